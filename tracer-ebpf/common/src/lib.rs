@@ -1,0 +1,6 @@
+//! What the kernel programs and userspace must agree on: map records, unwind rows, and the
+//! step from one frame to the next.
+#![cfg_attr(not(test), no_std)]
+
+pub mod rule;
+pub mod unwind;

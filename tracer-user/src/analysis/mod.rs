@@ -1,0 +1,1 @@
+//! Views, locks, findings and diffs, as pure functions of a capture.

@@ -1,0 +1,362 @@
+//! What a capture holds. Ids index the capture's own lists. Times count from its start.
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! ids {
+    ($($name:ident => $list:ident: $item:ty),* $(,)?) => {$(
+        #[derive(
+            Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+        )]
+        pub struct $name(pub u32);
+
+        impl std::ops::Index<$name> for Capture {
+            type Output = $item;
+            fn index(&self, id: $name) -> &$item {
+                &self.$list[id.0 as usize]
+            }
+        }
+    )*};
+}
+
+ids! {
+    ProcessId => processes: Process,
+    ThreadId => threads: Thread,
+    ModuleId => modules: Module,
+    FrameId => frames: Frame,
+    StackId => stacks: Stack,
+    LockId => locks: Lock,
+    SlowPathId => slow_paths: SlowPath,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Capture {
+    pub tool_version: String,
+    pub started_unix_ns: u64,
+    pub duration_ns: u64,
+    /// The length of one [`Sample::slice`]. A long recording has longer slices, not more.
+    pub slice_ns: u64,
+    /// True for a checkpoint: the tracer was still running when it wrote this.
+    pub partial: bool,
+    pub overhead: Overhead,
+    pub processes: Vec<Process>,
+    pub threads: Vec<Thread>,
+    pub modules: Vec<Module>,
+    pub frames: Vec<Frame>,
+    pub stacks: Vec<Stack>,
+    pub tables: Tables,
+    pub sizes: Vec<SizeCount>,
+    pub locks: Vec<Lock>,
+    pub slow_paths: Vec<SlowPath>,
+    pub deadlocks: Vec<Deadlock>,
+    /// Single events in order of their start. `None` without `--timeline`.
+    pub timeline: Option<Vec<Span>>,
+    pub warnings: Vec<String>,
+}
+
+/// Slowdowns of the target, as shares of 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Overhead {
+    /// `None` under `--exact`.
+    pub budget: Option<f64>,
+    pub estimated: f64,
+}
+
+/// One program image. A pid that calls `exec` appears once for each.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+    pub host: String,
+    /// Such as `glibc 2.36` or `jemalloc`. `None` if no known allocator was found.
+    pub allocator: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Thread {
+    pub process: ProcessId,
+    pub tid: u32,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Module {
+    /// The file's base name, as `MODULE+0xSTART` shows it.
+    pub name: String,
+    pub path: String,
+    /// In lower-case hex.
+    pub build_id: Option<String>,
+    /// The file is an allocator and nothing else, as `libjemalloc.so` is.
+    pub is_allocator: bool,
+    /// The package that would name its frames, where that is known.
+    pub debug_package: Option<String>,
+}
+
+/// A function at one address. Inlined functions have frames of their own, at the same address.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Frame {
+    /// Demangled, without hash or parameters, or else `MODULE+0xSTART`. Not escaped in any way.
+    pub name: String,
+    /// False for `MODULE+0xSTART`.
+    pub named: bool,
+    pub module: Option<ModuleId>,
+    /// The ELF address of the instruction, for naming the frame again from a debug file.
+    pub address: u64,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub inlined: bool,
+    pub kernel: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stack {
+    /// Root first; kernel frames last. May be empty, as for weight whose stack was lost.
+    pub frames: Vec<FrameId>,
+    /// Why it does not reach its thread's root.
+    pub incomplete: Option<String>,
+}
+
+/// Weights on stacks. A table that was not recorded is `None`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tables {
+    /// `count` calls for `value` bytes. The leaf frame is the allocator's entry point.
+    pub allocations: Option<Table>,
+    /// `count` calls.
+    pub frees: Option<Table>,
+    /// `count` calls, at the allocating stack.
+    pub temporary: Option<Table>,
+    /// `count` blocks of `value` bytes in all, at the allocating stack.
+    pub live: Option<Table>,
+    /// `count` calls for `value` ns, each with a [`Cause::SlowPath`].
+    pub slow_paths: Option<Table>,
+    /// `count` faults.
+    pub page_faults: Option<Table>,
+    /// `count` waits for `value` ns, each with a [`Cause::Wait`] or a [`Cause::Lock`].
+    pub off_cpu: Option<Table>,
+    /// `value` ns of waiting for a [`Cause::Lock`], at the holder's thread and stack.
+    pub holders: Option<Table>,
+    /// `value` ns of `off_cpu` with its cause, at the waker's thread and stack. A wake-up from
+    /// an interrupt or an untraced task stays on the woken thread, with kernel frames only.
+    pub wakers: Option<Table>,
+    /// `count` waits for `value` ns, with [`Cause::None`] or [`Cause::Throttled`].
+    pub run_queue: Option<Table>,
+    /// `value` ns. Samples that fell into our own probes are left out.
+    pub cpu: Option<Table>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Table {
+    pub samples: Vec<Sample>,
+    /// Some weights were scaled up from a sample of the events.
+    pub estimated: bool,
+    /// Events whose stack could not be stored. Their weight is on an incomplete stack.
+    pub lost: u64,
+    /// What the recorder knows about why the table is empty.
+    pub empty_because: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sample {
+    pub thread: ThreadId,
+    pub stack: StackId,
+    pub slice: u32,
+    pub cause: Cause,
+    pub count: u64,
+    pub value: u64,
+    /// The independent observations behind the weight: events, or arming windows if it is
+    /// scaled up from those. Sampling noise goes by this.
+    pub observations: u32,
+    /// The calls were too dense to estimate.
+    pub lower_bound: bool,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cause {
+    #[default]
+    None,
+    Wait(WaitReason),
+    Lock(LockId),
+    SlowPath(SlowPathId),
+    /// Runnable, but its cgroup had used up its CPU quota.
+    Throttled,
+}
+
+/// Why a thread was blocked, if not for a lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum WaitReason {
+    /// Idle on a condition variable, a channel or a signal.
+    Condition,
+    /// For a thread or a child process to end.
+    Join,
+    Sleep,
+    Poll,
+    Disk,
+    Network,
+    /// On a pipe or a terminal.
+    Pipe,
+    PageFault,
+    /// Caused by our own probes.
+    Tracer,
+    Other,
+}
+
+/// Allocations of one stack that asked for `2^(bucket-1) + 1` to `2^bucket` bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SizeCount {
+    pub stack: StackId,
+    pub bucket: u8,
+    pub calls: u64,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum LockKind {
+    Mutex,
+    Rwlock,
+    MallocArena,
+    #[default]
+    Futex,
+    Semaphore,
+    File,
+    Kernel,
+    PostgresLwlock,
+    PostgresLock,
+    InnodbRow,
+    Metadata,
+}
+
+/// A lock that was waited for. Its waits and holders are the samples with its [`Cause::Lock`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lock {
+    /// Its symbol (`pool+0x40`), arena or database name. Without one, reports name it by its
+    /// address and the code that takes it.
+    pub name: Option<String>,
+    pub kind: LockKind,
+    /// For a lock that processes share, their common ancestor among the targets.
+    pub process: ProcessId,
+    pub address: Option<u64>,
+    pub max_wait_ns: u64,
+    /// Element `n` counts the waits of up to `4^n` µs that no earlier one counts.
+    pub histogram: Vec<u64>,
+    pub holder_waits: Vec<HolderWait>,
+}
+
+/// Waiting for a lock during which its holder was itself blocked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HolderWait {
+    /// What the holder waited for.
+    pub cause: Cause,
+    /// Where it did so, if that stack was taken.
+    pub stack: Option<StackId>,
+    /// The part of the lock's waiting that this explains.
+    pub wait_ns: u64,
+}
+
+/// Each thread waits for a lock that the next one holds, and the last for the first's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Deadlock {
+    pub cycle: Vec<DeadlockedThread>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DeadlockedThread {
+    pub thread: ThreadId,
+    pub stack: StackId,
+    pub waits_for: LockId,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SlowPathStatus {
+    /// Every call was timed.
+    Traced,
+    /// Calls are estimated from arming windows, and time from CPU samples.
+    Sampled,
+    NotApplicable,
+    #[default]
+    NotFound,
+}
+
+/// One slow path, over all processes. Its calls are the samples with its [`Cause::SlowPath`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SlowPath {
+    /// `malloc_consolidate`, `malloc_trim`, `brk`, `mmap`, `munmap` or `madvise`.
+    pub name: String,
+    pub status: SlowPathStatus,
+    /// Why it has that status, or why `freed_by` is empty.
+    pub note: Option<String>,
+    pub max_ns: u64,
+    /// The stack of the longest call.
+    pub max_stack: Option<StackId>,
+    /// The bytes that the calls mapped or released, where their arguments tell.
+    pub bytes: u64,
+    /// For `malloc_consolidate`: what set it off.
+    pub triggers: Vec<TriggerCount>,
+    /// For `malloc_consolidate`: the frees that filled the fastbins, heaviest first.
+    pub freed_by: Vec<FreedBy>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Trigger {
+    /// A request of about 1 KiB or more that missed the tcache.
+    LargeRequest,
+    /// The top chunk was too small for a request.
+    TopExhausted,
+    /// A `free` whose merged chunk reached 64 KiB.
+    LargeFree,
+    MallocTrim,
+    Mallopt,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TriggerCount {
+    pub trigger: Trigger,
+    pub calls: u64,
+    pub total_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FreedBy {
+    pub stack: StackId,
+    /// Always an estimate.
+    pub share: f64,
+}
+
+/// One wait, slow path or traced call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Span {
+    pub thread: ThreadId,
+    pub start_ns: u64,
+    pub duration_ns: u64,
+    /// [`Cause::None`] for a call of the stack's innermost function.
+    pub cause: Cause,
+    pub stack: Option<StackId>,
+    /// The traced thread that ended the wait.
+    pub waker: Option<ThreadId>,
+    /// Its start or end was not seen, only inferred.
+    pub inferred: bool,
+}

@@ -1,0 +1,17 @@
+//! stalltrace finds allocator stalls and lock waits in a running process.
+//!
+//! Its interface is the command line and the files that it writes; [`run`] is the whole
+//! library. Each module below uses only those that `docs/architecture.md` lists before it.
+#![allow(dead_code)]
+
+mod capture;
+
+mod binary;
+
+mod analysis;
+
+mod render;
+
+mod cli;
+
+pub use cli::run;
