@@ -1,5 +1,56 @@
 //! The data model of a recording, and its file.
+#![allow(unused_imports)]
 
+#[cfg(test)]
+pub mod builder;
+mod file;
+mod labels;
+mod merge;
 mod model;
+mod output;
+mod validate;
 
+pub use file::{read, write};
+pub use merge::merge;
 pub use model::*;
+pub use output::Output;
+
+impl Tables {
+    /// The tables that were recorded.
+    pub fn recorded(&self) -> impl Iterator<Item = &Table> {
+        let Tables {
+            allocations,
+            frees,
+            temporary,
+            live,
+            slow_paths,
+            page_faults,
+            off_cpu,
+            holders,
+            wakers,
+            run_queue,
+            cpu,
+        } = self;
+        let allocator = [allocations, frees, temporary, live, slow_paths, page_faults];
+        allocator.into_iter().chain([off_cpu, holders, wakers, run_queue, cpu]).flatten()
+    }
+
+    /// Every table's place, recorded or not, always in the same order.
+    pub fn slots_mut(&mut self) -> impl Iterator<Item = &mut Option<Table>> {
+        let Tables {
+            allocations,
+            frees,
+            temporary,
+            live,
+            slow_paths,
+            page_faults,
+            off_cpu,
+            holders,
+            wakers,
+            run_queue,
+            cpu,
+        } = self;
+        let allocator = [allocations, frees, temporary, live, slow_paths, page_faults];
+        allocator.into_iter().chain([off_cpu, holders, wakers, run_queue, cpu])
+    }
+}

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::file::{is_default, number_or_zero};
+
 macro_rules! ids {
     ($($name:ident => $list:ident: $item:ty),* $(,)?) => {$(
         #[derive(
@@ -59,6 +61,7 @@ pub struct Capture {
 pub struct Overhead {
     /// `None` under `--exact`.
     pub budget: Option<f64>,
+    #[serde(deserialize_with = "number_or_zero")]
     pub estimated: f64,
 }
 
@@ -167,14 +170,18 @@ pub struct Table {
 pub struct Sample {
     pub thread: ThreadId,
     pub stack: StackId,
+    #[serde(skip_serializing_if = "is_default")]
     pub slice: u32,
+    #[serde(skip_serializing_if = "is_default")]
     pub cause: Cause,
     pub count: u64,
+    #[serde(skip_serializing_if = "is_default")]
     pub value: u64,
     /// The independent observations behind the weight: events, or arming windows if it is
     /// scaled up from those. Sampling noise goes by this.
     pub observations: u32,
     /// The calls were too dense to estimate.
+    #[serde(skip_serializing_if = "is_default")]
     pub lower_bound: bool,
 }
 
@@ -342,6 +349,7 @@ pub struct TriggerCount {
 pub struct FreedBy {
     pub stack: StackId,
     /// Always an estimate.
+    #[serde(deserialize_with = "number_or_zero")]
     pub share: f64,
 }
 

@@ -1,6 +1,103 @@
 //! Commands, messages and exit status.
 
+mod console;
+mod manual;
+mod report;
+pub mod units;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use console::{Usage, say, to_stdout};
+
+const EXAMPLES: &str = "\
+Examples:
+  sudo stalltrace -p 812 -d 10        Record a running process for 10 s
+  sudo stalltrace -- ./server         Start a command and record it
+  stalltrace report db.stall --view lock-wait
+  stalltrace diff before.stall after.stall
+
+With a flag in place of a command, stalltrace means `stalltrace record`.
+Exit status: 0 done, 1 failed, 2 wrong usage, 3 `diff --fail-over` exceeded.";
+
+/// Find allocator stalls and lock waits in a running process, with eBPF
+#[derive(Parser)]
+#[command(name = "stalltrace", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show a capture as a summary, a flame graph or data for other tools
+    Report(report::Args),
+    /// Print the completion script for a shell
+    Completions(manual::CompletionsArgs),
+    /// Print the manual page, as roff
+    Man,
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Report(args) => report::run(args),
+            Self::Completions(args) => manual::completions(args, Cli::command()),
+            Self::Man => manual::man(Cli::command()),
+        }
+    }
+}
+
 /// Runs the command that the process's arguments name.
-pub fn run() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+pub fn run() -> ExitCode {
+    let cli = match Cli::try_parse_from(with_default_command(std::env::args_os().collect())) {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(if error.use_stderr() { 2 } else { 0 });
+        }
+    };
+    cli.command.run().unwrap_or_else(|error| {
+        say(format_args!("error: {error:#}"));
+        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    })
+}
+
+/// Makes `stalltrace -p PID` mean `stalltrace record -p PID`.
+fn with_default_command(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    let is_record_flag = |first: &OsString| {
+        first.as_encoded_bytes().starts_with(b"-")
+            && !["-h", "--help", "-V", "--version"].iter().any(|own| first == own)
+    };
+    if arguments.get(1).is_some_and(is_record_flag) {
+        arguments.insert(1, "record".into());
+    }
+    arguments
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_command_tree_is_consistent() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn a_leading_flag_means_record() {
+        for (typed, meant) in [
+            ("st -p 1", "st record -p 1"),
+            ("st -- ls -l", "st record -- ls -l"),
+            ("st --help", "st --help"),
+            ("st -V", "st -V"),
+            ("st report -o x", "st report -o x"),
+            ("st", "st"),
+        ] {
+            let words = |line: &str| line.split(' ').map(OsString::from).collect::<Vec<_>>();
+            assert_eq!(with_default_command(words(typed)), words(meant));
+        }
+    }
 }

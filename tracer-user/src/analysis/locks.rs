@@ -1,0 +1,138 @@
+//! The table of locks: who waited, who held, and what the holder waited for.
+
+use std::cmp::Reverse;
+
+use super::profile::heaviest_first;
+use super::roles::{self, Role};
+use super::{Analysis, Site, View};
+use crate::capture::{Cause, Lock, LockId, StackId, ThreadId};
+
+#[derive(Clone, Debug)]
+pub struct LockRow<'a> {
+    pub id: LockId,
+    pub lock: &'a Lock,
+    /// Its own name, or else its address and the code that takes it.
+    pub name: String,
+    pub waits: u64,
+    pub wait_ns: u64,
+    /// Heaviest first, as the other lists are.
+    pub waiters: Vec<Party>,
+    pub holders: Vec<Party>,
+    pub holder_waits: Vec<HolderWaitRow>,
+}
+
+/// One stack of one process that waited for a lock, or held it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Party {
+    /// The thread with the largest part in it.
+    pub thread: ThreadId,
+    pub stack: StackId,
+    pub wait_ns: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HolderWaitRow {
+    pub cause: Cause,
+    /// Completes "whose holder waited for": a lock's name, or `the disk (fsync)`.
+    pub what: String,
+    pub stack: Option<StackId>,
+    pub wait_ns: u64,
+}
+
+impl<'a> Analysis<'a> {
+    /// The locks that were waited for, by total wait.
+    pub fn locks(&self) -> Vec<LockRow<'a>> {
+        let mut waits = vec![0; self.capture.locks.len()];
+        for sample in self.capture.tables.off_cpu.iter().flat_map(|table| &table.samples) {
+            if let Cause::Lock(id) = sample.cause {
+                waits[id.0 as usize] += sample.count;
+            }
+        }
+        let parties = self.parties(View::LockWait).into_iter().zip(self.parties(View::LockHolder));
+        let mut rows: Vec<LockRow> = (self.capture.locks.iter().zip(parties).zip(0..))
+            .map(|((lock, (waiters, holders)), id)| LockRow {
+                id: LockId(id),
+                lock,
+                name: self.lock_name(lock, &waiters),
+                waits: waits[id as usize],
+                wait_ns: waiters.iter().map(|waiter| waiter.wait_ns).sum(),
+                waiters,
+                holders,
+                holder_waits: Vec::new(),
+            })
+            .collect();
+        for index in 0..rows.len() {
+            rows[index].holder_waits = self.holder_waits(rows[index].lock, &rows);
+        }
+        rows.retain(|row| row.wait_ns > 0);
+        rows.sort_by_key(|row| Reverse(row.wait_ns));
+        rows
+    }
+
+    /// The sites of a lock's waiters or holders.
+    pub fn party_sites(&self, parties: &[Party], limit: usize) -> Vec<Site<'a>> {
+        let stacks = parties.iter().map(|party| (party.stack, party.wait_ns, false));
+        self.sites_of(View::LockWait, stacks, limit)
+    }
+
+    /// For each lock, the parties that `view` has on it.
+    fn parties(&self, view: View) -> Vec<Vec<Party>> {
+        let by_thread = self.samples(view).filter_map(|(sample, wait_ns)| match sample.cause {
+            Cause::Lock(lock) => Some(((lock, sample.stack, sample.thread), wait_ns)),
+            _ => None,
+        });
+        let mut parties = vec![Vec::<Party>::new(); self.capture.locks.len()];
+        for ((lock, stack, thread), wait_ns) in heaviest_first(by_thread) {
+            parties[lock.0 as usize].push(Party { thread, stack, wait_ns });
+        }
+        let key = |party: &Party| (party.stack, self.capture[party.thread].process);
+        for parties in &mut parties {
+            parties.sort_by_key(key);
+            parties.dedup_by(|next, kept| {
+                let same = key(next) == key(kept);
+                kept.wait_ns += if same { next.wait_ns } else { 0 };
+                same
+            });
+            parties.sort_by_key(|party| Reverse(party.wait_ns));
+        }
+        parties
+    }
+
+    fn lock_name(&self, lock: &Lock, waiters: &[Party]) -> String {
+        if let Some(name) = &lock.name {
+            return name.clone();
+        }
+        let what = lock.address.map_or("lock".into(), |address| format!("{address:#x}"));
+        let sites = waiters.iter().map(|w| (self.site(View::LockWait, w.stack), w.wait_ns));
+        match heaviest_first(sites).first() {
+            Some((site, _)) => format!("{what} in {site}"),
+            None => what,
+        }
+    }
+
+    fn holder_waits(&self, lock: &Lock, rows: &[LockRow]) -> Vec<HolderWaitRow> {
+        let waits = lock.holder_waits.iter().map(|wait| ((wait.cause, wait.stack), wait.wait_ns));
+        let row = |((cause, stack), wait_ns): ((Cause, Option<StackId>), u64)| {
+            let what = match cause {
+                Cause::Lock(other) => rows[other.0 as usize].name.clone(),
+                Cause::SlowPath(path) => self.capture[path].name.clone(),
+                Cause::Throttled => "its cgroup's CPU quota".into(),
+                Cause::None => "a CPU".into(),
+                Cause::Wait(reason) => match stack.and_then(|stack| self.blocking_call(stack)) {
+                    Some(call) => format!("{} ({call})", reason.awaited()),
+                    None => reason.awaited().into(),
+                },
+            };
+            HolderWaitRow { cause, what, stack, wait_ns }
+        };
+        heaviest_first(waits).into_iter().map(row).collect()
+    }
+
+    /// The function of the C library that the site called, such as `fsync`.
+    fn blocking_call(&self, stack: StackId) -> Option<&'a str> {
+        let capture = self.capture;
+        let below = &capture[stack].frames[self.site_depth(View::OffCpu, stack)?..];
+        let call = below.iter().find(|&&frame| self.role(frame) == Role::Libc)?;
+        Some(roles::bare(&capture[*call].name).trim_start_matches("libc_"))
+    }
+}

@@ -1,0 +1,119 @@
+//! Numbers as people read them: about three digits, a unit, and how far to trust them.
+
+/// How a figure relates to the truth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trust {
+    Exact,
+    Estimate,
+    LowerBound,
+}
+
+impl Trust {
+    pub fn new(estimated: bool, lower_bound: bool) -> Self {
+        match (estimated, lower_bound) {
+            (_, true) => Self::LowerBound,
+            (true, false) => Self::Estimate,
+            (false, false) => Self::Exact,
+        }
+    }
+
+    /// For tables: `~12 ms`.
+    pub fn mark(self, figure: String) -> String {
+        match self {
+            Self::Estimate => format!("~{figure}"),
+            _ => self.say(figure),
+        }
+    }
+
+    /// For sentences: `about 12 ms`.
+    pub fn say(self, figure: String) -> String {
+        match self {
+            Self::Exact => figure,
+            Self::Estimate => format!("about {figure}"),
+            Self::LowerBound => format!("at least {figure}"),
+        }
+    }
+}
+
+/// In full below a million, so that exact counts can be checked: `12,345`, `5.12M`.
+pub fn count(amount: f64) -> String {
+    let whole = amount.round() as u64;
+    match whole {
+        0..10 if amount.fract() != 0.0 => format!("{amount:.1}"),
+        0..1000 => whole.to_string(),
+        1000..1_000_000 => format!("{},{:03}", whole / 1000, whole % 1000),
+        _ => scaled(amount / 1e6, 1000.0, &["M", "G", "T"]),
+    }
+}
+
+pub fn bytes(amount: f64) -> String {
+    if amount < 1000.0 {
+        return format!("{amount:.0} B");
+    }
+    scaled(amount / 1024.0, 1024.0, &[" KiB", " MiB", " GiB", " TiB", " PiB"])
+}
+
+pub fn time(ns: f64) -> String {
+    if ns < 999.5 {
+        return format!("{ns:.0} ns");
+    }
+    scaled(ns / 1000.0, 1000.0, &[" µs", " ms", " s"])
+}
+
+/// Never rounds something to nothing, nor a part to the whole.
+pub fn percent(share: f64) -> String {
+    match share * 100.0 {
+        p if p > 0.0 && p < 0.05 => "<0.1%".into(),
+        p if p > 0.0 && p < 9.95 => format!("{p:.1}%"),
+        p if (99.5..100.0).contains(&p) => format!("{:.1}%", p.min(99.9)),
+        p => format!("{p:.0}%"),
+    }
+}
+
+/// The upper end of a size class: `64 B`, `4 KiB`.
+pub fn size_class(bucket: u8) -> String {
+    let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][usize::from(bucket / 10).min(6)];
+    format!("{} {unit}", 1 << (bucket % 10))
+}
+
+/// `1 wait`, `2 waits`.
+pub fn counted(amount: u64, noun: &str) -> String {
+    let ending = match amount {
+        1 => "",
+        _ if noun.ends_with('s') => "es",
+        _ => "s",
+    };
+    format!("{} {noun}{ending}", count(amount as f64))
+}
+
+fn scaled(mut amount: f64, step: f64, units: &[&str]) -> String {
+    let mut unit = 0;
+    while amount >= 999.5 && unit + 1 < units.len() {
+        amount /= step;
+        unit += 1;
+    }
+    let decimals = usize::from(amount < 99.95) + usize::from(amount < 9.995);
+    format!("{amount:.decimals$}{}", units[unit])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_carries_into_the_next_unit() {
+        assert_eq!(
+            [999.0, 999_600.0, 48e6, 4e12].map(time),
+            ["999 ns", "1.00 ms", "48.0 ms", "4000 s"]
+        );
+        assert_eq!([0.4, 7.0, 12_045.0, 999_999.6].map(count), ["0.4", "7", "12,045", "1.00M"]);
+        assert_eq!([48.0, 1536.0, 1_048_570.0].map(bytes), ["48 B", "1.50 KiB", "1.00 MiB"]);
+        assert_eq!([0, 6, 12, 64].map(size_class), ["1 B", "64 B", "4 KiB", "16 EiB"]);
+    }
+
+    #[test]
+    fn a_share_is_never_rounded_to_none_or_all() {
+        let shares = [0.0, 0.0001, 0.014, 0.5, 0.99999, 1.0];
+        assert_eq!(shares.map(percent), ["0%", "<0.1%", "1.4%", "50%", "99.9%", "100%"]);
+    }
+}

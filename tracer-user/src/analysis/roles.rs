@@ -1,0 +1,144 @@
+//! What a frame is to someone who looks for their own code: tables of names.
+
+use crate::capture::{Capture, Frame};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Kernel,
+    /// An entry point or an internal of an allocator. All that it calls is the allocator's too.
+    Allocator,
+    /// Takes, releases or sleeps on a lock, or allocates, on behalf of its caller.
+    Wrapper,
+    /// The standard library of C++ or Rust, or a nameless part of the C library.
+    Library,
+    /// A named function of the C library.
+    Libc,
+    /// What follows runs in a signal handler.
+    SignalReturn,
+    Application,
+}
+
+// In these tables `*` ends a prefix. Names are compared without leading underscores.
+
+#[rustfmt::skip]
+const ENTRY_POINTS: &[&str] = &[
+    "malloc", "calloc", "realloc", "reallocarray", "free", "cfree", "free_sized",
+    "free_aligned_sized", "memalign", "posix_memalign", "aligned_alloc", "valloc", "pvalloc",
+    "malloc_trim", "mallopt", "malloc_usable_size", "mallinfo", "mallinfo2",
+    "mallocx", "rallocx", "xallocx", "dallocx", "sdallocx", "nallocx",
+];
+
+#[rustfmt::skip]
+const ALLOCATOR_INTERNALS: &[&str] = &[
+    // glibc
+    "malloc_consolidate", "int_malloc", "int_free*", "int_realloc", "int_memalign", "mid_memalign",
+    "sysmalloc*", "systrim", "mtrim", "heap_trim", "munmap_chunk", "mremap_chunk", "arena_get2",
+    "tcache_thread_shutdown", "malloc_arena_thread_freeres", "libc_malloc*",
+    // musl
+    "malloc_impl", "malloc_alloc_meta",
+    // jemalloc
+    "rjem_*", "je_malloc*", "je_arena_*", "je_tcache_*", "je_free_*", "je_sdallocx*",
+    // tcmalloc
+    "tcmalloc::*", "tc_new*", "tc_delete*", "tc_free_sized",
+    // mimalloc. MyISAM's functions begin with mi_ too.
+    "mi_malloc*", "mi_zalloc*", "mi_realloc*", "mi_new*", "mi_free_*", "mi_heap_*",
+];
+
+/// What allocators put before the standard names.
+const ENTRY_PREFIXES: &[&str] = &["libc_", "je_", "tc_", "mi_"];
+
+#[rustfmt::skip]
+const ALLOCATION_WRAPPERS: &[&str] = &[
+    "operator new*", "operator delete*", "strdup", "strndup", "wcsdup",
+    "rust_alloc*", "rust_dealloc", "rust_realloc", "rdl_*", "rg_alloc*", "rg_dealloc", "rg_realloc",
+    "rustc::__r*", "tikv_jemallocator::*", "jemallocator::*", "mimalloc::*",
+];
+
+#[rustfmt::skip]
+const LOCKS: &[&str] = &[
+    // C
+    "pthread_mutex_*", "pthread_rwlock_*", "pthread_cond_*", "pthread_spin_*", "pthread_barrier_*",
+    "pthread_join", "pthread_clockjoin*", "pthread_timedjoin*", "lll_*", "futex_wait*", "futex_wake*",
+    "futex_abstimed_wait*", "futex_lock_pi*", "new_sem_*", "sem_wait", "sem_timedwait", "sem_clockwait",
+    "sem_post", "do_futex_wait", "mtx_lock", "mtx_timedlock", "mtx_unlock", "cnd_wait", "cnd_timedwait",
+    "timedwait", "timedwait_cp", "syscall", "syscall_cp*", "syscall_cancel*", "internal_syscall_cancel",
+    "flock", "lockf", "lockf64",
+    // C++
+    "gthread_*", "glibcxx_rwlock_*", "std::mutex::*", "std::recursive_mutex::*", "std::timed_mutex::*",
+    "std::shared_mutex::*", "std::__shared_mutex_pthread::*", "std::lock_guard<*", "std::unique_lock<*",
+    "std::shared_lock<*", "std::scoped_lock<*", "std::condition_variable*", "absl::Mutex*",
+    "boost::mutex::*", "folly::SharedMutex*",
+    // Rust
+    "std::sys::sync::*", "std::sys::pal::unix::futex::*", "std::sync::poison::*", "std::sync::mutex::*",
+    "std::sync::rwlock::*", "parking_lot::*", "parking_lot_core::*", "lock_api::*",
+    // Go
+    "runtime.futex*", "runtime.lock*", "runtime.unlock*", "runtime.note*", "runtime.sema*",
+    // PostgreSQL
+    "LWLock*", "PGSemaphore*", "ProcSleep", "ProcWakeup", "ProcLockWakeup", "ProcWaitForSignal",
+    "WaitLatch*", "WaitEventSetWait*", "SetLatch", "WaitOnLock", "LockAcquire*", "LockRelease*",
+    "CleanUpLock", "ProcReleaseLocks", "XactLockTableWait", "LockTuple", "UnlockTuple", "LockBuffer",
+    "UnlockReleaseBuffer", "LockRelation*", "UnlockRelation*", "ResourceOwnerRelease*",
+    "ConditionVariable*", "s_lock", "perform_spin_delay",
+    // MariaDB and MySQL
+    "MDL_wait::*", "MDL_lock::*", "MDL_context::acquire_lock*", "MDL_context::release_*",
+    "MDL_context::upgrade_shared_lock", "inline_mysql_mutex_*", "inline_mysql_cond_*",
+    "inline_mysql_rwlock_*", "psi_mutex_*", "psi_cond_*", "psi_rwlock_*", "srw_mutex_impl<*",
+    "srw_lock_impl<*", "ssux_lock_impl<*", "sux_lock<*", "lock_wait", "lock_wait_end", "lock_grant",
+];
+
+const LIBRARIES: &[&str] = &["std::*", "gnu_cxx::*", "core::*", "alloc::*", "hashbrown::*"];
+const C_LIBRARIES: &[&str] =
+    &["libc.so*", "libc-2.*", "libpthread*", "ld-musl-*", "libc.musl-*", "[vdso]", "linux-vdso*"];
+const CXX_LIBRARIES: &[&str] = &["libstdc++*", "libc++*"];
+
+pub fn of(capture: &Capture, frame: &Frame) -> Role {
+    if frame.kernel {
+        return Role::Kernel;
+    }
+    let module = frame.module.map(|id| &capture[id]);
+    let module_in = |table| module.is_some_and(|module| listed(table, &module.name));
+    let name = bare(&frame.name);
+    let unprefixed = ENTRY_PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix));
+    // Debug information may call an inlined method just `free`.
+    let is_entry = ENTRY_POINTS.contains(&unprefixed.unwrap_or(name))
+        && (!frame.inlined || module_in(C_LIBRARIES));
+    if is_entry || module.is_some_and(|m| m.is_allocator) || listed(ALLOCATOR_INTERNALS, name) {
+        Role::Allocator
+    } else if name == "restore_rt" || name == "kernel_rt_sigreturn" {
+        Role::SignalReturn
+    } else if listed(ALLOCATION_WRAPPERS, name) || listed(LOCKS, name) {
+        Role::Wrapper
+    } else if module_in(C_LIBRARIES) {
+        if frame.named { Role::Libc } else { Role::Library }
+    } else if listed(LIBRARIES, name) || module_in(CXX_LIBRARIES) {
+        Role::Library
+    } else {
+        Role::Application
+    }
+}
+
+/// Without glibc's aliases and the compiler's suffixes; for a Rust trait method, whose code it is.
+pub fn bare(name: &str) -> &str {
+    if let Some(qualified) = name.strip_prefix('<') {
+        let owner = qualified.trim_start_matches(['<', '&']).trim_start_matches("mut ");
+        // `<T as alloc::string::ToString>` and `<[T] as ...>` belong to the trait's crate.
+        let has_path = owner.split(['<', ' ', '>']).next().is_some_and(|head| head.contains("::"));
+        return match (has_path && !owner.starts_with(['[', '(']), owner.split_once(" as ")) {
+            (true, _) => owner,
+            (false, Some((_, of_trait))) => of_trait,
+            (false, None) => "core::primitive",
+        };
+    }
+    let name = name.trim_start_matches('_');
+    let name = name.strip_prefix("GI_").unwrap_or(name).trim_start_matches('_');
+    let suffixes = ["@", ".isra", ".part", ".constprop", ".cold", ".lto_priv", ".llvm"];
+    let end = suffixes.iter().filter_map(|suffix| name.find(suffix)).min();
+    &name[..end.unwrap_or(name.len())]
+}
+
+fn listed(table: &[&str], name: &str) -> bool {
+    table.iter().any(|entry| match entry.strip_suffix('*') {
+        Some(prefix) => name.starts_with(prefix),
+        None => name == *entry,
+    })
+}

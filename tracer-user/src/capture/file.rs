@@ -1,0 +1,136 @@
+//! The capture file: a header, then the capture as JSON in one zstd frame.
+//!
+//! The header has the shape of a skippable zstd frame, so `zstd -dc` prints the JSON.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::path::Path;
+
+use anyhow::anyhow;
+use serde::{Deserialize, Deserializer};
+
+use super::Capture;
+use super::validate::validate;
+
+/// Skippable frame 0xA, the 12 bytes that it holds, and the first 8 of those.
+const MAGIC: &[u8; 16] = b"\x5a\x2a\x4d\x18\x0c\0\0\0STALLCAP";
+const FORMAT: u32 = 1;
+const HEADER_BYTES: usize = MAGIC.len() + size_of::<u32>();
+const MAX_BODY_BYTES: u64 = 4 << 30;
+
+#[derive(Debug, PartialEq)]
+enum Fault {
+    Empty,
+    Foreign,
+    Truncated,
+    Newer(u32),
+    Damaged(String),
+    TooLarge,
+}
+
+pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
+    out.write_all(MAGIC)?;
+    out.write_all(&FORMAT.to_le_bytes())?;
+    let mut encoder = zstd::Encoder::new(out, zstd::DEFAULT_COMPRESSION_LEVEL)?;
+    encoder.include_checksum(true)?;
+    let mut body = BufWriter::with_capacity(128 << 10, encoder);
+    serde_json::to_writer(&mut body, capture)?;
+    body.into_inner().map_err(io::IntoInnerError::into_error)?.finish()?.flush()
+}
+
+/// Reads a capture in which every id is in range and no sum of weights overflows.
+pub fn read(path: &Path) -> anyhow::Result<Capture> {
+    let name = path.display();
+    let bytes = load(path).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => {
+            anyhow!("{name} does not exist. Give the .stall file that `stalltrace record` wrote")
+        }
+        io::ErrorKind::PermissionDenied => anyhow!(
+            "cannot read {name}: permission denied. A capture belongs to the user who recorded \
+             it: run as that user, or with sudo"
+        ),
+        io::ErrorKind::IsADirectory => anyhow!("{name} is a directory. Give a .stall file"),
+        _ => anyhow!("cannot read {name}: {error}"),
+    })?;
+    decode(&bytes).map_err(|fault| match fault {
+        Fault::Empty => anyhow!("{name} is empty, not a capture. Copy or record it again"),
+        Fault::Foreign => anyhow!(
+            "{name} is not a stalltrace capture. Give the .stall file that `stalltrace record` wrote"
+        ),
+        Fault::Truncated => anyhow!(
+            "{name} is truncated: it ends after {} bytes. Copy or record it again",
+            bytes.len()
+        ),
+        Fault::Newer(format) => anyhow!(
+            "{name} has capture format version {format}, and this stalltrace reads version \
+             {FORMAT}. Use a newer stalltrace"
+        ),
+        Fault::Damaged(why) => anyhow!("{name} is damaged ({why}). Copy or record it again"),
+        Fault::TooLarge => anyhow!(
+            "{name} unpacks to more than a capture of its size can hold (4 GiB at most). \
+             Record it again"
+        ),
+    })
+}
+
+/// Stops after the header of a foreign file, which may be endless, as /dev/zero is.
+fn load(path: &Path) -> io::Result<Vec<u8>> {
+    let file = File::open(path)?;
+    let mut bytes = Vec::new();
+    (&file).take(HEADER_BYTES as u64).read_to_end(&mut bytes)?;
+    if bytes.starts_with(MAGIC) {
+        file.take(MAX_BODY_BYTES).read_to_end(&mut bytes)?;
+    }
+    Ok(bytes)
+}
+
+fn decode(bytes: &[u8]) -> Result<Capture, Fault> {
+    let Some(rest) = bytes.strip_prefix(MAGIC) else {
+        return Err(match bytes {
+            [] => Fault::Empty,
+            _ if MAGIC.starts_with(bytes) => Fault::Truncated,
+            _ => Fault::Foreign,
+        });
+    };
+    let (format, packed) = rest.split_first_chunk().ok_or(Fault::Truncated)?;
+    match u32::from_le_bytes(*format) {
+        FORMAT => {}
+        0 => return Err(Fault::Damaged("format version 0".into())),
+        newer => return Err(Fault::Newer(newer)),
+    }
+    let mut capture: Capture = serde_json::from_slice(&unpack(packed)?)
+        .map_err(|error| Fault::Damaged(error.to_string().chars().take(200).collect()))?;
+    if capture.slice_ns == 0 {
+        capture.slice_ns = capture.duration_ns.max(1);
+    }
+    validate(&capture).map_err(Fault::Damaged)?;
+    Ok(capture)
+}
+
+/// Real captures shrink about 20 times, and spend a byte or more on each record. The limits lie
+/// far beyond that, and keep a small file from asking for all the memory there is.
+fn unpack(packed: &[u8]) -> Result<Vec<u8>, Fault> {
+    let max_bytes = MAX_BODY_BYTES.min((32 << 20) + 1000 * packed.len() as u64);
+    let max_records = 500_000 + 16 * packed.len();
+    let fault = |error: io::Error| match error.kind() {
+        io::ErrorKind::UnexpectedEof => Fault::Truncated,
+        _ => Fault::Damaged(error.to_string().to_lowercase()),
+    };
+    let decoder = zstd::Decoder::with_buffer(packed).map_err(fault)?.single_frame();
+    let mut body = Vec::new();
+    decoder.take(max_bytes + 1).read_to_end(&mut body).map_err(fault)?;
+    let records = memchr::memchr2_iter(b'{', b'[', &body).count();
+    if body.len() as u64 > max_bytes || records > max_records {
+        return Err(Fault::TooLarge);
+    }
+    Ok(body)
+}
+
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// JSON spells a share of nothing (NaN) as `null`, which must not cost the whole capture.
+pub(super) fn number_or_zero<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
+    Ok(Option::deserialize(from)?.unwrap_or(0.0))
+}

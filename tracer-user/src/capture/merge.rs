@@ -1,0 +1,163 @@
+//! Several captures as one, laid side by side from a common start.
+
+use anyhow::anyhow;
+
+use super::validate::validate;
+use super::*;
+
+/// The result lasts as long as the longest capture, so its rates are those of all hosts together.
+pub fn merge(captures: Vec<Capture>) -> anyhow::Result<Capture> {
+    let slice_ns = captures.iter().map(|capture| capture.slice_ns).max().unwrap_or(1).max(1);
+    let mut captures = captures.into_iter().map(|capture| resliced(capture, slice_ns));
+    let mut merged = captures.next().unwrap_or_default();
+    if captures.len() == 0 {
+        return Ok(merged);
+    }
+    captures.for_each(|capture| append(&mut merged, capture));
+    if let Some(timeline) = &mut merged.timeline {
+        timeline.sort_by_key(|span| span.start_ns);
+    }
+    validate(&merged).map_err(|why| anyhow!("cannot merge the captures: {why}. Give fewer"))?;
+    Ok(merged)
+}
+
+fn resliced(mut capture: Capture, slice_ns: u64) -> Capture {
+    for sample in capture.tables.slots_mut().flatten().flat_map(|table| &mut table.samples) {
+        sample.slice = (u64::from(sample.slice) * capture.slice_ns / slice_ns) as u32;
+    }
+    Capture { slice_ns, ..capture }
+}
+
+fn append(into: &mut Capture, mut from: Capture) {
+    let paths = std::mem::take(&mut from.slow_paths);
+    let places = paths.iter().map(|path| place_of(into, path)).collect::<Vec<_>>();
+    let stack_shift = into.stacks.len() as u32;
+    for (index, (mut path, &place)) in paths.into_iter().zip(&places).enumerate() {
+        path.max_stack.iter_mut().for_each(|stack| stack.0 += stack_shift);
+        path.freed_by.iter_mut().for_each(|freed| freed.stack.0 += stack_shift);
+        let totals_ns = [path_ns(into, place), path_ns(&from, SlowPathId(index as u32))];
+        join_paths(&mut into.slow_paths[place.0 as usize], path, totals_ns);
+    }
+    renumber(&mut from, into, &places);
+
+    into.started_unix_ns = into.started_unix_ns.min(from.started_unix_ns);
+    into.duration_ns = into.duration_ns.max(from.duration_ns);
+    into.partial |= from.partial;
+    into.overhead.estimated = into.overhead.estimated.max(from.overhead.estimated);
+    into.overhead.budget = into.overhead.budget.zip(from.overhead.budget).map(|(a, b)| a.max(b));
+    let mut uneven = false;
+    for (ours, theirs) in into.tables.slots_mut().zip(from.tables.slots_mut()) {
+        uneven |= ours.is_some() != theirs.is_some();
+        let Some(theirs) = theirs.take() else { continue };
+        let ours = ours.get_or_insert_default();
+        ours.samples.extend(theirs.samples);
+        ours.estimated |= theirs.estimated;
+        ours.lost = ours.lost.saturating_add(theirs.lost);
+        ours.empty_because = ours.empty_because.take().or(theirs.empty_because);
+    }
+    if uneven {
+        from.warnings.push("Some views were recorded in only some of the merged captures.".into());
+    }
+    into.processes.extend(from.processes);
+    into.threads.extend(from.threads);
+    into.modules.extend(from.modules);
+    into.frames.extend(from.frames);
+    into.stacks.extend(from.stacks);
+    into.sizes.extend(from.sizes);
+    into.locks.extend(from.locks);
+    into.deadlocks.extend(from.deadlocks);
+    if let Some(spans) = from.timeline {
+        into.timeline.get_or_insert_default().extend(spans);
+    }
+    from.warnings.retain(|warning| !into.warnings.contains(warning));
+    into.warnings.extend(from.warnings);
+}
+
+/// Moves the ids of `from` past those of `into`.
+fn renumber(from: &mut Capture, into: &Capture, paths: &[SlowPathId]) {
+    let process = |id: &mut ProcessId| id.0 += into.processes.len() as u32;
+    let thread = |id: &mut ThreadId| id.0 += into.threads.len() as u32;
+    let stack = |id: &mut StackId| id.0 += into.stacks.len() as u32;
+    let lock = |id: &mut LockId| id.0 += into.locks.len() as u32;
+    let cause = |cause: &mut Cause| match cause {
+        Cause::Lock(id) => lock(id),
+        Cause::SlowPath(id) => *id = paths[id.0 as usize],
+        Cause::None | Cause::Wait(_) | Cause::Throttled => {}
+    };
+    from.threads.iter_mut().for_each(|thread| process(&mut thread.process));
+    for module in from.frames.iter_mut().filter_map(|frame| frame.module.as_mut()) {
+        module.0 += into.modules.len() as u32;
+    }
+    for frame in from.stacks.iter_mut().flat_map(|stack| &mut stack.frames) {
+        frame.0 += into.frames.len() as u32;
+    }
+    for sample in from.tables.slots_mut().flatten().flat_map(|table| &mut table.samples) {
+        thread(&mut sample.thread);
+        stack(&mut sample.stack);
+        cause(&mut sample.cause);
+    }
+    from.sizes.iter_mut().for_each(|size| stack(&mut size.stack));
+    for lock in &mut from.locks {
+        process(&mut lock.process);
+        for wait in &mut lock.holder_waits {
+            cause(&mut wait.cause);
+            wait.stack.iter_mut().for_each(stack);
+        }
+    }
+    for member in from.deadlocks.iter_mut().flat_map(|deadlock| &mut deadlock.cycle) {
+        thread(&mut member.thread);
+        stack(&mut member.stack);
+        lock(&mut member.waits_for);
+    }
+    for span in from.timeline.iter_mut().flatten() {
+        thread(&mut span.thread);
+        span.waker.iter_mut().for_each(thread);
+        span.stack.iter_mut().for_each(stack);
+        cause(&mut span.cause);
+    }
+}
+
+fn place_of(into: &mut Capture, path: &SlowPath) -> SlowPathId {
+    let place = into.slow_paths.iter().position(|ours| ours.name == path.name);
+    SlowPathId(place.unwrap_or_else(|| {
+        let (name, note) = (path.name.clone(), path.note.clone());
+        into.slow_paths.push(SlowPath { name, note, status: path.status, ..SlowPath::default() });
+        into.slow_paths.len() - 1
+    }) as u32)
+}
+
+fn path_ns(capture: &Capture, id: SlowPathId) -> f64 {
+    let samples = capture.tables.slow_paths.iter().flat_map(|table| &table.samples);
+    samples.filter(|sample| sample.cause == Cause::SlowPath(id)).map(|s| s.value as f64).sum()
+}
+
+fn join_paths(ours: &mut SlowPath, theirs: SlowPath, [our_ns, their_ns]: [f64; 2]) {
+    // A sum is an estimate if any part is.
+    let rank = |status| match status {
+        SlowPathStatus::NotApplicable => 0,
+        SlowPathStatus::NotFound => 1,
+        SlowPathStatus::Traced => 2,
+        SlowPathStatus::Sampled => 3,
+    };
+    if rank(theirs.status) > rank(ours.status) {
+        (ours.status, ours.note) = (theirs.status, theirs.note);
+    }
+    if theirs.max_ns > ours.max_ns {
+        (ours.max_ns, ours.max_stack) = (theirs.max_ns, theirs.max_stack);
+    }
+    ours.bytes = ours.bytes.saturating_add(theirs.bytes);
+    for new in theirs.triggers {
+        match ours.triggers.iter_mut().find(|known| known.trigger == new.trigger) {
+            Some(known) => {
+                known.calls = known.calls.saturating_add(new.calls);
+                known.total_ns = known.total_ns.saturating_add(new.total_ns);
+            }
+            None => ours.triggers.push(new),
+        }
+    }
+    let their_part = if our_ns + their_ns > 0.0 { their_ns / (our_ns + their_ns) } else { 0.5 };
+    ours.freed_by.iter_mut().for_each(|freed| freed.share *= 1.0 - their_part);
+    let scaled = |freed: FreedBy| FreedBy { share: freed.share * their_part, ..freed };
+    ours.freed_by.extend(theirs.freed_by.into_iter().map(scaled));
+    ours.freed_by.sort_by(|a, b| b.share.total_cmp(&a.share));
+}

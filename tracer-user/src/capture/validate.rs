@@ -1,0 +1,121 @@
+//! What must hold before anything indexes a capture or adds up its weights.
+
+use super::{Capture, Cause, StackId};
+
+/// Leaves room to add several sums, and to subtract them as signed numbers.
+const MAX_SUM: u64 = 1 << 60;
+const MAX_SLICES: u64 = 1 << 20;
+/// Far more than a walk with all its inlined frames gives.
+const MAX_STACK_FRAMES: usize = 4096;
+const MAX_HISTOGRAM_BUCKETS: usize = 32;
+
+type Verdict = Result<(), String>;
+
+pub fn validate(capture: &Capture) -> Verdict {
+    let ids = Ids(capture);
+    sum("the duration", [capture.duration_ns, capture.slice_ns])?;
+    require(capture.started_unix_ns <= i64::MAX as u64, "the start time")?;
+    let slice_ns = capture.slice_ns.max(1);
+    require(capture.duration_ns / slice_ns <= MAX_SLICES, "the number of time slices")?;
+
+    for thread in &capture.threads {
+        ids.process(thread.process.0)?;
+    }
+    for module in capture.frames.iter().filter_map(|frame| frame.module) {
+        exists("module", module.0, capture.modules.len())?;
+    }
+    for stack in &capture.stacks {
+        require(stack.frames.len() <= MAX_STACK_FRAMES, "the depth of a stack")?;
+        stack.frames.iter().try_for_each(|id| exists("frame", id.0, capture.frames.len()))?;
+    }
+    for table in capture.tables.recorded() {
+        for sample in &table.samples {
+            ids.thread(sample.thread.0)?;
+            ids.stacks([sample.stack])?;
+            ids.cause(sample.cause)?;
+            let slice = u64::from(sample.slice);
+            require(slice <= MAX_SLICES && slice <= MAX_SUM / slice_ns, "a time slice")?;
+        }
+        sum("a table's count", table.samples.iter().map(|sample| sample.count))?;
+        sum("a table's weight", table.samples.iter().map(|sample| sample.value))?;
+    }
+    sum("the count of lost events", capture.tables.recorded().map(|table| table.lost))?;
+    ids.stacks(capture.sizes.iter().map(|size| size.stack))?;
+    require(capture.sizes.iter().all(|size| size.bucket <= 64), "a size class")?;
+    sum("the count of sizes", capture.sizes.iter().map(|size| size.calls))?;
+    locks(&ids)?;
+    slow_paths(&ids)?;
+    for span in capture.timeline.iter().flatten() {
+        ids.thread(span.thread.0)?;
+        span.waker.map_or(Ok(()), |waker| ids.thread(waker.0))?;
+        ids.stacks(span.stack)?;
+        ids.cause(span.cause)?;
+        sum("a span's end", [span.start_ns, span.duration_ns])?;
+    }
+    Ok(())
+}
+
+fn locks(ids: &Ids) -> Verdict {
+    let Capture { locks, deadlocks, .. } = ids.0;
+    for lock in locks {
+        ids.process(lock.process.0)?;
+        require(lock.histogram.len() <= MAX_HISTOGRAM_BUCKETS, "a histogram's length")?;
+        sum("a lock's waits", lock.histogram.iter().copied().chain([lock.max_wait_ns]))?;
+        sum("a holder's waits", lock.holder_waits.iter().map(|wait| wait.wait_ns))?;
+        for wait in &lock.holder_waits {
+            ids.cause(wait.cause)?;
+            ids.stacks(wait.stack)?;
+        }
+    }
+    for member in deadlocks.iter().flat_map(|deadlock| &deadlock.cycle) {
+        ids.thread(member.thread.0)?;
+        ids.stacks([member.stack])?;
+        ids.cause(Cause::Lock(member.waits_for))?;
+    }
+    Ok(())
+}
+
+fn slow_paths(ids: &Ids) -> Verdict {
+    let paths = &ids.0.slow_paths;
+    for path in paths {
+        ids.stacks(path.freed_by.iter().map(|freed| freed.stack).chain(path.max_stack))?;
+    }
+    let triggers = paths.iter().flat_map(|path| &path.triggers);
+    sum("a trigger's weight", triggers.flat_map(|trigger| [trigger.calls, trigger.total_ns]))
+}
+
+struct Ids<'a>(&'a Capture);
+
+impl Ids<'_> {
+    fn process(&self, id: u32) -> Verdict {
+        exists("process", id, self.0.processes.len())
+    }
+
+    fn thread(&self, id: u32) -> Verdict {
+        exists("thread", id, self.0.threads.len())
+    }
+
+    fn stacks(&self, ids: impl IntoIterator<Item = StackId>) -> Verdict {
+        ids.into_iter().try_for_each(|id| exists("stack", id.0, self.0.stacks.len()))
+    }
+
+    fn cause(&self, cause: Cause) -> Verdict {
+        match cause {
+            Cause::Lock(id) => exists("lock", id.0, self.0.locks.len()),
+            Cause::SlowPath(id) => exists("slow path", id.0, self.0.slow_paths.len()),
+            Cause::None | Cause::Wait(_) | Cause::Throttled => Ok(()),
+        }
+    }
+}
+
+fn exists(what: &str, id: u32, count: usize) -> Verdict {
+    if (id as usize) < count { Ok(()) } else { Err(format!("it lacks {what} {id}")) }
+}
+
+fn sum(what: &str, values: impl IntoIterator<Item = u64>) -> Verdict {
+    require(values.into_iter().fold(0, u64::saturating_add) <= MAX_SUM, what)
+}
+
+fn require(holds: bool, what: &str) -> Verdict {
+    if holds { Ok(()) } else { Err(format!("{what} is out of range")) }
+}
