@@ -1,6 +1,6 @@
 //! `report`: a capture in any format.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -35,6 +35,14 @@ enum Format {
     Text,
     /// One line for each stack, for flame graph tools
     Folded,
+    /// The interactive report with every view, as one offline file
+    Html,
+    /// A flame graph of one view
+    Svg,
+    /// For `go tool pprof` and profile stores: one view, or without --view all of them
+    Pprof,
+    /// Single waits and slow paths, for Perfetto. Needs `record --timeline`
+    Timeline,
 }
 
 /// The longest ending comes first.
@@ -43,10 +51,24 @@ const EXTENSIONS: &[(&str, Format)] = &[
     (".text", Format::Text),
     (".folded", Format::Folded),
     (".collapsed", Format::Folded),
+    (".html", Format::Html),
+    (".htm", Format::Html),
+    (".svg", Format::Svg),
+    (".pb.gz", Format::Pprof),
+    (".pprof.gz", Format::Pprof),
+    (".pprof", Format::Pprof),
+    (".pftrace", Format::Timeline),
+    (".perfetto-trace", Format::Timeline),
+    (".perfetto", Format::Timeline),
+    (".timeline", Format::Timeline),
 ];
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let format = choose_format(args.format, args.output.as_deref(), EXTENSIONS, Format::Text)?;
+    let binary = matches!(format, Format::Pprof | Format::Timeline);
+    if binary && args.output.is_none() && io::stdout().is_terminal() {
+        bail!(Usage("this format is binary. Name a file with -o, or redirect the output".into()));
+    }
     let output = args.output.as_deref().map(Output::create).transpose()?;
     let captures = args.files.iter().map(|path| capture::read(path));
     let capture = capture::merge(captures.collect::<anyhow::Result<_>>()?)?;
@@ -57,6 +79,26 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         Format::Folded => {
             let view = view()?;
             emit(&|out| render::folded::write(&capture, view, out))
+        }
+        Format::Html => {
+            let first = args.view.map(|_| view()).transpose()?;
+            emit(&|out| render::html::write_opening_on(&capture, first, out))
+        }
+        Format::Svg => {
+            let view = view()?;
+            emit(&|out| render::svg::write(&capture, view, out))
+        }
+        Format::Pprof => {
+            let only = args.view.map(|_| view()).transpose()?;
+            emit(&|out| render::pprof::write(&capture, only, out))
+        }
+        Format::Timeline => {
+            let spans = (capture.timeline.as_deref())
+                .context("the capture has no timeline. Record it with --timeline")?;
+            if spans.is_empty() {
+                say("The timeline is empty: no wait or slow path was seen.");
+            }
+            emit(&|out| render::timeline::write(&capture, spans, out))
         }
     }?;
     Ok(ExitCode::SUCCESS)

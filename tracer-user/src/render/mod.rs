@@ -1,7 +1,14 @@
 //! The output formats.
 
+mod captions;
 pub mod folded;
+pub mod html;
+mod interner;
+mod paths;
+pub mod pprof;
+pub mod svg;
 mod text;
+pub mod timeline;
 
 use std::borrow::Cow;
 

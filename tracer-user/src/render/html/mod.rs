@@ -1,0 +1,14 @@
+//! The interactive report: one file that needs no network. `page/` holds its scripts and styles.
+
+mod columns;
+mod document;
+mod report;
+
+use std::io::{self, Write};
+
+use crate::capture::Capture;
+pub use report::write_opening_on;
+
+pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
+    write_opening_on(capture, None, out)
+}

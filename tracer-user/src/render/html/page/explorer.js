@@ -1,0 +1,169 @@
+// The views: a tab for each, and for the current one its chart, sites and flame graph.
+
+import { timeChart } from "./chart.js";
+
+import { badge, button, el, fill, meter, numberCell, section } from "./dom.js";
+import { flameGraph } from "./flame.js";
+import { amount, count, percent, qualifier } from "./format.js";
+import { colourByKind } from "./paint.js";
+import { currentView, FILTERS, report, selection } from "./selection.js";
+import { shortcut } from "./shell.js";
+import { state, update, watch } from "./state.js";
+import { sumOver } from "./tree.js";
+
+const SITES_SHOWN = 6;
+const OPTIONS_SHOWN = 200;
+
+/** The heaviest of some weights, as `[index, weight]`.
+ * @param {Float64Array} weights @param {number} most */
+function heaviest(weights, most) {
+  const entries = [...weights.entries()].filter(([, weight]) => weight > 0);
+  return entries.sort((a, b) => b[1] - a[1]).slice(0, most);
+}
+
+/** @param {ViewData} view */
+function showView(view) {
+  update({ view: view.name, zoom: "", cause: "" });
+}
+
+function viewTabs() {
+  const tabs = report.views.map((view) => {
+    const total =
+      (view.lower_bound ? "≥" : view.estimated ? "~" : "") + amount(view.total, view.unit);
+    const tab = button("", () => showView(view), { "data-view": view.name, title: view.about });
+    tab.classList.toggle("empty", !view.total);
+    watch(["view"], () => tab.setAttribute("aria-pressed", String(view === currentView())));
+    return fill(tab, el("small", {}, view.name), el("b", {}, view.total ? total : "none"));
+  });
+  for (const [key, step] of Object.entries({ "[": tabs.length - 1, "]": 1 })) {
+    const index = () => report.views.indexOf(currentView());
+    shortcut(key, () => showView(report.views[(index() + step) % tabs.length]));
+  }
+  return el("div", { id: "views", role: "group", "aria-label": "Views" }, ...tabs);
+}
+
+/** What the view weighs, and how far to trust it. */
+function trust() {
+  const line = el("p", { id: "trust" });
+  watch(["view"], () => {
+    const view = currentView();
+    const whole = `${percent(view.complete_share)} complete stacks`;
+    const marks = [
+      view.estimated
+        ? badge("estimated", "Scaled up from a sample of the events", "caution")
+        : badge("exact", "Every event was counted", "good"),
+      view.lower_bound && badge("lower bound", "Some calls were too dense to estimate", "caution"),
+      badge(whole, "By weight", view.complete_share < 0.99 ? "caution" : "good"),
+      view.lost > 0 &&
+        badge(`${count(view.lost)} stacks lost`, "Their weight is still in the total", "bad"),
+    ];
+    const empty = el("em", {}, `Empty: ${view.empty_because}`);
+    fill(line, el("span", {}, view.about), ...(view.total ? marks : [empty]));
+  });
+  return line;
+}
+
+function siteTable() {
+  const body = el("tbody");
+  watch(FILTERS, () => {
+    const { bySite, lowerBoundBySite, total } = selection();
+    const view = currentView();
+    const rows = heaviest(bySite, SITES_SHOWN).map(([site, weight]) => {
+      const name = report.sites[site];
+      const mark = qualifier(view.estimated, lowerBoundBySite[site] > 0);
+      const find = () => update({ search: `"${name}"`, zoom: "" });
+      return el(
+        "tr",
+        {},
+        el("td", { class: "name" }, button(name, find, { class: "link code", title: name })),
+        numberCell(mark + amount(weight, view.unit)),
+        el("td", {}, meter(weight / total)),
+        numberCell(percent(weight / total)),
+      );
+    });
+    fill(body, ...rows);
+  });
+  return el("div", {}, el("h3", {}, "Heaviest sites"), el("table", { id: "sites" }, body));
+}
+
+/**
+ * A list to filter by, with each choice's weight.
+ * @param {"thread" | "cause"} key @param {string} everything
+ * @param {() => {value: string, text: string, weight: number}[]} choices
+ */
+function filterList(key, everything, choices) {
+  const list = el("select", { id: key, "aria-label": `Filter by ${key}` });
+  list.addEventListener("change", () => update({ [key]: list.value }));
+  watch(FILTERS, () => {
+    const options = choices().map(({ value, text, weight }) =>
+      el("option", { value }, `${text} · ${amount(weight, currentView().unit)}`),
+    );
+    if (state[key] && !options.some((option) => option.value === state[key])) {
+      const text = key === "cause" ? report.causes[Number(state.cause)] : state.thread;
+      options.push(el("option", { value: state[key] }, text));
+    }
+    fill(list, el("option", { value: "" }, everything), ...options);
+    list.value = state[key];
+    list.hidden = !options.length;
+    list.classList.toggle("active", Boolean(state[key]));
+  });
+  return list;
+}
+
+/** Groups of threads with one name, then single threads. */
+function threadChoices() {
+  const threads = heaviest(selection().byThread, Infinity);
+  /** @type {Map<string, number[]>} */
+  const byName = new Map();
+  for (const [index, weight] of threads) {
+    const { name } = report.threads[index];
+    (byName.get(name) ?? byName.set(name, []).get(name))?.push(weight);
+  }
+  const groups = [...byName]
+    .filter(([, weights]) => weights.length > 1)
+    .map(([name, weights]) => ({
+      value: `name:${name}`,
+      text: `${name} (${weights.length} threads)`,
+      weight: weights.reduce((a, b) => a + b),
+    }));
+  const singles = threads.slice(0, OPTIONS_SHOWN).map(([index, weight]) => {
+    const { name, tid } = report.threads[index];
+    return { value: `tid:${tid}`, text: `${name} (tid ${tid})`, weight };
+  });
+  return [...groups, ...singles];
+}
+
+function causeChoices() {
+  return heaviest(selection().byCause, OPTIONS_SHOWN)
+    .map(([cause, weight]) => ({ value: String(cause), text: report.causes[cause], weight }))
+    .filter(({ text }) => text);
+}
+
+export function explorer() {
+  if (!report.views.length) return null;
+  const flame = flameGraph({
+    keys: FILTERS,
+    weights: () => selection().byPath,
+    colours: colourByKind,
+    figures(node, total) {
+      const view = currentView();
+      const lowerBound = view.lower_bound && sumOver(node.paths, selection().lowerBoundByPath) > 0;
+      const weight = qualifier(view.estimated, lowerBound) + amount(node.weight, view.unit);
+      return `${weight} · ${percent(node.weight / total)}`;
+    },
+    controls: [
+      filterList("thread", "All threads", threadChoices),
+      filterList("cause", "All causes", causeChoices),
+    ],
+    legend: [
+      ["program", "program"],
+      ["library", "library"],
+      ["kernel", "kernel"],
+      ["unnamed", "no symbol"],
+      ["incomplete", "incomplete"],
+    ],
+  });
+  const overview = el("div", { class: "pair" }, timeChart(), siteTable());
+  const card = el("div", { class: "card" }, viewTabs(), trust(), overview, flame);
+  return section("stacks", "Stacks", "Each view is a weight on call stacks.", card);
+}

@@ -1,0 +1,47 @@
+// Figures as people read them.
+
+/** @param {number} value @param {number} step @param {string[]} suffixes */
+function scaled(value, step, suffixes) {
+  let index = 0;
+  for (; value >= 999.5 && index < suffixes.length - 1; index++) value /= step;
+  const whole = value >= 99.95 || (index === 0 && Number.isInteger(value));
+  return value.toFixed(whole ? 0 : value >= 9.995 ? 1 : 2) + suffixes[index];
+}
+
+/** @param {number} value */
+export function count(value) {
+  if (value < 1000) return scaled(value, 1000, ["", "k"]);
+  if (value < 1e6) return Math.round(value).toLocaleString("en-US");
+  return scaled(value / 1e6, 1000, ["M", "G", "T"]);
+}
+
+/** @param {number} ns */
+export function duration(ns) {
+  return scaled(ns, 1000, [" ns", " µs", " ms", " s"]);
+}
+
+/** @param {number} value */
+export function bytes(value) {
+  return scaled(value, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]);
+}
+
+/** @param {number} value @param {Unit} unit */
+export function amount(value, unit) {
+  if (unit === "ns") return duration(value);
+  return unit === "bytes" ? bytes(value) : `${count(value)} ${unit}`;
+}
+
+/** Never rounds a part to all or to nothing. @param {number} share */
+export function percent(share) {
+  if (!share) return "0%";
+  if (share < 0.0005) return "<0.1%";
+  return share === 1
+    ? "100%"
+    : `${(share < 1 ? Math.min(99.9, 100 * share) : 100 * share).toFixed(1)}%`;
+}
+
+/** What goes before a figure that is not exact.
+ * @param {boolean} estimated @param {boolean} lowerBound */
+export function qualifier(estimated, lowerBound) {
+  return lowerBound ? "at least " : estimated ? "~" : "";
+}

@@ -1,0 +1,129 @@
+// The data that the Rust side embeds in a page. A `Column` is an index into the packed numbers.
+
+type Column = number;
+type Numbers = Uint32Array | Float64Array;
+type Unit = "calls" | "bytes" | "ns" | "faults";
+
+interface PathData {
+  label_name: string[];
+  label_kind: Column;
+  label_inlined: Column;
+  /** Module names and source files. */
+  strings: string[];
+  frame_label: Column;
+  frame_module: Column;
+  frame_file: Column;
+  frame_line: Column;
+  lengths: Column;
+  frames: Column;
+}
+
+interface PageData {
+  title: string;
+  facts: [string, string][];
+  warnings: string[];
+  paths: PathData;
+}
+
+interface ViewData {
+  name: string;
+  unit: Unit;
+  about: string;
+  total: number;
+  estimated: boolean;
+  lower_bound: boolean;
+  complete_share: number;
+  lost: number;
+  empty_because: string | null;
+  samples: Record<
+    "path" | "site" | "thread" | "slice" | "cause" | "weight" | "lower_bound",
+    Column
+  >;
+}
+
+/** A stack with its weight, and the name of its site. */
+interface StackData {
+  path: number;
+  site: string;
+  weight: number;
+}
+
+interface FindingData {
+  id: string;
+  text: string;
+  advice: string;
+  /** The element that shows the evidence, and the state in which it does. */
+  target: string;
+  state: Partial<State>;
+}
+
+interface LockData {
+  id: number;
+  cause: number;
+  name: string;
+  kind: string;
+  pid: number;
+  address: string | null;
+  waits: number;
+  wait_ns: number;
+  max_wait_ns: number;
+  histogram: number[];
+  holder: string | null;
+  waiters: StackData[];
+  holders: StackData[];
+  holder_waits: [string, number][];
+}
+
+interface SlowPathData {
+  name: string;
+  cause: number;
+  status: string;
+  note: string | null;
+  calls: number;
+  total_ns: number;
+  max_ns: number;
+  bytes: number;
+  triggers: [string, number][];
+  payers: StackData[];
+  freed_by: StackData[];
+}
+
+interface SizesData {
+  site: string;
+  /** `[n, calls]` for the calls whose size rounds up to `2^n` bytes, smallest first. */
+  classes: [number, number][];
+}
+
+interface ReportData extends PageData {
+  duration_ns: number;
+  slice_ns: number;
+  threads: { name: string; tid: number }[];
+  causes: string[];
+  sites: string[];
+  views: ViewData[];
+  first_view: string;
+  findings: FindingData[];
+  locks: LockData[];
+  locks_left_out: number;
+  deadlocks: { thread: string; lock: string; stack: StackData }[][];
+  slow_paths: SlowPathData[];
+  sizes: SizesData[];
+}
+
+interface DiffData extends PageData {
+  unit: Unit;
+  per_second: boolean;
+  base_total: number;
+  new_total: number;
+  significant: boolean;
+  functions: { name: string; base: number; new: number; significant: boolean }[];
+  /** What turns each side's weights into the figures that are compared. */
+  scales: [number, number];
+  sides: Record<"path" | "weight" | "significant", Column>[];
+}
+
+/** Everything that the address holds. An empty string is the default. */
+type State = Record<
+  "view" | "zoom" | "search" | "invert" | "thread" | "cause" | "range" | "lock" | "width" | "theme",
+  string
+>;
