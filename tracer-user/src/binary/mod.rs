@@ -1,1 +1,217 @@
-//! What one ELF file offers: an unwind table, probe sites, an allocator and symbols.
+//! What one ELF file offers: unwind rows, names, probe sites, an allocator, a database's locks.
+//!
+//! The target controls these files and we run as root. Whatever is damaged or too large is left
+//! out, and nothing here fails once the file is open.
+#![allow(unused_imports)]
+
+mod address;
+mod allocator;
+mod code;
+mod database;
+mod elf;
+mod probe;
+mod symbolize;
+mod symbols;
+mod unwind;
+
+pub use address::{ElfAddress, FileOffset};
+pub use allocator::{Allocator, Consolidate, EntryPoint, Role};
+pub use database::{Postgres, PostgresWait};
+pub use probe::{CallProbes, ProbeSite, TimedFunction};
+pub use symbolize::{Symbolizer, debug_package, resymbolize};
+pub use symbols::{KernelSymbols, PerfMap};
+
+use anyhow::{Context, Result};
+use elf::Elf;
+use stalltrace_common::rule::Row;
+use stalltrace_common::unwind::Arch;
+use std::fs::File;
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+use symbols::SymbolTable;
+use unwind::Unwind;
+
+/// An open ELF file. Each part of it is read when it is first asked for, and then kept.
+pub struct Binary {
+    elf: Elf,
+    path: String,
+    /// Different for each `Binary`, so that others can keep what they learn about it.
+    serial: u64,
+    interpreter: OnceLock<Option<String>>,
+    plt_ranges: OnceLock<Vec<Range<u64>>>,
+    symbols: OnceLock<SymbolTable>,
+    unwind: OnceLock<Unwind>,
+    allocator: OnceLock<Option<Allocator>>,
+    system_calls: OnceLock<Vec<TimedFunction>>,
+    postgres: OnceLock<Option<Postgres>>,
+    row_lock_waits: OnceLock<Vec<ElfAddress>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Function<'a> {
+    pub start: ElfAddress,
+    /// Demangled, without hash, parameters or compiler suffix.
+    pub name: Option<&'a str>,
+}
+
+impl Binary {
+    /// `path` is the target's name for the file. Only the headers are read.
+    pub fn open(file: File, path: &str) -> Result<Binary> {
+        Ok(Binary::new(Elf::open(file).with_context(|| format!("cannot read {path}"))?, path))
+    }
+
+    /// For the vDSO, which has no file.
+    pub fn from_bytes(bytes: Vec<u8>, path: &str) -> Result<Binary> {
+        Ok(Binary::new(
+            Elf::from_bytes(&bytes).with_context(|| format!("cannot read {path}"))?,
+            path,
+        ))
+    }
+
+    fn new(elf: Elf, path: &str) -> Binary {
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        Binary {
+            elf,
+            path: path.into(),
+            serial: OPENED.fetch_add(1, Ordering::Relaxed),
+            interpreter: OnceLock::new(),
+            plt_ranges: OnceLock::new(),
+            symbols: OnceLock::new(),
+            unwind: OnceLock::new(),
+            allocator: OnceLock::new(),
+            system_calls: OnceLock::new(),
+            postgres: OnceLock::new(),
+            row_lock_waits: OnceLock::new(),
+        }
+    }
+
+    pub fn file(&self) -> &File {
+        self.elf.file()
+    }
+
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    /// The last part of its path.
+    pub fn name(&self) -> &str {
+        let name = self.path.rsplit('/').next().unwrap_or(&self.path);
+        name.strip_suffix(" (deleted)").unwrap_or(name)
+    }
+
+    pub fn arch(&self) -> Arch {
+        self.elf.arch
+    }
+
+    pub fn build_id(&self) -> Option<&[u8]> {
+        self.elf.build_id()
+    }
+
+    /// An address in the first page, and the little-endian word there, which tells this file
+    /// from another that is loaded in its place.
+    pub fn fingerprint(&self) -> Option<(ElfAddress, u64)> {
+        self.elf.fingerprint().map(|(address, word)| (ElfAddress(address), word))
+    }
+
+    /// The address of the first byte of an executable mapping that starts at `offset`.
+    pub fn address_of_mapping(&self, offset: FileOffset) -> Option<ElfAddress> {
+        self.elf.address_of_mapping(offset.0).map(ElfAddress)
+    }
+
+    pub fn interpreter(&self) -> Option<&str> {
+        self.interpreter.get_or_init(|| self.elf.interpreter()).as_deref()
+    }
+
+    pub fn needed(&self) -> Vec<String> {
+        self.elf.needed()
+    }
+
+    /// The directories in which it looks for libraries. `$ORIGIN` is not expanded.
+    pub fn run_paths(&self) -> Vec<String> {
+        self.elf.run_paths()
+    }
+
+    /// Sorted, with equal neighbours merged. A gap row closes each covered stretch.
+    pub fn unwind_rows(&self) -> &[Row] {
+        &self.unwind().rows
+    }
+
+    /// Reads no DWARF, so it is quick enough to use while recording.
+    pub fn function_at(&self, address: ElfAddress) -> Option<Function<'_>> {
+        let start = self.extent_at(address.0)?.start;
+        let symbols = self.symbols();
+        let name = symbols.function_starting_at(start).map(|symbol| symbols.name(symbol));
+        Some(Function { start: ElfAddress(start), name })
+    }
+
+    /// Every function that has a name. Pieces that are jumped to and not called are left out.
+    pub fn functions(&self) -> impl Iterator<Item = (ElfAddress, &str)> {
+        let symbols = self.symbols();
+        let called = symbols
+            .functions()
+            .filter(|symbol| !symbol.is_resolver && !symbols.raw_name(symbol).contains(".cold"));
+        called.map(|symbol| (ElfAddress(symbol.address), symbols.name(symbol)))
+    }
+
+    /// Such as `cache_lock` or `pool+0x40`.
+    pub fn data_symbol_at(&self, address: ElfAddress) -> Option<String> {
+        let symbol = self.symbols().data_around(address.0)?;
+        let name = self.symbols().name(symbol);
+        Some(match address.0 - symbol.address {
+            0 => name.into(),
+            offset => format!("{name}+{offset:#x}"),
+        })
+    }
+
+    pub fn symbol_address(&self, raw_name: &str) -> Option<ElfAddress> {
+        self.symbols().named(raw_name).map(|symbol| ElfAddress(symbol.address))
+    }
+
+    pub fn allocator(&self) -> Option<&Allocator> {
+        self.allocator.get_or_init(|| Allocator::find(self)).as_ref()
+    }
+
+    /// The C library's wrappers of `brk`, `mmap`, `munmap` and `madvise`.
+    pub fn system_calls(&self) -> &[TimedFunction] {
+        self.system_calls.get_or_init(Vec::new)
+    }
+
+    pub fn postgres(&self) -> Option<&Postgres> {
+        self.postgres.get_or_init(|| None).as_ref()
+    }
+
+    /// The functions in which MariaDB sleeps for an InnoDB row or table lock.
+    pub fn row_lock_waits(&self) -> &[ElfAddress] {
+        self.row_lock_waits.get_or_init(Vec::new)
+    }
+
+    fn symbols(&self) -> &SymbolTable {
+        self.symbols.get_or_init(|| SymbolTable::read(&self.elf))
+    }
+
+    fn unwind(&self) -> &Unwind {
+        self.unwind.get_or_init(|| Unwind::build(self))
+    }
+
+    fn plt_ranges(&self) -> &[Range<u64>] {
+        const MAX_SECTIONS: usize = 4;
+        self.plt_ranges.get_or_init(|| {
+            let sections = self.elf.sections().iter().filter(|section| section.is_plt());
+            sections.take(MAX_SECTIONS).map(elf::Section::addresses).collect()
+        })
+    }
+
+    /// The function, or the piece of one, that holds an address.
+    fn extent_at(&self, address: u64) -> Option<Range<u64>> {
+        let symbol = self.symbols().function_around(address);
+        symbol.map(symbols::Symbol::addresses).or_else(|| self.unwind().function_around(address))
+    }
+
+    fn is_go_code(&self, _address: u64) -> bool {
+        false
+    }
+    fn has_malloc_hooks(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,124 @@
+//! What tells the allocators apart, and the names of their entry points.
+
+use super::Role::{self, *};
+
+pub struct Family {
+    pub name: &'static str,
+    /// A file that defines one of these symbols holds the allocator.
+    pub markers: &'static [&'static str],
+    /// What may stand before the names of its C functions.
+    pub prefixes: &'static [&'static str],
+    /// Its entry points beyond [`STANDARD`], without prefix.
+    pub extras: &'static [(&'static str, Role)],
+    /// How the name of a library starts that holds nothing else.
+    pub library: Option<&'static str>,
+}
+
+pub const GLIBC: Family = Family {
+    name: "glibc",
+    markers: &["__libc_malloc"],
+    // A static program keeps the prefixed names even where it has dropped the plain ones.
+    prefixes: &["", "__libc_"],
+    extras: &[],
+    library: None,
+};
+
+/// In the order in which they are tried: replacements also define glibc's names.
+pub const FAMILIES: [&Family; 5] = [
+    &Family {
+        name: "jemalloc",
+        markers: &[
+            "mallctl",
+            "je_mallctl",
+            "_rjem_mallctl",
+            "sdallocx",
+            "je_sdallocx",
+            "_rjem_sdallocx",
+            "_rjem_malloc",
+            "je_malloc_default",
+            "_rjem_je_malloc_default",
+        ],
+        prefixes: &["", "je_", "_rjem_"],
+        extras: &[
+            ("mallocx", New),
+            ("rallocx", Realloc),
+            ("dallocx", Delete),
+            ("sdallocx", Delete),
+        ],
+        library: Some("libjemalloc"),
+    },
+    &Family {
+        name: "tcmalloc",
+        markers: &["tc_malloc", "TCMallocInternalMalloc"],
+        prefixes: &["", "tc_"],
+        extras: &[
+            ("tc_new", New),
+            ("tc_newarray", New),
+            ("tc_delete", Delete),
+            ("tc_deletearray", Delete),
+            ("tc_free_sized", Delete),
+            ("tc_malloc_skip_new_handler", New),
+        ],
+        library: Some("libtcmalloc"),
+    },
+    &Family {
+        name: "mimalloc",
+        markers: &["mi_malloc", "mi_malloc_aligned"],
+        prefixes: &["", "mi_"],
+        extras: &[
+            ("mi_zalloc", New),
+            ("mi_malloc_small", New),
+            ("mi_zalloc_small", New),
+            ("mi_malloc_aligned", New),
+            ("mi_zalloc_aligned", New),
+            ("mi_calloc_aligned", Calloc),
+            ("mi_mallocn", Calloc),
+            ("mi_realloc_aligned", Realloc),
+            ("mi_new", New),
+            ("mi_new_nothrow", New),
+            ("mi_new_aligned", New),
+            ("mi_new_aligned_nothrow", New),
+        ],
+        library: Some("libmimalloc"),
+    },
+    &GLIBC,
+    &Family {
+        name: "musl",
+        markers: &["__libc_malloc_impl", "__malloc_context", "__dls2b", "__dls3"],
+        prefixes: &[""],
+        extras: &[],
+        library: None,
+    },
+];
+
+/// Where aliases differ in role, the earlier one counts.
+pub const STANDARD: [(&str, Role); 13] = [
+    ("malloc", Malloc),
+    ("calloc", Calloc),
+    ("realloc", Realloc),
+    ("free", Free),
+    ("posix_memalign", PosixMemalign),
+    ("aligned_alloc", Aligned),
+    ("memalign", Aligned),
+    ("valloc", New),
+    ("pvalloc", New),
+    ("reallocarray", ReallocArray),
+    ("cfree", Delete),
+    ("free_sized", Delete),
+    ("free_aligned_sized", Delete),
+];
+
+/// The mangled names of every form of C++'s `operator new` and `operator delete`.
+pub fn cpp_operators() -> impl Iterator<Item = (String, Role)> {
+    const FORMS: [&str; 4] =
+        ["", "RKSt9nothrow_t", "St11align_val_t", "St11align_val_tRKSt9nothrow_t"];
+    let operators = [
+        ("_Znwm", New),
+        ("_Znam", New),
+        ("_ZdlPv", Delete),
+        ("_ZdaPv", Delete),
+        ("_ZdlPvm", Delete),
+        ("_ZdaPvm", Delete),
+    ];
+    operators.into_iter().flat_map(|(stem, role)| FORMS.map(|form| (format!("{stem}{form}"), role)))
+}

@@ -1,0 +1,201 @@
+//! The instructions of one function, with the pieces that the compiler moved out of it.
+
+use super::{Abi, Flow, Instruction, Target, Value, Values, decode};
+use crate::binary::Binary;
+use crate::binary::elf::SlotTarget;
+use crate::binary::unwind::is_frameless;
+use stalltrace_common::rule::{RuleKind, rule_at};
+use std::ops::Range;
+
+const MAX_BODY_BYTES: u64 = 1 << 20;
+const MAX_PARTS: usize = 16;
+/// How many different places outside itself a function may jump to.
+const MAX_OUTSIDE_TARGETS: usize = 4096;
+const MAX_STUB_BYTES: u64 = 24;
+
+pub struct Body {
+    pub start: u64,
+    /// The first is the one that is entered.
+    parts: Vec<Range<u64>>,
+    /// Sorted by address.
+    pub instructions: Vec<Instruction>,
+}
+
+/// What a call or a jump leads to, past any PLT stub.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Callee {
+    Local(u64),
+    /// In another file, or chosen at load time.
+    Named(String),
+    /// Chosen at load time, under a name that the file no longer has.
+    Resolved,
+    Unknown,
+}
+
+impl Body {
+    pub fn index_of(&self, address: u64) -> Option<usize> {
+        self.instructions.binary_search_by_key(&address, |instruction| instruction.address).ok()
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        self.parts.iter().any(|part| part.contains(&address))
+    }
+
+    pub fn is_jump_target(&self, address: u64) -> bool {
+        self.instructions.iter().any(|instruction| instruction.jump_target() == Some(address))
+    }
+
+    /// The instructions from `address` on, in the order of the file.
+    pub fn from(&self, address: u64) -> &[Instruction] {
+        self.index_of(address).map_or(&[], |index| &self.instructions[index..])
+    }
+
+    /// Which instructions some path from `starts` reaches.
+    pub fn reached_from(
+        &self,
+        starts: impl IntoIterator<Item = u64>,
+        stops: impl Fn(&Instruction) -> bool,
+    ) -> Vec<bool> {
+        let mut reached = vec![false; self.instructions.len()];
+        let mut pending: Vec<u64> = starts.into_iter().collect();
+        while let Some(address) = pending.pop() {
+            if let Some(index) = self.index_of(address)
+                && !std::mem::replace(&mut reached[index], true)
+                && !stops(&self.instructions[index])
+            {
+                pending.extend(self.instructions[index].successors());
+            }
+        }
+        reached
+    }
+
+    /// Data among the code would put the sweep out of step, and jumps inside its instructions.
+    fn is_consistent(&self) -> bool {
+        let targets = self.instructions.iter().filter_map(Instruction::jump_target);
+        let mut inside = targets.filter(|target| self.contains(*target));
+        inside.all(|target| self.index_of(target).is_some())
+    }
+
+    /// Only a switch or an exception leads to code that no jump names. Elsewhere it may be data.
+    fn drop_unreachable(&mut self) {
+        let hides_paths =
+            |i: &Instruction| matches!(i.flow, Flow::Jump(Target::Computed) | Flow::Call(_));
+        let reached = self.reached_from([self.start], |_| false);
+        if !self.instructions.iter().zip(&reached).any(|(i, reached)| *reached && hides_paths(i)) {
+            let mut reached = reached.into_iter();
+            self.instructions.retain(|_| reached.next() == Some(true));
+        }
+    }
+}
+
+impl Binary {
+    /// The function that starts at `start`. `None` unless all of it decodes without doubt.
+    pub(in crate::binary) fn body(&self, start: u64) -> Option<Body> {
+        let first = self.extent_at(start).filter(|extent| extent.start == start)?;
+        let mut body = Body { start, instructions: self.sweep(&first)?, parts: vec![first] };
+        let mut tail_calls = Vec::new();
+        let mut next = 0;
+        while let Some(instruction) = body.instructions.get(next) {
+            next += 1;
+            let Some(target) = instruction.jump_target() else { continue };
+            if body.contains(target) || tail_calls.contains(&target) {
+                continue;
+            }
+            match self.cold_part(&body, target) {
+                Some(part) if body.parts.len() < MAX_PARTS => {
+                    body.instructions.extend(self.sweep(&part)?);
+                    body.parts.push(part);
+                }
+                None if tail_calls.len() < MAX_OUTSIDE_TARGETS => tail_calls.push(target),
+                _ => return None,
+            }
+        }
+        body.instructions.sort_by_key(|instruction| instruction.address);
+        body.drop_unreachable();
+        let mut all = body.instructions.iter();
+        let is_sound = all.all(|instruction| instruction.flow != Flow::Invalid)
+            && body.instructions.is_sorted_by(|a, b| a.end() <= b.address)
+            && body.is_consistent();
+        is_sound.then_some(body)
+    }
+
+    fn sweep(&self, range: &Range<u64>) -> Option<Vec<Instruction>> {
+        let size_bytes = range.end - range.start;
+        if size_bytes > MAX_BODY_BYTES || !self.elf.is_code(range.start) {
+            return None;
+        }
+        let bytes = self.elf.read_at(range.start, size_bytes)?;
+        (bytes.len() as u64 == size_bytes)
+            .then(|| decode(self.arch(), &bytes, range.start).collect())
+    }
+
+    /// The piece of `body` that a jump to `target` enters, unless the jump is a tail call.
+    fn cold_part(&self, body: &Body, target: u64) -> Option<Range<u64>> {
+        if self.is_in_plt(target) {
+            return None;
+        }
+        let part = self.extent_at(target)?;
+        if let Some(symbol) = self.symbols().function_starting_at(part.start) {
+            let name = self.symbols().raw_name(symbol);
+            return (name.ends_with(".cold") || name.contains(".cold.")).then_some(part);
+        }
+        let rule = rule_at(self.unwind_rows(), target);
+        let has_frame =
+            !is_frameless(self.arch(), rule) && !rule.is(RuleKind::Gap) && !rule.is(RuleKind::Root);
+        let jumps_back = || {
+            let instructions = self.sweep(&part).unwrap_or_default();
+            let mut targets = instructions.iter().filter_map(Instruction::jump_target);
+            targets.any(|target| target != body.start && body.contains(target))
+        };
+        (has_frame || target != part.start || jumps_back()).then_some(part)
+    }
+
+    fn is_in_plt(&self, address: u64) -> bool {
+        self.plt_ranges().iter().any(|range| range.contains(&address))
+    }
+
+    /// Takes a name that the file defines itself to mean that definition.
+    pub(in crate::binary) fn callee(&self, target: Target) -> Callee {
+        let slot = match target {
+            Target::Direct(address) if !self.is_in_plt(address) => return Callee::Local(address),
+            Target::Direct(stub) => self.slot_of_stub(stub),
+            Target::Slot(slot) => Some(slot),
+            Target::Computed => None,
+        };
+        let symbols = self.symbols();
+        match slot.and_then(|slot| self.elf.slot_target(slot)) {
+            Some(SlotTarget::Symbol(name)) => match symbols.named(&name) {
+                Some(symbol) if !symbol.is_resolver => Callee::Local(symbol.address),
+                _ => Callee::Named(name),
+            },
+            Some(SlotTarget::Resolver(address)) => symbols
+                .function_starting_at(address)
+                .map_or(Callee::Resolved, |symbol| Callee::Named(symbols.name(symbol).into())),
+            // A pointer in writable data starts out as an address too, but may change.
+            Some(SlotTarget::Address(address)) if slot.is_some_and(|slot| self.is_in_got(slot)) => {
+                Callee::Local(address)
+            }
+            _ => Callee::Unknown,
+        }
+    }
+
+    fn is_in_got(&self, address: u64) -> bool {
+        self.elf.section(".got").is_some_and(|section| section.addresses().contains(&address))
+    }
+
+    fn slot_of_stub(&self, stub: u64) -> Option<u64> {
+        /// Where an arm64 stub keeps its target.
+        const X17: u8 = 17;
+        let bytes = self.elf.read_at(stub, MAX_STUB_BYTES)?;
+        let mut values = Values::UNKNOWN;
+        for instruction in decode(self.arch(), &bytes, stub) {
+            match (instruction.flow, values.get(X17)) {
+                (Flow::Next, _) => values = values.after(&instruction, Abi::of(self.arch())),
+                (Flow::Jump(Target::Slot(slot)), _) => return Some(slot),
+                (Flow::Jump(Target::Computed), Value::LoadedFrom(slot)) => return Some(slot),
+                _ => break,
+            }
+        }
+        None
+    }
+}

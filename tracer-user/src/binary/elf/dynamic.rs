@@ -1,0 +1,127 @@
+//! What the dynamic loader reads: needed files, exported symbols and relocations.
+
+use super::{Elf, c_string, records, u32_at, u64_at};
+use object::LittleEndian as LE;
+use object::elf::{self, Dyn64, Rela64, Sym64};
+use object::read::elf::GnuHashTable;
+use rustc_hash::FxHashMap;
+
+const MAX_DYNAMIC_BYTES: u64 = 1 << 16;
+const MAX_HASH_BYTES: u64 = 16 << 20;
+const MAX_PATH_BYTES: u64 = 4096;
+const SYMBOL_BYTES: u64 = size_of::<Sym64<LE>>() as u64;
+
+/// Pairs of tag and value.
+pub type Dynamic = Vec<(i64, u64)>;
+/// Relocations by the address that they fill.
+pub type Slots = FxHashMap<u64, Rela64<LE>>;
+
+/// What the loader puts into a slot of the global offset table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SlotTarget {
+    Symbol(String),
+    Address(u64),
+    /// Whatever the resolver at this address chooses for the CPU.
+    Resolver(u64),
+}
+
+impl Elf {
+    fn tags(&self, wanted: impl Into<i64>) -> impl Iterator<Item = u64> {
+        let wanted = wanted.into();
+        let all = self.dynamic.get_or_init(|| self.read_dynamic().unwrap_or_default());
+        all.iter().filter(move |(tag, _)| *tag == wanted).map(|(_, value)| *value)
+    }
+
+    fn tag(&self, wanted: impl Into<i64>) -> Option<u64> {
+        self.tags(wanted).next()
+    }
+
+    fn read_dynamic(&self) -> Option<Dynamic> {
+        let segment = self.segments(elf::PT_DYNAMIC).next()?;
+        let bytes = self.read(segment.offset, segment.file_bytes.min(MAX_DYNAMIC_BYTES))?;
+        let pairs = records::<Dyn64<LE>>(&bytes).iter();
+        let pairs = pairs.map(|entry| (entry.d_tag.get(LE), entry.d_val.get(LE)));
+        Some(pairs.take_while(|(tag, _)| *tag != 0).collect())
+    }
+
+    fn dynamic_string(&self, offset: u64) -> Option<String> {
+        let bytes = self.read_at(self.tag(elf::DT_STRTAB)?.checked_add(offset)?, MAX_PATH_BYTES)?;
+        Some(String::from_utf8_lossy(c_string(&bytes, 0)?).into())
+    }
+
+    pub fn interpreter(&self) -> Option<String> {
+        let segment = self.segments(elf::PT_INTERP).next()?;
+        let bytes = self.read(segment.offset, segment.file_bytes.min(MAX_PATH_BYTES))?;
+        Some(String::from_utf8_lossy(c_string(&bytes, 0)?).into())
+    }
+
+    pub fn soname(&self) -> Option<String> {
+        self.dynamic_string(self.tag(elf::DT_SONAME)?)
+    }
+
+    pub fn needed(&self) -> Vec<String> {
+        self.tags(elf::DT_NEEDED).filter_map(|offset| self.dynamic_string(offset)).collect()
+    }
+
+    /// True for a static program, for a loader, and for musl.
+    pub fn needs_nothing(&self) -> bool {
+        self.tag(elf::DT_NEEDED).is_none()
+    }
+
+    pub fn run_paths(&self) -> Vec<String> {
+        let paths = self.tag(elf::DT_RUNPATH).or_else(|| self.tag(elf::DT_RPATH));
+        let paths = paths.and_then(|offset| self.dynamic_string(offset)).unwrap_or_default();
+        paths.split(':').filter(|path| !path.is_empty()).map(String::from).collect()
+    }
+
+    /// The exported symbols and their strings, found without the section headers.
+    pub fn dynamic_symbols(&self) -> Option<(Vec<u8>, Vec<u8>)> {
+        let count = match self.tag(elf::DT_HASH) {
+            Some(table) => u32_at(&self.read_at(table, 8)?, 4)?,
+            None => {
+                let bytes = self.read_at(self.tag(elf::DT_GNU_HASH)?, MAX_HASH_BYTES)?;
+                let table = GnuHashTable::<elf::FileHeader64<LE>>::parse(LE, &bytes).ok()?;
+                table.symbol_table_length(LE)?
+            }
+        };
+        let symbols = self.read_at(self.tag(elf::DT_SYMTAB)?, u64::from(count) * SYMBOL_BYTES)?;
+        Some((symbols, self.read_at(self.tag(elf::DT_STRTAB)?, self.tag(elf::DT_STRSZ)?)?))
+    }
+
+    fn read_slots(&self) -> Slots {
+        let table = |address, size| self.read_at(self.tag(address)?, self.tag(size)?);
+        let tables = [
+            table(elf::DT_RELA, elf::DT_RELASZ),
+            // A static program has no dynamic table, but still chooses its `memset` at start.
+            table(elf::DT_JMPREL, elf::DT_PLTRELSZ)
+                .or_else(|| self.named_section_bytes(".rela.plt")),
+        ];
+        let all = tables.iter().flatten().flat_map(|bytes| records::<Rela64<LE>>(bytes));
+        all.map(|relocation| (relocation.r_offset.get(LE), *relocation)).collect()
+    }
+
+    pub fn slot_target(&self, slot: u64) -> Option<SlotTarget> {
+        let relocation = self.slots.get_or_init(|| self.read_slots()).get(&slot)?;
+        let addend = relocation.r_addend.get(LE) as u64;
+        match relocation.r_type(LE, false) {
+            elf::R_X86_64_RELATIVE | elf::R_AARCH64_RELATIVE => Some(SlotTarget::Address(addend)),
+            elf::R_X86_64_IRELATIVE | elf::R_AARCH64_IRELATIVE => {
+                Some(SlotTarget::Resolver(addend))
+            }
+            _ => {
+                let within = u64::from(relocation.r_sym(LE, false)) * SYMBOL_BYTES;
+                let symbol = self.read_at(self.tag(elf::DT_SYMTAB)?.checked_add(within)?, 4)?;
+                self.dynamic_string(u32_at(&symbol, 0)?.into()).map(SlotTarget::Symbol)
+            }
+        }
+    }
+
+    /// The ELF address that a pointer in the file's data holds once it is loaded.
+    pub fn pointer_at(&self, address: u64) -> Option<u64> {
+        match self.slot_target(address) {
+            Some(SlotTarget::Address(target)) => Some(target),
+            Some(_) => None,
+            None => u64_at(&self.read_at(address, 8)?, 0),
+        }
+    }
+}
