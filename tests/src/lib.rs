@@ -1,1 +1,30 @@
-//! The harness of the end-to-end tests.
+//! The harness of the end-to-end tests and the benchmarks.
+//!
+//! A test builds a [`Fixture`], starts it as a [`Target`], records it with a [`Tracer`], and
+//! compares the [`Recording`] with the [`Truth`] that the program measured of itself.
+//! Whatever goes wrong panics, and whatever was started is ended when its handle is dropped.
+
+pub mod database;
+pub mod expect;
+pub mod guest;
+pub mod json;
+pub mod lab;
+
+mod assert;
+mod cgroup;
+mod fixture;
+mod folded;
+mod process;
+mod recording;
+mod target;
+mod tracer;
+
+pub use assert::{assert_at_least, assert_at_most, assert_fails, assert_mentions, assert_within};
+pub use cgroup::Cgroup;
+pub use fixture::Fixture;
+pub use folded::{Folded, Stack};
+pub use lab::{binary, root, scratch, stalltrace};
+pub use process::{Lines, Process, children_of, command, run, signal, sleep_ms, wait_until};
+pub use recording::Recording;
+pub use target::{Target, Truth};
+pub use tracer::{Tracer, trace};

@@ -11,7 +11,7 @@ const PROGRAMS: &str = "tracer-ebpf/programs";
 const COMMITTED: &str = "tracer-user/bpf";
 const TARGET: &str = "bpfel-unknown-none";
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args)]
 pub struct Options {
     /// Write nothing, and fail if the committed objects are stale
     #[arg(long)]
@@ -53,7 +53,7 @@ pub fn cargo(verb: &str, arch: Arch) -> Result<Command> {
         "-Cdebuginfo=2".to_owned(),
     ];
     flags.extend(shell::remap_flags());
-    let mut cargo = Command::new("cargo");
+    let mut cargo = shell::cargo();
     cargo
         .current_dir(root().join(PROGRAMS))
         .args([verb, "--release", "--target", TARGET, "-Zbuild-std=core", "--target-dir"])

@@ -1,8 +1,12 @@
 //! The project's chores, run as `cargo xtask COMMAND`.
 
 mod arch;
+mod dist;
 mod ebpf;
+mod lint;
 mod shell;
+mod test;
+mod vm;
 
 use clap::Parser;
 use std::process::ExitCode;
@@ -12,11 +16,20 @@ use std::process::ExitCode;
 enum Task {
     /// Build the kernel programs into tracer-user/bpf
     BuildEbpf(ebpf::Options),
+    /// Run every lint and test
+    Test(test::Options),
+    /// Run the tests of other kernels and of arm64, or a command, under QEMU
+    Vm(vm::Options),
+    /// Pack static binaries into dist/
+    Dist(dist::Options),
 }
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::BuildEbpf(options) => ebpf::run(&options),
+        Task::Test(options) => test::run(&options),
+        Task::Vm(options) => vm::run(&options),
+        Task::Dist(options) => dist::run(&options),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

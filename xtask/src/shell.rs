@@ -2,25 +2,23 @@
 
 use anyhow::{Context, Result, ensure};
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-/// The root of the checkout.
-pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the workspace")
-}
+pub use stalltrace_tests::lab::{cargo, root};
 
-pub fn home() -> PathBuf {
+fn home() -> PathBuf {
     env::home_dir().unwrap_or_else(|| "/".into())
 }
 
 /// Where `scripts/setup` keeps its downloads.
-pub fn cache() -> PathBuf {
-    env::var_os("STALLTRACE_CACHE")
-        .map_or_else(|| home().join(".cache/stalltrace-dev"), PathBuf::from)
+fn cache() -> PathBuf {
+    env::var_os("XDG_CACHE_HOME")
+        .map_or_else(|| home().join(".cache"), PathBuf::from)
+        .join("stalltrace")
 }
 
-pub fn cargo_home() -> PathBuf {
+fn cargo_home() -> PathBuf {
     env::var_os("CARGO_HOME").map_or_else(|| home().join(".cargo"), PathBuf::from)
 }
 

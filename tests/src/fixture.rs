@@ -1,0 +1,91 @@
+//! Builds the programs of `tests/programs` as distributions do: optimized, no frame pointers.
+
+use crate::{command, lab, root, run};
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+
+/// Tail calls are off only so that each function of the source is a frame to assert.
+const C_FLAGS: &str = "-O2 -g -fomit-frame-pointer -fno-optimize-sibling-calls -fno-builtin \
+                       -pthread -D_GNU_SOURCE -Wall -Wextra -Werror";
+
+/// A C or C++ program, by its file name. [`Fixture::rust`] and [`Fixture::go`] build the others.
+#[derive(Hash)]
+pub struct Fixture {
+    source: PathBuf,
+    compiler: String,
+    flags: Vec<String>,
+}
+
+impl Fixture {
+    pub fn new(file_name: &str) -> Self {
+        let compiler = if file_name.ends_with(".cpp") { "g++" } else { "gcc" };
+        Self { source: programs().join(file_name), compiler: compiler.into(), flags: Vec::new() }
+    }
+
+    pub fn compiler(mut self, compiler: &str) -> Self {
+        self.compiler = compiler.into();
+        self
+    }
+
+    /// Adds compiler and linker flags, separated by spaces.
+    pub fn flags(mut self, flags: &str) -> Self {
+        self.flags.extend(flags.split_whitespace().map(str::to_owned));
+        self
+    }
+
+    /// Returns the program, whose name is the stem of its source.
+    pub fn build(&self) -> PathBuf {
+        let sources = [&self.source, &programs().join("fixture.h")].map(|f| fs::read(f).unwrap());
+        let program = output_dir((self, C_FLAGS, sources)).join(self.source.file_stem().unwrap());
+        if !program.exists() {
+            let mut compile = command(&self.compiler, C_FLAGS.split_whitespace());
+            run(compile.arg(&self.source).args(&self.flags).arg("-o").arg(&program));
+        }
+        program
+    }
+
+    /// Builds `plugin.c` into `dir/libNAME.so`, where `NAME_allocates` calls a static function.
+    pub fn plugin(name: &str, flags: &str, dir: &Path) -> PathBuf {
+        let shape = format!("-shared -fPIC -fno-toplevel-reorder -DNAME={name}_allocates");
+        let library = dir.join(format!("lib{name}.so"));
+        fs::copy(Self::new("plugin.c").flags(&shape).flags(flags).build(), &library).unwrap();
+        library
+    }
+
+    /// A binary of the crate in `tests/programs/rust`, built by `cargo rustc FLAGS`.
+    pub fn rust(name: &str, flags: &str) -> PathBuf {
+        let target = root().join("target/fixtures/rust");
+        run(lab::cargo()
+            .current_dir(programs().join("rust"))
+            .args(["rustc", "--release", "--locked", "--bin", name, "--target-dir"])
+            .arg(&target)
+            .args(flags.split_whitespace()));
+        // The next build, with other flags, overwrites cargo's own copy.
+        let program = output_dir((name, flags)).join(name);
+        fs::copy(target.join("release").join(name), &program).unwrap();
+        program
+    }
+
+    /// The program in `tests/programs/go`.
+    pub fn go(cgo: bool, linker_flags: &str) -> PathBuf {
+        let program = output_dir((cgo, linker_flags)).join("gopher");
+        run(command("go", ["build", "-buildvcs=false", "-ldflags", linker_flags, "-o"])
+            .arg(&program)
+            .current_dir(programs().join("go"))
+            .env("CGO_ENABLED", if cgo { "1" } else { "0" }));
+        program
+    }
+}
+
+fn programs() -> PathBuf {
+    root().join("tests/programs")
+}
+
+fn output_dir(key: impl Hash) -> PathBuf {
+    let mut hasher = DefaultHasher::new();
+    key.hash(&mut hasher);
+    let dir = root().join("target/fixtures").join(format!("{:016x}", hasher.finish()));
+    fs::create_dir_all(&dir).unwrap();
+    dir
+}

@@ -1,0 +1,202 @@
+//! The JSON report, as a script outside the project reads it.
+
+use serde::Deserialize;
+use std::collections::BTreeMap;
+
+#[derive(Debug, Deserialize)]
+pub struct Report {
+    pub schema: u32,
+    pub duration_ns: u64,
+    pub processes: Vec<Process>,
+    pub views: BTreeMap<String, View>,
+    pub overhead: Overhead,
+    pub slow_paths: Vec<SlowPath>,
+    pub locks: Vec<Lock>,
+    pub waits: Vec<Wait>,
+    pub deadlocks: Vec<Deadlock>,
+    pub findings: Vec<Finding>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+    pub allocator: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct View {
+    pub unit: String,
+    pub total: u64,
+    pub estimated: bool,
+    pub lower_bound: bool,
+    pub complete_share: f64,
+    pub lost: u64,
+    pub sites: Vec<Site>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Site {
+    pub name: String,
+    pub lower_bound: bool,
+    #[serde(default)]
+    pub sizes: Vec<SizeBucket>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct SizeBucket {
+    pub up_to_bytes: u64,
+    pub calls: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Overhead {
+    pub budget: Option<f64>,
+    pub estimated: f64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct SlowPath {
+    pub name: String,
+    pub status: String,
+    pub note: Option<String>,
+    pub calls: u64,
+    pub total_ns: u64,
+    pub max_ns: u64,
+    pub triggers: Vec<Trigger>,
+    pub freed_by: Vec<FreedBy>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Trigger {
+    pub trigger: String,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct FreedBy {
+    pub stack: Frames,
+    pub share: f64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Lock {
+    pub name: String,
+    pub kind: String,
+    pub address: Option<String>,
+    pub waits: u64,
+    pub wait_ns: u64,
+    pub max_wait_ns: u64,
+    pub histogram: Vec<Bucket>,
+    pub waiters: Vec<Party>,
+    pub holders: Vec<Party>,
+    pub holder_waits: Vec<HolderWait>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Bucket {
+    pub waits: u64,
+}
+
+/// A waiter or a holder.
+#[derive(Debug, Deserialize)]
+pub struct Party {
+    pub stack: Frames,
+    pub wait_ns: u64,
+    pub pid: Option<u32>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct HolderWait {
+    pub on: String,
+    pub wait_ns: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Wait {
+    pub reason: String,
+    pub wait_ns: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Deadlock {
+    pub threads: Vec<DeadlockedThread>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct DeadlockedThread {
+    pub stack: Frames,
+    pub waits_for: String,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Finding {
+    pub id: String,
+    pub text: String,
+    pub advice: String,
+}
+
+/// Root first.
+#[derive(Debug, Deserialize)]
+pub struct Frames(pub Vec<String>);
+
+impl Frames {
+    pub fn has(&self, function: &str) -> bool {
+        self.0.iter().any(|frame| frame == function)
+    }
+}
+
+#[track_caller]
+fn find<'a, T>(items: &'a [T], wanted: &str, key: impl Fn(&T) -> &str) -> &'a T {
+    let Some(item) = items.iter().find(|item| key(item) == wanted) else {
+        panic!("no {wanted} among {:?}", items.iter().map(key).collect::<Vec<_>>());
+    };
+    item
+}
+
+impl Report {
+    #[track_caller]
+    pub fn finding(&self, id: &str) -> &Finding {
+        find(&self.findings, id, |finding| &finding.id)
+    }
+
+    #[track_caller]
+    pub fn assert_no_finding(&self, id: &str) {
+        assert!(self.findings.iter().all(|finding| finding.id != id), "{:#?}", self.findings);
+    }
+
+    #[track_caller]
+    pub fn slow_path(&self, name: &str) -> &SlowPath {
+        find(&self.slow_paths, name, |path| &path.name)
+    }
+
+    #[track_caller]
+    pub fn lock(&self, name: &str) -> &Lock {
+        find(&self.locks, name, |lock| &lock.name)
+    }
+
+    /// The lock of this kind that was waited for most.
+    #[track_caller]
+    pub fn lock_of_kind(&self, kind: &str) -> &Lock {
+        find(&self.locks, kind, |lock| &lock.kind)
+    }
+
+    /// The lock that this function waited for most.
+    #[track_caller]
+    pub fn lock_taken_by(&self, function: &str) -> &Lock {
+        let takes = |lock: &&Lock| lock.waiters.iter().any(|waiter| waiter.stack.has(function));
+        let lock = self.locks.iter().find(takes);
+        lock.unwrap_or_else(|| panic!("{function} waits for none of {:?}", self.locks))
+    }
+
+    pub fn wait_ns(&self, reason: &str) -> u64 {
+        self.waits.iter().filter(|wait| wait.reason == reason).map(|wait| wait.wait_ns).sum()
+    }
+}
+
+impl View {
+    #[track_caller]
+    pub fn site(&self, name: &str) -> &Site {
+        find(&self.sites, name, |site| &site.name)
+    }
+}

@@ -1,0 +1,128 @@
+//! What cannot work is refused with its cause and its remedy, and `check` says so beforehand.
+
+use stalltrace_tests::*;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+fn idle_target() -> (Target, String) {
+    let target = Target::fixture("counts.c", &[]);
+    let pid = target.pid().to_string();
+    (target, pid)
+}
+
+/// Records for a moment, in `dir`.
+fn record(mut stalltrace: Command, dir: &Path, args: &[&str]) -> Command {
+    stalltrace.current_dir(dir).args(["record", "-d", "1"]).args(args);
+    stalltrace
+}
+
+/// `stalltrace` under a command that changes its surroundings.
+fn under(wrapper: &str, args: &[&str]) -> Command {
+    let mut wrapped = command(wrapper, args);
+    wrapped.arg(binary());
+    wrapped
+}
+
+#[test]
+fn no_such_target() {
+    let dir = scratch();
+    for target in [
+        ["-p", "4194303"],
+        ["-n", "no-such-name"],
+        ["--cgroup", "/no/such/cgroup"],
+        ["--", "no-such-command"],
+    ] {
+        assert_fails(&mut record(stalltrace(), dir.path(), &target), 1, &[target[1]]);
+    }
+    assert_eq!(fs::read_dir(&dir).unwrap().count(), 0, "a failed run left files");
+}
+
+#[test]
+fn wrong_usage() {
+    let (dir, (_target, pid)) = (scratch(), idle_target());
+    for (args, culprit) in [
+        (&[][..], "--pid"),
+        (&["-p", "twelve"], "twelve"),
+        (&["-p", &pid, "--budget", "lots"], "lots"),
+        (&["-p", &pid, "--budget", "0"], "--budget"),
+        (&["-p", &pid, "--budget", "5", "--exact"], "--exact"),
+        (&["-p", &pid, "--only", "gpu"], "gpu"),
+    ] {
+        assert_fails(&mut record(stalltrace(), dir.path(), args), 2, &[culprit]);
+    }
+}
+
+#[test]
+fn no_privilege() {
+    let (dir, (_target, pid)) = (scratch(), idle_target());
+    std::os::unix::fs::chown(&dir, Some(lab::NOBODY), None).unwrap();
+    let nobody = lab::stalltrace_as_nobody(dir.path());
+    assert_fails(&mut record(nobody, dir.path(), &["-p", &pid]), 1, &["sudo"]);
+}
+
+#[test]
+fn a_kernel_that_is_too_old() {
+    let (dir, (_target, pid)) = (scratch(), idle_target());
+    let on_old_kernel = under("setarch", &["--uname-2.6"]);
+    assert_fails(&mut record(on_old_kernel, dir.path(), &["-p", &pid]), 1, &["5.10"]);
+}
+
+#[test]
+fn an_output_that_cannot_be_written_is_found_before_tracing() {
+    let (dir, (_target, pid)) = (scratch(), idle_target());
+    fs::create_dir(dir.path().join("folder.stall")).unwrap();
+    for output in ["missing/out.stall", "/proc/out.stall", "folder.stall"] {
+        let mut unwritable = record(stalltrace(), dir.path(), &["-p", &pid, "-o", output]);
+        assert_fails(&mut unwritable, 1, &[output]);
+    }
+}
+
+#[test]
+fn a_truncated_or_foreign_capture() {
+    let (recording, _) = trace(&mut idle_target().0, &[]);
+    let (file, whole) = (recording.capture(), fs::read(recording.capture()).unwrap());
+    for (bytes, cause) in [
+        (&whole[..whole.len() / 2], "truncated|cut short"),
+        (&whole[..whole.len() - 1], "truncated|cut short"),
+        (b"PERFILE2 and much more of another tool's data", "not a stalltrace capture"),
+    ] {
+        fs::write(&file, bytes).unwrap();
+        assert_fails(stalltrace().arg("report").arg(&file), 1, &[Recording::FILE_NAME, cause]);
+    }
+}
+
+#[test]
+fn without_uprobes_the_rest_is_recorded() {
+    let mut target = Target::fixture("waits.c", &["known"]);
+    let limited = under("setpriv", &["--bounding-set=-sys_admin"]);
+    let tracer = Tracer::start_with(limited, &["-p", &target.pid().to_string()]);
+    let truth = target.work();
+    let recording = tracer.stop();
+    assert_mentions(&recording.json().warnings.concat(), &["alloc"]);
+    assert_within("lock-wait", recording.folded("lock-wait").total(), truth["wait_ns"], 0.05);
+}
+
+#[test]
+fn check_says_what_works_here_and_for_a_process() {
+    let (_target, pid) = idle_target();
+    assert_mentions(&run(stalltrace().arg("check")), &["kernel", "BTF", "uprobe"]);
+    let for_process = run(stalltrace().args(["check", "-p", &pid]));
+    assert_mentions(&for_process, &["glibc 2.", "malloc_consolidate"]);
+}
+
+#[test]
+fn check_fails_with_the_remedy() {
+    let assert_remedy = |mut stalltrace: Command, args: &[&str], remedy| {
+        let output = stalltrace.arg("check").args(args).output().unwrap();
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert_eq!(output.status.code(), Some(1), "{text}");
+        assert_mentions(&text, &[remedy]);
+    };
+    lab::enter();
+    let dir = scratch();
+    assert_remedy(lab::stalltrace_as_nobody(dir.path()), &[], "sudo");
+    assert_remedy(stalltrace(), &["-p", "4194303"], "4194303");
+    lab::mount_tmpfs(Path::new("/sys/kernel/btf"), "4k");
+    assert_remedy(stalltrace(), &[], "CONFIG_DEBUG_INFO_BTF");
+}

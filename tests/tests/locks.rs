@@ -1,0 +1,132 @@
+//! Which lock, how much waiting, and who held it: under default flags, with libc stripped.
+
+use stalltrace_tests::*;
+
+fn record(args: &[&str]) -> (Recording, Truth) {
+    trace(&mut Target::fixture("locks.c", args), &[])
+}
+
+fn rust_convoy(kind: &str) -> json::Lock {
+    let (recording, truth) = trace(&mut Target::start(&Fixture::rust("convoy", ""), &[kind]), &[]);
+    expect::convoy(&recording, &truth, "convoy::lookup", "convoy::evict").locks.remove(0)
+}
+
+#[test]
+fn a_mutex_leads_by_name_past_100_idle_workers() {
+    let (recording, truth) = record(&["mutex_convoy", "2"]);
+    let report = expect::convoy(&recording, &truth, "lookup", "evict");
+    let lock = &report.locks[0];
+    assert_eq!((lock.name.as_str(), lock.kind.as_str()), ("cache_lock", "mutex"));
+    assert_eq!(report.locks[1].name, "stats_lock");
+    assert!(lock.max_wait_ns > 50_000_000 && lock.max_wait_ns < report.duration_ns);
+    assert_eq!(lock.histogram.iter().map(|bucket| bucket.waits).sum::<u64>(), lock.waits);
+    assert_eq!(report.findings[0].id, "lock-contention");
+    assert_mentions(&report.findings[0].text, &["cache_lock", "evict"]);
+
+    let position = |name| recording.stdout.find(name).unwrap_or(usize::MAX);
+    assert!(position("cache_lock") < position("idle_worker"));
+    let idle_ns = recording.folded("off-cpu").whole("idle_worker");
+    assert_within("idle time", idle_ns, 100 * report.duration_ns, 0.05);
+}
+
+#[test]
+fn an_rwlock() {
+    let (recording, truth) = record(&["rwlock_convoy", "2"]);
+    let lock = &expect::convoy(&recording, &truth, "search_index", "rebuild_index").locks[0];
+    assert_eq!((lock.name.as_str(), lock.kind.as_str()), ("index_lock", "rwlock"));
+}
+
+#[test]
+fn rusts_mutex() {
+    let lock = rust_convoy("std");
+    assert_eq!((lock.name.as_str(), lock.kind.as_str()), ("convoy::CACHE_LOCK", "mutex"));
+}
+
+#[test]
+fn rusts_rwlock() {
+    let lock = rust_convoy("std-rwlock");
+    assert_eq!((lock.name.as_str(), lock.kind.as_str()), ("convoy::INDEX_LOCK", "rwlock"));
+}
+
+#[test]
+fn parking_lot_is_known_by_the_code_that_takes_it() {
+    assert_mentions(&rust_convoy("parking_lot").name, &["convoy::"]);
+}
+
+#[test]
+fn the_locks_of_cpp() {
+    let report = trace(&mut Target::fixture("objects.cpp", &["locks"]), &[]).0.json();
+    for (name, kind, user) in
+        [("shop::till", "mutex", "pay"), ("shop::catalogue", "rwlock", "reprice")]
+    {
+        let lock = report.lock(name);
+        assert_eq!(lock.kind, kind);
+        assert!(lock.waiters[0].stack.has(user) && lock.holders[0].stack.has(user), "{lock:#?}");
+    }
+}
+
+#[test]
+fn members_heap_locks_semaphores_and_files() {
+    let (recording, truth) = record(&["kinds", "1"]);
+    let report = recording.json();
+    assert_eq!(report.lock_taken_by("take_member").name, "pool+0x40");
+
+    let nameless = report.lock_taken_by("take_nameless");
+    assert_eq!(nameless.address, Some(format!("{:#x}", truth["on_heap"])));
+    assert_mentions(&nameless.name, &["take_nameless|hold"]);
+
+    let semaphore = report.lock_taken_by("take_permit");
+    assert_eq!((semaphore.name.as_str(), semaphore.kind.as_str()), ("permits", "semaphore"));
+    for function in ["take_flock", "take_range"] {
+        assert_eq!(report.lock_taken_by(function).kind, "file", "{function}");
+    }
+}
+
+#[test]
+fn the_kernels_mmap_lock() {
+    let report = record(&["address_space", "2"]).0.json();
+    let lock = report.lock_taken_by("map_page");
+    assert_eq!(lock.kind, "kernel");
+    assert_mentions(&lock.name, &["mmap"]);
+    assert!(lock.holders[0].stack.has("populate"), "{lock:#?}");
+}
+
+#[test]
+fn waits_that_our_probes_cause_are_not_the_programs() {
+    let (recording, _) =
+        trace(&mut Target::fixture("locks.c", &["alone", "3"]), &["--budget", "50"]);
+    let report = recording.json();
+    assert!(report.locks.is_empty(), "{:#?}", report.locks);
+    assert!(report.wait_ns("tracer") > 0, "{:#?}", report.waits);
+}
+
+#[test]
+fn a_malloc_arena() {
+    let mut crowded = command(Fixture::new("locks.c").build(), ["arena", "3"]);
+    let (recording, _) = trace(&mut Target::spawn(crowded.env("MALLOC_ARENA_MAX", "1")), &[]);
+    let report = recording.json();
+    let lock = &report.locks[0];
+    assert_eq!(lock.kind, "malloc-arena");
+    assert!(lock.holders[0].stack.has("allocate_in_arena"), "{lock:#?}");
+    assert_mentions(&report.finding("arena-contention").advice, &["arena_max"]);
+}
+
+#[test]
+fn a_holder_that_itself_waits() {
+    let report = record(&["chain", "2"]).0.json();
+    for (name, holder, blocker) in
+        [("cache_lock", "evict_and_log", "log_lock"), ("log_lock", "rotate_log", "sleep")]
+    {
+        let lock = report.lock(name);
+        assert!(lock.holders[0].stack.has(holder), "{lock:#?}");
+        let cause = lock.holder_waits.first().expect("the holder's own wait is missing");
+        assert_mentions(&cause.on, &[blocker]);
+        assert_within(&format!("{name} explained"), cause.wait_ns, lock.wait_ns, 0.25);
+    }
+}
+
+#[test]
+fn a_deadlock_from_before_the_attach() {
+    let target = Target::fixture("locks.c", &["deadlock"]);
+    expect::deadlock(&Tracer::attach(target.pid(), &["-d", "1"]).finish().json());
+}

@@ -1,0 +1,122 @@
+//! The tracer follows its target through fork, exec, dlopen and exit.
+
+use stalltrace_tests::*;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// A copy of a fixture under another name, where any user can run it.
+fn renamed(file_name: &str, name: &str, dir: &Path) -> PathBuf {
+    fs::copy(Fixture::new(file_name).build(), dir.join(name)).unwrap();
+    dir.join(name)
+}
+
+fn record_family(flags: &[&str]) -> (Recording, Truth) {
+    let dir = scratch();
+    let successor = renamed("changes.c", "successor", dir.path());
+    trace(&mut Target::fixture("changes.c", &["family", successor.to_str().unwrap()]), flags)
+}
+
+#[test]
+fn each_child_is_counted_under_its_own_pid_and_image() {
+    let (recording, truth) = record_family(&["--exact"]);
+    let calls = recording.folded("alloc-calls");
+    calls.assert_exactly("family;in_parent", 100);
+    calls.assert_exactly("family;in_old_child", 200);
+    calls.assert_exactly("family;in_new_child", 300);
+    let successor = calls.filter(|stack| stack.process.starts_with("successor"));
+    successor.assert_exactly("main;after_exec;in_new_image", 400);
+
+    let processes = recording.json().processes;
+    for (child, name) in
+        [("old_child", "changes"), ("new_child", "changes"), ("exec_child", "successor")]
+    {
+        let listed = processes.iter().any(|p| u64::from(p.pid) == truth[child] && p.name == name);
+        assert!(listed, "{child} is not among {processes:#?}");
+    }
+}
+
+#[test]
+fn no_children_leaves_them_out() {
+    let (recording, _) = record_family(&["--exact", "--no-children"]);
+    assert_eq!(recording.json().processes.len(), 1);
+    assert_eq!(recording.folded("alloc-calls").total(), 100);
+}
+
+#[test]
+fn two_libraries_at_one_address_keep_their_own_samples() {
+    let dir = scratch();
+    Fixture::plugin("first", "", dir.path());
+    Fixture::plugin("other", "", dir.path());
+    let mut target = Target::fixture("changes.c", &["swap_plugins", dir.path().to_str().unwrap()]);
+    let (recording, truth) = trace(&mut target, &["--exact"]);
+    assert_eq!(truth["libfirst.so"], truth["libother.so"], "the loader chose another address");
+    let calls = recording.folded("alloc-calls");
+    calls.assert_exactly("plugin_entry;first_allocates;hidden_helper", 100);
+    calls.assert_exactly("plugin_entry;other_allocates;hidden_helper", 200);
+}
+
+#[test]
+fn a_deleted_program_that_exits_ends_the_recording_with_full_names() {
+    let dir = scratch();
+    let mut target = Target::start(&renamed("counts.c", "doomed", dir.path()), &[]);
+    drop(dir);
+    let tracer = Tracer::attach(target.pid(), &["--exact"]);
+    let truth = target.work();
+    target.exit();
+    expect::c_counts(&tracer.finish(), &truth);
+}
+
+#[test]
+fn a_launched_command_is_counted_from_its_first_allocation_and_gives_its_status() {
+    let program = Fixture::new("changes.c").build();
+    let tracer = Tracer::start(&["--exact", "--", program.to_str().unwrap(), "brief", "7"]);
+    let (status, recording) = tracer.outcome();
+    assert_eq!(status, Some(7));
+    let calls = recording.folded("alloc-calls");
+    calls.assert_exactly("before_main", 7);
+    calls.assert_exactly("main;brief;in_parent", 100);
+}
+
+#[test]
+fn under_sudo_the_command_and_the_files_belong_to_the_caller() {
+    let dir = scratch();
+    let program = renamed("changes.c", "changes", dir.path());
+    let mut sudo = stalltrace();
+    let id = lab::NOBODY.to_string();
+    sudo.envs([("SUDO_UID", id.as_str()), ("SUDO_GID", &id), ("SUDO_USER", "nobody")]);
+    let recording = Tracer::start_with(sudo, &["--", program.to_str().unwrap(), "brief"]).finish();
+    let truth = Truth::parse(&recording.stdout);
+    assert_eq!([truth["uid"], truth["gid"]], [u64::from(lab::NOBODY); 2]);
+    for file in [recording.capture(), recording.capture().with_extension("html")] {
+        let metadata = fs::metadata(file).unwrap();
+        assert_eq!((metadata.uid(), metadata.mode() & 0o777), (lab::NOBODY, 0o600));
+    }
+}
+
+/// Traces two of three copies of one program.
+fn trace_two(selector: impl Fn(&str, [u32; 2]) -> [String; 2]) {
+    let (dir, name) = (scratch(), format!("chosen{}", std::process::id()));
+    let program = renamed("counts.c", &name, dir.path());
+    let mut targets = [
+        Target::start(&program, &[]),
+        Target::start(&program, &[]),
+        Target::fixture("counts.c", &[]),
+    ];
+    let [flag, value] = selector(&name, [targets[0].pid(), targets[1].pid()]);
+    let tracer = Tracer::start(&[&flag, &value, "--exact"]);
+    let [truth, ..] = targets.each_mut().map(Target::work);
+    let recording = tracer.stop();
+    assert_eq!(recording.json().processes.len(), 2);
+    recording.folded("alloc-calls").assert_exactly("worker;by_malloc", 2 * truth["rounds"]);
+}
+
+#[test]
+fn several_pids() {
+    trace_two(|_, [first, second]| ["-p".into(), format!("{first},{second}")]);
+}
+
+#[test]
+fn every_process_of_a_name() {
+    trace_two(|name, _| ["-n".into(), name.into()]);
+}

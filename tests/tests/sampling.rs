@@ -1,0 +1,54 @@
+//! Under default flags the governor keeps to its budget, and says which figures are estimates.
+
+use stalltrace_tests::*;
+
+#[test]
+fn a_steady_load_is_estimated_closely() {
+    let (recording, truth) = trace(&mut Target::fixture("rates.c", &["steady", "10"]), &[]);
+    let (report, calls) = (recording.json(), recording.folded("alloc-calls"));
+    for (site, share) in [("six_tenths", 0.6), ("three_tenths", 0.3), ("one_tenth", 0.1)] {
+        assert_at_most(&format!("error of {site}"), (calls.share(site) - share).abs(), 0.05);
+    }
+    let view = &report.views["alloc-calls"];
+    assert_within("calls", view.total, truth["calls"], 0.25);
+    assert!(view.estimated && !view.lower_bound, "{view:?}");
+    assert_eq!(report.overhead.budget, Some(0.02));
+    assert_at_most("stated overhead", report.overhead.estimated, 0.02);
+    assert_mentions(&recording.stdout, &["six_tenths", "estimate"]);
+}
+
+#[test]
+fn a_tight_loop_ranks_first_as_a_lower_bound_and_is_slowed_within_the_budget() {
+    let (recording, truth) = trace(&mut Target::fixture("rates.c", &["tight", "8"]), &[]);
+    let report = recording.json();
+    let view = &report.views["alloc-calls"];
+    assert_eq!(view.sites[0].name, "hot_loop");
+    assert!(view.lower_bound && view.sites[0].lower_bound, "{view:?}");
+    assert_mentions(&recording.stdout, &["at least"]);
+    let finding = report.finding("allocation-churn");
+    assert_mentions(&finding.text, &["hot_loop"]);
+    assert!(!finding.advice.is_empty());
+    assert_at_most("time lost to probes", share_probed(&truth), 0.02);
+}
+
+#[test]
+fn a_larger_budget_is_used_and_kept() {
+    let mut target = Target::fixture("rates.c", &["tight", "3"]);
+    let (recording, truth) = trace(&mut target, &["--budget", "20%"]);
+    assert_eq!(recording.json().overhead.budget, Some(0.2));
+    assert_at_least("time lost to probes", share_probed(&truth), 0.02);
+    assert_at_most("time lost to probes", share_probed(&truth), 0.2);
+}
+
+fn share_probed(truth: &Truth) -> f64 {
+    truth["probed_ns"] as f64 / truth["elapsed_ns"] as f64
+}
+
+#[test]
+fn a_healthy_process_is_counted_exactly_and_gets_no_finding() {
+    let (recording, truth) = trace(&mut Target::fixture("rates.c", &["calm", "3"]), &[]);
+    let report = recording.json();
+    assert!(report.findings.is_empty(), "{:#?}", report.findings);
+    assert!(!report.views["alloc-calls"].estimated);
+    recording.folded("alloc-calls").assert_exactly("main;calm;now_and_then", truth["calls"]);
+}
