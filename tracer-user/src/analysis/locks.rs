@@ -2,10 +2,12 @@
 
 use std::cmp::Reverse;
 
+use rustc_hash::{FxHashMap, FxHashSet};
+
 use super::profile::heaviest_first;
 use super::roles::{self, Role};
-use super::{Analysis, Site, View};
-use crate::capture::{Cause, Lock, LockId, StackId, ThreadId};
+use super::{Analysis, Site, View, share};
+use crate::capture::{Cause, Lock, LockId, LockKind, StackId, ThreadId};
 
 #[derive(Clone, Debug)]
 pub struct LockRow<'a> {
@@ -19,6 +21,18 @@ pub struct LockRow<'a> {
     pub waiters: Vec<Party>,
     pub holders: Vec<Party>,
     pub holder_waits: Vec<HolderWaitRow>,
+    /// A semaphore or bare futex that its waiters never release: they wait for work, not a lock.
+    pub idle: bool,
+}
+
+impl LockRow<'_> {
+    /// What the holder itself waited for, and its share of the waiting, if that is a fifth or more.
+    pub fn holder_blocked(&self) -> Option<(&HolderWaitRow, f64)> {
+        let heaviest = self.holder_waits.first()?;
+        let alike = self.holder_waits.iter().filter(|wait| wait.what == heaviest.what);
+        let part = share(alike.map(|wait| wait.wait_ns).sum(), self.wait_ns).min(1.0);
+        (part >= 0.2).then_some((heaviest, part))
+    }
 }
 
 /// One stack of one process that waited for a lock, or held it.
@@ -48,6 +62,7 @@ impl<'a> Analysis<'a> {
                 waits[id.0 as usize] += sample.count;
             }
         }
+        let taken_in_turns = self.taken_in_turns();
         let parties = self.parties(View::LockWait).into_iter().zip(self.parties(View::LockHolder));
         let mut rows: Vec<LockRow> = (self.capture.locks.iter().zip(parties).zip(0..))
             .map(|((lock, (waiters, holders)), id)| LockRow {
@@ -59,6 +74,8 @@ impl<'a> Analysis<'a> {
                 waiters,
                 holders,
                 holder_waits: Vec::new(),
+                idle: matches!(lock.kind, LockKind::Semaphore | LockKind::Futex)
+                    && !taken_in_turns.contains(&Cause::Lock(LockId(id))),
             })
             .collect();
         for index in 0..rows.len() {
@@ -73,6 +90,22 @@ impl<'a> Analysis<'a> {
     pub fn party_sites(&self, parties: &[Party], limit: usize) -> Vec<Site<'a>> {
         let stacks = parties.iter().map(|party| (party.stack, party.wait_ns, false));
         self.sites_of(View::LockWait, stacks, limit)
+    }
+
+    /// The locks whose waiters were mostly woken by a thread that has waited for them too.
+    fn taken_in_turns(&self) -> FxHashSet<Cause> {
+        let waited: FxHashSet<_> =
+            self.samples(View::LockWait).map(|(s, _)| (s.cause, s.thread)).collect();
+        let mut balances = FxHashMap::<Cause, i64>::default();
+        for (sample, wait_ns) in self.samples(View::LockHolder).chain(self.samples(View::Wakers)) {
+            // A timeout or an outside waker stays on the woken thread, without user frames.
+            let outermost = self.capture[sample.stack].frames.first();
+            let in_turn = outermost.is_some_and(|&frame| self.role(frame) != Role::Kernel)
+                && waited.contains(&(sample.cause, sample.thread));
+            *balances.entry(sample.cause).or_default() +=
+                wait_ns as i64 * if in_turn { 1 } else { -1 };
+        }
+        balances.into_iter().filter(|&(_, balance)| balance > 0).map(|(cause, _)| cause).collect()
     }
 
     /// For each lock, the parties that `view` has on it.
@@ -98,7 +131,7 @@ impl<'a> Analysis<'a> {
         parties
     }
 
-    fn lock_name(&self, lock: &Lock, waiters: &[Party]) -> String {
+    pub(super) fn lock_name(&self, lock: &Lock, waiters: &[Party]) -> String {
         if let Some(name) = &lock.name {
             return name.clone();
         }

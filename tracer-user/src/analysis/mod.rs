@@ -1,18 +1,26 @@
 //! Views, locks, findings and diffs, as pure functions of a capture.
 #![allow(unused_imports)]
 
+pub mod diff;
+mod filter;
 mod findings;
 mod locks;
+mod names;
 mod profile;
 pub mod quantity;
 mod roles;
 mod site;
+mod slow_paths;
 mod view;
+mod waits;
 
+pub use filter::Filter;
 pub use findings::{Evidence, Finding};
 pub use locks::{HolderWaitRow, LockRow, Party};
+pub use names::shorten;
 pub use profile::{Profile, WeightedStack};
 pub use site::Site;
+pub use slow_paths::SlowPathRow;
 pub use view::{Unit, View};
 
 use rustc_hash::FxHashMap;

@@ -124,9 +124,7 @@ impl<'a> Analysis<'a> {
 
     /// The most telling view that has any weight, for a format that shows only one.
     pub fn default_view(&self) -> Option<View> {
-        let preferred = [View::AllocCalls, View::LockWait, View::OffCpu, View::Cpu];
-        let mut views = preferred.into_iter().chain(View::ALL);
-        let filled = views.find(|&view| self.samples(view).next().is_some());
+        let filled = View::by_preference().find(|&view| self.samples(view).next().is_some());
         filled.or_else(|| View::recorded(self.capture).next())
     }
 }

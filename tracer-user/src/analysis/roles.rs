@@ -131,9 +131,15 @@ pub fn bare(name: &str) -> &str {
     }
     let name = name.trim_start_matches('_');
     let name = name.strip_prefix("GI_").unwrap_or(name).trim_start_matches('_');
-    let suffixes = ["@", ".isra", ".part", ".constprop", ".cold", ".lto_priv", ".llvm"];
-    let end = suffixes.iter().filter_map(|suffix| name.find(suffix)).min();
-    &name[..end.unwrap_or(name.len())]
+    without_suffix(name)
+}
+
+/// Without a symbol version, or the suffix of a copy that the compiler made.
+pub fn without_suffix(name: &str) -> &str {
+    const SUFFIXES: &[&str] =
+        &["@*", ".isra*", ".part.*", ".constprop*", ".cold*", ".lto_priv*", ".llvm.*"];
+    let mut marks = memchr::memchr2_iter(b'.', b'@', name.as_bytes());
+    &name[..marks.find(|&at| at > 0 && listed(SUFFIXES, &name[at..])).unwrap_or(name.len())]
 }
 
 fn listed(table: &[&str], name: &str) -> bool {

@@ -80,7 +80,7 @@ impl<'a> Analysis<'a> {
         self.site_frame(view, stack).map_or(UNKNOWN, |frame| &frame.name)
     }
 
-    fn site_frame(&self, view: View, stack: StackId) -> Option<&'a Frame> {
+    pub(super) fn site_frame(&self, view: View, stack: StackId) -> Option<&'a Frame> {
         let capture = self.capture;
         self.site_depth(view, stack).map(|depth| &capture[capture[stack].frames[depth]])
     }
@@ -89,6 +89,12 @@ impl<'a> Analysis<'a> {
     pub fn sites(&self, view: View, limit: usize) -> Vec<Site<'a>> {
         let stacks = self.stacks(view).into_iter();
         self.sites_of(view, stacks.map(|s| (s.stack, s.value, s.lower_bound)), limit)
+    }
+
+    /// For a view of CPU samples, the application's functions that they fell in or under.
+    pub fn callers(&self, view: View, limit: usize) -> Vec<Site<'a>> {
+        let stacks = self.stacks(view).into_iter();
+        self.sites_of(View::OffCpu, stacks.map(|s| (s.stack, s.value, s.lower_bound)), limit)
     }
 
     /// The heaviest `limit` sites of stacks that come heaviest first, by the rule of `view`.

@@ -131,6 +131,11 @@ impl View {
         .as_ref()
     }
 
+    /// All views, those that tell most on their own first.
+    pub fn by_preference() -> impl Iterator<Item = View> {
+        [Self::AllocCalls, Self::LockWait, Self::OffCpu, Self::Cpu].into_iter().chain(Self::ALL)
+    }
+
     /// The views that `capture` holds, empty ones included.
     pub fn recorded(capture: &Capture) -> impl Iterator<Item = View> {
         Self::ALL.into_iter().filter(|view| view.table(capture).is_some())

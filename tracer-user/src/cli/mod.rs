@@ -1,6 +1,7 @@
 //! Commands, messages and exit status.
 
 mod console;
+mod diff;
 mod manual;
 mod report;
 pub mod units;
@@ -34,6 +35,8 @@ struct Cli {
 enum Command {
     /// Show a capture as a summary, a flame graph or data for other tools
     Report(report::Args),
+    /// Show what changed between two captures
+    Diff(diff::Args),
     /// Print the completion script for a shell
     Completions(manual::CompletionsArgs),
     /// Print the manual page, as roff
@@ -44,6 +47,7 @@ impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Report(args) => report::run(args),
+            Self::Diff(args) => diff::run(args),
             Self::Completions(args) => manual::completions(args, Cli::command()),
             Self::Man => manual::man(Cli::command()),
         }

@@ -1,17 +1,19 @@
 //! `report`: a capture in any format.
 
 use std::io::{self, IsTerminal, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 
-use super::{Usage, say, to_stdout};
-use crate::analysis::{Analysis, View};
+use super::{Usage, say, to_stdout, units};
+use crate::analysis::{Analysis, Filter, View};
 use crate::capture::{self, Capture, Output};
-use crate::render;
+use crate::{binary, render};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,81 +29,132 @@ pub struct Args {
     /// Write to this file instead of standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Only these threads: a name or a part of one, a pattern with *, or a tid
+    #[arg(long, value_name = "NAME")]
+    thread: Option<String>,
+    /// Only from this time on, counted from the start of the capture
+    #[arg(long, value_name = "TIME", value_parser = units::offset, allow_negative_numbers = true)]
+    from: Option<Duration>,
+    /// Only up to this time
+    #[arg(long, value_name = "TIME", value_parser = units::duration, allow_negative_numbers = true)]
+    to: Option<Duration>,
+    /// Look here too for debug files that name frames; may be repeated
+    #[arg(long, value_name = "DIR")]
+    debug_dir: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Format {
     /// A summary on one screen, or with --view that view's table
     Text,
-    /// One line for each stack, for flame graph tools
-    Folded,
-    /// The interactive report with every view, as one offline file
+    /// Totals, sites, locks and findings, for scripts
+    Json,
+    /// The interactive report, in one file
     Html,
     /// A flame graph of one view
     Svg,
-    /// For `go tool pprof` and profile stores: one view, or without --view all of them
+    /// One line for each stack, for flame graph tools
+    Folded,
+    /// A profile for `go tool pprof` and profile stores
     Pprof,
-    /// Single waits and slow paths, for Perfetto. Needs `record --timeline`
+    /// Functions with children and self percentages, and their callers
+    Tree,
+    /// A trace for Perfetto, from a capture recorded with --timeline
     Timeline,
 }
 
-/// The longest ending comes first.
 const EXTENSIONS: &[(&str, Format)] = &[
     (".txt", Format::Text),
     (".text", Format::Text),
-    (".folded", Format::Folded),
-    (".collapsed", Format::Folded),
+    (".json", Format::Json),
     (".html", Format::Html),
     (".htm", Format::Html),
     (".svg", Format::Svg),
-    (".pb.gz", Format::Pprof),
-    (".pprof.gz", Format::Pprof),
+    (".folded", Format::Folded),
+    (".collapsed", Format::Folded),
     (".pprof", Format::Pprof),
+    (".pb.gz", Format::Pprof),
+    (".tree", Format::Tree),
     (".pftrace", Format::Timeline),
     (".perfetto-trace", Format::Timeline),
-    (".perfetto", Format::Timeline),
     (".timeline", Format::Timeline),
 ];
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let format = choose_format(args.format, args.output.as_deref(), EXTENSIONS, Format::Text)?;
-    let binary = matches!(format, Format::Pprof | Format::Timeline);
-    if binary && args.output.is_none() && io::stdout().is_terminal() {
-        bail!(Usage("this format is binary. Name a file with -o, or redirect the output".into()));
+    let is_binary = matches!(format, Format::Pprof | Format::Timeline);
+    if is_binary && args.output.is_none() && io::stdout().is_terminal() {
+        bail!(Usage("this format is binary, and would garble the terminal. Give -o FILE".into()));
     }
-    let output = args.output.as_deref().map(Output::create).transpose()?;
-    let captures = args.files.iter().map(|path| capture::read(path));
-    let capture = capture::merge(captures.collect::<anyhow::Result<_>>()?)?;
-    let view = || choose_view(&capture, args.view);
-    let emit = |write: &dyn Fn(&mut dyn Write) -> io::Result<()>| emit(output.as_ref(), write);
-    match format {
-        Format::Text => emit(&|out| render::summary(&capture, out)),
-        Format::Folded => {
-            let view = view()?;
-            emit(&|out| render::folded::write(&capture, view, out))
+    if args.from.zip(args.to).is_some_and(|(from, to)| from >= to) {
+        bail!(Usage("--from must be before --to. Both count from the start of the capture".into()));
+    }
+    let output = create_output(args.output.as_deref(), &args.files)?;
+    let capture = &load(&args)?;
+    let asked = args.view.map(|view| checked(&Analysis::new(capture), view)).transpose()?;
+    let one_view = || asked.map_or_else(|| default_view(capture), Ok);
+    let output = output.as_ref();
+    match (format, asked) {
+        (Format::Text, None) => emit(output, |out| render::summary(capture, out)),
+        (Format::Text, Some(view)) => emit(output, |out| render::text::view(capture, view, out)),
+        (Format::Json, _) => emit(output, |out| render::json::write(capture, out)),
+        (Format::Html, _) => {
+            emit(output, |out| render::html::write_opening_on(capture, asked, out))
         }
-        Format::Html => {
-            let first = args.view.map(|_| view()).transpose()?;
-            emit(&|out| render::html::write_opening_on(&capture, first, out))
+        (Format::Pprof, _) => emit(output, |out| render::pprof::write(capture, asked, out)),
+        (Format::Svg | Format::Folded | Format::Tree, _) => {
+            let view = one_view()?;
+            emit(output, |out| match format {
+                Format::Svg => render::svg::write(capture, view, out),
+                Format::Tree => render::tree::write(capture, view, out),
+                _ => render::folded::write(capture, view, out),
+            })
         }
-        Format::Svg => {
-            let view = view()?;
-            emit(&|out| render::svg::write(&capture, view, out))
-        }
-        Format::Pprof => {
-            let only = args.view.map(|_| view()).transpose()?;
-            emit(&|out| render::pprof::write(&capture, only, out))
-        }
-        Format::Timeline => {
-            let spans = (capture.timeline.as_deref())
-                .context("the capture has no timeline. Record it with --timeline")?;
+        (Format::Timeline, _) => {
+            let spans = capture.timeline.as_deref();
+            let spans = spans.context("the capture has no timeline. Record it with --timeline")?;
             if spans.is_empty() {
-                say("The timeline is empty: no wait or slow path was seen.");
+                say("The timeline is empty: no wait or slow path was recorded.");
             }
-            emit(&|out| render::timeline::write(&capture, spans, out))
+            emit(output, |out| render::timeline::write(capture, spans, out))
         }
     }?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn load(args: &Args) -> anyhow::Result<Capture> {
+    for directory in &args.debug_dir {
+        let name = directory.display();
+        ensure!(
+            directory.is_dir(),
+            "{name} is not a directory. --debug-dir takes one with debug files"
+        );
+    }
+    let captures = args.files.iter().map(|path| capture::read(path));
+    let mut capture = capture::merge(captures.collect::<anyhow::Result<_>>()?)?;
+    let nanoseconds = |time: Duration| time.as_nanos() as u64;
+    let (from_ns, to_ns) = (args.from.map(nanoseconds), args.to.map(nanoseconds));
+    Filter { thread: args.thread.clone(), from_ns, to_ns }.apply(&mut capture)?;
+    binary::resymbolize(&mut capture, &args.debug_dir);
+    Ok(capture)
+}
+
+/// Opens `-o`, unless it names one of the captures that are read.
+pub(super) fn create_output<'a>(
+    path: Option<&Path>,
+    inputs: impl IntoIterator<Item = &'a PathBuf>,
+) -> anyhow::Result<Option<Output>> {
+    let Some(path) = path else { return Ok(None) };
+    let identity = |path: &Path| {
+        path.metadata().ok().filter(|file| file.is_file()).map(|file| (file.dev(), file.ino()))
+    };
+    if identity(path).is_some_and(|own| inputs.into_iter().any(|i| identity(i) == Some(own))) {
+        bail!(Usage(format!(
+            "-o would overwrite the capture {}. Give another name",
+            path.display()
+        )));
+    }
+    Output::create(path).map(Some)
 }
 
 pub(super) fn emit(
@@ -136,16 +189,20 @@ pub(super) fn choose_format<F: Copy>(
     })
 }
 
-/// The view that was asked for, or else the most telling one. Says why it is empty, if it is.
-fn choose_view(capture: &Capture, asked: Option<View>) -> anyhow::Result<View> {
+fn default_view(capture: &Capture) -> anyhow::Result<View> {
     let analysis = Analysis::new(capture);
-    let view = (asked.or_else(|| analysis.default_view()))
-        .context("the capture holds no view. Record it again")?;
+    let view = analysis.default_view().context("the capture holds no view. Record it again")?;
+    say(format_args!("Showing the {view} view; --view chooses another."));
+    checked(&analysis, view)
+}
+
+/// Fails if `view` was not recorded, and says why it is empty, if it is.
+fn checked(analysis: &Analysis, view: View) -> anyhow::Result<View> {
     let Some(profile) = analysis.profile(view) else {
         bail!("the capture has no {view} view. Record it with {}", view.recorded_by());
     };
     if let Some(reason) = profile.empty_because {
-        say(format_args!("The {view} view is empty: {reason}."));
+        say(format_args!("The {view} view is empty: {}.", reason.trim_end_matches('.')));
     }
     Ok(view)
 }

@@ -5,13 +5,14 @@ use std::io::{self, Write};
 
 use rustc_hash::FxHashMap;
 
+use super::interner::Interner;
 use super::printable;
 use crate::analysis::{Analysis, View};
 use crate::capture::{Capture, Frame};
 
 pub fn write(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()> {
     // Frames at different addresses of one function have one label, and their stacks one line.
-    let mut labels = Labels::default();
+    let mut labels = Interner::default();
     let frames: Vec<u32> = capture.frames.iter().map(|frame| labels.id(label(frame))).collect();
     let processes: Vec<u32> = capture.processes.iter().map(|p| labels.id(field(&p.name))).collect();
     let mut lines = FxHashMap::<Vec<u32>, (u64, usize)>::default();
@@ -31,7 +32,7 @@ pub fn write(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<(
     for (line, (value, _)) in lines {
         text.clear();
         for id in line {
-            text.push_str(&labels.texts[id as usize]);
+            text.push_str(&labels.values[id as usize]);
             text.push(';');
         }
         text.pop();
@@ -41,7 +42,7 @@ pub fn write(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<(
 }
 
 /// A frame's name with its suffix, `_[i]` if inlined and `_[k]` in the kernel.
-pub fn label(frame: &Frame) -> String {
+fn label(frame: &Frame) -> String {
     let suffix = match frame {
         Frame { kernel: true, .. } => "_[k]",
         Frame { inlined: true, .. } => "_[i]",
@@ -53,19 +54,4 @@ pub fn label(frame: &Frame) -> String {
 fn field(name: &str) -> String {
     let name = if name.is_empty() { Cow::from("?") } else { printable(name) };
     name.replace(';', ":")
-}
-
-#[derive(Default)]
-struct Labels {
-    ids: FxHashMap<String, u32>,
-    texts: Vec<String>,
-}
-
-impl Labels {
-    fn id(&mut self, text: String) -> u32 {
-        *self.ids.entry(text).or_insert_with_key(|text| {
-            self.texts.push(text.clone());
-            self.texts.len() as u32 - 1
-        })
-    }
 }

@@ -1,25 +1,45 @@
 //! The output formats.
 
 mod captions;
+pub mod diff;
 pub mod folded;
 pub mod html;
 mod interner;
+pub mod json;
 mod paths;
 pub mod pprof;
 pub mod svg;
-mod text;
+pub mod text;
 pub mod timeline;
+pub mod tree;
 
 use std::borrow::Cow;
 
 pub use text::summary;
 
+use crate::analysis::Analysis;
+
 /// `text` with `?` for each character that a terminal would obey rather than show.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    // Line separators, and the marks that reorder text from right to left.
-    let obeyed =
-        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if text.contains(obeyed) { text.replace(obeyed, "?").into() } else { text.into() }
+    if text.contains(is_obeyed) { text.replace(is_obeyed, "?").into() } else { text.into() }
+}
+
+/// Controls, line separators, and the marks that reorder text from right to left.
+fn is_obeyed(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// What a reader should know beside the figures: the recorder's warnings, and how to get names.
+fn notes(analysis: &Analysis) -> Vec<String> {
+    let capture = analysis.capture;
+    let partial =
+        "This is a checkpoint: the recording had not ended, and its last part is missing.";
+    let partial = capture.partial.then(|| partial.to_owned());
+    partial
+        .into_iter()
+        .chain(capture.warnings.iter().cloned())
+        .chain(analysis.naming_hints())
+        .collect()
 }
 
 #[cfg(test)]

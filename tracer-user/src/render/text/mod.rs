@@ -1,19 +1,56 @@
 //! Reports for a terminal.
 
-use std::io::{self, Write};
+mod layout;
+mod rows;
+mod summary;
+mod view;
 
-use super::printable;
-use crate::analysis::{Analysis, View};
+pub use layout::{WIDTH, clip, fit};
+pub use summary::summary;
+pub use view::view;
+
+use rustc_hash::FxHashSet;
+
+use crate::analysis::quantity::{self, counted, percent};
+use crate::analysis::{Analysis, Profile, Unit};
 use crate::capture::Capture;
 
-/// The whole capture on one screen.
-pub fn summary(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
-    let analysis = Analysis::new(capture);
-    for view in View::recorded(capture) {
-        writeln!(out, "{view}: {}", view.unit().format(analysis.total(view) as f64))?;
-        for site in analysis.sites(view, 2) {
-            writeln!(out, "  {} {}", view.unit().format(site.value as f64), printable(site.name))?;
-        }
+/// What was recorded: `mariadbd (pid 812), 10.0 s`.
+pub fn subject(capture: &Capture) -> String {
+    let pids: FxHashSet<_> = capture.processes.iter().map(|p| (&p.host, p.pid)).collect();
+    let hosts: FxHashSet<_> = pids.iter().map(|&(host, _)| host).collect();
+    // After an exec, the last image is the one that did the work.
+    let first = capture.processes.first();
+    let same_pid =
+        |p: &&crate::capture::Process| first.is_some_and(|f| (&f.host, f.pid) == (&p.host, p.pid));
+    let mut text = match capture.processes.iter().rfind(same_pid) {
+        Some(process) => format!("{} (pid {})", process.name, process.pid),
+        None => "no process".into(),
+    };
+    if pids.len() > 1 {
+        text += &format!(" and {}", counted(pids.len() as u64 - 1, "other process"));
     }
-    Ok(())
+    if hosts.len() > 1 {
+        text += &format!(" on {} hosts", hosts.len());
+    }
+    format!("{text}, {}", quantity::time(capture.duration_ns as f64))
+}
+
+/// A view's name and total, and how far to trust it.
+pub fn describe_view(analysis: &Analysis, profile: &Profile) -> String {
+    let (view, trust) = (profile.view, profile.trust());
+    if let Some(reason) = &profile.empty_because {
+        return format!("{view} is empty: {}", super::printable(reason));
+    }
+    let unit = view.unit();
+    let mut text = format!("{view}: {}", trust.say(unit.format(profile.total as f64)));
+    if matches!(unit, Unit::Calls | Unit::Faults) {
+        text += &format!(" {}", unit.name());
+    }
+    text += &format!(" in {}", quantity::time(analysis.capture.duration_ns as f64));
+    text += &format!(", {} with complete stacks", percent(profile.complete_share));
+    if profile.lost > 0 {
+        text += &format!(", {} lost", counted(profile.lost, "stack"));
+    }
+    text
 }

@@ -1,0 +1,141 @@
+//! What changed between two captures, matched by name.
+
+mod noise;
+#[cfg(test)]
+mod tests;
+
+use rustc_hash::FxHashMap;
+
+use super::{Analysis, View, roles};
+use crate::capture::Frame;
+use noise::{Measure, Ruler};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Per {
+    Second,
+    Total,
+}
+
+/// One view of two captures. Every figure is in the view's unit, or in that for each second.
+pub struct Diff<'a> {
+    pub base: &'a Analysis<'a>,
+    pub new: &'a Analysis<'a>,
+    pub view: View,
+    pub per: Per,
+    pub total: Change<'a>,
+    /// Every site of either capture, the largest change first.
+    pub functions: Vec<Change<'a>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Change<'a> {
+    pub name: &'a str,
+    pub base: f64,
+    pub new: f64,
+    /// `new - base`, or 0 if that is no more than noise.
+    pub delta: f64,
+    /// The largest difference that chance explains.
+    pub noise: f64,
+    /// Whether `base` and `new` are only lower bounds.
+    pub lower_bound: [bool; 2],
+}
+
+/// One stack, matched by the names of its frames, whatever its process.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StackChange<'a> {
+    /// Root first.
+    pub frames: Vec<&'a Frame>,
+    pub incomplete: Option<&'a str>,
+    pub base: f64,
+    pub new: f64,
+    /// `new - base`, or 0 if the change of the stack's site is no more than noise.
+    pub delta: f64,
+}
+
+impl<'a> Diff<'a> {
+    pub fn new(base: &'a Analysis<'a>, new: &'a Analysis<'a>, view: View, per: Per) -> Self {
+        let mut sites = FxHashMap::<&str, [Measure; 2]>::default();
+        let mut totals = [Measure::default(); 2];
+        for (side, analysis) in [base, new].into_iter().enumerate() {
+            let (total, measures) = noise::measure(analysis, view, |stack| {
+                roles::without_suffix(analysis.site(view, stack))
+            });
+            totals[side] = total;
+            for (name, measure) in measures {
+                sites.entry(name).or_default()[side] = measure;
+            }
+        }
+        let ruler = Ruler::new([base, new], view, per, totals);
+        let mut functions: Vec<_> =
+            sites.into_iter().map(|(name, m)| ruler.change(name, m)).collect();
+        functions.sort_unstable_by(|a, b| {
+            let by_weight = || (b.base + b.new).total_cmp(&(a.base + a.new));
+            b.delta.abs().total_cmp(&a.delta.abs()).then_with(by_weight).then(a.name.cmp(b.name))
+        });
+        Self { base, new, view, per, total: ruler.change("total", totals), functions }
+    }
+
+    /// The growth beyond noise as a share of the base total: infinite if that was 0. A site's
+    /// clear change counts even where the noise of heavier sites hides it in the total.
+    pub fn growth(&self) -> f64 {
+        let of_sites = || self.functions.iter().map(|change| change.delta).sum();
+        let delta = if self.total.delta == 0.0 { of_sites() } else { self.total.delta };
+        if delta == 0.0 { 0.0 } else { delta / self.total.base }
+    }
+
+    /// Every stack of either capture.
+    pub fn stacks(&self) -> Vec<StackChange<'a>> {
+        let changed: FxHashMap<&str, bool> =
+            self.functions.iter().map(|change| (change.name, change.delta != 0.0)).collect();
+        let mut name_ids = FxHashMap::<&str, u32>::default();
+        let mut places = FxHashMap::<(bool, Vec<u32>), usize>::default();
+        let mut stacks = Vec::<(StackChange, bool)>::new();
+        for (is_new, analysis) in [(false, self.base), (true, self.new)] {
+            let capture = analysis.capture;
+            let mut id_of = |frame: &'a Frame| {
+                let next = name_ids.len() as u32;
+                *name_ids.entry(roles::without_suffix(&frame.name)).or_insert(next)
+            };
+            let ids: Vec<u32> = capture.frames.iter().map(&mut id_of).collect();
+            for weighted in analysis.stacks(self.view) {
+                let stack = &capture[weighted.stack];
+                let names = stack.frames.iter().map(|frame| ids[frame.0 as usize]).collect();
+                let place =
+                    *places.entry((stack.incomplete.is_some(), names)).or_insert_with(|| {
+                        let frames = stack.frames.iter().map(|&frame| &capture[frame]).collect();
+                        let incomplete = stack.incomplete.as_deref();
+                        let site = roles::without_suffix(analysis.site(self.view, weighted.stack));
+                        let change =
+                            StackChange { frames, incomplete, base: 0.0, new: 0.0, delta: 0.0 };
+                        stacks.push((change, changed[site]));
+                        stacks.len() - 1
+                    });
+                let change = &mut stacks[place].0;
+                let side = if is_new { &mut change.new } else { &mut change.base };
+                *side += weighted.value as f64 * self.per.scale(analysis);
+            }
+        }
+        let finish = |(stack, changed): (StackChange<'a>, bool)| StackChange {
+            delta: if changed { stack.new - stack.base } else { 0.0 },
+            ..stack
+        };
+        stacks.into_iter().map(finish).collect()
+    }
+}
+
+impl Per {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Second => "second",
+            Self::Total => "total",
+        }
+    }
+
+    /// What the weights of a capture are multiplied by.
+    pub fn scale(self, analysis: &Analysis) -> f64 {
+        match self {
+            Self::Second => analysis.per_second(1),
+            Self::Total => 1.0,
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Narrows a capture to some threads, or to a range of time.
+
+use std::ops::Range;
+
+use anyhow::{bail, ensure};
+use rustc_hash::FxHashMap;
+
+use super::quantity::{counted, time};
+use super::share;
+use crate::capture::{Capture, Cause, LockId, Sample, SlowPathId, StackId, Thread};
+
+/// The kernel keeps this many bytes of a thread's name.
+const THREAD_NAME_BYTES: usize = 15;
+
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    /// A name, a tid, a part of a name, or a pattern with `*`.
+    pub thread: Option<String>,
+    pub from_ns: Option<u64>,
+    pub to_ns: Option<u64>,
+}
+
+impl Filter {
+    /// Afterwards the capture's times count from the start of the range, and a warning says
+    /// what was kept.
+    pub fn apply(&self, capture: &mut Capture) -> anyhow::Result<()> {
+        if self.thread.is_none() && self.from_ns.is_none() && self.to_ns.is_none() {
+            return Ok(());
+        }
+        let threads = match &self.thread {
+            Some(typed) => matching_threads(&capture.threads, typed.trim())?,
+            None => vec![true; capture.threads.len()],
+        };
+        let range_ns = self.range_ns(capture)?;
+        let slice_ns = capture.slice_ns.max(1);
+        let first = (range_ns.start / slice_ns) as u32;
+        let to_the_end = range_ns.end == capture.duration_ns;
+        let end = if to_the_end { u32::MAX } else { (range_ns.end / slice_ns) as u32 };
+
+        let before = Sums::of(capture);
+        for table in capture.tables.slots_mut().flatten() {
+            let had_samples = !table.samples.is_empty();
+            table
+                .samples
+                .retain(|s| threads[s.thread.0 as usize] && (first..end).contains(&s.slice));
+            table.samples.iter_mut().for_each(|sample| sample.slice -= first);
+            if had_samples {
+                table.empty_because = Some("none of it is in the chosen threads and time".into());
+            }
+        }
+        narrow_totals(capture, &before);
+        capture
+            .deadlocks
+            .retain(|d| d.cycle.iter().any(|member| threads[member.thread.0 as usize]));
+        if let Some(spans) = &mut capture.timeline {
+            spans.retain_mut(|span| {
+                let end_ns = (span.start_ns + span.duration_ns).min(range_ns.end);
+                let start_ns = span.start_ns.max(range_ns.start);
+                (span.start_ns, span.duration_ns) =
+                    (start_ns - range_ns.start, end_ns.saturating_sub(start_ns));
+                threads[span.thread.0 as usize] && start_ns <= end_ns
+            });
+        }
+        let kept = threads.iter().filter(|&&kept| kept).count() as u64;
+        let note = format!(
+            "This shows {} from {} to {}. Longest times and histograms may reach beyond that.",
+            if self.thread.is_some() { counted(kept, "thread") } else { "all threads".into() },
+            if first == 0 { "the start".into() } else { time(range_ns.start as f64) },
+            if to_the_end { "the end".into() } else { time(range_ns.end as f64) },
+        );
+        capture.warnings.insert(0, note);
+        capture.started_unix_ns += range_ns.start;
+        capture.duration_ns = range_ns.end - range_ns.start;
+        Ok(())
+    }
+
+    /// Widened to whole slices, since weights are not known more finely.
+    fn range_ns(&self, capture: &Capture) -> anyhow::Result<Range<u64>> {
+        let (slice_ns, duration_ns) = (capture.slice_ns.max(1), capture.duration_ns);
+        let from_ns = self.from_ns.unwrap_or(0);
+        ensure!(
+            from_ns < duration_ns.max(1),
+            "--from {} is past the end: the capture lasts {}. Times count from its start",
+            time(from_ns as f64),
+            time(duration_ns as f64),
+        );
+        let to_ns = self.to_ns.map_or(duration_ns, |to| to.max(from_ns).next_multiple_of(slice_ns));
+        Ok(from_ns - from_ns % slice_ns..to_ns.min(duration_ns))
+    }
+}
+
+/// The strictest reading of `typed` that matches any thread decides.
+fn matching_threads(threads: &[Thread], typed: &str) -> anyhow::Result<Vec<bool>> {
+    let lower = typed.to_lowercase();
+    let pattern = if lower.contains('*') { lower.clone() } else { format!("*{lower}*") };
+    let readings: [&dyn Fn(&Thread) -> bool; 5] = [
+        &|thread| thread.name == typed,
+        &|thread| typed.parse() == Ok(thread.tid),
+        &|thread| thread.name.len() == THREAD_NAME_BYTES && typed.starts_with(&thread.name),
+        &|thread| thread.name.to_lowercase() == lower,
+        &|thread| !typed.is_empty() && glob(&pattern, &thread.name.to_lowercase()),
+    ];
+    if let Some(reading) = readings.iter().find(|reading| threads.iter().any(reading)) {
+        return Ok(threads.iter().map(reading).collect());
+    }
+    let mut names: Vec<&str> = threads.iter().map(|thread| thread.name.as_str()).collect();
+    names.sort_unstable();
+    names.dedup();
+    let more = if names.len() > 20 { ", …" } else { "" };
+    names.truncate(20);
+    bail!("no thread matches '{typed}'. Give a tid, or one of: {}{more}", names.join(", "))
+}
+
+fn glob(pattern: &str, name: &str) -> bool {
+    let mut parts = pattern.split('*');
+    let (first, last) = (parts.next().unwrap_or(""), parts.next_back().unwrap_or(""));
+    let middle = name.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
+    middle
+        .and_then(|middle| parts.try_fold(middle, |rest, part| Some(rest.split_once(part)?.1)))
+        .is_some()
+}
+
+#[derive(Default)]
+struct Sums {
+    calls: FxHashMap<StackId, u64>,
+    time_ns: FxHashMap<Cause, u64>,
+    /// No single wait or call of a cause at a stack can have been longer than this.
+    stack_time_ns: FxHashMap<(Cause, StackId), u64>,
+}
+
+impl Sums {
+    fn of(capture: &Capture) -> Self {
+        let (mut sums, tables) = (Self::default(), &capture.tables);
+        for sample in tables.allocations.iter().flat_map(|table| &table.samples) {
+            *sums.calls.entry(sample.stack).or_default() += sample.count;
+        }
+        let timed = tables.off_cpu.iter().chain(&tables.slow_paths).flat_map(|t| &t.samples);
+        for &Sample { cause, stack, value, .. } in timed {
+            *sums.time_ns.entry(cause).or_default() += value;
+            *sums.stack_time_ns.entry((cause, stack)).or_default() += value;
+        }
+        sums
+    }
+}
+
+/// Scales the figures that are kept only for the whole capture to what is left of their samples.
+fn narrow_totals(capture: &mut Capture, before: &Sums) {
+    let after = Sums::of(capture);
+    let scale = |amount: &mut u64, part: f64| *amount = (*amount as f64 * part).round() as u64;
+    let time_ns = |sums: &Sums, cause| sums.time_ns.get(&cause).copied().unwrap_or(0);
+    let part_of = |cause| share(time_ns(&after, cause), time_ns(before, cause));
+    for size in &mut capture.sizes {
+        let calls = |sums: &Sums| sums.calls.get(&size.stack).copied().unwrap_or(0);
+        let part = share(calls(&after), calls(before));
+        scale(&mut size.calls, part);
+    }
+    for (lock, id) in capture.locks.iter_mut().zip(0..) {
+        let cause = Cause::Lock(LockId(id));
+        lock.max_wait_ns = lock.max_wait_ns.min(time_ns(&after, cause));
+        lock.holder_waits.iter_mut().for_each(|wait| scale(&mut wait.wait_ns, part_of(cause)));
+    }
+    for (path, id) in capture.slow_paths.iter_mut().zip(0..) {
+        let cause = Cause::SlowPath(SlowPathId(id));
+        let holds_longest = |stack: &StackId| {
+            after.stack_time_ns.get(&(cause, *stack)).is_some_and(|&ns| ns >= path.max_ns)
+        };
+        if path.max_stack.as_ref().is_none_or(|stack| !holds_longest(stack)) {
+            let samples = capture.tables.slow_paths.iter().flat_map(|table| &table.samples);
+            let means =
+                samples.filter(|s| s.cause == cause).map(|s| (s.value / s.count.max(1), s.stack));
+            let longest = means.max();
+            path.max_ns = longest.map_or(0, |(mean_ns, _)| mean_ns.min(path.max_ns));
+            path.max_stack = longest.map(|(_, stack)| stack);
+        }
+        scale(&mut path.bytes, part_of(cause));
+        for trigger in &mut path.triggers {
+            scale(&mut trigger.calls, part_of(cause));
+            scale(&mut trigger.total_ns, part_of(cause));
+        }
+    }
+}

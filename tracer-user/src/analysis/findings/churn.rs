@@ -1,0 +1,118 @@
+//! `allocation-churn`: allocating is a large part of what a program does.
+
+use rustc_hash::FxHashMap;
+
+use super::{Evidence, Finding, Judge, MS, code};
+use crate::analysis::profile::heaviest_first;
+use crate::analysis::quantity::{self, Trust, percent};
+use crate::analysis::{Site, View, share, shorten};
+use crate::capture::{ProcessId, Sample};
+
+/// The sums of all processes of one name, so that neither idle neighbours nor forks dilute them.
+#[derive(Default)]
+struct Program {
+    process: ProcessId,
+    calls: u64,
+    lower_bound: bool,
+    allocator_ns: u64,
+    allocator_samples: u64,
+    cpu_ns: u64,
+}
+
+impl Program {
+    fn churns(&self, judge: &Judge) -> bool {
+        let capture = judge.analysis.capture;
+        let rate = judge.analysis.per_second(self.calls);
+        // A big server allocates often just because it has many CPUs.
+        let per_cpu_second = self.calls as f64 * 1e9 / self.cpu_ns.max(1) as f64;
+        let frequent = rate >= 200_000.0 && per_cpu_second >= 100_000.0;
+        // A probe on every call holds even the tightest loop to a modest rate.
+        let sampled_cpu = capture.tables.cpu.is_some();
+        let held_back =
+            capture.overhead.budget.is_none() && sampled_cpu && per_cpu_second >= 150_000.0;
+        let dense = rate >= 20_000.0 && (self.lower_bound || held_back);
+        let costly = self.allocator_samples >= 20
+            && self.allocator_ns >= (judge.duration_ns / 20).max(100 * MS)
+            && share(self.allocator_ns, self.cpu_ns) >= 0.15
+            && (rate >= 20_000.0 || capture.tables.allocations.is_none());
+        costly || (self.calls >= 50_000 && (frequent || dense))
+    }
+}
+
+pub fn find(judge: &Judge) -> Option<Finding> {
+    let analysis = judge.analysis;
+    let capture = analysis.capture;
+    let name_of = |sample: &Sample| capture[capture[sample.thread].process].name.as_str();
+    let mut programs = FxHashMap::<&str, Program>::default();
+    for (sample, calls) in analysis.samples(View::AllocCalls) {
+        let program = programs.entry(name_of(sample)).or_default();
+        program.process = capture[sample.thread].process;
+        program.calls += calls;
+        program.lower_bound |= sample.lower_bound;
+    }
+    for (sample, cpu_ns) in analysis.samples(View::Cpu) {
+        let program = programs.entry(name_of(sample)).or_default();
+        program.process = capture[sample.thread].process;
+        program.cpu_ns += cpu_ns;
+        if analysis.in_allocator(sample.stack) {
+            program.allocator_ns += cpu_ns;
+            program.allocator_samples += u64::from(sample.observations);
+        }
+    }
+    let churning = programs.into_iter().filter(|(_, program)| program.churns(judge));
+    let (name, program) = churning.max_by_key(|(name, p)| (p.calls, p.allocator_ns, *name))?;
+
+    let view = if program.calls > 0 { View::AllocCalls } else { View::AllocTime };
+    let stacks = analysis.sum_stacks(analysis.samples(view).filter(|(s, _)| name_of(s) == name));
+    let stacks = stacks.iter().map(|s| (s.stack, s.value, s.lower_bound));
+    let site = analysis.sites_of(View::AllocCalls, stacks, 1).pop()?;
+    Some(Finding {
+        id: "allocation-churn",
+        text: describe(judge, name, &program, &site),
+        advice: advise(judge.allocator(program.process), &site),
+        evidence: Evidence::at(view, Some(&site)),
+        cost_ns: program.allocator_ns,
+    })
+}
+
+fn describe(judge: &Judge, name: &str, program: &Program, site: &Site) -> String {
+    let analysis = judge.analysis;
+    let cpu_share = percent(share(program.allocator_ns, program.cpu_ns));
+    if program.calls == 0 {
+        let part = percent(share(site.value, program.allocator_ns));
+        return format!(
+            "{name} spends about {cpu_share} of its CPU time in the allocator, {part} of that for {}.",
+            code(site)
+        );
+    }
+    let trust = Trust::new(analysis.estimated(View::AllocCalls), program.lower_bound);
+    let rate = trust.say(quantity::count(analysis.per_second(program.calls).round()));
+    let mut text = format!("{name} allocates {rate} times a second");
+    // Probes on every call distort the CPU profile.
+    if program.allocator_samples >= 5 && analysis.capture.overhead.budget.is_some() {
+        text += &format!(" and spends about {cpu_share} of its CPU time in the allocator");
+    }
+    let part = percent(share(site.value, program.calls));
+    text += &format!(". {} makes {part} of the calls", code(site));
+    if let Some(classes) = analysis.sizes().remove(site.name) {
+        let calls: u64 = classes.iter().map(|&(_, calls)| calls).sum();
+        if let Some(&(bucket, _)) = heaviest_first(classes).first().filter(|top| top.1 > calls / 2)
+        {
+            text += &format!(", mostly for up to {}", quantity::size_class(bucket));
+        }
+    }
+    text + "."
+}
+
+fn advise(allocator: &str, site: &Site) -> String {
+    let cure = format!("Reuse or pool the memory that {} asks for.", shorten(site.name));
+    if allocator.starts_with("glibc") {
+        cure + " Without a rebuild, try GLIBC_TUNABLES=glibc.malloc.tcache_count=1024 or preloading \
+                jemalloc; both need a restart and keep more memory in each thread."
+    } else if allocator.starts_with("musl") {
+        cure + " Or link mimalloc or jemalloc, which are faster than musl's allocator but keep \
+                more memory."
+    } else {
+        cure + " This allocator already caches by thread, so tuning it gains little."
+    }
+}

@@ -1,0 +1,190 @@
+//! `deadlock`, `lock-contention` and `arena-contention`.
+
+use std::cmp::Reverse;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Evidence, Finding, Judge, MS, code};
+use crate::analysis::quantity::{counted, percent, time};
+use crate::analysis::{LockRow, View, share, shorten};
+use crate::capture::{Cause, Deadlock, LockId, LockKind, WaitReason};
+
+const MAX_LOCK_FINDINGS: usize = 3;
+
+pub fn find(judge: &Judge) -> Vec<Finding> {
+    let analysis = judge.analysis;
+    let deadlocks = &analysis.capture.deadlocks;
+    let rows = analysis.locks();
+    let names: FxHashMap<LockId, &str> = rows.iter().map(|row| (row.id, &*row.name)).collect();
+    let members = deadlocks.iter().flat_map(|deadlock| &deadlock.cycle);
+    let deadlocked: FxHashSet<LockId> = members.map(|member| member.waits_for).collect();
+
+    // A thousand row or bucket locks that one piece of code takes are one problem.
+    let mut families = FxHashMap::<(LockKind, &str), Vec<&LockRow>>::default();
+    for row in rows.iter().filter(|row| !row.idle && !deadlocked.contains(&row.id)) {
+        let family = match (&row.lock.name, row.lock.kind) {
+            (_, LockKind::MallocArena) => "",
+            (Some(name), _) => name.split("+0x").next().unwrap_or(name),
+            (None, _) => analysis.site(View::LockWait, row.waiters[0].stack),
+        };
+        families.entry((row.lock.kind, family)).or_default().push(row);
+    }
+    let found = families.values().filter_map(|family| contention(judge, family));
+    let mut findings: Vec<Finding> = found.collect();
+    findings.sort_by_key(|finding| (Reverse(finding.cost_ns), finding.evidence.lock));
+    let mut others = 0;
+    findings.retain(|finding| {
+        others += usize::from(finding.id == "lock-contention");
+        finding.id != "lock-contention" || others <= MAX_LOCK_FINDINGS
+    });
+    findings.extend(deadlocks.iter().filter_map(|cycle| deadlock(judge, cycle, &names)));
+    findings
+}
+
+/// `family` comes heaviest first.
+fn contention(judge: &Judge, family: &[&LockRow]) -> Option<Finding> {
+    let (analysis, row) = (judge.analysis, family[0]);
+    let wait_ns: u64 = family.iter().map(|row| row.wait_ns).sum();
+    let max_ns = family.iter().map(|row| row.lock.max_wait_ns).max()?;
+    let is_arena = row.lock.kind == LockKind::MallocArena;
+    let heavy =
+        wait_ns >= 50 * MS && judge.matters(wait_ns, 0.05, if is_arena { 0.05 } else { 0.1 });
+    if !heavy && max_ns < 1000 * MS {
+        return None;
+    }
+    let mut text = format!(
+        "Threads{} waited {} in {} for {} ({}){}: {}, the longest {}.",
+        judge.within(row.lock.process),
+        judge.time(View::LockWait, wait_ns),
+        judge.duration(),
+        shorten(&row.name),
+        row.lock.kind.name(),
+        match family.len() as u64 - 1 {
+            0 => String::new(),
+            more => format!(" and {} like it", counted(more, "lock")),
+        },
+        counted(family.iter().map(|row| row.waits).sum(), "wait"),
+        time(max_ns as f64),
+    );
+    let waiter = analysis.party_sites(&row.waiters, 1).pop()?;
+    let holder = analysis.party_sites(&row.holders, 1).pop();
+    text += &format!(" {} waits most", code(&waiter));
+    text += &match &holder {
+        Some(holder) => {
+            let process = analysis.capture[row.holders[0].thread].process;
+            let pid = match process == row.lock.process {
+                true => String::new(),
+                false => format!(" in pid {}", analysis.capture[process].pid),
+            };
+            let part = percent(share(holder.value, row.wait_ns).min(1.0));
+            format!("; {}{pid} held it for {part} of the waiting.", code(holder))
+        }
+        None => "; no holder was seen to release it.".into(),
+    };
+    let blocked = row.holder_blocked();
+    if let Some((wait, part)) = blocked {
+        text +=
+            &format!(" For {} of it the holder itself waited for {}.", percent(part), wait.what);
+    }
+    let culprit = holder.as_ref().map_or("the holder".into(), |holder| shorten(holder.name));
+    let view = if holder.is_some() { View::LockHolder } else { View::LockWait };
+    let site = holder.as_ref().unwrap_or(&waiter);
+    Some(Finding {
+        id: if is_arena { "arena-contention" } else { "lock-contention" },
+        text,
+        advice: advise(row, &culprit, blocked.map(|(wait, _)| wait.cause)),
+        evidence: Evidence { lock: Some(row.id), ..Evidence::at(view, Some(site)) },
+        cost_ns: wait_ns,
+    })
+}
+
+fn advise(row: &LockRow, culprit: &str, holder_waited_for: Option<Cause>) -> String {
+    let name = row.lock.name.as_deref().unwrap_or_default();
+    let advice = match (row.lock.kind, holder_waited_for) {
+        (LockKind::MallocArena, _) => {
+            "Unset or raise MALLOC_ARENA_MAX (glibc.malloc.arena_max) to the number of busy \
+             threads, try GLIBC_TUNABLES=glibc.malloc.tcache_count=1024, or preload jemalloc. \
+             Each needs a restart and uses more memory."
+        }
+        (LockKind::PostgresLock, _) => {
+            "Find the blocker with pg_blocking_pids(), and commit sooner or spread the updates \
+             over more rows. lock_timeout = '2s' bounds the wait, but fails the waiting statement."
+        }
+        (LockKind::PostgresLwlock, _) if name.starts_with("WAL") => {
+            "Commit in larger batches, or put the WAL on a faster disk. synchronous_commit = off \
+             ends the wait for the flush, but a crash then loses the last commits."
+        }
+        (LockKind::PostgresLwlock, _) => {
+            "Look this name up among PostgreSQL's wait events. Fewer active connections (a pool \
+             of about twice the CPUs) eases most of them, but makes clients queue."
+        }
+        (LockKind::InnodbRow, _) => {
+            "Find the blocker in information_schema.INNODB_TRX, and commit sooner or index the \
+             rows that it scans. innodb_lock_wait_timeout = 2 bounds the wait, but fails the statement."
+        }
+        (LockKind::Metadata, _) => {
+            "End the open transaction or the DDL statement that SHOW PROCESSLIST has on the table. \
+             lock_wait_timeout = 2 bounds the wait, but fails the statement."
+        }
+        (LockKind::Kernel, _) => {
+            "The kernel frames of the lock-wait view name the resource. For the mmap lock, map and \
+             unmap less often, at the price of keeping more memory."
+        }
+        (_, Some(Cause::None | Cause::Throttled)) => {
+            "The holder lost its CPU with the lock held. Run fewer threads, or give them more CPU."
+        }
+        (_, Some(Cause::Lock(_))) => {
+            return format!(
+                "Ease the inner lock first, or do not take it in {culprit} while this one is held."
+            );
+        }
+        (_, Some(Cause::Wait(reason))) if reason != WaitReason::Tracer => {
+            return format!(
+                "Release the lock before {culprit} blocks. What it guards may then change \
+                 meanwhile, so check that again afterwards."
+            );
+        }
+        _ => {
+            return format!(
+                "Move work out of the critical section in {culprit}, or split the lock so that \
+                 threads share less. More threads only lengthen the queue."
+            );
+        }
+    };
+    advice.into()
+}
+
+fn deadlock(
+    judge: &Judge,
+    deadlock: &Deadlock,
+    names: &FxHashMap<LockId, &str>,
+) -> Option<Finding> {
+    let (analysis, capture) = (judge.analysis, judge.analysis.capture);
+    let first = deadlock.cycle.first()?;
+    let holders = deadlock.cycle.iter().cycle().skip(1);
+    let steps = deadlock.cycle.iter().zip(holders).map(|(member, holder)| {
+        let thread = &capture[member.thread];
+        let own_name = || analysis.lock_name(&capture[member.waits_for], &[]);
+        format!(
+            "{} (tid {}) waits in {} for {}, which tid {} holds",
+            thread.name,
+            thread.tid,
+            shorten(analysis.site(View::LockWait, member.stack)),
+            names.get(&member.waits_for).map_or_else(own_name, |name| shorten(name).into()),
+            capture[holder.thread].tid,
+        )
+    });
+    Some(Finding {
+        id: "deadlock",
+        text: format!("These threads can never go on: {}.", steps.collect::<Vec<_>>().join("; ")),
+        advice: "Only a restart frees them, so keep this capture. Then take these locks in one \
+                 order everywhere, and none twice."
+            .into(),
+        evidence: Evidence {
+            view: View::LockWait,
+            site: Some(analysis.site(View::LockWait, first.stack).into()),
+            lock: Some(first.waits_for),
+        },
+        cost_ns: judge.duration_ns.saturating_mul(deadlock.cycle.len() as u64),
+    })
+}

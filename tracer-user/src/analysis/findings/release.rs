@@ -1,0 +1,193 @@
+//! `heap-trim` and `mmap-churn`: memory goes back to the kernel, only to be faulted in again.
+
+use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, code};
+use crate::analysis::quantity::{self, Trust, counted, time};
+use crate::analysis::{Site, SlowPathRow, View, roles, shorten};
+use crate::capture::{ProcessId, Sample};
+
+/// Calls that gave memory back.
+struct Releases<'a> {
+    calls: u64,
+    total_ns: u64,
+    trust: Trust,
+    process: ProcessId,
+    site: Site<'a>,
+}
+
+pub fn find(judge: &Judge) -> impl Iterator<Item = Finding> {
+    let rows = judge.analysis.slow_paths();
+    let named = |name: &str| rows.iter().find(|row| row.path.name == name);
+    let explicit = named("malloc_trim").and_then(|row| explicit_trim(judge, row));
+    let trim = explicit.or_else(|| automatic_trim(judge, named("brk"), named("madvise")));
+    trim.into_iter().chain(named("munmap").and_then(|row| mmap_churn(judge, row, named("mmap"))))
+}
+
+fn explicit_trim(judge: &Judge, row: &SlowPathRow) -> Option<Finding> {
+    let trims = Releases::of(judge, judge.analysis.slow_path_samples(row.id), row.trust())?;
+    if row.path.max_ns < LONG_PAUSE_NS
+        && !trims.churn(judge)
+        && !judge.matters(row.total_ns, 0.01, 0.02)
+    {
+        return None;
+    }
+    Some(Finding {
+        id: "heap-trim",
+        text: format!(
+            "{} calls malloc_trim{}, which locks each arena while it returns memory: {}, up to {} \
+             each.{}",
+            code(&trims.site),
+            judge.within(trims.process),
+            trims.tally(),
+            time(row.path.max_ns as f64),
+            faults(judge),
+        ),
+        advice: format!(
+            "Call malloc_trim less often in {}, away from threads that serve requests, and with a \
+             pad such as 64 MiB. The process then keeps more memory between calls.",
+            shorten(trims.site.name)
+        ),
+        evidence: Evidence::at(View::SlowPath, Some(&trims.site)),
+        cost_ns: trims.total_ns,
+    })
+}
+
+fn automatic_trim(
+    judge: &Judge,
+    brk: Option<&SlowPathRow>,
+    madvise: Option<&SlowPathRow>,
+) -> Option<Finding> {
+    let analysis = judge.analysis;
+    let samples = |row: Option<&SlowPathRow>| {
+        row.map(|row| row.id).into_iter().flat_map(|id| analysis.slow_path_samples(id))
+    };
+    // A heap that only grows calls brk too, but never from `free`.
+    let shrinks = |(sample, _): &(&Sample, u64)| {
+        let mut names = analysis.names(sample.stack).map(roles::bare);
+        names.any(|name| {
+            let name = name.trim_start_matches("libc_");
+            ["free", "cfree", "systrim", "heap_trim"].contains(&name)
+                || name.starts_with("int_free")
+        })
+    };
+    let estimated = brk.iter().chain(&madvise).any(|row| row.trust() != Trust::Exact);
+    let releases = samples(brk).filter(shrinks).chain(samples(madvise));
+    let trims = Releases::of(judge, releases, Trust::new(estimated, false))?;
+    let advice = match judge.allocator(trims.process) {
+        name if name.starts_with("glibc") => {
+            "Restart with GLIBC_TUNABLES=glibc.malloc.trim_threshold=268435456:\
+             glibc.malloc.mmap_threshold=33554432 (set both: one freezes the other). Each arena \
+             may then keep 256 MiB that it does not use."
+        }
+        name => keep_memory(name),
+    };
+    trims.churn(judge).then(|| Finding {
+        id: "heap-trim",
+        text: format!(
+            "The allocator{} keeps returning heap memory to the kernel: {}, mostly under {}.{}",
+            judge.within(trims.process),
+            trims.tally(),
+            code(&trims.site),
+            faults(judge),
+        ),
+        advice: advice.into(),
+        evidence: Evidence::at(View::SlowPath, Some(&trims.site)),
+        cost_ns: trims.total_ns,
+    })
+}
+
+fn mmap_churn(judge: &Judge, munmap: &SlowPathRow, mmap: Option<&SlowPathRow>) -> Option<Finding> {
+    const MAX_THRESHOLD_BYTES: u64 = 32 << 20;
+    let analysis = judge.analysis;
+    let unmaps = Releases::of(judge, analysis.slow_path_samples(munmap.id), munmap.trust())?;
+    // Dropping a big structure once unmaps much, and maps nothing again.
+    let mmap = mmap.filter(|mmap| mmap.calls >= unmaps.calls / 4 && unmaps.churn(judge))?;
+    let maps = Releases::of(judge, analysis.slow_path_samples(mmap.id), mmap.trust())?;
+    let block_bytes = munmap.path.bytes / munmap.calls.max(1);
+    let size = match block_bytes {
+        0 => String::new(),
+        bytes => format!(" of about {}", quantity::bytes(bytes as f64)),
+    };
+    let tuning = match judge.allocator(unmaps.process) {
+        name if !name.starts_with("glibc") => keep_memory(name).into(),
+        _ if block_bytes >= MAX_THRESHOLD_BYTES => format!(
+            "Or restart with GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={} \
+             and expect the heap to stay at its peak size.",
+            block_bytes.saturating_mul(4)
+        ),
+        _ => format!(
+            "Or restart with GLIBC_TUNABLES=glibc.malloc.mmap_threshold={MAX_THRESHOLD_BYTES}:\
+             glibc.malloc.trim_threshold=268435456 and expect each arena to keep up to 256 MiB more."
+        ),
+    };
+    Some(Finding {
+        id: "mmap-churn",
+        text: format!(
+            "{} asks for blocks{size}{} that are mapped and unmapped every time: munmap took {}.{}",
+            code(&maps.site),
+            judge.within(maps.process),
+            unmaps.tally(),
+            faults(judge),
+        ),
+        advice: format!("Reuse the block in {}. {tuning}", shorten(maps.site.name)),
+        evidence: Evidence::at(View::SlowPath, Some(&maps.site)),
+        cost_ns: unmaps.total_ns + maps.total_ns,
+    })
+}
+
+/// How to make an allocator other than glibc's hold on to free memory.
+fn keep_memory(allocator: &str) -> &'static str {
+    const REMEDIES: &[(&str, &str)] = &[
+        (
+            "jemalloc",
+            "Restart with MALLOC_CONF=background_thread:true,dirty_decay_ms:30000,\
+             oversize_threshold:0 and expect freed memory to stay for 30 s.",
+        ),
+        ("tcmalloc", "Restart with TCMALLOC_RELEASE_RATE=0 and expect memory to stay at its peak."),
+        (
+            "mimalloc",
+            "Restart with MIMALLOC_PURGE_DELAY=10000 (MIMALLOC_DECOMMIT_DELAY before 2.1) and \
+             expect freed memory to stay for 10 s.",
+        ),
+    ];
+    let known = REMEDIES.iter().find(|(name, _)| allocator.contains(name));
+    known.map_or("Try jemalloc or mimalloc, which keep freed memory for a while.", |row| row.1)
+}
+
+/// The page faults, in which most of the cost shows.
+fn faults(judge: &Judge) -> String {
+    let analysis = judge.analysis;
+    let rate = analysis.per_second(analysis.total(View::PageFaults));
+    if rate < 1000.0 {
+        return String::new();
+    }
+    let trust = Trust::new(analysis.estimated(View::PageFaults), false);
+    format!(" Beside that come {} page faults a second.", trust.say(quantity::count(rate)))
+}
+
+impl<'a> Releases<'a> {
+    fn of(
+        judge: &Judge<'a>,
+        samples: impl Iterator<Item = (&'a Sample, u64)>,
+        trust: Trust,
+    ) -> Option<Self> {
+        let mut calls = 0;
+        let stacks =
+            judge.analysis.sum_stacks(samples.inspect(|(sample, _)| calls += sample.count));
+        let weights = stacks.iter().map(|s| (s.stack, s.value, false));
+        let site = judge.analysis.sites_of(View::SlowPath, weights, 1).pop()?;
+        let total_ns = stacks.iter().map(|stack| stack.value).sum();
+        Some(Self { calls, total_ns, trust, process: stacks[0].process, site })
+    }
+
+    /// Faulting the pages in again costs several times the release, so the bars are low.
+    fn churn(&self, judge: &Judge) -> bool {
+        let frequent = judge.analysis.per_second(self.calls) >= 1000.0;
+        let (of_duration, of_work) = if frequent { (0.001, 0.005) } else { (0.002, 0.02) };
+        self.calls >= 10 && judge.matters(self.total_ns, of_duration, of_work)
+    }
+
+    fn tally(&self) -> String {
+        let calls = self.trust.say(counted(self.calls, "call"));
+        format!("{} in {calls}", self.trust.say(time(self.total_ns as f64)))
+    }
+}

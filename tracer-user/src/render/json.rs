@@ -1,0 +1,212 @@
+//! The report for scripts. `docs/formats.md` lists its keys.
+
+use std::io::{self, Write};
+
+use rustc_hash::FxHashMap;
+use serde_json::{Value, json};
+
+use crate::analysis::{Analysis, Finding, LockRow, Party, Site, SlowPathRow, View};
+use crate::capture::{Capture, Deadlock, StackId};
+
+/// Lists are cut to their heaviest entries; `folded` and `pprof` hold every stack.
+const MAX_SITES: usize = 50;
+const MAX_STACKS: usize = 50;
+const MAX_LOCKS: usize = 500;
+
+pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
+    let analysis = &Analysis::new(capture);
+    let locks = analysis.locks();
+    let views: serde_json::Map<_, _> =
+        View::recorded(capture).map(|v| (v.name().into(), view(analysis, v))).collect();
+    let run_queue = analysis.run_queue();
+    let report = json!({
+        "schema": 1,
+        "tool_version": capture.tool_version,
+        "started_unix_ns": capture.started_unix_ns,
+        "duration_ns": capture.duration_ns,
+        "partial": capture.partial,
+        "processes": processes(analysis),
+        "views": views,
+        "overhead": capture.overhead,
+        "slow_paths": list(&analysis.slow_paths(), |row| slow_path(analysis, row)),
+        "lock_count": locks.len(),
+        "locks": list(locks.iter().take(MAX_LOCKS), |row| lock(analysis, row)),
+        "deadlocks": list(&capture.deadlocks, |cycle| deadlock(analysis, cycle, &locks)),
+        "waits": list(analysis.waits(), |(reason, ns)| json!({"reason": reason, "wait_ns": ns})),
+        "run_queue": {"waiting_ns": run_queue.waiting_ns, "throttled_ns": run_queue.throttled_ns},
+        "findings": list(&analysis.findings(), |found| finding(found, &locks)),
+        "unnamed_modules": list(analysis.modules_lacking_names(), |module| json!({
+            "name": module.name, "build_id": module.build_id, "debug_package": module.debug_package,
+        })),
+        "warnings": super::notes(analysis),
+    });
+    print(&report, out)
+}
+
+/// JSON escapes only the first 32 control characters, and a terminal obeys others too.
+pub(super) fn print(value: &Value, out: &mut dyn Write) -> io::Result<()> {
+    let text = serde_json::to_string_pretty(value)?;
+    let mut rest = text.as_str();
+    while let Some((at, c)) = rest.char_indices().find(|&(_, c)| c > '~' && super::is_obeyed(c)) {
+        write!(out, "{}\\u{:04x}", &rest[..at], u32::from(c))?;
+        rest = &rest[at + c.len_utf8()..];
+    }
+    writeln!(out, "{rest}")
+}
+
+fn list<T>(items: impl IntoIterator<Item = T>, entry: impl FnMut(T) -> Value) -> Value {
+    items.into_iter().map(entry).collect()
+}
+
+fn names(analysis: &Analysis, stack: StackId) -> Value {
+    analysis.names(stack).collect()
+}
+
+fn processes(analysis: &Analysis) -> Value {
+    let mut entries = list(&analysis.capture.processes, |process| {
+        json!({
+            "pid": process.pid, "name": process.name, "host": process.host,
+            "allocator": process.allocator, "totals": {},
+        })
+    });
+    for view in View::recorded(analysis.capture) {
+        for (process, total) in analysis.by_process(view) {
+            entries[process.0 as usize]["totals"][view.name()] = total.into();
+        }
+    }
+    entries
+}
+
+fn view(analysis: &Analysis, view: View) -> Value {
+    let Some(profile) = analysis.profile(view) else { return Value::Null };
+    let has_sizes = matches!(view, View::AllocCalls | View::AllocBytes);
+    let sizes = if has_sizes { analysis.sizes() } else { FxHashMap::default() };
+    let site = |site: Site| {
+        let mut entry = json!({
+            "name": site.name, "value": site.value, "lower_bound": site.lower_bound,
+            "callers": site.callers,
+            "file": site.frame.and_then(|frame| frame.file.as_ref()),
+            "line": site.frame.and_then(|frame| frame.line),
+        });
+        if has_sizes {
+            entry["sizes"] = list(
+                sizes.get(site.name).into_iter().flatten(),
+                |&(bucket, calls)| json!({"max_bytes": 2u64.saturating_pow(bucket.into()), "calls": calls}),
+            );
+        }
+        entry
+    };
+    let mut entry = json!({
+        "unit": view.unit().name(),
+        "total": profile.total,
+        "estimated": profile.estimated,
+        "lower_bound": profile.lower_bound,
+        "complete_share": profile.complete_share,
+        "lost": profile.lost,
+        "empty_because": profile.empty_because,
+        "sites": list(analysis.sites(view, MAX_SITES), site),
+    });
+    if view == View::AllocTime {
+        entry["callers"] = list(analysis.callers(view, MAX_SITES), site);
+    }
+    entry
+}
+
+/// Stacks that differ only in addresses look the same here, and are one entry. Keeps the first
+/// item of each.
+fn by_names<T, W: Copy + PartialOrd + std::ops::AddAssign>(
+    analysis: &Analysis,
+    items: impl IntoIterator<Item = (T, u32, StackId, W)>,
+) -> Vec<(T, W)> {
+    let (mut places, mut merged) = (FxHashMap::default(), Vec::<(T, W)>::new());
+    for (item, group, stack, weight) in items {
+        let frames = analysis.capture[stack].frames.iter().map(|&frame| analysis.namesake(frame));
+        let place = *places.entry((group, frames.collect::<Vec<_>>())).or_insert(merged.len());
+        match merged.get_mut(place) {
+            Some((_, sum)) => *sum += weight,
+            None => merged.push((item, weight)),
+        }
+    }
+    merged.sort_by(|a, b| b.1.partial_cmp(&a.1).unwrap_or(std::cmp::Ordering::Equal));
+    merged.truncate(MAX_STACKS);
+    merged
+}
+
+fn slow_path(analysis: &Analysis, row: &SlowPathRow) -> Value {
+    let path = row.path;
+    let stacks = by_names(analysis, row.stacks.iter().map(|s| (s.stack, 0, s.stack, s.value)));
+    let freed_by = by_names(analysis, path.freed_by.iter().map(|f| (f.stack, 0, f.stack, f.share)));
+    let mut triggers = path.triggers.clone();
+    triggers.sort_by_key(|trigger| std::cmp::Reverse(trigger.total_ns));
+    json!({
+        "name": path.name,
+        "status": path.status,
+        "note": path.note,
+        "calls": row.calls,
+        "total_ns": row.total_ns,
+        "max_ns": path.max_ns,
+        "max_stack": path.max_stack.map(|stack| names(analysis, stack)),
+        "bytes": path.bytes,
+        "triggers": triggers,
+        "stacks": list(stacks, |(stack, ns)| json!({"stack": names(analysis, stack), "total_ns": ns})),
+        "freed_by": list(freed_by, |(stack, share)| json!({"stack": names(analysis, stack), "share": share})),
+    })
+}
+
+fn lock(analysis: &Analysis, row: &LockRow) -> Value {
+    let capture = analysis.capture;
+    let parties = |parties: &[Party]| {
+        let keyed = parties.iter().map(|p| (*p, capture[p.thread].process.0, p.stack, p.wait_ns));
+        list(by_names(analysis, keyed), |(party, wait_ns)| {
+            let thread = &capture[party.thread];
+            json!({
+                "stack": names(analysis, party.stack), "wait_ns": wait_ns,
+                "site": analysis.site(View::LockWait, party.stack),
+                "pid": capture[thread.process].pid, "tid": thread.tid,
+            })
+        })
+    };
+    let buckets = row.lock.histogram.iter().zip(0..).filter(|&(&waits, _)| waits > 0);
+    json!({
+        "name": row.name,
+        "kind": row.lock.kind,
+        "pid": capture[row.lock.process].pid,
+        "address": row.lock.address.map(|address| format!("{address:#x}")),
+        "waits": row.waits,
+        "wait_ns": row.wait_ns,
+        "max_wait_ns": row.lock.max_wait_ns,
+        "idle": row.idle,
+        "histogram": list(buckets, |(waits, n)| {
+            json!({"max_ns": 4u64.saturating_pow(n).saturating_mul(1000), "waits": waits})
+        }),
+        "waiters": parties(&row.waiters),
+        "holders": parties(&row.holders),
+        "holder_waits": list(row.holder_waits.iter().take(MAX_STACKS), |wait| json!({
+            "for": wait.what, "wait_ns": wait.wait_ns,
+            "stack": wait.stack.map(|stack| names(analysis, stack)),
+        })),
+    })
+}
+
+fn deadlock(analysis: &Analysis, deadlock: &Deadlock, locks: &[LockRow]) -> Value {
+    let capture = analysis.capture;
+    let cycle = list(&deadlock.cycle, |member| {
+        let thread = &capture[member.thread];
+        let row = locks.iter().find(|row| row.id == member.waits_for);
+        json!({
+            "pid": capture[thread.process].pid, "tid": thread.tid, "thread": thread.name,
+            "waits_for": row.map(|row| &row.name).or(capture[member.waits_for].name.as_ref()),
+            "stack": names(analysis, member.stack),
+        })
+    });
+    json!({"cycle": cycle})
+}
+
+fn finding(finding: &Finding, locks: &[LockRow]) -> Value {
+    let evidence = &finding.evidence;
+    let lock = locks.iter().find(|row| Some(row.id) == evidence.lock).map(|row| &row.name);
+    json!({
+        "id": finding.id, "text": finding.text, "advice": finding.advice,
+        "evidence": {"view": evidence.view.name(), "site": evidence.site, "lock": lock},
+    })
+}

@@ -1,0 +1,302 @@
+//! The whole capture on one screen: findings, then the figures behind them.
+
+use std::io::{self, Write};
+
+use rustc_hash::FxHashMap;
+
+use super::layout::{Screen, fit, wrap_within};
+use super::{rows, subject};
+use crate::analysis::quantity::{self, Trust, counted, percent, time};
+use crate::analysis::{Analysis, Profile, View, share};
+use crate::capture::Capture;
+
+/// Leaves `record` room to name its files within 40 lines.
+const MAX_LINES: usize = 37;
+const MAX_FINDING_LINES: usize = 19;
+const MAX_NOTES: usize = 2;
+/// Rows below this share of their view are not worth a line.
+const MIN_SHARE: f64 = 0.01;
+
+pub fn summary(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
+    let mut summary = Summary { analysis: &Analysis::new(capture), screen: Screen::default() };
+    summary.title();
+    summary.findings();
+    summary.locks();
+    summary.allocations();
+    summary.slow_paths();
+    summary.cpu();
+    summary.blocked();
+    summary.programs();
+    summary.notes();
+    summary.screen.lines(MAX_LINES).iter().try_for_each(|line| writeln!(out, "{line}"))
+}
+
+struct Summary<'a> {
+    analysis: &'a Analysis<'a>,
+    screen: Screen,
+}
+
+impl Summary<'_> {
+    fn title(&mut self) {
+        let capture = self.analysis.capture;
+        let mut title = subject(capture);
+        if let Some(allocator) = capture.processes.iter().rev().find_map(|p| p.allocator.as_ref())
+            && capture.processes.iter().flat_map(|p| &p.allocator).all(|other| other == allocator)
+        {
+            title += &format!(", {allocator}");
+        }
+        title += &match capture.overhead.budget {
+            Some(budget) => {
+                format!(
+                    ", overhead ~{} (budget {})",
+                    percent(capture.overhead.estimated),
+                    percent(budget)
+                )
+            }
+            None => ", every event recorded (--exact)".into(),
+        };
+        self.screen.add(0, [title, String::new()]);
+    }
+
+    /// In full while there is room, then one line each.
+    fn findings(&mut self) {
+        let findings = self.analysis.findings();
+        if findings.is_empty() {
+            self.screen
+                .add(0, ["No findings: nothing that was recorded looks like a stall.".into()]);
+        }
+        let mut room = MAX_FINDING_LINES;
+        for (index, finding) in findings.iter().enumerate() {
+            let (lead, left) = (format!("{}. ", index + 1), findings.len() - index - 1);
+            if room == 1 && left > 0 {
+                self.screen
+                    .add(0, [format!("… and {} more, which --format json lists.", left + 1)]);
+                break;
+            }
+            let (text, advice) = rows::finding(index + 1, finding);
+            let headline = format!("{}: {}", finding.id, finding.text);
+            let lines = if text.len() + advice.len() + left.min(8) <= room {
+                [text, advice].concat()
+            } else if index == 0 {
+                [wrap_within(&lead, &headline, 6), advice].concat()
+            } else {
+                vec![format!("{lead}(in full with --view {}) {headline}", finding.evidence.view)]
+            };
+            room = room.saturating_sub(lines.len()).max(1);
+            self.screen.add(0, lines);
+        }
+        self.screen.add(0, [String::new()]);
+    }
+
+    /// Starts a section, unless its view was not recorded or is empty, which it then says.
+    fn section(
+        &mut self,
+        title: &str,
+        view: View,
+        text: impl FnOnce(&Profile) -> String,
+    ) -> Option<Profile> {
+        let profile = self.analysis.profile(view)?;
+        let text = profile
+            .empty_because
+            .as_ref()
+            .map_or_else(|| text(&profile), |why| format!("none: {why}"));
+        self.screen.add(0, [format!("{title:<12} {text}")]);
+        Some(profile).filter(|profile| profile.total > 0)
+    }
+
+    fn locks(&mut self) {
+        let analysis = self.analysis;
+        let (idle, locks): (Vec<_>, Vec<_>) =
+            analysis.locks().into_iter().partition(|row| row.idle);
+        let total_ns: u64 = locks.iter().map(|row| row.wait_ns).sum();
+        self.section("Locks", View::LockWait, |profile| {
+            let waited = profile.trust().mark(time(total_ns as f64));
+            let text = format!("{waited} of waiting for {}", counted(locks.len() as u64, "lock"));
+            match idle.len() as u64 {
+                0 => text,
+                count => format!(
+                    "{text}, besides idle waits on {}",
+                    counted(count, "semaphore or futex word")
+                ),
+            }
+        });
+        let shown = locks.iter().take(3).filter(|row| share(row.wait_ns, total_ns) >= MIN_SHARE);
+        for (row, index) in shown.zip(0..) {
+            self.screen.add(1 + 3 * index, [rows::lock(analysis, row, total_ns)]);
+            if index == 0 || share(row.wait_ns, total_ns) >= 0.2 {
+                self.screen.add(3 + 4 * index, rows::lock_parties(analysis, row, 1));
+            }
+        }
+    }
+
+    fn allocations(&mut self) {
+        let analysis = self.analysis;
+        let Some(profile) = self.section("Allocations", View::AllocCalls, |profile| {
+            let (trust, bytes) = (profile.trust(), analysis.total(View::AllocBytes));
+            let mut text = format!(
+                "{} ({}/s) for {}",
+                trust.mark(counted(profile.total, "call")),
+                quantity::count(analysis.per_second(profile.total)),
+                trust.mark(quantity::bytes(bytes as f64)),
+            );
+            if View::Temporary.table(analysis.capture).is_some() {
+                let part = share(analysis.total(View::Temporary), profile.total).min(1.0);
+                text += &format!(", {} temporary", percent(part));
+            }
+            if View::LiveBytes.table(analysis.capture).is_some() {
+                text += &format!(
+                    ", {} still live",
+                    quantity::bytes(analysis.total(View::LiveBytes) as f64)
+                );
+            }
+            text
+        }) else {
+            return;
+        };
+        let sizes = analysis.sizes();
+        for (site, index) in analysis.sites(View::AllocCalls, 5).iter().zip(0..) {
+            let size = sizes.get(site.name).and_then(|classes| rows::typical_size(classes));
+            let remark = size.map_or(String::new(), |size| format!("  (≤{size})"));
+            if index == 0 || share(site.value, profile.total) >= MIN_SHARE {
+                let row = rows::site_row(analysis, View::AllocCalls, site, profile.total, &remark);
+                self.screen.add(1 + 2 * index, [row]);
+            }
+        }
+    }
+
+    fn slow_paths(&mut self) {
+        let analysis = self.analysis;
+        let faults = analysis.profile(View::PageFaults).filter(|faults| faults.total > 0);
+        let Some(profile) = self.section("Slow paths", View::SlowPath, |profile| {
+            let total = profile.trust().mark(time(profile.total as f64));
+            match &faults {
+                Some(f) => {
+                    format!("{total}, beside {}", f.trust().mark(counted(f.total, "page fault")))
+                }
+                None => total,
+            }
+        }) else {
+            return;
+        };
+        let paths = analysis.slow_paths();
+        let shown =
+            paths.iter().take(3).filter(|row| share(row.total_ns, profile.total) >= MIN_SHARE);
+        for (row, index) in shown.zip(0..) {
+            self.screen.add(2 + 3 * index, [rows::slow_path(row, profile.total)]);
+            if index == 0 && row.path.max_ns >= 1_000_000 {
+                self.screen.add(6, rows::slow_path_parties(analysis, row, 1));
+            }
+        }
+    }
+
+    fn cpu(&mut self) {
+        let analysis = self.analysis;
+        let Some(profile) = self.section("CPU", View::Cpu, |profile| {
+            format!(
+                "~{} ({:.2} CPUs), ~{} of it in the allocator",
+                time(profile.total as f64),
+                share(profile.total, analysis.capture.duration_ns),
+                percent(share(analysis.total(View::AllocTime), profile.total)),
+            )
+        }) else {
+            return;
+        };
+        for (site, index) in analysis.callers(View::Cpu, 3).iter().zip(0..) {
+            if share(site.value, profile.total) >= MIN_SHARE {
+                self.screen.add(
+                    4 + 3 * index,
+                    [rows::site_row(analysis, View::Cpu, site, profile.total, "")],
+                );
+            }
+        }
+    }
+
+    fn blocked(&mut self) {
+        let analysis = self.analysis;
+        self.section("Blocked", View::OffCpu, |_| rows::waits(analysis));
+        // Idle threads fill this view, so its sites show only for waits that hold up work.
+        if let Some((site, reason)) = analysis.busiest_wait() {
+            let total_ns = analysis.total(View::OffCpu);
+            self.screen.add(
+                5,
+                [rows::site_row(analysis, View::OffCpu, &site, total_ns, &format!("  ({reason})"))],
+            );
+        }
+        self.section("Run queue", View::RunQueue, |_| rows::run_queue(analysis));
+    }
+
+    /// The busiest processes, where there are several.
+    fn programs(&mut self) {
+        const COLUMNS: [View; 4] = [View::Cpu, View::LockWait, View::AllocCalls, View::OffCpu];
+        let (analysis, capture) = (self.analysis, self.analysis.capture);
+        let mut totals = FxHashMap::<_, [u64; 4]>::default();
+        for (column, view) in COLUMNS.into_iter().enumerate() {
+            for (process, total) in analysis.by_process(view) {
+                totals.entry(process).or_default()[column] = total;
+            }
+        }
+        if totals.len() < 2 {
+            return;
+        }
+        let mut totals: Vec<_> = totals.into_iter().collect();
+        totals.sort_unstable_by_key(|&(id, t)| (std::cmp::Reverse((t[0] + t[1], t)), id));
+        let recorded =
+            || COLUMNS.into_iter().enumerate().filter(|(_, v)| v.table(capture).is_some());
+        let several_hosts = capture.processes.iter().any(|p| p.host != capture.processes[0].host);
+        let heading: String = recorded().map(|(_, view)| format!("{view:>14}")).collect();
+        let mut lines =
+            vec![format!("{}{heading}", fit(&format!("Processes    {}", totals.len()), 40))];
+        for (&(id, sums), index) in totals.iter().take(5).zip(0..) {
+            let process = &capture[id];
+            let host = if several_hosts { format!(" on {}", process.host) } else { String::new() };
+            let figure = |(column, view): (usize, View)| {
+                let trust = Trust::new(analysis.estimated(view), false);
+                let figure = trust.mark(view.unit().format(sums[column] as f64));
+                format!("{:>14}", if sums[column] == 0 { "-" } else { &figure })
+            };
+            let name = fit(&format!("{:>13}  {}{host}", process.pid, process.name), 40);
+            lines.push(name + &recorded().map(figure).collect::<String>());
+            if index > 0 {
+                self.screen.add(2 + 2 * index, lines.drain(..));
+            }
+        }
+    }
+
+    fn notes(&mut self) {
+        let analysis = self.analysis;
+        let profiles = View::recorded(analysis.capture).filter_map(|view| analysis.profile(view));
+        let profiles: Vec<_> = profiles.filter(|profile| profile.total > 0).collect();
+        let least = profiles.iter().min_by(|a, b| a.complete_share.total_cmp(&b.complete_share));
+        let mut footer = match least {
+            Some(least) if least.complete_share < 1.0 => {
+                format!(
+                    "Complete stacks: {} in {}, the lowest.",
+                    percent(least.complete_share),
+                    least.view
+                )
+            }
+            Some(_) => "All stacks are complete.".into(),
+            None => "Nothing was recorded.".into(),
+        };
+        if let Some(lost @ 1..) =
+            analysis.capture.tables.recorded().map(|table| table.lost).reduce(u64::saturating_add)
+        {
+            footer += &format!(" {} lost.", counted(lost, "stack"));
+        }
+        self.screen.add(0, [String::new(), footer + " ~ is an estimate, a < b is a called by b."]);
+
+        let notes = crate::render::notes(analysis);
+        for note in notes.iter().take(MAX_NOTES) {
+            self.screen.add(0, wrap_within("Note: ", note, 2));
+        }
+        for (note, rank) in notes.iter().skip(MAX_NOTES).zip(2..6) {
+            self.screen.add(rank, wrap_within("Note: ", note, 2));
+        }
+        if notes.len() > MAX_NOTES {
+            self.screen.add(
+                0,
+                [format!("All {} notes are under `warnings` in --format json.", notes.len())],
+            );
+        }
+    }
+}
