@@ -11,6 +11,8 @@ pub mod quantity;
 mod roles;
 mod site;
 mod slow_paths;
+#[cfg(test)]
+mod tests;
 mod view;
 mod waits;
 

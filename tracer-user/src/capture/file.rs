@@ -19,7 +19,7 @@ const HEADER_BYTES: usize = MAGIC.len() + size_of::<u32>();
 const MAX_BODY_BYTES: u64 = 4 << 30;
 
 #[derive(Debug, PartialEq)]
-enum Fault {
+pub(super) enum Fault {
     Empty,
     Foreign,
     Truncated,
@@ -84,7 +84,7 @@ fn load(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn decode(bytes: &[u8]) -> Result<Capture, Fault> {
+pub(super) fn decode(bytes: &[u8]) -> Result<Capture, Fault> {
     let Some(rest) = bytes.strip_prefix(MAGIC) else {
         return Err(match bytes {
             [] => Fault::Empty,

@@ -8,6 +8,8 @@ mod labels;
 mod merge;
 mod model;
 mod output;
+#[cfg(test)]
+mod tests;
 mod validate;
 
 pub use file::{read, write};

@@ -9,6 +9,8 @@ pub mod json;
 mod paths;
 pub mod pprof;
 pub mod svg;
+#[cfg(test)]
+mod tests;
 pub mod text;
 pub mod timeline;
 pub mod tree;
@@ -40,12 +42,4 @@ fn notes(analysis: &Analysis) -> Vec<String> {
         .chain(capture.warnings.iter().cloned())
         .chain(analysis.naming_hints())
         .collect()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn escapes_and_reordering_marks_are_not_printable() {
-        assert_eq!(super::printable("a\x1b[2J\n\u{9b}\u{202e}é"), "a?[2J???é");
-    }
 }

@@ -1,1 +1,193 @@
+use super::Finding;
+use crate::analysis::Analysis;
+use crate::capture::builder::{Builder, MS, SECOND, troubled};
+use crate::capture::*;
 
+/// Ten seconds of a server that keeps `cpus` CPUs busy.
+fn busy(cpus: u64) -> Builder {
+    let mut b = Builder::default();
+    b.cpu("main;serve", cpus * 10 * SECOND);
+    b
+}
+
+fn ids(b: &Builder) -> Vec<&'static str> {
+    Analysis::new(&b.capture).findings().iter().map(|finding| finding.id).collect()
+}
+
+#[track_caller]
+fn only(b: &Builder, id: &str, words: &[&str]) -> Finding {
+    assert_eq!(ids(b), [id]);
+    let finding = Analysis::new(&b.capture).findings().remove(0);
+    let all = format!("{} {}", finding.text, finding.advice);
+    words.iter().for_each(|word| assert!(all.contains(word), "no {word:?} in {all}"));
+    finding
+}
+
+#[test]
+fn a_healthy_server_has_none() {
+    let mut b = busy(16);
+    b.allocate("main;serve;my_malloc;malloc", 10_000_000, 64);
+    b.cpu("main;serve;my_malloc;malloc", 5 * SECOND);
+    let consolidate = b.slow_path("malloc_consolidate", MS / 2);
+    b.slow("main;serve;free;malloc_consolidate", consolidate, 29_000, 60 * MS);
+    let brk = b.slow_path("brk", MS);
+    b.slow("main;load;malloc;brk", brk, 50_000, 4 * SECOND);
+    let lock = b.lock(Some("log_lock"), LockKind::Mutex, 3 * MS);
+    b.wait("main;serve;pthread_mutex_lock", lock, 90_000, 4 * SECOND);
+    b.wait("main;idle;pthread_cond_wait", Cause::Wait(WaitReason::Condition), 1, 1000 * SECOND);
+    b.add(|t| &mut t.run_queue, "main;serve", Cause::None, 400_000, 20 * SECOND);
+    assert_eq!(ids(&b), [""; 0]);
+    assert_eq!(ids(&Builder::default()), [""; 0]);
+}
+
+#[test]
+fn churn_shows_by_rate_by_density_and_by_cpu_share() {
+    let mut steady = busy(1);
+    steady.allocate("main;parse;malloc", 3_000_000, 48);
+    only(&steady, "allocation-churn", &["300,000 times", "parse (from main)", "64 B"]);
+
+    let mut tight = busy(1);
+    tight.allocate("main;spin;malloc", 900_000, 48).lower_bound = true;
+    only(&tight, "allocation-churn", &["at least 90,000"]);
+
+    let mut exact = Builder::default();
+    exact.cpu("main;spin", SECOND);
+    exact.allocate("main;spin;malloc", 600_000, 48);
+    assert_eq!(ids(&exact), [""; 0]);
+    exact.capture.overhead.budget = None;
+    only(&exact, "allocation-churn", &["60,000 times"]);
+
+    let mut sampled = busy(1);
+    sampled.cpu("main;parse;malloc;_int_malloc", 10 * SECOND);
+    only(&sampled, "allocation-churn", &["about 50%", "parse"]);
+}
+
+#[test]
+fn repeated_consolidation_pauses_name_payer_cause_and_tunable() {
+    let mut b = busy(1);
+    let path = b.slow_path("malloc_consolidate", 5 * MS);
+    b.slow("main;rebuild;malloc;malloc_consolidate", path, 8, 32 * MS);
+    only(&b, "fastbin-consolidation", &["before the attach"]);
+    let stack = b.stack("main;drop_cache;free");
+    b.capture.slow_paths[0].freed_by = vec![FreedBy { stack, share: 0.97 }];
+    let words =
+        ["rebuild (from main) pays", "cause is drop_cache", "GLIBC_TUNABLES=glibc.malloc.mxfast=0"];
+    let finding = only(&b, "fastbin-consolidation", &words);
+    assert_eq!(finding.evidence.site.as_deref(), Some("rebuild"));
+}
+
+#[test]
+fn a_lone_cpu_sample_is_no_pause_but_a_run_of_them_is() {
+    let mut b = busy(1);
+    let path = b.slow_path("malloc_consolidate", 10 * MS);
+    b.capture.slow_paths[0].status = SlowPathStatus::Sampled;
+    b.slow("main;often;malloc;malloc_consolidate", path, 1_000_000, 900 * MS);
+    assert_eq!(ids(&b), [""; 0]);
+    b.capture.slow_paths[0].max_ns = 50 * MS;
+    b.capture.slow_paths[0].max_stack = Some(b.stack("main;once;malloc;malloc_consolidate"));
+    only(&b, "fastbin-consolidation", &["about 50.0 ms", "once (from main) pays"]);
+}
+
+#[test]
+fn trimming_shows_whether_asked_for_or_automatic() {
+    let mut asked = busy(1);
+    let trim = asked.slow_path("malloc_trim", 40 * MS);
+    asked.slow("main;tick;malloc_trim", trim, 2, 70 * MS);
+    only(&asked, "heap-trim", &["tick (from main) calls malloc_trim", "40.0 ms"]);
+
+    let mut automatic = busy(1);
+    let brk = automatic.slow_path("brk", MS);
+    automatic.slow("main;request;free;libc.so.6+0x95000;brk", brk, 20_000, SECOND);
+    only(&automatic, "heap-trim", &["request", "trim_threshold=", "mmap_threshold="]);
+    automatic.capture.processes[0].allocator = Some("jemalloc 5.3".into());
+    only(&automatic, "heap-trim", &["dirty_decay_ms"]);
+}
+
+#[test]
+fn unmapping_is_churn_only_if_blocks_are_mapped_again() {
+    let mut b = busy(1);
+    let (munmap, mmap) = (b.slow_path("munmap", MS), b.slow_path("mmap", MS));
+    b.slow("main;done;free;munmap", munmap, 5000, SECOND);
+    b.capture.slow_paths[0].bytes = 5000 << 20;
+    assert_eq!(ids(&b), [""; 0]);
+    b.slow("main;buffer;malloc;mmap", mmap, 5000, 20 * MS);
+    only(&b, "mmap-churn", &["buffer (from main)", "1.00 MiB", "mmap_threshold=33554432"]);
+    b.capture.slow_paths[0].bytes = 5000 << 26;
+    only(&b, "mmap-churn", &["64.0 MiB", "mmap_max=0"]);
+}
+
+#[test]
+fn contention_names_the_holder_and_what_it_waited_for() {
+    let findings = Analysis::new(&troubled()).findings();
+    assert_eq!(findings[0].id, "lock-contention");
+    assert_eq!(findings[0].evidence.lock, Some(LockId(0)));
+    for words in [
+        "cache_lock (mutex)",
+        "lookup (from serve) waits",
+        "evict (from main) held",
+        "the disk (fsync)",
+    ] {
+        assert!(findings[0].text.contains(words), "{}", findings[0].text);
+    }
+}
+
+#[test]
+fn many_small_locks_of_one_site_add_up() {
+    let mut b = busy(1);
+    for _ in 0..100 {
+        let bucket = b.lock(None, LockKind::Mutex, MS);
+        b.wait("main;insert;pthread_mutex_lock", bucket, 100, 50 * MS);
+    }
+    only(&b, "lock-contention", &["5.00 s", "0x1000 in insert", "99 locks like it"]);
+}
+
+#[test]
+fn a_semaphore_is_a_lock_only_if_its_waiters_post_it() {
+    let mut b = busy(1);
+    let semaphore = b.lock(Some("jobs"), LockKind::Semaphore, 2 * SECOND);
+    b.wait("main;work;sem_wait", semaphore, 10, 9 * SECOND);
+    b.add(|t| &mut t.wakers, "hrtimer_wakeup_[k]", semaphore, 10, SECOND);
+    let worker = b.thread;
+    b.thread(101, "producer");
+    b.add(|t| &mut t.wakers, "main;produce;sem_post", semaphore, 10, 8 * SECOND);
+    assert_eq!(ids(&b), [""; 0]);
+    b.capture.tables.wakers.as_mut().unwrap().samples[1].thread = worker;
+    only(&b, "lock-contention", &["jobs (semaphore)"]);
+}
+
+#[test]
+fn arenas_have_a_finding_of_their_own() {
+    let mut b = busy(2);
+    let arena = b.lock(Some("main_arena"), LockKind::MallocArena, 9 * MS);
+    b.wait("start_thread;fill;malloc;__lll_lock_wait_private", arena, 9000, 30 * SECOND);
+    only(&b, "arena-contention", &["fill", "MALLOC_ARENA_MAX"]);
+}
+
+#[test]
+fn a_deadlock_is_one_finding_with_its_cycle() {
+    let mut b = Builder::default();
+    let mut cycle = Vec::new();
+    for (tid, name, site) in
+        [(101, "a", "main;debit;pthread_mutex_lock"), (102, "b", "main;credit;pthread_mutex_lock")]
+    {
+        let (thread, lock) =
+            (b.thread(tid, "teller"), b.lock(Some(name), LockKind::Mutex, 10 * SECOND));
+        let stack = b.wait(site, lock, 1, 10 * SECOND).stack;
+        cycle.push(DeadlockedThread { thread, stack, waits_for: LockId(tid - 101) });
+    }
+    b.capture.deadlocks.push(Deadlock { cycle });
+    only(
+        &b,
+        "deadlock",
+        &["in debit for a, which tid 102 holds", "in credit for b, which tid 101 holds"],
+    );
+}
+
+#[test]
+fn starvation_and_throttling_are_told_apart() {
+    for (cause, id) in [(Cause::None, "cpu-starvation"), (Cause::Throttled, "cpu-throttling")] {
+        let mut b = busy(2);
+        b.add(|t| &mut t.run_queue, "main;serve", cause, 5000, 60 * SECOND);
+        only(&b, id, &["60.0 s", "serve"]);
+    }
+}

@@ -1,6 +1,8 @@
 //! Writing files as root, in directories that others may write to.
 
 mod resolve;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::OsString;
 use std::fs::File;

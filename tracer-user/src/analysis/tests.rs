@@ -1,0 +1,127 @@
+use super::*;
+use crate::capture::builder::{Builder, MS, SECOND, troubled};
+
+#[test]
+fn the_site_is_the_frame_marked_with_a_star() {
+    for (view, stacks) in [
+        (
+            View::AllocCalls,
+            &[
+                "main;alloc_root;*my_malloc;malloc",
+                "main;*parse;libc.so.6!__GI___strdup;libc.so.6!__GI___libc_malloc",
+                "main;load;libc.so.6!*fopen;libc.so.6+0x761a0;malloc",
+                "main;*add;std::vector<int>::push_back_[i];std::allocator<int>::allocate_[i];operator new;malloc",
+                "main;*app::add;<T as alloc::string::ToString>::to_string;alloc::raw_vec::finish_grow;__rust_alloc;malloc",
+                "main;*<app::Row as core::clone::Clone>::clone;<alloc::vec::Vec<T> as core::clone::Clone>::clone;malloc",
+                "main;*zmalloc;libjemalloc.so.2!operator new",
+                "main;*get;_rjem_mallocx;arena_choose_hard",
+                "main;*mi_open;malloc",
+                "main;*Pool::free;free",
+                "main;drop;*free_[i];libc.so.6!cfree@GLIBC_2.2.5",
+                "main;*db+0x4a0;malloc",
+                "main;slow;malloc;libc.so.6!__restore_rt;*on_signal;malloc",
+                "libc.so.6+0x1098;libc.so.6+0x891;*std::sys::backtrace::__rust_begin_short_backtrace;malloc",
+                "[incomplete: lost];*malloc",
+            ][..],
+        ),
+        (
+            View::LockWait,
+            &[
+                "main;*get;std::lock_guard<std::mutex>::lock_guard_[i];__gthread_mutex_lock_[i];pthread_mutex_lock;libc.so.6+0x860;futex_wait_[k]",
+                "main;*fill;malloc;libc.so.6+0x97000;__lll_lock_wait_private;futex_wait_[k]",
+                "main;*app::put;core::ptr::drop_in_place<MutexGuard<u8>>;<lock_api::mutex::MutexGuard<R,T> as core::ops::drop::Drop>::drop;parking_lot::raw_mutex::RawMutex::unlock_slow;syscall",
+                "main;*heap_update;XactLockTableWait;LockAcquire;db+0x40;ProcSleep;WaitLatch;libc.so.6!epoll_wait",
+                "main;*flush;libc.so.6!fsync;io_schedule_[k]",
+            ],
+        ),
+        (View::AllocTime, &["main;parse;malloc;*_int_malloc"]),
+        (View::Cpu, &["main;libc.so.6!read;*copy_to_user_[k]"]),
+    ] {
+        for marked in stacks {
+            let mut b = Builder::default();
+            let stack = b.stack(&marked.replace('*', ""));
+            let expected = marked.split('*').nth(1).unwrap().split(';').next().unwrap();
+            let site = Analysis::new(&b.capture).site(view, stack);
+            assert_eq!(
+                site,
+                expected.trim_end_matches("_[i]").trim_end_matches("_[k]"),
+                "{marked}"
+            );
+        }
+    }
+}
+
+#[test]
+fn views_add_up_their_tables() {
+    let capture = troubled();
+    let analysis = Analysis::new(&capture);
+    let totals = [
+        (View::AllocCalls, 4_010_012),
+        (View::AllocBytes, 4_000_000 * 48 + 10_000 * 200 + (12 << 20)),
+        (View::AllocTime, 1240 * MS),
+        (View::Cpu, 3240 * MS),
+        (View::OffCpu, 18_200 * MS),
+        (View::LockWait, 8200 * MS),
+        (View::LockHolder, 8200 * MS),
+    ];
+    for (view, total) in totals {
+        assert_eq!(analysis.profile(view).unwrap().total, total, "{view}");
+        assert_eq!(
+            analysis.sites(view, usize::MAX).iter().map(|site| site.value).sum::<u64>(),
+            total
+        );
+    }
+    let complete = analysis.profile(View::AllocCalls).unwrap().complete_share;
+    assert!((complete - 4_000_012.0 / 4_010_012.0).abs() < 1e-12);
+    assert_eq!(analysis.sizes()["my_malloc"], [(6, 4_000_000)]);
+}
+
+fn filtered(
+    thread: Option<&str>,
+    from_ms: Option<u64>,
+    to_ms: Option<u64>,
+) -> anyhow::Result<Capture> {
+    let mut capture = troubled();
+    let (from_ns, to_ns) = (from_ms.map(|ms| ms * MS), to_ms.map(|ms| ms * MS));
+    Filter { thread: thread.map(Into::into), from_ns, to_ns }.apply(&mut capture)?;
+    Ok(capture)
+}
+
+#[test]
+fn a_time_range_keeps_whole_slices_and_drops_the_findings_outside_it() {
+    let capture = filtered(None, Some(2500), Some(4100)).unwrap();
+    let analysis = Analysis::new(&capture);
+    assert_eq!(capture.duration_ns, 3 * SECOND);
+    assert_eq!(analysis.total(View::AllocCalls), 3 * 401_000);
+    assert_eq!(analysis.sizes()["my_malloc"], [(6, 1_200_000)]);
+    assert_eq!(capture.slow_paths[0].max_ns, 0);
+    assert!(analysis.findings().iter().all(|finding| finding.id != "fastbin-consolidation"));
+    assert_eq!(capture.timeline, Some(Vec::new()));
+    assert!(filtered(None, Some(10_000), None).unwrap_err().to_string().contains("lasts 10.0 s"));
+}
+
+#[test]
+fn threads_are_chosen_by_name_tid_part_or_pattern() {
+    for typed in ["worker", "101", " Worker ", "work", "w*r"] {
+        let capture = filtered(Some(typed), None, None).unwrap();
+        assert_eq!(Analysis::new(&capture).total(View::OffCpu), 8200 * MS, "{typed}");
+    }
+    for typed in ["", "nobody", "w*x"] {
+        let error = filtered(Some(typed), None, None).unwrap_err().to_string();
+        assert!(error.ends_with("db, idle, worker"), "{error}");
+    }
+}
+
+#[test]
+fn only_nameless_sites_ask_for_a_debug_file() {
+    let mut b = Builder::default();
+    b.allocate("libc.so.6+0x271;main;malloc", 100, 8);
+    assert_eq!(Analysis::new(&b.capture).naming_hints(), [""; 0]);
+    b.allocate("main;db+0x4a0;malloc", 100, 8);
+    b.capture.modules[1].debug_package = Some("db-dbgsym".into());
+    let hints = Analysis::new(&b.capture).naming_hints();
+    assert!(
+        hints.len() == 1 && hints[0].contains("install db-dbgsym (build id b1d1)"),
+        "{hints:?}"
+    );
+}
