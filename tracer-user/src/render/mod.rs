@@ -6,6 +6,7 @@ pub mod folded;
 pub mod html;
 mod interner;
 pub mod json;
+pub mod live;
 mod paths;
 pub mod pprof;
 pub mod svg;
