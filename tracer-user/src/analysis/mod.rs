@@ -21,6 +21,7 @@ pub use findings::{Evidence, Finding};
 pub use locks::{HolderWaitRow, LockRow, Party};
 pub use names::shorten;
 pub use profile::{Profile, WeightedStack};
+pub use roles::without_suffix;
 pub use site::Site;
 pub use slow_paths::SlowPathRow;
 pub use view::{Unit, View};

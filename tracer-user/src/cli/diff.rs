@@ -45,10 +45,20 @@ enum Format {
     Text,
     /// The same for scripts
     Json,
+    /// The same with a red and blue flame graph, as one offline file
+    Html,
+    /// That flame graph above the table, as a picture
+    Svg,
 }
 
-const EXTENSIONS: &[(&str, Format)] =
-    &[(".txt", Format::Text), (".text", Format::Text), (".json", Format::Json)];
+const EXTENSIONS: &[(&str, Format)] = &[
+    (".txt", Format::Text),
+    (".text", Format::Text),
+    (".json", Format::Json),
+    (".html", Format::Html),
+    (".htm", Format::Html),
+    (".svg", Format::Svg),
+];
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let format = choose_format(args.format, args.output.as_deref(), EXTENSIONS, Format::Text)?;
@@ -60,6 +70,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     emit(output.as_ref(), |out| match format {
         Format::Text => render::diff::text(&diff, out),
         Format::Json => render::diff::json(&diff, out),
+        Format::Html => render::html::write_diff(&diff, out),
+        Format::Svg => render::svg::write_diff(&diff, out),
     })?;
 
     // The margin keeps a growth of exactly the limit from failing by rounding.

@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use rustc_hash::FxHashMap;
 
 use super::interner::Interner;
+use crate::analysis::diff::{Diff, StackChange};
+use crate::analysis::without_suffix;
 use crate::capture::{Capture, Frame, ProcessId, StackId};
 
 /// What decides a frame's colour. `html/page/data.js` lists these in the same order.
@@ -48,7 +50,22 @@ impl<'a> Paths<'a> {
     /// Starts to take stacks from `capture`.
     pub fn of<'p>(&'p mut self, capture: &'a Capture) -> PathMaker<'p, 'a> {
         let steps = vec![None; capture.frames.len()];
-        PathMaker { paths: self, capture, steps, made: FxHashMap::default(), comparable: false }
+        PathMaker { paths: self, capture, steps, made: FxHashMap::default() }
+    }
+
+    /// Path `n` is stack `n`, by the names of its frames alone: the rest differs between builds.
+    pub fn of_changes(stacks: &[StackChange<'a>]) -> Self {
+        let mut paths = Self::default();
+        for stack in stacks {
+            let root = stack.incomplete.map(|_| ("[incomplete]", Kind::Incomplete));
+            let frames = stack.frames.iter().map(|f| (without_suffix(&f.name), Kind::Program));
+            for (name, kind) in root.into_iter().chain(frames) {
+                let step = paths.placeless(name, kind);
+                paths.walk.push(step);
+            }
+            paths.ends.push(paths.walk.len());
+        }
+        paths
     }
 
     /// The ids of a path's steps, root first.
@@ -61,7 +78,7 @@ impl<'a> Paths<'a> {
         (0..self.ends.len() as u32).map(|path| self.get(path))
     }
 
-    fn invented(&mut self, name: impl Into<Cow<'a, str>>, kind: Kind) -> u32 {
+    fn placeless(&mut self, name: impl Into<Cow<'a, str>>, kind: Kind) -> u32 {
         let label = self.labels.id(Label { name: name.into(), kind, inlined: false });
         self.steps.id(Step { label, ..Step::default() })
     }
@@ -73,25 +90,19 @@ pub struct PathMaker<'p, 'a> {
     /// For each frame of the capture.
     steps: Vec<Option<u32>>,
     made: FxHashMap<(StackId, Option<&'a str>), u32>,
-    comparable: bool,
 }
 
 impl<'a> PathMaker<'_, 'a> {
-    /// Leaves out what differs between two builds of one program: its name, and what is inlined.
-    pub fn comparable(self) -> Self {
-        Self { comparable: true, ..self }
-    }
-
     pub fn path(&mut self, process: Option<ProcessId>, stack: StackId) -> u32 {
         let capture = self.capture;
-        let process = process.filter(|_| !self.comparable).map(|id| capture[id].name.as_str());
+        let process = process.map(|id| capture[id].name.as_str());
         if let Some(&path) = self.made.get(&(stack, process)) {
             return path;
         }
         let reason = capture[stack].incomplete.as_ref();
         let roots = [
-            process.map(|name| self.paths.invented(name, Kind::Process)),
-            reason.map(|why| self.paths.invented(incomplete(why), Kind::Incomplete)),
+            process.map(|name| self.paths.placeless(name, Kind::Process)),
+            reason.map(|why| self.paths.placeless(incomplete(why), Kind::Incomplete)),
         ];
         self.paths.walk.extend(roots.into_iter().flatten());
         for &frame in &capture[stack].frames {
@@ -113,7 +124,7 @@ impl<'a> PathMaker<'_, 'a> {
             _ if module.contains(".so") => Kind::Library,
             _ => Kind::Program,
         };
-        let inlined = frame.inlined && !self.comparable;
+        let inlined = frame.inlined;
         let label = self.paths.labels.id(Label { name: frame.name.as_str().into(), kind, inlined });
         let file = frame.file.as_deref().unwrap_or_default();
         self.paths.steps.id(Step { label, module, file, line: frame.line.unwrap_or(0) })
@@ -123,4 +134,17 @@ impl<'a> PathMaker<'_, 'a> {
 /// The frame that stands for the unknown callers of an incomplete stack.
 pub fn incomplete(reason: &str) -> String {
     format!("[incomplete: {reason}]")
+}
+
+/// For each stack of a diff, whether its base and its new weight are only lower bounds.
+pub fn lower_bounds(diff: &Diff, stacks: &[StackChange]) -> Vec<[bool; 2]> {
+    let dense_sites = [0, 1].map(|side| {
+        let dense = diff.functions.iter().filter(|site| site.lower_bound[side]);
+        dense.map(|site| site.name).collect::<Vec<_>>()
+    });
+    let passes =
+        |stack: &StackChange, site| stack.frames.iter().any(|f| without_suffix(&f.name) == site);
+    let of =
+        |stack| dense_sites.each_ref().map(|sites| sites.iter().any(|&site| passes(stack, site)));
+    stacks.iter().map(of).collect()
 }

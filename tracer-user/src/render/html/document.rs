@@ -77,6 +77,10 @@ impl Page {
     }
 }
 
+pub fn list<T>(items: impl IntoIterator<Item = T>, each: impl FnMut(T) -> Value) -> Value {
+    items.into_iter().map(each).collect()
+}
+
 fn path_data(paths: &Paths, columns: &mut Columns) -> Value {
     let (labels, steps) = (&paths.labels.values, &paths.steps.values);
     let mut strings = Interner::default();

@@ -7,19 +7,20 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 
 use super::columns::Columns;
-use super::document::{Page, page_files};
-use crate::analysis::{Analysis, Finding, LockRow, Party, Profile, View, quantity};
-use crate::capture::{Capture, Cause, Deadlock, Sample, SlowPath, SlowPathId, StackId};
+use super::document::{Page, list, page_files};
+use crate::analysis::{Analysis, Finding, LockRow, Party, Profile, SlowPathRow, View, quantity};
+use crate::capture::{Capture, Cause, Deadlock, Sample, StackId};
 use crate::render::captions::{self, CauseNames};
 use crate::render::interner::Interner;
+use crate::render::notes;
 use crate::render::paths::{PathMaker, Paths};
 
 const PAGE: Page = Page {
     scripts: page_files![
         "selection.js",
         "chart.js",
-        "explorer.js",
         "stacks.js",
+        "explorer.js",
         "locks.js",
         "allocator.js",
         "report.js",
@@ -27,6 +28,8 @@ const PAGE: Page = Page {
     styles: page_files!["report.css"],
 };
 
+/// `page/explorer.js` has the same figure.
+const SITES_LISTED: usize = 6;
 const LOCKS_LISTED: usize = 500;
 /// The flame graphs have the rest.
 const STACKS_LISTED: usize = 8;
@@ -56,7 +59,7 @@ pub fn write_opening_on(
     let data = json!({
         "title": captions::title(capture),
         "facts": facts(capture),
-        "warnings": warnings(capture),
+        "warnings": notes(&analysis),
         "duration_ns": capture.duration_ns,
         "slice_ns": capture.slice_ns,
         "threads": list(&capture.threads, |thread| json!({"name": thread.name, "tid": thread.tid})),
@@ -66,9 +69,7 @@ pub fn write_opening_on(
         "locks": list(locks.iter().take(LOCKS_LISTED), |row| report.lock(row)),
         "locks_left_out": locks.len().saturating_sub(LOCKS_LISTED),
         "deadlocks": list(&capture.deadlocks, |deadlock| report.deadlock(deadlock, &names)),
-        "slow_paths": list(capture.slow_paths.iter().zip(0..), |(path, id)| {
-            report.slow_path(SlowPathId(id), path)
-        }),
+        "slow_paths": list(&analysis.slow_paths(), |row| report.slow_path(row)),
         "sizes": sizes(&analysis),
         // These two come last, since the others add to them.
         "sites": report.sites.values,
@@ -76,10 +77,6 @@ pub fn write_opening_on(
     });
     let columns = report.columns;
     PAGE.write(data, &paths, columns, out)
-}
-
-pub(super) fn list<T>(items: impl IntoIterator<Item = T>, each: impl FnMut(T) -> Value) -> Value {
-    items.into_iter().map(each).collect()
 }
 
 struct Report<'p, 'a> {
@@ -108,6 +105,7 @@ impl Report<'_, '_> {
             "complete_share": profile.complete_share,
             "lost": profile.lost,
             "empty_because": profile.empty_because,
+            "callers": list(analysis.sites(view, SITES_LISTED), |site| json!([site.name, site.callers])),
             "samples": {
                 "path": columns.add(path),
                 "site": columns.add(site),
@@ -162,26 +160,20 @@ impl Report<'_, '_> {
         })
     }
 
-    fn slow_path(&mut self, id: SlowPathId, path: &SlowPath) -> Value {
-        let (analysis, cause) = (self.analysis, Cause::SlowPath(id));
-        let table = View::SlowPath.table(analysis.capture).map_or(&[][..], |table| &table.samples);
-        let samples = || table.iter().filter(|sample| sample.cause == cause);
-        let mut payers = BTreeMap::<StackId, u64>::new();
-        samples().for_each(|sample| *payers.entry(sample.stack).or_default() += sample.value);
-        let mut payers: Vec<_> = payers.into_iter().collect();
-        payers.sort_by_key(|&(_, ns)| Reverse(ns));
+    fn slow_path(&mut self, row: &SlowPathRow) -> Value {
+        let path = row.path;
         json!({
             "name": path.name,
-            "cause": self.causes.id(cause),
+            "cause": self.causes.id(Cause::SlowPath(row.id)),
             "status": path.status.name(),
             "note": path.note,
-            "calls": samples().map(|sample| sample.count).sum::<u64>(),
-            "total_ns": samples().map(|sample| sample.value).sum::<u64>(),
+            "calls": row.calls,
+            "total_ns": row.total_ns,
             "max_ns": path.max_ns,
             "bytes": path.bytes,
             "triggers": list(&path.triggers, |by| json!([by.trigger.phrase(), by.calls])),
-            "payers": list(payers.into_iter().take(STACKS_LISTED), |(stack, ns)| {
-                self.stack(View::SlowPath, stack, ns)
+            "payers": list(row.stacks.iter().take(STACKS_LISTED), |payer| {
+                self.stack(View::SlowPath, payer.stack, payer.value)
             }),
             "freed_by": list(path.freed_by.iter().take(STACKS_LISTED), |freed| {
                 self.stack(View::FreeCalls, freed.stack, freed.share)
@@ -232,12 +224,6 @@ fn facts(capture: &Capture) -> Vec<(&'static str, String)> {
     ];
     facts.retain(|(_, value)| !value.is_empty());
     facts
-}
-
-fn warnings(capture: &Capture) -> Vec<String> {
-    let partial = "This is a checkpoint: the recording had not ended when it was written.";
-    let partial = capture.partial.then(|| partial.to_owned());
-    partial.into_iter().chain(capture.warnings.iter().cloned()).collect()
 }
 
 /// All allocations by size class, then those of the busiest sites.

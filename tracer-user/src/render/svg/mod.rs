@@ -1,5 +1,6 @@
 //! A flame graph as one SVG file, with its root at the top.
 
+mod diff;
 mod layout;
 mod picture;
 
@@ -10,8 +11,9 @@ use super::paths::{Kind, Label, Paths};
 use crate::analysis::quantity::{self, Trust};
 use crate::analysis::{Analysis, Profile, Unit, View, WeightedStack, share};
 use crate::capture::Capture;
+pub use diff::write_diff;
 use layout::Weighted;
-use picture::Look;
+use picture::{Captions, Look};
 
 pub fn write(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()> {
     let analysis = Analysis::new(capture);
@@ -33,7 +35,8 @@ pub fn write(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<(
     };
     let heading = format!("{}: {view}", captions::title(capture));
     let subheading = analysis.profile(view).map(|p| summary(capture, &p)).unwrap_or_default();
-    picture::write([&heading, &subheading], &paths, &mut weighted, look, out)
+    let captions = Captions { heading: &heading, subheading: &subheading, table: "" };
+    picture::write(&captions, &paths, &mut weighted, look, out)
 }
 
 fn amount(view: View, value: f64) -> String {

@@ -15,6 +15,13 @@ const ROW_PX: usize = 18;
 /// `zoom.js` has the same figure.
 const NARROWEST_TEXT_PX: f64 = 28.0;
 
+pub struct Captions<'a> {
+    pub heading: &'a str,
+    pub subheading: &'a str,
+    /// Lines that go below the graph, in a font of fixed width.
+    pub table: &'a str,
+}
+
 /// How a box looks, and what its tooltip says after its name.
 pub struct Look {
     pub colour: [u8; 3],
@@ -22,7 +29,7 @@ pub struct Look {
 }
 
 pub fn write<T>(
-    [heading, subheading]: [&str; 2],
+    captions: &Captions,
     paths: &Paths,
     weighted: &mut [Weighted<T>],
     look: impl Fn(Option<&Label>, &[Weighted<T>]) -> Look,
@@ -47,8 +54,12 @@ pub fn write<T>(
              <text x='4' y='12.5'{hidden}{slant}>{name}</text></svg>"
         );
     });
-    let (heading, subheading) = (escaped(heading), escaped(subheading));
-    let height = HEADER_PX + rows * ROW_PX + 16;
+    let (heading, subheading) = (escaped(captions.heading), escaped(captions.subheading));
+    let (mut table, mut height) = (String::new(), HEADER_PX + (rows + 2) * ROW_PX);
+    for line in captions.table.lines().map(escaped) {
+        let _ = writeln!(table, "<text x='1%' y='{height}' xml:space='preserve'>{line}</text>");
+        height += ROW_PX;
+    }
     write!(
         out,
         "<?xml version='1.0' encoding='UTF-8'?>
@@ -60,7 +71,7 @@ pub fn write<T>(
 <text id='search' class='note' x='99%' y='28' text-anchor='end'/>
 <svg id='boxes' x='1%' y='{HEADER_PX}' width='98%'>
 {boxes}</svg>
-<script><![CDATA[{SCRIPT}]]></script>
+{table}<script><![CDATA[{SCRIPT}]]></script>
 </svg>
 "
     )

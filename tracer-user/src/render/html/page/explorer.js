@@ -8,6 +8,7 @@ import { amount, count, percent, qualifier } from "./format.js";
 import { colourByKind } from "./paint.js";
 import { currentView, FILTERS, report, selection } from "./selection.js";
 import { shortcut } from "./shell.js";
+import { callerTrail } from "./stacks.js";
 import { state, update, watch } from "./state.js";
 import { sumOver } from "./tree.js";
 
@@ -68,14 +69,18 @@ function siteTable() {
   watch(FILTERS, () => {
     const { bySite, lowerBoundBySite, total } = selection();
     const view = currentView();
+    // Under a filter, the callers of the whole capture could be the wrong ones.
+    const callers = new Map(total === view.total ? view.callers : []);
     const rows = heaviest(bySite, SITES_SHOWN).map(([site, weight]) => {
       const name = report.sites[site];
       const mark = qualifier(view.estimated, lowerBoundBySite[site] > 0);
       const find = () => update({ search: `"${name}"`, zoom: "" });
+      const link = button(name, find, { class: "link code", title: name });
+      link.append(callerTrail(callers.get(name) ?? []));
       return el(
         "tr",
         {},
-        el("td", { class: "name" }, button(name, find, { class: "link code", title: name })),
+        el("td", { class: "name" }, link),
         numberCell(mark + amount(weight, view.unit)),
         el("td", {}, meter(weight / total)),
         numberCell(percent(weight / total)),
@@ -161,6 +166,7 @@ export function explorer() {
       ["kernel", "kernel"],
       ["unnamed", "no symbol"],
       ["incomplete", "incomplete"],
+      ["faint", "too narrow"],
     ],
   });
   const overview = el("div", { class: "pair" }, timeChart(), siteTable());

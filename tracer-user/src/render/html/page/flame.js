@@ -121,8 +121,11 @@ export function flameGraph(source) {
 
   function draw() {
     const focus = tree.follow(state.zoom);
-    rows = focus.weight ? layOut(tree, focus, canvas.clientWidth) : [];
-    paint(canvas, rows, source.colours(), marked);
+    const layout = focus.weight
+      ? layOut(tree, focus, canvas.clientWidth)
+      : { rows: [], crowds: [] };
+    rows = layout.rows;
+    paint(canvas, layout, source.colours(), marked);
     point(undefined);
     reset.disabled = !focus.parent;
     focused.value = focus.weight

@@ -83,7 +83,7 @@ function deadlock(cycle) {
     const holder = cycle[(index + 1) % cycle.length].thread;
     const words = el("p", {}, el("b", {}, thread), " waits for ", el("code", {}, lock));
     words.append(`, which ${holder} holds.`);
-    return el("div", {}, words, frameList(stack.path, stack.site));
+    return el("div", {}, words, frameList(stack));
   });
   const title = el("h3", {}, badge("Deadlock", "These threads wait for each other", "bad"));
   return el("div", { class: "card deadlock" }, title, el("div", { class: "pair" }, ...threads));

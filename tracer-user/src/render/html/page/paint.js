@@ -6,6 +6,8 @@ import { blankCanvas, themed } from "./dom.js";
 /** @import { Tree, TreeNode } from "./tree.js" */
 /** @typedef {{node: TreeNode, x: number, width: number, row: number, above: boolean}} Box */
 
+/** @typedef {{x: number, width: number, row: number}} Crowd Neighbours too narrow to draw. */
+
 export const ROW_PX = 19;
 const NARROWEST_PX = 0.75;
 /** Browsers limit the height of a canvas. Zooming in reaches the deeper rows. */
@@ -26,18 +28,27 @@ export function layOut(tree, focus, width) {
   /** @type {Box[][]} */
   const rows = above.map((node, row) => [{ node, x: 0, width, row, above: true }]);
   let boxes = [{ node: focus, x: 0, width, row: rows.length, above: false }];
+  /** @type {Crowd[]} */
+  const crowds = [];
   while (boxes.length && rows.length < MOST_ROWS) {
-    rows.push(boxes);
-    boxes = boxes.flatMap(({ node: parent, x }) =>
-      tree.children(parent).flatMap((node) => {
+    const row = rows.push(boxes);
+    boxes = boxes.flatMap(({ node: parent, x }) => {
+      /** @type {Crowd | undefined} */
+      let crowd;
+      const wide = [];
+      for (const node of tree.children(parent)) {
         const span = (node.weight / focus.weight) * width;
+        if (span >= NARROWEST_PX) {
+          wide.push({ node, x, width: span, row, above: false });
+          crowd = undefined;
+        } else if (crowd) crowd.width += span;
+        else crowds.push((crowd = { x, width: span, row }));
         x += span;
-        if (span < NARROWEST_PX) return [];
-        return [{ node, x: x - span, width: span, row: rows.length, above: false }];
-      }),
-    );
+      }
+      return wide;
+    });
   }
-  return rows;
+  return { rows, crowds };
 }
 
 /** Mixes two `#rrggbb` colours. @param {string} from @param {string} to @param {number} part */
@@ -64,15 +75,18 @@ export function colourByKind() {
 }
 
 /**
- * @param {HTMLCanvasElement} canvas @param {Box[][]} rows
+ * @param {HTMLCanvasElement} canvas @param {{rows: Box[][], crowds: Crowd[]}} layout
  * @param {(node: TreeNode) => string} colour @param {Uint8Array | null} marked
  */
-export function paint(canvas, rows, colour, marked) {
-  const { pen } = blankCanvas(canvas, rows.length * ROW_PX);
+export function paint(canvas, { rows, crowds }, colour, marked) {
+  const { pen } = blankCanvas(canvas, (rows.length + 1) * ROW_PX);
   const [ink, match, matchInk] = ["flame-ink", "match", "match-ink"].map(themed);
   const font = `11.5px ${themed("mono")}`;
   pen.font = font;
   const letterPx = pen.measureText("m").width;
+  // Left blank, a crowd would read as its parent's own weight.
+  pen.fillStyle = themed("faint");
+  for (const { x, width, row } of crowds) pen.fillRect(x, row * ROW_PX, width, ROW_PX - 1);
   for (const { node, x, width, row, above } of rows.flat()) {
     const matches = Boolean(marked?.[node.label]);
     const y = row * ROW_PX;

@@ -1,6 +1,7 @@
 // The report of one capture: findings first, then their evidence.
 
 import { sizeSection, slowPathSection } from "./allocator.js";
+import { labels } from "./data.js";
 import { el, section } from "./dom.js";
 import { explorer } from "./explorer.js";
 import { lockSection } from "./locks.js";
@@ -8,22 +9,35 @@ import { report } from "./selection.js";
 import { showPage } from "./shell.js";
 import { evidenceLink } from "./stacks.js";
 
+const knownNames = new Set([...labels, ...report.locks].map(({ name }) => name));
+
+/** Sets the names of functions and locks as code. A plain word could be either, and stays.
+ * @param {string} sentence */
+function withCode(sentence) {
+  return sentence
+    .split(/([\w~]+(?:(?:::|\+|\.)[\w~]+)*)/)
+    .map((part) => (/[_:+]/.test(part) && knownNames.has(part) ? el("code", {}, part) : part));
+}
+
 /** @param {FindingData} finding */
-function findingCard({ id, text, advice, target, state }) {
+function findingRow({ id, text, advice, target, state }) {
   const link = evidenceLink("See the evidence", target, state);
   return el(
     "article",
-    { class: "card finding", "data-finding": id },
-    el("h3", {}, id.replaceAll("-", " "), link),
-    el("p", {}, text),
-    el("p", { class: "quiet" }, advice),
+    { "data-finding": id },
+    el("div", {}, el("h3", {}, id.replaceAll("-", " ").replace("cpu", "CPU")), link),
+    el("p", {}, ...withCode(text)),
+    el("p", { class: "quiet" }, ...withCode(advice)),
   );
 }
 
 function findingSection() {
-  const none = el("p", { class: "card quiet" }, "Nothing stands out in what was recorded.");
-  const cards = el("div", { class: "findings" }, ...report.findings.map(findingCard));
-  return section("findings", "Findings", "", report.findings.length ? cards : none);
+  if (!report.findings.length) {
+    const none = el("p", { class: "card quiet" }, "Nothing stands out in what was recorded.");
+    return section("findings", "Findings", "", none);
+  }
+  const card = el("div", { class: "card findings" }, ...report.findings.map(findingRow));
+  return section("findings", "Findings", "The costliest first, each with a remedy.", card);
 }
 
 showPage(

@@ -1,22 +1,45 @@
 // Lists of whole stacks, and links into the flame graph.
 
 import { frameLabel, labels, pathFrames, pathStart, sourceOf } from "./data.js";
-import { el, meter, reveal } from "./dom.js";
+import { button, el, meter, reveal } from "./dom.js";
 import { addressWith, afresh, update } from "./state.js";
 
-/** Innermost frame first, as a debugger prints it. @param {number} path @param {string} site */
-export function frameList(path, site) {
-  const frames = [...pathFrames.subarray(pathStart[path], pathStart[path + 1])].reverse();
-  const items = frames.map((frame) => {
-    const { name, kind } = labels[frameLabel[frame]];
-    const source = sourceOf(frame);
-    return el(
+/** A stack's frames, innermost first as a debugger prints them, and where its site is among them.
+ * @param {StackData} stack */
+function framesOf({ path, site }) {
+  const ids = [...pathFrames.subarray(pathStart[path], pathStart[path + 1])].reverse();
+  const frames = ids.map((frame) => ({ ...labels[frameLabel[frame]], source: sourceOf(frame) }));
+  return { frames, siteIndex: frames.findIndex(({ name }) => name === site) };
+}
+
+/** @param {string[]} callers Innermost first. */
+export function callerTrail(callers) {
+  return el("span", { class: "quiet" }, ...callers.map((name) => ` ← ${name}`));
+}
+
+/** @param {StackData} stack */
+export function frameList(stack) {
+  const { frames, siteIndex } = framesOf(stack);
+  const items = frames.map(({ name, kind, source }, index) =>
+    el(
       "li",
-      { class: name === site ? "site" : kind },
+      { class: index === siteIndex ? "site" : kind },
       el("code", { title: name }, name),
       el("small", { title: source }, source.slice(source.lastIndexOf("/") + 1)),
+    ),
+  );
+  // A long way through the kernel would push the site out of sight.
+  const kernel = frames.findIndex(({ kind }) => kind !== "kernel");
+  if (kernel > 3) {
+    const folded = items.splice(0, kernel);
+    const unfold = () => fold.replaceWith(...folded);
+    const fold = el(
+      "li",
+      { class: "kernel" },
+      button(`${kernel} kernel frames…`, unfold, { class: "link code" }),
     );
-  });
+    items.unshift(fold);
+  }
   return el("ol", { class: "frames" }, ...items);
 }
 
@@ -25,13 +48,23 @@ export function frameList(path, site) {
  * @param {(weight: number) => string} format @param {string} whyEmpty
  */
 export function stackList(title, stacks, total, format, whyEmpty) {
-  const items = stacks.map(({ path, site, weight }, index) => {
-    const name = el("code", { title: site }, site);
-    const summary = el("summary", {}, name, meter(weight / total), el("b", {}, format(weight)));
-    return el("details", index ? {} : { open: "" }, summary, frameList(path, site));
+  const items = stacks.map((stack, index) => {
+    const { frames, siteIndex } = framesOf(stack);
+    const callers = frames.slice(siteIndex + 1, siteIndex + 4).map(({ name }) => name);
+    const name = el("code", { title: stack.site }, stack.site, callerTrail(callers));
+    const figure = el("b", {}, format(stack.weight));
+    const summary = el("summary", {}, name, meter(stack.weight / total), figure);
+    return el("details", index ? {} : { open: "" }, summary, frameList(stack));
   });
-  const body = items.length ? items : [el("p", { class: "quiet" }, whyEmpty)];
-  return el("div", { class: "stack-list" }, el("h3", {}, title), ...body);
+  const rest = stacks.reduce((left, { weight }) => left - weight, total);
+  const note = items.length ? rest > total / 200 && `Not listed: ${format(rest)}` : whyEmpty;
+  return el(
+    "div",
+    { class: "stack-list" },
+    el("h3", {}, title),
+    ...items,
+    note && el("p", { class: "quiet" }, note),
+  );
 }
 
 /** @param {string} text @param {string} target An element's id. @param {Partial<State>} change */

@@ -117,7 +117,7 @@ export class Tree {
   }
 }
 
-/** @param {Uint32Array} paths @param {Float64Array} values */
+/** @param {Uint32Array} paths @param {Numbers} values */
 export function sumOver(paths, values) {
   let sum = 0;
   for (let i = 0; i < paths.length; i++) sum += values[paths[i]];

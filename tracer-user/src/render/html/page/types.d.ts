@@ -35,6 +35,8 @@ interface ViewData {
   complete_share: number;
   lost: number;
   empty_because: string | null;
+  /** The heaviest sites over the whole capture, each with its main callers. */
+  callers: [string, string[]][];
   samples: Record<
     "path" | "site" | "thread" | "slice" | "cause" | "weight" | "lower_bound",
     Column
@@ -110,16 +112,29 @@ interface ReportData extends PageData {
   sizes: SizesData[];
 }
 
+interface ChangeData {
+  name: string;
+  base: number;
+  new: number;
+  /** 0 within noise. */
+  delta: number;
+  lower_bound: boolean[];
+}
+
 interface DiffData extends PageData {
+  view: string;
+  about: string;
   unit: Unit;
   per_second: boolean;
-  base_total: number;
-  new_total: number;
-  significant: boolean;
-  functions: { name: string; base: number; new: number; significant: boolean }[];
-  /** What turns each side's weights into the figures that are compared. */
-  scales: [number, number];
-  sides: Record<"path" | "weight" | "significant", Column>[];
+  estimated: [boolean, boolean];
+  total: ChangeData;
+  functions: ChangeData[];
+  functions_left_out: number;
+  /** These four are for each path. */
+  base: number[];
+  new: number[];
+  delta: number[];
+  lower_bound: [Column, Column];
 }
 
 /** Everything that the address holds. An empty string is the default. */
