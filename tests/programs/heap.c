@@ -3,9 +3,9 @@
 #include <malloc.h>
 #include <sys/resource.h>
 
-enum { BLOCKS = 1000000, PAGE = 4096 };
+enum { BLOCKS = 1000000, MORE_BLOCKS = 1800000, PAGE = 4096 };
 
-static void *blocks[BLOCKS];
+static void *blocks[MORE_BLOCKS];
 static uint64_t pause_ns, longest_pause_ns;
 
 SITE void fill_cache(long count) {
@@ -39,9 +39,9 @@ SITE void build_reply(void) {
 
 /* Grows the heap and pins its top, so that trimming plays no part. */
 HELPER void warm_up(void) {
-    fill_cache(BLOCKS);
+    fill_cache(MORE_BLOCKS);
     keep(malloc(2000));
-    drop_cache(BLOCKS);
+    drop_cache(MORE_BLOCKS);
     free(keep(malloc(8000)));
 }
 
@@ -93,10 +93,10 @@ SITE void storm(void) {
     }
 }
 
-/* The same, with one long call in the middle. */
+/* The same, with one call of about 50 ms in the middle. */
 SITE void storm_with_pause(void) {
     warm_up();
-    fill_cache(BLOCKS / 2);
+    fill_cache(MORE_BLOCKS);
     ready();
     for (int half = 0; half < 2; half++) {
         for (uint64_t end = now_ns() + 2 * SECOND; now_ns() < end; progress++) {
@@ -104,7 +104,7 @@ SITE void storm_with_pause(void) {
             spin_ns(9500);
         }
         if (half == 0) {
-            drop_cache(BLOCKS / 2);
+            drop_cache(MORE_BLOCKS);
             build_reply();
         }
     }

@@ -129,7 +129,7 @@ pub struct Postgres(pub Server);
 
 impl Postgres {
     /// Starts it with pgbench's tables at scale 1.
-    pub fn start() -> Self {
+    pub fn start(wrapper: &[&str]) -> Self {
         let dir = scratch_of("postgres");
         let path = dir.path().display();
         let as_owner = "setpriv --reuid=postgres --regid=postgres --clear-groups --pdeathsig=keep";
@@ -140,7 +140,7 @@ impl Postgres {
             "{bin}/postgres -D data -k {path} -c listen_addresses= -c synchronous_commit=off \
              -c max_connections=520"
         );
-        let db = Self(Server::start(&[], &server, dir));
+        let db = Self(Server::start(wrapper, &server, dir));
         db.0.await_answer(db.client("pg_isready", ""));
         run(&mut db.pgbench("-i -s 1"));
         db

@@ -56,7 +56,7 @@ pub fn convoy(recording: &Recording, truth: &Truth, waiter: &str, holder: &str) 
 #[track_caller]
 pub fn deadlock(report: &Report) {
     assert_eq!(report.deadlocks.len(), 1, "{:#?}", report.deadlocks);
-    let cycle = &report.deadlocks[0].threads;
+    let cycle = &report.deadlocks[0].cycle;
     assert_eq!(cycle.len(), 2);
     for (function, lock) in [("cache_then_log", "log_lock"), ("log_then_cache", "cache_lock")] {
         let found = cycle.iter().any(|t| t.stack.has(function) && t.waits_for == lock);

@@ -25,7 +25,7 @@ sh -e /script </dev/null 2>&1 | cat
 dmesg -n 1
 [ -e /passed ] && echo "== passed"
 echo "== files"
-tar c . | base64
+tar c . | uuencode -m - | sed '1d;$d'
 echo "== end"
 poweroff -f
 "#;

@@ -46,7 +46,7 @@ pub struct Site {
 
 #[derive(Debug, Deserialize)]
 pub struct SizeBucket {
-    pub up_to_bytes: u64,
+    pub max_bytes: u64,
     pub calls: u64,
 }
 
@@ -108,6 +108,7 @@ pub struct Party {
 
 #[derive(Debug, Deserialize)]
 pub struct HolderWait {
+    #[serde(rename = "for")]
     pub on: String,
     pub wait_ns: u64,
 }
@@ -120,7 +121,7 @@ pub struct Wait {
 
 #[derive(Debug, Deserialize)]
 pub struct Deadlock {
-    pub threads: Vec<DeadlockedThread>,
+    pub cycle: Vec<DeadlockedThread>,
 }
 
 #[derive(Debug, Deserialize)]

@@ -91,7 +91,7 @@ fn on_mariadb() {
 
 #[test]
 fn on_postgres() {
-    let db = Postgres::start();
+    let db = Postgres::start(&[]);
     let mut idle_connection = db.session();
     idle_connection.query("select 1");
     assert_agreement(db.0.pid(), 6);

@@ -138,7 +138,7 @@ fn each_site_has_a_histogram_of_sizes() {
     let (recording, truth) = trace(&mut Target::fixture("counts.c", &[]), &["--exact"]);
     let report = recording.json();
     let sizes = &report.views["alloc-calls"].site("by_realloc").sizes;
-    let sizes: Vec<_> = sizes.iter().map(|size| (size.up_to_bytes, size.calls)).collect();
+    let sizes: Vec<_> = sizes.iter().map(|size| (size.max_bytes, size.calls)).collect();
     assert_eq!(sizes, [(64, truth["rounds"]), (8192, truth["rounds"])]);
 }
 

@@ -83,7 +83,7 @@ fn mariadbs_row_and_metadata_locks_are_lock_waits() {
 
 #[test]
 fn postgres_row_and_table_locks_are_named_with_the_holders_pid() {
-    let db = Postgres::start();
+    let db = Postgres::start(&[]);
     let mut holder = db.session();
     let holder_pid = holder.query("select pg_backend_pid()")[0].parse().ok();
     let tracer = Tracer::attach(db.0.pid(), &[]);
@@ -106,7 +106,7 @@ fn postgres_row_and_table_locks_are_named_with_the_holders_pid() {
 
 #[test]
 fn postgres_under_pgbench_agrees_with_pg_stat_activity() {
-    let db = Postgres::start();
+    let db = Postgres::start(&[]);
     let mut observer = db.session();
     let _load = in_background(&mut db.pgbench("-c 8 -j 2 -T 600"));
     let tracer = Tracer::attach(db.0.pid(), &[]);
@@ -132,7 +132,7 @@ fn postgres_under_pgbench_agrees_with_pg_stat_activity() {
 
 #[test]
 fn postgres_lwlocks_are_named() {
-    let db = Postgres::start();
+    let db = Postgres::start(&[]);
     let mut load = db.pgbench("-c 8 -j 2 -T 600 --builtin simple-update");
     load.env("PGOPTIONS", "-c synchronous_commit=on");
     let report = record_under(&mut load, db.0.pid(), "3").json();

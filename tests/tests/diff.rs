@@ -21,7 +21,7 @@ fn changes(base: &Recording, new: &Recording) -> Vec<(String, f64)> {
         serde_json::from_str(&run(diff(base, new).args(["--format", "json"]))).unwrap();
     let functions = json["functions"].as_array().unwrap().iter();
     functions
-        .filter(|function| function["delta"] != 0.0 && function["significant"] != false)
+        .filter(|function| function["delta"] != 0.0)
         .map(|function| (function["name"].to_string(), function["delta"].as_f64().unwrap()))
         .collect()
 }

@@ -1,6 +1,7 @@
 //! The project's chores, run as `cargo xtask COMMAND`.
 
 mod arch;
+mod bench;
 mod dist;
 mod ebpf;
 mod lint;
@@ -20,6 +21,8 @@ enum Task {
     Test(test::Options),
     /// Run the tests of other kernels and of arm64, or a command, under QEMU
     Vm(vm::Options),
+    /// Measure what tracing costs, beside other tracers
+    Bench(bench::Options),
     /// Pack static binaries into dist/
     Dist(dist::Options),
 }
@@ -29,6 +32,7 @@ fn main() -> ExitCode {
         Task::BuildEbpf(options) => ebpf::run(&options),
         Task::Test(options) => test::run(&options),
         Task::Vm(options) => vm::run(&options),
+        Task::Bench(options) => bench::run(&options),
         Task::Dist(options) => dist::run(&options),
     };
     match outcome {

@@ -1,0 +1,74 @@
+//! Benchmarks. They measure the static release binary, need root, and want a quiet machine.
+
+mod load;
+mod memory;
+mod mode;
+mod overhead;
+mod peers;
+mod plot;
+mod report;
+mod stats;
+mod table;
+mod unwind;
+mod usage;
+mod workload;
+
+use crate::arch::Arch;
+use crate::dist;
+use crate::shell::{self, Run, root};
+use anyhow::Result;
+use stalltrace_tests::lab;
+use std::{env, fs};
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Options {
+    #[command(subcommand)]
+    other: Option<Other>,
+    #[command(flatten)]
+    overhead: overhead::Options,
+}
+
+#[derive(clap::Subcommand)]
+enum Other {
+    /// The tracer's memory late in a long recording of MariaDB, against early
+    Memory {
+        #[arg(long, default_value_t = 10.0)]
+        minutes: f64,
+    },
+    /// Time and memory of each format, for many stacks and for ten times as many
+    Report {
+        #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(1..=100_000))]
+        stacks: u32,
+    },
+    /// The time in BPF for each frame of MariaDB's allocating stacks
+    Unwind,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    if env::var_os("STALLTRACE").is_none() {
+        shell::command("scripts/setup").arg("bench").run()?;
+        let binary = dist::build(Arch::X86_64)?;
+        // SAFETY: no other thread exists yet.
+        unsafe { env::set_var("STALLTRACE", binary) };
+    }
+    lab::enter();
+    match options.other {
+        None => overhead::run(&options.overhead),
+        Some(Other::Memory { minutes }) => publish("memory.md", &memory::run(minutes)),
+        Some(Other::Report { stacks }) => publish("report.md", &report::run(stacks)?),
+        Some(Other::Unwind) => publish("unwind.md", &unwind::run()?),
+    }
+}
+
+fn save(name: &str, content: &str) -> Result<()> {
+    let dir = root().join("target/bench");
+    fs::create_dir_all(&dir)?;
+    Ok(fs::write(dir.join(name), content)?)
+}
+
+fn publish(name: &str, table: &str) -> Result<()> {
+    println!("{table}");
+    eprintln!("saved as target/bench/{name}");
+    save(name, table)
+}

@@ -1,0 +1,165 @@
+//! The tracers that are compared, and one slice of time under each.
+
+use super::load::Speed;
+use super::workload::{Instance, Workload};
+use super::{peers, usage};
+use stalltrace_tests::{Process, Recording, scratch, sleep_ms, stalltrace, wait_until};
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Mode {
+    /// stalltrace with default flags
+    Default,
+    /// stalltrace --budget 5
+    #[value(name = "budget-5")]
+    Budget5,
+    /// stalltrace --budget 20
+    #[value(name = "budget-20")]
+    Budget20,
+    /// stalltrace --exact
+    Exact,
+    /// stalltrace --exact --only alloc
+    ExactAlloc,
+    /// @[ustack] = count() on malloc, calloc, realloc and free
+    Bpftrace,
+    /// offcputime of libbpf-tools
+    Offcputime,
+    /// perf record --call-graph dwarf
+    Perf,
+    /// The workload, started under heaptrack
+    Heaptrack,
+}
+
+/// One measured stretch of time. What a tracer does not have or tell is `None`.
+#[derive(Clone, Copy, Debug)]
+pub struct Slice {
+    pub speed: Speed,
+    pub cost: Cost,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    /// The tracer's own processes, as a share of one CPU.
+    pub cpu_share: Option<f64>,
+    pub memory_mb: Option<f64>,
+    pub complete_share: Option<f64>,
+    pub stated_overhead: Option<f64>,
+    pub output_mb: Option<f64>,
+    pub start_s: Option<f64>,
+    pub report_s: Option<f64>,
+}
+
+/// Lets a tracer's start-up, or the pause of a load, drain out of the figures.
+pub const SETTLE_MS: u64 = 300;
+
+impl Mode {
+    /// The flags of `stalltrace record`, unless this is a peer.
+    pub fn flags(self) -> Option<&'static str> {
+        match self {
+            Self::Default => Some(""),
+            Self::Budget5 => Some("--budget 5"),
+            Self::Budget20 => Some("--budget 20"),
+            Self::Exact => Some("--exact"),
+            Self::ExactAlloc => Some("--exact --only alloc"),
+            Self::Bpftrace | Self::Offcputime | Self::Perf | Self::Heaptrack => None,
+        }
+    }
+
+    pub fn label(self) -> String {
+        match self.flags() {
+            Some(flags) => format!("stalltrace {flags}").trim().to_owned(),
+            None => format!("{self:?}").to_lowercase(),
+        }
+    }
+
+    /// heaptrack and offcputime see one process, and PostgreSQL works in that one's children.
+    pub fn can_trace(self, workload: Workload) -> bool {
+        !(workload.is_postgres() && matches!(self, Self::Heaptrack | Self::Offcputime))
+    }
+
+    /// Starts the tracer, measures, and stops it: a tracer that is only paused keeps its hooks.
+    /// `allocator` is the library that bpftrace probes.
+    pub fn slice(self, instance: &mut Instance, allocator: &Path, length: Duration) -> Slice {
+        if self == Self::Heaptrack {
+            return measure(instance, &peers::heaptrack_helpers(instance.pid), length);
+        }
+        let dir = scratch();
+        let [stdout, stderr] = ["stdout", "stderr"].map(|name| dir.path().join(name));
+        let mut command = self.command(instance.pid, allocator);
+        command.current_dir(&dir).stdin(Stdio::null());
+        command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
+
+        let started = Instant::now();
+        let mut tracer = Process::spawn(&mut command);
+        wait_until("the tracer is live", || {
+            assert!(tracer.is_alive(), "{command:?}:\n{}", read(&stderr));
+            match self.flags() {
+                Some(_) => read(&stderr).lines().any(|line| line.starts_with("Tracing")),
+                None => peers::is_live(self, tracer.pid(), dir.path()),
+            }
+        });
+        let start_s = started.elapsed().as_secs_f64();
+        sleep_ms(SETTLE_MS);
+        let pids = usage::with_children(tracer.pid());
+        let mut slice = measure(instance, &pids, length);
+
+        // The peak may come while the report is written.
+        let (maps_mb, mut resident_mb) = (usage::maps_mb(&pids), 0f64);
+        let (stopped, mut reported) = (Instant::now(), None);
+        tracer.signal(libc::SIGINT);
+        wait_until("the tracer ends", || {
+            resident_mb = resident_mb.max(usage::peak_resident_mb(&pids));
+            if self.flags().is_some() && size_mb(&stdout) > 0.0 {
+                reported.get_or_insert_with(Instant::now);
+            }
+            !tracer.is_alive()
+        });
+        slice.cost.start_s = Some(start_s);
+        slice.cost.memory_mb = slice.cost.memory_mb.map(|mb| mb.max(maps_mb + resident_mb));
+
+        if self.flags().is_some() {
+            assert!(tracer.wait().success(), "{}", read(&stderr));
+            reported.get_or_insert_with(Instant::now);
+            let recording = Recording { stdout: read(&stdout), stderr: read(&stderr), dir };
+            let report = recording.json();
+            let views = report.views.values().filter(|view| view.total > 0);
+            slice.cost.complete_share = views.map(|view| view.complete_share).reduce(f64::min);
+            slice.cost.stated_overhead = Some(report.overhead.estimated);
+            slice.cost.output_mb = Some(size_mb(&recording.capture()));
+        } else {
+            peers::read_output(self, dir.path(), &mut slice.cost);
+        }
+        slice.cost.report_s = Some((reported.unwrap_or_else(Instant::now) - stopped).as_secs_f64());
+        slice
+    }
+
+    fn command(self, pid: u32, allocator: &Path) -> Command {
+        let Some(flags) = self.flags() else { return peers::command(self, pid, allocator) };
+        let mut record = stalltrace();
+        record.args(["record", "-p", &pid.to_string(), "-o", Recording::FILE_NAME]);
+        record.args(flags.split_whitespace());
+        record
+    }
+}
+
+fn measure(instance: &mut Instance, tracer: &[u32], length: Duration) -> Slice {
+    let (start, cpu_before_s) = (Instant::now(), usage::cpu_s(tracer));
+    let speed = instance.load.measure(length);
+    let cost = Cost {
+        cpu_share: Some((usage::cpu_s(tracer) - cpu_before_s) / start.elapsed().as_secs_f64()),
+        memory_mb: Some(usage::peak_resident_mb(tracer) + usage::maps_mb(tracer)),
+        ..Cost::default()
+    };
+    Slice { speed, cost }
+}
+
+pub fn read(path: &Path) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+pub fn size_mb(path: &Path) -> f64 {
+    fs::metadata(path).map_or(0.0, |metadata| metadata.len() as f64 / 1e6)
+}

@@ -1,0 +1,145 @@
+//! What each tracer costs each workload.
+//!
+//! A round takes one slice in each mode and one untraced, in random order, so that drift falls
+//! on all alike. Each traced slice is compared with the untraced one of its round.
+
+use super::load::Speed;
+use super::mode::{Mode, SETTLE_MS, Slice};
+use super::workload::{Instance, Workload};
+use super::{plot, publish, save, table};
+use anyhow::Result;
+use stalltrace_tests::{lab, scratch, sleep_ms};
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(
+        short,
+        long,
+        value_delimiter = ',',
+        default_value = "mariadb,postgres,redis,alloc,ping-pong"
+    )]
+    workloads: Vec<Workload>,
+    #[arg(
+        short,
+        long,
+        value_delimiter = ',',
+        default_value = "default,exact,bpftrace,offcputime,perf,heaptrack"
+    )]
+    modes: Vec<Mode>,
+    /// Slices for each mode. It takes about 40 to resolve 1%
+    #[arg(short, long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// The length of a slice
+    #[arg(short, long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
+    seconds: u64,
+}
+
+/// All slices of one workload in one mode, each with its untraced partner.
+pub struct Row {
+    pub workload: Workload,
+    pub mode: Mode,
+    pub pairs: Vec<(Slice, Speed)>,
+}
+
+/// Which copy of a workload a slice runs on. Only one has its load running at a time.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Plain,
+    /// bpftrace probes every process that maps a file, so its target has a copy of its own.
+    PrivateAllocator,
+    /// heaptrack cannot leave a process again.
+    UnderHeaptrack,
+}
+
+impl Stage {
+    /// Where a mode runs, and where its untraced partner does.
+    fn of(mode: Mode) -> (Self, Self) {
+        match mode {
+            Mode::Bpftrace => (Self::PrivateAllocator, Self::PrivateAllocator),
+            Mode::Heaptrack => (Self::UnderHeaptrack, Self::Plain),
+            _ => (Self::Plain, Self::Plain),
+        }
+    }
+
+    fn start(self, workload: Workload, dir: &Path) -> Instance {
+        let dir = dir.display();
+        let instance = match self {
+            Self::Plain => workload.start(&[]),
+            Self::PrivateAllocator => workload.start(&["env", &format!("LD_LIBRARY_PATH={dir}")]),
+            Self::UnderHeaptrack => workload.start(&["heaptrack", "-o", &format!("{dir}/heap")]),
+        };
+        instance.load.signal(libc::SIGSTOP);
+        instance
+    }
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    // The peers name no thread's root without them.
+    lab::reveal_debug_files();
+    lab::mount_tracefs();
+    let mut rows = Vec::new();
+    for &workload in &options.workloads {
+        rows.extend(compare(workload, options)?);
+        save("overhead.md", &table::overhead(&rows))?;
+        save("overhead.svg", &plot::throughput(&rows))?;
+    }
+    publish("overhead.md", &table::overhead(&rows))
+}
+
+fn compare(workload: Workload, options: &Options) -> Result<Vec<Row>> {
+    let dir = scratch();
+    let allocator = dir.path().join(workload.allocator());
+    fs::copy(Path::new("/usr/lib/x86_64-linux-gnu").join(workload.allocator()), &allocator)?;
+
+    let modes = options.modes.iter().filter(|mode| mode.can_trace(workload));
+    let mut rows: Vec<_> = modes.map(|&mode| Row { workload, mode, pairs: Vec::new() }).collect();
+    let mut instances: [Option<Instance>; 3] = Default::default();
+    let mut turns: Vec<(Stage, Option<Mode>)> = Vec::new();
+    for row in &rows {
+        let (traced, untraced) = Stage::of(row.mode);
+        for turn in [(traced, Some(row.mode)), (untraced, None)] {
+            instances[turn.0 as usize].get_or_insert_with(|| turn.0.start(workload, dir.path()));
+            if !turns.contains(&turn) {
+                turns.push(turn);
+            }
+        }
+    }
+
+    let (length, mut running) = (Duration::from_secs(options.seconds), None);
+    for round in 1..=options.rounds {
+        fastrand::shuffle(&mut turns);
+        let (mut slices, mut baselines) = (Vec::new(), [None; 3]);
+        for &(stage, mode) in &turns {
+            if running.replace(stage) != Some(stage) {
+                switch_to(stage, &instances);
+            }
+            let instance = instances[stage as usize].as_mut().expect("started above");
+            // An untraced slice waits as long, in case the last tracer's exit still echoes.
+            sleep_ms(SETTLE_MS);
+            match mode {
+                Some(mode) => slices.push((mode, mode.slice(instance, &allocator, length))),
+                None => baselines[stage as usize] = Some(instance.load.measure(length)),
+            }
+        }
+        for (mode, slice) in slices {
+            let baseline = baselines[Stage::of(mode).1 as usize].expect("every round has it");
+            let ratio = slice.speed.per_second / baseline.per_second;
+            eprintln!("{workload:?} {round}/{}, {}: {ratio:.3}", options.rounds, mode.label());
+            let row = rows.iter_mut().find(|row| row.mode == mode).expect("each mode has a row");
+            row.pairs.push((slice, baseline));
+        }
+    }
+    Ok(rows)
+}
+
+fn switch_to(stage: Stage, instances: &[Option<Instance>]) {
+    for (index, instance) in instances.iter().enumerate() {
+        let signal = if index == stage as usize { libc::SIGCONT } else { libc::SIGSTOP };
+        instance.iter().for_each(|instance| instance.load.signal(signal));
+    }
+    // A client's first reports after a pause cover the pause too.
+    sleep_ms(1000);
+}

@@ -1,0 +1,64 @@
+//! Results as Markdown.
+
+use super::mode::Cost;
+use super::overhead::Row;
+use super::stats::{Ratio, mean, quantile};
+use clap::ValueEnum;
+
+pub fn markdown(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let line = |cells: String| format!("| {cells} |\n");
+    let head = line(header.join(" | ")) + &format!("{}|\n", "|---".repeat(header.len()));
+    head + &rows.into_iter().map(|row| line(row.join(" | "))).collect::<String>()
+}
+
+impl Row {
+    pub fn workload_name(&self) -> String {
+        self.workload.to_possible_value().expect("none is hidden").get_name().to_owned()
+    }
+
+    pub fn throughput(&self) -> Option<Ratio> {
+        Ratio::of(self.pairs.iter().map(|(slice, base)| slice.speed.per_second / base.per_second))
+    }
+
+    fn cells(&self) -> Vec<String> {
+        let pairs = || self.pairs.iter();
+        let costs = |pick: fn(&Cost) -> Option<f64>| pairs().filter_map(move |p| pick(&p.0.cost));
+        let p99 = Ratio::of(pairs().filter_map(|(s, base)| Some(s.speed.p99_ms? / base.p99_ms?)));
+        let added_us = pairs().map(|(s, base)| 1e6 / s.speed.per_second - 1e6 / base.per_second);
+        let percent = |share: Option<f64>| share.map(|share| format!("{:.1}%", share * 100.0));
+        let seconds = |times| quantile(times, 0.5).map(|time_s| format!("{time_s:.2} s"));
+        let cells = [
+            Some(self.workload_name()),
+            Some(self.mode.label()),
+            self.throughput().map(|ratio| ratio.to_string()),
+            p99.map(|ratio| ratio.to_string()),
+            mean(added_us).map(|us| format!("{us:.3} µs")),
+            percent(mean(costs(|cost| cost.stated_overhead))),
+            percent(mean(costs(|cost| cost.complete_share))),
+            percent(mean(costs(|cost| cost.cpu_share))),
+            quantile(costs(|cost| cost.memory_mb), 1.0).map(|mb| format!("{mb:.0} MB")),
+            mean(costs(|cost| cost.output_mb)).map(|mb| format!("{mb:.2} MB")),
+            seconds(costs(|cost| cost.start_s).collect::<Vec<_>>()),
+            seconds(costs(|cost| cost.report_s).collect()),
+        ];
+        cells.into_iter().map(Option::unwrap_or_default).collect()
+    }
+}
+
+pub fn overhead(rows: &[Row]) -> String {
+    let header = [
+        "workload",
+        "tracer",
+        "throughput",
+        "p99 latency",
+        "added to an operation",
+        "stated overhead",
+        "complete stacks",
+        "tracer's CPU",
+        "peak memory",
+        "output",
+        "start",
+        "report",
+    ];
+    markdown(&header, rows.iter().map(Row::cells))
+}

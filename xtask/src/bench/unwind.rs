@@ -1,0 +1,52 @@
+//! An upper bound on the cost of unwinding one frame: all time in the uprobes' programs, by the
+//! kernel's own count, over all frames of the stacks that they stored.
+
+use super::workload::Workload;
+use super::{table, usage};
+use anyhow::{Result, ensure};
+use stalltrace_tests::{Tracer, sleep_ms};
+use std::collections::HashMap;
+use std::os::fd::{FromRawFd, OwnedFd};
+
+const BPF_ENABLE_STATS: libc::c_int = 32;
+/// The type that uprobes share with kprobes.
+const BPF_PROG_TYPE_KPROBE: u64 = 2;
+
+pub fn run() -> Result<String> {
+    let instance = Workload::Mariadb.start(&[]);
+    let _timing = time_programs()?;
+    let tracer = Tracer::attach(instance.pid, &["--exact", "--only", "alloc"]);
+    sleep_ms(5000);
+    let infos = usage::descriptors(tracer.process.pid());
+    let programs: HashMap<_, _> = infos
+        .iter()
+        .filter(|info| usage::field(info, "prog_type") == Some(BPF_PROG_TYPE_KPROBE))
+        .map(|info| (usage::field(info, "prog_id"), usage::field(info, "run_time_ns")))
+        .collect();
+    let bpf_ns = programs.values().flatten().sum::<u64>() as f64;
+    let recording = tracer.stop();
+
+    let (mut events, mut frames) = (0.0, 0.0);
+    for stack in ["alloc-calls", "free-calls"].iter().flat_map(|view| recording.folded(view).0) {
+        let depth = stack.frames.iter().filter(|frame| !frame.ends_with("_[i]")).count();
+        events += stack.weight as f64;
+        frames += stack.weight as f64 * depth as f64;
+    }
+    let row = vec![
+        format!("{events}"),
+        format!("{:.1}", frames / events),
+        format!("{:.0} ns", bpf_ns / events),
+        format!("{:.0} ns", bpf_ns / frames),
+    ];
+    Ok(table::markdown(&["events", "frames an event", "in BPF an event", "in BPF a frame"], [row]))
+}
+
+/// The kernel times BPF programs for as long as this descriptor is open.
+fn time_programs() -> Result<OwnedFd> {
+    let run_time: u32 = 0;
+    // SAFETY: the command reads one u32.
+    let fd = unsafe { libc::syscall(libc::SYS_bpf, BPF_ENABLE_STATS, &run_time, size_of::<u32>()) };
+    ensure!(fd >= 0, "cannot time BPF programs: {}", std::io::Error::last_os_error());
+    // SAFETY: the descriptor is new, and nobody else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}

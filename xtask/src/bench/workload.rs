@@ -1,0 +1,98 @@
+//! The programs that are traced, each with its load.
+
+use super::load::Load;
+use stalltrace_tests::database::{MariaDb, Postgres, Redis};
+use stalltrace_tests::{Fixture, Target, command, sleep_ms};
+use std::any::Any;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Workload {
+    /// sysbench oltp_read_only, 8 threads
+    Mariadb,
+    /// pgbench at scale 1, 8 clients
+    Postgres,
+    /// pgbench --select-only, 500 clients
+    #[value(name = "postgres-500")]
+    Postgres500,
+    /// pgbench with a new connection for each transaction
+    PostgresConnect,
+    /// redis-benchmark SET, 8 clients
+    Redis,
+    /// A loop of malloc and free
+    Alloc,
+    /// Two threads that do nothing but switch
+    PingPong,
+    /// 100,000 calls of malloc_consolidate a second
+    Consolidate,
+    /// An untraced ping-pong, while another process is traced
+    Bystander,
+}
+
+/// A workload that is running.
+pub struct Instance {
+    pub load: Load,
+    /// The process to trace.
+    pub pid: u32,
+    _server: Box<dyn Any>,
+}
+
+impl Workload {
+    pub fn is_postgres(self) -> bool {
+        matches!(self, Self::Postgres | Self::Postgres500 | Self::PostgresConnect)
+    }
+
+    /// The library that holds its `malloc`.
+    pub fn allocator(self) -> &'static str {
+        if self == Self::Redis { "libjemalloc.so.2" } else { "libc.so.6" }
+    }
+
+    /// Starts it under the command `wrapper`, and lets it warm up.
+    pub fn start(self, wrapper: &[&str]) -> Instance {
+        let instance = match self {
+            Self::Mariadb => {
+                let db = MariaDb::start(wrapper);
+                Instance::new(Load::sysbench(db.sysbench("oltp_read_only")), db.0.pid(), db)
+            }
+            Self::Postgres => postgres(wrapper, "-c 8"),
+            Self::Postgres500 => postgres(wrapper, "-c 500 --select-only"),
+            Self::PostgresConnect => postgres(wrapper, "-c 8 --connect"),
+            Self::Redis => {
+                let db = Redis::start(wrapper);
+                Instance::new(Load::redis(&db.benchmark(20_000)), db.0.pid(), db)
+            }
+            // One unit of its progress is 32 allocations.
+            Self::Alloc => counting(program(wrapper, "rates.c", "tight"), 32.0),
+            Self::PingPong => counting(program(wrapper, "rates.c", "ping_pong"), 1.0),
+            Self::Consolidate => counting(program(wrapper, "heap.c", "storm"), 1.0),
+            Self::Bystander => {
+                let mut traced = program(wrapper, "rates.c", "drowsy");
+                traced.go();
+                let load = Load::counting(program(&[], "rates.c", "ping_pong"), 1.0);
+                Instance::new(load, traced.pid(), traced)
+            }
+        };
+        sleep_ms(if self == Self::Postgres500 { 8000 } else { 2000 });
+        instance
+    }
+}
+
+impl Instance {
+    fn new(load: Load, pid: u32, server: impl Any) -> Self {
+        Self { load, pid, _server: Box::new(server) }
+    }
+}
+
+fn postgres(wrapper: &[&str], clients: &str) -> Instance {
+    let db = Postgres::start(wrapper);
+    Instance::new(Load::pgbench(db.pgbench(clients)), db.0.pid(), db)
+}
+
+fn program(wrapper: &[&str], source: &str, scenario: &str) -> Target {
+    let mut program = command("env", wrapper);
+    Target::spawn(program.arg(Fixture::new(source).build()).args([scenario, "1000000"]))
+}
+
+fn counting(program: Target, operations: f64) -> Instance {
+    let pid = program.pid();
+    Instance::new(Load::counting(program, operations), pid, ())
+}
