@@ -14,6 +14,7 @@ use std::path::Path;
 use std::time::Duration;
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Options {
     #[arg(
         short,
