@@ -1,5 +1,7 @@
 //! Numbers as people read them: about three digits, a unit, and how far to trust them.
 
+use super::Unit;
+
 /// How a figure relates to the truth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trust {
@@ -15,6 +17,30 @@ impl Trust {
             (true, false) => Self::Estimate,
             (false, false) => Self::Exact,
         }
+    }
+
+    /// An estimate keeps three digits, since more would be made up.
+    pub fn round(self, amount: u64) -> u64 {
+        let step = 10u64.pow(amount.max(1).ilog10().saturating_sub(2));
+        match self {
+            Self::Exact => amount,
+            Self::Estimate => amount.saturating_add(step / 2) / step * step,
+            Self::LowerBound => amount / step * step,
+        }
+    }
+
+    /// A count for each second, rounded but not marked.
+    pub fn rate(self, per_second: f64) -> String {
+        count(if per_second < 100.0 {
+            per_second
+        } else {
+            self.round(per_second.round() as u64) as f64
+        })
+    }
+
+    /// A figure for a table, rounded and marked.
+    pub fn figure(self, unit: Unit, amount: u64) -> String {
+        self.mark(unit.format(self.round(amount) as f64))
     }
 
     /// For tables: `~12 ms`.
@@ -109,6 +135,13 @@ mod tests {
         assert_eq!([0.4, 7.0, 12_045.0, 999_999.6].map(count), ["0.4", "7", "12,045", "1.00M"]);
         assert_eq!([48.0, 1536.0, 1_048_570.0].map(bytes), ["48 B", "1.50 KiB", "1.00 MiB"]);
         assert_eq!([0, 6, 12, 64].map(size_class), ["1 B", "64 B", "4 KiB", "16 EiB"]);
+    }
+
+    #[test]
+    fn only_exact_figures_keep_all_their_digits() {
+        let trusts = [Trust::Exact, Trust::Estimate, Trust::LowerBound];
+        let figures = trusts.map(|trust| trust.figure(Unit::Calls, 401_789));
+        assert_eq!(figures, ["401,789", "~402,000", "at least 401,000"]);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::text::{WIDTH, clip, subject};
 use crate::analysis::diff::{Change, Diff, Per};
 use crate::analysis::quantity::{Trust, counted};
-use crate::analysis::{View, shorten};
+use crate::analysis::{Unit, View, shorten};
 
 const MAX_ROWS: usize = 40;
 
@@ -62,9 +62,14 @@ fn heading(name: &str, out: &mut dyn Write) -> io::Result<()> {
 
 fn row(diff: &Diff, change: &Change, out: &mut dyn Write) -> io::Result<()> {
     let unit = diff.view.unit();
+    let format = |trust: Trust, amount: f64| match unit {
+        Unit::Calls | Unit::Faults => trust.rate(amount),
+        Unit::Bytes | Unit::Nanoseconds => unit.format(amount),
+    };
     let figure = |amount: f64, side: usize| {
         let estimated = [diff.base, diff.new][side].estimated(diff.view) && amount > 0.0;
-        Trust::new(estimated, change.lower_bound[side]).mark(unit.format(amount))
+        let trust = Trust::new(estimated, change.lower_bound[side]);
+        trust.mark(format(trust, amount))
     };
     let (delta, percent) = if change.delta == 0.0 {
         ((if change.base == change.new { "same" } else { "within noise" }).into(), String::new())
@@ -75,7 +80,9 @@ fn row(diff: &Diff, change: &Change, out: &mut dyn Write) -> io::Result<()> {
             percent if percent.abs() < 1000.0 => format!("{percent:+.1}%"),
             percent => format!("{percent:+.0}%"),
         };
-        (format!("{sign}{}", unit.format(change.delta.abs())), percent)
+        let trust =
+            Trust::new(diff.base.estimated(diff.view) || diff.new.estimated(diff.view), false);
+        (format!("{sign}{}", format(trust, change.delta.abs())), percent)
     };
     let (base, new, name) = (figure(change.base, 0), figure(change.new, 1), shorten(change.name));
     writeln!(out, "{base:>17} {new:>17} {delta:>12} {percent:>8}  {}", super::printable(&name))

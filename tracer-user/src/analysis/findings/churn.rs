@@ -86,7 +86,7 @@ fn describe(judge: &Judge, name: &str, program: &Program, site: &Site) -> String
         );
     }
     let trust = Trust::new(analysis.estimated(View::AllocCalls), program.lower_bound);
-    let rate = trust.say(quantity::count(analysis.per_second(program.calls).round()));
+    let rate = trust.say(trust.rate(analysis.per_second(program.calls)));
     let mut text = format!("{name} allocates {rate} times a second");
     // Probes on every call distort the CPU profile.
     if program.allocator_samples >= 5 && analysis.capture.overhead.budget.is_some() {

@@ -17,7 +17,7 @@ pub fn find(judge: &Judge) -> Option<Finding> {
         "malloc_consolidate paused threads{} for up to {}, with the arena locked ({}, {} in all).",
         judge.within(row.stacks.first()?.process),
         trust.say(time(row.path.max_ns as f64)),
-        trust.say(counted(row.calls, "call")),
+        trust.say(counted(trust.round(row.calls), "call")),
         trust.say(time(row.total_ns as f64)),
     );
     // Many short calls can outweigh the long one that hurts.

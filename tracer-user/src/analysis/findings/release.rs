@@ -161,7 +161,7 @@ fn faults(judge: &Judge) -> String {
         return String::new();
     }
     let trust = Trust::new(analysis.estimated(View::PageFaults), false);
-    format!(" Beside that come {} page faults a second.", trust.say(quantity::count(rate)))
+    format!(" Beside that come {} page faults a second.", trust.say(trust.rate(rate)))
 }
 
 impl<'a> Releases<'a> {
@@ -187,7 +187,7 @@ impl<'a> Releases<'a> {
     }
 
     fn tally(&self) -> String {
-        let calls = self.trust.say(counted(self.calls, "call"));
+        let calls = self.trust.say(counted(self.trust.round(self.calls), "call"));
         format!("{} in {calls}", self.trust.say(time(self.total_ns as f64)))
     }
 }

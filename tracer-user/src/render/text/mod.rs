@@ -43,7 +43,7 @@ pub fn describe_view(analysis: &Analysis, profile: &Profile) -> String {
         return format!("{view} is empty: {}", super::printable(reason));
     }
     let unit = view.unit();
-    let mut text = format!("{view}: {}", trust.say(unit.format(profile.total as f64)));
+    let mut text = format!("{view}: {}", trust.say(unit.format(trust.round(profile.total) as f64)));
     if matches!(unit, Unit::Calls | Unit::Faults) {
         text += &format!(" {}", unit.name());
     }

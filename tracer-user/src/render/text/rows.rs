@@ -27,7 +27,7 @@ pub fn chain(site: &Site, room: usize) -> String {
 /// A site with its figure and share, and `remark` at the end.
 pub fn site_row(analysis: &Analysis, view: View, site: &Site, total: u64, remark: &str) -> String {
     let trust = Trust::new(analysis.estimated(view), site.lower_bound);
-    let figure = trust.mark(view.unit().format(site.value as f64));
+    let figure = trust.figure(view.unit(), site.value);
     let start = row(&figure, share(site.value, total), "");
     format!("{start}{}{remark}", chain(site, WIDTH.saturating_sub(width(&start) + width(remark))))
 }
@@ -45,7 +45,7 @@ pub fn lock(analysis: &Analysis, lock: &LockRow, total_ns: u64) -> String {
         shorten(&lock.name),
         if lock.idle { "idle " } else { "" },
         lock.lock.kind.name(),
-        trust.mark(counted(lock.waits, "wait")),
+        trust.mark(counted(trust.round(lock.waits), "wait")),
         time(lock.lock.max_wait_ns as f64),
     );
     row(&trust.mark(time(lock.wait_ns as f64)), share(lock.wait_ns, total_ns), &text)
@@ -80,7 +80,7 @@ pub fn slow_path(path: &SlowPathRow, total_ns: u64) -> String {
     let text = format!(
         "{}, {}, longest {}{}",
         path.path.name,
-        trust.mark(counted(path.calls, "call")),
+        trust.mark(counted(trust.round(path.calls), "call")),
         trust.mark(time(path.path.max_ns as f64)),
         if trust == Trust::Exact { "" } else { " (sampled)" },
     );

@@ -135,8 +135,8 @@ impl Summary<'_> {
             let (trust, bytes) = (profile.trust(), analysis.total(View::AllocBytes));
             let mut text = format!(
                 "{} ({}/s) for {}",
-                trust.mark(counted(profile.total, "call")),
-                quantity::count(analysis.per_second(profile.total)),
+                trust.mark(counted(trust.round(profile.total), "call")),
+                trust.rate(analysis.per_second(profile.total)),
                 trust.mark(quantity::bytes(bytes as f64)),
             );
             if View::Temporary.table(analysis.capture).is_some() {
@@ -171,7 +171,10 @@ impl Summary<'_> {
             let total = profile.trust().mark(time(profile.total as f64));
             match &faults {
                 Some(f) => {
-                    format!("{total}, beside {}", f.trust().mark(counted(f.total, "page fault")))
+                    format!(
+                        "{total}, beside {}",
+                        f.trust().mark(counted(f.trust().round(f.total), "page fault"))
+                    )
                 }
                 None => total,
             }
@@ -251,7 +254,7 @@ impl Summary<'_> {
             let host = if several_hosts { format!(" on {}", process.host) } else { String::new() };
             let figure = |(column, view): (usize, View)| {
                 let trust = Trust::new(analysis.estimated(view), false);
-                let figure = trust.mark(view.unit().format(sums[column] as f64));
+                let figure = trust.figure(view.unit(), sums[column]);
                 format!("{:>14}", if sums[column] == 0 { "-" } else { &figure })
             };
             let name = fit(&format!("{:>13}  {}{host}", process.pid, process.name), 40);

@@ -74,8 +74,7 @@ fn sites(analysis: &Analysis, profile: &Profile, sites: &[Site]) -> Vec<String> 
         }
     }
     if let rest @ 1.. = profile.total - sites.iter().map(|site| site.value).sum::<u64>() {
-        let figure =
-            Trust::new(profile.estimated, false).mark(profile.view.unit().format(rest as f64));
+        let figure = Trust::new(profile.estimated, false).figure(profile.view.unit(), rest);
         lines.push(rows::row(&figure, share(rest, profile.total), "all others"));
     }
     lines
@@ -141,8 +140,7 @@ fn processes(analysis: &Analysis, profile: &Profile) -> Vec<String> {
     }
     let row = |(id, total): (crate::capture::ProcessId, u64)| {
         let process = &analysis.capture[id];
-        let figure =
-            Trust::new(profile.estimated, false).mark(profile.view.unit().format(total as f64));
+        let figure = Trust::new(profile.estimated, false).figure(profile.view.unit(), total);
         let name = format!("{} (pid {} on {})", process.name, process.pid, process.host);
         rows::row(&figure, share(total, profile.total), &name)
     };
