@@ -154,7 +154,9 @@ impl Postgres {
 
     fn client(&self, program: &str, args: &str) -> Command {
         let (bin, dir) = (Self::programs(), self.0.dir().display());
-        words(&format!("{}/{program} -h {dir} -U postgres {args}", bin.display()))
+        let mut client = words(&format!("{}/{program} -h {dir} -U postgres {args}", bin.display()));
+        client.env("PGDATABASE", "postgres");
+        client
     }
 
     pub fn session(&self) -> Session {
