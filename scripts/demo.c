@@ -1,5 +1,5 @@
 /* A toy cache server with three faults for stalltrace to find. It runs until it is killed. */
-#define _GNU_SOURCE
+#define _GNU_SOURCE 1
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>

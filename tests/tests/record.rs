@@ -49,6 +49,20 @@ fn the_short_form_prints_a_summary_and_leaves_a_capture_and_a_page() {
 }
 
 #[test]
+fn the_demo_shows_its_three_faults() {
+    lab::enter();
+    let server = Process::spawn(&mut Command::new(Fixture::new("../../scripts/demo.c").build()));
+    let report = Tracer::attach(server.pid(), &["-d", "10"]).finish().json();
+    for (id, culprit) in [
+        ("allocation-churn", "parse_request|load_sessions"),
+        ("fastbin-consolidation", "expire_sessions"),
+        ("lock-contention", "flush_cache"),
+    ] {
+        assert_mentions(&report.finding(id).text, &[culprit]);
+    }
+}
+
+#[test]
 fn every_view_of_a_real_capture_renders_in_every_format() {
     let (recording, _) = trace(&mut Target::fixture("locks.c", &["arena", "1"]), &["--lifetimes"]);
     let report = recording.json();

@@ -72,6 +72,10 @@ impl Stage {
             Self::PrivateAllocator => workload.start(&["env", &format!("LD_LIBRARY_PATH={dir}")]),
             Self::UnderHeaptrack => workload.start(&["heaptrack", "-o", &format!("{dir}/heap")]),
         };
+        if self == Self::UnderHeaptrack {
+            // It is open by now, and heaptrack will be killed before it can clean up.
+            let _ = fs::remove_file(format!("/tmp/heaptrack_fifo{}", instance.pid));
+        }
         instance.load.signal(libc::SIGSTOP);
         instance
     }
