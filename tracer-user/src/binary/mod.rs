@@ -9,9 +9,12 @@ mod allocator;
 mod code;
 mod database;
 mod elf;
+mod glibc;
 mod probe;
 mod symbolize;
 mod symbols;
+#[cfg(test)]
+mod tests;
 mod unwind;
 
 pub use address::{ElfAddress, FileOffset};
@@ -23,12 +26,14 @@ pub use symbols::{KernelSymbols, PerfMap};
 
 use anyhow::{Context, Result};
 use elf::Elf;
+use glibc::Glibc;
+use rustc_hash::FxHashMap;
 use stalltrace_common::rule::Row;
 use stalltrace_common::unwind::Arch;
 use std::fs::File;
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, OnceLock};
 use symbols::SymbolTable;
 use unwind::Unwind;
 
@@ -42,6 +47,9 @@ pub struct Binary {
     plt_ranges: OnceLock<Vec<Range<u64>>>,
     symbols: OnceLock<SymbolTable>,
     unwind: OnceLock<Unwind>,
+    /// Whether calls of each target never return, as far as that has been asked.
+    fatal: Mutex<FxHashMap<code::Target, bool>>,
+    glibc: OnceLock<Option<Glibc>>,
     allocator: OnceLock<Option<Allocator>>,
     system_calls: OnceLock<Vec<TimedFunction>>,
     postgres: OnceLock<Option<Postgres>>,
@@ -79,6 +87,8 @@ impl Binary {
             plt_ranges: OnceLock::new(),
             symbols: OnceLock::new(),
             unwind: OnceLock::new(),
+            fatal: Mutex::default(),
+            glibc: OnceLock::new(),
             allocator: OnceLock::new(),
             system_calls: OnceLock::new(),
             postgres: OnceLock::new(),
@@ -142,6 +152,11 @@ impl Binary {
         let start = self.extent_at(address.0)?.start;
         let symbols = self.symbols();
         let name = symbols.function_starting_at(start).map(|symbol| symbols.name(symbol));
+        if name.is_none()
+            && let Some((start, name)) = self.glibc().and_then(|glibc| glibc.function_at(address.0))
+        {
+            return Some(Function { start: ElfAddress(start), name: Some(name) });
+        }
         Some(Function { start: ElfAddress(start), name })
     }
 
@@ -151,7 +166,9 @@ impl Binary {
         let called = symbols
             .functions()
             .filter(|symbol| !symbol.is_resolver && !symbols.raw_name(symbol).contains(".cold"));
-        called.map(|symbol| (ElfAddress(symbol.address), symbols.name(symbol)))
+        let called = called.map(|symbol| (symbol.address, symbols.name(symbol)));
+        let recognised = self.glibc().into_iter().flat_map(Glibc::functions);
+        called.chain(recognised).map(|(start, name)| (ElfAddress(start), name))
     }
 
     /// Such as `cache_lock` or `pool+0x40`.
@@ -174,16 +191,16 @@ impl Binary {
 
     /// The C library's wrappers of `brk`, `mmap`, `munmap` and `madvise`.
     pub fn system_calls(&self) -> &[TimedFunction] {
-        self.system_calls.get_or_init(Vec::new)
+        self.system_calls.get_or_init(|| allocator::find_system_calls(self))
     }
 
     pub fn postgres(&self) -> Option<&Postgres> {
-        self.postgres.get_or_init(|| None).as_ref()
+        self.postgres.get_or_init(|| Postgres::find(self)).as_ref()
     }
 
     /// The functions in which MariaDB sleeps for an InnoDB row or table lock.
     pub fn row_lock_waits(&self) -> &[ElfAddress] {
-        self.row_lock_waits.get_or_init(Vec::new)
+        self.row_lock_waits.get_or_init(|| database::find_row_lock_waits(self))
     }
 
     fn symbols(&self) -> &SymbolTable {
@@ -211,7 +228,13 @@ impl Binary {
     fn is_go_code(&self, _address: u64) -> bool {
         false
     }
-    fn has_malloc_hooks(&self) -> bool {
-        false
+    fn glibc(&self) -> Option<&Glibc> {
+        self.glibc.get_or_init(|| Glibc::find(self)).as_ref()
+    }
+
+    /// The start of a function, by its symbol or because it was recognised.
+    fn start_of(&self, name: &str) -> Option<u64> {
+        let symbol = self.symbols().named(name).map(|symbol| symbol.address);
+        symbol.or_else(|| self.glibc()?.start_of(name)).filter(|start| self.elf.is_code(*start))
     }
 }

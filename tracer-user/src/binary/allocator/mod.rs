@@ -1,11 +1,14 @@
 //! The allocator that a file holds, and the probes that see its work.
 
+mod find;
+mod system_calls;
 mod table;
 
-use super::code::{Abi, Body, Callee, Flow};
-use super::{Binary, ElfAddress, ProbeSite, TimedFunction};
+pub use system_calls::{find_system_calls, wrappers_by_number};
+
+use super::{ElfAddress, ProbeSite, TimedFunction};
 use crate::capture::Trigger;
-use table::Family;
+use std::ops::Range;
 
 #[derive(Clone, Debug)]
 pub struct Allocator {
@@ -17,6 +20,9 @@ pub struct Allocator {
     pub entries: Vec<EntryPoint>,
     /// The entry points that get no probe because their code is in doubt.
     pub unprobed: Vec<String>,
+    /// The code of the entry points and of what they jump to, sorted. A call of an entry point
+    /// that returns there is part of another call, as `realloc`'s call of `free` is.
+    pub inner_code: Vec<Range<ElfAddress>>,
     pub consolidate: Consolidate,
     pub trim: Option<TimedFunction>,
 }
@@ -76,102 +82,4 @@ pub enum Consolidate {
     },
     NotApplicable(String),
     NotFound(String),
-}
-
-/// An entry point before it has a probe.
-struct Candidate {
-    name: String,
-    start: u64,
-    role: Role,
-}
-
-impl Allocator {
-    pub(super) fn find(binary: &Binary) -> Option<Allocator> {
-        let defines = |name: &&str| binary.symbols().named(name).is_some();
-        let family = *table::FAMILIES.iter().find(|family| family.markers.iter().any(defines))?;
-        let candidates = candidates(binary, family);
-        if candidates.is_empty() {
-            return None;
-        }
-        let library = binary.elf.soname().unwrap_or_default();
-        let mut allocator = Allocator {
-            name: family.name.into(),
-            dedicated: family.library.is_some_and(|stem| library.starts_with(stem)),
-            entries: Vec::new(),
-            unprobed: Vec::new(),
-            consolidate: Consolidate::NotApplicable(format!("{} has no fastbins", family.name)),
-            trim: None,
-        };
-        for candidate in &candidates {
-            let body = binary.body(candidate.start);
-            if body
-                .as_ref()
-                .is_some_and(|body| only_forwards(binary, body, candidate.role, &candidates))
-            {
-                continue;
-            }
-            match body.and_then(|body| entry_point(binary, &body, candidate)) {
-                Some(entry) => allocator.entries.push(entry),
-                None => allocator.unprobed.push(candidate.name.clone()),
-            }
-        }
-        Some(allocator)
-    }
-}
-
-fn candidates(binary: &Binary, family: &Family) -> Vec<Candidate> {
-    let plain = table::STANDARD.iter().chain(family.extras);
-    let prefixed = plain.flat_map(|(name, role)| {
-        family.prefixes.iter().map(move |prefix| (format!("{prefix}{name}"), *role))
-    });
-    // Beside a C library's allocator, the operators are libstdc++'s, which call `malloc`.
-    let operators = table::cpp_operators().filter(|_| family.library.is_some());
-    let mut found: Vec<Candidate> = Vec::new();
-    for (name, role) in prefixed.chain(operators) {
-        let Some(ElfAddress(start)) = binary.symbol_address(&name) else { continue };
-        if binary.elf.is_code(start) && found.iter().all(|other| other.start != start) {
-            let shown = binary.function_at(ElfAddress(start)).and_then(|function| function.name);
-            found.push(Candidate { name: shown.map_or(name, String::from), start, role });
-        }
-    }
-    found
-}
-
-/// Whether another entry point's probe sees each call with the same meaning.
-fn only_forwards(binary: &Binary, body: &Body, role: Role, all: &[Candidate]) -> bool {
-    let role_of = |target| match binary.callee(target) {
-        Callee::Local(start) if start != body.start => {
-            all.iter().find(|other| other.start == start).map(|other| other.role)
-        }
-        Callee::Named(name) if name == "realloc" => Some(Role::Realloc),
-        _ => None,
-    };
-    if role == Role::ReallocArray {
-        let mut flows = body.instructions.iter().map(|instruction| instruction.flow);
-        return flows
-            .any(|flow| matches!(flow, Flow::Jump(to) if role_of(to) == Some(Role::Realloc)));
-    }
-    let needed = Abi::of(binary.arch()).argument_mask(role.arguments());
-    let mut straight = body.straight_from(body.start);
-    let leaving = straight.find(|i| i.flow != Flow::Next || i.writes() & needed != 0);
-    let Some(Flow::Jump(target)) = leaving.map(|instruction| instruction.flow) else {
-        return false;
-    };
-    let meaning = |role| match role {
-        Role::New => Role::Malloc,
-        Role::Delete => Role::Free,
-        other => other,
-    };
-    role_of(target).is_some_and(|other| meaning(other) == meaning(role))
-}
-
-fn entry_point(binary: &Binary, body: &Body, candidate: &Candidate) -> Option<EntryPoint> {
-    let site = binary.entry_site(body, body.start, candidate.role.arguments())?;
-    Some(EntryPoint {
-        name: candidate.name.clone(),
-        start: ElfAddress(body.start),
-        role: candidate.role,
-        echo: binary.echo_site(body, &site),
-        site,
-    })
 }

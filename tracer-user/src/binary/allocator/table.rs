@@ -14,17 +14,18 @@ pub struct Family {
     pub library: Option<&'static str>,
 }
 
+/// Known by its messages, since other allocators define its names.
 pub const GLIBC: Family = Family {
     name: "glibc",
-    markers: &["__libc_malloc"],
+    markers: &[],
     // A static program keeps the prefixed names even where it has dropped the plain ones.
     prefixes: &["", "__libc_"],
     extras: &[],
     library: None,
 };
 
-/// In the order in which they are tried: replacements also define glibc's names.
-pub const FAMILIES: [&Family; 5] = [
+/// In the order in which they are tried. A static program may hold a C library's too.
+pub const FAMILIES: [&Family; 4] = [
     &Family {
         name: "jemalloc",
         markers: &[
@@ -74,6 +75,9 @@ pub const FAMILIES: [&Family; 5] = [
             ("mi_calloc_aligned", Calloc),
             ("mi_mallocn", Calloc),
             ("mi_realloc_aligned", Realloc),
+            ("mi_free_size", Delete),
+            ("mi_free_aligned", Delete),
+            ("mi_free_size_aligned", Delete),
             ("mi_new", New),
             ("mi_new_nothrow", New),
             ("mi_new_aligned", New),
@@ -81,10 +85,9 @@ pub const FAMILIES: [&Family; 5] = [
         ],
         library: Some("libmimalloc"),
     },
-    &GLIBC,
     &Family {
         name: "musl",
-        markers: &["__libc_malloc_impl", "__malloc_context", "__dls2b", "__dls3"],
+        markers: &["__libc_malloc_impl", "__simple_malloc", "__dls2b", "__dls3"],
         prefixes: &[""],
         extras: &[],
         library: None,

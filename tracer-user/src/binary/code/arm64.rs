@@ -87,6 +87,8 @@ fn with_immediate(word: Word, instruction: &mut Instruction) {
         let amount = word.field(10, 12) << if word.bit(22) { 12 } else { 0 };
         let plus = if word.bit(30) { -amount } else { amount };
         instruction.push(Effect::Set { to, from: Some(word.register(5)), plus });
+    } else if word.is(0x7fc0_001f, 0x7100_001f) {
+        instruction.compares_with = Some(word.field(10, 12) as u32);
     } else if word.is(0x7f80_0000, 0x5280_0000) && to != SP {
         // movz
         instruction.push(constant(word.field(5, 16) << (16 * word.field(21, 2))));

@@ -1,35 +1,23 @@
 //! The instructions of one function, with the pieces that the compiler moved out of it.
 
-use super::{Abi, Flow, Instruction, Target, Value, Values, decode};
+use super::{Flow, Instruction, Target, decode};
 use crate::binary::Binary;
-use crate::binary::elf::SlotTarget;
 use crate::binary::unwind::is_frameless;
 use stalltrace_common::rule::{RuleKind, rule_at};
 use std::ops::Range;
 
 const MAX_BODY_BYTES: u64 = 1 << 20;
+const MAX_FRAMELESS_PART_BYTES: u64 = 1024;
 const MAX_PARTS: usize = 16;
 /// How many different places outside itself a function may jump to.
-const MAX_OUTSIDE_TARGETS: usize = 4096;
-const MAX_STUB_BYTES: u64 = 24;
+const MAX_OUTSIDE_TARGETS: usize = 256;
 
 pub struct Body {
     pub start: u64,
     /// The first is the one that is entered.
-    parts: Vec<Range<u64>>,
+    pub parts: Vec<Range<u64>>,
     /// Sorted by address.
     pub instructions: Vec<Instruction>,
-}
-
-/// What a call or a jump leads to, past any PLT stub.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Callee {
-    Local(u64),
-    /// In another file, or chosen at load time.
-    Named(String),
-    /// Chosen at load time, under a name that the file no longer has.
-    Resolved,
-    Unknown,
 }
 
 impl Body {
@@ -39,6 +27,10 @@ impl Body {
 
     pub fn contains(&self, address: u64) -> bool {
         self.parts.iter().any(|part| part.contains(&address))
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.parts.iter().map(|part| part.end - part.start).sum()
     }
 
     pub fn is_jump_target(&self, address: u64) -> bool {
@@ -102,7 +94,9 @@ impl Binary {
                 continue;
             }
             match self.cold_part(&body, target) {
-                Some(part) if body.parts.len() < MAX_PARTS => {
+                Some(part)
+                    if body.parts.len() < MAX_PARTS && body.size_bytes() < MAX_BODY_BYTES =>
+                {
                     body.instructions.extend(self.sweep(&part)?);
                     body.parts.push(part);
                 }
@@ -143,59 +137,11 @@ impl Binary {
         let has_frame =
             !is_frameless(self.arch(), rule) && !rule.is(RuleKind::Gap) && !rule.is(RuleKind::Root);
         let jumps_back = || {
-            let instructions = self.sweep(&part).unwrap_or_default();
+            let is_small = part.end - part.start <= MAX_FRAMELESS_PART_BYTES;
+            let instructions = is_small.then(|| self.sweep(&part)).flatten().unwrap_or_default();
             let mut targets = instructions.iter().filter_map(Instruction::jump_target);
             targets.any(|target| target != body.start && body.contains(target))
         };
         (has_frame || target != part.start || jumps_back()).then_some(part)
-    }
-
-    fn is_in_plt(&self, address: u64) -> bool {
-        self.plt_ranges().iter().any(|range| range.contains(&address))
-    }
-
-    /// Takes a name that the file defines itself to mean that definition.
-    pub(in crate::binary) fn callee(&self, target: Target) -> Callee {
-        let slot = match target {
-            Target::Direct(address) if !self.is_in_plt(address) => return Callee::Local(address),
-            Target::Direct(stub) => self.slot_of_stub(stub),
-            Target::Slot(slot) => Some(slot),
-            Target::Computed => None,
-        };
-        let symbols = self.symbols();
-        match slot.and_then(|slot| self.elf.slot_target(slot)) {
-            Some(SlotTarget::Symbol(name)) => match symbols.named(&name) {
-                Some(symbol) if !symbol.is_resolver => Callee::Local(symbol.address),
-                _ => Callee::Named(name),
-            },
-            Some(SlotTarget::Resolver(address)) => symbols
-                .function_starting_at(address)
-                .map_or(Callee::Resolved, |symbol| Callee::Named(symbols.name(symbol).into())),
-            // A pointer in writable data starts out as an address too, but may change.
-            Some(SlotTarget::Address(address)) if slot.is_some_and(|slot| self.is_in_got(slot)) => {
-                Callee::Local(address)
-            }
-            _ => Callee::Unknown,
-        }
-    }
-
-    fn is_in_got(&self, address: u64) -> bool {
-        self.elf.section(".got").is_some_and(|section| section.addresses().contains(&address))
-    }
-
-    fn slot_of_stub(&self, stub: u64) -> Option<u64> {
-        /// Where an arm64 stub keeps its target.
-        const X17: u8 = 17;
-        let bytes = self.elf.read_at(stub, MAX_STUB_BYTES)?;
-        let mut values = Values::UNKNOWN;
-        for instruction in decode(self.arch(), &bytes, stub) {
-            match (instruction.flow, values.get(X17)) {
-                (Flow::Next, _) => values = values.after(&instruction, Abi::of(self.arch())),
-                (Flow::Jump(Target::Slot(slot)), _) => return Some(slot),
-                (Flow::Jump(Target::Computed), Value::LoadedFrom(slot)) => return Some(slot),
-                _ => break,
-            }
-        }
-        None
     }
 }

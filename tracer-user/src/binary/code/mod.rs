@@ -2,11 +2,13 @@
 
 mod arm64;
 mod body;
+mod callee;
 mod search;
 mod values;
 mod x86;
 
-pub use body::{Body, Callee};
+pub use body::Body;
+pub use callee::Callee;
 pub use values::{Value, Values};
 
 use stalltrace_common::unwind::Arch;
@@ -29,7 +31,7 @@ pub enum Flow {
     Invalid,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Target {
     Direct(u64),
     /// Through the pointer at this address.
@@ -55,6 +57,8 @@ pub struct Instruction {
     /// The kernel accepts a uprobe on it, and runs it correctly.
     pub probeable: bool,
     pub is_padding: bool,
+    /// The constant that it compares a register with.
+    pub compares_with: Option<u32>,
     /// In order.
     effects: [Option<Effect>; 3],
     /// One bit for each register that it changes in a way that `effects` does not describe.
@@ -70,6 +74,7 @@ impl Instruction {
             emulated: false,
             probeable: true,
             is_padding: false,
+            compares_with: None,
             effects: [None; 3],
             clobbers: 0,
         }

@@ -9,6 +9,7 @@ const RCX: Register = 1;
 const RSP: Register = 4;
 const RBP: Register = 5;
 const R11: Register = 11;
+const LOCK: u8 = 0xf0;
 
 pub const ABI: Abi = Abi {
     sp: RSP,
@@ -29,6 +30,17 @@ pub fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
         instruction.emulated = is_emulated(encoded);
         instruction.probeable = is_probeable(&raw, instruction.flow);
         instruction.is_padding = matches!(raw.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
+        if raw.mnemonic() == Mnemonic::Cmp {
+            instruction.compares_with = raw.try_immediate(1).ok().map(|constant| constant as u32);
+        }
+        // In a process with one thread, glibc jumps over the `lock` of an atomic instruction.
+        let end = instruction.end();
+        if instruction.flow == Flow::Branch(end + 1)
+            && bytes.get((end - address) as usize) == Some(&LOCK)
+        {
+            (instruction.flow, instruction.emulated, instruction.probeable) =
+                (Flow::Branch(end), false, false);
+        }
         let flow = instruction.flow;
         match flow {
             Flow::SystemCall => instruction.clobbers = 1 << RAX | 1 << RCX | 1 << R11,

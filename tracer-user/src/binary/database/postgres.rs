@@ -1,18 +1,134 @@
-use crate::binary::ElfAddress;
+//! PostgreSQL's wait events. Their numbers differ between major versions, so the names come
+//! from the server's own arrays.
+
+use crate::binary::code::Callee;
+use crate::binary::{Binary, ElfAddress};
+
+const POINTER_BYTES: u64 = 8;
+const MAX_NAMES: u64 = 256;
+/// The first lock that is one of many of its kind, in every version that reports its waits.
+const FIRST_TRANCHE: &str = "XactBuffer";
+/// A single lock, and the number that it has always had.
+const OID_LOCK: (&str, u64) = ("OidGen", 2);
+
 pub struct Postgres {
+    /// Of `my_wait_event_info`, which points to the 32-bit number of the current wait.
     pub wait_event_pointer: ElfAddress,
+    /// By number. The tranches count on from the single locks.
+    single_locks: Vec<Option<String>>,
+    tranches: Vec<Option<String>>,
+    lock_tags: Vec<Option<String>>,
 }
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum PostgresWait {
-    LwLock { name: String, single: bool },
+    LwLock {
+        name: String,
+        /// There is one such lock, and not a tranche of them.
+        single: bool,
+    },
+    /// A heavyweight lock, such as `transactionid` or `relation`.
     Lock(String),
     Io,
     Client,
+    /// A server process in its main loop.
     Idle,
     Other,
 }
+
 impl Postgres {
-    pub fn wait_event(&self, _info: u32) -> Option<PostgresWait> {
-        None
+    pub(in crate::binary) fn find(binary: &Binary) -> Option<Postgres> {
+        let wait_event_pointer = binary.symbol_address("my_wait_event_info")?;
+        let exported = |name| {
+            let array = binary.symbols().named(name)?;
+            Some(names(binary, array.address, array.size_bytes / POINTER_BYTES))
+        };
+        let first_tranche = first_tranche(binary);
+        // From version 17 on, both kinds share one array that has no symbol.
+        let single_locks =
+            exported("IndividualLWLockNames").or_else(|| names_before(binary, first_tranche?));
+        let single_locks = single_locks.unwrap_or_default();
+        let count =
+            highest_builtin(binary).and_then(|id| (id + 1).checked_sub(single_locks.len() as u64));
+        let tranches = first_tranche.zip(count).filter(|_| !single_locks.is_empty());
+        Some(Postgres {
+            wait_event_pointer,
+            single_locks,
+            tranches: tranches
+                .map(|(first, count)| names(binary, first, count))
+                .unwrap_or_default(),
+            lock_tags: exported("LockTagTypeNames").unwrap_or_default(),
+        })
     }
+
+    /// `None` if the process reports no wait.
+    pub fn wait_event(&self, info: u32) -> Option<PostgresWait> {
+        let id = (info & 0xffff) as usize;
+        let name = |names: &[Option<String>], index: usize| names.get(index).cloned().flatten();
+        Some(match info >> 24 {
+            0 => return None,
+            1 => {
+                let single = id < self.single_locks.len();
+                let known = match single {
+                    true => name(&self.single_locks, id),
+                    false => name(&self.tranches, id - self.single_locks.len()),
+                };
+                // An extension registers the name of its tranche at run time.
+                PostgresWait::LwLock {
+                    name: known.unwrap_or_else(|| format!("tranche {id}")),
+                    single,
+                }
+            }
+            3 => PostgresWait::Lock(
+                name(&self.lock_tags, id).unwrap_or_else(|| format!("lock type {id}")),
+            ),
+            5 => PostgresWait::Idle,
+            6 => PostgresWait::Client,
+            10 => PostgresWait::Io,
+            _ => PostgresWait::Other,
+        })
+    }
+}
+
+fn name_at(binary: &Binary, pointer: u64) -> Option<String> {
+    binary.elf.string_at(binary.elf.pointer_at(pointer).filter(|address| *address != 0)?)
+}
+
+fn names(binary: &Binary, array: u64, count: u64) -> Vec<Option<String>> {
+    (0..count.min(MAX_NAMES)).map(|index| name_at(binary, array + index * POINTER_BYTES)).collect()
+}
+
+/// The place of the first tranche in its array.
+fn first_tranche(binary: &Binary) -> Option<u64> {
+    let copies =
+        binary.elf.find_all(&binary.elf.constant_ranges(), &[format!("{FIRST_TRANCHE}\0")], 8);
+    let copies: Vec<u64> = copies.into_iter().map(|(_, address)| address).collect();
+    binary.elf.pointers_to(&copies).into_iter().find(|place| {
+        let next = name_at(binary, place + POINTER_BYTES);
+        next.is_some_and(|name| name.eq_ignore_ascii_case("CommitTsBuffer"))
+    })
+}
+
+fn names_before(binary: &Binary, first_tranche: u64) -> Option<Vec<Option<String>>> {
+    let place = |back: u64| first_tranche.checked_sub(back * POINTER_BYTES);
+    let is_oid_lock =
+        |back: &u64| place(*back).and_then(|at| name_at(binary, at)).as_deref() == Some(OID_LOCK.0);
+    let count = (1..MAX_NAMES).find(is_oid_lock)? + OID_LOCK.1;
+    Some(names(binary, place(count)?, count))
+}
+
+/// Nothing marks the end of the array but the bound that its reader checks.
+fn highest_builtin(binary: &Binary) -> Option<u64> {
+    let reader = binary.body(binary.symbol_address("GetLWLockIdentifier")?.0)?;
+    let helper = binary.callees(&reader).find_map(|callee| match callee {
+        Callee::Local(start) => binary.body(start),
+        _ => None,
+    });
+    let instructions =
+        reader.instructions.iter().chain(helper.iter().flat_map(|body| &body.instructions));
+    instructions
+        .filter_map(|i| i.compares_with)
+        .map(u64::from)
+        .filter(|bound| *bound < MAX_NAMES)
+        .max()
 }

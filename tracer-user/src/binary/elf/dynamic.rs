@@ -124,4 +124,18 @@ impl Elf {
             None => u64_at(&self.read_at(address, 8)?, 0),
         }
     }
+
+    /// Some of the places in the file's data that point to one of `targets` once it is loaded.
+    pub fn pointers_to(&self, targets: &[u64]) -> Vec<u64> {
+        const LIMIT: usize = 64;
+        let relocations = self.slots.get_or_init(|| self.read_slots()).iter();
+        let relocated = relocations.filter(|(_, r)| targets.contains(&(r.r_addend.get(LE) as u64)));
+        let mut places: Vec<u64> = relocated.map(|(slot, _)| *slot).take(LIMIT).collect();
+        let loaded = self.segments(elf::PT_LOAD).map(super::Segment::addresses).collect();
+        let patterns: Vec<_> = targets.iter().map(|target| target.to_le_bytes()).collect();
+        let stored = self.find_all(&super::disjoint(loaded), &patterns, LIMIT);
+        places.extend(stored.into_iter().map(|(_, address)| address));
+        places.sort_unstable();
+        places
+    }
 }

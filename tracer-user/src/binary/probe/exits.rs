@@ -1,35 +1,13 @@
 //! The places at which a call ends, since return probes are not safe.
 
-use super::{ProbeSite, TimedFunction};
-use crate::binary::code::{Body, Callee, Flow, Instruction, Target};
-use crate::binary::unwind::is_frameless;
+use super::ProbeSite;
+use crate::binary::code::{Callee, Flow};
+use crate::binary::glibc::Glibc;
 use crate::binary::{Binary, ElfAddress, EntryPoint, Role};
-use stalltrace_common::rule::{RuleKind, rule_at};
 
 const MAX_TAIL_CALLED: usize = 32;
 
 impl Binary {
-    /// Where `instruction` goes, if it is a jump out of `body`.
-    pub(in crate::binary) fn tail_target(
-        &self,
-        body: &Body,
-        instruction: &Instruction,
-    ) -> Option<Target> {
-        match instruction.flow {
-            Flow::Branch(to) | Flow::Jump(Target::Direct(to)) => {
-                (!body.contains(to)).then_some(Target::Direct(to))
-            }
-            // With a frame still on the stack it is a switch. Without one it may be either.
-            Flow::Jump(Target::Computed) => {
-                let rule = rule_at(self.unwind_rows(), instruction.address);
-                (is_frameless(self.arch(), rule) || rule.is(RuleKind::Gap))
-                    .then_some(Target::Computed)
-            }
-            Flow::Jump(slot) => Some(slot),
-            _ => None,
-        }
-    }
-
     /// Every instruction through which a call of `entry` can return its result, also in the
     /// functions that it jumps to. `None` if there may be another.
     pub fn exits(&self, entry: &EntryPoint) -> Option<Vec<ProbeSite>> {
@@ -58,7 +36,7 @@ impl Binary {
                     Callee::Local(start) if functions.contains(&start) => {}
                     Callee::Local(start) => functions.push(start),
                     // glibc's first call goes through a hook, which jumps back to the entry.
-                    Callee::Unknown if self.has_malloc_hooks() => {}
+                    Callee::Unknown if self.glibc().is_some_and(Glibc::has_hooks) => {}
                     _ => return None,
                 }
             }
@@ -77,22 +55,5 @@ impl Binary {
             Callee::Unknown => None,
         };
         matches!(name, Some("memset" | "memcpy" | "memmove"))
-    }
-
-    /// `None` for a function that may loop back to its entry, or leave by a conditional jump.
-    pub(in crate::binary) fn timed(&self, name: &'static str, start: u64) -> Option<TimedFunction> {
-        let body = self.body(start).filter(|body| !body.is_jump_target(start))?;
-        let entry = self.entry_site(&body, start, 3)?;
-        let mut exits = Vec::new();
-        for instruction in &body.instructions {
-            if instruction.flow == Flow::Return {
-                exits.push(self.site(instruction)?);
-            } else if self.tail_target(&body, instruction).is_some() {
-                matches!(instruction.flow, Flow::Jump(Target::Direct(_))).then_some(())?;
-                exits.push(self.site(instruction)?);
-            }
-        }
-        let is_sound = !exits.is_empty() && exits.iter().all(|exit| exit.address != entry.address);
-        is_sound.then_some(TimedFunction { name, start: ElfAddress(start), entry, exits })
     }
 }

@@ -4,6 +4,7 @@
 mod calls;
 mod entry;
 mod exits;
+mod timed;
 
 pub use calls::CallProbes;
 

@@ -165,13 +165,15 @@ fn rank<'a>(symbol: &Symbol, name: &'a str) -> impl Ord + use<'a> {
     let is_mangled = name.starts_with("_Z") || name.starts_with("_R");
     let underscores = if is_mangled { 0 } else { name.bytes().take_while(|b| *b == b'_').count() };
     let is_branded = ["tc_", "mi_", "je_"].iter().any(|prefix| name.starts_with(prefix));
+    // Where `new` and `new[]` share their code, the plain one is the likelier caller.
+    let is_array_form = name.starts_with("_Zna") || name.starts_with("_Zda");
     let is_internal = name.starts_with("__GI_") || name.starts_with("__libc_");
     (
         symbol.size_bytes == 0,
         !symbol.is_exported,
         underscores,
         is_branded,
-        is_internal,
+        is_internal || is_array_form,
         name.len(),
         name,
     )
