@@ -1,6 +1,7 @@
 //! Views, locks, findings and diffs, as pure functions of a capture.
 #![allow(unused_imports)]
 
+mod charge;
 pub mod diff;
 mod filter;
 mod findings;
@@ -26,9 +27,12 @@ pub use site::Site;
 pub use slow_paths::SlowPathRow;
 pub use view::{Unit, View};
 
+use std::sync::OnceLock;
+
 use rustc_hash::FxHashMap;
 
 use crate::capture::{Capture, FrameId, StackId};
+use charge::Charge;
 use roles::Role;
 
 /// A capture, and what is worked out once about its frames and stacks.
@@ -40,6 +44,8 @@ pub struct Analysis<'a> {
     namesakes: Vec<FrameId>,
     /// For each stack, the depth at which it enters the allocator.
     allocator_depths: Vec<Option<u32>>,
+    /// For each rule of charging that was asked for, the site of each stack.
+    charges: [OnceLock<Vec<Option<Charge>>>; charge::RULES],
 }
 
 impl<'a> Analysis<'a> {
@@ -50,8 +56,8 @@ impl<'a> Analysis<'a> {
             .map(|(frame, id)| *first.entry(frame.name.as_str()).or_insert(FrameId(id)))
             .collect();
         let allocator_depths =
-            capture.stacks.iter().map(|stack| site::allocator_depth(&roles, stack)).collect();
-        Self { capture, roles, namesakes, allocator_depths }
+            capture.stacks.iter().map(|stack| charge::allocator_depth(&roles, stack)).collect();
+        Self { capture, roles, namesakes, allocator_depths, charges: Default::default() }
     }
 
     /// The same id for all frames of one name, so that stacks compare without their strings.

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::profile::heaviest_first;
+use super::roles::Role;
 use super::{Analysis, View, share};
 use crate::capture::Module;
 
@@ -39,8 +40,9 @@ impl<'a> Analysis<'a> {
         {
             let rule = if view == View::Cpu { View::OffCpu } else { view };
             let nameless = self.samples(view).filter_map(|(sample, weight)| {
-                let frame = self.site_frame(rule, sample.stack)?;
-                Some((frame.module.filter(|_| !frame.named && !frame.kernel)?, weight))
+                let site = self.site_key(rule, sample.stack)?;
+                let nameless = (self.role(site) == Role::Nameless).then_some(site)?;
+                Some((capture[nameless].module?, weight))
             });
             let total = self.total(view);
             for (id, weight) in heaviest_first(nameless) {

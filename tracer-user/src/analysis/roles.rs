@@ -15,6 +15,10 @@ pub enum Role {
     Libc,
     /// What follows runs in a signal handler.
     SignalReturn,
+    /// The C library's way into `main` or a thread.
+    Start,
+    /// The application's, but without a symbol.
+    Nameless,
     Application,
 }
 
@@ -86,6 +90,7 @@ const LOCKS: &[&str] = &[
     "srw_lock_impl<*", "ssux_lock_impl<*", "sux_lock<*", "lock_wait", "lock_wait_end", "lock_grant",
 ];
 
+const STARTS: &[&str] = &["libc_start_*", "start_thread", "clone", "clone3", "thread_start"];
 const LIBRARIES: &[&str] = &["std::*", "gnu_cxx::*", "core::*", "alloc::*", "hashbrown::*"];
 const C_LIBRARIES: &[&str] =
     &["libc.so*", "libc-2.*", "libpthread*", "ld-musl-*", "libc.musl-*", "[vdso]", "linux-vdso*"];
@@ -106,14 +111,18 @@ pub fn of(capture: &Capture, frame: &Frame) -> Role {
         Role::Allocator
     } else if name == "restore_rt" || name == "kernel_rt_sigreturn" {
         Role::SignalReturn
+    } else if frame.name == "_start" || (module_in(C_LIBRARIES) && listed(STARTS, name)) {
+        Role::Start
     } else if listed(ALLOCATION_WRAPPERS, name) || listed(LOCKS, name) {
         Role::Wrapper
     } else if module_in(C_LIBRARIES) {
         if frame.named { Role::Libc } else { Role::Library }
     } else if listed(LIBRARIES, name) || module_in(CXX_LIBRARIES) {
         Role::Library
-    } else {
+    } else if frame.named {
         Role::Application
+    } else {
+        Role::Nameless
     }
 }
 

@@ -21,6 +21,7 @@ fn the_site_is_the_frame_marked_with_a_star() {
                 "main;*db+0x4a0;malloc",
                 "main;slow;malloc;libc.so.6!__restore_rt;*on_signal;malloc",
                 "libc.so.6+0x1098;libc.so.6+0x891;*std::sys::backtrace::__rust_begin_short_backtrace;malloc",
+                "libc.so.6!clone3;libc.so.6!start_thread;*std::thread::_State_impl<F>::_M_run;malloc",
                 "[incomplete: lost];*malloc",
             ][..],
         ),

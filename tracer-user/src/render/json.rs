@@ -12,6 +12,8 @@ use crate::capture::{Capture, Deadlock, StackId};
 const MAX_SITES: usize = 50;
 const MAX_STACKS: usize = 50;
 const MAX_LOCKS: usize = 500;
+/// Later locks get a tenth of the stacks.
+const DETAILED_LOCKS: usize = 50;
 
 pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
     let analysis = &Analysis::new(capture);
@@ -30,7 +32,9 @@ pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
         "overhead": capture.overhead,
         "slow_paths": list(&analysis.slow_paths(), |row| slow_path(analysis, row)),
         "lock_count": locks.len(),
-        "locks": list(locks.iter().take(MAX_LOCKS), |row| lock(analysis, row)),
+        "locks": list(locks.iter().zip(0..MAX_LOCKS), |(row, rank)| {
+            lock(analysis, row, if rank < DETAILED_LOCKS { MAX_STACKS } else { MAX_STACKS / 10 })
+        }),
         "deadlocks": list(&capture.deadlocks, |cycle| deadlock(analysis, cycle, &locks)),
         "waits": list(analysis.waits(), |(reason, ns)| json!({"reason": reason, "wait_ns": ns})),
         "run_queue": {"waiting_ns": run_queue.waiting_ns, "throttled_ns": run_queue.throttled_ns},
@@ -153,11 +157,11 @@ fn slow_path(analysis: &Analysis, row: &SlowPathRow) -> Value {
     })
 }
 
-fn lock(analysis: &Analysis, row: &LockRow) -> Value {
+fn lock(analysis: &Analysis, row: &LockRow, max_stacks: usize) -> Value {
     let capture = analysis.capture;
     let parties = |parties: &[Party]| {
         let keyed = parties.iter().map(|p| (*p, capture[p.thread].process.0, p.stack, p.wait_ns));
-        list(by_names(analysis, keyed), |(party, wait_ns)| {
+        list(by_names(analysis, keyed).into_iter().take(max_stacks), |(party, wait_ns)| {
             let thread = &capture[party.thread];
             json!({
                 "stack": names(analysis, party.stack), "wait_ns": wait_ns,
@@ -181,7 +185,7 @@ fn lock(analysis: &Analysis, row: &LockRow) -> Value {
         }),
         "waiters": parties(&row.waiters),
         "holders": parties(&row.holders),
-        "holder_waits": list(row.holder_waits.iter().take(MAX_STACKS), |wait| json!({
+        "holder_waits": list(row.holder_waits.iter().take(max_stacks), |wait| json!({
             "for": wait.what, "wait_ns": wait.wait_ns,
             "stack": wait.stack.map(|stack| names(analysis, stack)),
         })),

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::printable;
 use super::text::{describe_view, fit};
 use crate::analysis::{Analysis, View, WeightedStack, share};
-use crate::capture::{Capture, Frame};
+use crate::capture::{Capture, Frame, FrameId, ProcessId, StackId};
 
 /// Rows and branches below this share of the view are left out.
 const MIN_SHARE: f64 = 0.005;
@@ -23,8 +23,6 @@ struct Row<'a> {
     own: u64,
     /// The stacks that end in it.
     stacks: Vec<WeightedStack>,
-    /// The last stack counted, so that recursion counts once.
-    counted: usize,
 }
 
 pub fn write(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()> {
@@ -71,30 +69,58 @@ pub fn write(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<(
 
 fn rows<'a>(analysis: &Analysis<'a>, view: View) -> Vec<Row<'a>> {
     let capture = analysis.capture;
-    let mut programs = FxHashMap::default();
-    let mut places = FxHashMap::default();
+    let name = |weighted: &WeightedStack| capture[weighted.process].name.as_str();
+    let mut stacks = analysis.stacks(view);
+    stacks.sort_unstable_by_key(|weighted| weighted.stack);
+    stacks.sort_by_key(name);
+    // For each frame the row of its function, which is stale if it belongs to an earlier program.
+    let mut places = vec![None; capture.frames.len()];
     let mut rows = Vec::<Row>::new();
-    for (index, weighted) in analysis.stacks(view).into_iter().enumerate() {
-        let process = capture[weighted.process].name.as_str();
-        let program = *programs.entry(process).or_insert(weighted.process);
-        let frames = &capture[weighted.stack].frames;
-        let mut place = 0;
-        for id in frames.iter().copied().map(Some).chain(frames.is_empty().then_some(None)) {
-            let frame = id.map(|id| &capture[id]);
+    let mut sums = Vec::<Sum>::new();
+    for program in stacks.chunk_by(|a, b| name(a) == name(b)) {
+        let (process, first_row) = (name(&program[0]), rows.len() as u32);
+        let mut functions = FxHashMap::default();
+        let mut row_of = |id: Option<FrameId>, rows: &mut Vec<Row<'a>>| {
             let function = id.map(|id| (analysis.namesake(id), capture[id].kernel));
-            place = *places.entry((program, function)).or_insert_with(|| {
-                let stacks = Vec::new();
-                rows.push(Row { process, frame, children: 0, own: 0, stacks, counted: usize::MAX });
-                rows.len() - 1
-            });
-            if std::mem::replace(&mut rows[place].counted, index) != index {
-                rows[place].children += weighted.value;
+            *functions.entry(function).or_insert_with(|| {
+                let frame = id.map(|id| &capture[id]);
+                rows.push(Row { process, frame, children: 0, own: 0, stacks: Vec::new() });
+                rows.len() as u32 - 1
+            })
+        };
+        for weighted in program {
+            let frames = &capture[weighted.stack].frames;
+            let mut place = 0;
+            for id in frames.iter().copied().map(Some).chain(frames.is_empty().then_some(None)) {
+                let known = id.and_then(|id| places[id.0 as usize]).filter(|&row| row >= first_row);
+                place = known.unwrap_or_else(|| row_of(id, &mut rows));
+                id.inspect(|id| places[id.0 as usize] = Some(place));
+                sums.resize(rows.len(), Sum::default());
+                sums[place as usize].add(weighted);
             }
+            rows[place as usize].own += weighted.value;
+            rows[place as usize].stacks.push(*weighted);
         }
-        rows[place].own += weighted.value;
-        rows[place].stacks.push(weighted);
     }
+    rows.iter_mut().zip(sums).for_each(|(row, sum)| row.children = sum.children);
     rows
+}
+
+/// Kept apart from its row, so that the sums of many functions fit the caches.
+#[derive(Clone, Copy, Default)]
+struct Sum {
+    children: u64,
+    latest: Option<(StackId, ProcessId)>,
+}
+
+impl Sum {
+    /// Counts a stack once, however often it recurses.
+    fn add(&mut self, weighted: &WeightedStack) {
+        let key = (weighted.stack, weighted.process);
+        if self.latest.replace(key) != Some(key) {
+            self.children += weighted.value;
+        }
+    }
 }
 
 fn symbol(frame: &Frame) -> String {
@@ -121,7 +147,7 @@ impl Tree<'_> {
         format!("{:.2}%", share(weight, self.total) * 100.0)
     }
 
-    fn caller(&self, weighted: &WeightedStack, depth: usize) -> Option<crate::capture::FrameId> {
+    fn caller(&self, weighted: &WeightedStack, depth: usize) -> Option<FrameId> {
         self.analysis.capture[weighted.stack].frames.iter().rev().nth(depth).copied()
     }
 

@@ -57,12 +57,11 @@ impl<'a> Diff<'a> {
         let mut sites = FxHashMap::<&str, [Measure; 2]>::default();
         let mut totals = [Measure::default(); 2];
         for (side, analysis) in [base, new].into_iter().enumerate() {
-            let (total, measures) = noise::measure(analysis, view, |stack| {
-                roles::without_suffix(analysis.site(view, stack))
-            });
+            let (total, measures) = noise::measure(analysis, view);
             totals[side] = total;
             for (name, measure) in measures {
-                sites.entry(name).or_default()[side] = measure;
+                let sum = &mut sites.entry(roles::without_suffix(name)).or_default()[side];
+                *sum = sum.plus(measure);
             }
         }
         let ruler = Ruler::new([base, new], view, per, totals);

@@ -1,10 +1,10 @@
 //! How much two recordings of the same thing differ. `docs/diff.md` states the rules.
 
-use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 
 use super::{Change, Per};
 use crate::analysis::{Analysis, Unit, View};
-use crate::capture::StackId;
+use crate::capture::Sample;
 
 /// Wide enough that one of a few hundred unchanged sites rarely passes it.
 const DEVIATIONS: f64 = 3.0;
@@ -31,48 +31,70 @@ struct Cell {
     lower_bound: bool,
 }
 
+impl Cell {
+    fn with(mut self, (sample, weight): (&Sample, u64), scaled: bool) -> Self {
+        let (weight, observations) = (weight as f64, sample.observations.max(1));
+        self.lower_bound |= sample.lower_bound;
+        if scaled {
+            self.scaled += weight;
+            self.variance += weight * weight / f64::from(observations);
+            self.windows = self.windows.max(observations);
+        } else {
+            self.exact += weight;
+        }
+        self
+    }
+
+    /// `all_windows` is the number of windows in its slice, for a view that is measured in those.
+    fn measure(&self, all_windows: Option<u32>) -> Measure {
+        let variance = match all_windows {
+            Some(all) if self.windows > 0 => {
+                let missed = 1.0 - f64::from(self.windows) / f64::from(all);
+                self.scaled.powi(2) / f64::from(self.windows) * (WINDOW_VARIANCE + missed)
+            }
+            _ => self.variance,
+        };
+        Measure { value: self.exact + self.scaled, variance, lower_bound: self.lower_bound }
+    }
+}
+
+impl Measure {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            value: self.value + other.value,
+            variance: self.variance + other.variance,
+            lower_bound: self.lower_bound || other.lower_bound,
+        }
+    }
+}
+
 /// The total of a view, and each of its sites.
-pub fn measure<'a>(
-    analysis: &Analysis,
-    view: View,
-    site: impl Fn(StackId) -> &'a str,
-) -> (Measure, FxHashMap<&'a str, Measure>) {
+pub fn measure<'a>(analysis: &Analysis<'a>, view: View) -> (Measure, Vec<(&'a str, Measure)>) {
     let always_sampled = matches!(view, View::Cpu | View::AllocTime);
     let windowed = matches!(view.unit(), Unit::Calls | Unit::Bytes);
     let estimated = analysis.estimated(view);
-    let mut cells = FxHashMap::<(&str, u32), Cell>::default();
-    let mut slices = FxHashMap::<u32, Cell>::default();
-    for (sample, weight) in analysis.samples(view) {
-        let (weight, observations) = (weight as f64, sample.observations.max(1));
-        let scaled = always_sampled || (estimated && u64::from(observations) < sample.count);
-        let own = cells.entry((site(sample.stack), sample.slice)).or_default();
-        for cell in [own, slices.entry(sample.slice).or_default()] {
-            cell.lower_bound |= sample.lower_bound;
-            if scaled {
-                cell.scaled += weight;
-                cell.variance += weight * weight / f64::from(observations);
-                cell.windows = cell.windows.max(observations);
-            } else {
-                cell.exact += weight;
-            }
-        }
-    }
-    let add = |measure: &mut Measure, cell: &Cell, all_windows: u32| {
-        measure.value += cell.exact + cell.scaled;
-        measure.lower_bound |= cell.lower_bound;
-        measure.variance += if windowed && cell.windows > 0 {
-            let missed = 1.0 - f64::from(cell.windows) / f64::from(all_windows);
-            cell.scaled.powi(2) / f64::from(cell.windows) * (WINDOW_VARIANCE + missed)
-        } else {
-            cell.variance
-        };
+    let add = |cell: Cell, (sample, weight): (&Sample, u64)| {
+        let scaled = estimated && u64::from(sample.observations) < sample.count;
+        cell.with((sample, weight), always_sampled || scaled)
     };
-    let (mut total, mut sites) = (Measure::default(), FxHashMap::default());
-    slices.values().for_each(|cell| add(&mut total, cell, cell.windows));
-    for ((name, slice), cell) in &cells {
-        add(sites.entry(*name).or_default(), cell, slices[slice].windows);
+    let mut slices = BTreeMap::<u32, Cell>::new();
+    let mut parts = Vec::new();
+    for (sample, weight) in analysis.samples(view) {
+        let cell = slices.entry(sample.slice).or_default();
+        *cell = add(*cell, (sample, weight));
+        parts.push((analysis.site_key(view, sample.stack), *sample, weight));
     }
-    (total, sites)
+    parts.sort_unstable_by_key(|(site, sample, _)| (*site, sample.slice));
+    let measure = |cell: &Cell, slice| cell.measure(windowed.then(|| slices[&slice].windows));
+    let sites = parts.chunk_by(|a, b| a.0 == b.0).map(|parts| {
+        let measures = parts.chunk_by(|a, b| a.1.slice == b.1.slice).map(|parts| {
+            let weights = parts.iter().map(|(_, sample, weight)| (sample, *weight));
+            measure(&weights.fold(Cell::default(), add), parts[0].1.slice)
+        });
+        (analysis.site_name(parts[0].0), measures.fold(Measure::default(), Measure::plus))
+    });
+    let total = slices.iter().map(|(&slice, cell)| measure(cell, slice));
+    (total.fold(Measure::default(), Measure::plus), sites.collect())
 }
 
 /// Tells change from noise, for one view of two captures.

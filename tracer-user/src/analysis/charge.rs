@@ -1,0 +1,116 @@
+//! Which frame of a stack its weight is charged to. `docs/views.md` states the rules.
+
+use super::roles::Role;
+use super::{Analysis, View};
+use crate::capture::{Frame, FrameId, Stack, StackId};
+
+/// The site of a stack without frames.
+const UNKNOWN: &str = "[unknown]";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Rule {
+    Innermost,
+    /// `fopen` is a site of allocations...
+    Allocating,
+    /// ...but `read` is only the way into the kernel.
+    Application,
+}
+
+pub(super) const RULES: usize = 3;
+
+#[derive(Clone, Copy)]
+pub(super) struct Charge {
+    depth: u32,
+    /// The first frame of the site's name.
+    namesake: FrameId,
+}
+
+/// Where `stack` enters the allocator, within its innermost signal handler if it has one.
+pub(super) fn allocator_depth(roles: &[Role], stack: &Stack) -> Option<u32> {
+    let inward = stack.frames.iter().map(|frame| roles[frame.0 as usize]).enumerate().rev();
+    let own = inward.take_while(|&(_, role)| role != Role::SignalReturn);
+    own.filter(|&(_, role)| role == Role::Allocator).last().map(|(depth, _)| depth as u32)
+}
+
+impl<'a> Analysis<'a> {
+    pub(super) fn role(&self, frame: FrameId) -> Role {
+        self.roles[frame.0 as usize]
+    }
+
+    pub fn in_allocator(&self, stack: StackId) -> bool {
+        self.allocator_depths[stack.0 as usize].is_some()
+    }
+
+    /// The index of the site among the stack's frames. `None` if it has none.
+    pub fn site_depth(&self, view: View, stack: StackId) -> Option<usize> {
+        self.charge(view, stack).map(|charge| charge.depth as usize)
+    }
+
+    /// The name of a stack's site.
+    pub fn site(&self, view: View, stack: StackId) -> &'a str {
+        self.site_name(self.site_key(view, stack))
+    }
+
+    /// Equal for stacks whose sites have the same name, and cheaper to compare.
+    pub(super) fn site_key(&self, view: View, stack: StackId) -> Option<FrameId> {
+        self.charge(view, stack).map(|charge| charge.namesake)
+    }
+
+    pub(super) fn site_name(&self, key: Option<FrameId>) -> &'a str {
+        let capture = self.capture;
+        key.map_or(UNKNOWN, |frame| &capture[frame].name)
+    }
+
+    pub(super) fn site_frame(&self, view: View, stack: StackId) -> Option<&'a Frame> {
+        let capture = self.capture;
+        self.site_depth(view, stack).map(|depth| &capture[capture[stack].frames[depth]])
+    }
+
+    /// Worked out for all stacks at once, since only a pass in their order stays in the caches.
+    fn charge(&self, view: View, stack: StackId) -> Option<Charge> {
+        let rule = match view {
+            View::Cpu | View::AllocTime => Rule::Innermost,
+            View::AllocCalls | View::AllocBytes | View::FreeCalls => Rule::Allocating,
+            View::Temporary | View::LiveBytes | View::SlowPath => Rule::Allocating,
+            _ => Rule::Application,
+        };
+        let charge = |(stack, &allocator_depth): (&Stack, &Option<u32>)| {
+            let depth = self.find_site(rule, &stack.frames, allocator_depth)?;
+            Some(Charge { depth: depth as u32, namesake: self.namesake(stack.frames[depth]) })
+        };
+        let all = || self.capture.stacks.iter().zip(&self.allocator_depths).map(charge).collect();
+        self.charges[rule as usize].get_or_init(all)[stack.0 as usize]
+    }
+
+    fn find_site(
+        &self,
+        rule: Rule,
+        frames: &[FrameId],
+        allocator_depth: Option<u32>,
+    ) -> Option<usize> {
+        let innermost = frames.len().checked_sub(1)?;
+        if rule == Rule::Innermost {
+            return Some(innermost);
+        }
+        let outside = &frames[..allocator_depth.map_or(frames.len(), |depth| depth as usize)];
+        let own = (0..outside.len()).rev().find(|&depth| match self.role(outside[depth]) {
+            Role::Application => true,
+            Role::Nameless => !self.inside_wrapper(&outside[..=depth]),
+            Role::Libc => rule == Rule::Allocating,
+            _ => false,
+        });
+        // Without debug information, a thread's closure can vanish into a library frame.
+        let is_library = |&frame: &FrameId| matches!(self.role(frame), Role::Library | Role::Libc);
+        own.or_else(|| outside.iter().rposition(is_library)).or(Some(innermost))
+    }
+
+    /// Whether the last frame is a nameless helper of a lock function of the same file.
+    fn inside_wrapper(&self, frames: &[FrameId]) -> bool {
+        let mut nearby = frames.iter().rev().take(4);
+        let named = nearby.find(|&&frame| self.role(frame) != Role::Nameless);
+        named.zip(frames.last()).is_some_and(|(&named, &last)| {
+            self.role(named) == Role::Wrapper
+                && self.capture[named].module == self.capture[last].module
+        })
+    }
+}
