@@ -4,9 +4,19 @@
 //! library. Each module below uses only those that `docs/architecture.md` lists before it.
 #![allow(dead_code)]
 
+mod sys;
+
 mod capture;
 
 mod binary;
+
+mod target;
+
+mod governor;
+
+mod probes;
+
+mod recorder;
 
 mod analysis;
 

@@ -48,6 +48,8 @@ pub fn cargo(verb: &str, arch: Arch) -> Result<Command> {
     let mut flags = vec![
         format!("--cfg=bpf_target_arch=\"{}\"", arch.machine()),
         "-Clink-arg=--btf".to_owned(),
+        // Otherwise small structures are cleared and moved by calls of loops over bytes.
+        "-Clink-arg=--disable-expand-memcpy-in-order".to_owned(),
         "-Ctarget-cpu=v3".to_owned(),
         // The linker derives BTF from the debug information.
         "-Cdebuginfo=2".to_owned(),

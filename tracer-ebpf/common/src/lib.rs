@@ -2,5 +2,8 @@
 //! step from one frame to the next.
 #![cfg_attr(not(test), no_std)]
 
+pub mod control;
+pub mod events;
+pub mod records;
 pub mod rule;
 pub mod unwind;

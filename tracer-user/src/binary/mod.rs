@@ -21,7 +21,7 @@ pub use address::{ElfAddress, FileOffset};
 pub use allocator::{Allocator, Consolidate, EntryPoint, Role};
 pub use database::{Postgres, PostgresWait};
 pub use probe::{CallProbes, ProbeSite, TimedFunction};
-pub use symbolize::{Symbolizer, debug_package, resymbolize};
+pub use symbolize::{Symbolizer, debug_package, hex, resymbolize};
 pub use symbols::{KernelSymbols, PerfMap};
 
 use anyhow::{Context, Result};

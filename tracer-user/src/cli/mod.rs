@@ -1,8 +1,10 @@
 //! Commands, messages and exit status.
 
+mod check;
 mod console;
 mod diff;
 mod manual;
+mod record;
 mod report;
 pub mod units;
 
@@ -33,19 +35,28 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Trace processes, then write a capture and an HTML report, and print a summary
+    Record(record::Args),
     /// Show a capture as a summary, a flame graph or data for other tools
     Report(report::Args),
     /// Show what changed between two captures
     Diff(diff::Args),
+    /// Say what can be traced on this kernel and in a process, and how to mend what cannot
+    Check(check::Args),
     /// Print the completion script for a shell
     Completions(manual::CompletionsArgs),
     /// Print the manual page, as roff
     Man,
+    #[command(name = crate::probes::warden::COMMAND, hide = true)]
+    Warden,
 }
 
 impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Record(args) => record::run(args),
+            Self::Check(args) => check::run(args),
+            Self::Warden => Ok(crate::probes::warden::serve().map(|()| ExitCode::SUCCESS)?),
             Self::Report(args) => report::run(args),
             Self::Diff(args) => diff::run(args),
             Self::Completions(args) => manual::completions(args, Cli::command()),

@@ -6,7 +6,6 @@ mod dwarf;
 mod package;
 mod resymbolize;
 
-#[cfg(test)]
 pub use debug_files::hex;
 pub use package::debug_package;
 pub use resymbolize::resymbolize;

@@ -1,0 +1,165 @@
+//! How userspace steers the kernel programs, and learns what they cost.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Offsets into the running kernel's structures, from its BTF. 0 marks an optional one absent.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct KernelLayout {
+    pub task_state: u64,
+    pub task_flags: u64,
+    pub task_stack: u64,
+    /// `tgid` follows it directly.
+    pub task_pid: u64,
+    pub task_thread_pid: u64,
+    pub task_group_leader: u64,
+    pub task_thread_pointer: u64,
+    pub task_cfs_rq: u64,
+    pub cfs_rq_throttle_count: u64,
+    pub cfs_rq_throttled_time: u64,
+    pub pid_level: u64,
+    pub pid_numbers: u64,
+}
+
+/// A kind of work whose cost is counted on its own. Uprobes are armed a lane at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(u8)]
+pub enum Lane {
+    Malloc,
+    New,
+    Calloc,
+    Realloc,
+    ReallocArray,
+    Aligned,
+    PosixMemalign,
+    Free,
+    Delete,
+    /// The returns of the allocating functions, for `--lifetimes`.
+    Returns,
+    Consolidate,
+    Trim,
+    Brk,
+    Mmap,
+    Munmap,
+    Madvise,
+    /// The functions of `stalltrace calls`.
+    Function,
+    /// A second probe right after another: the time between the two is one trap.
+    Echo,
+    Switches,
+    WaitStacks,
+    WakerStacks,
+    CpuSamples,
+    PageFaults,
+}
+
+pub const LANES: usize = 24;
+
+impl Lane {
+    pub const UPROBES: [Lane; 18] = {
+        use Lane::*;
+        [
+            Malloc,
+            New,
+            Calloc,
+            Realloc,
+            ReallocArray,
+            Aligned,
+            PosixMemalign,
+            Free,
+            Delete,
+            Returns,
+            Consolidate,
+            Trim,
+            Brk,
+            Mmap,
+            Munmap,
+            Madvise,
+            Function,
+            Echo,
+        ]
+    };
+
+    pub const fn allocates(self) -> bool {
+        (self as u8) < Lane::Free as u8
+    }
+
+    pub const fn releases(self) -> bool {
+        matches!(self, Lane::Free | Lane::Delete)
+    }
+
+    pub const fn is_slow_path(self) -> bool {
+        self as u8 >= Lane::Consolidate as u8 && self as u8 <= Lane::Madvise as u8
+    }
+}
+
+/// One record, which userspace maps and writes while the programs run.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Control {
+    pub recording: u64,
+    pub follow_children: u64,
+    /// Without this, switches only keep each thread's total time off the CPU.
+    pub report_waits: u64,
+    /// Report each allocator call as an event, besides summing it.
+    pub report_calls: u64,
+    /// Some target has a CPU quota.
+    pub watch_throttling: u64,
+    /// Which of the two sets of sums takes additions while the other is drained.
+    pub active_sums: u64,
+    /// A thread's waits have their stacks taken about this far apart; 0 takes all.
+    pub stack_gap_ns: u64,
+    /// A wake-up is reported if its wait spans a multiple of this; 1 reports all.
+    pub wake_gap_ns: u64,
+    /// Perf goes on telling a program the period that its event was opened with.
+    pub cpu_period_ns: u64,
+    /// Hits of lanes that are not steady count only between these two times.
+    pub window_open_ns: u64,
+    pub window_close_ns: u64,
+    pub window: u64,
+    /// 1 from the arming of a window to the end of its disarming.
+    pub window_armed: u64,
+    /// 1 while breakpoints are being set or cleared, which locks the target's address space.
+    pub patching: u64,
+    /// For each lane: 0 while it is armed in windows only, else a number for this steady spell.
+    pub steady: [u64; LANES],
+    /// The argument by which the calibration program knows the tracer's system call.
+    pub calibration_mark: u64,
+    /// From `task->stack` to the saved user registers. Written by the calibration program.
+    pub registers_offset: u64,
+    /// The tracer's pid namespace, in which all pids are given. Written likewise.
+    pub namespace_level: u64,
+    pub namespace: u64,
+    /// Counts calls of `malloc_consolidate`, each of which empties the fastbins.
+    pub consolidations: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Cost {
+    pub hits: u64,
+    /// The hits that were on a function's exit.
+    pub exits: u64,
+    /// Time inside the program, without the trap.
+    pub program_ns: u64,
+}
+
+/// Running totals of one CPU.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct CpuCosts {
+    /// Every hit, those of untraced processes too.
+    pub all: [Cost; LANES],
+    /// The hits that counted for a window.
+    pub windowed: [Cost; LANES],
+    /// When the last uprobe program ended.
+    pub last_probe_ns: u64,
+    pub echoes: u64,
+    pub echo_ns: u64,
+    /// Events that found the ring buffer full.
+    pub dropped_events: u64,
+    /// Times that the table of threads had no room.
+    pub dropped_threads: u64,
+    // Keeps two CPUs off one cache line.
+    padding: [u64; 3],
+}

@@ -1,0 +1,239 @@
+//! The keys and values of the maps.
+
+use crate::unwind::Registers;
+use bytemuck::{Pod, Zeroable};
+
+/// A thread of one program image.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Who {
+    /// When the process last forked or ran `exec`.
+    pub born_ns: u64,
+    pub tid: u32,
+    pub pid: u32,
+}
+
+/// A traced process. A child starts with a copy of its parent's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Process {
+    /// 0 for a launched command, which is not traced before its `exec`.
+    pub born_ns: u64,
+    /// The address of PostgreSQL's `my_wait_event_info`, or 0.
+    pub wait_event_pointer: u64,
+    pub image: Image,
+    /// 1 if its allocator is a glibc that has fastbins.
+    pub fastbins: u32,
+}
+
+/// A layout of code in memory: a run of [`Mapping`]s, sorted by address.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Image {
+    /// Never reused. 0 is the empty layout.
+    pub id: u32,
+    pub first_mapping: u32,
+    pub mappings: u32,
+}
+
+pub const MAPPING_SEARCH_STEPS: u32 = 12;
+pub const ROW_SEARCH_STEPS: u32 = 24;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Mapping {
+    pub start: u64,
+    pub end: u64,
+    /// A process address less this is the ELF address.
+    pub bias: u64,
+    /// For a library that may be unloaded: an address, and the word that it holds as long as
+    /// the library is there. Otherwise 0.
+    pub fingerprint_at: u64,
+    pub fingerprint: u64,
+    pub first_row: u32,
+    /// 0 for code with no table, which is walked by frame pointers.
+    pub rows: u32,
+}
+
+/// What a blocked thread's registers say about its wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct WaitClass {
+    /// A futex address, a locked file's descriptor, or PostgreSQL's wait event.
+    pub object: u64,
+    /// The system call, or [`NO_CALL`].
+    pub call: u32,
+    pub flags: u32,
+}
+
+pub const NO_CALL: u32 = u32::MAX;
+
+impl WaitClass {
+    /// It never blocked: it lost the CPU while runnable.
+    pub const PREEMPTED: u32 = 1;
+    pub const UNINTERRUPTIBLE: u32 = 2;
+    /// `object` is a wait event.
+    pub const POSTGRES: u32 = 4;
+    /// A futex wait for a value that looks like a held lock: the 2 of a three-state mutex, or
+    /// a count under a high flag bit.
+    pub const LOCKED_VALUE: u32 = 8;
+    /// A futex that processes may share.
+    pub const SHARED: u32 = 16;
+    /// `object` is a futex address.
+    pub const FUTEX: u32 = 32;
+    /// A futex wait for a value below 4.
+    pub const SMALL_VALUE: u32 = 64;
+    /// An uninterruptible wait that began while breakpoints were being set or cleared.
+    pub const WHILE_PATCHING: u32 = 128;
+
+    pub const fn has(&self, flag: u32) -> bool {
+        self.flags & flag != 0
+    }
+}
+
+pub const FASTBINS: usize = 8;
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Thread {
+    pub who: Who,
+    /// When it left the CPU, or 0 while it runs.
+    pub since_ns: u64,
+    pub woken_ns: u64,
+    pub class: WaitClass,
+    /// [`NO_STACK`] unless this wait was chosen, with a chance of one in `odds`.
+    pub stack: u64,
+    pub odds: u64,
+    /// All its time off the CPU so far, which slow paths leave out of theirs.
+    pub off_cpu_ns: u64,
+    pub last_switch_ns: u64,
+    pub mean_switch_gap_ns: u64,
+    /// When it last had a stack taken only because its wait was of a new class.
+    pub last_novelty_ns: u64,
+    /// The queue that it waits in, and how long that had been throttled then.
+    pub cfs_rq: u64,
+    pub throttled_before_ns: u64,
+    /// Its user registers as it left the CPU.
+    pub registers: Registers,
+    pub last_call: LastCall,
+    pub bins: Bins,
+}
+
+/// The last allocator entry that a thread passed, by which a tail call to another is known.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct LastCall {
+    /// The probe that the application's own call hit.
+    pub probe: u64,
+    /// A hash of the frame and the return address; 0 if they are unknown.
+    pub caller: u64,
+    /// The size or the pointer.
+    pub argument: u64,
+    pub may_forward: u64,
+    /// Where a call of `posix_memalign` puts its result, and that call's frame.
+    pub result_at: u64,
+    pub result_frame: u64,
+}
+
+/// A model of a thread's small free chunks.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Bins {
+    /// The window and consolidation since which the model holds.
+    pub spell: u64,
+    /// Frees less allocations, for each size.
+    pub level: [u32; FASTBINS],
+    /// The stack that last freed past the tcache, for each size.
+    pub filler: [u64; FASTBINS],
+}
+
+pub const NO_STACK: u64 = 0;
+/// A stack that was taken, but could not be stored.
+pub const LOST_STACK: u64 = 1;
+
+/// What a [`Sum`] adds up.
+pub mod sum_kind {
+    /// `value` bytes; `bucket` is the size's.
+    pub const ALLOCATION: u8 = 1;
+    /// `value` of the frees went past the tcache into a fastbin.
+    pub const FREE: u8 = 2;
+    /// Chunks that the stack had put into a fastbin, and that were allocated again.
+    pub const REUSE: u8 = 3;
+    /// `value` bytes.
+    pub const SLOW_PATH: u8 = 4;
+    /// `value` ns blocked; `bucket` is the duration's.
+    pub const WAIT: u8 = 5;
+    /// `count` samples of `value` faults.
+    pub const PAGE_FAULT: u8 = 6;
+}
+
+/// Each key names one thread, and only that thread's events touch it, so sums need no atomics.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct SumKey {
+    pub who: Who,
+    pub stack: u64,
+    /// For a uprobe's hits, `call` is the lane.
+    pub class: WaitClass,
+    /// 0 outside windows, and then `cpu` is 0 too.
+    pub window: u32,
+    pub cpu: u16,
+    pub kind: u8,
+    pub bucket: u8,
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Sum {
+    pub count: u64,
+    pub value: u64,
+    pub max: u64,
+    /// `value` and `count` of the like waits that these stand for, whose stacks were not taken.
+    pub value_passed_over: u64,
+    pub count_passed_over: u64,
+    pub queued_ns: u64,
+    pub throttled_ns: u64,
+}
+
+/// A wait this long is reported on its own, and has its stack even if it was not chosen.
+pub const LONG_WAIT_NS: u64 = 40_000_000;
+
+/// Threads that sleep without a stack note their id and the time here, in slot `tid % SLEEPERS`.
+pub const SLEEPERS: usize = 1 << 13;
+pub const SLEEPER_TIME_SHIFT: u32 = 20;
+
+/// A byte for each `pid % WATCHED`, set if such a process may be traced.
+pub const WATCHED: usize = 1 << 16;
+
+/// The walker's work areas on each CPU.
+pub const SCRATCH_PER_CPU: u32 = 6;
+
+/// The `n` for which `2^(n-1) < value <= 2^n`, without a loop or a branch.
+#[inline(always)]
+pub const fn log2_ceil(value: u64) -> u8 {
+    let mut bits = value.saturating_sub(1);
+    bits |= bits >> 1;
+    bits |= bits >> 2;
+    bits |= bits >> 4;
+    bits |= bits >> 8;
+    bits |= bits >> 16;
+    bits |= bits >> 32;
+    bits.count_ones() as u8
+}
+
+/// The `n` for which a wait lasted up to `4^n` µs.
+#[inline(always)]
+pub const fn wait_bucket(wait_ns: u64) -> u8 {
+    log2_ceil(wait_ns.div_ceil(1000)).div_ceil(2)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buckets_include_their_upper_bound() {
+        assert_eq!([0, 1, 2, 3, 4, 5, 1024, 1025].map(log2_ceil), [0, 0, 1, 2, 2, 3, 10, 11]);
+        assert_eq!([1000, 1001, 4000, 4001, 16_000].map(wait_bucket), [0, 1, 1, 2, 2]);
+    }
+}

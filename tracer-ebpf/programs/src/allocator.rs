@@ -1,0 +1,147 @@
+//! Probes on the allocator's entry points, one program for each way of passing the size.
+
+use crate::arch;
+use crate::fastbins;
+use crate::probe::{Hit, Taken, on_entry, on_exit};
+use aya_ebpf::macros::uprobe;
+use aya_ebpf::programs::ProbeContext;
+use stalltrace_common::control::Lane;
+use stalltrace_common::records::{log2_ceil, sum_kind};
+
+/// No address space has room for a request of this size, so its bytes are not summed.
+const IMPOSSIBLE_BYTES: u64 = 1 << 47;
+
+#[uprobe]
+fn enter_malloc(context: ProbeContext) -> u32 {
+    on_entry(&context, Lane::Malloc, |hit| allocate(hit, hit.argument(0), 0, false))
+}
+
+#[uprobe]
+fn enter_new(context: ProbeContext) -> u32 {
+    on_entry(&context, Lane::New, |hit| allocate(hit, hit.argument(0), 0, true))
+}
+
+#[uprobe]
+fn enter_calloc(context: ProbeContext) -> u32 {
+    on_entry(&context, Lane::Calloc, |hit| {
+        allocate(hit, product(hit.argument(0), hit.argument(1)), 0, false);
+    })
+}
+
+#[uprobe]
+fn enter_realloc(context: ProbeContext) -> u32 {
+    on_entry(&context, Lane::Realloc, |hit| reallocate(hit, hit.argument(1)))
+}
+
+#[uprobe]
+fn enter_reallocarray(context: ProbeContext) -> u32 {
+    on_entry(&context, Lane::ReallocArray, |hit| {
+        reallocate(hit, product(hit.argument(1), hit.argument(2)));
+    })
+}
+
+#[uprobe]
+fn enter_aligned(context: ProbeContext) -> u32 {
+    on_entry(&context, Lane::Aligned, |hit| allocate(hit, hit.argument(1), 0, true))
+}
+
+#[uprobe]
+fn enter_posixmemalign(context: ProbeContext) -> u32 {
+    on_entry(&context, Lane::PosixMemalign, |hit| {
+        allocate(hit, hit.argument(2), hit.argument(0), false);
+    })
+}
+
+#[uprobe]
+fn enter_free(context: ProbeContext) -> u32 {
+    on_entry(&context, Lane::Free, |hit| release(hit, false))
+}
+
+#[uprobe]
+fn enter_delete(context: ProbeContext) -> u32 {
+    on_entry(&context, Lane::Delete, |hit| release(hit, true))
+}
+
+#[uprobe]
+fn exit_returns(context: ProbeContext) -> u32 {
+    on_exit(&context, Lane::Returns)
+}
+
+/// Saturates well before 64 bits; BPF has no wide multiplication to check with.
+#[inline(always)]
+fn product(count: u64, size: u64) -> u64 {
+    if log2_ceil(count) + log2_ceil(size) > 62 && count != 0 && size != 0 {
+        IMPOSSIBLE_BYTES
+    } else {
+        count.wrapping_mul(size)
+    }
+}
+
+#[inline(always)]
+fn reallocate(hit: &mut Hit, size_bytes: u64) {
+    let pointer = hit.argument(0);
+    if pointer != 0 && size_bytes == 0 {
+        release(hit, true);
+    } else {
+        allocate(hit, size_bytes, pointer, pointer == 0);
+    }
+}
+
+#[inline(always)]
+fn allocate(hit: &mut Hit, size_bytes: u64, pointer: u64, may_forward: bool) {
+    let taken = hit.take_stack();
+    if is_forwarded(hit, &taken, size_bytes, may_forward) {
+        return;
+    }
+    let counted = if size_bytes < IMPOSSIBLE_BYTES { size_bytes } else { 0 };
+    hit.add(sum_kind::ALLOCATION, log2_ceil(size_bytes), taken.stack, counted);
+    if let Some(filler) = fastbins::take(hit, size_bytes) {
+        hit.add(sum_kind::REUSE, 0, filler, 0);
+    }
+    if hit.control.report_calls != 0 {
+        let last = &mut hit.thread.last_call;
+        if hit.lane == Lane::PosixMemalign {
+            (last.result_at, last.result_frame) = (pointer, taken.frame);
+        } else if last.result_frame == taken.frame {
+            last.result_at = 0;
+        }
+        hit.report_entry(&taken, size_bytes, pointer);
+    }
+}
+
+#[inline(always)]
+fn release(hit: &mut Hit, may_forward: bool) {
+    let pointer = hit.argument(0);
+    if pointer == 0 {
+        return;
+    }
+    let taken = hit.take_stack();
+    if is_forwarded(hit, &taken, pointer, may_forward) {
+        return;
+    }
+    let into_fastbin = fastbins::put(hit, pointer, taken.stack);
+    hit.add(sum_kind::FREE, 0, taken.stack, into_fastbin.into());
+    if hit.control.report_calls != 0 {
+        hit.report_entry(&taken, 0, pointer);
+    }
+}
+
+/// Whether another entry point jumped here, as `realloc(NULL, n)` does to `malloc`: the same
+/// call, with the same argument, has just passed another probe. An entry point that *calls*
+/// another shows in the stack, and userspace leaves those out.
+#[inline(always)]
+fn is_forwarded(hit: &mut Hit, taken: &Taken, argument: u64, may_forward: bool) -> bool {
+    let probe = hit.register(arch::PC);
+    // Until a new library's table is loaded the caller is unknown. Only `realloc` is then
+    // taken to forward, as it does in every allocator.
+    let may_forward = may_forward && (taken.frame != 0 || hit.lane == Lane::Realloc);
+    let last = &mut hit.thread.last_call;
+    let same_caller = last.caller == taken.caller || last.caller == 0;
+    let forwarded =
+        last.may_forward != 0 && last.argument == argument && same_caller && last.probe != probe;
+    if !forwarded {
+        (last.probe, last.caller, last.argument) = (probe, taken.caller, argument);
+    }
+    last.may_forward = may_forward.into();
+    forwarded
+}

@@ -1,0 +1,53 @@
+//! Where each architecture keeps things in `struct pt_regs`, as indices of words.
+
+pub use this::*;
+
+#[cfg(bpf_target_arch = "x86_64")]
+mod this {
+    use stalltrace_common::unwind::Arch;
+
+    pub const ARCH: Arch = Arch::X86_64;
+    pub const WORDS: usize = 20;
+    pub const PC: usize = 16;
+    pub const SP: usize = 19;
+    pub const FP: usize = 4;
+    pub const LR: Option<usize> = None;
+    pub const ARGUMENTS: [usize; 3] = [14, 13, 12];
+    pub const RESULT: usize = 10;
+    pub const CALL: usize = 15;
+    pub const CALL_ARGUMENTS: [usize; 3] = [14, 13, 12];
+    /// From the stack pointer at a `ret` to the caller's.
+    pub const RETURN_ADDRESS_BYTES: u64 = 8;
+    pub const FUTEX: u32 = 202;
+    pub const FCNTL: u32 = 72;
+    pub const FLOCK: u32 = 73;
+}
+
+#[cfg(bpf_target_arch = "aarch64")]
+mod this {
+    use stalltrace_common::unwind::Arch;
+
+    pub const ARCH: Arch = Arch::Arm64;
+    pub const WORDS: usize = 36;
+    pub const PC: usize = 32;
+    pub const SP: usize = 31;
+    pub const FP: usize = 29;
+    pub const LR: Option<usize> = Some(30);
+    pub const ARGUMENTS: [usize; 3] = [0, 1, 2];
+    pub const RESULT: usize = 0;
+    pub const CALL: usize = 35;
+    pub const CALL_ARGUMENTS: [usize; 3] = [34, 1, 2];
+    pub const RETURN_ADDRESS_BYTES: u64 = 0;
+    pub const FUTEX: u32 = 98;
+    pub const FCNTL: u32 = 25;
+    pub const FLOCK: u32 = 32;
+}
+
+use stalltrace_common::unwind::Registers;
+
+/// The registers that unwinding starts from, given a reader of `pt_regs` words.
+#[inline(always)]
+pub fn registers(word: impl Fn(usize) -> u64) -> Registers {
+    let lr = if let Some(lr) = LR { word(lr) } else { 0 };
+    Registers { pc: word(PC), sp: word(SP), fp: word(FP), lr, returned: 0 }
+}

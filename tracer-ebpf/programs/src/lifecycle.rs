@@ -1,0 +1,102 @@
+//! Keeping the tables of processes and threads true, from the attach on.
+
+use crate::arch;
+use crate::maps::{self, CONTROL, PROCESSES, THREADS, element, load, offset, store};
+use crate::sched::{argument, classify};
+use crate::task::{Ids, Task, kernel, upid, watch_flag};
+use crate::walk::Walker;
+use aya_ebpf::macros::raw_tracepoint;
+use aya_ebpf::programs::RawTracePointContext;
+use stalltrace_common::records::{NO_STACK, Process};
+
+/// Learns, from one marked system call of the tracer's, what 5.10 has no helper for.
+#[raw_tracepoint(tracepoint = "sys_enter")]
+fn calibrate(context: RawTracePointContext) -> u32 {
+    let Some(control) = element(&CONTROL, 0) else { return 0 };
+    let registers = argument(&context, 0);
+    if kernel::<u64>(registers + arch::CALL_ARGUMENTS[1] as u64 * 8) == control.calibration_mark {
+        let task = Task::current();
+        let pid: u64 = kernel(task.0 + offset!(task_thread_pid));
+        control.namespace_level = kernel::<u32>(pid + offset!(pid_level)).into();
+        control.namespace = kernel(upid(pid, control.namespace_level) + 8);
+        control.registers_offset = registers - task.kernel_stack();
+    }
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_fork")]
+fn sched_process_fork(context: RawTracePointContext) -> u32 {
+    let Some(control) = element(&CONTROL, 0) else { return 0 };
+    let child = Task(argument(&context, 1)).ids(control);
+    if child.tid != child.pid {
+        return 0;
+    }
+    match Ids::current(control).process().filter(|_| control.follow_children != 0) {
+        Some(parent) => {
+            let process = Process { born_ns: maps::now_ns(), ..*parent };
+            if PROCESSES.insert(child.pid, process, 0).is_err() {
+                aya_log_ebpf::warn!(&context, "too many processes: some children are not traced");
+            } else if let Some(flag) = watch_flag(child.pid) {
+                *flag = 1;
+            }
+        }
+        // The pid may have been a traced process's until a moment ago.
+        None if child.watched() => drop(PROCESSES.remove(child.pid)),
+        None => {}
+    }
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exec")]
+fn sched_process_exec(_: RawTracePointContext) -> u32 {
+    if let Some(control) = element(&CONTROL, 0)
+        && let Some(process) = maps::entry(&PROCESSES, &Ids::current(control).pid)
+    {
+        *process = Process { born_ns: maps::now_ns(), ..Process::default() };
+    }
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exit")]
+fn sched_process_exit(_: RawTracePointContext) -> u32 {
+    if let Some(control) = element(&CONTROL, 0) {
+        let ids = Ids::current(control);
+        if ids.watched() {
+            let _ = THREADS.remove(ids.tid);
+        }
+    }
+    0
+}
+
+/// Begins a wait for each traced thread that is asleep at the attach, and saves its registers.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "iter/task")]
+extern "C" fn find_sleepers(context: *const u64) -> u32 {
+    let Some(control) = maps::recording() else { return 0 };
+    // SAFETY: the context is a `bpf_iter__task`, whose second member is the task or null.
+    let task = unsafe { context.add(1).read_volatile() };
+    if task == 0 {
+        return 0;
+    }
+    let Some(walker) = Walker::claim(u32::MAX) else { return 0 };
+    // A trip through map memory turns the typed pointer into a plain address.
+    store(&mut walker.scratch.salt, task);
+    let task = Task(load(&walker.scratch.salt));
+    let (ids, state) = (task.ids(control), task.state());
+    if state != 0
+        && let Some(process) = ids.process()
+        && let Some(thread) = ids.thread_or_new(process, task)
+        && load(&thread.last_switch_ns) == 0
+    {
+        task.saved_registers(control, &mut walker.scratch.saved);
+        let saved = &walker.scratch.saved;
+        thread.registers = arch::registers(|index| saved[index]);
+        thread.class = classify(saved, state);
+        (thread.stack, thread.odds) = (NO_STACK, 1);
+        if task.state() != 0 {
+            store(&mut thread.since_ns, maps::now_ns());
+        }
+    }
+    walker.release();
+    0
+}

@@ -1,0 +1,126 @@
+//! The maps. Userspace sets the size of those declared with one entry, except for the first five.
+
+use crate::walk::Scratch;
+use aya_ebpf::Global;
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, HashMap, RingBuf};
+use stalltrace_common::control::{Control, CpuCosts, KernelLayout};
+use stalltrace_common::records::{self, Mapping, Process, Sum, SumKey, Thread};
+use stalltrace_common::rule::Row;
+
+pub const RULE_CACHE_ENTRIES: usize = 1 << 15;
+pub const SEEN_ENTRIES: usize = 1 << 18;
+
+#[map]
+pub static CONTROL: Array<Control> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static WATCHED: Array<[u8; records::WATCHED]> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static SLEEPERS: Array<[u64; records::SLEEPERS]> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static RULE_CACHE: Array<[[u64; 2]; RULE_CACHE_ENTRIES]> = Array::with_max_entries(1, 0);
+/// The ids of stacks that userspace has. Two that share a slot are merely sent again.
+#[map]
+pub static SEEN: Array<[u64; SEEN_ENTRIES]> = Array::with_max_entries(1, 0);
+
+#[map]
+pub static COSTS: Array<CpuCosts> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
+#[map]
+pub static MAPPINGS: Array<Mapping> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+/// In pairs, because an array rounds its elements up to a multiple of 8 bytes.
+#[map]
+pub static ROWS: Array<[Row; 2]> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static SUMS_0: HashMap<SumKey, Sum> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static SUMS_1: HashMap<SumKey, Sum> = HashMap::with_max_entries(1, 0);
+/// Takes the weight, without its stack, when the sums are full.
+#[map]
+pub static SPILL_0: HashMap<SumKey, Sum> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static SPILL_1: HashMap<SumKey, Sum> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 12, 0);
+
+#[unsafe(no_mangle)]
+static LAYOUT: Global<KernelLayout> =
+    // SAFETY: the structure holds only integers.
+    Global::new(unsafe { core::mem::zeroed() });
+
+/// One field of the layout that userspace filled in before loading.
+macro_rules! offset {
+    ($field:ident) => {
+        $crate::maps::layout_word(core::mem::offset_of!(
+            stalltrace_common::control::KernelLayout,
+            $field
+        ))
+    };
+}
+pub(crate) use offset;
+
+#[inline(always)]
+pub fn layout_word(at: usize) -> u64 {
+    // SAFETY: `at` is a field's offset, and `Global` is transparent.
+    unsafe { (&raw const LAYOUT).byte_add(at).cast::<u64>().read_volatile() }
+}
+
+/// An element of an array, for as long as the program runs.
+#[inline(always)]
+pub fn element<T>(array: &Array<T>, index: u32) -> Option<&'static mut T> {
+    // SAFETY: the kernel keeps a map's memory alive while a program runs.
+    array.get_ptr_mut(index).map(|pointer| unsafe { &mut *pointer })
+}
+
+/// An entry of a hash map, for as long as the program runs.
+#[inline(always)]
+pub fn entry<K, V>(map: &HashMap<K, V>, key: &K) -> Option<&'static mut V> {
+    // SAFETY: as for `element`; our hash maps are preallocated.
+    map.get_ptr_mut(key).map(|pointer| unsafe { &mut *pointer })
+}
+
+/// Reads a word that others write, or whose range the verifier is to forget.
+#[inline(always)]
+pub fn load<T: Copy>(place: &T) -> T {
+    // SAFETY: a reference is valid for reads.
+    unsafe { core::ptr::read_volatile(place) }
+}
+
+#[inline(always)]
+pub fn store<T: Copy>(place: &mut T, value: T) {
+    // SAFETY: a mutable reference is valid for writes.
+    unsafe { core::ptr::write_volatile(place, value) }
+}
+
+/// Hides a value's origin from the compiler, so that it keeps the bounds check that follows
+/// in a form which the verifier understands.
+#[inline(always)]
+pub fn opaque(mut value: u64) -> u64 {
+    // SAFETY: it changes nothing. An empty block would get a line record that the kernel refuses.
+    unsafe { core::arch::asm!("{0} += 0", inout(reg) value, options(nostack, nomem)) };
+    value
+}
+
+#[inline(always)]
+pub fn now_ns() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { aya_ebpf::helpers::bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn cpu() -> u32 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { aya_ebpf::helpers::bpf_get_smp_processor_id() }
+}
+
+/// The control record, while a recording runs.
+#[inline(always)]
+pub fn recording() -> Option<&'static mut Control> {
+    element(&CONTROL, 0).filter(|control| load(&control.recording) != 0)
+}

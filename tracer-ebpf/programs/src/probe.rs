@@ -1,0 +1,183 @@
+//! What every uprobe's program does around its own job: filter, gate and count its cost.
+
+use crate::arch;
+use crate::maps::{self, COSTS, element, load};
+use crate::output;
+use crate::task::{Ids, Task, user};
+use crate::walk::{Walker, mix};
+use aya_ebpf::programs::ProbeContext;
+use stalltrace_common::control::{Control, Lane};
+use stalltrace_common::events::{Call, kind};
+use stalltrace_common::records::{LOST_STACK, Process, SumKey, Thread, WaitClass};
+
+/// A hit that counts: in a traced process, on a lane that is steady or inside its window.
+pub struct Hit<'a> {
+    context: &'a ProbeContext,
+    pub control: &'static mut Control,
+    pub process: &'static Process,
+    pub thread: &'static mut Thread,
+    pub lane: Lane,
+    pub window: u32,
+}
+
+/// The stack of a hit, and the call that its function is serving.
+pub struct Taken {
+    pub stack: u64,
+    pub frame: u64,
+    /// A hash of the frame and the return address, or 0.
+    pub caller: u64,
+}
+
+impl Hit<'_> {
+    #[inline(always)]
+    pub fn register(&self, index: usize) -> u64 {
+        // SAFETY: the context is a `pt_regs`, and the indices are the architecture's.
+        unsafe { self.context.regs.cast::<u64>().add(index).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn argument(&self, index: usize) -> u64 {
+        self.register(arch::ARGUMENTS[index])
+    }
+
+    #[inline(always)]
+    pub fn take_stack(&self) -> Taken {
+        let Some(mut walker) = Walker::claim(self.thread.who.tid) else {
+            return Taken { stack: LOST_STACK, frame: 0, caller: 0 };
+        };
+        walker.begin(self.thread.who, self.process.image);
+        walker.scratch.stack.registers = arch::registers(|index| self.register(index));
+        let stack = walker.finish();
+        let frame = walker.scratch.caller_sp;
+        let caller = mix(frame, walker.scratch.caller_pc);
+        walker.release();
+        Taken { stack, frame, caller }
+    }
+
+    #[inline(always)]
+    pub fn add(&self, kind: u8, bucket: u8, stack: u64, value: u64) {
+        let cpu = if self.window == 0 { 0 } else { maps::cpu() as u16 };
+        let class = WaitClass { object: 0, call: self.lane as u32, flags: 0 };
+        let (who, window) = (self.thread.who, self.window);
+        let mut key = SumKey { who, stack, class, window, cpu, kind, bucket };
+        if let Some(sum) = output::sum(self.control, &mut key) {
+            sum.count += 1;
+            sum.value += value;
+        }
+    }
+
+    #[inline(always)]
+    fn report(&self, kind: u64, at_ns: u64, taken: &Taken, size_bytes: u64, pointer: u64) {
+        output::send(&Call {
+            kind,
+            who: self.thread.who,
+            at_ns,
+            off_cpu_ns: self.thread.off_cpu_ns,
+            spell: load(&self.control.steady[self.lane as usize]),
+            window: self.window,
+            cpu: maps::cpu() as u16,
+            lane: self.lane as u16,
+            stack: taken.stack,
+            frame: taken.frame,
+            size_bytes,
+            pointer,
+        });
+    }
+
+    #[inline(always)]
+    pub fn report_entry(&self, taken: &Taken, size_bytes: u64, pointer: u64) {
+        self.report(kind::ENTRY, maps::now_ns(), taken, size_bytes, pointer);
+    }
+
+    #[inline(always)]
+    fn report_exit(&self, at_ns: u64) {
+        let frame = self.register(arch::SP) + arch::RETURN_ADDRESS_BYTES;
+        let taken = Taken { stack: 0, frame, caller: 0 };
+        let (mut result, last) = (self.register(arch::RESULT), &self.thread.last_call);
+        if last.result_at != 0 && last.result_frame == frame {
+            result = if result as u32 == 0 { user(last.result_at).unwrap_or(0) } else { 0 };
+        }
+        self.report(kind::EXIT, at_ns, &taken, 0, result);
+    }
+}
+
+#[inline(always)]
+fn admit(context: &ProbeContext, lane: Lane, now_ns: u64) -> Option<Hit<'_>> {
+    let control = maps::recording()?;
+    let mut window = 0;
+    if load(&control.steady[lane as usize]) == 0 {
+        if now_ns < load(&control.window_open_ns) || now_ns >= load(&control.window_close_ns) {
+            return None;
+        }
+        window = load(&control.window) as u32;
+    }
+    // Someone else's probe at the same offset runs our program in their processes too.
+    let ids = Ids::current(control);
+    let process = ids.process()?;
+    let thread = ids.thread_or_new(process, Task::current())?;
+    Some(Hit { context, control, process, thread, lane, window })
+}
+
+/// Runs `job` if the hit counts. The result of 0 keeps perf from making a sample of it.
+#[inline(always)]
+fn run(context: &ProbeContext, lane: Lane, exit: bool, job: impl FnOnce(&mut Hit, u64)) -> u32 {
+    let began_ns = maps::now_ns();
+    let mut window = 0;
+    if let Some(mut hit) = admit(context, lane, began_ns) {
+        job(&mut hit, began_ns);
+        window = hit.window;
+    }
+    charge_probe(lane as u32, exit.into(), window, began_ns)
+}
+
+#[inline(always)]
+pub fn on_entry(context: &ProbeContext, lane: Lane, job: impl FnOnce(&mut Hit)) -> u32 {
+    // A closure that is not inlined puts a type into the BTF that the kernel refuses.
+    run(
+        context,
+        lane,
+        false,
+        #[inline(always)]
+        |hit, _| job(hit),
+    )
+}
+
+#[inline(always)]
+pub fn on_exit(context: &ProbeContext, lane: Lane) -> u32 {
+    run(context, lane, true, |hit, at_ns| hit.report_exit(at_ns))
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn charge_probe(lane: u32, exits: u64, window: u32, began_ns: u64) -> u32 {
+    let Some(costs) = element(&COSTS, maps::cpu()) else { return 0 };
+    costs.last_probe_ns = maps::now_ns();
+    let program_ns = costs.last_probe_ns - began_ns;
+    let lane = maps::opaque(lane.into()) as usize;
+    let (Some(all), Some(windowed)) = (costs.all.get_mut(lane), costs.windowed.get_mut(lane))
+    else {
+        return 0;
+    };
+    output::add_cost(all, program_ns);
+    all.exits += exits;
+    if window != 0 {
+        output::add_cost(windowed, program_ns);
+        windowed.exits += exits;
+    }
+    0
+}
+
+/// An echo that comes later than this was interrupted on the way.
+const LONGEST_TRAP_NS: u64 = 100_000;
+
+#[aya_ebpf::macros::uprobe]
+fn enter_echo(context: ProbeContext) -> u32 {
+    run(&context, Lane::Echo, false, |_, now_ns| {
+        if let Some(costs) = element(&COSTS, maps::cpu())
+            && now_ns - costs.last_probe_ns < LONGEST_TRAP_NS
+        {
+            costs.echoes += 1;
+            costs.echo_ns += now_ns - costs.last_probe_ns;
+        }
+    })
+}

@@ -1,0 +1,145 @@
+//! From a code address to its unwind rule.
+
+use crate::maps::{
+    MAPPINGS, ROWS, RULE_CACHE, RULE_CACHE_ENTRIES, SCRATCH, element, load, opaque, store,
+};
+use crate::task::user;
+use crate::walk::{Scratch, mix};
+use stalltrace_common::records::{MAPPING_SEARCH_STEPS, Mapping, ROW_SEARCH_STEPS};
+use stalltrace_common::rule::{Row, Rule};
+
+/// Returned for an address in no known mapping. No rule has this kind.
+pub const NO_RULE: u64 = 15;
+
+/// Keeps the cached rules of libraries that may be unloaded from being found unchecked.
+const CHECKED_SALT: u64 = 0x5bd1_e995_7f4a_7c15;
+
+/// A slot of the cache that all CPUs share. It holds the rule, and the key mixed with the rule,
+/// so that a read which races with a write is a miss.
+struct Slot {
+    words: &'static mut [u64; 2],
+    key: u64,
+}
+
+impl Slot {
+    #[inline(always)]
+    fn of(key: u64) -> Option<Slot> {
+        let index = opaque(mix(0, key) >> 40) as usize % RULE_CACHE_ENTRIES;
+        Some(Slot { words: &mut element(&RULE_CACHE, 0)?[index], key })
+    }
+
+    #[inline(always)]
+    fn get(&self) -> Option<u64> {
+        let rule = load(&self.words[1]);
+        (load(&self.words[0]) ^ rule == self.key).then_some(rule)
+    }
+
+    #[inline(always)]
+    fn set(&mut self, rule: u64) {
+        store(&mut self.words[0], self.key ^ rule);
+        store(&mut self.words[1], rule);
+    }
+}
+
+#[inline(always)]
+pub fn rule(scratch: &Scratch, slot: u32, address: u64) -> u64 {
+    match Slot::of(address ^ scratch.salt).and_then(|cached| cached.get()) {
+        Some(rule) => rule,
+        None => search_rule(slot, address),
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn search_rule(slot: u32, address: u64) -> u64 {
+    search(slot, address).unwrap_or(NO_RULE)
+}
+
+#[inline(always)]
+fn search(slot: u32, address: u64) -> Option<u64> {
+    let scratch = element(&SCRATCH, slot)?;
+    let mapping = element(&MAPPINGS, search_mappings(slot, address))?;
+    if scratch.image.mappings == 0 || address < mapping.start || address >= mapping.end {
+        return None;
+    }
+    let mut key = address ^ scratch.salt;
+    if mapping.fingerprint_at != 0 {
+        if !still_loaded(scratch, mapping) {
+            return None;
+        }
+        key ^= CHECKED_SALT;
+    }
+    let mut cached = Slot::of(key)?;
+    if let Some(rule) = cached.get() {
+        return Some(rule);
+    }
+    let rule = if mapping.rows == 0 {
+        Rule::FRAME_POINTER
+    } else {
+        let elf_address = address.wrapping_sub(mapping.bias);
+        let found = row(search_rows(slot, mapping.first_row, mapping.rows, elf_address))?;
+        if u64::from(found.address) <= elf_address { found.rule() } else { Rule::GAP }
+    };
+    cached.set(rule.0);
+    Some(rule.0)
+}
+
+/// The loader touches the first page of a library that it maps. So a page that is not resident
+/// belongs to the old library, as in a forked child.
+#[inline(always)]
+fn still_loaded(scratch: &mut Scratch, mapping: &Mapping) -> bool {
+    if scratch.checked_mapping != mapping.start {
+        if user(mapping.fingerprint_at).is_some_and(|word: u64| word != mapping.fingerprint) {
+            return false;
+        }
+        scratch.checked_mapping = mapping.start;
+    }
+    true
+}
+
+#[inline(always)]
+fn row(index: u32) -> Option<&'static Row> {
+    Some(&element(&ROWS, index / 2)?[opaque(index.into()) as usize % 2])
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn search_mappings(slot: u32, address: u64) -> u32 {
+    let Some(scratch) = element(&SCRATCH, slot) else { return u32::MAX };
+    let range = [scratch.image.first_mapping, scratch.image.mappings];
+    last_at_or_below(&mut scratch.search, range, MAPPING_SEARCH_STEPS, |index| {
+        element(&MAPPINGS, index).is_some_and(|mapping| mapping.start <= address)
+    })
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn search_rows(slot: u32, first: u32, count: u32, address: u64) -> u32 {
+    let Some(scratch) = element(&SCRATCH, slot) else { return u32::MAX };
+    last_at_or_below(&mut scratch.search, [first, count], ROW_SEARCH_STEPS, |index| {
+        row(index).is_some_and(|row| u64::from(row.address) <= address)
+    })
+}
+
+/// A binary search in a range given as first index and length. The range lives in map memory,
+/// where the verifier does not track it; in registers each turn would double its paths.
+#[inline(always)]
+fn last_at_or_below(
+    [first, count]: &mut [u32; 2],
+    range: [u32; 2],
+    steps: u32,
+    at_or_below: impl Fn(u32) -> bool,
+) -> u32 {
+    store(first, range[0]);
+    store(count, range[1]);
+    for _ in 0..steps {
+        if load(count) <= 1 {
+            break;
+        }
+        if at_or_below(load(first).wrapping_add(load(count) / 2)) {
+            store(first, load(first).wrapping_add(load(count) / 2));
+        }
+        store(count, load(count) - load(count) / 2);
+    }
+    load(first)
+}

@@ -1,0 +1,84 @@
+//! CPU samples and page faults, both from perf's software events.
+
+use crate::arch;
+use crate::maps;
+use crate::output;
+use crate::task::{Ids, Task};
+use crate::walk::{self, Walker};
+use aya_ebpf::EbpfContext;
+use aya_ebpf::macros::perf_event;
+use aya_ebpf::programs::PerfEventContext;
+use stalltrace_common::control::{Control, Lane};
+use stalltrace_common::events::{CpuSample, kind};
+use stalltrace_common::records::{SumKey, WaitClass, sum_kind};
+
+/// A walker at the running thread's user registers, if that thread is traced.
+#[inline(always)]
+fn begin(control: &Control, context: u32) -> Option<Walker> {
+    let ids = Ids::current(control);
+    let process = ids.process()?;
+    let mut walker = Walker::of(context)?;
+    walker.begin(ids.who(process), process.image);
+    walker.start_from_saved_registers(control, Task::current());
+    Some(walker)
+}
+
+#[inline(always)]
+fn period(context: &PerfEventContext) -> u64 {
+    // SAFETY: the context is a `bpf_perf_event_data`.
+    unsafe { (&raw const (*context.ctx).sample_period).read_volatile() }
+}
+
+#[perf_event]
+fn cpu_sample(context: PerfEventContext) -> u32 {
+    let at_ns = maps::now_ns();
+    if let Some(control) = maps::recording()
+        && let Some(mut walker) = begin(control, walk::INTERRUPTS_OFF)
+    {
+        walker.add_kernel_frames(context.as_ptr());
+        // An exiting thread may have lost its memory.
+        let exiting = Task::current().is_exiting();
+        let stack = if exiting { walker.finish_without_user_frames() } else { walker.finish() };
+        let (who, call) = (walker.scratch.stack.who, walker.scratch.saved[arch::CALL] as u32);
+        let (kind, period_ns) = (kind::CPU_SAMPLE, control.cpu_period_ns);
+        let in_window = control.window_armed as u32;
+        output::send(&CpuSample { kind, who, stack, at_ns, call, in_window, period_ns });
+        output::charge(Lane::CpuSamples, maps::now_ns() - at_ns);
+    }
+    0
+}
+
+/// Clearing a breakpoint unmaps its page, and the next fetch of code from there faults.
+#[inline(always)]
+fn is_ours(context: &PerfEventContext, control: &Control, pc: u64, now_ns: u64) -> bool {
+    const REFAULT_NS: u64 = 5_000_000;
+    // SAFETY: the context is a `bpf_perf_event_data`.
+    let address = unsafe { (&raw const (*context.ctx).addr).read_volatile() };
+    (address ^ pc) >> 12 == 0
+        && (control.window_armed != 0 || now_ns < control.window_close_ns + REFAULT_NS)
+}
+
+#[perf_event]
+fn page_fault(context: PerfEventContext) -> u32 {
+    let began_ns = maps::now_ns();
+    if let Some(control) = maps::recording()
+        && let Some(mut walker) = begin(control, walk::PAGE_FAULT)
+        && !is_ours(&context, control, walker.scratch.stack.registers.pc, began_ns)
+    {
+        let mut key = SumKey {
+            who: walker.scratch.stack.who,
+            stack: walker.finish(),
+            class: WaitClass::default(),
+            window: 0,
+            cpu: 0,
+            kind: sum_kind::PAGE_FAULT,
+            bucket: 0,
+        };
+        if let Some(sum) = output::sum(control, &mut key) {
+            sum.count += 1;
+            sum.value += period(&context);
+        }
+    }
+    output::charge(Lane::PageFaults, maps::now_ns() - began_ns);
+    0
+}

@@ -1,0 +1,47 @@
+//! Probes on functions that are timed. While a lane is steady each entry and exit is an event,
+//! which userspace pairs. In a window only the entry is armed, and calls are counted.
+
+use crate::probe::{Hit, on_entry, on_exit};
+use aya_ebpf::macros::uprobe;
+use aya_ebpf::programs::ProbeContext;
+use stalltrace_common::control::Lane;
+use stalltrace_common::records::sum_kind;
+
+#[inline(always)]
+fn enter(hit: &mut Hit) {
+    if hit.lane == Lane::Consolidate {
+        hit.control.consolidations += 1;
+    }
+    let has_length = matches!(hit.lane, Lane::Mmap | Lane::Munmap | Lane::Madvise);
+    let size_bytes = if has_length { hit.argument(1) } else { 0 };
+    let taken = hit.take_stack();
+    if hit.window == 0 {
+        hit.report_entry(&taken, size_bytes, hit.argument(0));
+    } else {
+        hit.add(sum_kind::SLOW_PATH, 0, taken.stack, size_bytes);
+    }
+}
+
+macro_rules! timed {
+    ($($lane:ident: $enter:ident, $exit:ident;)*) => {$(
+        #[uprobe]
+        fn $enter(context: ProbeContext) -> u32 {
+            on_entry(&context, Lane::$lane, #[inline(always)] |hit| enter(hit))
+        }
+
+        #[uprobe]
+        fn $exit(context: ProbeContext) -> u32 {
+            on_exit(&context, Lane::$lane)
+        }
+    )*};
+}
+
+timed! {
+    Consolidate: enter_consolidate, exit_consolidate;
+    Trim: enter_trim, exit_trim;
+    Brk: enter_brk, exit_brk;
+    Mmap: enter_mmap, exit_mmap;
+    Munmap: enter_munmap, exit_munmap;
+    Madvise: enter_madvise, exit_madvise;
+    Function: enter_function, exit_function;
+}

@@ -1,0 +1,181 @@
+//! `stalltrace record`.
+
+mod files;
+mod progress;
+mod target;
+
+pub use files::default_path;
+pub use target::{TargetArgs, pid};
+
+use super::console::{Usage, say, to_stdout};
+use super::units;
+use crate::probes::kernel;
+use crate::recorder::{DEFAULT_BUDGET, Kinds, Options, Recording, Started};
+use crate::target::Selector;
+use crate::{render, sys};
+use anyhow::Result;
+use files::Files;
+use progress::ProgressLine;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+const FIRST_CHECKPOINT: Duration = Duration::from_secs(10);
+const LONGEST_CHECKPOINT_GAP: Duration = Duration::from_secs(300);
+/// Checkpoints are spaced so that they take no more than one part in this many of a CPU.
+const CHECKPOINT_DUTY: u32 = 300;
+const POLL: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Kind {
+    /// Allocations, slow paths and page faults
+    Alloc,
+    /// Blocked time, locks and the run queue
+    Wait,
+    /// CPU samples
+    Cpu,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Stop after this long, such as 30, 500ms or 1.5m [default: at Ctrl-C or the target's end]
+    #[arg(short, long, value_parser = units::duration)]
+    duration: Option<Duration>,
+    /// Write the capture here, and the HTML report beside it [default: NAME-DATE-TIME.stall]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Record only these kinds of event
+    #[arg(long, value_name = "KINDS", value_delimiter = ',', ignore_case = true)]
+    only: Vec<Kind>,
+    /// Slow the target by no more than this, and estimate what does not fit [default: 2%]
+    #[arg(long, value_name = "PERCENT", value_parser = budget, conflicts_with = "exact")]
+    budget: Option<f64>,
+    /// Record every event, whatever that costs. Without --no-children, this also slows the
+    /// allocations of other processes that use the same libc
+    #[arg(long)]
+    exact: bool,
+    /// Pair each allocation with its release, for the views temporary and live-bytes
+    #[arg(long)]
+    lifetimes: bool,
+    /// Keep single waits and slow paths, for `report --format timeline`
+    #[arg(long)]
+    timeline: bool,
+    /// Leave out the target's child processes
+    #[arg(long)]
+    no_children: bool,
+    /// Look for debug files here too
+    #[arg(long, value_name = "DIR")]
+    debug_dir: Vec<PathBuf>,
+    /// Trace even on a kernel version whose BPF can deadlock the host
+    #[arg(long)]
+    allow_risky_kernel: bool,
+    #[command(flatten)]
+    target: TargetArgs,
+}
+
+fn budget(text: &str) -> Result<f64, String> {
+    let share = Some(units::percent(text)?).filter(|share| (0.001..=1.0).contains(share));
+    share.ok_or_else(|| "give a budget from 0.1% to 100%, or --exact for none".to_owned())
+}
+
+impl Args {
+    fn options(&self) -> Result<Options> {
+        let has = |kind| self.only.is_empty() || self.only.contains(&kind);
+        if self.lifetimes && !has(Kind::Alloc) {
+            return Err(
+                Usage("--lifetimes needs allocations: add alloc to --only".to_owned()).into()
+            );
+        }
+        Ok(Options {
+            selector: self.target.selector(),
+            duration: self.duration,
+            kinds: Kinds { alloc: has(Kind::Alloc), wait: has(Kind::Wait), cpu: has(Kind::Cpu) },
+            budget: (!self.exact).then(|| self.budget.unwrap_or(DEFAULT_BUDGET)),
+            lifetimes: self.lifetimes,
+            timeline: self.timeline,
+            follow_children: !self.no_children,
+            allow_risky_kernel: self.allow_risky_kernel,
+            debug_dirs: self.debug_dir.clone(),
+        })
+    }
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let options = args.options()?;
+    let pids = options.selector.resolve()?;
+    kernel::check_privilege()?;
+    let files =
+        Files::create(&args.output.unwrap_or_else(|| default_path(&options.selector, &pids)))?;
+    let mut recording =
+        Recording::start_and_announce(options.clone(), |started| announce(&options, started))?;
+
+    // A launched command has the terminal.
+    let progress = ProgressLine::new(!matches!(options.selector, Selector::Command(_)));
+    let checkpoint_failure = watch(&mut recording, &options, &files, &progress);
+    let capture = recording.finish()?;
+    // The files come first, since a terminal can block us.
+    let (saved, html) = (files.save_capture(&capture), files.save_html(&capture));
+    progress.close();
+    if let Some(error) = checkpoint_failure.filter(|_| saved.is_ok()) {
+        say(format_args!("warning: a checkpoint failed: {error:#}"));
+    }
+    if !files.uses_stdout()
+        && let Err(error) = to_stdout(|out| render::summary(&capture, out))
+    {
+        say(format_args!("warning: {error:#}"));
+    }
+    say(format_args!("Capture: {}", saved?.display()));
+    html?.into_iter().for_each(|path| say(format_args!("Report:  {}", path.display())));
+    if let Some(pid) = recording.running_command() {
+        say(format_args!("Waiting for the command (pid {pid}), which is no longer traced."));
+    }
+    Ok(recording.wait_for_command()?.map_or(ExitCode::SUCCESS, ExitCode::from))
+}
+
+pub fn announce(options: &Options, started: &Started) {
+    started.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    let what = match (&options.selector, started.processes.iter().min()) {
+        (Selector::Command(words), _) => words[0].to_string_lossy().into_owned(),
+        (Selector::All, _) | (_, None) => format!("all {} processes", started.processes.len()),
+        (_, Some((pid, name))) => match started.processes.len() {
+            1 => format!("{name} (pid {pid})"),
+            count => format!("{name} (pid {pid}) and {} more", count - 1),
+        },
+    };
+    let until =
+        options.duration.map_or("until Ctrl-C or its end".to_owned(), |d| format!("for {d:?}"));
+    let cost = options.budget.map_or("every event".to_owned(), |b| {
+        format!("within {}% overhead", (b * 1e6).round() / 1e4)
+    });
+    say(format_args!("Tracing {what} {until}, {cost}."));
+}
+
+/// Waits for the end, and keeps the capture file up to date meanwhile. Gives the last failure.
+fn watch(
+    recording: &mut Recording,
+    options: &Options,
+    files: &Files,
+    line: &ProgressLine,
+) -> Option<anyhow::Error> {
+    let (mut due, mut failure) = (Instant::now() + FIRST_CHECKPOINT, None);
+    while !recording.wait_until_over(POLL) {
+        let progress = recording.progress();
+        line.show(&progress, options.duration);
+        let nearly_over = options
+            .duration
+            .is_some_and(|all| all.saturating_sub(progress.elapsed) < FIRST_CHECKPOINT / 5);
+        if Instant::now() >= due && files.takes_checkpoints() && !nearly_over {
+            let began_ns = sys::process_cpu_ns();
+            failure = recording
+                .snapshot()
+                .and_then(|capture| files.checkpoint(&capture))
+                .err()
+                .or(failure);
+            sys::trim_heap();
+            let cost = Duration::from_nanos(sys::process_cpu_ns() - began_ns);
+            let gap = (cost * CHECKPOINT_DUTY).min(2 * progress.elapsed);
+            due = Instant::now() + gap.clamp(FIRST_CHECKPOINT, LONGEST_CHECKPOINT_GAP);
+        }
+    }
+    failure
+}

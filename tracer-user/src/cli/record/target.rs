@@ -1,0 +1,43 @@
+//! The flags that say what to trace.
+
+use crate::target::Selector;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+#[command(next_help_heading = "Target")]
+pub struct TargetArgs {
+    /// Trace these processes
+    #[arg(short, long, value_name = "PID[,PID...]", value_delimiter = ',', value_parser = pid)]
+    pid: Vec<u32>,
+    /// Trace every process of this name
+    #[arg(short, long)]
+    name: Option<String>,
+    /// Trace every process in this cgroup and below it
+    #[arg(long, value_name = "PATH")]
+    cgroup: Option<PathBuf>,
+    /// Trace every process on the host
+    #[arg(short, long)]
+    all: bool,
+    /// Start this command, as the user who called sudo, and trace it
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+pub fn pid(text: &str) -> Result<u32, String> {
+    let pid = text.trim().parse().ok().filter(|pid| (1..=i32::MAX as u32).contains(pid));
+    pid.ok_or_else(|| "a pid is a positive number; to trace by name, use -n NAME".to_owned())
+}
+
+impl TargetArgs {
+    pub fn selector(&self) -> Selector {
+        match (&self.name, &self.cgroup) {
+            (Some(name), _) => Selector::Name(name.clone()),
+            (_, Some(path)) => Selector::Cgroup(path.clone()),
+            _ if self.all => Selector::All,
+            _ if self.pid.is_empty() => Selector::Command(self.command.clone()),
+            _ => Selector::Pids(self.pid.clone()),
+        }
+    }
+}

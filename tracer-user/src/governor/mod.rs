@@ -1,0 +1,10 @@
+//! Keeps the overhead inside the budget, and turns what windows saw into estimates. Nothing
+//! here touches the system; `docs/overhead.md` has the reasoning.
+
+mod estimate;
+mod pacer;
+mod plan;
+
+pub use estimate::{CpuWindow, TrapCosts, Window};
+pub use pacer::Pacer;
+pub use plan::{LaneCosts, Plan, WINDOW_NS};

@@ -1,0 +1,62 @@
+//! Holds one kind of sampling to its share of the budget.
+
+/// How long a quiet spell may be saved up for a burst.
+const SAVED_NS: f64 = 400e6;
+
+/// Finds a spacing between samples: it doubles at once on debt, and shrinks slowly on savings.
+pub struct Pacer {
+    share: f64,
+    credit_ns: f64,
+    spacing: u64,
+    /// The least spacing above "every event", and the greatest.
+    range: (u64, u64),
+}
+
+impl Pacer {
+    pub fn new(share: f64, range: (u64, u64)) -> Pacer {
+        Pacer { share, credit_ns: share * SAVED_NS, spacing: 0, range }
+    }
+
+    /// The spacing from now on, or 0 for every event.
+    pub fn account(&mut self, elapsed_ns: f64, cost_ns: f64) -> u64 {
+        let full_ns = self.share * SAVED_NS;
+        let over = cost_ns / (self.share * elapsed_ns);
+        self.credit_ns += self.share * elapsed_ns - cost_ns;
+        if self.credit_ns < 0.0 {
+            let factor = if over > 8.0 { 4 } else { 2 };
+            self.spacing = (self.spacing * factor).clamp(self.range.0, self.range.1);
+            self.credit_ns = full_ns / 8.0;
+        } else if self.credit_ns > full_ns {
+            self.spacing = Some(self.spacing * 2 / 3).filter(|s| *s >= self.range.0).unwrap_or(0);
+            self.credit_ns = full_ns * if self.spacing == 0 { 1.0 } else { 0.6 };
+        }
+        self.spacing
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The share of 10 s that goes to samples of 4 µs, and the last spacing.
+    fn run(events_per_s: f64) -> (f64, u64) {
+        let (mut pacer, mut spacing, mut spent_ns) = (Pacer::new(0.003, (50_000, 1 << 30)), 0, 0.0);
+        for _ in 0..1000 {
+            let cost_ns = 4000.0 * (events_per_s / 100.0).min(1e7 / spacing as f64);
+            spent_ns += cost_ns;
+            spacing = pacer.account(1e7, cost_ns);
+        }
+        (spent_ns / 1e10, spacing)
+    }
+
+    #[test]
+    fn rare_events_are_all_taken() {
+        assert_eq!(run(500.0), (0.002, 0));
+    }
+
+    #[test]
+    fn frequent_events_use_about_their_share() {
+        let (share, _) = run(100_000.0);
+        assert!((0.0025..0.004).contains(&share), "{share}");
+    }
+}

@@ -1,0 +1,283 @@
+//! Which lanes stay armed, and when the others get a window.
+
+use stalltrace_common::control::{LANES, Lane};
+
+pub const WINDOW_NS: u64 = 2_000_000;
+const SHORTEST_PERIOD_NS: f64 = 25e6;
+const LONGEST_PERIOD_NS: f64 = 5e9;
+/// How long a quiet spell may be saved up for a burst.
+const SAVED_NS: f64 = 1e9;
+/// Rates are averaged over about this long.
+const MEMORY_NS: f64 = 500e6;
+/// The part of the budget that is planned with. The rest covers costs that nothing measures,
+/// such as the caches that a trap disturbs.
+const PLANNED: f64 = 0.85;
+/// Uprobes get this part of the budget even if the other work takes it all.
+const LEAST_FOR_UPROBES: f64 = 0.3;
+/// The most that steady lanes may take of the uprobes' part while others need windows.
+const STEADY_BESIDE_WINDOWS: f64 = 0.6;
+const LEAST_TRIAL_WINDOWS: u32 = 6;
+
+/// Nanoseconds, or shares of a CPU, for each lane.
+pub type LaneCosts = [f64; LANES];
+
+#[derive(Clone, Copy, Default)]
+struct State {
+    present: bool,
+    windowed: Option<Trial>,
+    recent_cost_ns: f64,
+    demotions: u32,
+}
+
+/// What windows have shown of a lane since it was last judged.
+#[derive(Clone, Copy)]
+struct Trial {
+    /// Its events up to this time are accounted for.
+    covered_ns: u64,
+    began_ns: u64,
+    windows: u32,
+    steady_shares: f64,
+}
+
+struct Period {
+    window_at_ns: Option<u64>,
+    end_ns: u64,
+}
+
+pub struct Plan {
+    budget: f64,
+    /// `--lifetimes` pairs calls of different lanes, so they are all armed together.
+    pair_calls: bool,
+    lanes: [State; LANES],
+    other_share: f64,
+    steady_share: f64,
+    steady_credit_ns: f64,
+    window_credit_ns: f64,
+    window_cost_ns: f64,
+    mean_window_cost_ns: f64,
+    period: Option<Period>,
+    random: fastrand::Rng,
+}
+
+fn is_allocator(lane: Lane) -> bool {
+    lane <= Lane::Returns
+}
+
+impl Plan {
+    pub fn new(budget: f64, pair_calls: bool, seed: u64) -> Plan {
+        Plan {
+            budget,
+            pair_calls,
+            lanes: [State::default(); LANES],
+            other_share: 0.0,
+            steady_share: 0.0,
+            steady_credit_ns: budget * SAVED_NS / 2.0,
+            window_credit_ns: budget * SAVED_NS / 2.0,
+            window_cost_ns: 0.0,
+            mean_window_cost_ns: WINDOW_NS as f64,
+            period: None,
+            random: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    /// A lane begins steady, so that a target with few events has them all counted.
+    pub fn add(&mut self, lane: Lane) {
+        self.lanes[lane as usize].present |= lane != Lane::Echo;
+    }
+
+    pub fn is_windowed(&self, lane: Lane) -> bool {
+        self.lanes[lane as usize].windowed.is_some()
+    }
+
+    pub fn is_steady(&self, lane: Lane) -> bool {
+        self.lanes[lane as usize].present && !self.is_windowed(lane)
+    }
+
+    fn uprobe_share(&self) -> f64 {
+        (self.budget * PLANNED - self.other_share).max(self.budget * LEAST_FOR_UPROBES)
+    }
+
+    /// Books the costs of the last `elapsed_ns`, and moves lanes between steady and windowed.
+    pub fn account(&mut self, now_ns: u64, elapsed_ns: f64, lanes_ns: &LaneCosts, other_ns: f64) {
+        let fresh = (elapsed_ns / MEMORY_NS).min(1.0);
+        let mut steady_ns = 0.0;
+        for lane in Lane::UPROBES {
+            let (steady, cost_ns) = (self.is_steady(lane), lanes_ns[lane as usize]);
+            *(if steady { &mut steady_ns } else { &mut self.window_cost_ns }) += cost_ns;
+            let state = &mut self.lanes[lane as usize];
+            state.recent_cost_ns = state.recent_cost_ns * (1.0 - fresh) + cost_ns;
+        }
+        self.other_share += fresh * (other_ns / elapsed_ns - self.other_share);
+        let share = self.uprobe_share();
+        let allowed = share * if self.period.is_some() { STEADY_BESIDE_WINDOWS } else { 1.0 };
+        self.steady_share += fresh * ((steady_ns / elapsed_ns).min(share) - self.steady_share);
+        let most_ns = self.budget * SAVED_NS / 2.0;
+        self.steady_credit_ns =
+            (self.steady_credit_ns + allowed * elapsed_ns).min(most_ns) - steady_ns;
+        if self.steady_credit_ns < 0.0 {
+            self.demote_costliest(now_ns);
+            self.steady_credit_ns = most_ns / 2.0;
+        }
+        if self.period.as_ref().is_none_or(|p| p.window_at_ns.is_none() && p.end_ns <= now_ns) {
+            self.promote(now_ns);
+            self.begin_period(now_ns);
+        }
+    }
+
+    /// What the tracer itself spent on arming and disarming a window.
+    pub fn charge_arming(&mut self, cost_ns: f64) {
+        self.window_cost_ns += cost_ns;
+    }
+
+    fn demote_costliest(&mut self, now_ns: u64) {
+        let steady = Lane::UPROBES.into_iter().filter(|lane| self.is_steady(*lane));
+        let cost = |lane: &Lane| self.lanes[*lane as usize].recent_cost_ns;
+        let Some(costliest) = steady.max_by(|a, b| cost(a).total_cmp(&cost(b))) else { return };
+        // Other entry points forward to malloc and free, which know such a call only if they
+        // have seen its start. And the model of the fastbins needs both.
+        let tied = |lane| {
+            let central = matches!(lane, Lane::Malloc | Lane::Free);
+            is_allocator(costliest) && (central || (self.pair_calls && is_allocator(lane)))
+        };
+        for lane in Lane::UPROBES.into_iter().filter(|lane| *lane == costliest || tied(*lane)) {
+            let state = &mut self.lanes[lane as usize];
+            if state.present && state.windowed.is_none() {
+                let (covered_ns, began_ns) = (now_ns, now_ns);
+                state.windowed =
+                    Some(Trial { covered_ns, began_ns, windows: 0, steady_shares: 0.0 });
+                state.demotions += 1;
+            }
+        }
+    }
+
+    /// Arms for good the lanes that have become cheap. Each failure doubles the next trial.
+    fn promote(&mut self, now_ns: u64) {
+        let alone =
+            Lane::UPROBES.into_iter().filter(|lane| !is_allocator(*lane)).map(|lane| vec![lane]);
+        let allocator = Lane::UPROBES.into_iter().filter(|lane| is_allocator(*lane)).collect();
+        for group in alone.chain([allocator]) {
+            let states = group.iter().map(|lane| self.lanes[*lane as usize]);
+            let trials: Vec<_> = states.filter_map(|s| Some((s.windowed?, s.demotions))).collect();
+            let is_over = |(trial, demotions): &(Trial, u32)| {
+                let length_ns = 500_000_000 << demotions.min(&6);
+                trial.windows >= LEAST_TRIAL_WINDOWS && now_ns - trial.began_ns >= length_ns
+            };
+            if !trials.iter().all(is_over) {
+                continue;
+            }
+            let share: f64 =
+                trials.iter().map(|(t, _)| t.steady_shares / f64::from(t.windows)).sum();
+            let fits =
+                share < (self.uprobe_share() * STEADY_BESIDE_WINDOWS - self.steady_share) / 2.0;
+            for lane in group {
+                let windowed = &mut self.lanes[lane as usize].windowed;
+                let again = |old| Trial { began_ns: now_ns, windows: 0, steady_shares: 0.0, ..old };
+                *windowed = windowed.filter(|_| !fits).map(again);
+            }
+        }
+    }
+
+    /// The period's length is fixed before its window is placed, so that the window is a fair
+    /// sample of it whatever earlier ones cost.
+    fn begin_period(&mut self, now_ns: u64) {
+        let cost_ns = std::mem::take(&mut self.window_cost_ns);
+        let was_running = self.period.take().is_some();
+        if !Lane::UPROBES.into_iter().any(|lane| self.is_windowed(lane)) {
+            return;
+        }
+        let share = (self.uprobe_share() - self.steady_share).max(self.uprobe_share() / 3.0);
+        let mut length_ns = SHORTEST_PERIOD_NS;
+        if was_running {
+            self.mean_window_cost_ns += (cost_ns - self.mean_window_cost_ns) / 8.0;
+            self.window_credit_ns -= cost_ns;
+            let to_earn_ns = self.mean_window_cost_ns - self.window_credit_ns / 6.0;
+            length_ns = (to_earn_ns / share).clamp(SHORTEST_PERIOD_NS, LONGEST_PERIOD_NS);
+        }
+        self.window_credit_ns =
+            (self.window_credit_ns + share * length_ns).min(self.budget * SAVED_NS);
+        let window_at_ns = now_ns + self.random.u64(..length_ns as u64 - WINDOW_NS);
+        self.period =
+            Some(Period { window_at_ns: Some(window_at_ns), end_ns: now_ns + length_ns as u64 });
+    }
+
+    pub fn next_window_ns(&self) -> Option<u64> {
+        self.period.as_ref()?.window_at_ns
+    }
+
+    /// Notes that the window has been held, and what each lane would cost if it were steady.
+    /// Gives the lanes with the times that it covers from, and the time that it covers until.
+    pub fn window_held(
+        &mut self,
+        now_ns: u64,
+        steady_shares: &LaneCosts,
+    ) -> (Vec<(Lane, u64)>, u64) {
+        let Some(period) = &mut self.period else { return (Vec::new(), now_ns) };
+        *period = Period { window_at_ns: None, end_ns: period.end_ns.max(now_ns) };
+        let mut covered = Vec::new();
+        for lane in Lane::UPROBES {
+            if let Some(trial) = &mut self.lanes[lane as usize].windowed {
+                covered.push((lane, std::mem::replace(&mut trial.covered_ns, period.end_ns)));
+                trial.windows += 1;
+                trial.steady_shares += steady_shares[lane as usize];
+            }
+        }
+        (covered, period.end_ns)
+    }
+
+    /// When the present period ends, if its window has been held.
+    pub fn period_end_ns(&self) -> Option<u64> {
+        self.period
+            .as_ref()
+            .filter(|period| period.window_at_ns.is_none())
+            .map(|period| period.end_ns)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs 20 s in steps of 1 ms. `load` is the share of a CPU that malloc's probe would take.
+    /// Gives the plan, the overhead, and the time that windows covered.
+    fn simulate(seed: u64, load: impl Fn(u64) -> f64) -> (Plan, f64, u64) {
+        let mut plan = Plan::new(0.02, false, seed);
+        [Lane::Malloc, Lane::Free, Lane::Consolidate].into_iter().for_each(|lane| plan.add(lane));
+        let (mut spent_ns, mut covered_ns) = (0.0, 0);
+        for now_ns in (1..=20_000).map(|ms| ms * 1_000_000) {
+            let mut costs = [0.0; LANES];
+            if plan.is_steady(Lane::Malloc) {
+                costs[Lane::Malloc as usize] = load(now_ns) * 1e6;
+            } else if plan.next_window_ns().is_some_and(|at_ns| at_ns <= now_ns) {
+                costs[Lane::Malloc as usize] = load(now_ns);
+                let (lanes, until_ns) = plan.window_held(now_ns, &costs);
+                covered_ns += until_ns - lanes[0].1;
+                costs[Lane::Malloc as usize] = load(now_ns) * WINDOW_NS as f64 + 300e3;
+            }
+            spent_ns += costs[Lane::Malloc as usize];
+            plan.account(now_ns, 1e6, &costs, 0.0);
+        }
+        (plan, spent_ns / 20e9, covered_ns)
+    }
+
+    #[test]
+    fn a_rate_that_fits_stays_exact() {
+        let (plan, _, covered_ns) = simulate(1, |_| 0.01);
+        assert!(plan.is_steady(Lane::Malloc) && covered_ns == 0);
+    }
+
+    #[test]
+    fn a_hot_lane_uses_most_of_the_budget_and_its_windows_cover_all_the_time() {
+        for seed in 0..20 {
+            let (plan, overhead, covered_ns) = simulate(seed, |_| 1.0);
+            assert!((0.014..0.02).contains(&overhead), "{overhead}");
+            assert!(covered_ns.abs_diff(20_000_000_000) < 200_000_000, "{covered_ns}");
+            assert!(plan.is_windowed(Lane::Free) && plan.is_steady(Lane::Consolidate));
+        }
+    }
+
+    #[test]
+    fn a_lane_that_cools_is_armed_for_good_again() {
+        let (plan, _, _) = simulate(1, |now_ns| if now_ns < 1_000_000_000 { 1.0 } else { 0.001 });
+        assert!(plan.is_steady(Lane::Malloc) && plan.is_steady(Lane::Free));
+    }
+}

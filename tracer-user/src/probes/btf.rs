@@ -1,0 +1,137 @@
+//! The few offsets that we need from the running kernel's BTF, which aya does not expose.
+
+use anyhow::{Context, Result};
+use bytes::Buf;
+use stalltrace_common::control::KernelLayout;
+
+const MAGIC: u16 = 0xeb9f;
+const STRUCT: u32 = 4;
+const UNION: u32 = 5;
+
+struct Type<'a> {
+    name: u32,
+    kind: u32,
+    /// The type that a typedef or a qualifier stands for.
+    target: u32,
+    has_bitfields: bool,
+    members: &'a [u8],
+}
+
+struct Btf<'a> {
+    types: Vec<Type<'a>>,
+    strings: &'a [u8],
+}
+
+impl<'a> Btf<'a> {
+    fn parse(bytes: &'a [u8]) -> Option<Btf<'a>> {
+        let mut header = bytes.get(..24)?;
+        (header.get_u16_ne() == MAGIC).then(|| header.advance(2))?;
+        let body = bytes.get(header.get_u32_ne() as usize..)?;
+        let mut section =
+            || body.get(header.get_u32_ne() as usize..)?.get(..header.get_u32_ne() as usize);
+        let (mut rest, strings) = (section()?, section()?);
+        let mut types = Vec::new();
+        while rest.len() >= 12 {
+            let (name, info, target) = (rest.get_u32_ne(), rest.get_u32_ne(), rest.get_u32_ne());
+            let (kind, count) = (info >> 24 & 0x7f, info as usize & 0xff_ffff);
+            let extra_bytes = match kind {
+                1 | 14 | 17 => 4,
+                3 => 12,
+                STRUCT | UNION | 15 | 19 => 12 * count,
+                6 | 13 => 8 * count,
+                2 | 7..=12 | 16 | 18 => 0,
+                // A kind newer than this code has an unknown size. Structures come early.
+                _ => break,
+            };
+            let members;
+            (members, rest) = rest.split_at_checked(extra_bytes)?;
+            types.push(Type { name, kind, target, has_bitfields: info >> 31 != 0, members });
+        }
+        Some(Btf { types, strings })
+    }
+
+    fn is_named(&self, offset: u32, name: &str) -> bool {
+        let text = self.strings.get(offset as usize..).unwrap_or_default();
+        text.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.first() == Some(&0))
+    }
+
+    fn composite(&self, id: u32) -> Option<&Type<'a>> {
+        let found = self.types.get((id as usize).checked_sub(1)?)?;
+        match found.kind {
+            STRUCT | UNION => Some(found),
+            8..=11 => self.composite(found.target),
+            _ => None,
+        }
+    }
+
+    /// A member's offset and type. It may lie inside unnamed structures and unions.
+    fn member(&self, parent: &Type, name: &str) -> Option<(u64, u32)> {
+        parent.members.chunks_exact(12).find_map(|mut member| {
+            let (own_name, id, bits) =
+                (member.get_u32_ne(), member.get_u32_ne(), member.get_u32_ne());
+            let offset = u64::from(if parent.has_bitfields { bits & 0xff_ffff } else { bits }) / 8;
+            if own_name != 0 {
+                return self.is_named(own_name, name).then_some((offset, id));
+            }
+            self.member(self.composite(id)?, name).map(|(inner, id)| (offset + inner, id))
+        })
+    }
+
+    /// The offset of a path such as `task_struct.se.cfs_rq`.
+    fn offset(&self, path: &str) -> Option<u64> {
+        let mut names = path.split('.');
+        let root = names.next()?;
+        let mut parent =
+            self.types.iter().find(|t| t.kind == STRUCT && self.is_named(t.name, root));
+        names.try_fold(0, |sum, name| {
+            let (offset, id) = self.member(parent?, name)?;
+            parent = self.composite(id);
+            Some(sum + offset)
+        })
+    }
+}
+
+pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
+    let btf = Btf::parse(bytes).context("the kernel's BTF is damaged")?;
+    // Members that were renamed, or differ between architectures, have each name listed.
+    let any = |paths: &[&str]| paths.iter().find_map(|path| btf.offset(path));
+    let needed = |paths: &[&str]| any(paths).with_context(|| format!("its BTF lacks {}", paths[0]));
+    let task_pid = needed(&["task_struct.pid"])?;
+    anyhow::ensure!(needed(&["task_struct.tgid"])? == task_pid + 4, "its structures are shuffled");
+    Ok(KernelLayout {
+        task_state: needed(&["task_struct.__state", "task_struct.state"])?,
+        task_flags: needed(&["task_struct.flags"])?,
+        task_stack: needed(&["task_struct.stack"])?,
+        task_pid,
+        task_thread_pid: needed(&["task_struct.thread_pid"])?,
+        task_group_leader: needed(&["task_struct.group_leader"])?,
+        task_thread_pointer: needed(&[
+            "task_struct.thread.fsbase",
+            "task_struct.thread.uw.tp_value",
+        ])?,
+        task_cfs_rq: any(&["task_struct.se.cfs_rq"]).unwrap_or(0),
+        cfs_rq_throttle_count: any(&["cfs_rq.throttle_count"]).unwrap_or(0),
+        cfs_rq_throttled_time: any(&[
+            "cfs_rq.throttled_clock_pelt_time",
+            "cfs_rq.throttled_clock_task_time",
+        ])
+        .unwrap_or(0),
+        pid_level: needed(&["pid.level"])?,
+        pid_numbers: needed(&["pid.numbers"])?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cut_copy_of_this_kernels_btf_is_an_error() {
+        let bytes = std::fs::read("/sys/kernel/btf/vmlinux").unwrap();
+        let whole = layout(&bytes).unwrap();
+        assert!(whole.task_state < whole.task_pid && whole.task_pid < whole.task_thread_pointer);
+        for length in [0, 23, 24, 4096, bytes.len() - 1] {
+            assert!(layout(&bytes[..length]).is_err());
+        }
+    }
+}

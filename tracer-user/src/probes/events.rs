@@ -1,0 +1,93 @@
+//! Reading the ring buffer, and the log of the kernel programs.
+
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use aya::maps::{MapData, RingBuf};
+use aya_log::EbpfLogger;
+use bytemuck::Pod;
+use stalltrace_common::events::{Call, CpuSample, LongWait, Stack, StackBytes, Wake, kind};
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
+
+pub enum Event<'a> {
+    /// With its code addresses, innermost first.
+    Stack(&'a Stack, &'a [u64]),
+    StackBytes(&'a StackBytes),
+    LongWait(&'a LongWait),
+    Wake(&'a Wake),
+    CpuSample(&'a CpuSample),
+    Entry(&'a Call),
+    Exit(&'a Call),
+}
+
+pub struct Events {
+    ring: RingBuf<MapData>,
+    logger: EbpfLogger<Messages>,
+    messages: Messages,
+}
+
+impl Events {
+    pub(super) fn new(ebpf: &mut Ebpf) -> Result<Events> {
+        let ring = ebpf.take_map("EVENTS").context("the kernel programs lack their ring")?;
+        let messages = Messages::default();
+        let logger = EbpfLogger::init_with_logger(ebpf, messages.clone())?;
+        Ok(Events { ring: ring.try_into()?, logger, messages })
+    }
+
+    /// Becomes readable when the ring is filling up.
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.ring.as_fd()
+    }
+
+    /// Hands over up to `most` events. True if that was all of them.
+    pub fn read(&mut self, most: usize, mut visit: impl FnMut(Event)) -> bool {
+        for _ in 0..most {
+            let Some(bytes) = self.ring.next() else { return true };
+            decode(&bytes).into_iter().for_each(&mut visit);
+        }
+        false
+    }
+
+    /// Each distinct message that the programs have logged.
+    pub fn warnings(&mut self) -> Vec<String> {
+        self.logger.flush();
+        self.messages.0.lock().map(|all| all.iter().cloned().collect()).unwrap_or_default()
+    }
+}
+
+fn decode(bytes: &[u8]) -> Option<Event<'_>> {
+    fn front<T: Pod>(bytes: &[u8]) -> Option<&T> {
+        bytemuck::try_from_bytes(bytes.get(..size_of::<T>())?).ok()
+    }
+    Some(match *front::<u64>(bytes)? {
+        kind::STACK => Event::Stack(
+            front(bytes)?,
+            bytemuck::try_cast_slice(&bytes[size_of::<Stack>()..]).ok()?,
+        ),
+        kind::STACK_BYTES => Event::StackBytes(front(bytes)?),
+        kind::LONG_WAIT => Event::LongWait(front(bytes)?),
+        kind::WAKE => Event::Wake(front(bytes)?),
+        kind::CPU_SAMPLE => Event::CpuSample(front(bytes)?),
+        kind::ENTRY => Event::Entry(front(bytes)?),
+        kind::EXIT => Event::Exit(front(bytes)?),
+        _ => return None,
+    })
+}
+
+#[derive(Clone, Default)]
+struct Messages(Arc<Mutex<BTreeSet<String>>>);
+
+impl log::Log for Messages {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        if let Ok(mut all) = self.0.lock() {
+            all.insert(record.args().to_string());
+        }
+    }
+
+    fn flush(&self) {}
+}

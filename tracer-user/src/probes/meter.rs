@@ -1,0 +1,116 @@
+//! Turns the kernel programs' counters into time taken from the target.
+
+use super::programs::Maps;
+use super::uprobes::Probe;
+use crate::governor::{CpuWindow, LaneCosts, TrapCosts, WINDOW_NS};
+use stalltrace_common::control::{Cost, CpuCosts, LANES, Lane};
+
+/// A switch also has its wake-up, and two tracepoints to call, none of which is timed.
+const SWITCH_FACTOR: f64 = 1.6;
+/// A timer interrupt costs about as much as this many traps, on bare metal and in guests alike.
+const TRAPS_PER_INTERRUPT: f64 = 3.0;
+const LEAST_ECHOES: u64 = 100;
+
+pub(super) struct Meter {
+    pub traps: TrapCosts,
+    /// For each lane, whether its entry and its exit are single-stepped.
+    stepped: [[bool; 2]; LANES],
+    last: Vec<CpuCosts>,
+}
+
+fn since(now: Cost, then: Cost) -> Cost {
+    Cost {
+        hits: now.hits.saturating_sub(then.hits),
+        exits: now.exits.saturating_sub(then.exits),
+        program_ns: now.program_ns.saturating_sub(then.program_ns),
+    }
+}
+
+impl Meter {
+    pub fn new(maps: &Maps, traps: TrapCosts) -> Meter {
+        Meter { traps, stepped: [[false; 2]; LANES], last: maps.costs() }
+    }
+
+    pub fn add(&mut self, probe: Probe) {
+        self.stepped[probe.lane as usize][usize::from(probe.exit)] = probe.stepped;
+    }
+
+    pub fn trap_ns(&self, lane: Lane, exit: bool) -> f64 {
+        self.traps.of(self.stepped[lane as usize][usize::from(exit)])
+    }
+
+    fn uprobe_ns(&self, lane: Lane, cost: Cost) -> f64 {
+        let entries = cost.hits.saturating_sub(cost.exits) as f64;
+        let traps_ns =
+            entries * self.trap_ns(lane, false) + cost.exits as f64 * self.trap_ns(lane, true);
+        traps_ns + cost.program_ns as f64
+    }
+
+    /// Each lane's cost since the last reading, on the CPU where that was highest: the budget
+    /// holds for the thread that suffers most, not for the average.
+    pub fn read(&mut self, maps: &Maps) -> LaneCosts {
+        let (now, mut worst) = (maps.costs(), [0.0; LANES]);
+        for (now, then) in now.iter().zip(&self.last) {
+            let cost = |lane: Lane| since(now.all[lane as usize], then.all[lane as usize]);
+            let mut costs: LaneCosts =
+                std::array::from_fn(|i| since(now.all[i], then.all[i]).program_ns as f64);
+            for lane in Lane::UPROBES {
+                costs[lane as usize] = self.uprobe_ns(lane, cost(lane));
+            }
+            costs[Lane::Switches as usize] *= SWITCH_FACTOR;
+            costs[Lane::CpuSamples as usize] +=
+                cost(Lane::CpuSamples).hits as f64 * TRAPS_PER_INTERRUPT * self.traps.emulated_ns;
+            worst
+                .iter_mut()
+                .zip(costs)
+                .for_each(|(worst, cost): (&mut f64, _)| *worst = worst.max(cost));
+        }
+        self.last = now;
+        worst
+    }
+
+    /// Judges the window that lay between two readings of the counters. Also gives the share of
+    /// a CPU that each lane would take if it stayed armed.
+    pub fn window(
+        &mut self,
+        before: &[CpuCosts],
+        after: &[CpuCosts],
+    ) -> (Vec<CpuWindow>, LaneCosts) {
+        self.hear_echoes(before, after);
+        let mut shares: LaneCosts = [0.0; LANES];
+        let judge = |(then, now): (&CpuCosts, &CpuCosts)| {
+            let own = |lane: Lane| since(now.windowed[lane as usize], then.windowed[lane as usize]);
+            let hits = Lane::UPROBES.into_iter().map(|lane| own(lane).hits).sum();
+            let probes_ns =
+                Lane::UPROBES.into_iter().map(|lane| self.uprobe_ns(lane, own(lane))).sum();
+            let cpu = CpuWindow::new(WINDOW_NS as f64, hits, probes_ns, self.traps.emulated_ns);
+            for lane in Lane::UPROBES {
+                let all = since(now.all[lane as usize], then.all[lane as usize]);
+                let exits_ns = if lane.is_slow_path() {
+                    all.hits as f64 * self.trap_ns(lane, true)
+                } else {
+                    0.0
+                };
+                let share = (self.uprobe_ns(lane, all) + exits_ns) / cpu.free_ns;
+                shares[lane as usize] = shares[lane as usize].max(share);
+            }
+            cpu
+        };
+        (before.iter().zip(after).map(judge).collect(), shares)
+    }
+
+    /// A trap costs the target more or less than it cost us, by what it finds in the caches.
+    fn hear_echoes(&mut self, before: &[CpuCosts], after: &[CpuCosts]) {
+        let heard = |part: fn(&CpuCosts) -> u64| {
+            after.iter().map(part).sum::<u64>().saturating_sub(before.iter().map(part).sum())
+        };
+        let echoes = heard(|cpu| cpu.echoes);
+        if echoes > 0 {
+            let trust = echoes as f64 / (echoes + LEAST_ECHOES) as f64;
+            let measured_ns = heard(|cpu| cpu.echo_ns) as f64 / echoes as f64;
+            let change_ns = trust * (measured_ns - self.traps.emulated_ns);
+            self.traps.emulated_ns += change_ns;
+            self.traps.stepped_ns += change_ns;
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! The committed BPF object: its maps, sized for the job, and its programs, loaded on demand.
+
+use super::control::{Knob, Knobs};
+use super::events::Events;
+use super::{btf, kernel};
+use crate::sys::{self, bpf::HashMap, shared::SharedMemory};
+use anyhow::{Context, Result, anyhow, ensure};
+use aya::maps::{Map, MapData};
+use aya::programs::{Iter, Program, ProgramError, RawTracePoint, iter::IterLink};
+use aya::{Btf, Ebpf, EbpfLoader, Endianness, VerifierLogLevel};
+use stalltrace_common::control::{Control, CpuCosts};
+use stalltrace_common::records::{self, Mapping, Process, Sum, SumKey, Thread};
+use stalltrace_common::rule::Row;
+use std::io::Read;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+#[cfg(target_arch = "x86_64")]
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/x86_64.o");
+#[cfg(target_arch = "aarch64")]
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/aarch64.o");
+
+/// All maps are allocated in full at the start, so these bound the kernel's memory.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    pub processes: u32,
+    pub threads: u32,
+    pub rows: u32,
+    pub mappings: u32,
+    /// Distinct keys between two drains.
+    pub sums: u32,
+    /// A power of two.
+    pub ring_bytes: u32,
+}
+
+pub struct Maps {
+    pub knobs: Knobs,
+    pub processes: HashMap<u32, Process>,
+    pub threads: HashMap<u32, Thread>,
+    pub capacity: Capacity,
+    pub(super) rows: SharedMemory,
+    pub(super) mappings: SharedMemory,
+    sums: [[HashMap<SumKey, Sum>; 2]; 2],
+    watched: SharedMemory,
+    sleepers: SharedMemory,
+    costs: SharedMemory,
+    cpus: usize,
+}
+
+impl Maps {
+    pub fn trace(&self, pid: u32, process: Process) -> std::io::Result<()> {
+        self.processes.insert(&pid, process)?;
+        self.watched.write(pid as usize % records::WATCHED, &[1u8]);
+        Ok(())
+    }
+
+    /// Empties the idle set of sums, and then makes it the active one. A program that was
+    /// preempted across the switch has until the next call to finish its addition.
+    pub fn drain_sums(&self, mut visit: impl FnMut(&SumKey, &Sum)) -> std::io::Result<()> {
+        let idle = 1 - self.knobs.get(Knob::ACTIVE_SUMS);
+        self.sums[idle as usize].iter().try_for_each(|map| map.drain(&mut visit))?;
+        self.knobs.set(Knob::ACTIVE_SUMS, idle);
+        Ok(())
+    }
+
+    /// The threads that are off the CPU without a stack, each with roughly since when.
+    pub fn sleepers(&self, now_ns: u64) -> impl Iterator<Item = (u32, u64)> {
+        let word = |slot| self.sleepers.word(8 * slot).load(std::sync::atomic::Ordering::Relaxed);
+        (0..records::SLEEPERS).map(word).filter(|word| *word != 0).map(move |word| {
+            let now = now_ns >> records::SLEEPER_TIME_SHIFT;
+            let age = (now as u32).wrapping_sub(word as u32) as i32;
+            (
+                (word >> 32) as u32,
+                now.wrapping_sub_signed(age.into()) << records::SLEEPER_TIME_SHIFT,
+            )
+        })
+    }
+
+    pub fn costs(&self) -> Vec<CpuCosts> {
+        let mut costs = vec![bytemuck::Zeroable::zeroed(); self.cpus];
+        self.costs.read_into(0, &mut costs);
+        costs
+    }
+}
+
+pub struct Programs {
+    ebpf: Ebpf,
+    pub maps: Arc<Maps>,
+    pub can_see_throttling: bool,
+}
+
+impl Programs {
+    pub fn load(capacity: Capacity) -> Result<(Programs, Events)> {
+        let layout = btf::layout(&kernel::read_btf()?).context("unsupported kernel")?;
+        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+        let mut loader = EbpfLoader::new();
+        loader.btf(None).verifier_log_level(VerifierLogLevel::DISABLE);
+        if std::env::var_os("STALLTRACE_VERIFIER_LOG").is_some() {
+            loader.verifier_log_level(VerifierLogLevel::DEBUG | VerifierLogLevel::STATS);
+        }
+        for (name, entries) in [
+            ("COSTS", cpus as u32),
+            ("SCRATCH", cpus as u32 * records::SCRATCH_PER_CPU),
+            ("MAPPINGS", capacity.mappings),
+            ("ROWS", capacity.rows.div_ceil(2)),
+            ("PROCESSES", capacity.processes),
+            ("THREADS", capacity.threads),
+            ("SUMS_0", capacity.sums),
+            ("SUMS_1", capacity.sums),
+            ("SPILL_0", capacity.threads),
+            ("SPILL_1", capacity.threads),
+            ("EVENTS", capacity.ring_bytes),
+        ] {
+            loader.map_max_entries(name, entries);
+        }
+        let mut ebpf = loader.override_global("LAYOUT", bytemuck::bytes_of(&layout), true).load(OBJECT).context(
+            "cannot create BPF maps. Check that the host has 100 MB of memory free, and that no \
+             seccomp or SELinux policy forbids bpf()",
+        )?;
+        let data = |name| match ebpf.map(name) {
+            Some(Map::Array(data) | Map::HashMap(data)) => Ok(data),
+            _ => Err(anyhow!("the kernel programs lack the map {name}")),
+        };
+        let shared = |name, bytes| -> Result<SharedMemory> {
+            Ok(SharedMemory::map(MapData::fd(data(name)?).as_fd(), bytes)?)
+        };
+        let maps = Maps {
+            knobs: Knobs(shared("CONTROL", size_of::<Control>())?),
+            processes: HashMap::new(data("PROCESSES")?)?,
+            threads: HashMap::new(data("THREADS")?)?,
+            capacity,
+            rows: shared("ROWS", capacity.rows as usize * size_of::<Row>())?,
+            mappings: shared("MAPPINGS", capacity.mappings as usize * size_of::<Mapping>())?,
+            sums: [
+                [HashMap::new(data("SUMS_0")?)?, HashMap::new(data("SPILL_0")?)?],
+                [HashMap::new(data("SUMS_1")?)?, HashMap::new(data("SPILL_1")?)?],
+            ],
+            watched: shared("WATCHED", records::WATCHED)?,
+            sleepers: shared("SLEEPERS", 8 * records::SLEEPERS)?,
+            costs: shared("COSTS", cpus * size_of::<CpuCosts>())?,
+            cpus,
+        };
+        let events = Events::new(&mut ebpf)?;
+        let can_see_throttling = layout.task_cfs_rq != 0 && layout.cfs_rq_throttle_count != 0;
+        let mut programs = Programs { ebpf, maps: Arc::new(maps), can_see_throttling };
+        programs.calibrate()?;
+        Ok((programs, events))
+    }
+
+    fn program(&mut self, name: &str) -> Result<&mut Program> {
+        self.ebpf.program_mut(name).with_context(|| format!("the kernel programs lack {name}"))
+    }
+
+    /// A program, which the verifier sees on its first use.
+    pub(super) fn fd(&mut self, name: &str) -> Result<BorrowedFd<'_>> {
+        let program = self.program(name)?;
+        if program.fd().is_err() {
+            match program {
+                Program::UProbe(program) => program.load(),
+                Program::PerfEvent(program) => program.load(),
+                Program::RawTracePoint(program) => program.load(),
+                _ => Err(ProgramError::UnexpectedProgramType),
+            }
+            .map_err(|error| refused(name, error))?;
+        }
+        Ok(Program::fd(program)?.as_fd())
+    }
+
+    fn tracepoint(&mut self, name: &str) -> Result<&mut RawTracePoint> {
+        self.fd(name)?;
+        Ok(self.program(name)?.try_into()?)
+    }
+
+    /// Attaches the programs that bear the names of their tracepoints.
+    pub fn attach(&mut self, names: &[&str]) -> Result<()> {
+        for name in names {
+            self.tracepoint(name)?
+                .attach(name)
+                .with_context(|| format!("cannot attach to {name}"))?;
+        }
+        Ok(())
+    }
+
+    /// The host's system calls are slowed a little for the moment that this takes.
+    fn calibrate(&mut self) -> Result<()> {
+        let mark = fastrand::u64(1 << 62..);
+        self.maps.knobs.set(Knob::CALIBRATION_MARK, mark);
+        let program = self.tracepoint("calibrate")?;
+        let link = program.attach("sys_enter").context("cannot attach to sys_enter")?;
+        sys::marked_call(mark);
+        program.detach(link)?;
+        ensure!(
+            (1..1 << 20).contains(&self.maps.knobs.get(Knob::REGISTERS_OFFSET)),
+            "unsupported kernel: the saved user registers of a task were not found"
+        );
+        Ok(())
+    }
+
+    pub fn load_sleeper_search(&mut self) -> Result<()> {
+        let btf = Btf::parse(&kernel::read_btf()?, Endianness::default())?;
+        let program: &mut Iter = self.program("find_sleepers")?.try_into()?;
+        program.load("task", &btf).map_err(|error| refused("find_sleepers", error))
+    }
+
+    /// Begins a wait for every traced thread that is asleep and has none.
+    pub fn find_sleepers(&mut self) -> Result<()> {
+        let program: &mut Iter = self.program("find_sleepers")?.try_into()?;
+        let link = program.attach()?;
+        let link: IterLink = program.take_link(link)?;
+        let mut tasks = link.into_file()?;
+        // The kernel gives up its turn after a million tasks that print nothing.
+        while tasks.read(&mut [0; 8]).is_err_and(|error| error.raw_os_error() == Some(libc::EAGAIN))
+        {
+        }
+        Ok(())
+    }
+}
+
+fn refused(name: &str, error: ProgramError) -> anyhow::Error {
+    let cause = match error {
+        ProgramError::LoadError { io_error, verifier_log } => format!("{io_error} {verifier_log}"),
+        other => other.to_string(),
+    };
+    anyhow!(
+        "the kernel refused the BPF program {name}: {}. Run again with STALLTRACE_VERIFIER_LOG=1, \
+         and report the output with the kernel's version",
+        cause.trim()
+    )
+}

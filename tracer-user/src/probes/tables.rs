@@ -1,0 +1,170 @@
+//! Gives the kernel walker each module's unwind rows, and each process's layout of code.
+
+use super::programs::Maps;
+use crate::binary::Consolidate;
+use crate::target::{Code, Module, ModuleIndex, Process, Space};
+use rustc_hash::{FxHashMap, FxHashSet};
+use stalltrace_common::records::{self, Image, MAPPING_SEARCH_STEPS, Mapping, ROW_SEARCH_STEPS};
+use stalltrace_common::rule::{Row, Rule};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// The first row says "no table" for every address.
+const NO_TABLE: (u32, u32) = (0, 1);
+
+type Layout = Vec<(Mapping, ModuleIndex)>;
+
+struct Published {
+    space: Arc<Space>,
+    record: records::Process,
+    /// It was no live process's at the last look.
+    idle: bool,
+}
+
+pub struct Tables {
+    maps: Arc<Maps>,
+    rows: FxHashMap<ModuleIndex, (u32, u32)>,
+    rows_used: u32,
+    /// Processes with the same layout share an image, and with it the kernel's caches.
+    by_layout: FxHashMap<Layout, u32>,
+    /// By the address of a [`Published::space`], which a forked child shares.
+    by_space: FxHashMap<usize, u32>,
+    published: FxHashMap<u32, Published>,
+    last_id: u32,
+    /// The first index and the length of each run of mappings in use.
+    runs: BTreeMap<u32, u32>,
+    pub warnings: Vec<String>,
+}
+
+impl Tables {
+    pub fn new(maps: Arc<Maps>) -> Tables {
+        maps.rows.write(0, &[Row::new(0, Rule::GAP)]);
+        Tables {
+            maps,
+            rows: FxHashMap::default(),
+            rows_used: 1,
+            by_layout: FxHashMap::default(),
+            by_space: FxHashMap::default(),
+            published: FxHashMap::default(),
+            last_id: 0,
+            runs: BTreeMap::new(),
+            warnings: Vec::new(),
+        }
+    }
+
+    /// The code that the walker saw under an image's id.
+    pub fn space(&self, image: u32) -> Option<&Space> {
+        self.published.get(&image).map(|published| &*published.space)
+    }
+
+    /// The first index and the count of a module's rows.
+    pub fn upload(&mut self, module: &Module) -> (u32, u32) {
+        let rows = match &module.code {
+            Code::Elf(binary) => binary.unwind_rows(),
+            Code::Jit { .. } => return (0, 0),
+            Code::Unreadable => &[],
+        };
+        *self.rows.entry(module.index).or_insert_with(|| {
+            let room = (self.maps.capacity.rows - self.rows_used).min(1 << ROW_SEARCH_STEPS);
+            if rows.len() > room as usize {
+                self.warnings.push(format!(
+                    "no room for the unwind table of {}: stacks end there. Trace its process with \
+                     -p once it runs, or trace fewer processes",
+                    module.path
+                ));
+            }
+            if rows.is_empty() || rows.len() > room as usize {
+                return NO_TABLE;
+            }
+            let first = self.rows_used;
+            self.maps.rows.write(first as usize * size_of::<Row>(), rows);
+            self.rows_used += rows.len() as u32;
+            (first, rows.len() as u32)
+        })
+    }
+
+    /// The kernel's record for a process, but for its time of birth. `None` if there is no room.
+    pub fn record(&mut self, process: &Process) -> Option<records::Process> {
+        let id = match self.by_space.get(&(Arc::as_ptr(&process.space) as usize)) {
+            Some(id) => *id,
+            None => self.publish(process)?,
+        };
+        let published = self.published.get_mut(&id)?;
+        published.idle = false;
+        Some(published.record)
+    }
+
+    fn publish(&mut self, process: &Process) -> Option<u32> {
+        let layout = self.layout(process);
+        if let Some(id) = self.by_layout.get(&layout) {
+            return Some(*id);
+        }
+        let mappings: Vec<Mapping> = layout.iter().map(|(mapping, _)| *mapping).collect();
+        let first_mapping = self.reserve(mappings.len() as u32)?;
+        self.maps.mappings.write(first_mapping as usize * size_of::<Mapping>(), &mappings);
+        self.last_id += 1;
+        let consolidate = process.allocator().map(|allocator| &allocator.consolidate);
+        let record = records::Process {
+            born_ns: 0,
+            wait_event_pointer: process.wait_event_pointer().unwrap_or(0),
+            image: Image { id: self.last_id, first_mapping, mappings: mappings.len() as u32 },
+            fastbins: matches!(consolidate, Some(Consolidate::Found { .. })).into(),
+        };
+        self.published
+            .insert(self.last_id, Published { space: process.space.clone(), record, idle: false });
+        self.by_space.insert(Arc::as_ptr(&process.space) as usize, self.last_id);
+        self.by_layout.insert(layout, self.last_id);
+        Some(self.last_id)
+    }
+
+    fn layout(&mut self, process: &Process) -> Layout {
+        let permanent: Vec<ModuleIndex> =
+            process.permanent_modules().iter().map(|m| m.index).collect();
+        let regions = process.space.regions().iter().take(1 << MAPPING_SEARCH_STEPS);
+        regions
+            .map(|region| {
+                let (first_row, rows) = self.upload(&region.module);
+                let binary =
+                    region.module.binary().filter(|_| !permanent.contains(&region.module.index));
+                let (fingerprint_at, fingerprint) = binary
+                    .and_then(|binary| binary.fingerprint())
+                    .map_or((0, 0), |(address, word)| (address.0.wrapping_add(region.bias), word));
+                let (start, end, bias) = (region.start, region.end, region.bias);
+                let mapping =
+                    Mapping { start, end, bias, fingerprint_at, fingerprint, first_row, rows };
+                (mapping, region.module.index)
+            })
+            .collect()
+    }
+
+    /// The first free run of mappings that is long enough.
+    fn reserve(&mut self, length: u32) -> Option<u32> {
+        let (length, mut free_from) = (length.max(1), 0);
+        for (first, used) in &self.runs {
+            if first - free_from >= length {
+                break;
+            }
+            free_from = first + used;
+        }
+        (free_from + length <= self.maps.capacity.mappings).then(|| {
+            self.runs.insert(free_from, length);
+            free_from
+        })
+    }
+
+    /// Frees the images that no process has had since the call before this one.
+    pub fn retire_unused(&mut self) -> std::io::Result<()> {
+        let mut in_use = FxHashSet::default();
+        self.maps.processes.for_each(|_, process| in_use.extend([process.image.id]))?;
+        self.published.retain(|id, published| {
+            let was_idle = std::mem::replace(&mut published.idle, !in_use.contains(id));
+            if was_idle && published.idle {
+                self.runs.remove(&published.record.image.first_mapping);
+            }
+            !(was_idle && published.idle)
+        });
+        self.by_layout.retain(|_, id| self.published.contains_key(id));
+        self.by_space.retain(|_, id| self.published.contains_key(id));
+        Ok(())
+    }
+}

@@ -1,0 +1,227 @@
+//! The uprobes of each module: defined, and tied to their programs, but not armed.
+//!
+//! Attaching a uprobe is quick, but taking its last event away waits for grace periods. So each
+//! probe has an *anchor* for the whole run, an event scoped to the warden, which never runs the
+//! probed code. Arming is a second event on the same probe, and can come and go in microseconds.
+
+use super::programs::Programs;
+use super::tracefs::Tracefs;
+use crate::binary::{Binary, Consolidate, FileOffset, ProbeSite, Role, TimedFunction};
+use crate::governor::TrapCosts;
+use crate::sys::{self, perf::Event, trap};
+use crate::target::{Module, ModuleIndex, procfs};
+use anyhow::{Context, Result, ensure};
+use rustc_hash::FxHashSet;
+use stalltrace_common::control::Lane;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+
+/// Each module's probes add a few seconds to our exit.
+const MOST_MODULES: usize = 12;
+
+/// The sites of one lane in one file, which are armed together.
+#[derive(Clone, Copy, Debug)]
+pub struct Probe {
+    pub id: u32,
+    pub lane: Lane,
+    pub exit: bool,
+    /// The kernel single-steps its busiest instruction, at several times the cost.
+    pub stepped: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    pub returns: bool,
+    pub echoes: bool,
+}
+
+pub struct Uprobes {
+    // Before `tracefs`, which can remove a definition only once its anchor has gone.
+    anchors: Vec<Event>,
+    tracefs: Tracefs,
+    seen: FxHashSet<ModuleIndex>,
+    probed_modules: usize,
+    pub warnings: Vec<String>,
+}
+
+impl Uprobes {
+    pub fn new() -> Result<Uprobes> {
+        let tracefs = Tracefs::open()?;
+        Ok(Uprobes {
+            anchors: Vec::new(),
+            tracefs,
+            seen: FxHashSet::default(),
+            probed_modules: 0,
+            warnings: Vec::new(),
+        })
+    }
+
+    /// Defines a module's probes, unless it has been seen. Failures become warnings.
+    pub fn add(
+        &mut self,
+        programs: &mut Programs,
+        module: &Module,
+        wanted: Wanted,
+        warden: u32,
+    ) -> Vec<Probe> {
+        let Some(binary) = module.binary().filter(|_| self.seen.insert(module.index)) else {
+            return Vec::new();
+        };
+        let sites = sites(binary, wanted, &mut self.warnings);
+        self.probed_modules += usize::from(!sites.is_empty());
+        if !sites.is_empty() && self.probed_modules > MOST_MODULES {
+            let path = &module.path;
+            self.warnings
+                .push(format!("{path} is not probed: the limit is {MOST_MODULES} allocators"));
+            return Vec::new();
+        }
+        let mut probes = Vec::new();
+        for ((lane, exit), sites) in sites {
+            match self.define(programs, binary, lane, exit, &sites, warden) {
+                Ok(probe) => probes.push(probe),
+                Err(error) => {
+                    self.warnings
+                        .push(format!("{lane:?} in {} is not probed: {error:#}", module.path));
+                }
+            }
+        }
+        probes
+    }
+
+    pub fn define(
+        &mut self,
+        programs: &mut Programs,
+        binary: &Binary,
+        lane: Lane,
+        exit: bool,
+        sites: &[ProbeSite],
+        warden: u32,
+    ) -> Result<Probe> {
+        let offsets = sites.iter().map(|site| site.offset).collect();
+        let id =
+            self.anchor(programs, binary.file(), &offsets, &program_name(lane, exit), warden)?;
+        Ok(Probe { id, lane, exit, stepped: sites.first().is_some_and(|site| !site.emulated) })
+    }
+
+    fn anchor(
+        &mut self,
+        programs: &mut Programs,
+        file: &File,
+        offsets: &BTreeSet<FileOffset>,
+        program: &str,
+        task: u32,
+    ) -> Result<u32> {
+        let program = programs.fd(program)?;
+        let mut attempt = || -> std::io::Result<(u32, Event)> {
+            let id = self.tracefs.define(file, offsets)?;
+            Ok((id, Event::uprobe(id, Some(task))?))
+        };
+        // Another tracer's sweep can take a definition before it has its anchor.
+        let (id, anchor) = attempt().or_else(|_| attempt())?;
+        anchor.set_program(program)?;
+        self.anchors.push(anchor);
+        Ok(id)
+    }
+
+    /// Times probes on two functions of our own, which also proves that uprobes work here.
+    pub fn measure_traps(&mut self, programs: &mut Programs) -> Result<TrapCosts> {
+        let functions: [extern "C" fn(); 2] = [trap::emulated, trap::stepped];
+        let mappings = procfs::code_mappings(std::process::id());
+        let offset = |function: extern "C" fn()| {
+            let address = function as usize as u64;
+            let mapping = mappings.iter().find(|m| (m.start..m.end).contains(&address))?;
+            Some(FileOffset(address - mapping.start + mapping.offset))
+        };
+        let offsets = functions.into_iter().map(offset).collect::<Option<_>>();
+        let (own_file, program) = (File::open("/proc/self/exe")?, program_name(Lane::Echo, false));
+        let offsets = offsets.context("our own code is not mapped from a file")?;
+        self.anchor(programs, &own_file, &offsets, &program, sys::process::thread_id())?;
+        let [emulated_ns, stepped_ns] = functions.map(median_call_ns);
+        let hits: u64 =
+            programs.maps.costs().iter().map(|cpu| cpu.all[Lane::Echo as usize].hits).sum();
+        ensure!(hits > 0, "uprobes do not fire on this kernel");
+        Ok(TrapCosts { emulated_ns, stepped_ns: stepped_ns.max(emulated_ns) })
+    }
+}
+
+fn median_call_ns(function: extern "C" fn()) -> f64 {
+    const BATCH: u32 = 8;
+    let mut batches_ns: [u64; 21] = std::array::from_fn(|_| {
+        let began_ns = sys::now_ns();
+        (0..BATCH).for_each(|_| std::hint::black_box(function)());
+        sys::now_ns() - began_ns
+    });
+    batches_ns.sort_unstable();
+    batches_ns[batches_ns.len() / 2] as f64 / f64::from(BATCH)
+}
+
+fn program_name(lane: Lane, exit: bool) -> String {
+    format!("{}_{lane:?}", if exit { "exit" } else { "enter" }).to_lowercase()
+}
+
+pub fn lane_of(role: Role) -> Lane {
+    match role {
+        Role::Malloc => Lane::Malloc,
+        Role::New => Lane::New,
+        Role::Calloc => Lane::Calloc,
+        Role::Realloc => Lane::Realloc,
+        Role::ReallocArray => Lane::ReallocArray,
+        Role::Aligned => Lane::Aligned,
+        Role::PosixMemalign => Lane::PosixMemalign,
+        Role::Free => Lane::Free,
+        Role::Delete => Lane::Delete,
+    }
+}
+
+/// The slow paths that a file has.
+pub fn timed_functions(binary: &Binary) -> Vec<(Lane, &TimedFunction)> {
+    let mut found = Vec::new();
+    if let Some(allocator) = binary.allocator() {
+        if let Consolidate::Found { function, .. } = &allocator.consolidate {
+            found.push((Lane::Consolidate, function));
+        }
+        found.extend(allocator.trim.iter().map(|function| (Lane::Trim, function)));
+    }
+    for function in binary.system_calls() {
+        let named = |lane: &Lane| format!("{lane:?}").eq_ignore_ascii_case(function.name);
+        found.extend(Lane::UPROBES.into_iter().find(named).map(|lane| (lane, function)));
+    }
+    found
+}
+
+/// A file's probe sites, by lane and by whether they are exits.
+fn sites(
+    binary: &Binary,
+    wanted: Wanted,
+    warnings: &mut Vec<String>,
+) -> BTreeMap<(Lane, bool), Vec<ProbeSite>> {
+    let mut sites = BTreeMap::<_, Vec<ProbeSite>>::new();
+    let mut add = |lane, exit, new: &[ProbeSite]| {
+        new.iter().for_each(|site| sites.entry((lane, exit)).or_default().push(site.clone()));
+    };
+    let path = binary.path();
+    for name in binary.allocator().iter().flat_map(|allocator| &allocator.unprobed) {
+        warnings.push(format!("{name} in {path} is not counted: it has no safe place for a probe"));
+    }
+    for entry in binary.allocator().iter().flat_map(|allocator| &allocator.entries) {
+        let lane = lane_of(entry.role);
+        add(lane, false, std::slice::from_ref(&entry.site));
+        if wanted.echoes && lane == Lane::Malloc && entry.site.emulated {
+            add(Lane::Echo, false, entry.echo.as_slice());
+        }
+        if wanted.returns && lane.allocates() {
+            match binary.exits(entry) {
+                Some(exits) => add(Lane::Returns, true, &exits),
+                None => warnings.push(format!(
+                    "--lifetimes leaves out {} in {path}: its returns were not found for certain",
+                    entry.name
+                )),
+            }
+        }
+    }
+    for (lane, function) in timed_functions(binary) {
+        add(lane, false, std::slice::from_ref(&function.entry));
+        add(lane, true, &function.exits);
+    }
+    sites
+}

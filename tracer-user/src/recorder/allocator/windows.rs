@@ -1,0 +1,128 @@
+//! Keeps each window's hits until it is known how much time they stand for.
+
+use super::Hits;
+use crate::governor::Window;
+use stalltrace_common::control::Lane;
+use std::collections::BTreeMap;
+
+/// Hits, and the events that they stand for.
+pub struct Scaled {
+    pub hits: Hits,
+    pub factor: f64,
+    /// From the start of the recording.
+    pub span_ns: (u64, u64),
+    pub dense: bool,
+    /// False if these hits have served for an earlier span already.
+    pub is_new: bool,
+}
+
+#[derive(Default)]
+struct Pending {
+    window: Option<Window>,
+    hits: Vec<(u16, Hits)>,
+}
+
+#[derive(Default)]
+pub struct Windows {
+    pending: BTreeMap<u32, Pending>,
+    last_settled: Option<Pending>,
+}
+
+impl Pending {
+    fn scaled(
+        &self,
+        start_ns: u64,
+        is_new: bool,
+        span: impl Fn(Lane, u64) -> (u64, u64),
+    ) -> Vec<Scaled> {
+        let Some(window) = &self.window else { return Vec::new() };
+        let scale = |(cpu, hits): &(u16, Hits)| {
+            let (_, from_ns) = window.lanes.iter().find(|(lane, _)| *lane == hits.lane)?;
+            let ((from_ns, to_ns), cpu) =
+                (span(hits.lane, *from_ns), window.cpus.get(usize::from(*cpu))?);
+            let factor = to_ns.checked_sub(from_ns).filter(|ns| *ns > 0)? as f64 / cpu.free_ns;
+            let span_ns = (from_ns.saturating_sub(start_ns), to_ns.saturating_sub(start_ns));
+            Some(Scaled { hits: *hits, factor, span_ns, dense: cpu.dense, is_new })
+        };
+        self.hits.iter().filter_map(scale).collect()
+    }
+}
+
+impl Windows {
+    pub fn add_window(&mut self, window: Window) {
+        let id = window.id;
+        self.pending.entry(id).or_default().window = Some(window);
+    }
+
+    pub fn add_hits(&mut self, window: u32, cpu: u16, hits: Hits) {
+        self.pending.entry(window).or_default().hits.push((cpu, hits));
+    }
+
+    /// The next window whose period is over, if all its hits have been drained by `drained_ns`.
+    /// A period is cut off at `end_ns`.
+    pub fn settle(
+        &mut self,
+        start_ns: u64,
+        drained_ns: u64,
+        end_ns: Option<u64>,
+    ) -> Option<Vec<Scaled>> {
+        let (id, window) =
+            self.pending.iter().find_map(|(id, p)| Some((*id, p.window.as_ref()?)))?;
+        let until_ns = end_ns.map_or(window.until_ns, |end_ns| end_ns.min(window.until_ns));
+        if end_ns.is_none() && until_ns.max(window.closed_ns) > drained_ns {
+            return None;
+        }
+        // Earlier ones were cut short, and never reported.
+        self.pending = self.pending.split_off(&id);
+        let settled = self.last_settled.insert(self.pending.remove(&id)?);
+        Some(settled.scaled(start_ns, true, |_, from_ns| (from_ns, until_ns)))
+    }
+
+    /// The recording ended before the last period had its window, so the one before serves.
+    pub fn tail(
+        &self,
+        start_ns: u64,
+        end_ns: u64,
+        is_windowed: impl Fn(Lane) -> bool,
+    ) -> Vec<Scaled> {
+        let Some(last) = &self.last_settled else { return Vec::new() };
+        let from_ns = last.window.as_ref().map_or(end_ns, |window| window.until_ns);
+        last.scaled(start_ns, false, |lane, _| {
+            (from_ns, if is_windowed(lane) { end_ns } else { 0 })
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::capture::{StackId, ThreadId};
+    use crate::governor::CpuWindow;
+    use crate::recorder::allocator::What;
+    use crate::recorder::ledger::Key;
+
+    #[test]
+    fn a_window_stands_for_its_period_and_the_last_one_for_the_rest() {
+        let mut windows = Windows::default();
+        let key = Key::plain(ThreadId(0), StackId(9));
+        windows.add_hits(
+            1,
+            1,
+            Hits { key, lane: Lane::Malloc, what: What::Free, count: 1, value: 0 },
+        );
+        let cpus = [10.0, 2.0].map(|free_ns| CpuWindow { free_ns, dense: false }).to_vec();
+        windows.add_window(Window {
+            id: 1,
+            cpus,
+            lanes: vec![(Lane::Malloc, 100)],
+            closed_ns: 150,
+            until_ns: 200,
+        });
+        assert!(windows.settle(100, 199, None).is_none());
+        let scaled = windows.settle(100, 200, None).unwrap();
+        assert_eq!((scaled[0].factor, scaled[0].span_ns), (50.0, (0, 100)));
+        let tail = windows.tail(100, 240, |_| true);
+        assert_eq!((tail[0].factor, tail[0].span_ns, tail[0].is_new), (20.0, (100, 140), false));
+        assert!(windows.tail(100, 240, |_| false).is_empty());
+    }
+}

@@ -1,0 +1,167 @@
+//! Keeps the kernel's tables and the probes in step with the targets.
+
+use super::Options;
+use super::collector::Collector;
+use super::setup::Probes;
+use crate::probes::{Knob, Order, Scope, Tables, Wanted, timed_functions};
+use crate::target::{Module, Process, Selector, Tracker, cgroup};
+use stalltrace_common::control::Lane;
+use stalltrace_common::records;
+use std::collections::BTreeSet;
+
+/// Arming for each process costs a visit to every process that maps the file.
+const MOST_SCOPED_PROCESSES: usize = 4;
+/// A child runs unprobed until we hear of it, so frequent forks call for probing everybody.
+const MOST_SCOPED_FORKS: u32 = 8;
+
+pub struct Follower {
+    pub tables: Tables,
+    wanted: Wanted,
+    host_wide: bool,
+    scope: Option<Scope>,
+    forks: u32,
+    /// The lanes that have a probe somewhere.
+    pub probed: BTreeSet<Lane>,
+}
+
+impl Follower {
+    pub fn new(options: &Options, tables: Tables) -> Follower {
+        let exact = options.budget.is_none();
+        Follower {
+            tables,
+            wanted: Wanted { returns: options.lifetimes, echoes: !exact },
+            host_wide: (exact && options.follow_children)
+                || matches!(options.selector, Selector::All),
+            scope: None,
+            forks: 0,
+            probed: BTreeSet::new(),
+        }
+    }
+
+    /// Readies a module's table and probes. True if it has probes that are new.
+    pub fn prepare(&mut self, module: &Module, probes: &mut Probes) -> bool {
+        self.tables.upload(module);
+        let Some(uprobes) = &mut probes.uprobes else { return false };
+        let added =
+            uprobes.add(&mut probes.programs, module, self.wanted, probes.driver.warden_pid());
+        self.probed.extend(added.iter().map(|probe| probe.lane));
+        let allocates = added.iter().any(|probe| probe.lane.allocates());
+        if !added.is_empty() {
+            probes.driver.order(Order::Add(added));
+        }
+        allocates
+    }
+
+    /// Acts on all that the tracker has learnt, up to `known_ns`.
+    pub fn follow(
+        &mut self,
+        tracker: &mut Tracker,
+        known_ns: u64,
+        probes: &mut Probes,
+        collector: &mut Collector,
+    ) {
+        let (changes, maps) = (tracker.take_changes(), probes.programs.maps.clone());
+        let recording = maps.knobs.get(Knob::RECORDING) != 0;
+        for pid in changes.ended.iter().filter(|pid| tracker.current(**pid).is_none()) {
+            // A newer process with this pid may be one that we have yet to hear of.
+            if maps.processes.get(pid).is_some_and(|record| record.born_ns <= known_ns) {
+                maps.processes.remove(pid);
+            }
+        }
+        let stale = std::mem::take(&mut collector.stale_processes);
+        for process in changes.remapped.union(&stale).filter_map(|pid| tracker.current(*pid)) {
+            let adopted = changes.adopted.contains(&process.pid);
+            let born_ns = maps.processes.get(&process.pid).map(|record| record.born_ns);
+            // If it has run `exec` again since, this layout is no longer its own.
+            if born_ns.is_none_or(|born_ns| born_ns <= known_ns)
+                && let Some(record) = self.tables.record(process)
+            {
+                let born_ns = born_ns.unwrap_or(0).max(process.started_ns);
+                if maps.trace(process.pid, records::Process { born_ns, ..record }).is_err() {
+                    collector.warn("too many processes: some are not traced".to_owned());
+                }
+            }
+            if adopted {
+                let throttled =
+                    probes.programs.can_see_throttling && cgroup::may_be_throttled(process.pid);
+                maps.knobs.set(
+                    Knob::WATCH_THROTTLING,
+                    throttled || maps.knobs.get(Knob::WATCH_THROTTLING) != 0,
+                );
+                collector.warn_all(unprobed_text(process));
+            }
+            for region in process.space.regions() {
+                if self.prepare(&region.module, probes) && recording {
+                    collector.note_missed_calls();
+                    collector.warn(format!(
+                        "{} was probed only once it had been loaded, so its first calls are missing",
+                        region.module.path
+                    ));
+                }
+            }
+        }
+        // Processes that have ended already have their names and allocators too.
+        let touched = |process: &&Process| changes.remapped.contains(&process.pid);
+        if !changes.remapped.is_empty() {
+            tracker
+                .known()
+                .filter(touched)
+                .for_each(|process| collector.roster.refresh(process, process.pid));
+        }
+        for (pid, tid) in changes.renamed {
+            tracker
+                .latest(pid)
+                .into_iter()
+                .for_each(|process| collector.roster.refresh(process, tid));
+        }
+        if changes.forks > 0 && !self.host_wide {
+            collector.note_missed_calls();
+        }
+        self.forks += changes.forks;
+        if changes.regrouped || self.scope.is_none() {
+            self.rescope(tracker, probes);
+        }
+    }
+
+    fn rescope(&mut self, tracker: &Tracker, probes: &Probes) {
+        self.host_wide = self.host_wide
+            || self.forks > MOST_SCOPED_FORKS
+            || tracker.live().count() > MOST_SCOPED_PROCESSES;
+        let scope = match self.host_wide {
+            true => Scope::Host,
+            false => Scope::Tasks(
+                tracker.live().filter_map(Process::live_thread).chain(tracker.awaited()).collect(),
+            ),
+        };
+        if self.scope.replace(scope.clone()).as_ref() != Some(&scope) {
+            probes.driver.order(Order::Scope(scope));
+        }
+    }
+}
+
+/// Warnings for code that was copied to huge or anonymous pages, where uprobes cannot reach.
+pub fn unprobed_text(process: &Process) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (region, binary) in process.binaries() {
+        let entries = binary.allocator().into_iter().flat_map(|allocator| &allocator.entries);
+        let timed = timed_functions(binary).into_iter().map(|(_, function)| &function.entry);
+        let moved = entries.map(|entry| &entry.site).chain(timed).any(|site| {
+            let holder = process.space.region(site.address.0.wrapping_add(region.bias));
+            holder.is_none_or(|holder| holder.module.index != region.module.index)
+        });
+        if moved {
+            warnings.push(format!(
+                "part of {} was moved to anonymous or huge pages, where its calls cannot be probed",
+                region.module.path
+            ));
+        }
+    }
+    if process.program.as_ref().is_some_and(|program| program.binary().is_none()) {
+        warnings.push(format!(
+            "the code of {} is not mapped from a file that we can read, as when it is moved to huge \
+             pages: it cannot be probed or named",
+            process.name
+        ));
+    }
+    warnings
+}

@@ -1,0 +1,136 @@
+//! The recorder's thread: the loop that drives a session, and its line to the caller.
+
+use super::draft::Draft;
+use super::session::Session;
+use super::signals::{self, Signals};
+use super::{Options, Started};
+use crate::sys;
+use anyhow::Result;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::Sender;
+use std::task::Poll;
+use std::time::Duration;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+/// Asks for a draft.
+pub struct Request {
+    pub last: bool,
+    pub known_locations: usize,
+}
+
+#[derive(Default)]
+pub struct Status {
+    /// The one that ended the recording, or 0.
+    pub signal: AtomicI32,
+    pub elapsed_ns: AtomicU64,
+    pub overhead_ns: AtomicU64,
+    pub stacks: AtomicU64,
+}
+
+/// A send fails only once the caller has gone, which also ends the loop.
+pub struct Line {
+    pub started: Sender<Result<Started>>,
+    pub requests: UnboundedReceiver<Request>,
+    pub drafts: Sender<Result<Draft>>,
+    /// Dropped when the recording is over.
+    pub alive: Option<Sender<()>>,
+    pub status: Arc<Status>,
+}
+
+impl Line {
+    pub fn run(mut self, options: Options, command_pid: Option<u32>) {
+        let outcome = signals::runtime()
+            .and_then(|runtime| runtime.block_on(self.record(options, command_pid)));
+        if let Err(error) = outcome {
+            let _ = self.started.send(Err(error));
+        }
+    }
+
+    async fn record(&mut self, options: Options, command_pid: Option<u32>) -> Result<()> {
+        let mut session = Session::start(options, command_pid)?;
+        let mut signals = Signals::listen()?;
+        let processes =
+            session.tracker.live().map(|process| (process.pid, process.name.clone())).collect();
+        let _ = self
+            .started
+            .send(Ok(Started { processes, warnings: session.collector.warnings.clone() }));
+        let mut request = self.serve(&mut session, &mut signals).await.unwrap_or_else(|error| {
+            session.collector.warn(format!("the recording ended early: {error:#}"));
+            None
+        });
+        session.stop();
+        self.alive = None;
+        loop {
+            if request.is_none() {
+                request = self.requests.recv().await;
+            }
+            let Some(Request { last, known_locations }) = request.take() else { return Ok(()) };
+            let _ = self.drafts.send(session.draft(known_locations));
+            if last {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Runs until the recording is to end. Gives the request that ended it, if one did.
+    async fn serve(
+        &mut self,
+        session: &mut Session,
+        signals: &mut Signals,
+    ) -> Result<Option<Request>> {
+        let fds = session.tracker.fds().into_iter().chain([session.probes.events.fd()]);
+        let fds = fds.map(sys::watch_readable).collect::<Result<Vec<_>, _>>()?;
+        let duration_ns =
+            session.options.duration.and_then(|duration| duration.as_nanos().try_into().ok());
+        let deadline_ns =
+            session.collector.start_ns.saturating_add(duration_ns.unwrap_or(u64::MAX));
+        let mut tick_ns = 0;
+        loop {
+            let now_ns = sys::now_ns();
+            if now_ns >= deadline_ns || session.tracker.is_deserted() {
+                return Ok(None);
+            }
+            if now_ns >= tick_ns {
+                tick_ns = session.tick(now_ns)?;
+                let (status, collector) = (&self.status, &session.collector);
+                status.elapsed_ns.store(collector.since_start(now_ns), Relaxed);
+                status.overhead_ns.store(collector.costs.overhead_ns as u64, Relaxed);
+                status.stacks.store(collector.stacks.count() as u64, Relaxed);
+            }
+            let pause =
+                Duration::from_nanos(tick_ns.min(deadline_ns).saturating_sub(sys::now_ns()));
+            tokio::select! {
+                () = tokio::time::sleep(pause) => {}
+                () = any_readable(&fds) => {}
+                signal = signals.next() => {
+                    self.status.signal.store(signal, Relaxed);
+                    return Ok(None);
+                }
+                request = self.requests.recv() => match request {
+                    Some(Request { last: false, known_locations }) => {
+                        let _ = self.drafts.send(session.draft(known_locations));
+                    }
+                    last => return Ok(last),
+                },
+            }
+            session.read_events();
+        }
+    }
+}
+
+async fn any_readable(fds: &[AsyncFd<OwnedFd>]) {
+    std::future::poll_fn(|context| {
+        let mut any = Poll::Pending;
+        for fd in fds {
+            if let Poll::Ready(Ok(mut ready)) = fd.poll_read_ready(context) {
+                ready.clear_ready();
+                any = Poll::Ready(());
+            }
+        }
+        any
+    })
+    .await;
+}

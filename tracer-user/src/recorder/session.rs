@@ -1,0 +1,229 @@
+//! One recording's state, from the start to the stop, and the work that it does each turn.
+
+use super::Options;
+use super::collector::Collector;
+use super::follower::Follower;
+use super::ledger::FIRST_SLICE_NS;
+use super::setup::{self, FINE_CPU_PERIOD_NS, Probes, TASK_ITERATOR};
+use super::sleepers::Workshop;
+use crate::probes::{Knob, Order, Tables, kernel};
+use crate::sys;
+use crate::target::{Selector, Tracker};
+use anyhow::{Result, ensure};
+use stalltrace_common::records::{self, Thread};
+
+/// Sleepers without a stack must be looked for this often. Otherwise the longer tick serves.
+const TICK_NS: u64 = 20_000_000;
+const QUIET_TICK_NS: u64 = 50_000_000;
+const HOUSEKEEPING_NS: u64 = 2_000_000_000;
+/// Between so many events we look for new code, whose table the kernel is waiting for.
+const EVENTS_PER_TURN: usize = 2000;
+/// High enough to keep up with a target that has all the CPUs.
+const NICE: i32 = -15;
+
+pub struct Session {
+    pub options: Options,
+    pub tracker: Tracker,
+    pub follower: Follower,
+    pub collector: Collector,
+    pub probes: Probes,
+    /// The span over which the idle set of sums was filled.
+    idle_sums_ns: (u64, u64),
+    housekeeping_ns: u64,
+    cpu_period_ns: u64,
+    /// When it ended, and the threads that were off the CPU then.
+    pub end: Option<(u64, Vec<Thread>)>,
+}
+
+impl Session {
+    pub fn start(options: Options, command_pid: Option<u32>) -> Result<Session> {
+        kernel::check(options.allow_risky_kernel)?;
+        kernel::check_proc()?;
+        sys::process::raise_limits();
+        let mut tracker = Tracker::new(options.follow_children)?;
+        tracker.adopt(&options.selector.resolve()?);
+        if let (Selector::Command(words), Some(pid)) = (&options.selector, command_pid) {
+            tracker.await_command(pid, words);
+        }
+        let modules = tracker.modules.all().to_vec();
+        let symbols = setup::study(&modules);
+        let rows = modules
+            .iter()
+            .filter_map(|module| module.binary())
+            .map(|b| b.unwind_rows().len())
+            .sum();
+        let mut probes = Probes::load(&options, setup::capacity(&options, &tracker, rows))?;
+        let failures = probes.abilities.iter().filter_map(|ability| {
+            Some(format!("{} are not recorded: {}", ability.serves, ability.failure.as_ref()?))
+        });
+        let failures: Vec<String> = failures.collect();
+        ensure!(
+            failures.len() < probes.abilities.len(),
+            "{}. See `stalltrace check`",
+            failures.join("; ")
+        );
+        let maps = probes.programs.maps.clone();
+        let mut collector = Collector::new(&options, maps.clone(), symbols);
+        collector.warn_all(failures);
+        collector.warn_all(kernel::hides_addresses().then(|| kernel::HIDDEN_ADDRESSES.to_owned()));
+        let mut follower = Follower::new(&options, Tables::new(maps.clone()));
+        for module in &modules {
+            follower.prepare(module, &mut probes);
+        }
+        command_pid.into_iter().try_for_each(|pid| maps.trace(pid, records::Process::default()))?;
+        let cpu_period_ns = setup::cpu_period_ns(&options);
+        let mut session = Session {
+            options,
+            tracker,
+            follower,
+            collector,
+            probes,
+            idle_sums_ns: (0, 0),
+            housekeeping_ns: 0,
+            cpu_period_ns,
+            end: None,
+        };
+        sys::trim_heap();
+        sys::process::set_thread_nice(NICE);
+        // The second turn finds children that were forked before the first had told the kernel.
+        session.follow();
+        session.follow();
+        session.begin()?;
+        Ok(session)
+    }
+
+    fn begin(&mut self) -> Result<()> {
+        self.probes.driver.order(Order::Arm);
+        self.probes.driver.settle();
+        let start_ns = sys::now_ns();
+        (self.collector.start_ns, self.idle_sums_ns, self.housekeeping_ns) =
+            (start_ns, (start_ns, start_ns), start_ns);
+        self.collector.maps.knobs.set(Knob::RECORDING, true);
+        self.find_sleepers()
+    }
+
+    fn find_sleepers(&mut self) -> Result<()> {
+        if self.probes.can(TASK_ITERATOR) && self.tracker.live().next().is_some() {
+            self.probes.programs.find_sleepers()?;
+            self.waiting_threads()?;
+        }
+        Ok(())
+    }
+
+    /// The threads that are off the CPU, all with their stacks taken.
+    pub fn waiting_threads(&mut self) -> Result<Vec<Thread>> {
+        let Collector { maps, sleepers, intake, stacks, .. } = &mut self.collector;
+        let mut threads = Vec::new();
+        if self.options.kinds.wait {
+            maps.threads
+                .for_each(|_, thread| threads.extend((thread.since_ns != 0).then_some(*thread)))?;
+        }
+        let mut workshop = Workshop { tracker: &self.tracker, intake, stacks };
+        threads.iter().for_each(|thread| sleepers.catch(thread, maps, &mut workshop));
+        Ok(threads)
+    }
+
+    fn follow(&mut self) {
+        let now_ns = sys::now_ns();
+        self.tracker.catch_up(now_ns);
+        self.follower.follow(&mut self.tracker, now_ns, &mut self.probes, &mut self.collector);
+    }
+
+    /// Reads the ring, up to what it held at the start if the kernel fills it faster.
+    pub fn read_events(&mut self) {
+        let most_turns = self.collector.maps.capacity.ring_bytes as usize / 64 / EVENTS_PER_TURN;
+        for _ in 0..=most_turns {
+            if self.end.is_none() {
+                self.follow();
+            }
+            let Session { probes, collector, tracker, follower, .. } = self;
+            if probes.events.read(EVENTS_PER_TURN, |event| {
+                _ = collector.event(event, tracker, &follower.tables)
+            }) {
+                break;
+            }
+        }
+        self.probes.driver.notices.try_iter().for_each(|notice| self.collector.notice(notice));
+    }
+
+    /// Does what is due, and gives the time of the next tick.
+    pub fn tick(&mut self, now_ns: u64) -> Result<u64> {
+        let Collector { maps, sleepers, intake, stacks, .. } = &mut self.collector;
+        let sampling = self.options.kinds.wait && maps.knobs.get(Knob::STACK_GAP_NS) != 0;
+        if self.options.kinds.wait {
+            sleepers.look(maps, &mut Workshop { tracker: &self.tracker, intake, stacks });
+        }
+        // Every stack may be new under `--exact`, and then the sums fill up fast.
+        let drain_gap_ns =
+            if self.options.budget.is_some() { FIRST_SLICE_NS } else { QUIET_TICK_NS };
+        let start_ns = self.collector.start_ns;
+        let next_drain_ns =
+            |last_ns: u64| last_ns + drain_gap_ns - (last_ns - start_ns) % drain_gap_ns;
+        if now_ns >= next_drain_ns(self.idle_sums_ns.1) {
+            let drained_ns = self.drain_sums(now_ns)?;
+            self.collector.settle_windows(drained_ns, None);
+            self.adapt_cpu_period();
+            self.adopt_newcomers()?;
+        }
+        if now_ns - self.housekeeping_ns >= HOUSEKEEPING_NS {
+            self.housekeeping_ns = now_ns;
+            self.tracker.forget_old(now_ns);
+            self.follower.tables.retire_unused()?;
+        }
+        Ok(next_drain_ns(self.idle_sums_ns.1)
+            .min(now_ns + if sampling { TICK_NS } else { QUIET_TICK_NS }))
+    }
+
+    fn adopt_newcomers(&mut self) -> Result<()> {
+        if self.options.selector.is_open() && self.tracker.adopt_newcomers(&self.options.selector) {
+            self.follow();
+            self.find_sleepers()?;
+        }
+        Ok(())
+    }
+
+    /// Gives the time up to which all sums have now been read.
+    fn drain_sums(&mut self, now_ns: u64) -> Result<u64> {
+        let (from_ns, to_ns) = self.idle_sums_ns;
+        let (maps, at_ns) =
+            (self.collector.maps.clone(), self.collector.since_start(from_ns.midpoint(to_ns)));
+        maps.drain_sums(|key, sum| _ = self.collector.sum(key, sum, at_ns, &mut self.tracker))?;
+        self.idle_sums_ns = (to_ns, now_ns);
+        Ok(to_ns)
+    }
+
+    /// Where short calls of a slow path take much of the CPU, only finer samples tell a long one.
+    fn adapt_cpu_period(&mut self) {
+        const ENOUGH_SAMPLES: u32 = 40;
+        let [all, slow] = self.collector.recent_samples;
+        if all >= ENOUGH_SAMPLES {
+            let usual_ns = setup::cpu_period_ns(&self.options);
+            let period_ns =
+                if slow * 5 > all { (usual_ns / 3).max(FINE_CPU_PERIOD_NS) } else { usual_ns };
+            if std::mem::replace(&mut self.cpu_period_ns, period_ns) != period_ns {
+                self.probes.driver.order(Order::CpuPeriodNs(period_ns));
+            }
+            self.collector.recent_samples = [0; 2];
+        }
+    }
+
+    /// Stops the programs, disarms the probes, and reads all that is left.
+    pub fn stop(&mut self) {
+        self.collector.maps.knobs.set(Knob::RECORDING, false);
+        let end_ns = sys::now_ns();
+        self.probes.driver.stop();
+        self.tracker.catch_up(end_ns);
+        self.follower.follow(&mut self.tracker, end_ns, &mut self.probes, &mut self.collector);
+        self.end = Some((end_ns, Vec::new()));
+        let mut rest = || {
+            self.read_events();
+            self.end = Some((end_ns, self.waiting_threads()?));
+            self.drain_sums(end_ns)?;
+            self.drain_sums(end_ns)
+        };
+        if let Err(error) = rest() {
+            self.collector.warn(format!("the last events could not be read: {error:#}"));
+        }
+        self.collector.settle_windows(end_ns, Some(end_ns));
+    }
+}

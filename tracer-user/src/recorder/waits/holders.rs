@@ -1,0 +1,257 @@
+//! Who held a lock while others waited for it.
+//!
+//! Whoever wakes a waiter is releasing the lock, and has held it since the release before. So a
+//! wait is cut at every release of its lock, and each piece goes to the release that ends it.
+//! One slow holder then gets the time of all who queued behind it, not only of the first.
+
+use super::locks::Locks;
+use crate::capture::{Cause, HolderWait, LockId, LockKind, StackId, ThreadId};
+use crate::recorder::ledger::{Key, Ledger, Weight};
+use crate::recorder::stacks::HOLDER_UNKNOWN;
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+
+const RELEASES_KEPT: usize = 512;
+const WAITS_KEPT: usize = 64;
+const UNCLAIMED_KEPT: usize = 1024;
+/// A lock that was waited for less than this many sampling gaps may well have had no sample.
+const MISSABLE_GAPS: f64 = 8.0;
+
+/// A wait as the kernel sampled it: it counts `gap_ns` for each multiple of that which it spans.
+#[derive(Clone, Copy)]
+pub struct Interval {
+    pub since_ns: u64,
+    pub until_ns: u64,
+    pub gap_ns: u64,
+    /// The start of the recording, on the same clock.
+    pub start_ns: u64,
+}
+
+impl Interval {
+    pub fn is_sampled(&self) -> bool {
+        self.gap_ns > 1
+    }
+
+    /// From the start of the recording.
+    pub fn span_ns(&self) -> (u64, u64) {
+        (self.since_ns.saturating_sub(self.start_ns), self.until_ns.saturating_sub(self.start_ns))
+    }
+
+    pub fn weight_ns(&self) -> u64 {
+        (self.until_ns / self.gap_ns).saturating_sub(self.since_ns / self.gap_ns) * self.gap_ns
+    }
+
+    fn within(&self, from_ns: u64, to_ns: u64) -> Interval {
+        Interval {
+            since_ns: self.since_ns.max(from_ns),
+            until_ns: self.until_ns.min(to_ns),
+            ..*self
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Waker {
+    /// `None` for an interrupt, such as a timeout's, and for a task that is not traced.
+    pub thread: Option<ThreadId>,
+    pub stack: StackId,
+}
+
+#[derive(Clone, Copy)]
+pub struct Reported {
+    pub thread: ThreadId,
+    pub cause: Cause,
+    pub stack: Option<StackId>,
+    pub interval: Interval,
+}
+
+#[derive(Clone)]
+struct Release {
+    at_ns: u64,
+    holder: Key,
+    /// The shares of its hold for which the holder was itself blocked.
+    blocked: Vec<(Cause, Option<StackId>, f64)>,
+}
+
+#[derive(Clone, Default)]
+struct History {
+    releases: VecDeque<Release>,
+    /// Waiting that ended without a release, and belongs to the next one.
+    unclaimed: Vec<(ThreadId, Interval)>,
+}
+
+#[derive(Clone, Default)]
+struct Charges {
+    ledger: Ledger,
+    blocked: FxHashMap<(Cause, Cause, Option<StackId>), f64>,
+}
+
+impl Charges {
+    fn add(&mut self, release: &Release, piece: Interval) {
+        let ((from_ns, to_ns), weight_ns) = (piece.span_ns(), piece.weight_ns());
+        if weight_ns > 0 {
+            self.ledger.spread(
+                release.holder,
+                from_ns,
+                to_ns,
+                Weight { count: 0.0, ..Weight::seen(1, weight_ns) },
+            );
+            for (cause, stack, share) in &release.blocked {
+                *self.blocked.entry((release.holder.cause, *cause, *stack)).or_default() +=
+                    share * weight_ns as f64;
+            }
+        }
+    }
+
+    fn add_unknown(&mut self, lock: LockId, (thread, piece): (ThreadId, Interval)) {
+        let holder = Key { thread, stack: HOLDER_UNKNOWN, cause: Cause::Lock(lock) };
+        self.add(&Release { at_ns: 0, holder, blocked: Vec::new() }, piece);
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Holders {
+    charges: Charges,
+    histories: FxHashMap<LockId, History>,
+    recent_waits: FxHashMap<ThreadId, VecDeque<Reported>>,
+    widest_gap_ns: u64,
+}
+
+impl Holders {
+    /// Notes a thread's wait, in case that thread holds a lock meanwhile.
+    pub fn remember(&mut self, wait: Reported) {
+        let recent = self.recent_waits.entry(wait.thread).or_default();
+        recent.drain(..recent.len().saturating_sub(WAITS_KEPT - 1));
+        recent.push_back(wait);
+    }
+
+    pub fn add(&mut self, locks: &Locks, wait: Reported, waker: Waker) {
+        self.remember(wait);
+        self.add_lock_wait(locks, wait, waker);
+    }
+
+    pub fn add_lock_wait(&mut self, locks: &Locks, wait: Reported, waker: Waker) {
+        self.widest_gap_ns = self.widest_gap_ns.max(wait.interval.gap_ns);
+        let lock = match wait.cause {
+            Cause::Lock(lock) if locks.kind(lock) != LockKind::Semaphore => locks.canonical(lock),
+            _ => return,
+        };
+        let History { releases, unclaimed } = self.histories.entry(lock).or_default();
+        let mut rest = wait.interval;
+        let first = releases.partition_point(|release| release.at_ns <= rest.since_ns);
+        for release in releases.range(first..).take_while(|r| r.at_ns <= wait.interval.until_ns) {
+            self.charges.add(release, rest.within(0, release.at_ns));
+            rest.since_ns = release.at_ns;
+        }
+        let Some(holder) = waker.thread else {
+            if unclaimed.len() >= UNCLAIMED_KEPT {
+                self.charges.add_unknown(lock, unclaimed.remove(0));
+            }
+            return unclaimed.push((wait.thread, rest));
+        };
+        // Among locks that share a name, a release ends only the wait of the thread that it wakes.
+        let single = locks.is_single(lock);
+        let mut pieces = vec![rest];
+        while let Some(at) =
+            unclaimed.iter().rposition(|(thread, _)| single || *thread == wait.thread)
+        {
+            let (thread, piece) = unclaimed.remove(at);
+            let since_ns = pieces.iter().map(|piece| piece.since_ns).min().unwrap_or(0);
+            if since_ns.saturating_sub(piece.until_ns) < super::RESUMED_WITHIN_NS {
+                pieces.push(piece);
+            } else {
+                self.charges.add_unknown(lock, (thread, piece));
+            }
+        }
+        let hold =
+            Interval { since_ns: pieces.iter().map(|p| p.since_ns).min().unwrap_or(0), ..rest };
+        let release = Release {
+            at_ns: rest.until_ns,
+            holder: Key { thread: holder, stack: waker.stack, cause: Cause::Lock(lock) },
+            blocked: blocked_shares(self.recent_waits.get(&holder), hold, |cause| match cause {
+                Cause::Lock(other) => !single || locks.canonical(other) != lock,
+                _ => true,
+            }),
+        };
+        pieces.into_iter().for_each(|piece| self.charges.add(&release, piece));
+        if single && releases.back().is_none_or(|last| last.at_ns < release.at_ns) {
+            releases.drain(..releases.len().saturating_sub(RELEASES_KEPT - 1));
+            releases.push_back(release);
+        }
+    }
+
+    /// The holders' ledger, scaled so that each lock has the time that was waited for it.
+    pub fn settle(
+        mut self,
+        locks: &mut Locks,
+        waited_ns: &FxHashMap<LockId, f64>,
+        off_cpu: &Ledger,
+    ) -> Ledger {
+        for (lock, history) in self.histories {
+            history.unclaimed.into_iter().for_each(|piece| self.charges.add_unknown(lock, piece));
+        }
+        let lock_of =
+            |cause| if let Cause::Lock(lock) = cause { Some(locks.canonical(lock)) } else { None };
+        let mut seen_ns: FxHashMap<LockId, f64> = FxHashMap::default();
+        for (key, _, weight) in self.charges.ledger.rows() {
+            lock_of(key.cause)
+                .into_iter()
+                .for_each(|lock| *seen_ns.entry(lock).or_default() += weight.value);
+        }
+        let factor = |cause| {
+            lock_of(cause).and_then(|lock| Some(waited_ns.get(&lock)? / seen_ns.get(&lock)?))
+        };
+        let mut ledger =
+            self.charges.ledger.map(|key, weight| Some((key, weight.times(factor(key.cause)?))));
+        ledger.estimated = self.widest_gap_ns > 1;
+        ledger.match_slices(off_cpu.slice_ns());
+        let missable_ns = MISSABLE_GAPS * self.widest_gap_ns as f64;
+        for (key, at_ns, weight) in off_cpu.rows() {
+            let unseen =
+                |lock: &LockId| !seen_ns.contains_key(lock) && waited_ns[lock] > missable_ns;
+            if lock_of(key.cause)
+                .filter(unseen)
+                .is_some_and(|lock| locks.kind(lock) != LockKind::Semaphore)
+            {
+                ledger.add(
+                    Key { stack: HOLDER_UNKNOWN, ..key },
+                    at_ns,
+                    Weight { count: 0.0, ..weight },
+                );
+            }
+        }
+        let scale = |((lock, cause, stack), ns): (_, f64)| {
+            Some((
+                lock_of(lock)?,
+                HolderWait { cause, stack, wait_ns: (ns * factor(lock)?) as u64 },
+            ))
+        };
+        let mut waits: Vec<_> = self.charges.blocked.into_iter().filter_map(scale).collect();
+        waits.sort_by_key(|(_, wait)| std::cmp::Reverse(wait.wait_ns));
+        waits.into_iter().for_each(|(lock, wait)| locks.add_holder_wait(lock, wait));
+        ledger
+    }
+}
+
+/// What a holder was blocked on during a hold, as shares of it.
+fn blocked_shares(
+    waits: Option<&VecDeque<Reported>>,
+    hold: Interval,
+    counts: impl Fn(Cause) -> bool,
+) -> Vec<(Cause, Option<StackId>, f64)> {
+    let mut shares: Vec<(Cause, Option<StackId>, f64)> = Vec::new();
+    let during =
+        waits.into_iter().flatten().rev().take_while(|wait| wait.interval.until_ns > hold.since_ns);
+    for wait in during.filter(|wait| counts(wait.cause) && hold.weight_ns() > 0) {
+        let overlap_ns = hold.within(wait.interval.since_ns, wait.interval.until_ns).weight_ns();
+        let share = overlap_ns as f64 / hold.weight_ns() as f64;
+        match shares
+            .iter_mut()
+            .find(|(cause, stack, _)| (*cause, *stack) == (wait.cause, wait.stack))
+        {
+            Some((.., sum)) => *sum += share,
+            None => shares.extend((share > 0.0).then_some((wait.cause, wait.stack, share))),
+        }
+    }
+    shares
+}

@@ -1,0 +1,92 @@
+//! The system calls that the standard library lacks. Userspace keeps its `unsafe` here.
+
+pub mod bpf;
+pub mod perf;
+pub mod process;
+pub mod shared;
+pub mod trap;
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use tokio::io::{Interest, unix::AsyncFd};
+
+fn check(result: impl Into<i64>) -> io::Result<i64> {
+    let result = result.into();
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Takes the result of a system call that makes a descriptor.
+fn new_fd(result: i64) -> io::Result<OwnedFd> {
+    // SAFETY: the call has just made this descriptor, and nothing else has it.
+    check(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}
+
+fn clock_ns(clock: libc::clockid_t) -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is valid for the write.
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// The clock of the kernel programs, which a time namespace does not shift.
+pub fn now_ns() -> u64 {
+    static SHIFT_NS: std::sync::LazyLock<i64> = std::sync::LazyLock::new(|| {
+        let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
+        let mut fields = offsets.split_whitespace().skip(1).map(|field| field.parse().unwrap_or(0));
+        fields.next().unwrap_or(0) * 1_000_000_000 + fields.next().unwrap_or(0)
+    });
+    clock_ns(libc::CLOCK_MONOTONIC).wrapping_sub_signed(*SHIFT_NS)
+}
+
+pub fn thread_cpu_ns() -> u64 {
+    clock_ns(libc::CLOCK_THREAD_CPUTIME_ID)
+}
+
+pub fn process_cpu_ns() -> u64 {
+    clock_ns(libc::CLOCK_PROCESS_CPUTIME_ID)
+}
+
+pub fn page_bytes() -> usize {
+    // SAFETY: the call has no pointers.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// The root of a new mount that is attached nowhere, and goes when the descriptor does.
+pub fn mount_detached(filesystem: &CStr) -> io::Result<OwnedFd> {
+    const CLOEXEC: u32 = 1;
+    const CREATE: u32 = 6;
+    // SAFETY: the only pointer is to a C string that outlives the call.
+    unsafe {
+        let context = new_fd(libc::syscall(libc::SYS_fsopen, filesystem.as_ptr(), CLOEXEC))?;
+        check(libc::syscall(libc::SYS_fsconfig, context.as_raw_fd(), CREATE, 0usize, 0usize, 0))?;
+        new_fd(libc::syscall(libc::SYS_fsmount, context.as_raw_fd(), CLOEXEC, 0))
+    }
+}
+
+/// A path to an open file that serves whatever has happened to its name.
+pub fn path_of(fd: &impl AsRawFd) -> std::path::PathBuf {
+    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
+}
+
+/// Lets the running tokio runtime wait for a descriptor.
+pub fn watch_readable(fd: BorrowedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    let own = fd.try_clone_to_owned()?;
+    // SAFETY: an owned descriptor stays open and the same for as long as its owner lives.
+    Ok(unsafe { AsyncFd::register_with_interest(own, Interest::READABLE) }?)
+}
+
+/// A harmless system call whose second argument is `mark`.
+pub fn marked_call(mark: u64) {
+    // SAFETY: `getpid` ignores its arguments.
+    unsafe { libc::syscall(libc::SYS_getpid, 0usize, mark) };
+}
+
+/// Returns freed heap to the system.
+pub fn trim_heap() {
+    // SAFETY: the call has no pointers.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

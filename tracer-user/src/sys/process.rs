@@ -1,0 +1,135 @@
+//! System calls on processes and threads.
+
+use super::check;
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+pub fn is_root() -> bool {
+    // SAFETY: the call has no pointers.
+    unsafe { libc::geteuid() == 0 }
+}
+
+pub fn thread_id() -> u32 {
+    // SAFETY: the call has no pointers.
+    unsafe { libc::gettid() as u32 }
+}
+
+pub fn send_signal(pid: u32, signal: i32) {
+    // SAFETY: the call has no pointers.
+    unsafe { libc::kill(pid as i32, signal) };
+}
+
+/// Lets this thread run the moment that it wakes. Where real-time scheduling is refused, as in
+/// some cgroups, it gets the highest ordinary priority.
+pub fn make_thread_urgent() {
+    let parameters = libc::sched_param { sched_priority: 1 };
+    let policy = libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK;
+    // SAFETY: the parameters outlive the call.
+    if unsafe { libc::sched_setscheduler(0, policy, &parameters) } != 0 {
+        set_thread_nice(-20);
+    }
+}
+
+/// A refusal only leaves the priority as it was.
+pub fn set_thread_nice(nice: i32) {
+    // SAFETY: the call has no pointers.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, thread_id(), nice) };
+}
+
+/// Maps count against the limit on locked memory before Linux 5.11, and each module and each
+/// armed probe takes a descriptor.
+pub fn raise_limits() {
+    for resource in [libc::RLIMIT_MEMLOCK, libc::RLIMIT_NOFILE] {
+        let mut limit =
+            libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+        // SAFETY: `limit` is valid for reads and writes.
+        unsafe {
+            if libc::setrlimit(resource, &limit) != 0 && libc::getrlimit(resource, &mut limit) == 0
+            {
+                limit.rlim_cur = limit.rlim_max;
+                libc::setrlimit(resource, &limit);
+            }
+        }
+    }
+}
+
+/// Leaves the terminal's process group, whose stop and interrupt signals are not meant for us.
+pub fn leave_session() {
+    // SAFETY: the call has no pointers.
+    unsafe { libc::setsid() };
+}
+
+/// Reads another process's memory, which neither stops nor wakes it.
+pub fn read_memory(pid: u32, address: u64, into: &mut [u8]) -> io::Result<usize> {
+    let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+    let remote = libc::iovec { iov_base: address as *mut _, iov_len: into.len() };
+    // SAFETY: the only memory written is `into`.
+    let read = unsafe { libc::process_vm_readv(pid as i32, &local, 1, &remote, 1, 0) };
+    check(read as i64).map(|read| read as usize)
+}
+
+/// A timer that kills this process, even while it is stopped.
+pub struct KillTimer(libc::timer_t);
+
+impl KillTimer {
+    pub fn new() -> io::Result<KillTimer> {
+        let mut timer = std::ptr::null_mut();
+        // SAFETY: all zeros is a valid `sigevent`, and both pointers outlive the call.
+        unsafe {
+            let mut event: libc::sigevent = std::mem::zeroed();
+            (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, libc::SIGKILL);
+            check(libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut timer))?;
+        }
+        Ok(KillTimer(timer))
+    }
+
+    /// 0 stops the timer.
+    pub fn set(&self, after_ms: u32) {
+        let (tv_sec, tv_nsec) = ((after_ms / 1000).into(), i64::from(after_ms % 1000) * 1_000_000);
+        let time = libc::itimerspec {
+            it_interval: libc::timespec { tv_sec: 0, tv_nsec: 0 },
+            it_value: libc::timespec { tv_sec, tv_nsec },
+        };
+        // SAFETY: the timer is ours, and `time` outlives the call.
+        unsafe { libc::timer_settime(self.0, 0, &time, std::ptr::null_mut()) };
+    }
+}
+
+pub struct Credentials {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+/// Makes the command's child take on `user`, write its pid to `theirs`, and wait for a byte
+/// before its `exec`. If `ours` closes first, it exits.
+pub fn hold_before_exec(
+    command: &mut Command,
+    user: Option<Credentials>,
+    ours: &UnixStream,
+    mut theirs: UnixStream,
+) {
+    let ours = ours.as_raw_fd();
+    let hold = move || {
+        // SAFETY: the child has its own copy of `ours`, and the groups outlive the call.
+        unsafe {
+            libc::close(ours);
+            if let Some(user) = &user {
+                check(libc::setgroups(user.groups.len(), user.groups.as_ptr()))?;
+                check(libc::setgid(user.gid))?;
+                check(libc::setuid(user.uid))?;
+            }
+        }
+        theirs.write_all(&std::process::id().to_ne_bytes())?;
+        if theirs.read_exact(&mut [0]).is_err() {
+            // SAFETY: a forked child must not run the parent's exit handlers.
+            unsafe { libc::_exit(1) };
+        }
+        Ok(())
+    };
+    // SAFETY: the closure makes only system calls, which are safe between fork and exec.
+    unsafe { command.pre_exec(hold) };
+}

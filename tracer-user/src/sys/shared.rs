@@ -1,0 +1,68 @@
+//! Memory that is shared with the kernel.
+
+use bytemuck::Pod;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+
+pub struct SharedMemory {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: no reference into the memory is handed out, except to atomics.
+unsafe impl Send for SharedMemory {}
+// SAFETY: as above. The kernel changes the memory at any time, so threads add no new hazard.
+unsafe impl Sync for SharedMemory {}
+
+impl SharedMemory {
+    pub fn map(fd: BorrowedFd, bytes: usize) -> io::Result<SharedMemory> {
+        let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, fd.as_raw_fd());
+        // SAFETY: the kernel picks a free range.
+        let start =
+            unsafe { libc::mmap(std::ptr::null_mut(), bytes, access, libc::MAP_SHARED, fd, 0) };
+        match NonNull::new(start.cast()) {
+            Some(pointer) if start != libc::MAP_FAILED => {
+                Ok(SharedMemory { start: pointer, bytes })
+            }
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    fn range(&self, offset: usize, bytes: usize) -> *mut u8 {
+        assert!(offset <= self.bytes && bytes <= self.bytes - offset, "outside shared memory");
+        self.start.as_ptr().wrapping_add(offset)
+    }
+
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8), "a misaligned word");
+        // SAFETY: it is in range and aligned, and mapped for as long as `self` lives.
+        unsafe { AtomicU64::from_ptr(self.range(offset, 8).cast()) }
+    }
+
+    pub fn read_into<T: Pod>(&self, offset: usize, into: &mut [T]) {
+        let into: &mut [u8] = bytemuck::cast_slice_mut(into);
+        // SAFETY: it is in range, and any bytes are a valid `T`.
+        unsafe { self.range(offset, into.len()).copy_to(into.as_mut_ptr(), into.len()) };
+    }
+
+    pub fn read<T: Pod>(&self, offset: usize) -> T {
+        let mut value = [T::zeroed()];
+        self.read_into(offset, &mut value);
+        value[0]
+    }
+
+    pub fn write<T: Pod>(&self, offset: usize, values: &[T]) {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        // SAFETY: it is in range, and `values` cannot lie inside it.
+        unsafe { self.range(offset, bytes.len()).copy_from(bytes.as_ptr(), bytes.len()) };
+    }
+}
+
+impl Drop for SharedMemory {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and nothing borrows from it now.
+        unsafe { libc::munmap(self.start.as_ptr().cast(), self.bytes) };
+    }
+}
