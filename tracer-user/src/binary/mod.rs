@@ -9,7 +9,9 @@ mod allocator;
 mod code;
 mod database;
 mod elf;
+mod functions;
 mod glibc;
+mod go;
 mod probe;
 mod symbolize;
 mod symbols;
@@ -20,6 +22,7 @@ mod unwind;
 pub use address::{ElfAddress, FileOffset};
 pub use allocator::{Allocator, Consolidate, EntryPoint, Role};
 pub use database::{Postgres, PostgresWait};
+pub use functions::Function;
 pub use probe::{CallProbes, ProbeSite, TimedFunction};
 pub use symbolize::{Symbolizer, debug_package, hex, resymbolize};
 pub use symbols::{KernelSymbols, PerfMap};
@@ -27,6 +30,7 @@ pub use symbols::{KernelSymbols, PerfMap};
 use anyhow::{Context, Result};
 use elf::Elf;
 use glibc::Glibc;
+use go::GoTable;
 use rustc_hash::FxHashMap;
 use stalltrace_common::rule::Row;
 use stalltrace_common::unwind::Arch;
@@ -49,18 +53,12 @@ pub struct Binary {
     unwind: OnceLock<Unwind>,
     /// Whether calls of each target never return, as far as that has been asked.
     fatal: Mutex<FxHashMap<code::Target, bool>>,
+    go: OnceLock<Option<GoTable>>,
     glibc: OnceLock<Option<Glibc>>,
     allocator: OnceLock<Option<Allocator>>,
     system_calls: OnceLock<Vec<TimedFunction>>,
     postgres: OnceLock<Option<Postgres>>,
     row_lock_waits: OnceLock<Vec<ElfAddress>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Function<'a> {
-    pub start: ElfAddress,
-    /// Demangled, without hash, parameters or compiler suffix.
-    pub name: Option<&'a str>,
 }
 
 impl Binary {
@@ -88,6 +86,7 @@ impl Binary {
             symbols: OnceLock::new(),
             unwind: OnceLock::new(),
             fatal: Mutex::default(),
+            go: OnceLock::new(),
             glibc: OnceLock::new(),
             allocator: OnceLock::new(),
             system_calls: OnceLock::new(),
@@ -147,44 +146,6 @@ impl Binary {
         &self.unwind().rows
     }
 
-    /// Reads no DWARF, so it is quick enough to use while recording.
-    pub fn function_at(&self, address: ElfAddress) -> Option<Function<'_>> {
-        let start = self.extent_at(address.0)?.start;
-        let symbols = self.symbols();
-        let name = symbols.function_starting_at(start).map(|symbol| symbols.name(symbol));
-        if name.is_none()
-            && let Some((start, name)) = self.glibc().and_then(|glibc| glibc.function_at(address.0))
-        {
-            return Some(Function { start: ElfAddress(start), name: Some(name) });
-        }
-        Some(Function { start: ElfAddress(start), name })
-    }
-
-    /// Every function that has a name. Pieces that are jumped to and not called are left out.
-    pub fn functions(&self) -> impl Iterator<Item = (ElfAddress, &str)> {
-        let symbols = self.symbols();
-        let called = symbols
-            .functions()
-            .filter(|symbol| !symbol.is_resolver && !symbols.raw_name(symbol).contains(".cold"));
-        let called = called.map(|symbol| (symbol.address, symbols.name(symbol)));
-        let recognised = self.glibc().into_iter().flat_map(Glibc::functions);
-        called.chain(recognised).map(|(start, name)| (ElfAddress(start), name))
-    }
-
-    /// Such as `cache_lock` or `pool+0x40`.
-    pub fn data_symbol_at(&self, address: ElfAddress) -> Option<String> {
-        let symbol = self.symbols().data_around(address.0)?;
-        let name = self.symbols().name(symbol);
-        Some(match address.0 - symbol.address {
-            0 => name.into(),
-            offset => format!("{name}+{offset:#x}"),
-        })
-    }
-
-    pub fn symbol_address(&self, raw_name: &str) -> Option<ElfAddress> {
-        self.symbols().named(raw_name).map(|symbol| ElfAddress(symbol.address))
-    }
-
     pub fn allocator(&self) -> Option<&Allocator> {
         self.allocator.get_or_init(|| Allocator::find(self)).as_ref()
     }
@@ -219,22 +180,11 @@ impl Binary {
         })
     }
 
-    /// The function, or the piece of one, that holds an address.
-    fn extent_at(&self, address: u64) -> Option<Range<u64>> {
-        let symbol = self.symbols().function_around(address);
-        symbol.map(symbols::Symbol::addresses).or_else(|| self.unwind().function_around(address))
+    fn go(&self) -> Option<&GoTable> {
+        self.go.get_or_init(|| GoTable::find(&self.elf)).as_ref()
     }
 
-    fn is_go_code(&self, _address: u64) -> bool {
-        false
-    }
     fn glibc(&self) -> Option<&Glibc> {
         self.glibc.get_or_init(|| Glibc::find(self)).as_ref()
-    }
-
-    /// The start of a function, by its symbol or because it was recognised.
-    fn start_of(&self, name: &str) -> Option<u64> {
-        let symbol = self.symbols().named(name).map(|symbol| symbol.address);
-        symbol.or_else(|| self.glibc()?.start_of(name)).filter(|start| self.elf.is_code(*start))
     }
 }

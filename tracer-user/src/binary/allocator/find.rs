@@ -7,6 +7,7 @@ use crate::binary::{Binary, ElfAddress};
 use std::ops::Range;
 
 const MAX_INNER_FUNCTIONS: usize = 256;
+const MAX_INNER_FUNCTION_BYTES: u64 = 32 << 10;
 
 /// An entry point before it has a probe.
 struct Candidate {
@@ -144,7 +145,15 @@ fn inner_code(binary: &Binary, entries: &[EntryPoint]) -> Vec<Range<ElfAddress>>
     let mut starts: Vec<u64> = entries.iter().map(|entry| entry.start.0).collect();
     let mut code = Vec::new();
     for next in 0..MAX_INNER_FUNCTIONS {
-        let Some(body) = starts.get(next).and_then(|start| binary.body(*start)) else { continue };
+        let is_short = |start: &&u64| {
+            binary
+                .extent_at(**start)
+                .is_some_and(|extent| extent.end - extent.start <= MAX_INNER_FUNCTION_BYTES)
+        };
+        let Some(body) = starts.get(next).filter(is_short).and_then(|start| binary.body(*start))
+        else {
+            continue;
+        };
         code.extend(body.parts.iter().map(|part| ElfAddress(part.start)..ElfAddress(part.end)));
         for target in body.instructions.iter().filter_map(|i| binary.tail_target(&body, i)) {
             if let Callee::Local(start) = binary.callee(target)

@@ -10,7 +10,7 @@ pub const ABI: Abi = Abi {
     sp: SP,
     fp: 29,
     link: Some(30),
-    arguments: [0, 1, 2],
+    arguments: [0, 1, 2, 3],
     system_call_number: 8,
     scratch: 0x4007_ffff,
 };
@@ -46,7 +46,8 @@ impl Word {
 }
 
 pub fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
-    bytes.as_chunks().0.iter().zip((address..).step_by(4)).map(|(bytes, address)| {
+    let mut frame_size = None;
+    bytes.as_chunks().0.iter().zip((address..).step_by(4)).map(move |(bytes, address)| {
         let word = Word(u32::from_le_bytes(*bytes));
         let mut instruction = Instruction::new(address, 4);
         instruction.is_padding = word.0 == NOP || word.0 == 0;
@@ -67,8 +68,29 @@ pub fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
         if matches!(instruction.flow, Flow::Stop | Flow::Invalid | Flow::SystemCall) {
             instruction.probeable = false;
         }
+        frame_size = with_large_frame(word, &mut instruction, frame_size);
         instruction
     })
+}
+
+/// gcc puts the size of a frame of over 4 KiB into a temporary register, and adds that to the
+/// stack pointer or subtracts it. `pending` and the result are such a register and its value.
+fn with_large_frame(
+    word: Word,
+    instruction: &mut Instruction,
+    pending: Option<(Register, i64)>,
+) -> Option<(Register, i64)> {
+    if let Some(Effect::Set { to: to @ (12 | 13), from: None, plus }) = instruction.effects().next()
+    {
+        return Some((to, plus));
+    }
+    let (register, size_bytes) = pending?;
+    if word.is(0xbfe0_ffff, 0x8b20_63ff) && word.register(16) == register {
+        instruction.clobbers = 0;
+        let plus = if word.bit(30) { size_bytes.wrapping_neg() } else { size_bytes };
+        instruction.push(Effect::Set { to: SP, from: Some(SP), plus });
+    }
+    pending.filter(|_| instruction.flow == Flow::Next && instruction.writes() & 1 << register == 0)
 }
 
 fn with_immediate(word: Word, instruction: &mut Instruction) {

@@ -6,7 +6,7 @@ use crate::binary::unwind::is_frameless;
 use stalltrace_common::rule::{RuleKind, rule_at};
 use std::ops::Range;
 
-const MAX_BODY_BYTES: u64 = 1 << 20;
+const MAX_BODY_BYTES: u64 = 256 << 10;
 const MAX_FRAMELESS_PART_BYTES: u64 = 1024;
 const MAX_PARTS: usize = 16;
 /// How many different places outside itself a function may jump to.
@@ -129,9 +129,11 @@ impl Binary {
             return None;
         }
         let part = self.extent_at(target)?;
+        if self.go_function(target).is_some() {
+            return None;
+        }
         if let Some(symbol) = self.symbols().function_starting_at(part.start) {
-            let name = self.symbols().raw_name(symbol);
-            return (name.ends_with(".cold") || name.contains(".cold.")).then_some(part);
+            return self.symbols().is_cold_part(symbol).then_some(part);
         }
         let rule = rule_at(self.unwind_rows(), target);
         let has_frame =

@@ -137,7 +137,7 @@ pub struct Abi {
     pub sp: Register,
     pub fp: Register,
     pub link: Option<Register>,
-    pub arguments: [Register; 3],
+    pub arguments: [Register; 4],
     pub system_call_number: Register,
     /// One bit for each register that a called function may change.
     pub scratch: u32,

@@ -123,14 +123,22 @@ impl Binary {
         body.values(Abi::of(self.arch()), |instruction| self.never_returns(instruction))
     }
 
-    /// The constants that `body` puts into registers.
+    /// The constants that `body` puts into registers, other than to add to them: on arm64, gcc
+    /// reaches a file's strings by offsets from the first.
     pub(in crate::binary) fn constants(&self, body: &Body) -> FxHashSet<u64> {
         let abi = Abi::of(self.arch());
-        let set_by = |(instruction, before): (&Instruction, Values)| {
-            let Some(Effect::Set { to, .. }) = instruction.effects().next() else { return None };
-            before.after(instruction, abi).constant(to)
-        };
-        self.values(body).filter_map(set_by).collect()
+        let (mut set, mut bases, mut passed) =
+            (FxHashSet::default(), FxHashSet::default(), Vec::new());
+        for (instruction, before) in self.values(body) {
+            if let Some(Effect::Set { to, from, plus }) = instruction.effects().next() {
+                set.extend(before.after(instruction, abi).constant(to));
+                bases.extend(from.filter(|_| plus != 0).and_then(|from| before.constant(from)));
+            } else if matches!(instruction.flow, Flow::Call(_)) {
+                passed
+                    .extend(abi.arguments.iter().filter_map(|register| before.constant(*register)));
+            }
+        }
+        set.difference(&bases).copied().chain(passed).collect()
     }
 }
 

@@ -15,7 +15,7 @@ pub const ABI: Abi = Abi {
     sp: RSP,
     fp: RBP,
     link: None,
-    arguments: [7, 6, 2],
+    arguments: [7, 6, 2, RCX],
     system_call_number: RAX,
     scratch: 0b1111_1100_0111,
 };

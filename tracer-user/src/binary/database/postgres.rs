@@ -120,7 +120,7 @@ fn names_before(binary: &Binary, first_tranche: u64) -> Option<Vec<Option<String
 /// Nothing marks the end of the array but the bound that its reader checks.
 fn highest_builtin(binary: &Binary) -> Option<u64> {
     let reader = binary.body(binary.symbol_address("GetLWLockIdentifier")?.0)?;
-    let helper = binary.callees(&reader).find_map(|callee| match callee {
+    let helper = binary.callees(&reader).next().and_then(|callee| match callee {
         Callee::Local(start) => binary.body(start),
         _ => None,
     });

@@ -23,7 +23,7 @@ impl Binary {
         let body = self.body(start.0)?;
         let first = match body.is_jump_target(start.0) {
             false => start.0,
-            true if self.elf.is_go() => after_stack_check(&body)?,
+            true if self.go_function(start.0).is_some() => after_stack_check(&body)?,
             true => return None,
         };
         let entry = self.entry_site(&body, first, 0)?;

@@ -5,7 +5,9 @@ use crate::binary::code::{Callee, Flow};
 use crate::binary::glibc::Glibc;
 use crate::binary::{Binary, ElfAddress, EntryPoint, Role};
 
-const MAX_TAIL_CALLED: usize = 32;
+/// Of an entry point and all that it jumps to.
+const MAX_FUNCTIONS: usize = 32;
+const MAX_BYTES: u64 = 128 << 10;
 
 impl Binary {
     /// Every instruction through which a call of `entry` can return its result, also in the
@@ -13,10 +15,11 @@ impl Binary {
     pub fn exits(&self, entry: &EntryPoint) -> Option<Vec<ProbeSite>> {
         let mut functions = vec![entry.start.0];
         let mut exits = Vec::new();
-        let mut next = 0;
+        let (mut next, mut left_bytes) = (0, MAX_BYTES);
         while let Some(&start) = functions.get(next) {
             next += 1;
-            let body = self.body(start).filter(|_| next <= MAX_TAIL_CALLED)?;
+            let body = self.body(start).filter(|_| next <= MAX_FUNCTIONS)?;
+            left_bytes = left_bytes.checked_sub(body.size_bytes())?;
             for instruction in &body.instructions {
                 if instruction.flow == Flow::Return {
                     exits.push(self.site(instruction)?);

@@ -20,7 +20,7 @@ pub struct Debuginfod {
     /// A server that fails to answer is dropped, so that it costs one timeout.
     urls: Vec<String>,
     cache: Option<PathBuf>,
-    stall_seconds: u64,
+    pub stall_seconds: u64,
     time_left: Duration,
 }
 

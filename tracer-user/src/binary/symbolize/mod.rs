@@ -4,15 +4,18 @@ mod debug_files;
 mod debuginfod;
 mod dwarf;
 mod package;
+mod private_copy;
 mod resymbolize;
 
 pub use debug_files::hex;
 pub use package::debug_package;
 pub use resymbolize::resymbolize;
+#[cfg(test)]
+pub use {debuginfod::Debuginfod, resymbolize::resymbolize_from};
 
 use super::{Binary, ElfAddress};
 use crate::capture::Frame;
-use debug_files::DebugFiles;
+pub(super) use debug_files::DebugFiles;
 use dwarf::Dwarf;
 use rustc_hash::FxHashMap;
 use std::path::PathBuf;
@@ -21,6 +24,8 @@ use std::path::PathBuf;
 pub struct Symbolizer {
     files: DebugFiles,
     known: FxHashMap<u64, DebugInfo>,
+    /// How much more DWARF it may hold.
+    room_bytes: u64,
 }
 
 /// What a file's debug data adds to its own symbols.
@@ -33,7 +38,11 @@ struct DebugInfo {
 impl Symbolizer {
     /// Also looks in `/usr/lib/debug`, and asks the servers in `DEBUGINFOD_URLS`.
     pub fn new(debug_dirs: &[PathBuf]) -> Self {
-        Symbolizer { files: DebugFiles::new(debug_dirs), known: FxHashMap::default() }
+        Symbolizer {
+            files: DebugFiles::new(debug_dirs),
+            known: FxHashMap::default(),
+            room_bytes: dwarf::MAX_DWARF_BYTES,
+        }
     }
 
     /// For each address, its function and then those inlined into it. `roots` are the root
@@ -51,7 +60,12 @@ impl Symbolizer {
         let info = self.known.entry(binary.serial).or_insert_with(|| {
             let separate =
                 (!dwarf::is_in(binary)).then(|| files.for_binary(binary, roots)).flatten();
-            let dwarf = Dwarf::load(separate.as_ref().unwrap_or(binary), files, roots);
+            let dwarf = Dwarf::load(
+                separate.as_ref().unwrap_or(binary),
+                files,
+                roots,
+                &mut self.room_bytes,
+            );
             DebugInfo { separate, dwarf }
         });
         addresses.iter().map(|address| info.frames(binary, *address)).collect()
@@ -84,7 +98,7 @@ impl DebugInfo {
             line: outer.line,
             ..Frame::default()
         }];
-        let is_go = binary.is_go_code(address.0);
+        let is_go = binary.go_function(address.0).is_some();
         frames.extend(sources.filter_map(|source| {
             let raw = source.function?;
             Some(Frame {

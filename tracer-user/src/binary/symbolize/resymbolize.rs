@@ -2,7 +2,7 @@
 
 use super::DebugInfo;
 use super::debug_files::DebugFiles;
-use super::dwarf::Dwarf;
+use super::dwarf::{Dwarf, MAX_DWARF_BYTES};
 use crate::binary::ElfAddress;
 use crate::capture::{Capture, Frame, FrameId, ModuleId};
 use std::collections::BTreeMap;
@@ -13,14 +13,16 @@ pub fn resymbolize(capture: &mut Capture, debug_dirs: &[PathBuf]) {
     resymbolize_from(capture, &mut DebugFiles::new(debug_dirs));
 }
 
-pub(super) fn resymbolize_from(capture: &mut Capture, files: &mut DebugFiles) {
+pub fn resymbolize_from(capture: &mut Capture, files: &mut DebugFiles) {
     let mut inlined = BTreeMap::new();
     for (module_id, frame_ids) in bare_frames(capture) {
         let Some(module) = capture.modules.get_mut(module_id.0 as usize) else { continue };
         let Some(build_id) = module.build_id.as_deref().and_then(from_hex) else { continue };
         let Some(file) = files.for_module(&module.path, &build_id) else { continue };
         module.debug_package = None;
-        let mut info = DebugInfo { separate: None, dwarf: Dwarf::load(&file, files, &[]) };
+        let mut room_bytes = MAX_DWARF_BYTES;
+        let mut info =
+            DebugInfo { separate: None, dwarf: Dwarf::load(&file, files, &[], &mut room_bytes) };
         for id in frame_ids {
             let frame = &mut capture.frames[id.0 as usize];
             let mut found = info.frames(&file, ElfAddress(frame.address)).into_iter();

@@ -35,12 +35,16 @@ pub fn without_suffixes(raw: &str) -> &str {
 pub fn display_name(raw: &str) -> String {
     let name = without_suffixes(raw);
     let name = name.strip_prefix("__GI_").unwrap_or(name);
+    // Newer versions of glibc have dropped the plain name of this root of every thread.
+    let name = if name == "__clone3" { "clone3" } else { name };
     let mut shown = Bounded::default();
     let written = if let Some(rust) = as_rust(name) {
         write!(shown, "{rust:#}")
     } else if let Some(cpp) = as_cpp(name) {
         let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
-        cpp.structured_demangle(&mut shown, &options)
+        let written = cpp.structured_demangle(&mut shown, &options);
+        shown.text = without_inner_parameters(&shown.text);
+        written
     } else {
         Err(fmt::Error)
     };
@@ -61,6 +65,29 @@ fn as_rust(name: &str) -> Option<rustc_demangle::Demangle<'_>> {
 
 fn as_cpp(name: &str) -> Option<cpp_demangle::BorrowedSymbol<'_>> {
     name.starts_with("_Z").then(|| cpp_demangle::Symbol::new(name.as_bytes()).ok())?
+}
+
+/// The name of a lambda or a local class also has the parameters of the function around it.
+fn without_inner_parameters(name: &str) -> String {
+    let mut shown = String::new();
+    let mut opened = Vec::new();
+    for (at, letter) in name.char_indices() {
+        shown.push(letter);
+        if letter == '(' {
+            opened.push(shown.len() - 1);
+        } else if letter == ')'
+            && let Some(start) = opened.pop()
+        {
+            let (before, after) = (&shown[..start], &name[at + 1..]);
+            let follows_name = !before.is_empty()
+                && !before.ends_with([' ', ':', '<', '('])
+                && !before.ends_with("operator");
+            if follows_name && ["::", " const::", "#"].iter().any(|next| after.starts_with(next)) {
+                shown.truncate(start);
+            }
+        }
+    }
+    shown.replace(" const::", "::").trim_end_matches(" const").into()
 }
 
 #[derive(Default)]
@@ -96,6 +123,8 @@ mod tests {
             ("pthread_cond_wait@@GLIBC_2.3.2", "pthread_cond_wait"),
             ("__GI___lll_lock_wait", "__lll_lock_wait"),
             ("_Znwm", "operator new"),
+            ("_ZZNK2db4loadEiENKUlPvE_clES0_", "db::load::{lambda#1}::operator()"),
+            ("_ZN12_GLOBAL__N_15evictEi", "(anonymous namespace)::evict"),
             (
                 "_ZN8MDL_wait10timed_waitEP17MDL_context_ownerP8timespecb.cold",
                 "MDL_wait::timed_wait",

@@ -121,6 +121,16 @@ impl SymbolTable {
         self.functions.chunk_by(|a, b| a.address == b.address).map(|aliases| &aliases[0])
     }
 
+    pub fn functions_in(&self, range: &Range<u64>) -> &[Symbol] {
+        let index = |address| self.functions.partition_point(|symbol| symbol.address < address);
+        &self.functions[index(range.start)..index(range.end)]
+    }
+
+    /// Whether it is the rarely run piece of a function, which is jumped to and never called.
+    pub fn is_cold_part(&self, symbol: &Symbol) -> bool {
+        self.raw_name(symbol).split('.').skip(1).any(|suffix| suffix == "cold")
+    }
+
     pub fn function_starting_at(&self, address: u64) -> Option<&Symbol> {
         starting_at(&self.functions, address)
     }

@@ -1,7 +1,9 @@
 //! Finds and builds the files that the tests read.
 
+use crate::binary::code::Flow;
 use crate::binary::symbolize::hex;
 use crate::binary::{Binary, ElfAddress};
+use proptest::test_runner::{Config, RngSeed};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -68,6 +70,7 @@ impl Workshop {
         let mut go = Command::new("go");
         go.env("GOARCH", arch)
             .env("GOCACHE", Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/go-cache"));
+        go.env("CGO_ENABLED", if arch == "amd64" { "1" } else { "0" }).env("CC", "gcc");
         run(go.arg("build").args(flags).arg("-o").arg(&program).arg(source("sleeper.go")));
         program
     }
@@ -78,6 +81,14 @@ impl Workshop {
         let tool = if is_arm64 { "aarch64-linux-gnu-objcopy" } else { "objcopy" };
         run(Command::new(tool).args(flags.split_whitespace()).arg(program).arg(self.path(name)));
         self.path(name)
+    }
+
+    pub fn copy_archive(&self, archive: &str, flags: &str) -> PathBuf {
+        run(Command::new("objcopy")
+            .args(flags.split_whitespace())
+            .arg(archive)
+            .arg(self.path("copy.a")));
+        self.path("copy.a")
     }
 
     pub fn strip(&self, program: &Path) -> PathBuf {
@@ -121,6 +132,11 @@ impl Debian {
         self.library(&format!("{}-linux-gnu/libc.so.6", self.cpu))
     }
 
+    pub fn loader(&self) -> Binary {
+        let name = if self.cpu == "x86_64" { "x86-64.so.2" } else { "aarch64.so.1" };
+        self.library(&format!("{}-linux-gnu/ld-linux-{name}", self.cpu))
+    }
+
     pub fn musl(&self) -> Binary {
         self.library(&format!("{}-linux-musl/libc.so", self.cpu))
     }
@@ -129,4 +145,20 @@ impl Debian {
         let id = hex(binary.build_id().unwrap());
         open(self.root.join(format!("usr/lib/debug/.build-id/{}/{}.debug", &id[..2], &id[2..])))
     }
+}
+
+/// The same cases in every run, unless `PROPTEST_CASES` and `PROPTEST_RNG_SEED` ask for others.
+pub fn seeded(cases: u32) -> Config {
+    let mut config = Config { failure_persistence: None, ..Config::default() };
+    if std::env::var_os("PROPTEST_CASES").is_none() {
+        (config.cases, config.rng_seed) = (cases, RngSeed::Fixed(1));
+    }
+    config
+}
+
+/// In `frames.c`: the call of `qsort`, which is in a function that was inlined.
+pub fn inlined_call(binary: &Binary) -> ElfAddress {
+    let body = binary.body(start_of(binary, "with_alloca").0).unwrap();
+    let call = body.instructions.iter().find(|i| matches!(i.flow, Flow::Call(_))).unwrap();
+    ElfAddress(call.end() - 1)
 }

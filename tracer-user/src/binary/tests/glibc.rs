@@ -33,7 +33,7 @@ fn internals_get_their_true_names_in_each_version() {
     for debian in Debian::all() {
         let libc = debian.glibc();
         let mut names = recognised(&libc, &debian.debug_file(&libc));
-        println!("{} {names:?}", libc.path());
+
         names.extend(libc.functions().map(|(_, name)| name));
         let in_version = match debian.glibc_version {
             "2.31" => ["_int_free mremap_chunk get_free_list", ""],
@@ -75,7 +75,7 @@ fn a_stripped_static_program_gets_the_probes_of_the_unstripped_one() {
         let workshop = Workshop::new();
         let program = workshop.build(&format!("{compiler} -O2"), "allocates.c");
         let (truth, stripped) = (open(&program), open(workshop.strip(&program)));
-        println!("{:?}", recognised(&stripped, &truth));
+        assert!(recognised(&stripped, &truth).contains("_int_malloc"));
         assert_eq!(consolidate(&stripped).0, consolidate(&truth).0);
         let (found, expected) = (stripped.allocator().unwrap(), truth.allocator().unwrap());
         for role in [Role::Malloc, Role::Calloc, Role::Realloc, Role::Free] {

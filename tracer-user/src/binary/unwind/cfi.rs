@@ -1,7 +1,7 @@
 //! The entries of `.eh_frame` and `.debug_frame`.
 
-use super::Span;
 use super::program::{Program, State};
+use super::{Span, Table};
 use crate::binary::elf::{Elf, MAX_ADDRESS, MAX_READ_BYTES};
 use gimli::{
     BaseAddresses, CieOrFde, EndianSlice, LittleEndian, UnwindOffset, UnwindSection, Vendor,
@@ -9,19 +9,11 @@ use gimli::{
 use rustc_hash::FxHashMap;
 use stalltrace_common::rule::Rule;
 use stalltrace_common::unwind::Arch;
-use std::ops::Range;
 
 pub type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
-const MAX_SPANS: usize = 16_000_000;
+const MAX_SPANS: usize = 8_000_000;
 const MAX_COMMON_ENTRIES: usize = 100_000;
-
-/// What one table says. Both lists are in the table's order.
-#[derive(Default)]
-pub struct Table {
-    pub functions: Vec<Range<u64>>,
-    pub spans: Vec<Span>,
-}
 
 pub fn eh_frame(elf: &Elf) -> Table {
     let Some((address, bytes)) = find_eh_frame(elf) else { return Table::default() };

@@ -1,10 +1,14 @@
 //! Compiles all that a file says about its frames into one sorted list of rows.
 
 mod cfi;
+mod derive;
 mod program;
 mod stubs;
+#[cfg(test)]
+mod tests;
 
 use super::Binary;
+use super::go::GoTable;
 use stalltrace_common::rule::{Row, Rule, RuleKind};
 use stalltrace_common::unwind::Arch;
 use std::ops::Range;
@@ -29,26 +33,64 @@ pub struct Unwind {
     functions: Vec<Range<u64>>,
 }
 
+/// What one source says.
+#[derive(Default)]
+pub struct Table {
+    pub functions: Vec<Range<u64>>,
+    pub spans: Vec<Span>,
+}
+
+impl Table {
+    /// Takes from `other` what this table, which must be tidy, does not cover.
+    fn fill_from(&mut self, other: Table) {
+        self.spans = overlay(std::mem::take(&mut self.spans), tidy(other.spans));
+        self.functions.extend(other.functions);
+        self.functions.sort_by_key(|function| function.start);
+        self.functions.dedup_by_key(|function| function.start);
+    }
+
+    /// The parts of `code` that no span covers.
+    fn gaps(&self, code: Vec<Range<u64>>) -> Vec<Range<u64>> {
+        let mut gaps = Vec::new();
+        for Range { mut start, end } in code {
+            let first = self.spans.partition_point(|span| span.end <= start);
+            for span in self.spans[first..].iter().take_while(|span| span.start < end) {
+                gaps.extend((start < span.start).then_some(start..span.start));
+                start = span.end;
+            }
+            gaps.extend((start < end).then_some(start..end));
+        }
+        gaps
+    }
+}
+
+impl From<Vec<Span>> for Table {
+    fn from(spans: Vec<Span>) -> Table {
+        Table { functions: Vec::new(), spans }
+    }
+}
+
 impl Unwind {
+    /// Each source fills only what the ones before it have left.
     pub fn build(binary: &Binary) -> Unwind {
         let elf = &binary.elf;
-        let cfi::Table { mut functions, spans } = cfi::eh_frame(elf);
-        let mut spans = tidy(spans);
-        let fallback = cfi::debug_frame(elf);
-        spans = overlay(spans, tidy(fallback.spans));
-        functions.extend(fallback.functions);
-        spans = overlay(spans, tidy(stubs::plt(binary)));
-        let mut special = stubs::signal_trampolines(elf);
-        if let Some(entry) = stubs::entry_point(binary) {
-            functions.push(entry.clone());
-            special.push(Span::new(entry, Rule::ROOT));
+        let mut table = Table::default();
+        table.fill_from(stubs::signal_trampolines(elf).into());
+        table.fill_from(stubs::entry_point(binary).unwrap_or_default());
+        table.fill_from(stubs::new_thread(binary).into());
+        table.fill_from(binary.go().map(GoTable::spans).unwrap_or_default().into());
+        table.fill_from(cfi::eh_frame(elf));
+        // Go's only repeats its own table.
+        if binary.go().is_none() {
+            table.fill_from(cfi::debug_frame(elf));
         }
-        spans = overlay(tidy(special), spans);
-
-        functions.sort_by_key(|function| function.start);
-        functions.dedup_by_key(|function| function.start);
-        functions.shrink_to_fit();
-        Unwind { rows: rows(&spans), functions }
+        table.fill_from(stubs::plt(binary).into());
+        let mut gaps = table.gaps(elf.code_ranges());
+        table.fill_from(stubs::v8_builtins(binary, &mut gaps).into());
+        let tabled = table.functions.iter().map(|function| function.start).collect();
+        table.fill_from(derive::derive(binary, &gaps, tabled));
+        table.functions.shrink_to_fit();
+        Unwind { rows: rows(&table.spans), functions: table.functions }
     }
 
     pub fn function_around(&self, address: u64) -> Option<Range<u64>> {

@@ -1,6 +1,7 @@
 //! Small pieces of code that linkers and assembly often leave without an unwind entry.
 
-use super::{Span, entry_rule};
+use super::derive::derive;
+use super::{Span, Table, entry_rule};
 use crate::binary::Binary;
 use crate::binary::code::{Abi, Effect, Flow, Target, decode};
 use crate::binary::elf::Elf;
@@ -62,25 +63,59 @@ pub fn signal_trampolines(elf: &Elf) -> Vec<Span> {
 }
 
 /// The code at which the kernel starts a program or its loader, which has no caller.
-pub fn entry_point(binary: &Binary) -> Option<Range<u64>> {
+pub fn entry_point(binary: &Binary) -> Option<Table> {
+    let code = entry_code(binary)?;
+    Some(Table { functions: vec![code.clone()], spans: vec![Span::new(code, Rule::ROOT)] })
+}
+
+pub fn entry_code(binary: &Binary) -> Option<Range<u64>> {
     let (elf, start) = (&binary.elf, binary.elf.entry());
     // Some linkers give a library its first function as an entry point.
-    let can_run = binary.interpreter().is_some() || elf.needs_nothing();
+    let is_loader = |soname: String| soname.starts_with("ld") || soname.starts_with("libc.");
+    let can_run = binary.interpreter().is_some()
+        || (elf.needs_nothing() && elf.soname().is_none_or(is_loader));
     if !can_run || start == 0 || !elf.is_code(start) {
         return None;
     }
     let bytes = elf.read_at(start, MAX_ENTRY_BYTES)?;
-    let mut next_function = u64::MAX;
+    let (mut next_function, mut after_call) = (u64::MAX, None);
     for instruction in decode(elf.arch, &bytes, start) {
+        let is_after_call = after_call == Some(instruction.address);
         match instruction.flow {
             _ if instruction.address >= next_function => return Some(start..instruction.address),
-            Flow::Return | Flow::Invalid => return None,
+            // That is already in another function.
+            Flow::Return | Flow::Invalid => break,
             Flow::Jump(_) | Flow::Stop => return Some(start..instruction.end()),
-            Flow::Call(Target::Direct(callee)) if callee > start => {
-                next_function = next_function.min(callee)
+            // arm64 calls `abort` where x86-64 has a trap.
+            Flow::Call(_) if is_after_call => return Some(start..instruction.end()),
+            Flow::Call(target) => {
+                after_call = Some(instruction.end());
+                if let Target::Direct(callee) = target
+                    && callee > start
+                {
+                    next_function = next_function.min(callee);
+                }
             }
             _ => {}
         }
     }
-    None
+    after_call.map(|end| start..end)
+}
+
+/// The tables that musl's debug builds generate for `__clone` take no notice of the new thread.
+pub fn new_thread(binary: &Binary) -> Vec<Span> {
+    let is_described = binary.elf.needs_nothing() && binary.elf.section(".debug_frame").is_some();
+    let clone = is_described.then(|| binary.symbols().named("__clone")).flatten();
+    let code = clone.map(|symbol| symbol.address..symbol.address + MAX_ENTRY_BYTES);
+    let spans = derive(binary, code.as_slice(), Vec::new()).spans;
+    spans.into_iter().filter(|span| span.rule == Rule::ROOT).take(1).collect()
+}
+
+/// V8 embeds code from its own compiler, which keeps frame pointers and follows no other
+/// convention. Takes that code out of `gaps`.
+pub fn v8_builtins(binary: &Binary, gaps: &mut Vec<Range<u64>>) -> Vec<Span> {
+    const MIN_BYTES: u64 = 256 << 10;
+    let has_v8 = || binary.symbols().named("_ZN2v87Isolate10GetCurrentEv").is_some();
+    let builtins = gaps.extract_if(.., |gap| gap.end - gap.start >= MIN_BYTES && has_v8());
+    builtins.map(|gap| Span::new(gap, Rule::FRAME_POINTER)).collect()
 }
