@@ -2,7 +2,6 @@
 //!
 //! The target controls these files and we run as root. Whatever is damaged or too large is left
 //! out, and nothing here fails once the file is open.
-#![allow(unused_imports)]
 
 mod address;
 mod allocator;
@@ -22,8 +21,7 @@ mod unwind;
 pub use address::{ElfAddress, FileOffset};
 pub use allocator::{Allocator, Consolidate, EntryPoint, Role};
 pub use database::{Postgres, PostgresWait};
-pub use functions::Function;
-pub use probe::{CallProbes, ProbeSite, TimedFunction};
+pub use probe::{ProbeSite, TimedFunction};
 pub use symbolize::{Symbolizer, debug_package, hex, resymbolize};
 pub use symbols::{KernelSymbols, PerfMap};
 

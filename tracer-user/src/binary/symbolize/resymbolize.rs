@@ -20,6 +20,14 @@ pub fn resymbolize_from(capture: &mut Capture, files: &mut DebugFiles) {
         let Some(build_id) = module.build_id.as_deref().and_then(from_hex) else { continue };
         let Some(file) = files.for_module(&module.path, &build_id) else { continue };
         module.debug_package = None;
+        // What has no symbol even there, such as a PLT stub, is not worth reading DWARF for.
+        let symbols = file.symbols();
+        let may_gain = |id: &FrameId| {
+            capture[*id].named || symbols.function_around(capture[*id].address).is_some()
+        };
+        if symbols.is_full && !frame_ids.iter().any(may_gain) {
+            continue;
+        }
         let mut room_bytes = MAX_DWARF_BYTES;
         let mut info =
             DebugInfo { separate: None, dwarf: Dwarf::load(&file, files, &[], &mut room_bytes) };
@@ -48,7 +56,7 @@ pub fn resymbolize_from(capture: &mut Capture, files: &mut DebugFiles) {
     }
 }
 
-/// The frames that no DWARF has described, in each module that has a frame with no name.
+/// The frames of each module that a debug file could add to.
 fn bare_frames(capture: &Capture) -> BTreeMap<ModuleId, Vec<FrameId>> {
     let mut by_module: BTreeMap<ModuleId, Vec<FrameId>> = BTreeMap::new();
     for (frame, id) in capture.frames.iter().zip(0..) {
@@ -57,16 +65,12 @@ fn bare_frames(capture: &Capture) -> BTreeMap<ModuleId, Vec<FrameId>> {
         }
     }
     by_module.retain(|_, ids| {
-        // Merged captures may hold a module both with and without DWARF.
-        let described: rustc_hash::FxHashSet<u64> = (ids.iter().map(|id| &capture[*id]))
-            .filter(|frame| frame.inlined)
-            .map(|frame| frame.address)
-            .collect();
-        ids.retain(|id| {
-            let frame = &capture[*id];
-            !frame.named || (frame.file.is_none() && !described.contains(&frame.address))
-        });
-        ids.iter().any(|id| !capture[*id].named)
+        let is_described = |id: &FrameId| capture[*id].inlined || capture[*id].file.is_some();
+        // Merged captures may hold one module both with and without DWARF.
+        if ids.iter().any(is_described) {
+            ids.retain(|id| !capture[*id].named);
+        }
+        !ids.is_empty()
     });
     by_module
 }
