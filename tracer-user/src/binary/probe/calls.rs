@@ -56,7 +56,7 @@ fn after_stack_check(body: &Body) -> Option<u64> {
         leaving.is_some_and(|i| i.flow == Flow::Jump(Target::Direct(body.start)))
     };
     let prologue = body.from(body.start).iter().take(GO_PROLOGUE_INSTRUCTIONS);
-    let check = prologue.filter(|i| matches!(i.flow, Flow::Branch(to) if restarts(to))).last()?;
+    let check = prologue.rev().find(|i| matches!(i.flow, Flow::Branch(to) if restarts(to)))?;
     let runs_again = body.is_jump_target(check.end())
         || body.reached_from([check.end()], |i| matches!(i.flow, Flow::Call(_)))
             [body.index_of(body.start)?];
