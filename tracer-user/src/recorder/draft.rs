@@ -31,20 +31,12 @@ pub struct Draft {
 
 impl Session {
     pub(super) fn draft(&mut self, known_locations: usize) -> Result<Draft> {
-        let (end_ns, waiting) = match self.end.clone() {
-            Some(end) => end,
-            None => {
-                let waiting = self.waiting_threads()?;
-                let now_ns = sys::now_ns();
-                self.read_events();
-                // A wait that has ended since is in the ledgers by now, or will be.
-                let threads = &self.collector.maps.threads;
-                let still = |old: &Thread| {
-                    threads.get(&old.who.tid).is_some_and(|new| new.since_ns == old.since_ns)
-                };
-                (now_ns, waiting.into_iter().filter(still).collect())
-            }
-        };
+        if self.end_ns.is_none() {
+            self.catch_sleepers()?;
+            self.read_events();
+        }
+        // Read after the events, so that no wait is both among them and still open.
+        let (waiting, end_ns) = (self.waiting_threads()?, self.end_ns.unwrap_or_else(sys::now_ns));
         let duration_ns = self.collector.since_start(end_ns).max(1);
         let mut timeline = self.collector.timeline.spans.clone();
         let waits = self.waits(&waiting, end_ns, timeline.as_mut());
@@ -60,7 +52,7 @@ impl Session {
             started_unix_ns: unix_ns.saturating_sub(self.collector.since_start(sys::now_ns())),
             duration_ns,
             slice_ns,
-            partial: self.end.is_none(),
+            partial: self.end_ns.is_none(),
             overhead: Overhead {
                 budget: self.options.budget,
                 estimated: (self.collector.costs.overhead_ns / duration_ns as f64).min(1.0),

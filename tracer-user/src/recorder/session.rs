@@ -31,8 +31,7 @@ pub struct Session {
     idle_sums_ns: (u64, u64),
     housekeeping_ns: u64,
     cpu_period_ns: u64,
-    /// When it ended, and the threads that were off the CPU then.
-    pub end: Option<(u64, Vec<Thread>)>,
+    pub end_ns: Option<u64>,
 }
 
 impl Session {
@@ -81,7 +80,7 @@ impl Session {
             idle_sums_ns: (0, 0),
             housekeeping_ns: 0,
             cpu_period_ns,
-            end: None,
+            end_ns: None,
         };
         sys::trim_heap();
         sys::process::set_thread_nice(NICE);
@@ -105,22 +104,32 @@ impl Session {
     fn find_sleepers(&mut self) -> Result<()> {
         if self.probes.can(TASK_ITERATOR) && self.tracker.live().next().is_some() {
             self.probes.programs.find_sleepers()?;
-            self.waiting_threads()?;
+            self.catch_sleepers()?;
         }
         Ok(())
     }
 
-    /// The threads that are off the CPU, all with their stacks taken.
-    pub fn waiting_threads(&mut self) -> Result<Vec<Thread>> {
-        let Collector { maps, sleepers, intake, stacks, .. } = &mut self.collector;
+    /// The threads that are off the CPU.
+    pub fn waiting_threads(&self) -> Result<Vec<Thread>> {
         let mut threads = Vec::new();
         if self.options.kinds.wait {
-            maps.threads
-                .for_each(|_, thread| threads.extend((thread.since_ns != 0).then_some(*thread)))?;
+            let note = |_: &u32, thread: &Thread| {
+                threads.extend((thread.since_ns != 0).then_some(*thread))
+            };
+            self.collector.maps.threads.for_each(note)?;
         }
+        Ok(threads)
+    }
+
+    /// Takes the stack of every waiting thread that lacks one.
+    pub fn catch_sleepers(&mut self) -> Result<()> {
+        let threads = self.waiting_threads()?;
+        // A thread's earlier wait must have found its stack before that is replaced.
+        self.read_events();
+        let Collector { maps, sleepers, intake, stacks, .. } = &mut self.collector;
         let mut workshop = Workshop { tracker: &self.tracker, intake, stacks };
         threads.iter().for_each(|thread| sleepers.catch(thread, maps, &mut workshop));
-        Ok(threads)
+        Ok(())
     }
 
     fn follow(&mut self) {
@@ -133,7 +142,7 @@ impl Session {
     pub fn read_events(&mut self) {
         let most_turns = self.collector.maps.capacity.ring_bytes as usize / 64 / EVENTS_PER_TURN;
         for _ in 0..=most_turns {
-            if self.end.is_none() {
+            if self.end_ns.is_none() {
                 self.follow();
             }
             let Session { probes, collector, tracker, follower, .. } = self;
@@ -209,21 +218,23 @@ impl Session {
 
     /// Stops the programs, disarms the probes, and reads all that is left.
     pub fn stop(&mut self) {
+        if let Err(error) = self.try_stop() {
+            self.collector.warn(format!("the last events could not be read: {error:#}"));
+        }
+    }
+
+    fn try_stop(&mut self) -> Result<()> {
+        // Once the programs have stopped, nothing tells whether a thread is still asleep.
+        let caught = self.catch_sleepers();
         self.collector.maps.knobs.set(Knob::RECORDING, false);
         let end_ns = sys::now_ns();
         self.probes.driver.stop();
-        self.tracker.catch_up(end_ns);
-        self.follower.follow(&mut self.tracker, end_ns, &mut self.probes, &mut self.collector);
-        self.end = Some((end_ns, Vec::new()));
-        let mut rest = || {
-            self.read_events();
-            self.end = Some((end_ns, self.waiting_threads()?));
-            self.drain_sums(end_ns)?;
-            self.drain_sums(end_ns)
-        };
-        if let Err(error) = rest() {
-            self.collector.warn(format!("the last events could not be read: {error:#}"));
-        }
+        self.follow();
+        self.end_ns = Some(end_ns);
+        self.read_events();
+        self.drain_sums(end_ns)?;
+        self.drain_sums(end_ns)?;
         self.collector.settle_windows(end_ns, Some(end_ns));
+        caught
     }
 }

@@ -1,0 +1,85 @@
+//! Walking a stack from userspace, with the same step that the kernel walker takes.
+
+use super::modules::{Code, ModuleIndex};
+use super::space::Space;
+use crate::sys;
+use stalltrace_common::rule::{Rule, rule_at};
+use stalltrace_common::unwind::{self, Arch, End, MAX_USER_FRAMES, Memory, Registers};
+
+const ARCH: Arch = if cfg!(target_arch = "aarch64") { Arch::Arm64 } else { Arch::X86_64 };
+
+/// A place in the code, by the module's own addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub module: ModuleIndex,
+    pub address: u64,
+}
+
+/// A value from a live process.
+pub fn read<T: bytemuck::Pod>(tid: u32, address: u64) -> Option<T> {
+    let mut value = T::zeroed();
+    let read = sys::process::read_memory(tid, address, bytemuck::bytes_of_mut(&mut value)).ok()?;
+    (read == size_of::<T>()).then_some(value)
+}
+
+/// Copied runs of words, each with its address.
+#[derive(Default)]
+pub struct Copied(pub Vec<(u64, Vec<u64>)>);
+
+impl Memory for Copied {
+    fn word(&mut self, address: u64) -> Option<u64> {
+        let word = |(start, words): &(u64, Vec<u64>)| {
+            words.get(address.checked_sub(*start)? as usize / 8).copied()
+        };
+        self.0.iter().rev().find_map(word).filter(|_| address.is_multiple_of(8))
+    }
+}
+
+/// The memory of a thread that is asleep, read a page at a time.
+pub struct Sleeping {
+    tid: u32,
+    pages: Copied,
+}
+
+impl Sleeping {
+    pub fn new(tid: u32) -> Sleeping {
+        Sleeping { tid, pages: Copied::default() }
+    }
+}
+
+impl Memory for Sleeping {
+    fn word(&mut self, address: u64) -> Option<u64> {
+        self.pages.word(address).or_else(|| {
+            let page = address & !4095;
+            self.pages.0.push((page, read::<[u64; 512]>(self.tid, page)?.to_vec()));
+            self.pages.word(address)
+        })
+    }
+}
+
+/// Adds the frames from `registers` outward, in the code that was mapped at `at_ns`.
+pub fn walk(
+    space: &Space,
+    at_ns: u64,
+    mut registers: Registers,
+    memory: &mut impl Memory,
+    frames: &mut Vec<Place>,
+) -> End {
+    while frames.len() < MAX_USER_FRAMES {
+        let Some(region) = space.region_at(registers.code_address(), at_ns) else {
+            return End::UnknownCode;
+        };
+        let address = region.elf_address(registers.code_address()).0;
+        frames.push(Place { module: region.module.index, address });
+        let rule = match &region.module.code {
+            Code::Elf(binary) => rule_at(binary.unwind_rows(), address),
+            Code::Jit { .. } => Rule::FRAME_POINTER,
+            Code::Unreadable => Rule::GAP,
+        };
+        match unwind::step(ARCH, rule, &registers, memory) {
+            Ok(caller) => registers = caller,
+            Err(end) => return end,
+        }
+    }
+    End::TooDeep
+}

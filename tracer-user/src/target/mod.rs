@@ -1,0 +1,20 @@
+//! What the traced processes are now: their threads, code and namespaces.
+
+pub mod cgroup;
+mod changes;
+mod launch;
+mod libraries;
+pub mod memory;
+mod modules;
+mod process;
+pub mod procfs;
+mod selector;
+mod space;
+mod tracker;
+
+pub use launch::{Held, Launched};
+pub use modules::{Code, Module, ModuleIndex, Modules};
+pub use process::{Process, Serial};
+pub use selector::Selector;
+pub use space::Space;
+pub use tracker::Tracker;

@@ -1,0 +1,134 @@
+//! What `/proc` says about a process. One that has gone yields nothing.
+
+use rustc_hash::FxHashMap;
+use std::fs;
+use std::path::Path;
+
+/// Lossy, because a process may put any bytes into its name.
+pub fn read(path: impl AsRef<Path>) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned())
+}
+
+fn numbered_entries(directory: &str) -> Vec<u32> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn pids() -> Vec<u32> {
+    numbered_entries("/proc")
+}
+
+pub fn tids(pid: u32) -> Vec<u32> {
+    numbered_entries(&format!("/proc/{pid}/task"))
+}
+
+pub fn thread_name(pid: u32, tid: u32) -> Option<String> {
+    let name = read(format!("/proc/{pid}/task/{tid}/comm"))?;
+    Some(name.strip_suffix('\n').unwrap_or(&name).to_owned())
+}
+
+pub struct Stat {
+    pub parent: u32,
+    pub is_zombie: bool,
+    pub is_kernel_thread: bool,
+}
+
+pub fn stat(tid: u32) -> Option<Stat> {
+    const PF_KTHREAD: u64 = 0x20_0000;
+    let text = read(format!("/proc/{tid}/task/{tid}/stat"))?;
+    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
+    Some(Stat {
+        is_zombie: matches!(*fields.first()?, "Z" | "X"),
+        parent: fields.get(1)?.parse().ok()?,
+        is_kernel_thread: fields.get(6)?.parse::<u64>().ok()? & PF_KTHREAD != 0,
+    })
+}
+
+/// The last number on a line of a thread's `status`.
+pub fn status_number(tid: u32, key: &str) -> Option<u32> {
+    let text = read(format!("/proc/{tid}/status"))?;
+    let line = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
+    line.split_whitespace().next_back()?.parse().ok()
+}
+
+/// A thread's id as its own pid namespace knows it.
+pub fn own_id(tid: u32) -> u32 {
+    status_number(tid, "NSpid").unwrap_or(tid)
+}
+
+/// The processes and all their descendants, parents first.
+pub fn with_descendants(roots: &[u32]) -> Vec<u32> {
+    let mut children: FxHashMap<u32, Vec<u32>> = FxHashMap::default();
+    for pid in pids() {
+        if let Some(stat) = stat(pid).filter(|_| !roots.contains(&pid)) {
+            children.entry(stat.parent).or_default().push(pid);
+        }
+    }
+    let (mut found, mut next) = (roots.to_vec(), 0);
+    while let Some(parent) = found.get(next) {
+        found.extend(children.remove(parent).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+/// An executable mapping.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CodeMapping {
+    pub start: u64,
+    pub end: u64,
+    pub offset: u64,
+    pub device: (u32, u32),
+    pub inode: u64,
+    pub path: String,
+}
+
+pub fn code_mappings(tid: u32) -> Vec<CodeMapping> {
+    read(format!("/proc/{tid}/maps")).unwrap_or_default().lines().filter_map(code_mapping).collect()
+}
+
+fn code_mapping(line: &str) -> Option<CodeMapping> {
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    let mut fields = line.splitn(6, ' ');
+    let (start, end) = fields.next()?.split_once('-')?;
+    fields.next().filter(|access| access.contains('x'))?;
+    let offset = hex(fields.next()?)?;
+    let (major, minor) = fields.next()?.split_once(':')?;
+    Some(CodeMapping {
+        start: hex(start)?,
+        end: hex(end)?,
+        offset,
+        device: (hex(major)? as u32, hex(minor)? as u32),
+        inode: fields.next()?.parse().ok()?,
+        path: fields.next().unwrap_or_default().trim_start().to_owned(),
+    })
+}
+
+/// The names of a sleeping thread's kernel frames, innermost first.
+pub fn kernel_frames(tid: u32) -> Vec<String> {
+    let text = read(format!("/proc/{tid}/stack")).unwrap_or_default();
+    let name = |line: &str| Some(line.split_once("] ")?.1.split(['+', '.']).next()?.to_owned());
+    text.lines().filter_map(name).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_executable_lines_are_code_and_paths_keep_their_spaces() {
+        let line = "7f10-7f20 r-xp 00026000 fe:01 42      /opt/my lib.so (deleted)";
+        let path = "/opt/my lib.so (deleted)".to_owned();
+        let expected = CodeMapping {
+            start: 0x7f10,
+            end: 0x7f20,
+            offset: 0x26000,
+            device: (254, 1),
+            inode: 42,
+            path,
+        };
+        assert_eq!(code_mapping(line), Some(expected));
+        assert_eq!(code_mapping(&line.replace("r-xp", "rw-p")), None);
+        assert_eq!(code_mapping("10-20 rwxp 00000000 00:00 0 ").unwrap().path, "");
+    }
+}

@@ -1,0 +1,304 @@
+//! Follows the targets through forks, execs, exits and new code.
+
+use super::changes::{Change, Feed, What};
+use super::modules::Modules;
+use super::process::{Process, Serial};
+use super::procfs::{self, CodeMapping};
+use super::selector::is_traceable;
+use super::space::Region;
+use super::{Selector, libraries};
+use crate::sys;
+use anyhow::Result;
+use rustc_hash::{FxHashMap, FxHashSet};
+use stalltrace_common::records::Who;
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+/// Events of a process that has ended keep arriving for a while.
+const KEPT_AFTER_END_NS: u64 = 10_000_000_000;
+
+/// What has happened since the last look.
+#[derive(Default)]
+pub struct Changes {
+    /// Found in `/proc`, and so unknown to the kernel programs.
+    pub adopted: Vec<u32>,
+    /// Their code is new, or has changed.
+    pub remapped: BTreeSet<u32>,
+    pub renamed: Vec<(u32, u32)>,
+    pub ended: Vec<u32>,
+    pub forks: u32,
+    /// Some process has come, gone or lost a thread.
+    pub regrouped: bool,
+}
+
+pub struct Tracker {
+    feed: Feed,
+    follow_children: bool,
+    pub modules: Modules,
+    /// For each pid, its images from the oldest on.
+    processes: FxHashMap<u32, Vec<Process>>,
+    /// A launched command, before its `exec`.
+    awaited: Option<u32>,
+    /// Candidates of an open selection that cannot be traced.
+    refused: FxHashSet<u32>,
+    next_serial: u32,
+    caught_up_ns: u64,
+    changes: Changes,
+}
+
+impl Tracker {
+    pub fn new(follow_children: bool) -> Result<Tracker> {
+        Ok(Tracker {
+            feed: Feed::open()?,
+            follow_children,
+            modules: Modules::default(),
+            processes: FxHashMap::default(),
+            awaited: None,
+            refused: FxHashSet::default(),
+            next_serial: 0,
+            caught_up_ns: 0,
+            changes: Changes::default(),
+        })
+    }
+
+    /// Descriptors that become readable when there are changes.
+    pub fn fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.feed.fds()
+    }
+
+    pub fn process(&self, who: Who) -> Option<&Process> {
+        let images = self.processes.get(&who.pid)?;
+        images.iter().rev().find(|image| image.started_ns <= who.born_ns).or(images.first())
+    }
+
+    pub fn latest(&self, pid: u32) -> Option<&Process> {
+        self.processes.get(&pid)?.last()
+    }
+
+    pub fn current(&self, pid: u32) -> Option<&Process> {
+        self.latest(pid).filter(|process| process.ended_ns.is_none())
+    }
+
+    /// No target is left, and none is to come.
+    pub fn is_deserted(&self) -> bool {
+        self.awaited.is_none() && self.live().next().is_none()
+    }
+
+    pub fn known(&self) -> impl Iterator<Item = &Process> {
+        self.processes.values().flatten()
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = &Process> {
+        self.known().filter(|process| process.ended_ns.is_none())
+    }
+
+    pub fn awaited(&self) -> Option<u32> {
+        self.awaited
+    }
+
+    /// Follows `pid` from its `exec`, and opens the modules that it is likely to map.
+    pub fn await_command(&mut self, pid: u32, command: &[OsString]) {
+        self.awaited = Some(pid);
+        libraries::foresee(command, &mut self.modules);
+    }
+
+    /// Begins to follow processes that are running, and their children.
+    pub fn adopt(&mut self, pids: &[u32]) {
+        let pids =
+            if self.follow_children { procfs::with_descendants(pids) } else { pids.to_vec() };
+        pids.into_iter().for_each(|pid| self.adopt_one(pid));
+    }
+
+    /// Adopts those that have joined an open selection. True if there were any.
+    pub fn adopt_newcomers(&mut self, selector: &Selector) -> bool {
+        let candidates: FxHashSet<u32> = selector.candidates().into_iter().collect();
+        self.refused.retain(|pid| candidates.contains(pid));
+        for pid in candidates {
+            if self.current(pid).is_none() && !self.refused.contains(&pid) {
+                self.adopt_one(pid);
+                self.refused.extend(self.current(pid).is_none().then_some(pid));
+            }
+        }
+        !self.changes.adopted.is_empty()
+    }
+
+    fn adopt_one(&mut self, pid: u32) {
+        if self.current(pid).is_some() || !is_traceable(pid) {
+            return;
+        }
+        self.begin(pid, procfs::thread_name(pid, pid).unwrap_or_default(), sys::now_ns());
+        self.reread(pid);
+        let parent = procfs::stat(pid).and_then(|stat| self.current(stat.parent));
+        let layout = |process: &Process| {
+            let program = process.program.as_ref()?.index;
+            Some((program, process.binaries().map(|(region, _)| region.start).min()))
+        };
+        if let (Some(parent), Some(child)) = (parent, self.current(pid))
+            && layout(parent) == layout(child)
+        {
+            let family = parent.family;
+            self.current_mut(pid).into_iter().for_each(|child| child.family = family);
+        }
+        self.changes.adopted.push(pid);
+    }
+
+    /// Reads a process's threads and code from `/proc`.
+    fn reread(&mut self, pid: u32) {
+        let mut tids = procfs::tids(pid);
+        if procfs::stat(pid).is_none_or(|stat| stat.is_zombie) {
+            tids.retain(|tid| *tid != pid);
+        }
+        let Some(process) = self.current_mut(pid) else { return };
+        let names = tids.iter().filter_map(|tid| Some((*tid, procfs::thread_name(pid, *tid)?)));
+        process.thread_names.extend(names);
+        process.live_threads = tids.into_iter().collect();
+        let Some(tid) = process.live_thread() else { return self.end(pid, sys::now_ns()) };
+        let program = std::fs::read_link(format!("/proc/{tid}/exe")).unwrap_or_default();
+        let mut mappings = procfs::code_mappings(tid);
+        // The first to be added is taken for the program, as after an `exec`.
+        mappings.sort_by_key(|mapping| program.as_os_str() != mapping.path.as_str());
+        mappings.iter().for_each(|mapping| self.map(pid, tid, mapping, 0));
+    }
+
+    /// Catches up with the kernel, to a time that has passed.
+    pub fn catch_up(&mut self, now_ns: u64) {
+        for change in self.feed.until(now_ns) {
+            self.apply(change);
+        }
+        self.caught_up_ns = now_ns;
+    }
+
+    /// Makes sure that all which happened before an event is known.
+    pub fn catch_up_past(&mut self, event_ns: u64) {
+        if event_ns > self.caught_up_ns {
+            self.catch_up(sys::now_ns());
+        }
+    }
+
+    pub fn take_changes(&mut self) -> Changes {
+        std::mem::take(&mut self.changes)
+    }
+
+    fn apply(&mut self, Change { at_ns, pid, tid, what }: Change) {
+        // What `/proc` showed at an adoption already includes older changes.
+        let followed = self.current(pid).is_some_and(|process| process.started_ns <= at_ns);
+        match what {
+            What::Lost => {
+                let pids: Vec<u32> = self.live().map(|process| process.pid).collect();
+                pids.iter().for_each(|pid| self.reread(*pid));
+                self.adopt(&pids);
+            }
+            What::Executed { name } if followed || self.awaited == Some(pid) => {
+                self.awaited.take_if(|awaited| *awaited == pid);
+                self.begin(pid, name, at_ns);
+            }
+            // The `exec` of a set-uid program is reported as an exit first.
+            What::Executed { .. } if self.has_just_ended(pid, at_ns) => self.adopt_one(pid),
+            What::Exited if self.awaited == Some(pid) => self.awaited = None,
+            What::Forked { parent_pid, parent_tid } if pid == tid => {
+                self.fork(pid, parent_pid, parent_tid, at_ns);
+            }
+            _ if !followed => {}
+            What::Forked { parent_tid, .. } => {
+                let Some(process) = self.current_mut(pid) else { return };
+                let name = process.thread_names.get(&parent_tid).unwrap_or(&process.name).clone();
+                process.thread_names.insert(tid, name);
+                process.live_threads.insert(tid);
+            }
+            What::Renamed { name } => {
+                let Some(process) = self.current_mut(pid) else { return };
+                if pid == tid {
+                    process.name.clone_from(&name);
+                }
+                process.thread_names.insert(tid, name);
+                self.changes.renamed.push((pid, tid));
+            }
+            What::Mapped(mapping) => self.map(pid, tid, &mapping, at_ns),
+            What::Exited => self.exit(pid, tid, at_ns),
+            What::Executed { .. } => {}
+        }
+    }
+
+    fn has_just_ended(&self, pid: u32, at_ns: u64) -> bool {
+        let ended_ns = self.processes.get(&pid).and_then(|images| images.last()?.ended_ns);
+        ended_ns.is_some_and(|ended_ns| at_ns.saturating_sub(ended_ns) < 100_000_000)
+    }
+
+    fn exit(&mut self, pid: u32, tid: u32, at_ns: u64) {
+        let Some(process) = self.current_mut(pid) else { return };
+        let reached_through = process.live_thread() == Some(tid);
+        process.live_threads.remove(&tid);
+        if process.live_threads.is_empty() {
+            self.end(pid, at_ns);
+        }
+        self.changes.regrouped |= reached_through;
+    }
+
+    fn fork(&mut self, pid: u32, parent_pid: u32, parent_tid: u32, at_ns: u64) {
+        let parent = self.current(parent_pid).filter(|_| self.follow_children);
+        let Some(parent) = parent.filter(|_| self.current(pid).is_none()) else { return };
+        let name = parent.thread_names.get(&parent_tid).unwrap_or(&parent.name).clone();
+        let inherited = (parent.family, parent.space.clone(), parent.program.clone());
+        let child = self.begin(pid, name, at_ns);
+        (child.family, child.space, child.program) = inherited;
+        self.changes.remapped.insert(pid);
+        self.changes.forks += 1;
+    }
+
+    fn begin(&mut self, pid: u32, name: String, started_ns: u64) -> &mut Process {
+        self.current_mut(pid).into_iter().for_each(|old| old.ended_ns = Some(started_ns));
+        let serial = Serial(self.next_serial);
+        self.next_serial += 1;
+        self.changes.regrouped = true;
+        self.processes.entry(pid).or_default().push_mut(Process {
+            serial,
+            family: serial,
+            pid,
+            thread_names: [(pid, name.clone())].into_iter().collect(),
+            name,
+            started_ns,
+            ended_ns: None,
+            space: Arc::default(),
+            program: None,
+            live_threads: [pid].into_iter().collect(),
+        })
+    }
+
+    fn end(&mut self, pid: u32, at_ns: u64) {
+        self.current_mut(pid).into_iter().for_each(|process| process.ended_ns = Some(at_ns));
+        self.changes.ended.push(pid);
+        self.changes.regrouped = true;
+    }
+
+    fn map(&mut self, pid: u32, tid: u32, mapping: &CodeMapping, at_ns: u64) {
+        if matches!(mapping.path.as_str(), "[uprobes]" | "[vsyscall]" | "[stack]") {
+            return;
+        }
+        let module = self.modules.of_mapping(pid, tid, mapping);
+        let Some(process) = self.current_mut(pid) else { return };
+        process.program.get_or_insert_with(|| module.clone());
+        if Arc::make_mut(&mut process.space).add(Region::new(mapping, module, at_ns)) {
+            self.changes.remapped.insert(pid);
+        }
+    }
+
+    fn current_mut(&mut self, pid: u32) -> Option<&mut Process> {
+        self.processes.get_mut(&pid)?.last_mut().filter(|process| process.ended_ns.is_none())
+    }
+
+    /// Forgets processes that ended long ago, and the names of dead threads if there are many.
+    pub fn forget_old(&mut self, now_ns: u64) {
+        const DEAD_THREADS_KEPT: usize = 20_000;
+        self.processes.retain(|_, images| {
+            images.retain(|image| image.ended_ns.is_none_or(|ns| ns + KEPT_AFTER_END_NS > now_ns));
+            for Process { thread_names, live_threads, .. } in images.iter_mut() {
+                if thread_names.len() > live_threads.len() + DEAD_THREADS_KEPT {
+                    thread_names.retain(|tid, _| live_threads.contains(tid));
+                }
+            }
+            !images.is_empty()
+        });
+    }
+}
