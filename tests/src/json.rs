@@ -39,6 +39,8 @@ pub struct View {
 #[derive(Debug, Deserialize)]
 pub struct Site {
     pub name: String,
+    pub file: Option<String>,
+    pub line: Option<usize>,
     pub lower_bound: bool,
     #[serde(default)]
     pub sizes: Vec<SizeBucket>,

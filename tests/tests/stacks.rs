@@ -47,7 +47,8 @@ fn through_plt_stubs() {
 fn through_the_vdso() {
     let cpu = trace(&mut Target::fixture("stacks.c", &["in_vdso", "2"]), &[]).0.folded("cpu");
     cpu.assert_share("main;in_vdso", 0.99);
-    cpu.assert_share("*clock_gettime;*vdso*", 0.5);
+    // The first is libc's.
+    cpu.assert_share("clock_gettime;*clock_gettime", 0.5);
 }
 
 #[test]

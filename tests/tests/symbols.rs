@@ -51,7 +51,10 @@ fn an_inlined_frame_has_its_name_file_and_line() {
     recording.folded("alloc-calls").assert_exactly("outer_function;inlined_helper_[i];malloc", 1);
     let source = fs::read_to_string(root().join("tests/programs/stacks.c")).unwrap();
     let line = source.lines().position(|line| line.contains("void inlined_helper")).unwrap() + 1;
-    assert_mentions(&recording.stdout, &[&format!("stacks.c:{line}")]);
+    let report = recording.json();
+    let site = report.views["alloc-calls"].site("inlined_helper");
+    assert!(site.file.as_ref().is_some_and(|file| file.ends_with("stacks.c")), "{site:?}");
+    assert_eq!(site.line, Some(line));
 }
 
 #[test]
