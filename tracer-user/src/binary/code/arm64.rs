@@ -144,9 +144,11 @@ fn control(word: Word, instruction: &mut Instruction) {
             _ => Flow::Invalid,
         }
     } else {
-        // Older kernels step a `nop`. Of the other system instructions they take only hints.
+        // Older kernels step a `nop`. Of the other system instructions they take hints, and
+        // the read of the thread pointer.
         instruction.emulated = false;
-        instruction.probeable = word.is(0xffff_f01f, NOP & 0xffff_f01f);
+        instruction.probeable =
+            word.is(0xffff_f01f, NOP & 0xffff_f01f) || word.is(0xffff_ffe0, 0xd53b_d040);
         if word.is(0xffe0_001f, 0xd400_0001) {
             instruction.clobbers = 1;
             Flow::SystemCall

@@ -12,8 +12,10 @@ use std::fs::File;
 
 use std::os::fd::AsRawFd;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 /// For all the files of one symbolizer together, decompressed.
@@ -62,7 +64,7 @@ impl Dwarf {
         let link = shared.as_ref().map(|(_, link)| (".gnu_debugaltlink", link.clone()));
         let copy = private_copy(&binary.elf, link, room_bytes).ok()?;
         let open = || ElfResolver::open_with_debug_dirs(path_of(&copy), ["/proc/self/fd"]);
-        Some(Dwarf { resolver: catch_unwind(open).ok()?.ok()?, time_left: MAX_LOOKUP_TIME })
+        Some(Dwarf { resolver: contained(open)?.ok()?, time_left: MAX_LOOKUP_TIME })
     }
 
     /// The outermost function first. Empty if the address is not described.
@@ -71,10 +73,10 @@ impl Dwarf {
             return Vec::new();
         }
         let started = Instant::now();
-        let found = catch_unwind(AssertUnwindSafe(|| self.look_up(address)));
-        let spent = if found.is_ok() { started.elapsed() } else { self.time_left };
+        let found = contained(|| self.look_up(address));
+        let spent = if found.is_some() { started.elapsed() } else { self.time_left };
         self.time_left = self.time_left.saturating_sub(spent);
-        found.ok().flatten().unwrap_or_default()
+        found.flatten().unwrap_or_default()
     }
 
     fn look_up(&self, address: u64) -> Option<Vec<Source>> {
@@ -88,6 +90,25 @@ impl Dwarf {
                 .collect(),
         )
     }
+}
+
+/// blazesym panics on some damaged line tables. That is the file's fault and costs only its
+/// lines, so the user is not shown a crash.
+fn contained<T>(work: impl FnOnce() -> T) -> Option<T> {
+    thread_local!(static IS_CONTAINED: Cell<bool> = const { Cell::new(false) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !IS_CONTAINED.get() {
+                report(info);
+            }
+        }));
+    });
+    IS_CONTAINED.set(true);
+    let result = panic::catch_unwind(AssertUnwindSafe(work));
+    IS_CONTAINED.set(false);
+    result.ok()
 }
 
 fn source(function: &str, place: Option<&CodeInfo<'_>>) -> Source {
