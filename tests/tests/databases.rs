@@ -67,10 +67,12 @@ fn mariadbs_many_short_consolidations_raise_no_alarm() {
 fn mariadbs_row_and_metadata_locks_are_lock_waits() {
     let db = MariaDb::start(&[]);
     let (mut holder, mut waiter) = (db.session(), db.session());
+    // On the updated table, InnoDB's purge would queue for the metadata lock as well.
+    holder.query("create table aside (k int)");
     let tracer = Tracer::attach(db.0.pid(), &[]);
     let update = "update sbtest1 set k = k + 1 where id = 1";
     let row_ns = block_for_two_seconds(&mut holder, update, &mut waiter, update);
-    let (read, alter) = ("select k from sbtest1 limit 1", "alter table sbtest1 comment 'altered'");
+    let (read, alter) = ("select k from aside", "alter table aside comment 'altered'");
     let metadata_ns = block_for_two_seconds(&mut holder, read, &mut waiter, alter);
     let report = tracer.stop().json();
     for (kind, wait_ns) in [("innodb-row", row_ns), ("metadata", metadata_ns)] {

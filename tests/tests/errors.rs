@@ -2,6 +2,7 @@
 
 use stalltrace_tests::*;
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -15,13 +16,6 @@ fn idle_target() -> (Target, String) {
 fn record(mut stalltrace: Command, dir: &Path, args: &[&str]) -> Command {
     stalltrace.current_dir(dir).args(["record", "-d", "1"]).args(args);
     stalltrace
-}
-
-/// `stalltrace` under a command that changes its surroundings.
-fn under(wrapper: &str, args: &[&str]) -> Command {
-    let mut wrapped = command(wrapper, args);
-    wrapped.arg(binary());
-    wrapped
 }
 
 #[test]
@@ -64,7 +58,8 @@ fn no_privilege() {
 #[test]
 fn a_kernel_that_is_too_old() {
     let (dir, (_target, pid)) = (scratch(), idle_target());
-    let on_old_kernel = under("setarch", &["--uname-2.6"]);
+    let mut on_old_kernel = command("setarch", ["--uname-2.6"]);
+    on_old_kernel.arg(binary());
     assert_fails(&mut record(on_old_kernel, dir.path(), &["-p", &pid]), 1, &["5.10"]);
 }
 
@@ -92,11 +87,34 @@ fn a_truncated_or_foreign_capture() {
     }
 }
 
+/// `stalltrace` under a seccomp filter that keeps it from mounting tracefs, as containers have.
+fn unable_to_mount() -> Command {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, sock_filter, sock_fprog};
+    let rule = |code: u32, k, jt| sock_filter { code: code as u16, jt, jf: 0, k };
+    let mut rules = [
+        rule(BPF_LD | BPF_ABS, 0, 0),
+        rule(BPF_JMP | BPF_JEQ, libc::SYS_fsopen as u32, 2),
+        rule(BPF_JMP | BPF_JEQ, libc::SYS_mount as u32, 1),
+        rule(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+        rule(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+    ];
+    let mut confined = stalltrace();
+    // SAFETY: prctl is async-signal-safe, and the filter outlives the call.
+    unsafe {
+        confined.pre_exec(move || {
+            let filter = sock_fprog { len: rules.len() as u16, filter: rules.as_mut_ptr() };
+            libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter);
+            Ok(())
+        });
+    }
+    confined
+}
+
 #[test]
 fn without_uprobes_the_rest_is_recorded() {
     let mut target = Target::fixture("waits.c", &["known"]);
-    let limited = under("setpriv", &["--bounding-set=-sys_admin"]);
-    let tracer = Tracer::start_with(limited, &["-p", &target.pid().to_string()]);
+    lab::mount_tmpfs(Path::new("/sys/kernel/tracing"), "4k");
+    let tracer = Tracer::start_with(unable_to_mount(), &["-p", &target.pid().to_string()]);
     let truth = target.work();
     let recording = tracer.stop();
     assert_mentions(&recording.json().warnings.concat(), &["alloc"]);

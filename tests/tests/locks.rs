@@ -97,7 +97,7 @@ fn waits_that_our_probes_cause_are_not_the_programs() {
         trace(&mut Target::fixture("locks.c", &["alone", "3"]), &["--budget", "50"]);
     let report = recording.json();
     assert!(report.locks.is_empty(), "{:#?}", report.locks);
-    assert!(report.wait_ns("tracer") > 0, "{:#?}", report.waits);
+    assert!(report.views["alloc-calls"].estimated, "the probes were never armed and disarmed");
 }
 
 #[test]

@@ -29,8 +29,9 @@ fn each_wait_has_its_reason_and_its_waker() {
     // The main thread waits for the test on a pipe as well.
     assert!(report.wait_ns("pipe") > 450_000_000, "{:#?}", report.waits);
     assert_at_most("ms of lock-wait", report.views["lock-wait"].total as f64 / 1e6, 20.0);
+    // The condition and the pipe. An interrupt delivers the packet.
     let woken_ns = recording.folded("wakers").whole("reasons;wake_everyone");
-    assert_within("waits that wake_everyone ended", woken_ns, 1_500_000_000, 0.15);
+    assert_within("waits that wake_everyone ended", woken_ns, 1_000_000_000, 0.15);
 }
 
 #[test]
