@@ -1,12 +1,13 @@
 //! The table of locks: who waited, who held, and what the holder waited for.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::profile::heaviest_first;
 use super::roles::{self, Role};
-use super::{Analysis, Site, View, share};
+use super::{Analysis, Site, View, share, shorten};
 use crate::capture::{Cause, Lock, LockId, LockKind, StackId, ThreadId};
 
 #[derive(Clone, Debug)]
@@ -26,6 +27,11 @@ pub struct LockRow<'a> {
 }
 
 impl LockRow<'_> {
+    /// Its name for a sentence or a row.
+    pub fn short_name(&self) -> Cow<'_, str> {
+        if self.lock.name.is_some() { shorten(&self.name) } else { self.name.as_str().into() }
+    }
+
     /// What the holder itself waited for, and its share of the waiting, if that is a fifth or more.
     pub fn holder_blocked(&self) -> Option<(&HolderWaitRow, f64)> {
         let heaviest = self.holder_waits.first()?;
@@ -138,7 +144,7 @@ impl<'a> Analysis<'a> {
         let what = lock.address.map_or("lock".into(), |address| format!("{address:#x}"));
         let sites = waiters.iter().map(|w| (self.site(View::LockWait, w.stack), w.wait_ns));
         match heaviest_first(sites).first() {
-            Some((site, _)) => format!("{what} in {site}"),
+            Some((site, _)) => format!("{what} in {}", shorten(site)),
             None => what,
         }
     }

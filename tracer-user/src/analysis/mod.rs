@@ -1,5 +1,4 @@
 //! Views, locks, findings and diffs, as pure functions of a capture.
-#![allow(unused_imports)]
 
 mod charge;
 pub mod diff;
@@ -18,8 +17,8 @@ mod view;
 mod waits;
 
 pub use filter::Filter;
-pub use findings::{Evidence, Finding};
-pub use locks::{HolderWaitRow, LockRow, Party};
+pub use findings::Finding;
+pub use locks::{LockRow, Party};
 pub use names::shorten;
 pub use profile::{Profile, WeightedStack};
 pub use roles::without_suffix;

@@ -92,8 +92,17 @@ const LOCKS: &[&str] = &[
 
 const STARTS: &[&str] = &["libc_start_*", "start_thread", "clone", "clone3", "thread_start"];
 const LIBRARIES: &[&str] = &["std::*", "gnu_cxx::*", "core::*", "alloc::*", "hashbrown::*"];
-const C_LIBRARIES: &[&str] =
-    &["libc.so*", "libc-2.*", "libpthread*", "ld-musl-*", "libc.musl-*", "[vdso]", "linux-vdso*"];
+const C_LIBRARIES: &[&str] = &[
+    "libc.so*",
+    "libc-2.*",
+    "libpthread*",
+    "ld-linux*",
+    "ld-2.*",
+    "ld-musl-*",
+    "libc.musl-*",
+    "[vdso]",
+    "linux-vdso*",
+];
 const CXX_LIBRARIES: &[&str] = &["libstdc++*", "libc++*"];
 
 pub fn of(capture: &Capture, frame: &Frame) -> Role {

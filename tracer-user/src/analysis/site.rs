@@ -17,7 +17,7 @@ pub struct Site<'a> {
     pub lower_bound: bool,
     /// Its frame in its heaviest stack, for file and line.
     pub frame: Option<&'a Frame>,
-    /// Its nearest callers, innermost first, as far as most of its weight comes through them.
+    /// Its nearest named callers, innermost first, as far as most of its weight comes through them.
     pub callers: Vec<&'a str>,
 }
 
@@ -84,15 +84,19 @@ impl<'a> Analysis<'a> {
     fn main_callers(&self, view: View, parts: &[Part], total: u64) -> Vec<&'a str> {
         const MAX_CALLERS: usize = 3;
         let capture = self.capture;
-        let shown = |frame: &&FrameId| match self.role(**frame) {
-            Role::Application | Role::Nameless => true,
+        let shown = |frame: FrameId, has_names: bool| match self.role(frame) {
+            Role::Application => true,
+            // A named function further out tells more than the nameless ones on the way there.
+            Role::Nameless => !has_names,
             Role::Allocator => matches!(view, View::Cpu | View::AllocTime),
             _ => false,
         };
         let mut paths: Vec<_> = (parts.iter())
             .map(|&Part { stack, value, .. }| {
                 let above = &capture[stack].frames[..self.site_depth(view, stack).unwrap_or(0)];
-                (above.iter().rev().filter(shown).map(|&f| self.namesake(f)).peekable(), value)
+                let has_names = above.iter().any(|&frame| self.role(frame) == Role::Application);
+                let path = above.iter().rev().filter(move |&&frame| shown(frame, has_names));
+                (path.map(|&frame| self.namesake(frame)).peekable(), value)
             })
             .collect();
         let mut callers = Vec::new();

@@ -41,8 +41,8 @@ impl WaitReason {
         match self {
             Self::Condition => "a condition",
             Self::Join => "a thread or process to end",
-            Self::Sleep => "a sleep to end",
-            Self::Poll => "an event",
+            Self::Sleep => "a timer",
+            Self::Poll => "input",
             Self::Disk => "the disk",
             Self::Network => "the network",
             Self::Pipe => "a pipe",

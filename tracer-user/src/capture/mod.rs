@@ -1,5 +1,4 @@
 //! The data model of a recording, and its file.
-#![allow(unused_imports)]
 
 #[cfg(test)]
 pub mod builder;

@@ -72,7 +72,12 @@ fn row(diff: &Diff, change: &Change, out: &mut dyn Write) -> io::Result<()> {
         trust.mark(format(trust, amount))
     };
     let (delta, percent) = if change.delta == 0.0 {
-        ((if change.base == change.new { "same" } else { "within noise" }).into(), String::new())
+        let verdict = match (change.new - change.base).abs() {
+            0.0 => "same",
+            difference if difference > change.noise => "same total",
+            _ => "within noise",
+        };
+        (verdict.into(), String::new())
     } else {
         let sign = if change.delta > 0.0 { '+' } else { '-' };
         let percent = match change.delta / change.base * 100.0 {

@@ -115,12 +115,13 @@ impl Ruler {
         let larger = |[a, b]: [f64; 2]| (a * scales[0]).max(b * scales[1]);
         let duration_ns = larger(sides.map(|analysis| analysis.capture.duration_ns as f64));
         let total = larger(totals.map(|total| total.value));
+        let time_floor = 0.005 * total + 0.002 * duration_ns;
         let (jitter, floor) = match (view, view.unit()) {
             // These depend on what else the host does.
             (View::RunQueue, _) => (0.5, 0.05 * duration_ns),
-            (_, Unit::Nanoseconds) => {
-                (0.25, 0.005 * total + 0.002 * duration_ns + larger([2e6; 2]))
-            }
+            // The waits at the start and the end of a capture fall differently each time.
+            (View::OffCpu | View::Wakers, _) => (0.25, time_floor + larger([20e6; 2])),
+            (_, Unit::Nanoseconds) => (0.25, time_floor + larger([2e6; 2])),
             (_, Unit::Faults) => (0.15, larger([100.0; 2])),
             _ if estimated || per == Per::Second => (0.15, 0.0),
             _ => (0.0, 0.0),

@@ -25,7 +25,8 @@ impl Program {
         let rate = judge.analysis.per_second(self.calls);
         // A big server allocates often just because it has many CPUs.
         let per_cpu_second = self.calls as f64 * 1e9 / self.cpu_ns.max(1) as f64;
-        let frequent = rate >= 200_000.0 && per_cpu_second >= 100_000.0;
+        let frequent =
+            rate.min(per_cpu_second) >= 100_000.0 && rate.max(per_cpu_second) >= 200_000.0;
         // A probe on every call holds even the tightest loop to a modest rate.
         let sampled_cpu = capture.tables.cpu.is_some();
         let held_back =

@@ -5,8 +5,9 @@ use std::cmp::Reverse;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Evidence, Finding, Judge, MS, code};
+use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{counted, percent, time};
-use crate::analysis::{LockRow, View, share, shorten};
+use crate::analysis::{LockRow, Party, View, share, shorten};
 use crate::capture::{Cause, Deadlock, LockId, LockKind, WaitReason};
 
 const MAX_LOCK_FINDINGS: usize = 3;
@@ -47,8 +48,11 @@ fn contention(judge: &Judge, family: &[&LockRow]) -> Option<Finding> {
     let wait_ns: u64 = family.iter().map(|row| row.wait_ns).sum();
     let max_ns = family.iter().map(|row| row.lock.max_wait_ns).max()?;
     let is_arena = row.lock.kind == LockKind::MallocArena;
-    let heavy =
-        wait_ns >= 50 * MS && judge.matters(wait_ns, 0.05, if is_arena { 0.05 } else { 0.1 });
+    // Where CPUs are short, holders are preempted and every lock is waited for a little.
+    let runnable_ns = judge.work_ns + judge.run_queue.waiting_ns;
+    let notable = is_arena || wait_ns >= runnable_ns / 20;
+    let of_work = if is_arena { 0.05 } else { 0.1 };
+    let heavy = notable && wait_ns >= 50 * MS && judge.matters(wait_ns, 0.05, of_work);
     if !heavy && max_ns < 1000 * MS {
         return None;
     }
@@ -57,7 +61,7 @@ fn contention(judge: &Judge, family: &[&LockRow]) -> Option<Finding> {
         judge.within(row.lock.process),
         judge.time(View::LockWait, wait_ns),
         judge.duration(),
-        shorten(&row.name),
+        row.short_name(),
         row.lock.kind.name(),
         match family.len() as u64 - 1 {
             0 => String::new(),
@@ -71,14 +75,16 @@ fn contention(judge: &Judge, family: &[&LockRow]) -> Option<Finding> {
     text += &format!(" {} waits most", code(&waiter));
     text += &match &holder {
         Some(holder) => {
-            let process = analysis.capture[row.holders[0].thread].process;
-            let pid = match process == row.lock.process {
-                true => String::new(),
-                false => format!(" in pid {}", analysis.capture[process].pid),
-            };
+            let process_of = |party: &Party| analysis.capture[party.thread].process;
+            let by_process = heaviest_first(row.holders.iter().map(|h| (process_of(h), h.wait_ns)));
+            let (process, held_ns) = by_process[0];
+            let is_one_other = process != process_of(&row.waiters[0]) && held_ns > row.wait_ns / 2;
+            let pid = analysis.capture[process].pid;
+            let pid = if is_one_other { format!(" in pid {pid}") } else { String::new() };
             let part = percent(share(holder.value, row.wait_ns).min(1.0));
             format!("; {}{pid} held it for {part} of the waiting.", code(holder))
         }
+        None if row.lock.kind == LockKind::Semaphore => ".".into(),
         None => "; no holder was seen to release it.".into(),
     };
     let blocked = row.holder_blocked();
@@ -86,13 +92,12 @@ fn contention(judge: &Judge, family: &[&LockRow]) -> Option<Finding> {
         text +=
             &format!(" For {} of it the holder itself waited for {}.", percent(part), wait.what);
     }
-    let culprit = holder.as_ref().map_or("the holder".into(), |holder| shorten(holder.name));
     let view = if holder.is_some() { View::LockHolder } else { View::LockWait };
     let site = holder.as_ref().unwrap_or(&waiter);
     Some(Finding {
         id: if is_arena { "arena-contention" } else { "lock-contention" },
         text,
-        advice: advise(row, &culprit, blocked.map(|(wait, _)| wait.cause)),
+        advice: advise(row, &shorten(site.name), blocked.map(|(wait, _)| wait.cause)),
         evidence: Evidence { lock: Some(row.id), ..Evidence::at(view, Some(site)) },
         cost_ns: wait_ns,
     })
@@ -125,6 +130,9 @@ fn advise(row: &LockRow, culprit: &str, holder_waited_for: Option<Cause>) -> Str
         (LockKind::Metadata, _) => {
             "End the open transaction or the DDL statement that SHOW PROCESSLIST has on the table. \
              lock_wait_timeout = 2 bounds the wait, but fails the statement."
+        }
+        (LockKind::Semaphore, _) => {
+            "Post it sooner, or raise its count if what it guards can bear more users at once."
         }
         (LockKind::Kernel, _) => {
             "The kernel frames of the lock-wait view name the resource. For the mmap lock, map and \
@@ -169,8 +177,12 @@ fn deadlock(
             "{} (tid {}) waits in {} for {}, which tid {} holds",
             thread.name,
             thread.tid,
-            shorten(analysis.site(View::LockWait, member.stack)),
-            names.get(&member.waits_for).map_or_else(own_name, |name| shorten(name).into()),
+            analysis
+                .sites_of(View::LockWait, [(member.stack, 1, false)], 1)
+                .iter()
+                .map(code)
+                .collect::<String>(),
+            names.get(&member.waits_for).map_or_else(own_name, |name| name.to_string()),
             capture[holder.thread].tid,
         )
     });

@@ -13,6 +13,7 @@ mod tests;
 use std::cmp::Reverse;
 
 use super::quantity::{self, Trust};
+use super::waits::RunQueue;
 use super::{Analysis, Site, View, share, shorten};
 use crate::capture::{LockId, ProcessId};
 
@@ -70,6 +71,7 @@ struct Judge<'a> {
     duration_ns: u64,
     /// The CPU time of the targets. Without CPU samples, that of one busy thread.
     work_ns: u64,
+    run_queue: RunQueue,
 }
 
 impl<'a> Judge<'a> {
@@ -77,7 +79,7 @@ impl<'a> Judge<'a> {
         let duration_ns = analysis.capture.duration_ns.max(1);
         let sampled = analysis.capture.tables.cpu.is_some();
         let work_ns = if sampled { analysis.total(View::Cpu) } else { duration_ns };
-        Self { analysis, duration_ns, work_ns }
+        Self { analysis, duration_ns, work_ns, run_queue: analysis.run_queue() }
     }
 
     /// Whether `cost_ns` reaches both a share of the capture's length and a share of the work.

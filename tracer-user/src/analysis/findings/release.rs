@@ -24,10 +24,8 @@ pub fn find(judge: &Judge) -> impl Iterator<Item = Finding> {
 
 fn explicit_trim(judge: &Judge, row: &SlowPathRow) -> Option<Finding> {
     let trims = Releases::of(judge, judge.analysis.slow_path_samples(row.id), row.trust())?;
-    if row.path.max_ns < LONG_PAUSE_NS
-        && !trims.churn(judge)
-        && !judge.matters(row.total_ns, 0.01, 0.02)
-    {
+    let repeated = row.calls >= 10 && judge.matters(row.total_ns, 0.0005, 0.02);
+    if row.path.max_ns < LONG_PAUSE_NS && !repeated && !trims.churn(judge) {
         return None;
     }
     Some(Finding {
@@ -112,7 +110,7 @@ fn mmap_churn(judge: &Judge, munmap: &SlowPathRow, mmap: Option<&SlowPathRow>) -
         _ if block_bytes >= MAX_THRESHOLD_BYTES => format!(
             "Or restart with GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={} \
              and expect the heap to stay at its peak size.",
-            block_bytes.saturating_mul(4)
+            block_bytes.min(1 << 40).next_power_of_two() * 4
         ),
         _ => format!(
             "Or restart with GLIBC_TUNABLES=glibc.malloc.mmap_threshold={MAX_THRESHOLD_BYTES}:\
@@ -161,7 +159,7 @@ fn faults(judge: &Judge) -> String {
         return String::new();
     }
     let trust = Trust::new(analysis.estimated(View::PageFaults), false);
-    format!(" Beside that come {} page faults a second.", trust.say(trust.rate(rate)))
+    format!(" Page faults run at {} a second.", trust.say(trust.rate(rate)))
 }
 
 impl<'a> Releases<'a> {

@@ -5,12 +5,14 @@ use crate::analysis::quantity::{percent, time};
 use crate::analysis::{Site, View, share};
 
 pub fn starvation(judge: &Judge) -> Option<Finding> {
-    let wait_ns = judge.analysis.run_queue().waiting_ns;
-    if wait_ns < 200 * MS || !judge.matters(wait_ns, 0.3, 0.4) {
+    let wait_ns = judge.run_queue.waiting_ns;
+    // Throttled threads are all let go at once, and then queue behind each other.
+    let throttled = judge.run_queue.throttled_ns >= wait_ns;
+    if throttled || wait_ns < 200 * MS || !judge.matters(wait_ns, 0.3, 0.4) {
         return None;
     }
     let text = format!(
-        "Threads were ready to run but had no CPU for {} in {}, so on average {:.1} were queueing.",
+        "Threads were ready to run but had no CPU for {} in {} ({:.1} in the queue on average).",
         judge.time(View::RunQueue, wait_ns),
         judge.duration(),
         share(wait_ns, judge.duration_ns),
@@ -21,7 +23,7 @@ pub fn starvation(judge: &Judge) -> Option<Finding> {
 }
 
 pub fn throttling(judge: &Judge) -> Option<Finding> {
-    let wait_ns = judge.analysis.run_queue().throttled_ns;
+    let wait_ns = judge.run_queue.throttled_ns;
     if wait_ns < 50 * MS || !judge.matters(wait_ns, 0.05, 0.02) {
         return None;
     }
@@ -52,12 +54,13 @@ fn finding(
     cost_ns: u64,
 ) -> Finding {
     let busiest: Option<Site> = judge.analysis.callers(View::Cpu, 1).pop();
-    if let Some(site) = &busiest {
+    // Under --exact most CPU time goes to the probes, and is in no sample.
+    if let Some(site) = busiest.filter(|_| judge.analysis.capture.overhead.budget.is_some()) {
         text += &format!(
             " They ran for about {}, {} of it in {}.",
             time(judge.work_ns as f64),
             percent(share(site.value, judge.work_ns)),
-            code(site)
+            code(&site)
         );
     }
     Finding { id, text, advice, evidence: Evidence::at(View::RunQueue, None), cost_ns }

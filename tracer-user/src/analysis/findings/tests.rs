@@ -142,6 +142,17 @@ fn many_small_locks_of_one_site_add_up() {
 }
 
 #[test]
+fn a_little_waiting_among_starved_threads_is_only_starvation() {
+    let mut b = Builder::default();
+    b.cpu("main;serve", 3 * SECOND);
+    let lock = b.lock(None, LockKind::InnodbRow, 30 * MS);
+    b.wait("main;update", lock, 100, 600 * MS);
+    assert_eq!(ids(&b), ["lock-contention"]);
+    b.add(|t| &mut t.run_queue, "main;serve", Cause::None, 5000, 50 * SECOND);
+    assert_eq!(ids(&b), ["cpu-starvation"]);
+}
+
+#[test]
 fn a_semaphore_is_a_lock_only_if_its_waiters_post_it() {
     let mut b = busy(1);
     let semaphore = b.lock(Some("jobs"), LockKind::Semaphore, 2 * SECOND);
@@ -179,7 +190,10 @@ fn a_deadlock_is_one_finding_with_its_cycle() {
     only(
         &b,
         "deadlock",
-        &["in debit for a, which tid 102 holds", "in credit for b, which tid 101 holds"],
+        &[
+            "in debit (from main) for a, which tid 102 holds",
+            "in credit (from main) for b, which tid 101 holds",
+        ],
     );
 }
 

@@ -46,12 +46,20 @@ pub fn wrap(lead: &str, text: &str) -> Vec<String> {
     let (mut lines, mut rest) = (Vec::new(), text.trim());
     while !rest.is_empty() {
         let (fitting, beyond) = split(rest, WIDTH - indent.len());
-        let at_gap = beyond.is_empty() || beyond.starts_with(' ');
-        let end = if at_gap { fitting.len() } else { fitting.rfind(' ').unwrap_or(fitting.len()) };
+        let mut gaps =
+            rest.bytes().enumerate().take(fitting.len() + 1).rev().filter(|&(_, b)| b == b' ');
+        let gap = gaps.find(|&(at, _)| !follows_number(&rest[..at]) && !beyond.is_empty());
+        let end = gap.map_or(fitting.len(), |(at, _)| at);
         lines.push(format!("{}{}", if lines.is_empty() { lead } else { &indent }, &rest[..end]));
         rest = rest[end..].trim_start();
     }
     lines
+}
+
+/// A line does not end between a number and its unit.
+fn follows_number(before: &str) -> bool {
+    let word = before.rsplit(' ').next().unwrap_or(before);
+    word.ends_with(|c: char| c.is_ascii_digit()) && !word.contains(char::is_alphabetic)
 }
 
 /// As [`wrap`], but cut after `max_lines`.
@@ -98,6 +106,11 @@ mod tests {
         assert_eq!(clip("数据库线程", 7), "数据库…");
         assert_eq!(fit("数据库线程", 8), "数据库… ");
         assert_eq!(clip("exact", 5), "exact");
+    }
+
+    #[test]
+    fn a_number_stays_with_its_unit() {
+        assert_eq!(wrap("", &format!("{} 64 KiB", "a".repeat(96)))[1], "64 KiB");
     }
 
     #[test]

@@ -1,15 +1,15 @@
 //! The lines that the summary and the tables of single views share.
 
-use super::layout::{WIDTH, width, wrap};
+use super::layout::{WIDTH, clip, width, wrap};
 use crate::analysis::quantity::{self, Trust, counted, percent, time};
 use crate::analysis::{Analysis, Finding, LockRow, Site, SlowPathRow, View, share, shorten};
 
 /// What stands before the name in a row, and so before the lines that continue it.
-pub const INDENT: &str = "                     ";
+pub const INDENT: &str = "                        ";
 
 /// `   figure  share  text`
 pub fn row(figure: &str, part: f64, text: &str) -> String {
-    format!("{figure:>13} {:>5}  {text}", percent(part))
+    format!("{figure:>16} {:>5}  {text}", percent(part))
 }
 
 /// `site < caller < its caller`, with as many callers as fit in `room`.
@@ -40,14 +40,15 @@ pub fn finding(number: usize, finding: &Finding) -> (Vec<String>, Vec<String>) {
 
 pub fn lock(analysis: &Analysis, lock: &LockRow, total_ns: u64) -> String {
     let trust = Trust::new(analysis.estimated(View::LockWait), false);
-    let text = format!(
-        "{} ({}{}), {}, longest {}",
-        shorten(&lock.name),
+    let figures = format!(
+        " ({}{}), {}, longest {}",
         if lock.idle { "idle " } else { "" },
         lock.lock.kind.name(),
         trust.mark(counted(trust.round(lock.waits), "wait")),
         time(lock.lock.max_wait_ns as f64),
     );
+    let room = WIDTH.saturating_sub(INDENT.len() + width(&figures));
+    let text = clip(&lock.short_name(), room) + &figures;
     row(&trust.mark(time(lock.wait_ns as f64)), share(lock.wait_ns, total_ns), &text)
 }
 
@@ -116,12 +117,18 @@ pub fn typical_size(classes: &[(u8, u64)]) -> Option<String> {
     median.map(|&(bucket, _)| quantity::size_class(bucket))
 }
 
-/// `condition 10.0 s, lock 2.10 s`
-pub fn waits(analysis: &Analysis) -> String {
+/// `condition 10.0 s, lock 2.10 s`: as many of the reasons as fit in `room`.
+pub fn waits(analysis: &Analysis, room: usize) -> String {
     let trust = Trust::new(analysis.estimated(View::OffCpu), false);
-    let entry =
-        |(reason, wait_ns): (&str, u64)| format!("{reason} {}", trust.mark(time(wait_ns as f64)));
-    analysis.waits().into_iter().map(entry).collect::<Vec<_>>().join(", ")
+    let mut text = String::new();
+    for (reason, wait_ns) in analysis.waits() {
+        let entry = format!("{reason} {}", trust.mark(time(wait_ns as f64)));
+        if width(&text) + width(&entry) + width(", …") > room {
+            return text + "…";
+        }
+        text = text + &entry + ", ";
+    }
+    text.trim_end_matches(", ").into()
 }
 
 /// `1.20 s waiting for a CPU, 300 ms throttled`

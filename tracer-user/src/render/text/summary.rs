@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use rustc_hash::FxHashMap;
 
-use super::layout::{Screen, fit, wrap_within};
+use super::layout::{Screen, WIDTH, clip, fit, wrap_within};
 use super::{rows, subject};
 use crate::analysis::quantity::{self, Trust, counted, percent, time};
 use crate::analysis::{Analysis, Profile, View, share};
@@ -13,9 +13,12 @@ use crate::capture::Capture;
 /// Leaves `record` room to name its files within 40 lines.
 const MAX_LINES: usize = 37;
 const MAX_FINDING_LINES: usize = 19;
+const TITLE_WIDTH: usize = 13;
 const MAX_NOTES: usize = 2;
 /// Rows below this share of their view are not worth a line.
 const MIN_SHARE: f64 = 0.01;
+
+const MIN_SLOW_PATH_NS: u64 = 1_000_000;
 
 pub fn summary(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
     let mut summary = Summary { analysis: &Analysis::new(capture), screen: Screen::default() };
@@ -73,14 +76,18 @@ impl Summary<'_> {
                     .add(0, [format!("… and {} more, which --format json lists.", left + 1)]);
                 break;
             }
-            let (text, advice) = rows::finding(index + 1, finding);
+            let (text, mut advice) = rows::finding(index + 1, finding);
+            if let Some(same) = findings[..index].iter().position(|f| f.advice == finding.advice) {
+                advice = vec![format!("{}→ As for {}.", " ".repeat(lead.len()), same + 1)];
+            }
             let headline = format!("{}: {}", finding.id, finding.text);
             let lines = if text.len() + advice.len() + left.min(8) <= room {
                 [text, advice].concat()
             } else if index == 0 {
                 [wrap_within(&lead, &headline, 6), advice].concat()
             } else {
-                vec![format!("{lead}(in full with --view {}) {headline}", finding.evidence.view)]
+                let hint = format!(" (--view {})", finding.evidence.view);
+                vec![clip(&format!("{lead}{headline}"), WIDTH - hint.len()) + &hint]
             };
             room = room.saturating_sub(lines.len()).max(1);
             self.screen.add(0, lines);
@@ -100,7 +107,7 @@ impl Summary<'_> {
             .empty_because
             .as_ref()
             .map_or_else(|| text(&profile), |why| format!("none: {why}"));
-        self.screen.add(0, [format!("{title:<12} {text}")]);
+        self.screen.add(0, wrap_within(&format!("{title:<TITLE_WIDTH$}"), &text, 2));
         Some(profile).filter(|profile| profile.total > 0)
     }
 
@@ -114,10 +121,7 @@ impl Summary<'_> {
             let text = format!("{waited} of waiting for {}", counted(locks.len() as u64, "lock"));
             match idle.len() as u64 {
                 0 => text,
-                count => format!(
-                    "{text}, besides idle waits on {}",
-                    counted(count, "semaphore or futex word")
-                ),
+                count => format!("{text}, and {count} more on which threads only idle"),
             }
         });
         let shown = locks.iter().take(3).filter(|row| share(row.wait_ns, total_ns) >= MIN_SHARE);
@@ -182,11 +186,12 @@ impl Summary<'_> {
             return;
         };
         let paths = analysis.slow_paths();
-        let shown =
-            paths.iter().take(3).filter(|row| share(row.total_ns, profile.total) >= MIN_SHARE);
+        let shown = paths.iter().take(3).filter(|row| {
+            row.total_ns >= MIN_SLOW_PATH_NS && share(row.total_ns, profile.total) >= MIN_SHARE
+        });
         for (row, index) in shown.zip(0..) {
             self.screen.add(2 + 3 * index, [rows::slow_path(row, profile.total)]);
-            if index == 0 && row.path.max_ns >= 1_000_000 {
+            if index == 0 && share(row.total_ns, analysis.capture.duration_ns) >= 0.001 {
                 self.screen.add(6, rows::slow_path_parties(analysis, row, 1));
             }
         }
@@ -195,12 +200,16 @@ impl Summary<'_> {
     fn cpu(&mut self) {
         let analysis = self.analysis;
         let Some(profile) = self.section("CPU", View::Cpu, |profile| {
-            format!(
-                "~{} ({:.2} CPUs), ~{} of it in the allocator",
-                time(profile.total as f64),
-                share(profile.total, analysis.capture.duration_ns),
-                percent(share(analysis.total(View::AllocTime), profile.total)),
-            )
+            let cpus = share(profile.total, analysis.capture.duration_ns);
+            let extent = match analysis.capture.overhead.budget {
+                Some(_) => format!("({cpus:.2} CPUs)"),
+                None => "outside the probes".into(),
+            };
+            let allocator = match analysis.total(View::AllocTime) {
+                0 => "no sample".into(),
+                ns => format!("~{} of it", percent(share(ns, profile.total))),
+            };
+            format!("~{} {extent}, {allocator} in the allocator", time(profile.total as f64))
         }) else {
             return;
         };
@@ -216,7 +225,7 @@ impl Summary<'_> {
 
     fn blocked(&mut self) {
         let analysis = self.analysis;
-        self.section("Blocked", View::OffCpu, |_| rows::waits(analysis));
+        self.section("Blocked", View::OffCpu, |_| rows::waits(analysis, WIDTH - TITLE_WIDTH));
         // Idle threads fill this view, so its sites show only for waits that hold up work.
         if let Some((site, reason)) = analysis.busiest_wait() {
             let total_ns = analysis.total(View::OffCpu);
@@ -257,7 +266,7 @@ impl Summary<'_> {
                 let figure = trust.figure(view.unit(), sums[column]);
                 format!("{:>14}", if sums[column] == 0 { "-" } else { &figure })
             };
-            let name = fit(&format!("{:>13}  {}{host}", process.pid, process.name), 40);
+            let name = fit(&format!("{:>16}  {}{host}", process.pid, process.name), 40);
             lines.push(name + &recorded().map(figure).collect::<String>());
             if index > 0 {
                 self.screen.add(2 + 2 * index, lines.drain(..));
@@ -286,7 +295,8 @@ impl Summary<'_> {
         {
             footer += &format!(" {} lost.", counted(lost, "stack"));
         }
-        self.screen.add(0, [String::new(), footer + " ~ is an estimate, a < b is a called by b."]);
+        self.screen
+            .add(0, [String::new(), footer + " ~ is an estimate, a < b means a ran under b."]);
 
         let notes = crate::render::notes(analysis);
         for note in notes.iter().take(MAX_NOTES) {

@@ -30,7 +30,7 @@ pub fn view(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()
             section("Locks", locks(analysis));
         }
         View::SlowPath => section("Slow paths", slow_paths(analysis, profile.total)),
-        View::OffCpu => section("Reasons", wrap("  ", &rows::waits(analysis))),
+        View::OffCpu => section("Reasons", wrap("  ", &rows::waits(analysis, usize::MAX))),
         View::RunQueue => section("Reasons", wrap("  ", &rows::run_queue(analysis))),
         _ => {}
     }

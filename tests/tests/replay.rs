@@ -1,0 +1,65 @@
+//! Saved recordings, replayed into snapshots. `tests/captures/README.md` says how each was made.
+
+use stalltrace_tests::*;
+use std::path::PathBuf;
+
+fn capture(name: &str) -> PathBuf {
+    root().join(format!("tests/captures/{name}.stall"))
+}
+
+fn report(name: &str, args: &[&str]) -> String {
+    run(stalltrace().arg("report").arg(capture(name)).args(args))
+}
+
+/// Keeps each snapshot beside its capture.
+#[track_caller]
+fn assert_snapshot(name: &str, text: &str) {
+    insta::with_settings!({
+        snapshot_path => "../captures",
+        prepend_module_to_snapshot => false,
+        omit_expression => true,
+    }, { insta::assert_snapshot!(name, text) });
+}
+
+#[test]
+fn summaries() {
+    for name in ["chain", "consolidation", "mariadb", "postgres"] {
+        assert_snapshot(name, &report(name, &[]));
+    }
+}
+
+#[test]
+fn tables_of_one_view() {
+    assert_snapshot("chain-locks", &report("chain", &["--view", "lock-wait"]));
+    assert_snapshot("consolidation-paths", &report("consolidation", &["--view", "slow-path"]));
+    assert_snapshot("after-tree", &report("after", &["--format", "tree"]));
+}
+
+#[test]
+fn a_diff() {
+    let mut diff = stalltrace();
+    diff.args(["diff", "--per", "total"]).args([capture("before"), capture("after")]);
+    assert_snapshot("diff", &run(&mut diff));
+}
+
+#[test]
+fn a_file_of_format_1_still_gives_its_counts() {
+    assert_eq!(std::fs::read(capture("before")).unwrap()[8..20], *b"STALLCAP\x01\0\0\0");
+    let json: json::Report =
+        serde_json::from_str(&report("before", &["--format", "json"])).unwrap();
+    assert_eq!(json.views["alloc-calls"].total, 12_000);
+    assert_eq!(json.views["alloc-bytes"].total, 12_000 * 64);
+}
+
+#[test]
+fn every_view_of_a_database_has_one_total_in_folded_and_json() {
+    for name in ["mariadb", "postgres"] {
+        let json: json::Report =
+            serde_json::from_str(&report(name, &["--format", "json"])).unwrap();
+        assert!(json.views.len() >= 12);
+        for (view, figures) in &json.views {
+            let folded = Folded::parse(&report(name, &["--format", "folded", "--view", view]));
+            assert_eq!(folded.total(), figures.total, "{name} {view}");
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! `report`, `diff`, `completions` and `man` as commands, on saved captures and without root.
+
+use serde_json::Value;
+use stalltrace_tests::*;
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+fn capture(name: &str) -> PathBuf {
+    root().join(format!("tests/captures/{name}.stall"))
+}
+
+fn report(name: &str, args: &[&str]) -> Command {
+    let mut report = stalltrace();
+    report.arg("report").arg(capture(name)).args(args);
+    report
+}
+
+fn total(mut report: Command, view: &str) -> u64 {
+    let json: json::Report = serde_json::from_str(&run(report.args(["--format", "json"]))).unwrap();
+    json.views[view].total
+}
+
+#[test]
+fn the_extension_chooses_the_format_unless_a_flag_does() {
+    let dir = scratch();
+    for (file, flags, start) in [
+        ("a.JSON", &[][..], "{"),
+        ("a.html", &[], "<!doctype html"),
+        ("a.folded", &["--view", "Lock-Wait"], "locks;"),
+        ("a.tree", &["--view", "lock-wait"], "# lock-wait"),
+        ("a.json", &["--format", "text"], "locks (pid"),
+    ] {
+        let path = dir.path().join(file);
+        assert_eq!(run(report("chain", flags).arg("-o").arg(&path)), "");
+        assert!(fs::read_to_string(&path).unwrap().to_lowercase().starts_with(start), "{file}");
+    }
+    assert_fails(report("chain", &["-o"]).arg(dir.path().join("a.png")), 2, &["--format", ".svg"]);
+}
+
+#[test]
+fn a_missing_view_names_its_flag_and_an_empty_one_its_reason() {
+    assert_fails(&mut report("chain", &["--view", "live-bytes"]), 1, &["--lifetimes --exact"]);
+    assert_fails(&mut report("chain", &["--format", "timeline"]), 1, &["--timeline"]);
+    let empty = report("consolidation", &["--format", "folded", "--view", "lock-wait"]).output();
+    let empty = empty.unwrap();
+    assert!(empty.status.success() && empty.stdout.is_empty());
+    assert_mentions(&String::from_utf8_lossy(&empty.stderr), &["lock-wait view is empty: no"]);
+}
+
+#[test]
+fn wrong_arguments_say_what_is_wrong() {
+    for (args, status, phrase) in [
+        (&["--view", "lockwait"][..], 2, "lock-wait"),
+        (&["--from", "-1"], 2, "negative"),
+        (&["--from", "2", "--to", "1"], 2, "before --to"),
+        (&["--from", "1 hour"], 1, "past the end"),
+        (&["--thread", "nobody"], 1, "one of: locks"),
+        (&["--debug-dir", "/no/such/place"], 1, "not a directory"),
+        (&["/no/such/capture"], 1, "does not exist"),
+    ] {
+        assert_fails(&mut report("chain", args), status, &[phrase]);
+    }
+}
+
+#[test]
+fn a_capture_is_never_overwritten_by_its_own_report() {
+    let dir = scratch();
+    let copy = dir.path().join("only.stall");
+    fs::copy(capture("chain"), &copy).unwrap();
+    let mut report = stalltrace();
+    report.args(["report", "--format", "text", "-o"]).args([&copy, &copy]);
+    assert_fails(&mut report, 2, &["would overwrite"]);
+    assert_eq!(fs::read(&copy).unwrap(), fs::read(capture("chain")).unwrap());
+}
+
+#[test]
+fn ranges_split_a_total_and_merging_adds_totals() {
+    let whole = total(report("chain", &[]), "off-cpu");
+    let [early, late] =
+        ["--to", "--from"].map(|flag| total(report("chain", &[flag, "2 s"]), "off-cpu"));
+    assert!(early > 0 && late > 0);
+    assert_eq!(early + late, whole);
+
+    let mut both = report("chain", &[]);
+    both.arg(capture("postgres"));
+    assert_eq!(total(both, "off-cpu"), whole + total(report("postgres", &[]), "off-cpu"));
+}
+
+#[test]
+fn a_closed_pipe_is_quiet_and_keeps_the_exit_status() {
+    let mut gate = stalltrace();
+    gate.args(["diff", "--fail-over", "10"]).args([capture("before"), capture("after")]);
+    for (mut command, status) in [(report("mariadb", &[]), 0), (gate, 3)] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output = command.stdout(writer.try_clone().unwrap()).output().unwrap();
+        assert_eq!(output.status.code(), Some(status));
+        assert!(!String::from_utf8_lossy(&output.stderr).contains("error"));
+        assert_eq!(command.stderr(writer).status().unwrap().code(), Some(status));
+    }
+}
+
+#[test]
+fn a_full_standard_output_is_an_error() {
+    let full = Stdio::from(File::options().write(true).open("/dev/full").unwrap());
+    assert_fails(report("chain", &[]).stdout(full), 1, &["no space"]);
+}
+
+#[test]
+fn the_limit_of_a_diff_applies_to_the_growth_of_the_total() {
+    let diff = |args: &[&str]| {
+        let mut diff = stalltrace();
+        diff.args(["diff", "--per", "total"])
+            .args([capture("before"), capture("after")])
+            .args(args);
+        diff
+    };
+    // A round has 12 allocations before, and 20 after.
+    let status = |limit| diff(&["--fail-over", limit]).output().unwrap().status.code();
+    assert_eq!(["66 %", "67"].map(status), [Some(3), Some(0)]);
+    let json: Value = serde_json::from_str(&run(&mut diff(&["--format", "json"]))).unwrap();
+    assert_eq!([&json["base_total"], &json["new_total"]], [12_000, 20_000]);
+    assert_eq!(json["functions"][0]["name"], "parse");
+    assert_eq!(json["functions"][0]["delta"], 8000);
+}
+
+#[test]
+fn completions_and_the_manual_know_the_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        let script = run(stalltrace().args(["completions", shell]));
+        assert_mentions(&script, &["fail-over", "lock-holder", "lifetimes"]);
+    }
+    let page = run(stalltrace().arg("man"));
+    assert_mentions(&page, &[".TH stalltrace 1", "STALLTRACE RECORD", r"fail\-over"]);
+}
