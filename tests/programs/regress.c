@@ -1,16 +1,16 @@
 /* Two builds of this differ in one site: PARSES is how often it allocates in a round. */
 #include "fixture.h"
 
-HELPER void allocate(int times) {
-    while (times-- > 0) {
-        free(keep(malloc(64)));
-        spin_ns(3 * US);
+/* A macro, since an inlined function would be the site of all three. */
+#define ALLOCATE(times)               \
+    for (int i = 0; i < times; i++) { \
+        free(keep(malloc(64)));       \
+        spin_ns(3 * US);              \
     }
-}
 
-SITE void parse(void) { allocate(PARSES); }
-SITE void plan(void) { allocate(5); }
-SITE void execute(void) { allocate(3); }
+SITE void parse(void) { ALLOCATE(PARSES); }
+SITE void plan(void) { ALLOCATE(5); }
+SITE void execute(void) { ALLOCATE(3); }
 
 /* The argument is the number of rounds. */
 int main(int argc, char **argv) {

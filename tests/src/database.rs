@@ -83,7 +83,8 @@ impl MariaDb {
     pub fn start(wrapper: &[&str]) -> Self {
         let dir = scratch_of("mysql");
         let path = dir.path().display();
-        let common = format!("--no-defaults --user=mysql --datadir={path}/data");
+        // A server that starts deletes the temporary tables in its tmpdir, whoever made them.
+        let common = format!("--no-defaults --user=mysql --datadir={path}/data --tmpdir={path}");
         run(&mut words(&format!("mariadb-install-db {common} --skip-test-db")));
         let server = format!(
             "/usr/sbin/mariadbd {common} --socket={path}/s.sock --skip-networking \

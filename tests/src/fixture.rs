@@ -40,7 +40,11 @@ impl Fixture {
         let program = output_dir((self, C_FLAGS, sources)).join(self.source.file_stem().unwrap());
         if !program.exists() {
             let mut compile = command(&self.compiler, C_FLAGS.split_whitespace());
-            run(compile.arg(&self.source).args(&self.flags).arg("-o").arg(&program));
+            // Another test may be about to run the same program, so it must appear whole.
+            let workshop = tempfile::tempdir_in(program.parent().unwrap()).unwrap();
+            let draft = workshop.path().join("draft");
+            run(compile.arg(&self.source).args(&self.flags).arg("-o").arg(&draft));
+            fs::rename(draft, &program).unwrap();
         }
         program
     }
@@ -55,6 +59,7 @@ impl Fixture {
 
     /// A binary of the crate in `tests/programs/rust`, built by `cargo rustc FLAGS`.
     pub fn rust(name: &str, flags: &str) -> PathBuf {
+        lab::enter();
         let target = root().join("target/fixtures/rust");
         run(lab::cargo()
             .current_dir(programs().join("rust"))
@@ -69,6 +74,7 @@ impl Fixture {
 
     /// The program in `tests/programs/go`.
     pub fn go(cgo: bool, linker_flags: &str) -> PathBuf {
+        lab::enter();
         let program = output_dir((cgo, linker_flags)).join("gopher");
         run(command("go", ["build", "-buildvcs=false", "-ldflags", linker_flags, "-o"])
             .arg(&program)

@@ -32,8 +32,10 @@ fn hex(digits: &str) -> u64 {
 
 /// Each function of a file, under each of its symbols and under its unwind entry's start.
 fn functions(file: &Path) -> Vec<(Range<u64>, String)> {
-    let symbols =
-        run(command("nm", ["-DS", "--defined-only", "--without-symbol-versions"]).arg(file));
+    let nm = || command("nm", ["-S", "--defined-only", "--without-symbol-versions"]);
+    let mut symbols = run(nm().arg("--dynamic").arg(file));
+    // We name some of libc's internals without its debug file, which tells if we are right.
+    symbols.extend(debug_file(file).map(|debug_file| run(nm().arg(debug_file))));
     let symbols = run_through_cxxfilt(&symbols);
     let named = symbols.lines().filter_map(|line| {
         let [start, size, _, name] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else {
@@ -49,6 +51,13 @@ fn functions(file: &Path) -> Vec<(Range<u64>, String)> {
     named.chain(unnamed).collect()
 }
 
+fn debug_file(file: &Path) -> Option<PathBuf> {
+    let notes = run(command("readelf", ["--notes"]).arg(file));
+    let (folder, name) = notes.split_once("Build ID: ")?.1.lines().next()?.split_at(2);
+    let path = Path::new(lab::DEBUG_FILES).join(format!(".build-id/{folder}/{name}.debug"));
+    path.exists().then_some(path)
+}
+
 /// Demangles without parameter lists, which `nm` cannot.
 fn run_through_cxxfilt(text: &str) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -58,6 +67,7 @@ fn run_through_cxxfilt(text: &str) -> String {
 
 fn assert_agreement(server: u32, least_threads: usize) {
     let blocked = Tracer::attach(server, &["-d", "2"]).finish().folded("off-cpu");
+    lab::reveal_debug_files();
     let pids = [vec![server], children_of(server)].concat();
     let snapshot = || pids.iter().flat_map(|&pid| eu_stack(pid)).collect::<Vec<_>>();
     // A thread that has the same stack twice was asleep.
