@@ -144,6 +144,20 @@ pub struct Cost {
     pub program_ns: u64,
 }
 
+/// What traced threads have done on one CPU, by which windows are compared with other times.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Activity {
+    /// Since when one has been running, or 0. That time is not yet in the totals.
+    pub running_since_ns: u64,
+    pub busy_ns: u64,
+    /// Times that one blocked.
+    pub sleeps: u64,
+    /// The parts of those two that lay inside a window.
+    pub window_busy_ns: u64,
+    pub window_sleeps: u64,
+}
+
 /// Running totals of one CPU.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -152,6 +166,7 @@ pub struct CpuCosts {
     pub all: [Cost; LANES],
     /// The hits that counted for a window.
     pub windowed: [Cost; LANES],
+    pub activity: Activity,
     /// When the last uprobe program ended.
     pub last_probe_ns: u64,
     pub echoes: u64,
@@ -161,5 +176,5 @@ pub struct CpuCosts {
     /// Times that the table of threads had no room.
     pub dropped_threads: u64,
     // Keeps two CPUs off one cache line.
-    padding: [u64; 3],
+    padding: [u64; 6],
 }

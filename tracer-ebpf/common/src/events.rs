@@ -98,6 +98,8 @@ pub struct CpuSample {
 pub struct Call {
     pub kind: u64,
     pub who: Who,
+    /// One more than in the thread's event before.
+    pub sequence: u64,
     /// For an entry, when our program ended; for an exit, when it began.
     pub at_ns: u64,
     pub off_cpu_ns: u64,
@@ -106,7 +108,7 @@ pub struct Call {
     pub window: u32,
     pub cpu: u16,
     pub lane: u16,
-    /// For an entry.
+    /// For an entry, and for any hit of `Lane::Function`.
     pub stack: u64,
     /// The caller's stack pointer, or 0 if unknown. An exit has it right only on a `ret`.
     pub frame: u64,

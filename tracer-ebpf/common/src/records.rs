@@ -115,6 +115,8 @@ pub struct Thread {
     pub throttled_before_ns: u64,
     /// Its user registers as it left the CPU.
     pub registers: Registers,
+    /// Counts its entries and exits that were reported.
+    pub calls: u64,
     pub last_call: LastCall,
     pub bins: Bins,
 }

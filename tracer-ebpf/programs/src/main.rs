@@ -7,6 +7,7 @@
 mod allocator;
 mod arch;
 mod fastbins;
+mod functions;
 mod lifecycle;
 mod maps;
 mod output;

@@ -67,8 +67,10 @@ impl Hit<'_> {
     }
 
     #[inline(always)]
-    fn report(&self, kind: u64, at_ns: u64, taken: &Taken, size_bytes: u64, pointer: u64) {
+    pub fn report(&mut self, kind: u64, at_ns: u64, taken: &Taken, size_bytes: u64, pointer: u64) {
+        self.thread.calls += 1;
         output::send(&Call {
+            sequence: self.thread.calls,
             kind,
             who: self.thread.who,
             at_ns,
@@ -85,12 +87,12 @@ impl Hit<'_> {
     }
 
     #[inline(always)]
-    pub fn report_entry(&self, taken: &Taken, size_bytes: u64, pointer: u64) {
+    pub fn report_entry(&mut self, taken: &Taken, size_bytes: u64, pointer: u64) {
         self.report(kind::ENTRY, maps::now_ns(), taken, size_bytes, pointer);
     }
 
     #[inline(always)]
-    fn report_exit(&self, at_ns: u64) {
+    fn report_exit(&mut self, at_ns: u64) {
         let frame = self.register(arch::SP) + arch::RETURN_ADDRESS_BYTES;
         let taken = Taken { stack: 0, frame, caller: 0 };
         let (mut result, last) = (self.register(arch::RESULT), &self.thread.last_call);
@@ -120,7 +122,7 @@ fn admit(context: &ProbeContext, lane: Lane, now_ns: u64) -> Option<Hit<'_>> {
 
 /// Runs `job` if the hit counts. The result of 0 keeps perf from making a sample of it.
 #[inline(always)]
-fn run(context: &ProbeContext, lane: Lane, exit: bool, job: impl FnOnce(&mut Hit, u64)) -> u32 {
+pub fn run(context: &ProbeContext, lane: Lane, exit: bool, job: impl FnOnce(&mut Hit, u64)) -> u32 {
     let began_ns = maps::now_ns();
     let mut window = 0;
     if let Some(mut hit) = admit(context, lane, began_ns) {
@@ -162,6 +164,7 @@ extern "C" fn charge_probe(lane: u32, exits: u64, window: u32, began_ns: u64) ->
     all.exits += exits;
     if window != 0 {
         output::add_cost(windowed, program_ns);
+        output::note_running(&mut costs.activity, began_ns);
         windowed.exits += exits;
     }
     0

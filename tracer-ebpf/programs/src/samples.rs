@@ -43,6 +43,9 @@ fn cpu_sample(context: PerfEventContext) -> u32 {
         let (kind, period_ns) = (kind::CPU_SAMPLE, control.cpu_period_ns);
         let in_window = control.window_armed as u32;
         output::send(&CpuSample { kind, who, stack, at_ns, call, in_window, period_ns });
+        if let Some(costs) = maps::element(&maps::COSTS, maps::cpu()) {
+            output::note_running(&mut costs.activity, at_ns);
+        }
         output::charge(Lane::CpuSamples, maps::now_ns() - at_ns);
     }
     0

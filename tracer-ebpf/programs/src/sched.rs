@@ -9,7 +9,7 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::generated;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
-use stalltrace_common::control::{Control, Lane};
+use stalltrace_common::control::{Activity, Control, Lane};
 use stalltrace_common::events::{LongWait, Wake, kind};
 use stalltrace_common::records::{
     self, Image, LONG_WAIT_NS, NO_CALL, NO_STACK, SLEEPER_TIME_SHIFT, SumKey, Thread, WaitClass,
@@ -39,8 +39,13 @@ fn sched_switch(context: RawTracePointContext) -> u32 {
     }
     let now_ns = maps::now_ns();
     switch_in(next.tid, next.pid, now_ns);
-    let stack_ns = switch_out(&context, control, previous, now_ns).unwrap_or(0);
+    // A task that is preempted on its way to sleep has its state set already.
+    let preempted = !previous.watched() || argument(&context, 0) as u8 != 0;
+    let state = if preempted { 0 } else { Task(argument(&context, 1)).state() };
+    let stack_ns = switch_out(&context, control, (previous, state), now_ns).unwrap_or(0);
     if let Some(costs) = element(&COSTS, maps::cpu()) {
+        note_activity(&mut costs.activity, control, state != 0, now_ns);
+        costs.activity.running_since_ns = if next.watched() { now_ns } else { 0 };
         let cost = &mut costs.all[Lane::Switches as usize];
         cost.hits += 1;
         if cost.hits % TIMED_SWITCHES == 0 {
@@ -50,12 +55,26 @@ fn sched_switch(context: RawTracePointContext) -> u32 {
     0
 }
 
+#[inline(always)]
+fn note_activity(activity: &mut Activity, control: &Control, sleeps: bool, now_ns: u64) {
+    let since_ns = activity.running_since_ns;
+    if since_ns != 0 {
+        activity.busy_ns += now_ns - since_ns;
+        activity.sleeps += u64::from(sleeps);
+        let (open_ns, close_ns) = (load(&control.window_open_ns), load(&control.window_close_ns));
+        if since_ns < close_ns && now_ns > open_ns {
+            activity.window_busy_ns += now_ns.min(close_ns).saturating_sub(since_ns.max(open_ns));
+            activity.window_sleeps += u64::from(sleeps && now_ns < close_ns);
+        }
+    }
+}
+
 /// Begins a spell off the CPU, and gives the time spent on its stack.
 #[inline(always)]
 fn switch_out(
     context: &RawTracePointContext,
     control: &Control,
-    ids: Ids,
+    (ids, state): (Ids, u32),
     now_ns: u64,
 ) -> Option<u64> {
     let task = Task(argument(context, 1));
@@ -68,8 +87,6 @@ fn switch_out(
     let mut walker = Walker::of(walk::INTERRUPTS_OFF)?;
     walker.start_from_saved_registers(control, task);
     thread.registers = walker.scratch.stack.registers;
-    // A task that is preempted on its way to sleep has its state set already.
-    let state = if argument(context, 0) as u8 != 0 { 0 } else { task.state() };
     if state == 0 {
         thread.class = WaitClass { object: 0, call: NO_CALL, flags: WaitClass::PREEMPTED };
         note_queue(control, thread, task);
@@ -216,7 +233,8 @@ extern "C" fn switch_in(tid: u32, pid: u32, now_ns: u64) -> u32 {
     // A wake-up that raced ahead of the switch leaves no time blocked.
     let woken_ns = load(&thread.woken_ns).max(since_ns).min(now_ns);
     let throttled_ns = throttled_ns(thread, now_ns - woken_ns);
-    if now_ns - since_ns >= LONG_WAIT_NS {
+    // A wait from before the attach has its stack in userspace too.
+    if now_ns - since_ns >= LONG_WAIT_NS || thread.last_switch_ns == 0 {
         let (kind, running_ns) = (kind::LONG_WAIT, now_ns);
         let wait =
             LongWait { kind, who, class, stack, since_ns, woken_ns, running_ns, throttled_ns };

@@ -43,5 +43,4 @@ timed! {
     Mmap: enter_mmap, exit_mmap;
     Munmap: enter_munmap, exit_munmap;
     Madvise: enter_madvise, exit_madvise;
-    Function: enter_function, exit_function;
 }

@@ -21,7 +21,7 @@ mod unwind;
 pub use address::{ElfAddress, FileOffset};
 pub use allocator::{Allocator, Consolidate, EntryPoint, Role};
 pub use database::{Postgres, PostgresWait};
-pub use probe::{ProbeSite, TimedFunction};
+pub use probe::{CallProbes, ProbeSite, TimedFunction};
 pub use symbolize::{Symbolizer, debug_package, hex, resymbolize};
 pub use symbols::{KernelSymbols, PerfMap};
 

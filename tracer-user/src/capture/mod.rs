@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 pub mod builder;
+mod calls;
 mod file;
 mod labels;
 mod merge;
@@ -11,6 +12,7 @@ mod output;
 mod tests;
 mod validate;
 
+pub use calls::{CallEvent, CallLine, CallTree, Happening};
 pub use file::{read, write};
 pub use merge::merge;
 pub use model::*;

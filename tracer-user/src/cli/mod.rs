@@ -1,5 +1,6 @@
 //! Commands, messages and exit status.
 
+mod calls;
 mod check;
 mod console;
 mod diff;
@@ -41,6 +42,8 @@ enum Command {
     Report(report::Args),
     /// Show what changed between two captures
     Diff(diff::Args),
+    /// Show the calls of chosen functions as timed trees, with their allocations and waits
+    Calls(calls::Args),
     /// Say what can be traced on this kernel and in a process, and how to mend what cannot
     Check(check::Args),
     /// Print the completion script for a shell
@@ -55,6 +58,7 @@ impl Command {
     fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Record(args) => record::run(args),
+            Self::Calls(args) => calls::run(args),
             Self::Check(args) => check::run(args),
             Self::Warden => Ok(crate::probes::warden::serve().map(|()| ExitCode::SUCCESS)?),
             Self::Report(args) => report::run(args),

@@ -1,10 +1,12 @@
 //! Keeps the overhead inside the budget, and turns what windows saw into estimates. Nothing
 //! here touches the system; `docs/overhead.md` has the reasoning.
 
+mod calibration;
 mod estimate;
 mod pacer;
 mod plan;
 
-pub use estimate::{CpuWindow, TrapCosts, Window};
+pub use calibration::{Activity, Calibration};
+pub use estimate::{CpuWindow, Observed, TrapCosts, Window};
 pub use pacer::Pacer;
 pub use plan::{LaneCosts, Plan, WINDOW_NS};

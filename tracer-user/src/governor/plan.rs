@@ -101,7 +101,8 @@ impl Plan {
     pub fn account(&mut self, now_ns: u64, elapsed_ns: f64, lanes_ns: &LaneCosts, other_ns: f64) {
         let fresh = (elapsed_ns / MEMORY_NS).min(1.0);
         let mut steady_ns = 0.0;
-        for lane in Lane::UPROBES {
+        // Half of a tree of calls is worth nothing, so those have a budget of their own.
+        for lane in Lane::UPROBES.into_iter().filter(|lane| *lane != Lane::Function) {
             let (steady, cost_ns) = (self.is_steady(lane), lanes_ns[lane as usize]);
             *(if steady { &mut steady_ns } else { &mut self.window_cost_ns }) += cost_ns;
             let state = &mut self.lanes[lane as usize];
@@ -130,7 +131,7 @@ impl Plan {
     }
 
     fn demote_costliest(&mut self, now_ns: u64) {
-        let steady = Lane::UPROBES.into_iter().filter(|lane| self.is_steady(*lane));
+        let steady = Lane::UPROBES.into_iter().filter(|lane| self.is_steady(*lane) && *lane != Lane::Function);
         let cost = |lane: &Lane| self.lanes[*lane as usize].recent_cost_ns;
         let Some(costliest) = steady.max_by(|a, b| cost(a).total_cmp(&cost(b))) else { return };
         // Other entry points forward to malloc and free, which know such a call only if they

@@ -6,9 +6,9 @@ use super::programs::Maps;
 use super::samplers::Samplers;
 use super::uprobes::Probe;
 use super::warden::{Armed, Warden};
-use crate::governor::{Pacer, Plan, TrapCosts, WINDOW_NS, Window};
+use crate::governor::{Activity, Pacer, Plan, TrapCosts, WINDOW_NS, Window};
 use crate::sys;
-use stalltrace_common::control::{LANES, Lane};
+use stalltrace_common::control::{CpuCosts, LANES, Lane};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -33,6 +33,7 @@ pub enum Order {
     /// Nothing is armed before this.
     Arm,
     Add(Vec<Probe>),
+    Remove(Lane),
     Scope(Scope),
     CpuPeriodNs(u64),
     /// Answered once all earlier orders are carried out.
@@ -55,6 +56,8 @@ pub struct Costs {
     pub overhead_ns: f64,
     /// Time that windows have been armed since the start.
     pub armed_ns: u64,
+    /// What the targets have done between windows, while malloc needed those.
+    pub between_windows: Activity,
     /// For each lane, the cost of a trap at its entry and at its exit.
     pub traps_ns: [[u32; 2]; LANES],
 }
@@ -216,6 +219,7 @@ impl State {
                 }
                 self.probes.extend(probes);
             }
+            Order::Remove(lane) => self.probes.retain(|probe| probe.lane != lane),
             Order::Scope(scope) => self.scope = scope,
             Order::CpuPeriodNs(period_ns) => self.samplers.set_cpu_period(&self.maps, period_ns),
             Order::Confirm(done) => drop(done.send(())),
@@ -303,6 +307,7 @@ impl State {
         });
         let (maps, began_ns) = (self.maps.clone(), sys::now_ns());
         let before = maps.costs();
+        self.note_activity(&before);
         maps.knobs.set(Knob::WINDOW_ARMED, true);
         let mut whole = self.hold(wanted);
         // The programs go by the clock, so the window's length does not depend on when we wake.
@@ -314,7 +319,10 @@ impl State {
         whole &= self.hold(self.armed(|probe| self.plan.is_steady(probe.lane)));
         maps.knobs.set(Knob::WINDOW_ARMED, false);
 
-        let (cpus, steady_shares) = self.meter.window(&before, &maps.costs());
+        let after = maps.costs();
+        maps.knobs.set(Knob::WINDOW_OPEN_NS, open_ns + WINDOW_NS);
+        self.meter.activity(&after, sys::now_ns());
+        let (cpus, steady_shares) = self.meter.window(&before, &after, open_ns);
         let (lanes, until_ns) = self.plan.window_held(sys::now_ns(), &steady_shares);
         if whole {
             self.costs.armed_ns += sys::now_ns() - began_ns;
@@ -323,12 +331,23 @@ impl State {
         }
     }
 
+    fn note_activity(&mut self, cpus: &[CpuCosts]) {
+        let (new, sum) = (self.meter.activity(cpus, sys::now_ns()), &mut self.costs.between_windows);
+        if self.plan.is_windowed(Lane::Malloc) {
+            sum.wall_ns += new.wall_ns;
+            sum.busy_ns += new.busy_ns;
+            sum.sleeps += new.sleeps;
+        }
+    }
+
     fn account(&mut self) {
         let (now_ns, own_cpu_ns) = (sys::now_ns(), sys::process_cpu_ns());
         let elapsed_ns = (now_ns - std::mem::replace(&mut self.last_ns, now_ns)).max(1) as f64;
         let own_ns =
             (own_cpu_ns - std::mem::replace(&mut self.own_cpu_ns, own_cpu_ns)) as f64 / self.cpus;
-        let costs = self.meter.read(&self.maps);
+        let cpus = self.maps.costs();
+        self.note_activity(&cpus);
+        let costs = self.meter.read(cpus);
         if self.maps.knobs.get(Knob::RECORDING) != 0 {
             let cost = |lane: Lane| costs[lane as usize];
             let total_ns = costs.iter().sum::<f64>() + own_ns;

@@ -2,7 +2,7 @@
 
 use super::programs::Maps;
 use super::uprobes::Probe;
-use crate::governor::{CpuWindow, LaneCosts, TrapCosts, WINDOW_NS};
+use crate::governor::{Activity, CpuWindow, LaneCosts, Observed, TrapCosts, WINDOW_NS};
 use stalltrace_common::control::{Cost, CpuCosts, LANES, Lane};
 
 /// A switch also has its wake-up, and two tracepoints to call, none of which is timed.
@@ -16,6 +16,7 @@ pub(super) struct Meter {
     /// For each lane, whether its entry and its exit are single-stepped.
     stepped: [[bool; 2]; LANES],
     last: Vec<CpuCosts>,
+    last_activity: Activity,
 }
 
 fn since(now: Cost, then: Cost) -> Cost {
@@ -28,7 +29,7 @@ fn since(now: Cost, then: Cost) -> Cost {
 
 impl Meter {
     pub fn new(maps: &Maps, traps: TrapCosts) -> Meter {
-        Meter { traps, stepped: [[false; 2]; LANES], last: maps.costs() }
+        Meter { traps, stepped: [[false; 2]; LANES], last: maps.costs(), last_activity: Activity::default() }
     }
 
     pub fn add(&mut self, probe: Probe) {
@@ -48,8 +49,8 @@ impl Meter {
 
     /// Each lane's cost since the last reading, on the CPU where that was highest: the budget
     /// holds for the thread that suffers most, not for the average.
-    pub fn read(&mut self, maps: &Maps) -> LaneCosts {
-        let (now, mut worst) = (maps.costs(), [0.0; LANES]);
+    pub fn read(&mut self, now: Vec<CpuCosts>) -> LaneCosts {
+        let mut worst = [0.0; LANES];
         for (now, then) in now.iter().zip(&self.last) {
             let cost = |lane: Lane| since(now.all[lane as usize], then.all[lane as usize]);
             let mut costs: LaneCosts =
@@ -74,8 +75,7 @@ impl Meter {
     pub fn window(
         &mut self,
         before: &[CpuCosts],
-        after: &[CpuCosts],
-    ) -> (Vec<CpuWindow>, LaneCosts) {
+        after: &[CpuCosts], open_ns: u64) -> (Vec<CpuWindow>, LaneCosts) {
         self.hear_echoes(before, after);
         let mut shares: LaneCosts = [0.0; LANES];
         let judge = |(then, now): (&CpuCosts, &CpuCosts)| {
@@ -83,7 +83,12 @@ impl Meter {
             let hits = Lane::UPROBES.into_iter().map(|lane| own(lane).hits).sum();
             let probes_ns =
                 Lane::UPROBES.into_iter().map(|lane| self.uprobe_ns(lane, own(lane))).sum();
-            let cpu = CpuWindow::new(WINDOW_NS as f64, hits, probes_ns, self.traps.emulated_ns);
+            let (old, new) = (then.activity, now.activity);
+            let running_ns = Some(new.running_since_ns).filter(|ns| *ns != 0);
+            let running_ns = running_ns.map_or(0, |ns| (open_ns + WINDOW_NS).saturating_sub(ns.max(open_ns)));
+            let busy_ns = (new.window_busy_ns - old.window_busy_ns + running_ns).min(WINDOW_NS) as f64;
+            let seen = Observed { hits, probes_ns, busy_ns, sleeps: new.window_sleeps - old.window_sleeps };
+            let cpu = CpuWindow::new(WINDOW_NS as f64, seen, self.traps.emulated_ns);
             for lane in Lane::UPROBES {
                 let all = since(now.all[lane as usize], then.all[lane as usize]);
                 let exits_ns = if lane.is_slow_path() {
@@ -97,6 +102,18 @@ impl Meter {
             cpu
         };
         (before.iter().zip(after).map(judge).collect(), shares)
+    }
+
+    /// What traced threads have done since the last call.
+    pub fn activity(&mut self, cpus: &[CpuCosts], now_ns: u64) -> Activity {
+        let mut total = Activity { wall_ns: now_ns as f64, ..Activity::default() };
+        for CpuCosts { activity, .. } in cpus {
+            let since_ns = Some(activity.running_since_ns).filter(|ns| *ns != 0).unwrap_or(now_ns);
+            total.busy_ns += (activity.busy_ns + now_ns.saturating_sub(since_ns)) as f64;
+            total.sleeps += activity.sleeps as f64;
+        }
+        let last = std::mem::replace(&mut self.last_activity, total);
+        Activity { wall_ns: total.wall_ns - last.wall_ns, busy_ns: total.busy_ns - last.busy_ns, sleeps: total.sleeps - last.sleeps }
     }
 
     /// A trap costs the target more or less than it cost us, by what it finds in the caches.

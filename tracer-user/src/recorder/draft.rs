@@ -1,6 +1,6 @@
 //! Puts a capture together, but for the names of its frames.
 
-use super::allocator::{MOST_LIVE_BLOCKS, PATHS};
+use super::allocator::{MOST_LIVE_BLOCKS, PATHS, Tally};
 use super::ledger::Ledger;
 use super::session::Session;
 use super::setup::{CPU_CLOCK, PAGE_FAULTS, SCHEDULER, UPROBES};
@@ -44,7 +44,9 @@ impl Session {
             .iter_mut()
             .for_each(|spans| spans.sort_by_key(|span| (span.start_ns, span.thread)));
         let (locks, deadlocks) = (waits.locks.clone(), waits.deadlocks.clone());
-        let (tables, slice_ns) = self.tables(waits, duration_ns);
+        let tally = self.collector.allocator.tally(self.collector.costs.between_windows);
+        let sizes = tally.sizes();
+        let (tables, slice_ns) = self.tables(tally, waits, duration_ns);
         let unix_ns =
             SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
         let capture = Capture {
@@ -60,7 +62,7 @@ impl Session {
             processes: self.collector.roster.processes.clone(),
             threads: self.collector.roster.threads.clone(),
             stacks: self.collector.stacks.unnamed(),
-            sizes: self.collector.allocator.sizes(),
+            sizes,
             slow_paths: tables
                 .slow_paths
                 .as_ref()
@@ -136,7 +138,7 @@ impl Session {
         collector.waits.clone().summarize(&open.collect::<Vec<_>>(), spans)
     }
 
-    fn tables(&self, waits: Summary, duration_ns: u64) -> (Tables, u64) {
+    fn tables(&self, tally: Tally, waits: Summary, duration_ns: u64) -> (Tables, u64) {
         let (kinds, allocator) = (self.options.kinds, &self.collector.allocator);
         let (alloc, wait) = (kinds.alloc, kinds.wait);
         let paired = alloc && self.options.lifetimes;
@@ -147,17 +149,11 @@ impl Session {
             Some((key, weight.times(duration_ns as f64 / outside_ns.max(1) as f64)))
         });
         cpu.estimated = true;
-        let bounded = |ledger: &Ledger| {
-            ledger.map(|key, mut weight| {
-                weight.lower_bound |= allocator.is_undercounted();
-                Some((key, weight))
-            })
-        };
         // In the order of `Tables::slots_mut`.
         let ledgers: [(Option<Ledger>, &str); 11] = [
-            (alloc.then(|| bounded(&allocator.allocations)), UPROBES),
-            (alloc.then(|| bounded(&allocator.frees)), UPROBES),
-            (paired.then(|| bounded(&allocator.temporary)), UPROBES),
+            (alloc.then_some(tally.allocations), UPROBES),
+            (alloc.then_some(tally.frees), UPROBES),
+            (paired.then_some(tally.temporary), UPROBES),
             (
                 (paired && allocator.lifetimes.keep_live).then(|| allocator.lifetimes.live()),
                 UPROBES,

@@ -92,7 +92,7 @@ impl Follower {
             }
             for region in process.space.regions() {
                 if self.prepare(&region.module, probes) && recording {
-                    collector.note_missed_calls();
+                    collector.allocator.note_missed_calls();
                     collector.warn(format!(
                         "{} was probed only once it had been loaded, so its first calls are missing",
                         region.module.path
@@ -115,7 +115,7 @@ impl Follower {
                 .for_each(|process| collector.roster.refresh(process, tid));
         }
         if changes.forks > 0 && !self.host_wide {
-            collector.note_missed_calls();
+            collector.allocator.note_missed_calls();
         }
         self.forks += changes.forks;
         if changes.regrouped || self.scope.is_none() {

@@ -1,6 +1,7 @@
 //! Joins the targets, the probes and the governor into a capture.
 
 mod allocator;
+mod calls;
 mod collector;
 mod draft;
 mod follower;
@@ -16,6 +17,7 @@ mod stacks;
 mod timeline;
 mod waits;
 
+pub use calls::{CallOptions, CallReport};
 pub use follower::unprobed_text;
 pub use setup::abilities;
 
@@ -53,6 +55,7 @@ pub struct Options {
     pub follow_children: bool,
     pub allow_risky_kernel: bool,
     pub debug_dirs: Vec<PathBuf>,
+    pub calls: Option<CallOptions>,
 }
 
 impl Options {
@@ -67,6 +70,7 @@ impl Options {
             follow_children: true,
             allow_risky_kernel: false,
             debug_dirs: Vec::new(),
+            calls: None,
         }
     }
 }

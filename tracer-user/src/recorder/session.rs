@@ -1,6 +1,7 @@
 //! One recording's state, from the start to the stop, and the work that it does each turn.
 
 use super::Options;
+use super::calls::{CallOptions, Calls, Functions};
 use super::collector::Collector;
 use super::follower::Follower;
 use super::ledger::FIRST_SLICE_NS;
@@ -30,12 +31,13 @@ pub struct Session {
     /// The span over which the idle set of sums was filled.
     idle_sums_ns: (u64, u64),
     housekeeping_ns: u64,
-    cpu_period_ns: u64,
+    /// The usual period of CPU samples, and the present one.
+    cpu_period_ns: [u64; 2],
     pub end_ns: Option<u64>,
 }
 
 impl Session {
-    pub fn start(options: Options, command_pid: Option<u32>) -> Result<Session> {
+    pub fn start(mut options: Options, command_pid: Option<u32>) -> Result<Session> {
         kernel::check(options.allow_risky_kernel)?;
         kernel::check_proc()?;
         sys::process::raise_limits();
@@ -46,6 +48,8 @@ impl Session {
         }
         let modules = tracker.modules.all().to_vec();
         let symbols = setup::study(&modules);
+        let find = |calls: &CallOptions| Functions::find(&calls.patterns, &tracker.modules, options.budget);
+        let functions = options.calls.as_ref().map(find).transpose()?;
         let rows = modules
             .iter()
             .filter_map(|module| module.binary())
@@ -61,7 +65,7 @@ impl Session {
             "{}. See `stalltrace check`",
             failures.join("; ")
         );
-        let maps = probes.programs.maps.clone();
+        let (maps, cpu_period_ns) = (probes.programs.maps.clone(), setup::cpu_period_ns(&options));
         let mut collector = Collector::new(&options, maps.clone(), symbols);
         collector.warn_all(failures);
         collector.warn_all(kernel::hides_addresses().then(|| kernel::HIDDEN_ADDRESSES.to_owned()));
@@ -69,9 +73,13 @@ impl Session {
         for module in &modules {
             follower.prepare(module, &mut probes);
         }
+        if let (Some(call_options), Some((functions, refused))) = (options.calls.take(), functions) {
+            functions.arm(&mut probes, &tracker.modules)?;
+            collector.warn_all(refused.iter().map(|name| format!("{name} is not traced: it has no safe place for a probe")));
+            collector.calls = Some(Calls::new(call_options, functions));
+        }
         command_pid.into_iter().try_for_each(|pid| maps.trace(pid, records::Process::default()))?;
-        let cpu_period_ns = setup::cpu_period_ns(&options);
-        let mut session = Session {
+                let mut session = Session {
             options,
             tracker,
             follower,
@@ -79,7 +87,7 @@ impl Session {
             probes,
             idle_sums_ns: (0, 0),
             housekeeping_ns: 0,
-            cpu_period_ns,
+            cpu_period_ns: [cpu_period_ns; 2],
             end_ns: None,
         };
         sys::trim_heap();
@@ -162,6 +170,7 @@ impl Session {
         if self.options.kinds.wait {
             sleepers.look(maps, &mut Workshop { tracker: &self.tracker, intake, stacks });
         }
+        self.disarm_costly_functions(now_ns)?;
         // Every stack may be new under `--exact`, and then the sums fill up fast.
         let drain_gap_ns =
             if self.options.budget.is_some() { FIRST_SLICE_NS } else { QUIET_TICK_NS };
@@ -181,6 +190,22 @@ impl Session {
         }
         Ok(next_drain_ns(self.idle_sums_ns.1)
             .min(now_ns + if sampling { TICK_NS } else { QUIET_TICK_NS }))
+    }
+
+    fn disarm_costly_functions(&mut self, now_ns: u64) -> Result<()> {
+        let at_ns = self.collector.since_start(now_ns);
+        let Some(calls) = &mut self.collector.calls else { return Ok(()) };
+        let dropped = calls.functions.drop_costly(at_ns);
+        if !dropped.is_empty() {
+            calls.functions.arm(&mut self.probes, &self.tracker.modules)?;
+            self.probes.driver.settle();
+            self.read_events();
+            self.collector.with_calls(&self.tracker, |calls, scene| {
+                calls.gap_everywhere(at_ns, scene);
+                calls.note(format!("{} broke the budget, and was disarmed. Raise --budget to see it", dropped.join(", ")));
+            });
+        }
+        Ok(())
     }
 
     fn adopt_newcomers(&mut self) -> Result<()> {
@@ -206,10 +231,10 @@ impl Session {
         const ENOUGH_SAMPLES: u32 = 40;
         let [all, slow] = self.collector.recent_samples;
         if all >= ENOUGH_SAMPLES {
-            let usual_ns = setup::cpu_period_ns(&self.options);
+            let usual_ns = self.cpu_period_ns[0];
             let period_ns =
                 if slow * 5 > all { (usual_ns / 3).max(FINE_CPU_PERIOD_NS) } else { usual_ns };
-            if std::mem::replace(&mut self.cpu_period_ns, period_ns) != period_ns {
+            if std::mem::replace(&mut self.cpu_period_ns[1], period_ns) != period_ns {
                 self.probes.driver.order(Order::CpuPeriodNs(period_ns));
             }
             self.collector.recent_samples = [0; 2];
@@ -221,6 +246,8 @@ impl Session {
         if let Err(error) = self.try_stop() {
             self.collector.warn(format!("the last events could not be read: {error:#}"));
         }
+        self.collector.with_calls(&self.tracker, Calls::finish);
+        self.collector.calls = None;
     }
 
     fn try_stop(&mut self) -> Result<()> {
@@ -235,6 +262,11 @@ impl Session {
         self.drain_sums(end_ns)?;
         self.drain_sums(end_ns)?;
         self.collector.settle_windows(end_ns, Some(end_ns));
+        if self.collector.calls.is_some() {
+            for thread in self.waiting_threads()? {
+                self.collector.show_open_wait(&thread, end_ns, &mut self.tracker);
+            }
+        }
         caught
     }
 }

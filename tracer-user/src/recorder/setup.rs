@@ -45,7 +45,7 @@ impl Probes {
     pub fn load(options: &Options, capacity: Capacity) -> Result<Probes> {
         let (mut programs, events) = Programs::load(capacity)?;
         programs.maps.knobs.set(Knob::FOLLOW_CHILDREN, options.follow_children);
-        programs.maps.knobs.set(Knob::REPORT_CALLS, options.lifetimes);
+        programs.maps.knobs.set(Knob::REPORT_CALLS, options.lifetimes || options.calls.is_some());
         programs.attach(&["sched_process_fork", "sched_process_exec", "sched_process_exit"])?;
         let warden = Warden::start(options.budget.is_some())?;
         let (mut samplers, mut uprobes, mut abilities) = (Samplers::default(), None, Vec::new());
@@ -101,7 +101,8 @@ impl Probes {
 
 /// Samples take a tenth of the budget or so, and most of it when they are all that is recorded.
 pub fn cpu_period_ns(options: &Options) -> u64 {
-    let alone = !options.kinds.alloc && !options.kinds.wait;
+    // A call that ends unseen is dated by the last sample in it.
+    let alone = (!options.kinds.alloc && !options.kinds.wait) || options.calls.is_some();
     let budget = options.budget.unwrap_or(1.0) * if alone { 5.0 } else { 1.0 };
     ((CPU_PERIOD_NS as f64 * super::DEFAULT_BUDGET / budget) as u64)
         .clamp(FINE_CPU_PERIOD_NS, 101_000_000)
@@ -148,7 +149,7 @@ pub fn capacity(options: &Options, tracker: &Tracker, rows: usize) -> Capacity {
     let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
     let growing = options.selector.is_open() || matches!(options.selector, Selector::Command(_));
     let exact = options.budget.is_none();
-    let generous = exact || options.lifetimes || options.budget.is_some_and(|budget| budget > 0.1);
+    let generous = exact || options.lifetimes || options.calls.is_some() || options.budget.is_some_and(|budget| budget > 0.1);
     Capacity {
         processes: (4 * processes).max(8192) as u32,
         threads: (4 * threads).max(8192) as u32,

@@ -1,5 +1,6 @@
 //! The output formats.
 
+pub mod calls;
 mod captions;
 pub mod diff;
 pub mod folded;

@@ -6,6 +6,8 @@ mod entry;
 mod exits;
 mod timed;
 
+pub use calls::CallProbes;
+
 use super::code::{Flow, Instruction, Target};
 use super::{Binary, ElfAddress, FileOffset};
 

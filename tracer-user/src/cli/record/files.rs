@@ -61,27 +61,33 @@ impl Files {
         self.capture.replace(|out| capture::write(capture, out))
     }
 
-    /// Writes the capture, if need be somewhere else: the incident may not come again.
-    pub fn save_capture(&self, capture: &Capture) -> Result<&Path> {
-        self.checkpoint(capture).map(|()| self.capture.path()).inspect_err(|_| {
-            let name = format!("stalltrace-{}.stall", std::process::id());
-            let rescue = |directory: &PathBuf| {
-                let output = Output::create(&directory.join(&name)).ok()?;
-                output
-                    .replace(|out| capture::write(capture, out))
-                    .ok()
-                    .map(|()| directory.join(&name))
-            };
-            if let Some(path) =
-                [std::env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()].iter().find_map(rescue)
-            {
-                say(format_args!("The capture was saved to {} instead.", path.display()));
-            }
-        })
+    /// If the capture cannot be written it goes somewhere else: the incident may not come again.
+    pub fn save(&self, capture: &Capture) -> Saved {
+        let written = self.checkpoint(capture);
+        let rescue = |directory: PathBuf| {
+            let path = directory.join(format!("stalltrace-{}.stall", std::process::id()));
+            Output::create(&path).ok()?.replace(|out| capture::write(capture, out)).ok().map(|()| path)
+        };
+        let elsewhere = [std::env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()];
+        let rescued = written.is_err().then(|| elsewhere.into_iter().find_map(rescue)).flatten();
+        let html = self.html.iter().try_for_each(|html| html.replace(|out| render::html::write(capture, out)));
+        Saved { capture: written, rescued, html }
     }
 
-    pub fn save_html(&self, capture: &Capture) -> Result<Option<&Path>> {
-        let Some(html) = &self.html else { return Ok(None) };
-        html.replace(|out| render::html::write(capture, out)).map(|()| Some(html.path()))
+    /// Names the files that were written, and fails if one was not.
+    pub fn announce(&self, saved: Saved) -> Result<()> {
+        if let Some(path) = saved.rescued {
+            say(format_args!("The capture was saved to {} instead.", path.display()));
+        }
+        saved.capture.inspect(|()| say(format_args!("Capture: {}", self.capture.path().display())))?;
+        saved.html?;
+        self.html.iter().for_each(|html| say(format_args!("Report:  {}", html.path().display())));
+        Ok(())
     }
+}
+
+pub struct Saved {
+    pub capture: Result<()>,
+    rescued: Option<PathBuf>,
+    html: Result<()>,
 }

@@ -4,7 +4,7 @@ mod files;
 mod progress;
 mod target;
 
-pub use files::default_path;
+pub use files::{Files, default_path};
 pub use target::{TargetArgs, pid};
 
 use super::console::{Usage, say, to_stdout};
@@ -14,7 +14,6 @@ use crate::recorder::{DEFAULT_BUDGET, Kinds, Options, Recording, Started};
 use crate::target::Selector;
 use crate::{render, sys};
 use anyhow::Result;
-use files::Files;
 use progress::ProgressLine;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -73,7 +72,7 @@ pub struct Args {
     target: TargetArgs,
 }
 
-fn budget(text: &str) -> Result<f64, String> {
+pub fn budget(text: &str) -> Result<f64, String> {
     let share = Some(units::percent(text)?).filter(|share| (0.001..=1.0).contains(share));
     share.ok_or_else(|| "give a budget from 0.1% to 100%, or --exact for none".to_owned())
 }
@@ -96,6 +95,7 @@ impl Args {
             follow_children: !self.no_children,
             allow_risky_kernel: self.allow_risky_kernel,
             debug_dirs: self.debug_dir.clone(),
+            calls: None,
         })
     }
 }
@@ -114,9 +114,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let checkpoint_failure = watch(&mut recording, &options, &files, &progress);
     let capture = recording.finish()?;
     // The files come first, since a terminal can block us.
-    let (saved, html) = (files.save_capture(&capture), files.save_html(&capture));
+    let saved = files.save(&capture);
     progress.close();
-    if let Some(error) = checkpoint_failure.filter(|_| saved.is_ok()) {
+    if let Some(error) = checkpoint_failure.filter(|_| saved.capture.is_ok()) {
         say(format_args!("warning: a checkpoint failed: {error:#}"));
     }
     if !files.uses_stdout()
@@ -124,8 +124,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     {
         say(format_args!("warning: {error:#}"));
     }
-    say(format_args!("Capture: {}", saved?.display()));
-    html?.into_iter().for_each(|path| say(format_args!("Report:  {}", path.display())));
+    files.announce(saved)?;
+    end_with_command(&mut recording)
+}
+
+/// A launched command's exit status becomes ours.
+pub fn end_with_command(recording: &mut Recording) -> Result<ExitCode> {
     if let Some(pid) = recording.running_command() {
         say(format_args!("Waiting for the command (pid {pid}), which is no longer traced."));
     }

@@ -1,7 +1,7 @@
 //! Keeps each window's hits until it is known how much time they stand for.
 
 use super::Hits;
-use crate::governor::Window;
+use crate::governor::{CpuWindow, Window};
 use stalltrace_common::control::Lane;
 use std::collections::BTreeMap;
 
@@ -14,6 +14,14 @@ pub struct Scaled {
     pub dense: bool,
     /// False if these hits have served for an earlier span already.
     pub is_new: bool,
+}
+
+/// A window's hits, and the time that it stands for in malloc's lane.
+#[derive(Default)]
+pub struct Settled {
+    pub hits: Vec<Scaled>,
+    pub cpus: Vec<CpuWindow>,
+    pub span_ns: u64,
 }
 
 #[derive(Default)]
@@ -34,17 +42,20 @@ impl Pending {
         start_ns: u64,
         is_new: bool,
         span: impl Fn(Lane, u64) -> (u64, u64),
-    ) -> Vec<Scaled> {
-        let Some(window) = &self.window else { return Vec::new() };
+    ) -> Settled {
+        let Some(window) = &self.window else { return Settled::default() };
         let scale = |(cpu, hits): &(u16, Hits)| {
             let (_, from_ns) = window.lanes.iter().find(|(lane, _)| *lane == hits.lane)?;
             let ((from_ns, to_ns), cpu) =
                 (span(hits.lane, *from_ns), window.cpus.get(usize::from(*cpu))?);
             let factor = to_ns.checked_sub(from_ns).filter(|ns| *ns > 0)? as f64 / cpu.free_ns;
             let span_ns = (from_ns.saturating_sub(start_ns), to_ns.saturating_sub(start_ns));
-            Some(Scaled { hits: *hits, factor, span_ns, dense: cpu.dense, is_new })
+            Some(Scaled { hits: *hits, factor, span_ns, dense: cpu.is_dense(), is_new })
         };
-        self.hits.iter().filter_map(scale).collect()
+        let malloc = window.lanes.iter().find(|(lane, _)| *lane == Lane::Malloc);
+        let (from_ns, to_ns) = malloc.map_or((0, 0), |(lane, from_ns)| span(*lane, *from_ns));
+        let hits = self.hits.iter().filter_map(scale).collect();
+        Settled { hits, cpus: window.cpus.clone(), span_ns: to_ns.saturating_sub(from_ns) }
     }
 }
 
@@ -65,7 +76,7 @@ impl Windows {
         start_ns: u64,
         drained_ns: u64,
         end_ns: Option<u64>,
-    ) -> Option<Vec<Scaled>> {
+    ) -> Option<Settled> {
         let (id, window) =
             self.pending.iter().find_map(|(id, p)| Some((*id, p.window.as_ref()?)))?;
         let until_ns = end_ns.map_or(window.until_ns, |end_ns| end_ns.min(window.until_ns));
@@ -84,8 +95,8 @@ impl Windows {
         start_ns: u64,
         end_ns: u64,
         is_windowed: impl Fn(Lane) -> bool,
-    ) -> Vec<Scaled> {
-        let Some(last) = &self.last_settled else { return Vec::new() };
+    ) -> Settled {
+        let Some(last) = &self.last_settled else { return Settled::default() };
         let from_ns = last.window.as_ref().map_or(end_ns, |window| window.until_ns);
         last.scaled(start_ns, false, |lane, _| {
             (from_ns, if is_windowed(lane) { end_ns } else { 0 })
@@ -97,7 +108,6 @@ impl Windows {
 mod tests {
     use super::*;
     use crate::capture::{StackId, ThreadId};
-    use crate::governor::CpuWindow;
     use crate::recorder::allocator::What;
     use crate::recorder::ledger::Key;
 
@@ -110,7 +120,7 @@ mod tests {
             1,
             Hits { key, lane: Lane::Malloc, what: What::Free, count: 1, value: 0 },
         );
-        let cpus = [10.0, 2.0].map(|free_ns| CpuWindow { free_ns, dense: false }).to_vec();
+        let cpus = [10.0, 2.0].map(|free_ns| CpuWindow { free_ns, ..CpuWindow::default() }).to_vec();
         windows.add_window(Window {
             id: 1,
             cpus,
@@ -119,10 +129,10 @@ mod tests {
             until_ns: 200,
         });
         assert!(windows.settle(100, 199, None).is_none());
-        let scaled = windows.settle(100, 200, None).unwrap();
+        let scaled = windows.settle(100, 200, None).unwrap().hits;
         assert_eq!((scaled[0].factor, scaled[0].span_ns), (50.0, (0, 100)));
-        let tail = windows.tail(100, 240, |_| true);
+        let tail = windows.tail(100, 240, |_| true).hits;
         assert_eq!((tail[0].factor, tail[0].span_ns, tail[0].is_new), (20.0, (100, 140), false));
-        assert!(windows.tail(100, 240, |_| false).is_empty());
+        assert!(windows.tail(100, 240, |_| false).hits.is_empty());
     }
 }

@@ -15,7 +15,8 @@ use std::sync::Arc;
 
 pub const MOST_STACKS: usize = 250_000;
 const MOST_NODES: usize = 6_000_000;
-const ROOT: u32 = u32::MAX;
+/// The parent of the outermost frames.
+pub const ROOT: u32 = u32::MAX;
 
 /// Stacks that stand for the lack of one, and have no frames.
 pub const LOST: StackId = StackId(0);

@@ -7,6 +7,7 @@ use crate::probes::timed_functions;
 use crate::target::Modules;
 use crate::target::memory::Place;
 use stalltrace_common::control::Lane;
+use stalltrace_common::unwind::End;
 
 /// No allocator's calls nest deeper.
 const ALLOCATOR_DEPTH: usize = 24;
@@ -41,7 +42,7 @@ impl Stacks {
 
     /// It ran in no file's code, as on the page where the kernel single-steps.
     fn is_stray(&self, stack: StackId) -> bool {
-        let reason = stalltrace_common::unwind::End::UnknownCode.reason();
+        let reason = End::UnknownCode.reason();
         self.stacks[stack.0 as usize].1 == reason && self.user_frames(stack).next().is_none()
     }
 
@@ -90,10 +91,33 @@ impl Stacks {
         Some(self.as_probed(stack, node, place, modules))
     }
 
+    /// Each user frame from the root on, with a number that stands for it and all its callers.
+    /// `None` if there are none, or if the stack was cut off, so that those numbers mean nothing.
+    pub fn sites(&self, stack: StackId) -> Option<Vec<(u32, Place)>> {
+        let mut sites: Vec<_> = self.user_frames(stack).filter_map(|f| Some((f.node, f.place()?))).collect();
+        sites.reverse();
+        (!sites.is_empty() && !self.is_too_deep(stack)).then_some(sites)
+    }
+
+    fn is_too_deep(&self, stack: StackId) -> bool {
+        self.stacks[stack.0 as usize].1 == End::TooDeep.reason()
+    }
+
+    /// The innermost user frame, and its caller's number as [`Stacks::sites`] gives it.
+    pub fn leaf(&self, stack: StackId) -> Option<(Place, Option<u32>)> {
+        let frame = self.user_frames(stack).next()?;
+        Some((frame.place()?, (!self.is_too_deep(stack)).then(|| self.nodes[frame.node as usize].0)))
+    }
+
+    /// The outer part of a stack, down to the frame with this number.
+    pub fn up_to(&mut self, stack: StackId, node: u32, modules: &Modules) -> StackId {
+        self.extend(node, [], self.stacks[stack.0 as usize].1, modules)
+    }
+
     /// The stack without its kernel frames.
     pub fn user_part(&mut self, stack: StackId, modules: &Modules) -> StackId {
         let node = self.user_frames(stack).next().map_or(super::ROOT, |frame| frame.node);
-        self.extend(node, [], self.stacks[stack.0 as usize].1, modules)
+        self.up_to(stack, node, modules)
     }
 
     /// Why `malloc_consolidate`, the stack's leaf, was called.

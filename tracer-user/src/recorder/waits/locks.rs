@@ -120,6 +120,12 @@ impl Locks {
         self.entry(lock).lock.kind
     }
 
+    pub fn describe(&self, lock: LockId) -> String {
+        let Lock { name, address, kind, .. } = &self.entry(lock).lock;
+        let name = name.clone().or(address.map(|address| format!("{address:#x}")));
+        format!("{} ({})", name.as_deref().unwrap_or("a lock"), kind.name())
+    }
+
     pub fn is_single(&self, lock: LockId) -> bool {
         self.entry(lock).single
     }

@@ -74,7 +74,7 @@ fn is_taken(stack: StackId) -> bool {
 
 impl Waits {
     /// For a wait without a stack: that of the like waits which had one.
-    fn cause(&mut self, waiter: &Waiter) -> Cause {
+    pub fn cause(&mut self, waiter: &Waiter) -> Cause {
         if waiter.class.has(WaitClass::PREEMPTED) {
             return Cause::None;
         }
@@ -92,6 +92,15 @@ impl Waits {
         })
     }
 
+    /// Completes "waits for".
+    pub fn awaited(&self, cause: Cause) -> String {
+        match cause {
+            Cause::Lock(lock) => self.locks.describe(lock),
+            Cause::Wait(reason) => reason.awaited().to_owned(),
+            _ => "a CPU".to_owned(),
+        }
+    }
+
     /// Takes the kernel's sum of short waits.
     pub fn add_sum(&mut self, waiter: &Waiter, sum: &Sum, bucket: u8, at_ns: u64) {
         let mut key = Key { thread: waiter.thread, stack: waiter.stack, cause: self.cause(waiter) };
@@ -101,6 +110,8 @@ impl Waits {
             key = Key::plain(key.thread, class.id);
             (&mut self.stackless.off_cpu, &mut self.stackless.run_queue)
         } else {
+            self.off_cpu.estimated |= sum.value_passed_over > 0;
+            self.run_queue.estimated |= sum.count_passed_over > 0;
             self.stackless.add_example(waiter, false, key, sum);
             self.locks.add_durations(key.cause, bucket, sum.count, sum.max);
             (&mut self.off_cpu, &mut self.run_queue)

@@ -102,7 +102,7 @@ impl Stackless {
         {
             into.match_slices(from.slice_ns());
             for (key, at_ns, weight) in from.rows() {
-                into.estimated = true;
+                
                 let Some(&(&(process, wait, long), class)) = by_id.get(&key.stack) else {
                     continue;
                 };
