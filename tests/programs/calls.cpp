@@ -120,7 +120,7 @@ SITE void step_hot(void) { progress = progress + 1; }
 
 SITE void hot(void) {
     ready();
-    for (uint64_t end = deadline(); now_ns() < end;) {
+    while (cpu_ns() < SECOND) {
         step_hot();
     }
     step_target();

@@ -121,10 +121,16 @@ fn slower_than_keeps_whole_outermost_calls_and_the_timeline_has_them() {
     let (capture, trace) = (dir.path().join("calls.stall"), dir.path().join("calls.trace"));
     let flags = ["--slower-than", "95ms", "-o", capture.to_str().unwrap()];
     let (text, _) = run_fixture(&["endings"], &flags);
-    assert_eq!(shape(&text)[..4], ["-> step_outer", "  -> step_inner", "  <- step_inner", "<- step_outer"]);
+    assert_eq!(
+        shape(&text)[..4],
+        ["-> step_outer", "  -> step_inner", "  <- step_inner", "<- step_outer"]
+    );
     assert!(!text.contains("step_between") && !text.contains("step_fiber"));
     run(stalltrace().arg("report").arg(&capture).args(["--format", "timeline", "-o"]).arg(&trace));
-    assert_mentions(&String::from_utf8_lossy(&std::fs::read(trace).unwrap()), &["step_outer", "step_inner"]);
+    assert_mentions(
+        &String::from_utf8_lossy(&std::fs::read(trace).unwrap()),
+        &["step_outer", "step_inner"],
+    );
 }
 
 #[test]
@@ -144,7 +150,7 @@ fn recursion_deeper_than_a_stack_is_kept_still_nests() {
 
 #[test]
 fn a_function_that_breaks_the_budget_is_disarmed_and_the_rest_go_on() {
-    let (text, _) = run_fixture(&["hot", "2"], &["--slower-than", "10ms"]);
+    let (text, _) = run_fixture(&["hot"], &["--slower-than", "10ms"]);
     assert_mentions(&text, &["step_hot broke the budget, and was disarmed", "<- step_target"]);
 }
 
@@ -153,7 +159,10 @@ fn rust_down_to_jemalloc() {
     let program = Fixture::rust("hello", "--features jemalloc");
     let text = run(stalltrace().args(["calls", "--function", "hello::*", "--"]).arg(program));
     println!("{text}");
-    assert_eq!(shape(&text), ["-> hello::main", "  -> hello::greeting", "  <- hello::greeting", "<- hello::main"]);
+    assert_eq!(
+        shape(&text),
+        ["-> hello::main", "  -> hello::greeting", "  <- hello::greeting", "<- hello::main"]
+    );
     assert_mentions(&text, &["Hello, world!", "    _rjem_malloc  77 bytes", "  _rjem_sdallocx"]);
 }
 
@@ -172,7 +181,8 @@ fn go_switches_goroutines_and_moves_stacks_unharmed() {
 fn postgres_shows_the_blocked_statement_and_no_fast_one() {
     let db = Postgres::start(&[]);
     let (mut holder, mut waiter) = (db.session(), db.session());
-    let calls = Calls::attach(db.0.pid(), &["--function", "standard_ExecutorRun", "--slower-than", "1s"]);
+    let calls =
+        Calls::attach(db.0.pid(), &["--function", "standard_ExecutorRun", "--slower-than", "1s"]);
     let update = "update pgbench_branches set bbalance = bbalance + 1";
     let waiter_pid = waiter.query("select pg_backend_pid()").remove(0);
     (0..200).for_each(|_| drop(waiter.query(update)));

@@ -2,7 +2,7 @@
 
 use crate::arch;
 use crate::fastbins;
-use crate::probe::{Hit, Taken, on_entry, on_exit};
+use crate::probe::{Hit, Taken, on_entry, on_exit, run};
 use aya_ebpf::macros::uprobe;
 use aya_ebpf::programs::ProbeContext;
 use stalltrace_common::control::Lane;
@@ -65,6 +65,12 @@ fn enter_delete(context: ProbeContext) -> u32 {
 #[uprobe]
 fn exit_returns(context: ProbeContext) -> u32 {
     on_exit(&context, Lane::Returns)
+}
+
+/// An exit by a jump to a function that returns its first argument, as `memset` does.
+#[uprobe]
+fn enter_returns(context: ProbeContext) -> u32 {
+    run(&context, Lane::Returns, false, |hit, at_ns| hit.report_exit(at_ns, hit.argument(0)))
 }
 
 /// Saturates well before 64 bits; BPF has no wide multiplication to check with.

@@ -92,10 +92,10 @@ impl Hit<'_> {
     }
 
     #[inline(always)]
-    fn report_exit(&mut self, at_ns: u64) {
+    pub fn report_exit(&mut self, at_ns: u64, mut result: u64) {
         let frame = self.register(arch::SP) + arch::RETURN_ADDRESS_BYTES;
         let taken = Taken { stack: 0, frame, caller: 0 };
-        let (mut result, last) = (self.register(arch::RESULT), &self.thread.last_call);
+        let last = &self.thread.last_call;
         if last.result_at != 0 && last.result_frame == frame {
             result = if result as u32 == 0 { user(last.result_at).unwrap_or(0) } else { 0 };
         }
@@ -146,7 +146,7 @@ pub fn on_entry(context: &ProbeContext, lane: Lane, job: impl FnOnce(&mut Hit)) 
 
 #[inline(always)]
 pub fn on_exit(context: &ProbeContext, lane: Lane) -> u32 {
-    run(context, lane, true, |hit, at_ns| hit.report_exit(at_ns))
+    run(context, lane, true, |hit, at_ns| hit.report_exit(at_ns, hit.register(arch::RESULT)))
 }
 
 #[unsafe(no_mangle)]

@@ -14,9 +14,17 @@ pub struct CallLine {
 #[derive(Clone, Debug, PartialEq)]
 pub enum CallEvent {
     /// `inferred` says that the entry was not seen.
-    Enter { function: String, inferred: bool },
+    Enter {
+        function: String,
+        inferred: bool,
+    },
     /// `inferred` says that the entry or the return was not seen.
-    Leave { function: String, stack: StackId, duration_ns: u64, inferred: bool },
+    Leave {
+        function: String,
+        stack: StackId,
+        duration_ns: u64,
+        inferred: bool,
+    },
     Inside(Happening),
     /// Events of this thread were lost here.
     Gap,
@@ -28,9 +36,19 @@ pub enum CallEvent {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Happening {
     /// A release has no size.
-    Allocator { function: String, size_bytes: Option<u64> },
-    SlowPath { name: String, duration_ns: u64 },
-    Wait { cause: Cause, awaited: String, duration_ns: u64 },
+    Allocator {
+        function: String,
+        size_bytes: Option<u64>,
+    },
+    SlowPath {
+        name: String,
+        duration_ns: u64,
+    },
+    Wait {
+        cause: Cause,
+        awaited: String,
+        duration_ns: u64,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]

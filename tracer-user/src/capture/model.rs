@@ -41,6 +41,8 @@ pub struct Capture {
     /// True for a checkpoint: the tracer was still running when it wrote this.
     pub partial: bool,
     pub overhead: Overhead,
+    /// What the estimated overhead is made of.
+    pub overhead_parts: std::collections::BTreeMap<String, f64>,
     pub processes: Vec<Process>,
     pub threads: Vec<Thread>,
     pub modules: Vec<Module>,

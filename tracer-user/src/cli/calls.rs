@@ -44,7 +44,8 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let files = args.output.as_deref().map(Files::create).transpose()?;
     let (reports, to_print) = sync_channel(QUEUED_TREES);
-    let slower_than_ns = args.slower_than.unwrap_or_default().as_nanos().try_into().unwrap_or(u64::MAX);
+    let slower_than_ns =
+        args.slower_than.unwrap_or_default().as_nanos().try_into().unwrap_or(u64::MAX);
     let plain = Options {
         duration: args.duration,
         budget: (!args.exact).then(|| args.budget.unwrap_or(DEFAULT_BUDGET)),
@@ -54,11 +55,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     let calls = Some(CallOptions { patterns: args.function, slower_than_ns, reports });
     let options = Options { calls, ..plain.clone() };
-    let mut recording = Recording::start_and_announce(options, |started| record::announce(&plain, started))?;
+    let mut recording =
+        Recording::start_and_announce(options, |started| record::announce(&plain, started))?;
     let printed = print(&to_print);
     let capture = recording.finish()?;
     if printed? == 0 {
-        let which = args.slower_than.map(|least| format!(" that took {least:?} or longer")).unwrap_or_default();
+        let which = args
+            .slower_than
+            .map(|least| format!(" that took {least:?} or longer"))
+            .unwrap_or_default();
         say(format_args!("No call of those functions{which} was seen."));
     }
     if let Some(files) = files {
@@ -78,7 +83,9 @@ fn print(reports: &Receiver<CallReport>) -> Result<u64> {
                         trees += 1;
                         render::calls::write(&tree, out)?;
                     }
-                    CallReport::Note(note) => writeln!(out, "Note: {}\n", render::printable(&note))?,
+                    CallReport::Note(note) => {
+                        writeln!(out, "Note: {}\n", render::printable(&note))?
+                    }
                 }
             }
             out.flush()?;

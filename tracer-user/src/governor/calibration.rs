@@ -5,7 +5,7 @@
 //! between requests, or that shares its CPU. But its time on the CPU and its sleeps are known
 //! for all times, and windows estimate those too. What they miss there, they miss in calls.
 
-use super::{CpuWindow, WINDOW_NS};
+use super::CpuWindow;
 
 /// The windows saw a fraction of what the target did; it need not have allocated in the rest.
 const GREATEST_FACTOR: f64 = 2.0;
@@ -39,16 +39,19 @@ impl Calibration {
             let factor = span_ns / cpu.free_ns;
             self.estimated.busy_ns += factor * cpu.busy_ns;
             self.estimated.sleeps += factor * cpu.sleeps as f64;
-            for (sum, counts) in self.hits.iter_mut().zip([true, cpu.crowded, cpu.crowded && cpu.sleeps > 0]) {
+            for (sum, counts) in
+                self.hits.iter_mut().zip([true, cpu.crowded, cpu.crowded && cpu.sleeps > 0])
+            {
                 *sum += if counts { factor * cpu.hits as f64 } else { 0.0 };
             }
-            self.unslowed_hits += span_ns / WINDOW_NS as f64 * cpu.hits as f64;
+            self.unslowed_hits += span_ns / cpu.length_ns * cpu.hits as f64;
         }
     }
 
     pub fn add_cpu_sample(&mut self, in_allocator: bool, period_ns: u64) {
         let [all, inside, all_ns] = &mut self.samples;
-        (*all, *inside, *all_ns) = (*all + 1.0, *inside + f64::from(in_allocator), *all_ns + period_ns as f64);
+        (*all, *inside, *all_ns) =
+            (*all + 1.0, *inside + f64::from(in_allocator), *all_ns + period_ns as f64);
     }
 
     /// What to multiply the estimates by, given the activity between windows. And whether the

@@ -29,6 +29,7 @@ pub struct Observed {
 /// One CPU's part of a window.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CpuWindow {
+    pub length_ns: f64,
     /// The time that the probes left: how long the window's events would have taken untraced.
     pub free_ns: f64,
     /// The part of it that traced threads ran for.
@@ -44,6 +45,7 @@ impl CpuWindow {
         let Observed { hits, probes_ns, busy_ns, sleeps } = seen;
         let least_ns = hits as f64 * (trap_ns / 8.0).max(50.0);
         CpuWindow {
+            length_ns,
             free_ns: (length_ns - probes_ns).max(least_ns),
             busy_ns: (busy_ns - probes_ns).max(least_ns),
             crowded: busy_ns - probes_ns < hits as f64 * trap_ns / 4.0,
@@ -93,6 +95,8 @@ mod tests {
 
     #[test]
     fn it_is_dense_too_if_it_had_only_part_of_the_cpu() {
-        assert!(CpuWindow::new(2e6, Observed { busy_ns: 1e6, ..busy(500, 1e6) }, 1600.0).is_dense());
+        assert!(
+            CpuWindow::new(2e6, Observed { busy_ns: 1e6, ..busy(500, 1e6) }, 1600.0).is_dense()
+        );
     }
 }

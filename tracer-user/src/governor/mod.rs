@@ -9,4 +9,4 @@ mod plan;
 pub use calibration::{Activity, Calibration};
 pub use estimate::{CpuWindow, Observed, TrapCosts, Window};
 pub use pacer::Pacer;
-pub use plan::{LaneCosts, Plan, WINDOW_NS};
+pub use plan::{LaneCosts, Plan, SHORTEST_WINDOW_NS};

@@ -2,7 +2,11 @@
 
 use stalltrace_common::control::{LANES, Lane};
 
-pub const WINDOW_NS: u64 = 2_000_000;
+pub const SHORTEST_WINDOW_NS: u64 = 2_000_000;
+/// Well within the time after which the warden gives up on us.
+const LONGEST_WINDOW_NS: u64 = 30_000_000;
+/// A window lasts until its hits have cost about this, so that arming is not most of its price.
+const WINDOW_COST_NS: f64 = 600e3;
 const SHORTEST_PERIOD_NS: f64 = 25e6;
 const LONGEST_PERIOD_NS: f64 = 5e9;
 /// How long a quiet spell may be saved up for a burst.
@@ -55,6 +59,9 @@ pub struct Plan {
     window_credit_ns: f64,
     window_cost_ns: f64,
     mean_window_cost_ns: f64,
+    window_ns: u64,
+    /// The most that steady lanes have lately cost in one tick.
+    peak_share: f64,
     period: Option<Period>,
     random: fastrand::Rng,
 }
@@ -74,7 +81,9 @@ impl Plan {
             steady_credit_ns: budget * SAVED_NS / 2.0,
             window_credit_ns: budget * SAVED_NS / 2.0,
             window_cost_ns: 0.0,
-            mean_window_cost_ns: WINDOW_NS as f64,
+            mean_window_cost_ns: SHORTEST_WINDOW_NS as f64,
+            window_ns: LONGEST_WINDOW_NS,
+            peak_share: 0.0,
             period: None,
             random: fastrand::Rng::with_seed(seed),
         }
@@ -108,6 +117,7 @@ impl Plan {
             let state = &mut self.lanes[lane as usize];
             state.recent_cost_ns = state.recent_cost_ns * (1.0 - fresh) + cost_ns;
         }
+        self.peak_share = (self.peak_share * (1.0 - fresh)).max(steady_ns / elapsed_ns);
         self.other_share += fresh * (other_ns / elapsed_ns - self.other_share);
         let share = self.uprobe_share();
         let allowed = share * if self.period.is_some() { STEADY_BESIDE_WINDOWS } else { 1.0 };
@@ -117,6 +127,8 @@ impl Plan {
             (self.steady_credit_ns + allowed * elapsed_ns).min(most_ns) - steady_ns;
         if self.steady_credit_ns < 0.0 {
             self.demote_costliest(now_ns);
+            self.window_ns = ((WINDOW_COST_NS / self.peak_share) as u64)
+                .clamp(SHORTEST_WINDOW_NS, self.window_ns);
             self.steady_credit_ns = most_ns / 2.0;
         }
         if self.period.as_ref().is_none_or(|p| p.window_at_ns.is_none() && p.end_ns <= now_ns) {
@@ -131,7 +143,9 @@ impl Plan {
     }
 
     fn demote_costliest(&mut self, now_ns: u64) {
-        let steady = Lane::UPROBES.into_iter().filter(|lane| self.is_steady(*lane) && *lane != Lane::Function);
+        let steady = Lane::UPROBES
+            .into_iter()
+            .filter(|lane| self.is_steady(*lane) && *lane != Lane::Function);
         let cost = |lane: &Lane| self.lanes[*lane as usize].recent_cost_ns;
         let Some(costliest) = steady.max_by(|a, b| cost(a).total_cmp(&cost(b))) else { return };
         // Other entry points forward to malloc and free, which know such a call only if they
@@ -184,21 +198,38 @@ impl Plan {
         let cost_ns = std::mem::take(&mut self.window_cost_ns);
         let was_running = self.period.take().is_some();
         if !Lane::UPROBES.into_iter().any(|lane| self.is_windowed(lane)) {
+            self.window_ns = LONGEST_WINDOW_NS;
             return;
         }
         let share = (self.uprobe_share() - self.steady_share).max(self.uprobe_share() / 3.0);
-        let mut length_ns = SHORTEST_PERIOD_NS;
+        // CPU samples are taken between windows, so most of the time must lie there.
+        let shortest_ns = SHORTEST_PERIOD_NS.max(3.0 * self.window_ns as f64);
+        let mut length_ns = shortest_ns;
         if was_running {
             self.mean_window_cost_ns += (cost_ns - self.mean_window_cost_ns) / 8.0;
             self.window_credit_ns -= cost_ns;
             let to_earn_ns = self.mean_window_cost_ns - self.window_credit_ns / 6.0;
-            length_ns = (to_earn_ns / share).clamp(SHORTEST_PERIOD_NS, LONGEST_PERIOD_NS);
+            length_ns = (to_earn_ns / share).clamp(shortest_ns, LONGEST_PERIOD_NS);
         }
         self.window_credit_ns =
             (self.window_credit_ns + share * length_ns).min(self.budget * SAVED_NS);
-        let window_at_ns = now_ns + self.random.u64(..length_ns as u64 - WINDOW_NS);
+        let window_at_ns = now_ns + self.random.u64(..length_ns as u64 - self.window_ns);
         self.period =
             Some(Period { window_at_ns: Some(window_at_ns), end_ns: now_ns + length_ns as u64 });
+    }
+
+    pub fn window_ns(&self) -> u64 {
+        self.window_ns
+    }
+
+    /// Whether a window that has cost this much must end now. To stop on what it sees would bias
+    /// every estimate, so after the first such burst all windows are short.
+    pub fn cuts_window(&mut self, cost_ns: f64) -> bool {
+        let cuts = cost_ns > 6.0 * WINDOW_COST_NS;
+        if cuts {
+            self.window_ns = SHORTEST_WINDOW_NS;
+        }
+        cuts
     }
 
     pub fn next_window_ns(&self) -> Option<u64> {
@@ -235,50 +266,4 @@ impl Plan {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Runs 20 s in steps of 1 ms. `load` is the share of a CPU that malloc's probe would take.
-    /// Gives the plan, the overhead, and the time that windows covered.
-    fn simulate(seed: u64, load: impl Fn(u64) -> f64) -> (Plan, f64, u64) {
-        let mut plan = Plan::new(0.02, false, seed);
-        [Lane::Malloc, Lane::Free, Lane::Consolidate].into_iter().for_each(|lane| plan.add(lane));
-        let (mut spent_ns, mut covered_ns) = (0.0, 0);
-        for now_ns in (1..=20_000).map(|ms| ms * 1_000_000) {
-            let mut costs = [0.0; LANES];
-            if plan.is_steady(Lane::Malloc) {
-                costs[Lane::Malloc as usize] = load(now_ns) * 1e6;
-            } else if plan.next_window_ns().is_some_and(|at_ns| at_ns <= now_ns) {
-                costs[Lane::Malloc as usize] = load(now_ns);
-                let (lanes, until_ns) = plan.window_held(now_ns, &costs);
-                covered_ns += until_ns - lanes[0].1;
-                costs[Lane::Malloc as usize] = load(now_ns) * WINDOW_NS as f64 + 300e3;
-            }
-            spent_ns += costs[Lane::Malloc as usize];
-            plan.account(now_ns, 1e6, &costs, 0.0);
-        }
-        (plan, spent_ns / 20e9, covered_ns)
-    }
-
-    #[test]
-    fn a_rate_that_fits_stays_exact() {
-        let (plan, _, covered_ns) = simulate(1, |_| 0.01);
-        assert!(plan.is_steady(Lane::Malloc) && covered_ns == 0);
-    }
-
-    #[test]
-    fn a_hot_lane_uses_most_of_the_budget_and_its_windows_cover_all_the_time() {
-        for seed in 0..20 {
-            let (plan, overhead, covered_ns) = simulate(seed, |_| 1.0);
-            assert!((0.014..0.02).contains(&overhead), "{overhead}");
-            assert!(covered_ns.abs_diff(20_000_000_000) < 200_000_000, "{covered_ns}");
-            assert!(plan.is_windowed(Lane::Free) && plan.is_steady(Lane::Consolidate));
-        }
-    }
-
-    #[test]
-    fn a_lane_that_cools_is_armed_for_good_again() {
-        let (plan, _, _) = simulate(1, |now_ns| if now_ns < 1_000_000_000 { 1.0 } else { 0.001 });
-        assert!(plan.is_steady(Lane::Malloc) && plan.is_steady(Lane::Free));
-    }
-}
+mod tests;

@@ -2,7 +2,7 @@
 
 use super::programs::Maps;
 use super::uprobes::Probe;
-use crate::governor::{Activity, CpuWindow, LaneCosts, Observed, TrapCosts, WINDOW_NS};
+use crate::governor::{Activity, CpuWindow, LaneCosts, Observed, TrapCosts};
 use stalltrace_common::control::{Cost, CpuCosts, LANES, Lane};
 
 /// A switch also has its wake-up, and two tracepoints to call, none of which is timed.
@@ -29,7 +29,12 @@ fn since(now: Cost, then: Cost) -> Cost {
 
 impl Meter {
     pub fn new(maps: &Maps, traps: TrapCosts) -> Meter {
-        Meter { traps, stepped: [[false; 2]; LANES], last: maps.costs(), last_activity: Activity::default() }
+        Meter {
+            traps,
+            stepped: [[false; 2]; LANES],
+            last: maps.costs(),
+            last_activity: Activity::default(),
+        }
     }
 
     pub fn add(&mut self, probe: Probe) {
@@ -70,25 +75,43 @@ impl Meter {
         worst
     }
 
+    /// What windowed hits have cost the worst CPU between two readings.
+    pub fn window_cost_ns(&self, before: &[CpuCosts], after: &[CpuCosts]) -> f64 {
+        before.iter().zip(after).map(|(then, now)| self.windowed(then, now).1).fold(0.0, f64::max)
+    }
+
+    /// The hits that counted for a window, and their cost.
+    fn windowed(&self, then: &CpuCosts, now: &CpuCosts) -> (u64, f64) {
+        Lane::UPROBES.into_iter().fold((0, 0.0), |(hits, cost_ns), lane| {
+            let own = since(now.windowed[lane as usize], then.windowed[lane as usize]);
+            (hits + own.hits, cost_ns + self.uprobe_ns(lane, own))
+        })
+    }
+
     /// Judges the window that lay between two readings of the counters. Also gives the share of
     /// a CPU that each lane would take if it stayed armed.
     pub fn window(
         &mut self,
         before: &[CpuCosts],
-        after: &[CpuCosts], open_ns: u64) -> (Vec<CpuWindow>, LaneCosts) {
+        after: &[CpuCosts],
+        (open_ns, close_ns): (u64, u64),
+    ) -> (Vec<CpuWindow>, LaneCosts) {
         self.hear_echoes(before, after);
         let mut shares: LaneCosts = [0.0; LANES];
         let judge = |(then, now): (&CpuCosts, &CpuCosts)| {
-            let own = |lane: Lane| since(now.windowed[lane as usize], then.windowed[lane as usize]);
-            let hits = Lane::UPROBES.into_iter().map(|lane| own(lane).hits).sum();
-            let probes_ns =
-                Lane::UPROBES.into_iter().map(|lane| self.uprobe_ns(lane, own(lane))).sum();
+            let (hits, probes_ns) = self.windowed(then, now);
             let (old, new) = (then.activity, now.activity);
             let running_ns = Some(new.running_since_ns).filter(|ns| *ns != 0);
-            let running_ns = running_ns.map_or(0, |ns| (open_ns + WINDOW_NS).saturating_sub(ns.max(open_ns)));
-            let busy_ns = (new.window_busy_ns - old.window_busy_ns + running_ns).min(WINDOW_NS) as f64;
-            let seen = Observed { hits, probes_ns, busy_ns, sleeps: new.window_sleeps - old.window_sleeps };
-            let cpu = CpuWindow::new(WINDOW_NS as f64, seen, self.traps.emulated_ns);
+            let running_ns = running_ns.map_or(0, |ns| close_ns.saturating_sub(ns.max(open_ns)));
+            let busy_ns = (new.window_busy_ns - old.window_busy_ns + running_ns)
+                .min(close_ns - open_ns) as f64;
+            let seen = Observed {
+                hits,
+                probes_ns,
+                busy_ns,
+                sleeps: new.window_sleeps - old.window_sleeps,
+            };
+            let cpu = CpuWindow::new((close_ns - open_ns) as f64, seen, self.traps.emulated_ns);
             for lane in Lane::UPROBES {
                 let all = since(now.all[lane as usize], then.all[lane as usize]);
                 let exits_ns = if lane.is_slow_path() {
@@ -113,7 +136,11 @@ impl Meter {
             total.sleeps += activity.sleeps as f64;
         }
         let last = std::mem::replace(&mut self.last_activity, total);
-        Activity { wall_ns: total.wall_ns - last.wall_ns, busy_ns: total.busy_ns - last.busy_ns, sleeps: total.sleeps - last.sleeps }
+        Activity {
+            wall_ns: total.wall_ns - last.wall_ns,
+            busy_ns: total.busy_ns - last.busy_ns,
+            sleeps: total.sleeps - last.sleeps,
+        }
     }
 
     /// A trap costs the target more or less than it cost us, by what it finds in the caches.

@@ -211,7 +211,10 @@ fn sites(
         }
         if wanted.returns && lane.allocates() {
             match binary.exits(entry) {
-                Some(exits) => add(Lane::Returns, true, &exits),
+                // The program for a `ret` reads the result, and the lane's other one an argument.
+                Some(exits) => exits
+                    .chunks(1)
+                    .for_each(|exit| add(Lane::Returns, !exit[0].result_in_first_argument, exit)),
                 None => warnings.push(format!(
                     "--lifetimes leaves out {} in {path}: its returns were not found for certain",
                     entry.name

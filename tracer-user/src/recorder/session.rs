@@ -48,7 +48,9 @@ impl Session {
         }
         let modules = tracker.modules.all().to_vec();
         let symbols = setup::study(&modules);
-        let find = |calls: &CallOptions| Functions::find(&calls.patterns, &tracker.modules, options.budget);
+        let find = |calls: &CallOptions| {
+            Functions::find(&calls.patterns, &tracker.modules, options.budget)
+        };
         let functions = options.calls.as_ref().map(find).transpose()?;
         let rows = modules
             .iter()
@@ -73,13 +75,18 @@ impl Session {
         for module in &modules {
             follower.prepare(module, &mut probes);
         }
-        if let (Some(call_options), Some((functions, refused))) = (options.calls.take(), functions) {
+        if let (Some(call_options), Some((functions, refused))) = (options.calls.take(), functions)
+        {
             functions.arm(&mut probes, &tracker.modules)?;
-            collector.warn_all(refused.iter().map(|name| format!("{name} is not traced: it has no safe place for a probe")));
+            collector.warn_all(
+                refused
+                    .iter()
+                    .map(|name| format!("{name} is not traced: it has no safe place for a probe")),
+            );
             collector.calls = Some(Calls::new(call_options, functions));
         }
         command_pid.into_iter().try_for_each(|pid| maps.trace(pid, records::Process::default()))?;
-                let mut session = Session {
+        let mut session = Session {
             options,
             tracker,
             follower,
@@ -202,7 +209,10 @@ impl Session {
             self.read_events();
             self.collector.with_calls(&self.tracker, |calls, scene| {
                 calls.gap_everywhere(at_ns, scene);
-                calls.note(format!("{} broke the budget, and was disarmed. Raise --budget to see it", dropped.join(", ")));
+                calls.note(format!(
+                    "{} broke the budget, and was disarmed. Raise --budget to see it",
+                    dropped.join(", ")
+                ));
             });
         }
         Ok(())

@@ -149,7 +149,10 @@ pub fn capacity(options: &Options, tracker: &Tracker, rows: usize) -> Capacity {
     let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
     let growing = options.selector.is_open() || matches!(options.selector, Selector::Command(_));
     let exact = options.budget.is_none();
-    let generous = exact || options.lifetimes || options.calls.is_some() || options.budget.is_some_and(|budget| budget > 0.1);
+    let generous = exact
+        || options.lifetimes
+        || options.calls.is_some()
+        || options.budget.is_some_and(|budget| budget > 0.1);
     Capacity {
         processes: (4 * processes).max(8192) as u32,
         threads: (4 * threads).max(8192) as u32,

@@ -18,7 +18,12 @@ pub fn write_lines(lines: &[CallLine], out: &mut dyn Write) -> io::Result<()> {
     for CallLine { at_ns, depth, event } in lines {
         let indent = "  ".repeat(DEEPEST_INDENT.min(*depth));
         let deep = if *depth > DEEPEST_INDENT { format!("[{depth}] ") } else { String::new() };
-        writeln!(out, "{:>12.6}  {indent}{deep}{}", *at_ns as f64 / 1e9, printable(&describe(event)))?;
+        writeln!(
+            out,
+            "{:>12.6}  {indent}{deep}{}",
+            *at_ns as f64 / 1e9,
+            printable(&describe(event))
+        )?;
     }
     Ok(())
 }

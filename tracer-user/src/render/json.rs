@@ -30,6 +30,7 @@ pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
         "processes": processes(analysis),
         "views": views,
         "overhead": capture.overhead,
+        "overhead_parts": capture.overhead_parts,
         "slow_paths": list(&analysis.slow_paths(), |row| slow_path(analysis, row)),
         "lock_count": locks.len(),
         "locks": list(locks.iter().zip(0..MAX_LOCKS), |(row, rank)| {

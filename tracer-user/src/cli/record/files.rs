@@ -66,11 +66,18 @@ impl Files {
         let written = self.checkpoint(capture);
         let rescue = |directory: PathBuf| {
             let path = directory.join(format!("stalltrace-{}.stall", std::process::id()));
-            Output::create(&path).ok()?.replace(|out| capture::write(capture, out)).ok().map(|()| path)
+            Output::create(&path)
+                .ok()?
+                .replace(|out| capture::write(capture, out))
+                .ok()
+                .map(|()| path)
         };
         let elsewhere = [std::env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()];
         let rescued = written.is_err().then(|| elsewhere.into_iter().find_map(rescue)).flatten();
-        let html = self.html.iter().try_for_each(|html| html.replace(|out| render::html::write(capture, out)));
+        let html = self
+            .html
+            .iter()
+            .try_for_each(|html| html.replace(|out| render::html::write(capture, out)));
         Saved { capture: written, rescued, html }
     }
 
@@ -79,7 +86,9 @@ impl Files {
         if let Some(path) = saved.rescued {
             say(format_args!("The capture was saved to {} instead.", path.display()));
         }
-        saved.capture.inspect(|()| say(format_args!("Capture: {}", self.capture.path().display())))?;
+        saved
+            .capture
+            .inspect(|()| say(format_args!("Capture: {}", self.capture.path().display())))?;
         saved.html?;
         self.html.iter().for_each(|html| say(format_args!("Report:  {}", html.path().display())));
         Ok(())

@@ -62,7 +62,11 @@ impl Tally {
     }
 
     pub fn sizes(&self) -> Vec<SizeCount> {
-        let count = |(&(stack, bucket), calls): (_, &f64)| SizeCount { stack, bucket, calls: calls.round() as u64 };
+        let count = |(&(stack, bucket), calls): (_, &f64)| SizeCount {
+            stack,
+            bucket,
+            calls: calls.round() as u64,
+        };
         let mut sizes: Vec<SizeCount> = self.sizes.iter().map(count).collect();
         sizes.sort_unstable_by_key(|size| (size.stack, size.bucket));
         sizes

@@ -90,12 +90,7 @@ impl Windows {
     }
 
     /// The recording ended before the last period had its window, so the one before serves.
-    pub fn tail(
-        &self,
-        start_ns: u64,
-        end_ns: u64,
-        is_windowed: impl Fn(Lane) -> bool,
-    ) -> Settled {
+    pub fn tail(&self, start_ns: u64, end_ns: u64, is_windowed: impl Fn(Lane) -> bool) -> Settled {
         let Some(last) = &self.last_settled else { return Settled::default() };
         let from_ns = last.window.as_ref().map_or(end_ns, |window| window.until_ns);
         last.scaled(start_ns, false, |lane, _| {
@@ -120,7 +115,8 @@ mod tests {
             1,
             Hits { key, lane: Lane::Malloc, what: What::Free, count: 1, value: 0 },
         );
-        let cpus = [10.0, 2.0].map(|free_ns| CpuWindow { free_ns, ..CpuWindow::default() }).to_vec();
+        let cpus =
+            [10.0, 2.0].map(|free_ns| CpuWindow { free_ns, ..CpuWindow::default() }).to_vec();
         windows.add_window(Window {
             id: 1,
             cpus,

@@ -53,7 +53,8 @@ pub struct Calls {
 
 impl Calls {
     pub fn new(options: CallOptions, functions: Functions) -> Calls {
-        let journal = std::env::var_os("STALLTRACE_CALL_STEPS").and_then(|path| std::fs::File::create_new(path).ok());
+        let journal = std::env::var_os("STALLTRACE_CALL_STEPS")
+            .and_then(|path| std::fs::File::create_new(path).ok());
         let (builders, sequences) = Default::default();
         Calls { functions, options, builders, sequences, unsent: 0, journal }
     }
@@ -64,8 +65,12 @@ impl Calls {
 
     fn send(&mut self, report: CallReport) {
         if self.unsent > 0 {
-            let note = format!("{} trees were not printed, because the output was not being read", self.unsent);
-            self.unsent *= u64::from(self.options.reports.try_send(CallReport::Note(note)).is_err());
+            let note = format!(
+                "{} trees were not printed, because the output was not being read",
+                self.unsent
+            );
+            self.unsent *=
+                u64::from(self.options.reports.try_send(CallReport::Note(note)).is_err());
         }
         self.unsent += u64::from(self.options.reports.try_send(report).is_err());
     }
@@ -80,13 +85,26 @@ impl Calls {
 
     /// The probes were away for a moment.
     pub fn gap_everywhere(&mut self, at_ns: u64, scene: &mut Scene) {
-        for thread in self.builders.iter().filter(|(_, builder)| builder.is_in_call()).map(|(t, _)| *t).collect::<Vec<_>>() {
+        for thread in self
+            .builders
+            .iter()
+            .filter(|(_, builder)| builder.is_in_call())
+            .map(|(t, _)| *t)
+            .collect::<Vec<_>>()
+        {
             self.push(thread, Step { at_ns, evidence: None, what: What::Gap }, scene);
         }
     }
 
     /// Takes a hit on a traced function's entry or exit.
-    pub fn hit(&mut self, thread: ThreadId, stack: StackId, (call, at_ns): (&Call, u64), cost_ns: f64, scene: &mut Scene) {
+    pub fn hit(
+        &mut self,
+        thread: ThreadId,
+        stack: StackId,
+        (call, at_ns): (&Call, u64),
+        cost_ns: f64,
+        scene: &mut Scene,
+    ) {
         let Some((place, site)) = scene.stacks.leaf(stack) else {
             return self.push(thread, Step { at_ns, evidence: None, what: What::Gap }, scene);
         };
@@ -97,25 +115,53 @@ impl Calls {
         // A function of one instruction has only one probe.
         let whats = [
             is_here(&function.probes.entry).then(|| What::Enter(frame.clone(), call.frame)),
-            function.probes.returns.iter().any(is_here).then(|| What::Return(frame.clone(), call.frame)),
-            function.probes.tail_jumps.iter().any(is_here).then(|| What::TailJump(frame, call.frame)),
+            function
+                .probes
+                .returns
+                .iter()
+                .any(is_here)
+                .then(|| What::Return(frame.clone(), call.frame)),
+            function
+                .probes
+                .tail_jumps
+                .iter()
+                .any(is_here)
+                .then(|| What::TailJump(frame, call.frame)),
         ];
         whats.into_iter().flatten().for_each(|what| self.step(thread, stack, at_ns, what, scene));
     }
 
     /// Takes something that ended at `at_ns`, or with `None`, a CPU sample.
-    pub fn happened(&mut self, thread: ThreadId, stack: StackId, at_ns: u64, what: Option<Happening>, scene: &mut Scene) {
+    pub fn happened(
+        &mut self,
+        thread: ThreadId,
+        stack: StackId,
+        at_ns: u64,
+        what: Option<Happening>,
+        scene: &mut Scene,
+    ) {
         self.step(thread, stack, at_ns, what.map_or(What::Seen, What::Happened), scene);
     }
 
-    fn step(&mut self, thread: ThreadId, stack: StackId, at_ns: u64, what: What, scene: &mut Scene) {
+    fn step(
+        &mut self,
+        thread: ThreadId,
+        stack: StackId,
+        at_ns: u64,
+        what: What,
+        scene: &mut Scene,
+    ) {
         let evidence = scene.stacks.sites(stack).map(|frames| {
             // The innermost function may be before its entry's probe, or past its exit's.
             let sites = std::iter::once(ROOT).chain(frames.iter().map(|(node, _)| *node));
             let outer = &frames[..frames.len() - 1];
             let callers = outer.iter().zip(sites.clone()).filter_map(|(&(node, place), site)| {
                 let function = self.functions.at(place, scene.modules)?.name.clone();
-                Some(Frame { function, site: Some(site), stack: scene.stacks.up_to(stack, node, scene.modules) })
+                Some(Frame {
+                    function,
+                    site: Some(site),
+                    stack: scene.stacks.up_to(stack, node, scene.modules),
+                })
             });
             Evidence { callers: callers.collect(), sites: sites.collect() }
         });
@@ -123,7 +169,9 @@ impl Calls {
     }
 
     fn push(&mut self, thread: ThreadId, step: Step, scene: &mut Scene) {
-        if let (Some(journal), Ok(line)) = (&mut self.journal, serde_json::to_string(&(thread, &step))) {
+        if let (Some(journal), Ok(line)) =
+            (&mut self.journal, serde_json::to_string(&(thread, &step)))
+        {
             let _ = writeln!(journal, "{line}");
         }
         for lines in self.builders.entry(thread).or_default().push(step) {
@@ -140,12 +188,24 @@ impl Calls {
         for line in &lines {
             if let CallEvent::Leave { stack, duration_ns, inferred, .. } = line.event {
                 let start_ns = line.at_ns - duration_ns;
-                scene.timeline.add(Span { thread, start_ns, duration_ns, stack: Some(stack), inferred, ..Span::default() });
+                scene.timeline.add(Span {
+                    thread,
+                    start_ns,
+                    duration_ns,
+                    stack: Some(stack),
+                    inferred,
+                    ..Span::default()
+                });
             }
         }
         let listed = &scene.roster.threads[thread.0 as usize];
         let pid = scene.roster.processes[listed.process.0 as usize].pid;
-        self.send(CallReport::Tree(CallTree { pid, tid: listed.tid, thread_name: listed.name.clone(), lines }));
+        self.send(CallReport::Tree(CallTree {
+            pid,
+            tid: listed.tid,
+            thread_name: listed.name.clone(),
+            lines,
+        }));
     }
 
     pub fn finish(&mut self, scene: &mut Scene) {

@@ -31,12 +31,20 @@ fn glob(pattern: &[u8], name: &[u8]) -> bool {
 
 /// A name without wildcards may leave out its namespace.
 fn matches(pattern: &str, name: &str) -> bool {
-    glob(pattern.as_bytes(), name.as_bytes()) || name.strip_suffix(pattern).is_some_and(|rest| rest.ends_with("::"))
+    glob(pattern.as_bytes(), name.as_bytes())
+        || name.strip_suffix(pattern).is_some_and(|rest| rest.ends_with("::"))
 }
 
-pub fn find(patterns: &[String], modules: &[Arc<Module>]) -> Result<BTreeMap<(ModuleIndex, ElfAddress), String>> {
+pub fn find(
+    patterns: &[String],
+    modules: &[Arc<Module>],
+) -> Result<BTreeMap<(ModuleIndex, ElfAddress), String>> {
     let binaries = || modules.iter().filter_map(|module| Some((module.index, module.binary()?)));
-    let all = || binaries().flat_map(|(index, binary)| binary.functions().map(move |(start, name)| ((index, start), name)));
+    let all = || {
+        binaries().flat_map(|(index, binary)| {
+            binary.functions().map(move |(start, name)| ((index, start), name))
+        })
+    };
     let mut found = BTreeMap::new();
     for pattern in patterns.iter().map(|pattern| pattern.trim().trim_end_matches("()")) {
         let matching: Vec<_> = all().filter(|(_, name)| matches(pattern, name)).collect();
@@ -60,10 +68,16 @@ pub fn find(patterns: &[String], modules: &[Arc<Module>]) -> Result<BTreeMap<(Mo
 
 fn nearest<'a>(pattern: &str, names: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
     const LONGEST_COMPARED: usize = 80;
-    let wanted: String = pattern.to_lowercase().chars().filter(|c| !"*?".contains(*c)).take(LONGEST_COMPARED).collect();
+    let wanted: String = pattern
+        .to_lowercase()
+        .chars()
+        .filter(|c| !"*?".contains(*c))
+        .take(LONGEST_COMPARED)
+        .collect();
     let distance = |name: &str| {
         let name = name.to_lowercase();
-        let own = if wanted.contains("::") { &name } else { name.rsplit("::").next().unwrap_or(&name) };
+        let own =
+            if wanted.contains("::") { &name } else { name.rsplit("::").next().unwrap_or(&name) };
         match name.contains(&wanted) {
             true => 1,
             false if own.len() > 2 * LONGEST_COMPARED => usize::MAX,
@@ -82,10 +96,17 @@ mod tests {
 
     #[test]
     fn patterns_match_whole_names_or_their_last_parts() {
-        for (pattern, name) in [("run", "run"), ("run", "db::Plan::run"), ("db::*::r?n", "db::Plan::run"), ("*a*a", "banana")] {
+        for (pattern, name) in [
+            ("run", "run"),
+            ("run", "db::Plan::run"),
+            ("db::*::r?n", "db::Plan::run"),
+            ("*a*a", "banana"),
+        ] {
             assert!(matches(pattern, name), "{pattern} {name}");
         }
-        for (pattern, name) in [("run", "rerun"), ("run", "run::inner"), ("r*", "db::run"), ("*a*b", "banana")] {
+        for (pattern, name) in
+            [("run", "rerun"), ("run", "run::inner"), ("r*", "db::run"), ("*a*b", "banana")]
+        {
             assert!(!matches(pattern, name), "{pattern} {name}");
         }
     }

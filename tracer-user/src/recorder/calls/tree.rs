@@ -74,9 +74,9 @@ impl Builder {
     /// Gives the trees that this step completes.
     pub fn push(&mut self, Step { at_ns, evidence, what }: Step) -> Vec<Vec<CallLine>> {
         let start_ns = match &what {
-            What::Happened(Happening::Wait { duration_ns, .. } | Happening::SlowPath { duration_ns, .. }) => {
-                at_ns.saturating_sub(*duration_ns)
-            }
+            What::Happened(
+                Happening::Wait { duration_ns, .. } | Happening::SlowPath { duration_ns, .. },
+            ) => at_ns.saturating_sub(*duration_ns),
             _ => at_ns,
         };
         // What the first event finds running was running when the recording began.
@@ -132,7 +132,9 @@ impl Builder {
 
     /// The position of the first open call that was made from the same place as `frame`.
     fn first_at(&self, frame: &Frame, sp: u64) -> Option<usize> {
-        let same_place = |open: &Open| open.frame.site == frame.site && (frame.site.is_some() || open.sp == Some(sp));
+        let same_place = |open: &Open| {
+            open.frame.site == frame.site && (frame.site.is_some() || open.sp == Some(sp))
+        };
         self.open.iter().position(same_place)
     }
 
@@ -167,8 +169,10 @@ impl Builder {
 
     fn note(&mut self, happening: Happening, at_ns: u64) {
         let depth = self.open.len();
-        if let (Some(last), Happening::Wait { cause, duration_ns: more_ns, .. }) = (self.lines.last_mut(), &happening)
-            && let CallEvent::Inside(Happening::Wait { cause: earlier, duration_ns, .. }) = &mut last.event
+        if let (Some(last), Happening::Wait { cause, duration_ns: more_ns, .. }) =
+            (self.lines.last_mut(), &happening)
+            && let CallEvent::Inside(Happening::Wait { cause: earlier, duration_ns, .. }) =
+                &mut last.event
             && matches!(cause, crate::capture::Cause::Lock(_))
             && (*earlier, last.depth) == (*cause, depth)
             && at_ns.saturating_sub(last.at_ns + *duration_ns) < RESUMED_WITHIN_NS
@@ -190,12 +194,18 @@ impl Builder {
 
     fn begin(&mut self, frame: Frame, sp: Option<u64>, at_ns: u64) {
         let start_ns = self.open.last().map_or(at_ns, |outer| at_ns.max(outer.start_ns));
-        let listed = self.add_line(start_ns, CallEvent::Enter { function: frame.function.clone(), inferred: sp.is_none() });
+        let listed = self.add_line(
+            start_ns,
+            CallEvent::Enter { function: frame.function.clone(), inferred: sp.is_none() },
+        );
         self.open.push(Open { frame, sp, start_ns, seen_ns: start_ns, jumped: false, listed });
     }
 
     fn close_while(&mut self, is_over: impl Fn(&Open) -> bool) {
-        self.close_down_to(self.open.iter().rposition(|open| !is_over(open)).map_or(0, |last| last + 1), None);
+        self.close_down_to(
+            self.open.iter().rposition(|open| !is_over(open)).map_or(0, |last| last + 1),
+            None,
+        );
     }
 
     fn close_down_to(&mut self, depth: usize, at_ns: Option<u64>) {
@@ -216,7 +226,12 @@ impl Builder {
             let event = CallEvent::Omitted(std::mem::take(&mut self.omitted));
             self.lines.push(CallLine { at_ns, depth: depth + 1, event });
         }
-        let event = CallEvent::Leave { function: frame.function, stack: frame.stack, duration_ns, inferred };
+        let event = CallEvent::Leave {
+            function: frame.function,
+            stack: frame.stack,
+            duration_ns,
+            inferred,
+        };
         self.lines.push(CallLine { at_ns, depth, event });
         if depth == 0 {
             self.finished.push(std::mem::take(&mut self.lines));

@@ -34,7 +34,9 @@ impl Collector {
         self.with_calls(tracker, |calls, scene| calls.count(key.thread, call, at_ns, scene));
         if lane == Lane::Function {
             let cost_ns = f64::from(traps_ns[usize::from(exit)]) + PROGRAM_NS;
-            self.with_calls(tracker, |calls, scene| calls.hit(key.thread, key.stack, (call, at_ns), cost_ns, scene));
+            self.with_calls(tracker, |calls, scene| {
+                calls.hit(key.thread, key.stack, (call, at_ns), cost_ns, scene)
+            });
         } else if exit && lane.is_slow_path() {
             let span = self.allocator.slow_paths.leave(key.thread, lane, call, at_ns, traps_ns)?;
             self.timeline.add(span);
@@ -54,7 +56,11 @@ impl Collector {
         } else if call.window == 0 {
             self.happened(tracker, key, at_ns, |collector| {
                 let (place, _) = collector.stacks.leaf(key.stack)?;
-                let function = tracker.modules.get(place.module).binary()?.function_at(ElfAddress(place.address))?;
+                let function = tracker
+                    .modules
+                    .get(place.module)
+                    .binary()?
+                    .function_at(ElfAddress(place.address))?;
                 let size_bytes = lane.allocates().then_some(call.size_bytes);
                 Some(Happening::Allocator { function: function.name?.to_owned(), size_bytes })
             });
@@ -122,4 +128,3 @@ impl Collector {
         }
     }
 }
-

@@ -96,11 +96,15 @@ impl Collector {
             Notice::Windowed(lane) => {
                 self.allocator.mark_estimated(lane);
                 if let Some(calls) = self.calls.as_mut().filter(|_| lane != Lane::Free) {
-                    let calls_of = if lane.is_slow_path() { format!("the slow path {lane:?}") } else { format!("{lane:?} and Free") };
+                    let calls_of = if lane.is_slow_path() {
+                        format!("the slow path {lane:?}")
+                    } else {
+                        format!("{lane:?} and Free")
+                    };
                     calls.note(format!("calls of {calls_of} broke the budget, and are not shown while they do. Raise --budget, or use --exact").to_lowercase());
                 }
             }
-            Notice::Costs(costs) => self.costs = costs,
+            Notice::Costs(costs) => self.costs = *costs,
             Notice::Warning(warning) => self.warn(warning),
             Notice::Interrupted => {
                 self.allocator.note_missed_calls();
@@ -149,10 +153,18 @@ impl Collector {
     }
 
     /// Shows something inside the traced calls that a thread is in.
-    fn happened(&mut self, tracker: &Tracker, key: Key, at_ns: u64, what: impl FnOnce(&Self) -> Option<Happening>) {
+    fn happened(
+        &mut self,
+        tracker: &Tracker,
+        key: Key,
+        at_ns: u64,
+        what: impl FnOnce(&Self) -> Option<Happening>,
+    ) {
         if self.calls.is_some() {
             let what = what(self);
-            self.with_calls(tracker, |calls, scene| calls.happened(key.thread, key.stack, at_ns, what, scene));
+            self.with_calls(tracker, |calls, scene| {
+                calls.happened(key.thread, key.stack, at_ns, what, scene)
+            });
         }
     }
 }

@@ -40,8 +40,7 @@ impl Collector {
         self.happened(tracker, Key::plain(thread, stack), at_ns, |_| None);
         Some(())
     }
-
-    }
+}
 
 fn lane_of_call(call: u32) -> Option<Lane> {
     let calls = [libc::SYS_brk, libc::SYS_mmap, libc::SYS_munmap, libc::SYS_madvise];

@@ -71,7 +71,11 @@ impl Collector {
 
     fn show_wait(&mut self, tracker: &Tracker, key: Key, start_ns: u64, duration_ns: u64) {
         self.happened(tracker, key, start_ns + duration_ns, |collector| {
-            Some(Happening::Wait { cause: key.cause, awaited: collector.waits.awaited(key.cause), duration_ns })
+            Some(Happening::Wait {
+                cause: key.cause,
+                awaited: collector.waits.awaited(key.cause),
+                duration_ns,
+            })
         });
     }
 
@@ -83,8 +87,15 @@ impl Collector {
             stack: waiter.stack,
             cause: waits.cause(waiter),
         });
-        if let Some(key) = key.filter(|key| key.cause != Cause::None && thread.woken_ns < thread.since_ns) {
-            self.show_wait(tracker, key, self.since_start(thread.since_ns), end_ns.saturating_sub(thread.since_ns));
+        if let Some(key) =
+            key.filter(|key| key.cause != Cause::None && thread.woken_ns < thread.since_ns)
+        {
+            self.show_wait(
+                tracker,
+                key,
+                self.since_start(thread.since_ns),
+                end_ns.saturating_sub(thread.since_ns),
+            );
         }
     }
 }

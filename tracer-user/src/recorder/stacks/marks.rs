@@ -13,6 +13,8 @@ pub enum Mark {
     Probed(Lane),
     /// At the instruction that follows that probe. Interrupts that came during the trap land here.
     AfterProbe(Lane),
+    /// In code that an entry point jumps to.
+    Inner,
     /// Elsewhere in an allocator.
     Allocator,
     /// The kernel's way into an interrupt's handler.
@@ -88,12 +90,13 @@ impl Mark {
     }
 
     pub fn is_entry_point(self) -> bool {
-        self.lane().is_some_and(|lane| lane.allocates() || lane.releases())
+        self == Mark::Inner || self.lane().is_some_and(|lane| lane.allocates() || lane.releases())
     }
 
     /// libc's wrappers of system calls have probes too, but serve everybody.
     pub fn is_allocator(self) -> bool {
-        self == Mark::Allocator || self.lane().is_some_and(|lane| lane <= Lane::Trim)
+        matches!(self, Mark::Allocator | Mark::Inner)
+            || self.lane().is_some_and(|lane| lane <= Lane::Trim)
     }
 }
 
@@ -114,6 +117,9 @@ fn in_binary(binary: &Binary, address: ElfAddress) -> Option<Mark> {
     if let Some((lane, _, site, exits)) = probed {
         let follows = exits.iter().chain([site]).any(|site| site.resumes_at.contains(&address));
         return Some(if follows { Mark::AfterProbe(lane) } else { Mark::Probed(lane) });
+    }
+    if allocator?.inner_code.iter().any(|range| range.contains(&address)) {
+        return Some(Mark::Inner);
     }
     let name = function.and_then(|function| function.name).unwrap_or_default();
     let inside =

@@ -94,7 +94,8 @@ impl Stacks {
     /// Each user frame from the root on, with a number that stands for it and all its callers.
     /// `None` if there are none, or if the stack was cut off, so that those numbers mean nothing.
     pub fn sites(&self, stack: StackId) -> Option<Vec<(u32, Place)>> {
-        let mut sites: Vec<_> = self.user_frames(stack).filter_map(|f| Some((f.node, f.place()?))).collect();
+        let mut sites: Vec<_> =
+            self.user_frames(stack).filter_map(|f| Some((f.node, f.place()?))).collect();
         sites.reverse();
         (!sites.is_empty() && !self.is_too_deep(stack)).then_some(sites)
     }
@@ -106,7 +107,10 @@ impl Stacks {
     /// The innermost user frame, and its caller's number as [`Stacks::sites`] gives it.
     pub fn leaf(&self, stack: StackId) -> Option<(Place, Option<u32>)> {
         let frame = self.user_frames(stack).next()?;
-        Some((frame.place()?, (!self.is_too_deep(stack)).then(|| self.nodes[frame.node as usize].0)))
+        Some((
+            frame.place()?,
+            (!self.is_too_deep(stack)).then(|| self.nodes[frame.node as usize].0),
+        ))
     }
 
     /// The outer part of a stack, down to the frame with this number.

@@ -102,7 +102,6 @@ impl Stackless {
         {
             into.match_slices(from.slice_ns());
             for (key, at_ns, weight) in from.rows() {
-                
                 let Some(&(&(process, wait, long), class)) = by_id.get(&key.stack) else {
                     continue;
                 };

@@ -1,0 +1,92 @@
+//! Which breakpoints are set, and where.
+
+use super::{Notice, Scope};
+use crate::probes::control::Knob;
+use crate::probes::programs::Maps;
+use crate::probes::uprobes::Probe;
+use crate::probes::warden::{Armed, Warden};
+use stalltrace_common::control::Lane;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+
+pub struct Arming {
+    pub probes: Vec<Probe>,
+    pub scope: Scope,
+    /// Nothing is armed until this is set.
+    pub allowed: bool,
+    /// The warden's CPU time since this was last taken.
+    pub cpu_ns: u64,
+    maps: Arc<Maps>,
+    warden: Warden,
+    warden_pid: Arc<AtomicU32>,
+    held: Vec<Armed>,
+    outbox: mpsc::Sender<Notice>,
+}
+
+impl Arming {
+    pub fn new(
+        maps: Arc<Maps>,
+        warden: Warden,
+        warden_pid: Arc<AtomicU32>,
+        outbox: mpsc::Sender<Notice>,
+    ) -> Arming {
+        let (probes, scope, held) = (Vec::new(), Scope::Tasks(Vec::new()), Vec::new());
+        Arming { probes, scope, allowed: false, cpu_ns: 0, maps, warden, warden_pid, held, outbox }
+    }
+
+    pub fn notify(&self, notice: Notice) {
+        // Nobody listens once the recording has failed.
+        let _ = self.outbox.send(notice);
+    }
+
+    /// Arms the wanted probes and no others. False if the warden had died, and all were off.
+    pub fn hold(&mut self, wanted: impl Fn(&Probe) -> bool) -> bool {
+        let tasks = match &self.scope {
+            Scope::Tasks(tasks) => tasks.as_slice(),
+            Scope::Host => &[0],
+        };
+        let probes = self.probes.iter().filter(|probe| self.allowed && wanted(probe));
+        let wanted: Vec<Armed> = probes
+            .flat_map(|probe| tasks.iter().map(|&task| Armed { probe: probe.id, task }))
+            .collect();
+        let alive = match wanted == self.held {
+            true => self.held.is_empty() || self.warden.heartbeat().is_ok(),
+            false => self.change(wanted).is_ok(),
+        };
+        if !alive {
+            self.replace_warden();
+        }
+        alive
+    }
+
+    fn change(&mut self, wanted: Vec<Armed>) -> std::io::Result<()> {
+        self.maps.knobs.set(Knob::PATCHING, true);
+        let reply = self.warden.hold(&wanted);
+        self.maps.knobs.set(Knob::PATCHING, false);
+        self.held = wanted;
+        let reply = reply?;
+        self.cpu_ns += reply.cpu_ns;
+        if reply.error != 0 {
+            let error = std::io::Error::from_raw_os_error(reply.error as i32);
+            self.notify(Notice::Warning(format!("a probe could not be armed: {error}")));
+        }
+        Ok(())
+    }
+
+    fn replace_warden(&mut self) {
+        self.notify(Notice::Interrupted);
+        self.held.clear();
+        for lane in Lane::UPROBES {
+            self.maps.knobs.set(Knob::steady(lane), 0u64);
+        }
+        match self.warden.restart() {
+            Ok(()) => self.warden_pid.store(self.warden.pid(), Relaxed),
+            Err(error) => {
+                self.probes.clear();
+                self.notify(Notice::Warning(format!(
+                    "allocations are no longer traced: {error:#}"
+                )));
+            }
+        }
+    }
+}
