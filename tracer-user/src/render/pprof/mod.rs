@@ -29,26 +29,24 @@ pub fn write(capture: &Capture, only: Option<View>, out: &mut dyn Write) -> io::
         places: Interner::default(),
     };
 
-    let mut keys = Interner::default();
-    let mut values = Vec::new();
+    let mut weights = Vec::new();
     for (column, &view) in views.iter().enumerate() {
-        for (sample, weight) in analysis.samples(view) {
-            let row = keys.id((sample.thread, sample.stack, sample.cause)) as usize;
-            values.resize(keys.values.len() * views.len(), 0);
-            values[row * views.len() + column] += weight;
-        }
+        let samples = analysis.samples(view);
+        weights.extend(samples.map(|(s, weight)| ((s.stack, s.thread, s.cause), column, weight)));
     }
+    weights.sort_by_key(|&(key, ..)| key);
 
     // Encoded messages concatenate into one, so the samples need not all be held at once.
     let mut gzip = io::BufWriter::new(GzEncoder::new(out, Compression::fast()));
     let threads: Vec<_> = capture.threads.iter().map(|thread| tables.labels(thread)).collect();
-    for (&(thread, stack, cause), value) in
-        keys.values.iter().zip(values.chunks(views.len().max(1)))
-    {
+    for row in weights.chunk_by(|a, b| a.0 == b.0) {
+        let (stack, thread, cause) = row[0].0;
+        let mut value = vec![0; views.len()];
+        row.iter().for_each(|&(_, column, weight)| value[column] += weight);
         let mut label = threads[thread.0 as usize].clone();
         label.extend(tables.label("cause", causes.get(cause)));
         let location_id = tables.locations(&capture[stack]);
-        let sample = vec![Sample { location_id, value: value.to_vec(), label }];
+        let sample = vec![Sample { location_id, value, label }];
         gzip.write_all(&Profile { sample, ..Profile::default() }.encode_to_vec())?;
     }
 
