@@ -7,6 +7,7 @@ mod diff;
 mod manual;
 mod record;
 mod report;
+mod top;
 pub mod units;
 
 use std::ffi::OsString;
@@ -44,6 +45,8 @@ enum Command {
     Diff(diff::Args),
     /// Show the calls of chosen functions as timed trees, with their allocations and waits
     Calls(calls::Args),
+    /// Watch allocation sites, locks and slow paths live
+    Top(top::Args),
     /// Say what can be traced on this kernel and in a process, and how to mend what cannot
     Check(check::Args),
     /// Print the completion script for a shell
@@ -59,6 +62,7 @@ impl Command {
         match self {
             Self::Record(args) => record::run(args),
             Self::Calls(args) => calls::run(args),
+            Self::Top(args) => top::run(args),
             Self::Check(args) => check::run(args),
             Self::Warden => Ok(crate::probes::warden::serve().map(|()| ExitCode::SUCCESS)?),
             Self::Report(args) => report::run(args),

@@ -20,6 +20,7 @@ mod waits;
 pub use calls::{CallOptions, CallReport};
 pub use follower::unprobed_text;
 pub use setup::abilities;
+pub use signals::{Signals, runtime};
 
 use crate::capture::Capture;
 use crate::target::{Held, Launched, Selector};

@@ -1,6 +1,7 @@
 //! What the live screen shows of a capture, as printable text.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
@@ -12,6 +13,8 @@ use crate::render::{captions, paths, printable};
 const ROWS_KEPT: usize = 100;
 const STACKS_KEPT: usize = 20;
 const RECENT_NS: u64 = 5_000_000_000;
+/// The newest events of a running recording are still in the kernel, so rates leave them out.
+const SETTLING_NS: u64 = 1_000_000_000;
 
 #[derive(Default)]
 pub struct Board {
@@ -53,10 +56,9 @@ pub struct StackRow {
 impl Board {
     /// Rates over the last few seconds, or over the `whole` capture.
     pub fn new(capture: &Capture, whole: bool) -> Self {
-        let skipped_ns = if whole { 0 } else { capture.duration_ns.saturating_sub(RECENT_NS) };
-        let first_slice = skipped_ns.checked_div(capture.slice_ns).unwrap_or(0);
-        let length_ns = capture.duration_ns - first_slice * capture.slice_ns;
-        let period = Period { analysis: Analysis::new(capture), first_slice, length_ns };
+        let (slices, length_ns) =
+            if whole { (0..u64::MAX, capture.duration_ns) } else { recent_slices(capture) };
+        let period = Period { analysis: Analysis::new(capture), slices, length_ns };
         let findings = period.analysis.findings();
         let alert = findings.first().map(|finding| &finding.text).or(capture.warnings.first());
         let status = format!(
@@ -77,14 +79,27 @@ impl Board {
     }
 }
 
+/// The slices of the last few seconds, and their length.
+fn recent_slices(capture: &Capture) -> (Range<u64>, u64) {
+    let slice_ns = capture.slice_ns.max(1);
+    let settled = capture.duration_ns.saturating_sub(SETTLING_NS) / slice_ns;
+    // To wait for the end of a long slice would make the screen stale.
+    let (end, end_ns) = match capture.partial && settled > 0 && slice_ns <= 2 * SETTLING_NS {
+        true => (settled, settled * slice_ns),
+        false => (u64::MAX, capture.duration_ns),
+    };
+    let first = end_ns.saturating_sub(RECENT_NS) / slice_ns;
+    (first..end, end_ns - first * slice_ns)
+}
+
 fn text(name: &str) -> String {
     printable(name).into_owned()
 }
 
-/// The end of a capture.
+/// A part of a capture.
 struct Period<'a> {
     analysis: Analysis<'a>,
-    first_slice: u64,
+    slices: Range<u64>,
     length_ns: u64,
 }
 
@@ -115,7 +130,7 @@ impl Period<'_> {
     ) -> Vec<(K, Group)> {
         let mut groups = FxHashMap::<K, Group>::default();
         let samples = self.analysis.samples(view);
-        for (sample, weight) in samples.filter(|(s, _)| u64::from(s.slice) >= self.first_slice) {
+        for (sample, weight) in samples.filter(|(s, _)| self.slices.contains(&s.slice.into())) {
             let group = groups.entry(key(sample)).or_default();
             group.count += sample.count;
             group.value += sample.value;
@@ -132,7 +147,7 @@ impl Period<'_> {
     fn rates(&self, view: View, group: &Group, unit: Unit) -> [String; 2] {
         let trust = Trust::new(self.analysis.estimated(view), group.lower_bound);
         let rate = |amount: u64| amount as f64 * 1e9 / self.length_ns.max(1) as f64;
-        [quantity::count(rate(group.count)), unit.format(rate(group.value))].map(|f| trust.mark(f))
+        [trust.rate(rate(group.count)), unit.format(rate(group.value))].map(|f| trust.mark(f))
     }
 
     fn stack_row(&self, role: &'static str, view: View, stack: StackId, share: f64) -> StackRow {
@@ -200,11 +215,12 @@ impl Period<'_> {
 
     fn locks(&self) -> Pane {
         let view = View::LockWait;
-        let locks = self.analysis.locks();
+        let locks = self.analysis.locks().into_iter().filter(|row| !row.idle);
+        let locks: FxHashMap<_, _> = locks.map(|row| (Cause::Lock(row.id), row)).collect();
         let holders: FxHashMap<_, _> =
             self.groups(View::LockHolder, |s| s.cause).into_iter().collect();
         let row = |(cause, waiters): (Cause, Group)| {
-            let lock = locks.iter().find(|row| Cause::Lock(row.id) == cause)?;
+            let lock = locks.get(&cause)?;
             let [waits, waited] = self.rates(view, &waiters, Unit::Nanoseconds);
             let mut context = format!("  {}", lock.lock.kind.name());
             let mut stacks = Vec::new();
@@ -222,8 +238,8 @@ impl Period<'_> {
             rows: self
                 .groups(view, |s| s.cause)
                 .into_iter()
-                .take(ROWS_KEPT)
                 .filter_map(row)
+                .take(ROWS_KEPT)
                 .collect(),
             if_empty: self.if_empty(view),
         }

@@ -27,12 +27,22 @@ const STACK_KEYS: &[[&str; 2]] =
 impl Screen {
     pub fn draw(&self, frame: &mut Frame) {
         let board = &self.board;
-        let alert_lines = if board.alert.is_empty() || self.opened.is_some() { 0 } else { 2 };
+        if board.status.is_empty() {
+            return frame.render_widget("Collecting the first figures; q quits.", frame.area());
+        }
+        // Wrapping at words leaves about a tenth of each line empty.
+        let per_line = usize::from(frame.area().width) * 9 / 10 + 1;
+        let wrapped = board.alert.chars().count().div_ceil(per_line).min(3) as u16;
+        let alert_lines = if self.opened.is_some() { 0 } else { wrapped };
         let [head, alert, body, foot] =
             Layout::vertical([Length(1), Length(alert_lines), Fill(1), Length(1)])
                 .areas(frame.area());
 
-        let mode = if self.paused { " paused ".reversed() } else { "stalltrace".bold() };
+        let mode = match self {
+            Self { ended: true, .. } => " ended ".reversed(),
+            Self { paused: true, .. } => " paused ".reversed(),
+            _ => "stalltrace".bold(),
+        };
         let title = format!(" {} ", board.title).bold().cyan();
         frame.render_widget(Line::from(vec![mode, title, board.status.as_str().into()]), head);
         let finding = Paragraph::new(board.alert.as_str()).yellow().wrap(Wrap { trim: true });

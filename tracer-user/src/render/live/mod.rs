@@ -30,6 +30,8 @@ pub struct Screen {
     /// it, it stays on the heaviest.
     following: bool,
     opened: Option<Opened>,
+    /// The recording is over, and the figures are its last.
+    pub ended: bool,
     /// Shown in place of the keys, until the next one.
     pub notice: Option<String>,
 }

@@ -50,6 +50,12 @@ fn rates_are_recent_unless_all_are_asked_for() {
 }
 
 #[test]
+fn rates_leave_out_the_second_that_a_running_recording_has_yet_to_deliver() {
+    let running = Capture { partial: true, duration_ns: 11_000_000_000, ..two_sites(1, 300) };
+    assert_eq!(showing(running, &[]).rows()[0].figures[0], "300");
+}
+
+#[test]
 fn the_cursor_follows_its_row_and_a_pause_holds_the_figures() {
     let mut screen = showing(two_sites(7000, 300), &[Char('a'), Down]);
     screen.update(two_sites(7000, 900));
