@@ -42,7 +42,8 @@ pub fn write_opening_on(
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let analysis = Analysis::new(capture);
-    let (locks, findings) = (analysis.locks(), analysis.findings());
+    let (mut locks, findings) = (analysis.locks(), analysis.findings());
+    locks.sort_by_key(|row| row.idle);
     let names = CauseNames::new(capture, &locks);
     let mut paths = Paths::default();
     let mut report = Report {
@@ -136,6 +137,7 @@ impl Report<'_, '_> {
             "kind": row.lock.kind.name(),
             "pid": self.analysis.capture[row.lock.process].pid,
             "address": row.lock.address.map(|address| format!("{address:#x}")),
+            "idle": row.idle,
             "waits": row.waits,
             "wait_ns": row.wait_ns,
             "max_wait_ns": row.lock.max_wait_ns,

@@ -30,7 +30,7 @@ pub fn write(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<(
         let value = members.iter().map(|member| member.extra.value).sum();
         let trust = Trust::new(estimated, members.iter().any(|member| member.extra.lower_bound));
         let part = quantity::percent(share(value, total));
-        let figures = format!("{}, {part}", trust.mark(amount(view, value as f64)));
+        let figures = format!("{}, {part}", trust.mark(amount(view, trust.round(value) as f64)));
         Look { colour: colour(label), figures }
     };
     let heading = format!("{}: {view}", captions::title(capture));
@@ -51,7 +51,8 @@ fn summary(capture: &Capture, profile: &Profile) -> String {
     if let Some(reason) = &profile.empty_because {
         return format!("{about}. Empty: {reason}.");
     }
-    let total = profile.trust().say(amount(profile.view, profile.total as f64));
+    let total =
+        profile.trust().say(amount(profile.view, profile.trust().round(profile.total) as f64));
     let duration = quantity::time(capture.duration_ns as f64);
     let complete = quantity::percent(profile.complete_share);
     let lost = match profile.lost {

@@ -1,19 +1,19 @@
 // The allocator's slow paths, and the sizes that the program asks for.
 
 import { badge, el, histogram, section } from "./dom.js";
-import { bytes, count, duration, percent, qualifier } from "./format.js";
+import { bytes, count, duration, figure, percent } from "./format.js";
 import { report, viewNamed } from "./selection.js";
 import { evidenceLink, stackList } from "./stacks.js";
 
 /** @param {SlowPathData} path */
 function slowPathCard(path) {
-  const mark = qualifier(path.status === "sampled", false);
-  const took = (/** @type {number} */ ns) => mark + duration(ns);
+  const sampled = path.status === "sampled";
+  const took = (/** @type {number} */ ns) => figure(ns, "ns", sampled);
   const figures = [
-    `${mark}${count(path.calls)} calls`,
+    figure(path.calls, "calls", sampled),
     `${took(path.total_ns)} in all`,
     path.max_ns > 0 && `longest ${duration(path.max_ns)}`,
-    path.bytes > 0 && mark + bytes(path.bytes),
+    path.bytes > 0 && figure(path.bytes, "bytes", sampled),
   ];
   const triggers = path.triggers.map(([name, calls]) => `${name} (${count(calls)})`).join(", ");
   const share = (/** @type {number} */ part) => `~${percent(part)}`;
@@ -24,7 +24,7 @@ function slowPathCard(path) {
       "header",
       {},
       el("code", {}, path.name),
-      path.status === "sampled"
+      sampled
         ? badge(path.status, "Calls and time are estimates", "caution")
         : badge(path.status, "Every call was timed", "good"),
       el("span", {}, figures.filter(Boolean).join(" · ")),
@@ -66,7 +66,7 @@ function bucketName(bucket) {
 
 export function sizeSection() {
   if (!report.sizes.length) return null;
-  const mark = qualifier(viewNamed("alloc-calls")?.estimated ?? false, false);
+  const estimated = viewNamed("alloc-calls")?.estimated ?? false;
   // The first histogram holds every site. The others share its axis, to be compared.
   const widest = report.sizes[0].classes.map(([bucket]) => bucket);
   const [first, last] = [Math.min(...widest), Math.max(...widest)];
@@ -74,13 +74,13 @@ export function sizeSection() {
     const byBucket = new Map(classes);
     const bars = Array.from({ length: last - first + 1 }, (_, i) => {
       const calls = byBucket.get(first + i) ?? 0;
-      const title = `${mark}${count(calls)} calls for up to ${bytes(2 ** (first + i))}`;
+      const title = `${figure(calls, "calls", estimated)} for up to ${bytes(2 ** (first + i))}`;
       const label = i % Math.ceil((last - first + 1) / 12) ? "" : bucketName(first + i);
       return { label, count: calls, title };
     });
     const calls = classes.reduce((sum, [, calls]) => sum + calls, 0);
     const name = el("code", { title: site }, site);
-    const heading = el("header", {}, name, el("small", {}, `${mark}${count(calls)} calls`));
+    const heading = el("header", {}, name, el("small", {}, figure(calls, "calls", estimated)));
     return el("div", { class: "card" }, heading, histogram(bars));
   });
   const about = "Calls by the bytes that they ask for, rounded up to a power of two.";

@@ -9,7 +9,7 @@ import {
   showTooltip,
   themed,
 } from "./dom.js";
-import { amount, qualifier } from "./format.js";
+import { figure } from "./format.js";
 import { currentView, FILTERS, report, selectedRange, selection } from "./selection.js";
 import { sliceCount, sliceNs } from "./selection.js";
 import { update, watch } from "./state.js";
@@ -59,7 +59,7 @@ function drawChart(canvas, range) {
 
   pen.font = `11px ${themed("sans")}`;
   pen.fillStyle = themed("muted");
-  const peak = qualifier(view.estimated, view.lower_bound) + amount(most, view.unit);
+  const peak = figure(most, view.unit, view.estimated, view.lower_bound);
   pen.fillText(`${peak} in ${seconds(sliceNs)}`, 0, 8);
   const nsPerPx = sliceNs / step;
   const tick = tickNs(70 * nsPerPx);
@@ -107,9 +107,13 @@ export function timeChart() {
       draw();
     }
     const view = currentView();
-    const weight = amount(selection().bySlice[slice], view.unit);
-    const figure = el("span", {}, qualifier(view.estimated, view.lower_bound) + weight);
-    showTooltip(event.clientX, event.clientY, figure, el("small", {}, period([slice, slice])));
+    const weight = figure(selection().bySlice[slice], view.unit, view.estimated, view.lower_bound);
+    showTooltip(
+      event.clientX,
+      event.clientY,
+      el("span", {}, weight),
+      el("small", {}, period([slice, slice])),
+    );
   });
   canvas.addEventListener("pointerup", () => {
     if (!dragging) return;

@@ -3,7 +3,7 @@
 import { columns, page } from "./data.js";
 import { button, el, fill, meter, numberCell, reveal, section, tableHead, themed } from "./dom.js";
 import { flameGraph } from "./flame.js";
-import { amount, qualifier } from "./format.js";
+import { figure } from "./format.js";
 import { blend } from "./paint.js";
 import { showPage } from "./shell.js";
 import { state, update, watch } from "./state.js";
@@ -17,28 +17,34 @@ const CHANGES_SHOWN = 12;
 /** A smaller change of a box gets no colour. */
 const FAINTEST_SHARE = 0.005;
 
-/** @param {number} value */
-function rate(value) {
-  return amount(value, diff.unit) + (diff.per_second ? "/s" : "");
+/** @param {number} value @param {boolean} estimated */
+function rate(value, estimated, lowerBound = false) {
+  return figure(value, diff.unit, estimated, lowerBound) + (diff.per_second ? "/s" : "");
 }
 
 /** A change in words and figures. @param {ChangeData} change */
 function describe({ base, new: now, delta, lower_bound }) {
-  const [from, to] = [base, now].map(
-    (value, side) => qualifier(diff.estimated[side] && value > 0, lower_bound[side]) + rate(value),
+  const [from, to] = [base, now].map((value, side) =>
+    rate(value, diff.estimated[side], lower_bound[side]),
   );
   if (!delta) {
     return { from, to, by: base === now ? "same" : "within noise", part: "", tone: "quiet" };
   }
   const sign = delta > 0 ? "+" : "−";
   const part = base ? `${sign}${Math.abs((100 * delta) / base).toFixed(1)}%` : "new";
-  return { from, to, by: sign + rate(Math.abs(delta)), part, tone: delta > 0 ? "grew" : "shrank" };
+  return {
+    from,
+    to,
+    by: sign + rate(Math.abs(delta), diff.estimated.includes(true)).replace("~", ""),
+    part,
+    tone: delta > 0 ? "grew" : "shrank",
+  };
 }
 
 function totals() {
   const { from, to, by, part, tone } = describe(diff.total);
-  const tile = (/** @type {string} */ name, /** @type {string} */ figure, colour = "") =>
-    el("div", { class: "card" }, el("small", {}, name), el("b", { class: colour }, figure));
+  const tile = (/** @type {string} */ name, /** @type {string} */ text, colour = "") =>
+    el("div", { class: "card" }, el("small", {}, name), el("b", { class: colour }, text));
   const change = tile("Change", part ? `${by} (${part})` : by, tone);
   const tiles = el("div", { class: "totals" }, tile("Base", from), tile("New", to), change);
   return section("totals", "Totals", `${diff.view}: ${diff.about}`, tiles);

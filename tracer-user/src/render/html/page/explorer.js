@@ -4,7 +4,7 @@ import { timeChart } from "./chart.js";
 
 import { badge, button, el, fill, meter, numberCell, section } from "./dom.js";
 import { flameGraph } from "./flame.js";
-import { amount, count, percent, qualifier } from "./format.js";
+import { count, figure, percent } from "./format.js";
 import { colourByKind } from "./paint.js";
 import { currentView, FILTERS, report, selection } from "./selection.js";
 import { shortcut } from "./shell.js";
@@ -29,8 +29,10 @@ function showView(view) {
 
 function viewTabs() {
   const tabs = report.views.map((view) => {
-    const total =
-      (view.lower_bound ? "≥" : view.estimated ? "~" : "") + amount(view.total, view.unit);
+    const total = figure(view.total, view.unit, view.estimated, view.lower_bound).replace(
+      "at least ",
+      "≥",
+    );
     const tab = button("", () => showView(view), { "data-view": view.name, title: view.about });
     tab.classList.toggle("empty", !view.total);
     watch(["view"], () => tab.setAttribute("aria-pressed", String(view === currentView())));
@@ -73,7 +75,7 @@ function siteTable() {
     const callers = new Map(total === view.total ? view.callers : []);
     const rows = heaviest(bySite, SITES_SHOWN).map(([site, weight]) => {
       const name = report.sites[site];
-      const mark = qualifier(view.estimated, lowerBoundBySite[site] > 0);
+
       const find = () => update({ search: `"${name}"`, zoom: "" });
       const link = button(name, find, { class: "link code", title: name });
       link.append(callerTrail(callers.get(name) ?? []));
@@ -81,7 +83,7 @@ function siteTable() {
         "tr",
         {},
         el("td", { class: "name" }, link),
-        numberCell(mark + amount(weight, view.unit)),
+        numberCell(figure(weight, view.unit, view.estimated, lowerBoundBySite[site] > 0)),
         el("td", {}, meter(weight / total)),
         numberCell(percent(weight / total)),
       );
@@ -100,8 +102,9 @@ function filterList(key, everything, choices) {
   const list = el("select", { id: key, "aria-label": `Filter by ${key}` });
   list.addEventListener("change", () => update({ [key]: list.value }));
   watch(FILTERS, () => {
+    const { unit, estimated } = currentView();
     const options = choices().map(({ value, text, weight }) =>
-      el("option", { value }, `${text} · ${amount(weight, currentView().unit)}`),
+      el("option", { value }, `${text} · ${figure(weight, unit, estimated)}`),
     );
     if (state[key] && !options.some((option) => option.value === state[key])) {
       const text = key === "cause" ? report.causes[Number(state.cause)] : state.thread;
@@ -153,7 +156,7 @@ export function explorer() {
     figures(node, total) {
       const view = currentView();
       const lowerBound = view.lower_bound && sumOver(node.paths, selection().lowerBoundByPath) > 0;
-      const weight = qualifier(view.estimated, lowerBound) + amount(node.weight, view.unit);
+      const weight = figure(node.weight, view.unit, view.estimated, lowerBound);
       return `${weight} · ${percent(node.weight / total)}`;
     },
     controls: [

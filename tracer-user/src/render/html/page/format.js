@@ -26,9 +26,10 @@ export function bytes(value) {
 }
 
 /** @param {number} value @param {Unit} unit */
-export function amount(value, unit) {
+function amount(value, unit) {
   if (unit === "ns") return duration(value);
-  return unit === "bytes" ? bytes(value) : `${count(value)} ${unit}`;
+  if (unit === "bytes") return bytes(value);
+  return `${count(value)} ${value === 1 ? unit.slice(0, -1) : unit}`;
 }
 
 /** Never rounds a part to all or to nothing. @param {number} share */
@@ -40,8 +41,14 @@ export function percent(share) {
     : `${(share < 1 ? Math.min(99.9, 100 * share) : 100 * share).toFixed(1)}%`;
 }
 
-/** What goes before a figure that is not exact.
- * @param {boolean} estimated @param {boolean} lowerBound */
-export function qualifier(estimated, lowerBound) {
-  return lowerBound ? "at least " : estimated ? "~" : "";
+/** An amount, marked if it is not exact. Then it keeps three digits, since more would be made up.
+ * @param {number} value @param {Unit} unit @param {boolean} estimated */
+export function figure(value, unit, estimated, lowerBound = false) {
+  if (!value || !(estimated || lowerBound)) return amount(value, unit);
+  const step = 10 ** (Math.floor(Math.log10(value)) - 2);
+  const rounded =
+    step < 1 || unit === "ns" || unit === "bytes"
+      ? value
+      : (lowerBound ? Math.floor : Math.round)(value / step) * step;
+  return (lowerBound ? "at least " : "~") + amount(rounded, unit);
 }

@@ -1,7 +1,7 @@
 // The lock table. A row opens into its waiters and holders, side by side.
 
 import { badge, button, el, histogram, meter, numberCell, section, tableHead } from "./dom.js";
-import { count, duration, percent, qualifier } from "./format.js";
+import { count, duration, figure, percent } from "./format.js";
 import { report, select, viewNamed } from "./selection.js";
 import { evidenceLink, frameList, stackList } from "./stacks.js";
 import { state, update, watch } from "./state.js";
@@ -11,7 +11,7 @@ const lockWait = viewNamed("lock-wait");
 
 /** @param {number} ns */
 function waited(ns) {
-  return qualifier(lockWait?.estimated ?? false, false) + duration(ns);
+  return figure(ns, "ns", lockWait?.estimated ?? false);
 }
 
 /** @param {LockData} lock */
@@ -55,12 +55,17 @@ function lockRows(lock, selected) {
     "tr",
     { class: "opens" },
     el("td", { class: "name" }, name),
-    el("td", {}, badge(lock.kind, where)),
+    el(
+      "td",
+      {},
+      badge(lock.kind, where),
+      lock.idle && badge("idle", "Its waiters never release it: they wait for work"),
+    ),
     el("td", { class: "name" }, el("code", {}, lock.holder ?? "–")),
     numberCell(count(lock.waits)),
     numberCell(duration(lock.max_wait_ns)),
     numberCell(waited(lock.wait_ns)),
-    el("td", {}, meter(lock.wait_ns / report.locks[0].wait_ns)),
+    el("td", {}, meter(lock.idle ? 0 : lock.wait_ns / report.locks[0].wait_ns)),
     selected,
   );
   row.addEventListener("click", () => update({ lock: state.lock === id ? "" : id }));

@@ -71,6 +71,7 @@ interface LockData {
   max_wait_ns: number;
   histogram: number[];
   holder: string | null;
+  idle: boolean;
   waiters: StackData[];
   holders: StackData[];
   holder_waits: [string, number][];
