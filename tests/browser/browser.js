@@ -1,0 +1,84 @@
+// Opens files in Chromium, and fails whatever logs an error, asks the network or shows a dialog.
+
+import assert from "node:assert/strict";
+import { existsSync } from "node:fs";
+import { delimiter, join, resolve } from "node:path";
+import { pathToFileURL } from "node:url";
+import { chromium } from "playwright-core";
+
+/** @import { Browser, Page } from "playwright-core" */
+
+export function launch() {
+  const candidates = (process.env.PATH ?? "").split(delimiter).map((dir) => join(dir, "chromium"));
+  const executablePath = process.env.CHROMIUM ?? candidates.find(existsSync);
+  assert(executablePath, "Chromium is missing. Install it, or name it in $CHROMIUM");
+  return chromium.launch({ executablePath });
+}
+
+/** @param {Browser} browser @param {string} file @param {(page: Page) => Promise<void>} use */
+export async function visit(browser, file, use) {
+  const page = await browser.newPage({ viewport: { width: 1280, height: 1400 } });
+  const address = pathToFileURL(resolve(file)).href;
+  /** @type {string[]} */
+  const faults = [];
+  page.setDefaultTimeout(15_000);
+  page.on("console", (message) => faults.push(`console: ${message.text()}`));
+  page.on("pageerror", (error) => faults.push(`error: ${error.stack}`));
+  page.on("request", (request) => {
+    if (request.url().split("#")[0] !== address) faults.push(`request: ${request.url()}`);
+  });
+  page.on("dialog", (dialog) => {
+    if (dialog.type() === "prompt") return;
+    faults.push(`dialog: ${dialog.message()}`);
+    dialog.dismiss();
+  });
+  try {
+    await page.goto(address);
+    await use(page);
+    assert.equal(await page.locator("img").count(), 0, "a name became markup");
+  } finally {
+    await page.close();
+    // This goes before a failure of `use`, since it is the likely cause.
+    assert.deepEqual(faults, []);
+  }
+}
+
+/** @param {Page} page @param {string} selector @param {RegExp | string} expected */
+export async function shows(page, selector, expected) {
+  const found = page.locator(selector);
+  await found
+    .filter({ hasText: expected })
+    .first()
+    .waitFor()
+    .catch(async () => {
+      assert.fail(
+        `${selector} lacks ${expected}: ${JSON.stringify(await found.allTextContents())}`,
+      );
+    });
+}
+
+/** Moves the pointer down the flame graph at a share of its width, up to the box of a name.
+ * @param {Page} page @param {number} across @param {string} name */
+export async function pointAt(page, across, name) {
+  await page.locator("#flame").scrollIntoViewIfNeeded();
+  const box = await page.locator("#flame").boundingBox();
+  assert(box);
+  const seen = [];
+  for (let y = 9; y < box.height; y += 19) {
+    await page.mouse.move(box.x + across * box.width, box.y + y);
+    seen.push(...(await page.locator("#tooltip:visible code").allTextContents()));
+    if (seen.at(-1) === name) return;
+  }
+  assert.fail(`no ${name} among ${seen}`);
+}
+
+/** @param {Page} page @param {number} from @param {number} to Shares of the chart's width. */
+export async function dragChart(page, from, to) {
+  await page.locator("#chart").scrollIntoViewIfNeeded();
+  const box = await page.locator("#chart").boundingBox();
+  assert(box);
+  await page.mouse.move(box.x + from * box.width, box.y + 50);
+  await page.mouse.down();
+  await page.mouse.move(box.x + to * box.width, box.y + 50, { steps: 3 });
+  await page.mouse.up();
+}
