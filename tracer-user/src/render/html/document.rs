@@ -27,7 +27,7 @@ const SCRIPTS: &str = page_files![
     "paint.js",
     "flame.js",
 ];
-const STYLES: &str = page_files!["theme.css", "page.css"];
+const STYLES: &str = page_files!["theme.css", "controls.css", "page.css", "flame.css"];
 
 /// The files that one kind of page adds to the common ones.
 pub struct Page {
