@@ -2,7 +2,6 @@
 //!
 //! Its interface is the command line and the files that it writes; [`run`] is the whole
 //! library. Each module below uses only those that `docs/architecture.md` lists before it.
-#![allow(dead_code)]
 
 mod sys;
 

@@ -113,6 +113,8 @@ pub struct Thread {
     /// The queue that it waits in, and how long that had been throttled then.
     pub cfs_rq: u64,
     pub throttled_before_ns: u64,
+    /// Where the kernel saves its user registers.
+    pub registers_at: u64,
     /// Its user registers as it left the CPU.
     pub registers: Registers,
     /// Counts its entries and exits that were reported.
@@ -206,6 +208,14 @@ pub const SLEEPER_TIME_SHIFT: u32 = 20;
 
 /// A byte for each `pid % WATCHED`, set if such a process may be traced.
 pub const WATCHED: usize = 1 << 16;
+pub const WATCH_POSTGRES: u8 = 2;
+
+impl Process {
+    #[inline(always)]
+    pub const fn watch_flags(&self) -> u8 {
+        if self.wait_event_pointer == 0 { 1 } else { 1 | WATCH_POSTGRES }
+    }
+}
 
 /// The walker's work areas on each CPU.
 pub const SCRATCH_PER_CPU: u32 = 6;

@@ -2,12 +2,19 @@
 
 use crate::arch;
 use crate::maps::{self, CONTROL, PROCESSES, THREADS, element, load, offset, store};
-use crate::sched::{argument, classify};
-use crate::task::{Ids, Task, kernel, upid, watch_flag};
+use crate::classify::classify;
+use crate::task::{self, Ids, Task, kernel, upid, watch_flag};
 use crate::walk::Walker;
+use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use stalltrace_common::records::{NO_STACK, Process};
+
+#[inline(always)]
+fn argument(context: &RawTracePointContext, index: usize) -> u64 {
+    // SAFETY: the context is the tracepoint's arguments, which the verifier counts.
+    unsafe { context.as_ptr().cast::<u64>().add(index).read_volatile() }
+}
 
 /// Learns, from one marked system call of the tracer's, what 5.10 has no helper for.
 #[raw_tracepoint(tracepoint = "sys_enter")]
@@ -37,7 +44,7 @@ fn sched_process_fork(context: RawTracePointContext) -> u32 {
             if PROCESSES.insert(child.pid, process, 0).is_err() {
                 aya_log_ebpf::warn!(&context, "too many processes: some children are not traced");
             } else if let Some(flag) = watch_flag(child.pid) {
-                *flag = 1;
+                *flag |= process.watch_flags();
             }
         }
         // The pid may have been a traced process's until a moment ago.
@@ -53,6 +60,8 @@ fn sched_process_exec(_: RawTracePointContext) -> u32 {
         && let Some(process) = maps::entry(&PROCESSES, &Ids::current(control).pid)
     {
         *process = Process { born_ns: maps::now_ns(), ..Process::default() };
+        // The caller has taken over the first thread's id, and may have had another.
+        let _ = THREADS.remove(Ids::current(control).tid);
     }
     0
 }
@@ -88,7 +97,7 @@ extern "C" fn find_sleepers(context: *const u64) -> u32 {
         && let Some(thread) = ids.thread_or_new(process, task)
         && load(&thread.last_switch_ns) == 0
     {
-        task.saved_registers(control, &mut walker.scratch.saved);
+        task::copy_registers(thread.registers_at, &mut walker.scratch.saved);
         let saved = &walker.scratch.saved;
         thread.registers = arch::registers(|index| saved[index]);
         thread.class = classify(saved, state);

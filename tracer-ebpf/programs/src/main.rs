@@ -6,6 +6,7 @@
 
 mod allocator;
 mod arch;
+mod classify;
 mod fastbins;
 mod functions;
 mod lifecycle;

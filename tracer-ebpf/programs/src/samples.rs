@@ -19,7 +19,7 @@ fn begin(control: &Control, context: u32) -> Option<Walker> {
     let process = ids.process()?;
     let mut walker = Walker::of(context)?;
     walker.begin(ids.who(process), process.image);
-    walker.start_from_saved_registers(control, Task::current());
+    walker.start_from_saved_registers(Task::current().registers_at(control));
     Some(walker)
 }
 

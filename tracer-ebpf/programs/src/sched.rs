@@ -1,14 +1,13 @@
 //! Time off the CPU. Every switch of a traced thread is timed; stacks are taken for a sample.
 
-use crate::arch;
+use crate::classify::{choose_for_stack, classify};
 use crate::maps::{self, COSTS, SLEEPERS, element, load, offset, opaque, store};
 use crate::output;
-use crate::task::{Ids, Task, kernel, user};
-use crate::walk::{self, Walker, mix};
+use crate::task::{Ids, Task, TaskArgument, kernel, user};
+use crate::walk::{self, Walker};
 use aya_ebpf::EbpfContext;
-use aya_ebpf::helpers::generated;
-use aya_ebpf::macros::raw_tracepoint;
-use aya_ebpf::programs::RawTracePointContext;
+use aya_ebpf::macros::btf_tracepoint;
+use aya_ebpf::programs::BtfTracePointContext;
 use stalltrace_common::control::{Activity, Control, Lane};
 use stalltrace_common::events::{LongWait, Wake, kind};
 use stalltrace_common::records::{
@@ -16,32 +15,23 @@ use stalltrace_common::records::{
     Who, sum_kind, wait_bucket,
 };
 
-const TASK_UNINTERRUPTIBLE: u32 = 2;
-const FUTEX_PRIVATE_FLAG: u64 = 128;
 /// In place of `throttled_before_ns`: the queue was throttled when the thread joined it.
 const THROTTLED_THROUGHOUT: u64 = u64::MAX;
-const NOVELTY_GAP_NS: u64 = 2_000_000;
 /// Reading the clock costs a good part of a switch's budget, so only one in this many is timed.
 const TIMED_SWITCHES: u64 = 64;
 
-#[inline(always)]
-pub fn argument(context: &RawTracePointContext, index: usize) -> u64 {
-    // SAFETY: the context is the tracepoint's arguments, which the verifier counts.
-    unsafe { context.as_ptr().cast::<u64>().add(index).read_volatile() }
-}
-
-#[raw_tracepoint(tracepoint = "sched_switch")]
-fn sched_switch(context: RawTracePointContext) -> u32 {
+#[btf_tracepoint(function = "sched_switch")]
+fn sched_switch(context: BtfTracePointContext) -> u32 {
     let Some(control) = maps::recording() else { return 0 };
-    let (previous, next) = (Ids::current(control), Task(argument(&context, 2)).ids(control));
+    let (previous, next) = (TaskArgument::of(&context, 1).ids(control), TaskArgument::of(&context, 2).ids(control));
     if !previous.watched() && !next.watched() {
         return 0;
     }
     let now_ns = maps::now_ns();
     switch_in(next.tid, next.pid, now_ns);
     // A task that is preempted on its way to sleep has its state set already.
-    let preempted = !previous.watched() || argument(&context, 0) as u8 != 0;
-    let state = if preempted { 0 } else { Task(argument(&context, 1)).state() };
+    let preempted = !previous.watched() || context.arg::<u64>(0) as u8 != 0;
+    let state = if preempted { 0 } else { TaskArgument::of(&context, 1).state() };
     let stack_ns = switch_out(&context, control, (previous, state), now_ns).unwrap_or(0);
     if let Some(costs) = element(&COSTS, maps::cpu()) {
         note_activity(&mut costs.activity, control, state != 0, now_ns);
@@ -72,20 +62,22 @@ fn note_activity(activity: &mut Activity, control: &Control, sleeps: bool, now_n
 /// Begins a spell off the CPU, and gives the time spent on its stack.
 #[inline(always)]
 fn switch_out(
-    context: &RawTracePointContext,
+    context: &BtfTracePointContext,
     control: &Control,
     (ids, state): (Ids, u32),
     now_ns: u64,
 ) -> Option<u64> {
-    let task = Task(argument(context, 1));
-    let process = ids.process()?;
-    let thread = ids.thread_or_new(process, task)?;
+    let task = TaskArgument::of(context, 1);
+    let thread = match ids.thread() {
+        Some(thread) => thread,
+        None => ids.thread_or_new(ids.process()?, task.task())?,
+    };
     if control.report_waits == 0 {
         thread.since_ns = now_ns;
         return None;
     }
     let mut walker = Walker::of(walk::INTERRUPTS_OFF)?;
-    walker.start_from_saved_registers(control, task);
+    walker.start_from_saved_registers(thread.registers_at);
     thread.registers = walker.scratch.stack.registers;
     if state == 0 {
         thread.class = WaitClass { object: 0, call: NO_CALL, flags: WaitClass::PREEMPTED };
@@ -94,7 +86,9 @@ fn switch_out(
         thread.class = classify(&walker.scratch.saved, state);
         if thread.class.has(WaitClass::UNINTERRUPTIBLE) {
             thread.class.flags |= control.patching as u32 * WaitClass::WHILE_PATCHING;
-        } else if process.wait_event_pointer != 0
+        } else if ids.may_be_postgres()
+            && let Some(process) = ids.process()
+            && process.wait_event_pointer != 0
             && let Some(event) = user(process.wait_event_pointer).and_then(user::<u32>)
             && event != 0
         {
@@ -103,7 +97,9 @@ fn switch_out(
     }
     thread.stack = NO_STACK;
     let mut stack_ns = 0;
-    if choose_for_stack(control, thread, now_ns) {
+    if choose_for_stack(control, thread, now_ns)
+        && let Some(process) = ids.process()
+    {
         let began_ns = maps::now_ns();
         walker.begin(thread.who, process.image);
         walker.add_kernel_frames(context.as_ptr());
@@ -115,58 +111,6 @@ fn switch_out(
     }
     store(&mut thread.since_ns, now_ns);
     Some(stack_ns)
-}
-
-#[inline(always)]
-pub fn classify(saved: &[u64; arch::WORDS], state: u32) -> WaitClass {
-    let [object, operation, expected] = arch::CALL_ARGUMENTS;
-    let mut class = WaitClass { object: 0, call: saved[arch::CALL] as u32, flags: 0 };
-    if state & TASK_UNINTERRUPTIBLE != 0 {
-        class.flags = WaitClass::UNINTERRUPTIBLE;
-    } else if class.call == arch::FUTEX {
-        class.object = saved[object];
-        class.flags = WaitClass::FUTEX;
-        if saved[operation] & FUTEX_PRIVATE_FLAG == 0 {
-            class.flags |= WaitClass::SHARED;
-        }
-        let value = saved[expected] as u32;
-        if value == 2 || (value >> 30 != 0 && (1..1 << 16).contains(&(value << 2 >> 2))) {
-            class.flags |= WaitClass::LOCKED_VALUE;
-        }
-        if value < 4 {
-            class.flags |= WaitClass::SMALL_VALUE;
-        }
-    } else if class.call == arch::FLOCK || class.call == arch::FCNTL {
-        class.object = saved[object];
-    }
-    class
-}
-
-/// Whether to take this wait's stack. The odds follow the thread's recent rate of switches, so
-/// a quiet thread has all its stacks taken however busy the others are.
-#[inline(always)]
-fn choose_for_stack(control: &Control, thread: &mut Thread, now_ns: u64) -> bool {
-    let wanted_ns = load(&control.stack_gap_ns);
-    let longest_ns = wanted_ns * if thread.last_switch_ns == 0 { 1 } else { 16 };
-    let gap_ns = (now_ns - thread.last_switch_ns).min(longest_ns);
-    thread.last_switch_ns = now_ns;
-    thread.mean_switch_gap_ns = (7 * thread.mean_switch_gap_ns + gap_ns) / 8;
-    thread.odds = wanted_ns / (thread.mean_switch_gap_ns | 1) + 1;
-    // SAFETY: the helper takes no arguments.
-    let random = u64::from(unsafe { generated::bpf_get_prandom_u32() });
-    if (random * thread.odds) >> 32 == 0 {
-        return true;
-    }
-    // Waits without a stack borrow from the like waits that have one, so each class needs one.
-    if now_ns - thread.last_novelty_ns < NOVELTY_GAP_NS {
-        return false;
-    }
-    let class = thread.class;
-    let id = mix(u64::from(thread.who.tid) << 32 | u64::from(class.call), class.object);
-    let id = mix(id, class.flags.into());
-    let Some(seen) = walk::seen(id).filter(|seen| **seen != id) else { return false };
-    (*seen, thread.last_novelty_ns, thread.odds) = (id, now_ns, 1);
-    true
 }
 
 #[inline(always)]
@@ -182,9 +126,9 @@ fn note_sleeper(tid: u32, now_ns: u64) {
 }
 
 #[inline(always)]
-fn note_queue(control: &Control, thread: &mut Thread, task: Task) {
+fn note_queue(control: &Control, thread: &mut Thread, task: TaskArgument) {
     if control.watch_throttling != 0 {
-        thread.cfs_rq = kernel(task.0 + offset!(task_cfs_rq));
+        thread.cfs_rq = kernel(task.task().0 + offset!(task_cfs_rq));
         let throttled = kernel::<u32>(thread.cfs_rq + offset!(cfs_rq_throttle_count)) != 0;
         thread.throttled_before_ns = if throttled {
             THROTTLED_THROUGHOUT
@@ -243,7 +187,9 @@ extern "C" fn switch_in(tid: u32, pid: u32, now_ns: u64) -> u32 {
         }
     }
     let blocked_ns = woken_ns - since_ns;
-    let (kind, bucket) = (sum_kind::WAIT, wait_bucket(blocked_ns));
+    // Only locks have histograms. Fewer keys stay in the caches.
+    let may_be_lock = class.object != 0 || class.has(WaitClass::UNINTERRUPTIBLE);
+    let (kind, bucket) = (sum_kind::WAIT, if may_be_lock { wait_bucket(blocked_ns) } else { 0 });
     let mut key = SumKey { who, stack, class, window: 0, cpu: 0, kind, bucket };
     if let Some(sum) = output::sum(control, &mut key) {
         sum.count += 1;
@@ -257,16 +203,16 @@ extern "C" fn switch_in(tid: u32, pid: u32, now_ns: u64) -> u32 {
     0
 }
 
-#[raw_tracepoint(tracepoint = "sched_waking")]
-fn sched_waking(context: RawTracePointContext) -> u32 {
+#[btf_tracepoint(function = "sched_waking")]
+fn sched_waking(context: BtfTracePointContext) -> u32 {
     waking(&context);
     0
 }
 
 #[inline(always)]
-fn waking(context: &RawTracePointContext) -> Option<()> {
+fn waking(context: &BtfTracePointContext) -> Option<()> {
     let control = maps::recording()?;
-    let task = Task(argument(context, 0));
+    let task = TaskArgument::of(context, 0);
     let thread = task.ids(control).thread()?;
     let since_ns = load(&thread.since_ns);
     if since_ns == 0 || thread.class.has(WaitClass::PREEMPTED) {
@@ -287,7 +233,7 @@ fn waking(context: &RawTracePointContext) -> Option<()> {
         Some(process) => {
             walker.begin(ids.who(process), process.image);
             walker.add_kernel_frames(context.as_ptr());
-            walker.start_from_saved_registers(control, running);
+            walker.start_from_saved_registers(running.registers_at(control));
             walker.finish()
         }
         None => {

@@ -2,7 +2,7 @@
 
 use crate::arch;
 use crate::maps::{self, COSTS, PROCESSES, THREADS, WATCHED, element, entry, offset, opaque};
-use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::{self, generated};
 use stalltrace_common::control::Control;
 use stalltrace_common::records::{self, Process, Thread, Who};
@@ -56,6 +56,11 @@ impl Ids {
     }
 
     #[inline(always)]
+    pub fn may_be_postgres(self) -> bool {
+        watch_flag(self.pid).is_some_and(|flag| *flag & records::WATCH_POSTGRES != 0)
+    }
+
+    #[inline(always)]
     pub fn process(self) -> Option<&'static mut Process> {
         if !self.watched() {
             return None;
@@ -79,18 +84,18 @@ impl Ids {
     /// The record of a traced process's thread, made now if need be.
     #[inline(always)]
     pub fn thread_or_new(self, process: &Process, task: Task) -> Option<&'static mut Thread> {
-        if let Some(thread) = entry(&THREADS, &self.tid) {
-            thread.who = self.who(process);
+        if let Some(thread) = entry(&THREADS, &self.tid).filter(|t| t.who.pid == self.pid) {
             return Some(thread);
         }
         if task.is_exiting() {
             return None;
         }
-        if THREADS.insert(self.tid, &BLANK_THREAD, BPF_NOEXIST.into()).is_err() {
+        if THREADS.insert(self.tid, &BLANK_THREAD, 0).is_err() {
             element(&COSTS, maps::cpu())?.dropped_threads += 1;
         }
         let thread = entry(&THREADS, &self.tid)?;
         thread.who = self.who(process);
+        thread.registers_at = task.registers_at(element(&maps::CONTROL, 0)?);
         Some(thread)
     }
 }
@@ -164,12 +169,54 @@ impl Task {
         kernel(self.0 + offset!(task_thread_pointer))
     }
 
-    /// Copies the user registers that the task saved on entering the kernel.
+    /// Where the task saves its user registers on entering the kernel.
     #[inline(always)]
-    pub fn saved_registers(self, control: &Control, into: &mut [u64; arch::WORDS]) {
-        let address = self.kernel_stack() + control.registers_offset;
-        let size = size_of_val(into) as u32;
-        // SAFETY: the helper checks the source, and clears the destination if it is bad.
-        unsafe { generated::bpf_probe_read_kernel(into.as_mut_ptr().cast(), size, address as _) };
+    pub fn registers_at(self, control: &Control) -> u64 {
+        self.kernel_stack() + control.registers_offset
+    }
+}
+
+#[inline(always)]
+pub fn copy_registers(address: u64, into: &mut [u64; arch::WORDS]) {
+    let size = size_of_val(into) as u32;
+    // SAFETY: the helper checks the source, and clears the destination if it is bad.
+    unsafe { generated::bpf_probe_read_kernel(into.as_mut_ptr().cast(), size, address as _) };
+}
+
+/// A task that is an argument of a typed tracepoint. Its fields can be loaded without a helper,
+/// which matters in code that runs at every switch on the host.
+#[derive(Clone, Copy)]
+pub struct TaskArgument(*const u64);
+
+impl TaskArgument {
+    #[inline(always)]
+    pub fn of(context: &impl EbpfContext, index: usize) -> TaskArgument {
+        TaskArgument(context.as_ptr().cast::<u64>().wrapping_add(index))
+    }
+
+    #[inline(always)]
+    fn field(self, offset: u64) -> u32 {
+        // SAFETY: the verifier checks the load against the kernel's types.
+        unsafe { (self.0.read_volatile().wrapping_add(offset) as *const u32).read_volatile() }
+    }
+
+    /// Its plain address, which the verifier lets us pass around.
+    #[inline(always)]
+    pub fn task(self) -> Task {
+        Task(kernel(self.0 as u64))
+    }
+
+    #[inline(always)]
+    pub fn ids(self, control: &Control) -> Ids {
+        if control.namespace_level == 0 {
+            Ids { tid: self.field(offset!(task_pid)), pid: self.field(offset!(task_pid) + 4) }
+        } else {
+            Ids::from_word(nested_ids(self.task().0))
+        }
+    }
+
+    #[inline(always)]
+    pub fn state(self) -> u32 {
+        self.field(offset!(task_state))
     }
 }

@@ -8,11 +8,10 @@ use crate::arch::{self, ARCH};
 use crate::maps::{self, EVENTS, SCRATCH, SEEN, SEEN_ENTRIES, element, load, opaque, store};
 use crate::output;
 use crate::rules::{self, NO_RULE};
-use crate::task::Task;
+use crate::task::{self, Task};
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE};
 use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers::generated;
-use stalltrace_common::control::Control;
 use stalltrace_common::events::{self, BLOCK_BYTES, MAX_FRAMES, MAX_KERNEL_FRAMES, kind};
 use stalltrace_common::records::{Image, LOST_STACK, SCRATCH_PER_CPU, Who};
 use stalltrace_common::rule::Rule;
@@ -122,8 +121,8 @@ impl Walker {
     }
 
     #[inline(always)]
-    pub fn start_from_saved_registers(&mut self, control: &Control, task: Task) {
-        task.saved_registers(control, &mut self.scratch.saved);
+    pub fn start_from_saved_registers(&mut self, address: u64) {
+        task::copy_registers(address, &mut self.scratch.saved);
         let saved = &self.scratch.saved;
         self.scratch.stack.registers = arch::registers(|index| saved[index]);
     }

@@ -6,7 +6,7 @@ use super::{btf, kernel};
 use crate::sys::{self, bpf::HashMap, shared::SharedMemory};
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::maps::{Map, MapData};
-use aya::programs::{Iter, Program, ProgramError, RawTracePoint, iter::IterLink};
+use aya::programs::{BtfTracePoint, Iter, Program, ProgramError, RawTracePoint, iter::IterLink};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness, VerifierLogLevel};
 use stalltrace_common::control::{Control, CpuCosts};
 use stalltrace_common::records::{self, Mapping, Process, Sum, SumKey, Thread};
@@ -50,7 +50,8 @@ pub struct Maps {
 impl Maps {
     pub fn trace(&self, pid: u32, process: Process) -> std::io::Result<()> {
         self.processes.insert(&pid, process)?;
-        self.watched.write(pid as usize % records::WATCHED, &[1u8]);
+        let slot = pid as usize % records::WATCHED;
+        self.watched.write(slot, &[self.watched.read::<u8>(slot) | process.watch_flags()]);
         Ok(())
     }
 
@@ -65,8 +66,9 @@ impl Maps {
 
     /// The threads that are off the CPU without a stack, each with roughly since when.
     pub fn sleepers(&self, now_ns: u64) -> impl Iterator<Item = (u32, u64)> {
-        let word = |slot| self.sleepers.word(8 * slot).load(std::sync::atomic::Ordering::Relaxed);
-        (0..records::SLEEPERS).map(word).filter(|word| *word != 0).map(move |word| {
+        let mut words = vec![0u64; records::SLEEPERS];
+        self.sleepers.read_into(0, &mut words);
+        words.into_iter().filter(|word| *word != 0).map(move |word| {
             let now = now_ns >> records::SLEEPER_TIME_SHIFT;
             let age = (now as u32).wrapping_sub(word as u32) as i32;
             (
@@ -85,6 +87,8 @@ impl Maps {
 
 pub struct Programs {
     ebpf: Ebpf,
+    /// Kept only until the programs that need it are loaded.
+    btf: Option<Btf>,
     pub maps: Arc<Maps>,
     pub can_see_throttling: bool,
 }
@@ -142,7 +146,7 @@ impl Programs {
         };
         let events = Events::new(&mut ebpf)?;
         let can_see_throttling = layout.task_cfs_rq != 0 && layout.cfs_rq_throttle_count != 0;
-        let mut programs = Programs { ebpf, maps: Arc::new(maps), can_see_throttling };
+        let mut programs = Programs { ebpf, btf: None, maps: Arc::new(maps), can_see_throttling };
         programs.calibrate()?;
         Ok((programs, events))
     }
@@ -196,10 +200,30 @@ impl Programs {
         Ok(())
     }
 
+    /// A program that is checked against the kernel's types, and those.
+    fn typed(&mut self, name: &str) -> Result<(&mut Program, &Btf)> {
+        let btf = match &mut self.btf {
+            Some(btf) => btf,
+            none => none.insert(Btf::parse(&kernel::read_btf()?, Endianness::default())?),
+        };
+        Ok((self.ebpf.program_mut(name).with_context(|| format!("the kernel programs lack {name}"))?, btf))
+    }
+
+    pub fn forget_types(&mut self) {
+        self.btf = None;
+    }
+
+    pub fn attach_typed(&mut self, name: &str) -> Result<()> {
+        let (program, btf) = self.typed(name)?;
+        let program: &mut BtfTracePoint = program.try_into()?;
+        program.load(name, btf).map_err(|error| refused(name, error))?;
+        program.attach().map(drop).with_context(|| format!("cannot attach to {name}"))
+    }
+
     pub fn load_sleeper_search(&mut self) -> Result<()> {
-        let btf = Btf::parse(&kernel::read_btf()?, Endianness::default())?;
-        let program: &mut Iter = self.program("find_sleepers")?.try_into()?;
-        program.load("task", &btf).map_err(|error| refused("find_sleepers", error))
+        let (program, btf) = self.typed("find_sleepers")?;
+        let program: &mut Iter = program.try_into()?;
+        program.load("task", btf).map_err(|error| refused("find_sleepers", error))
     }
 
     /// Begins a wait for every traced thread that is asleep and has none.

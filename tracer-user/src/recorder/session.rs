@@ -41,13 +41,14 @@ impl Session {
         kernel::check(options.allow_risky_kernel)?;
         kernel::check_proc()?;
         sys::process::raise_limits();
+        let symbols = setup::read_kernel_symbols();
         let mut tracker = Tracker::new(options.follow_children)?;
         tracker.adopt(&options.selector.resolve()?);
         if let (Selector::Command(words), Some(pid)) = (&options.selector, command_pid) {
             tracker.await_command(pid, words);
         }
         let modules = tracker.modules.all().to_vec();
-        let symbols = setup::study(&modules);
+        setup::study(&modules);
         let find = |calls: &CallOptions| {
             Functions::find(&calls.patterns, &tracker.modules, options.budget)
         };
@@ -68,7 +69,7 @@ impl Session {
             failures.join("; ")
         );
         let (maps, cpu_period_ns) = (probes.programs.maps.clone(), setup::cpu_period_ns(&options));
-        let mut collector = Collector::new(&options, maps.clone(), symbols);
+        let mut collector = Collector::new(&options, maps.clone(), symbols.join().unwrap_or_default());
         collector.warn_all(failures);
         collector.warn_all(kernel::hides_addresses().then(|| kernel::HIDDEN_ADDRESSES.to_owned()));
         let mut follower = Follower::new(&options, Tables::new(maps.clone()));

@@ -8,10 +8,11 @@ use crate::probes::{
     Capacity, Driver, Events, Knob, Programs, Samplers, Settings, Uprobes, kernel,
 };
 use crate::sys;
-use crate::target::{Module, Selector, Tracker, procfs};
+use crate::target::{Module, Selector, Tracker};
 use anyhow::Result;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread::JoinHandle;
 
 /// Odd periods, so as not to fall into step with the target's timers.
 pub const CPU_PERIOD_NS: u64 = 5_030_000;
@@ -66,11 +67,8 @@ impl Probes {
         });
         // Slow paths are timed net of their time off the CPU.
         attempt(kinds.wait || kinds.alloc, SCHEDULER, "waits and locks", &mut |programs| {
-            programs.attach(if kinds.wait {
-                &["sched_waking", "sched_switch"]
-            } else {
-                &["sched_switch"]
-            })
+            kinds.wait.then(|| programs.attach_typed("sched_waking")).transpose()?;
+            programs.attach_typed("sched_switch")
         });
         attempt(
             kinds.wait,
@@ -88,6 +86,7 @@ impl Probes {
         attempt(kinds.alloc, PAGE_FAULTS, "page faults", &mut |programs| {
             samplers.sample_faults(programs)
         });
+        programs.forget_types();
         programs.maps.knobs.set(Knob::REPORT_WAITS, kinds.wait);
         let settings = Settings { budget: options.budget, pair_calls: options.lifetimes, traps };
         let driver = Driver::start(programs.maps.clone(), warden, samplers, settings);
@@ -117,8 +116,8 @@ pub fn abilities() -> Result<Vec<Ability>> {
     Ok(std::mem::take(&mut Probes::load(&options, capacity)?.abilities))
 }
 
-/// Reads all that we need of the modules, several at a time, and the kernel's symbols with them.
-pub fn study(modules: &[Arc<Module>]) -> KernelSymbols {
+/// Reads all that we need of the modules, several at a time.
+pub fn study(modules: &[Arc<Module>]) {
     let next = AtomicUsize::new(0);
     let work = || {
         while let Some(module) = modules.get(next.fetch_add(1, Relaxed)) {
@@ -127,8 +126,7 @@ pub fn study(modules: &[Arc<Module>]) -> KernelSymbols {
                     binary.unwind_rows(),
                     binary.allocator(),
                     binary.system_calls(),
-                    binary.postgres(),
-                );
+                    binary.postgres(), binary.row_lock_waits());
             }
         }
     };
@@ -136,10 +134,13 @@ pub fn study(modules: &[Arc<Module>]) -> KernelSymbols {
         std::thread::available_parallelism().map_or(1, usize::from).min(MOST_HELPER_THREADS);
     std::thread::scope(|scope| {
         (1..threads).for_each(|_| drop(scope.spawn(work)));
-        let symbols = KernelSymbols::parse(&procfs::read("/proc/kallsyms").unwrap_or_default());
         work();
-        symbols
-    })
+    });
+}
+
+/// The kernel takes a while to list its symbols, so that goes on beside the rest.
+pub fn read_kernel_symbols() -> JoinHandle<KernelSymbols> {
+    std::thread::spawn(|| KernelSymbols::parse(&std::fs::read_to_string("/proc/kallsyms").unwrap_or_default()))
 }
 
 /// Room for what the targets have now, and for growth. `rows` is what their modules need.

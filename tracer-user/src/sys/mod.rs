@@ -64,6 +64,12 @@ pub fn mount_detached(filesystem: &CStr) -> io::Result<OwnedFd> {
     }
 }
 
+/// A file that lives in memory, and that nobody else can change.
+pub fn memory_file() -> io::Result<std::fs::File> {
+    // SAFETY: the name is a C string, and the call touches no other memory.
+    new_fd(unsafe { libc::memfd_create(c"stalltrace".as_ptr(), libc::MFD_CLOEXEC) }.into()).map(Into::into)
+}
+
 /// A path to an open file that serves whatever has happened to its name.
 pub fn path_of(fd: &impl AsRawFd) -> std::path::PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()

@@ -7,9 +7,9 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-pub fn is_root() -> bool {
+pub fn effective_uid() -> u32 {
     // SAFETY: the call has no pointers.
-    unsafe { libc::geteuid() == 0 }
+    unsafe { libc::geteuid() }
 }
 
 pub fn thread_id() -> u32 {

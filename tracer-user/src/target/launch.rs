@@ -83,7 +83,7 @@ pub(super) fn find_program(name: &OsStr) -> Option<PathBuf> {
 /// directly, because a static binary cannot load the system's name services.
 fn sudo_user(command: &mut Command) -> Option<Credentials> {
     let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
-    let uid = number("SUDO_UID").filter(|uid| *uid != 0 && process::is_root())?;
+    let uid = number("SUDO_UID").filter(|uid| *uid != 0 && process::effective_uid() == 0)?;
     let gid = number("SUDO_GID").unwrap_or(uid);
     let mut groups = vec![gid];
     let users = records("/etc/passwd".as_ref());

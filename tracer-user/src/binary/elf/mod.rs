@@ -18,7 +18,6 @@ use stalltrace_common::unwind::Arch;
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
-use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 
@@ -90,7 +89,7 @@ impl Elf {
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Elf> {
-        let mut file = memory_file()?;
+        let mut file = crate::sys::memory_file()?;
         file.write_all(bytes)?;
         Elf::open(file)
     }
@@ -230,15 +229,4 @@ pub fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
 
 pub fn u64_at(bytes: &[u8], offset: usize) -> Option<u64> {
     Some(u64::from_le_bytes(*bytes.get(offset..)?.first_chunk()?))
-}
-
-/// A file that lives in memory, and that nobody else can change.
-pub fn memory_file() -> std::io::Result<File> {
-    // SAFETY: the name is a C string, and the call touches no other memory.
-    let fd = unsafe { libc::memfd_create(c"stalltrace".as_ptr(), libc::MFD_CLOEXEC) };
-    if fd < 0 {
-        return Err(std::io::Error::last_os_error());
-    }
-    // SAFETY: the descriptor is new, so nothing else owns it.
-    Ok(unsafe { File::from_raw_fd(fd) })
 }

@@ -126,7 +126,7 @@ impl Elf {
         let packed = BufReader::new(self.section_reader(self.section(".gnu_debugdata")?)?);
         let stream = xz2::stream::Stream::new_stream_decoder(MAX_BYTES, 0).ok()?;
         let mut unpacked = xz2::bufread::XzDecoder::new_stream(packed, stream).take(MAX_BYTES);
-        let mut file = super::memory_file().ok()?;
+        let mut file = crate::sys::memory_file().ok()?;
         io::copy(&mut unpacked, &mut file).ok()?;
         Elf::open(file).ok()
     }

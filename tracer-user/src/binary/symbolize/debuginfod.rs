@@ -116,8 +116,7 @@ impl Debuginfod {
 /// Under `sudo -E` the cache is in the user's home. Root must not write there, where the user
 /// could plant links, and could not remove root's files afterwards.
 fn make_own_dir(dir: &Path) -> bool {
-    // SAFETY: `geteuid` takes no arguments and cannot fail.
-    let me = unsafe { libc::geteuid() };
+    let me = crate::sys::process::effective_uid();
     let owners: Vec<u32> =
         dir.ancestors().flat_map(Path::symlink_metadata).map(|found| found.uid()).collect();
     owners.iter().all(|owner| *owner == me || *owner == 0)

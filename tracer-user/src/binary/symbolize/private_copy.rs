@@ -4,7 +4,7 @@
 //! deep as its entries nest. The copy cannot shrink, names no path of the target's, and is
 //! refused if it nests too deeply.
 
-use crate::binary::elf::{Elf, MAX_READ_BYTES, memory_file, records, u32_at, u64_at};
+use crate::binary::elf::{Elf, MAX_READ_BYTES, records, u32_at, u64_at};
 use object::elf::{self, FileHeader64, SectionHeader64};
 use object::{LittleEndian as LE, bytes_of, bytes_of_slice};
 use std::fs::File;
@@ -99,7 +99,7 @@ impl SectionWriter {
     const NAMES: &[u8] = b"\0.shstrtab\0";
 
     fn new(max_bytes: u64) -> io::Result<SectionWriter> {
-        let mut file = BufWriter::with_capacity(1 << 18, memory_file()?);
+        let mut file = BufWriter::with_capacity(1 << 18, crate::sys::memory_file()?);
         file.write_all(&[0; size_of::<FileHeader64<LE>>()])?;
         Ok(SectionWriter {
             file,

@@ -27,8 +27,7 @@ pub struct Output {
 impl Output {
     /// Proves that `path` can be written, and leaves it as it is. `-` is standard output.
     pub fn create(path: &Path) -> anyhow::Result<Output> {
-        // SAFETY: geteuid takes no arguments and cannot fail.
-        let euid = unsafe { libc::geteuid() };
+        let euid = crate::sys::process::effective_uid();
         let id = |name| std::env::var(name).ok()?.parse::<u32>().ok();
         let caller = id("SUDO_UID").zip(id("SUDO_GID")).filter(|_| euid == 0);
         Self::create_for(path, euid, caller).map_err(|error| explain(path, &error))

@@ -126,7 +126,7 @@ impl Calls {
                 .tail_jumps
                 .iter()
                 .any(is_here)
-                .then(|| What::TailJump(frame, call.frame)),
+                .then_some(What::TailJump(frame, call.frame)),
         ];
         whats.into_iter().flatten().for_each(|what| self.step(thread, stack, at_ns, what, scene));
     }
