@@ -107,7 +107,9 @@ impl Guest {
         };
         let mut qemu = command("timeout", ["--foreground", TIME_LIMIT_S]);
         qemu.args(machine.split(' '))
-            .args("-accel tcg -smp 2 -m 2G -nodefaults -display none -no-reboot".split(' '))
+            // With two emulated CPUs, QEMU before 8.1 can run code that the other has just patched
+            // away, and attaching to a tracepoint patches the kernel.
+            .args("-accel tcg -smp 1 -m 2G -nodefaults -display none -no-reboot".split(' '))
             .args(["-serial", "stdio", "-append"])
             .arg(format!("console={console} quiet panic=-1 cryptomgr.notests"))
             .arg("-kernel")

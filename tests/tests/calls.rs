@@ -110,7 +110,7 @@ fn every_way_to_end_has_its_nesting_and_its_duration() {
         assert_within(&name, longest_ns(&text, &format!("<- {name} ")), truth[&name], 0.05);
     }
     let inner: Vec<_> = events(&text).skip_while(|event| *event != "  -> step_inner").collect();
-    let wait = inner.iter().position(|event| event.starts_with("    waits for a sleep")).unwrap();
+    let wait = inner.iter().position(|event| event.starts_with("    waits for a timer")).unwrap();
     let allocator = inner[1..wait].iter().filter(|event| !event.contains("slow path"));
     assert_eq!(allocator.collect::<Vec<_>>(), [&"    malloc  4,321 bytes", &"    free"]);
 }

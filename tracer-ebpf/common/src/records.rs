@@ -86,6 +86,18 @@ impl WaitClass {
     /// An uninterruptible wait that began while breakpoints were being set or cleared.
     pub const WHILE_PATCHING: u32 = 128;
 
+    /// Only locks have histograms of their waits.
+    #[inline(always)]
+    pub const fn may_be_lock(&self) -> bool {
+        const POSTGRES_LOCKS: [u64; 2] = [1, 3];
+        if self.has(Self::POSTGRES) {
+            return self.object >> 24 == POSTGRES_LOCKS[0]
+                || self.object >> 24 == POSTGRES_LOCKS[1];
+        }
+        self.object != 0 || self.has(Self::UNINTERRUPTIBLE)
+    }
+
+    #[inline(always)]
     pub const fn has(&self, flag: u32) -> bool {
         self.flags & flag != 0
     }
@@ -117,11 +129,51 @@ pub struct Thread {
     pub registers_at: u64,
     /// Its user registers as it left the CPU.
     pub registers: Registers,
+    /// For waits in which it blocked, and for those in which it was preempted.
+    pub unsummed: [Unsummed; 2],
     /// Counts its entries and exits that were reported.
     pub calls: u64,
     pub last_call: LastCall,
     pub bins: Bins,
 }
+
+/// A thread's latest run of like waits that have no stack and are not for a lock. Adding to this
+/// is much cheaper than finding their sum.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Unsummed {
+    pub class: WaitClass,
+    pub count: u32,
+    /// [`Control::active_sums`](crate::control::Control) when the run began.
+    pub sums: u32,
+    pub blocked_ns: u64,
+    pub queued_ns: u64,
+}
+
+impl Unsummed {
+    #[inline(always)]
+    pub const fn key(&self, who: Who) -> SumKey {
+        SumKey {
+            who,
+            stack: NO_STACK,
+            class: self.class,
+            window: 0,
+            cpu: 0,
+            kind: sum_kind::WAIT,
+            bucket: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub const fn add_to(&self, sum: &mut Sum) {
+        sum.count += self.count as u64;
+        sum.value += self.blocked_ns;
+        sum.queued_ns += self.queued_ns;
+    }
+}
+
+/// A thread's record is in slot `tid % THREAD_SLOTS` of an array, or if another has that, in a hash map.
+pub const THREAD_SLOTS: u32 = 1 << 12;
 
 /// The last allocator entry that a thread passed, by which a tail call to another is known.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -200,7 +252,7 @@ pub struct Sum {
 }
 
 /// A wait this long is reported on its own, and has its stack even if it was not chosen.
-pub const LONG_WAIT_NS: u64 = 40_000_000;
+pub const LONG_WAIT_NS: u64 = 60_000_000;
 
 /// Threads that sleep without a stack note their id and the time here, in slot `tid % SLEEPERS`.
 pub const SLEEPERS: usize = 1 << 13;

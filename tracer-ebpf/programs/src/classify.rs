@@ -52,14 +52,17 @@ pub fn choose_for_stack(control: &Control, thread: &mut Thread, now_ns: u64) -> 
         return true;
     }
     // Waits without a stack borrow from the like waits that have one, so each class needs one.
-    if now_ns - thread.last_novelty_ns < NOVELTY_GAP_NS {
+    let class = thread.class;
+    let [blocked, preempted] = &thread.unsummed;
+    if class == blocked.class
+        || class == preempted.class
+        || now_ns - thread.last_novelty_ns < NOVELTY_GAP_NS
+    {
         return false;
     }
-    let class = thread.class;
     let id = mix(u64::from(thread.who.tid) << 32 | u64::from(class.call), class.object);
     let id = mix(id, class.flags.into());
     let Some(seen) = walk::seen(id).filter(|seen| **seen != id) else { return false };
     (*seen, thread.last_novelty_ns, thread.odds) = (id, now_ns, 1);
     true
 }
-

@@ -1,8 +1,9 @@
 //! Keeping the tables of processes and threads true, from the attach on.
 
 use crate::arch;
-use crate::maps::{self, CONTROL, PROCESSES, THREADS, element, load, offset, store};
 use crate::classify::classify;
+use crate::maps::{self, CONTROL, PROCESSES, element, load, offset, store};
+use crate::spells::sum_up;
 use crate::task::{self, Ids, Task, kernel, upid, watch_flag};
 use crate::walk::Walker;
 use aya_ebpf::EbpfContext;
@@ -54,6 +55,15 @@ fn sched_process_fork(context: RawTracePointContext) -> u32 {
     0
 }
 
+#[inline(always)]
+fn end_thread(ids: Ids) {
+    if let (Some(control), Some(thread)) = (maps::recording(), ids.thread()) {
+        sum_up(control, thread.who, &mut thread.unsummed[0]);
+        sum_up(control, thread.who, &mut thread.unsummed[1]);
+    }
+    ids.forget_thread();
+}
+
 #[raw_tracepoint(tracepoint = "sched_process_exec")]
 fn sched_process_exec(_: RawTracePointContext) -> u32 {
     if let Some(control) = element(&CONTROL, 0)
@@ -61,7 +71,7 @@ fn sched_process_exec(_: RawTracePointContext) -> u32 {
     {
         *process = Process { born_ns: maps::now_ns(), ..Process::default() };
         // The caller has taken over the first thread's id, and may have had another.
-        let _ = THREADS.remove(Ids::current(control).tid);
+        end_thread(Ids::current(control));
     }
     0
 }
@@ -71,7 +81,7 @@ fn sched_process_exit(_: RawTracePointContext) -> u32 {
     if let Some(control) = element(&CONTROL, 0) {
         let ids = Ids::current(control);
         if ids.watched() {
-            let _ = THREADS.remove(ids.tid);
+            end_thread(ids);
         }
     }
     0

@@ -17,6 +17,7 @@ mod rules;
 mod samples;
 mod sched;
 mod slow_paths;
+mod spells;
 mod task;
 mod walk;
 

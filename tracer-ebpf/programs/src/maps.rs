@@ -25,6 +25,9 @@ pub static RULE_CACHE: Array<[[u64; 2]; RULE_CACHE_ENTRIES]> = Array::with_max_e
 pub static SEEN: Array<[u64; SEEN_ENTRIES]> = Array::with_max_entries(1, 0);
 
 #[map]
+pub static THREAD_SLOTS: Array<Thread> =
+    Array::with_max_entries(records::THREAD_SLOTS, BPF_F_MMAPABLE);
+#[map]
 pub static COSTS: Array<CpuCosts> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 pub static SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);

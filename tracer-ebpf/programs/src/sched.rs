@@ -1,34 +1,33 @@
 //! Time off the CPU. Every switch of a traced thread is timed; stacks are taken for a sample.
 
 use crate::classify::{choose_for_stack, classify};
-use crate::maps::{self, COSTS, SLEEPERS, element, load, offset, opaque, store};
+use crate::maps::{self, COSTS, element, load, store};
 use crate::output;
-use crate::task::{Ids, Task, TaskArgument, kernel, user};
+use crate::spells::{note_queue, note_sleeper, switch_in};
+use crate::task::{Ids, Task, TaskArgument, user};
 use crate::walk::{self, Walker};
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use stalltrace_common::control::{Activity, Control, Lane};
-use stalltrace_common::events::{LongWait, Wake, kind};
-use stalltrace_common::records::{
-    self, Image, LONG_WAIT_NS, NO_CALL, NO_STACK, SLEEPER_TIME_SHIFT, SumKey, Thread, WaitClass,
-    Who, sum_kind, wait_bucket,
-};
+use stalltrace_common::events::{Wake, kind};
+use stalltrace_common::records::{Image, NO_CALL, NO_STACK, WaitClass, Who};
 
-/// In place of `throttled_before_ns`: the queue was throttled when the thread joined it.
-const THROTTLED_THROUGHOUT: u64 = u64::MAX;
 /// Reading the clock costs a good part of a switch's budget, so only one in this many is timed.
 const TIMED_SWITCHES: u64 = 64;
 
 #[btf_tracepoint(function = "sched_switch")]
 fn sched_switch(context: BtfTracePointContext) -> u32 {
     let Some(control) = maps::recording() else { return 0 };
-    let (previous, next) = (TaskArgument::of(&context, 1).ids(control), TaskArgument::of(&context, 2).ids(control));
+    let (previous, next) =
+        (TaskArgument::of(&context, 1).ids(control), TaskArgument::of(&context, 2).ids(control));
     if !previous.watched() && !next.watched() {
         return 0;
     }
     let now_ns = maps::now_ns();
-    switch_in(next.tid, next.pid, now_ns);
+    if next.watched() {
+        switch_in(next.tid, next.pid, now_ns);
+    }
     // A task that is preempted on its way to sleep has its state set already.
     let preempted = !previous.watched() || context.arg::<u64>(0) as u8 != 0;
     let state = if preempted { 0 } else { TaskArgument::of(&context, 1).state() };
@@ -111,96 +110,6 @@ fn switch_out(
     }
     store(&mut thread.since_ns, now_ns);
     Some(stack_ns)
-}
-
-#[inline(always)]
-fn sleeper(tid: u32) -> Option<&'static mut u64> {
-    Some(&mut element(&SLEEPERS, 0)?[opaque(tid.into()) as usize % records::SLEEPERS])
-}
-
-#[inline(always)]
-fn note_sleeper(tid: u32, now_ns: u64) {
-    if let Some(slot) = sleeper(tid) {
-        *slot = u64::from(tid) << 32 | u64::from((now_ns >> SLEEPER_TIME_SHIFT) as u32);
-    }
-}
-
-#[inline(always)]
-fn note_queue(control: &Control, thread: &mut Thread, task: TaskArgument) {
-    if control.watch_throttling != 0 {
-        thread.cfs_rq = kernel(task.task().0 + offset!(task_cfs_rq));
-        let throttled = kernel::<u32>(thread.cfs_rq + offset!(cfs_rq_throttle_count)) != 0;
-        thread.throttled_before_ns = if throttled {
-            THROTTLED_THROUGHOUT
-        } else {
-            kernel(thread.cfs_rq + offset!(cfs_rq_throttled_time))
-        };
-    }
-}
-
-#[inline(always)]
-fn throttled_ns(thread: &mut Thread, queued_ns: u64) -> u64 {
-    let cfs_rq = core::mem::take(&mut thread.cfs_rq);
-    if cfs_rq == 0 {
-        0
-    } else if thread.throttled_before_ns == THROTTLED_THROUGHOUT {
-        queued_ns
-    } else {
-        let after_ns: u64 = kernel(cfs_rq + offset!(cfs_rq_throttled_time));
-        after_ns.saturating_sub(thread.throttled_before_ns).min(queued_ns)
-    }
-}
-
-/// Ends a spell off the CPU, and adds it up.
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn switch_in(tid: u32, pid: u32, now_ns: u64) -> u32 {
-    let (Some(control), Some(thread)) = (maps::recording(), Ids { tid, pid }.thread()) else {
-        return 0;
-    };
-    let since_ns = thread.since_ns;
-    if since_ns == 0 || since_ns > now_ns {
-        return 0;
-    }
-    store(&mut thread.since_ns, 0);
-    thread.off_cpu_ns += now_ns - since_ns;
-    if control.report_waits == 0 {
-        return 0;
-    }
-    let (who, class, stack) = (thread.who, thread.class, thread.stack);
-    if stack == NO_STACK
-        && let Some(slot) = sleeper(tid)
-        && *slot >> 32 == u64::from(tid)
-    {
-        *slot = 0;
-    }
-    // A wake-up that raced ahead of the switch leaves no time blocked.
-    let woken_ns = load(&thread.woken_ns).max(since_ns).min(now_ns);
-    let throttled_ns = throttled_ns(thread, now_ns - woken_ns);
-    // A wait from before the attach has its stack in userspace too.
-    if now_ns - since_ns >= LONG_WAIT_NS || thread.last_switch_ns == 0 {
-        let (kind, running_ns) = (kind::LONG_WAIT, now_ns);
-        let wait =
-            LongWait { kind, who, class, stack, since_ns, woken_ns, running_ns, throttled_ns };
-        if output::send(&wait) {
-            return 0;
-        }
-    }
-    let blocked_ns = woken_ns - since_ns;
-    // Only locks have histograms. Fewer keys stay in the caches.
-    let may_be_lock = class.object != 0 || class.has(WaitClass::UNINTERRUPTIBLE);
-    let (kind, bucket) = (sum_kind::WAIT, if may_be_lock { wait_bucket(blocked_ns) } else { 0 });
-    let mut key = SumKey { who, stack, class, window: 0, cpu: 0, kind, bucket };
-    if let Some(sum) = output::sum(control, &mut key) {
-        sum.count += 1;
-        sum.value += blocked_ns;
-        sum.max = sum.max.max(blocked_ns);
-        sum.count_passed_over += thread.odds - 1;
-        sum.value_passed_over += (thread.odds - 1) * blocked_ns;
-        sum.queued_ns += now_ns - woken_ns - throttled_ns;
-        sum.throttled_ns += throttled_ns;
-    }
-    0
 }
 
 #[btf_tracepoint(function = "sched_waking")]

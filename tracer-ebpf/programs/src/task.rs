@@ -1,7 +1,9 @@
 //! Reading a `task_struct`, and finding our records of it.
 
 use crate::arch;
-use crate::maps::{self, COSTS, PROCESSES, THREADS, WATCHED, element, entry, offset, opaque};
+use crate::maps::{
+    self, COSTS, PROCESSES, THREAD_SLOTS, THREADS, WATCHED, element, entry, offset, opaque,
+};
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::{self, generated};
 use stalltrace_common::control::Control;
@@ -52,7 +54,7 @@ impl Ids {
     /// False for nearly every task that is not traced, at the cost of one load.
     #[inline(always)]
     pub fn watched(self) -> bool {
-        watch_flag(self.pid).is_some_and(|flag| *flag != 0)
+        self.pid != 0 && watch_flag(self.pid).is_some_and(|flag| *flag != 0)
     }
 
     #[inline(always)]
@@ -73,7 +75,27 @@ impl Ids {
         if !self.watched() {
             return None;
         }
-        entry(&THREADS, &self.tid).filter(|thread| thread.who.pid == self.pid)
+        self.record().filter(|thread| thread.who.pid == self.pid)
+    }
+
+    #[inline(always)]
+    fn slot(self) -> Option<&'static mut Thread> {
+        element(&THREAD_SLOTS, self.tid % records::THREAD_SLOTS)
+    }
+
+    #[inline(always)]
+    fn record(self) -> Option<&'static mut Thread> {
+        self.slot()
+            .filter(|thread| thread.who.tid == self.tid)
+            .or_else(|| entry(&THREADS, &self.tid))
+    }
+
+    #[inline(always)]
+    pub fn forget_thread(self) {
+        match self.slot().filter(|thread| thread.who.tid == self.tid) {
+            Some(thread) => thread.who.tid = 0,
+            None => drop(THREADS.remove(self.tid)),
+        }
     }
 
     #[inline(always)]
@@ -84,20 +106,42 @@ impl Ids {
     /// The record of a traced process's thread, made now if need be.
     #[inline(always)]
     pub fn thread_or_new(self, process: &Process, task: Task) -> Option<&'static mut Thread> {
-        if let Some(thread) = entry(&THREADS, &self.tid).filter(|t| t.who.pid == self.pid) {
-            return Some(thread);
-        }
-        if task.is_exiting() {
-            return None;
-        }
-        if THREADS.insert(self.tid, &BLANK_THREAD, 0).is_err() {
-            element(&COSTS, maps::cpu())?.dropped_threads += 1;
-        }
-        let thread = entry(&THREADS, &self.tid)?;
-        thread.who = self.who(process);
-        thread.registers_at = task.registers_at(element(&maps::CONTROL, 0)?);
-        Some(thread)
+        self.thread().or_else(|| {
+            add_thread(self.tid, self.pid, process.born_ns, task.0);
+            self.thread()
+        })
     }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_thread(tid: u32, pid: u32, born_ns: u64, task: u64) -> u32 {
+    let (ids, task) = (Ids { tid, pid }, Task(task));
+    let (Some(control), Some(slot)) = (element(&maps::CONTROL, 0), ids.slot()) else { return 0 };
+    if task.is_exiting() {
+        return 0;
+    }
+    let thread = if slot.who.tid == 0 || slot.who.tid == tid {
+        // Taken first, so that a thread on another CPU sees at once that it is.
+        maps::store(&mut slot.who.tid, tid);
+        let words = core::ptr::from_mut(slot).cast::<u64>();
+        for word in size_of::<Who>() / 8..size_of::<Thread>() / 8 {
+            // SAFETY: the word is inside the record, which holds only integers.
+            unsafe { words.add(word).write_volatile(0) };
+        }
+        Some(slot)
+    } else {
+        THREADS.insert(tid, &BLANK_THREAD, 0).ok().and_then(|()| entry(&THREADS, &tid))
+    };
+    match (thread, element(&COSTS, maps::cpu())) {
+        (Some(thread), _) => {
+            (thread.who, thread.registers_at) =
+                (Who { born_ns, tid, pid }, task.registers_at(control))
+        }
+        (None, Some(costs)) => costs.dropped_threads += 1,
+        (None, None) => {}
+    }
+    0
 }
 
 // SAFETY: the structure holds only integers. It is too large for the BPF stack.

@@ -137,7 +137,7 @@ pub fn of(capture: &Capture, frame: &Frame) -> Role {
 
 /// Without glibc's aliases and the compiler's suffixes; for a Rust trait method, whose code it is.
 pub fn bare(name: &str) -> &str {
-    if let Some(qualified) = name.strip_prefix('<') {
+    if let Some(qualified) = name.strip_prefix('<').filter(|rest| rest.contains(">::")) {
         let owner = qualified.trim_start_matches(['<', '&']).trim_start_matches("mut ");
         // `<T as alloc::string::ToString>` and `<[T] as ...>` belong to the trait's crate.
         let has_path = owner.split(['<', ' ', '>']).next().is_some_and(|head| head.contains("::"));

@@ -55,8 +55,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     let calls = Some(CallOptions { patterns: args.function, slower_than_ns, reports });
     let options = Options { calls, ..plain.clone() };
-    let mut recording =
-        Recording::start_and_announce(options, |started| record::announce(&plain, started))?;
+    let mut recording = Recording::start(options, |started| record::announce(&plain, started))?;
     let printed = print(&to_print);
     let capture = recording.finish()?;
     if printed? == 0 {

@@ -17,7 +17,7 @@ const MEMORY_NS: f64 = 500e6;
 /// such as the caches that a trap disturbs.
 const PLANNED: f64 = 0.85;
 /// Uprobes get this part of the budget even if the other work takes it all.
-const LEAST_FOR_UPROBES: f64 = 0.3;
+const LEAST_FOR_UPROBES: f64 = 0.25;
 /// The most that steady lanes may take of the uprobes' part while others need windows.
 const STEADY_BESIDE_WINDOWS: f64 = 0.6;
 const LEAST_TRIAL_WINDOWS: u32 = 6;
@@ -54,6 +54,8 @@ pub struct Plan {
     pair_calls: bool,
     lanes: [State; LANES],
     other_share: f64,
+    switch_share: f64,
+    thinning: u64,
     steady_share: f64,
     steady_credit_ns: f64,
     window_credit_ns: f64,
@@ -77,9 +79,11 @@ impl Plan {
             pair_calls,
             lanes: [State::default(); LANES],
             other_share: 0.0,
+            switch_share: 0.0,
+            thinning: 1,
             steady_share: 0.0,
             steady_credit_ns: budget * SAVED_NS / 2.0,
-            window_credit_ns: budget * SAVED_NS / 2.0,
+            window_credit_ns: budget * SAVED_NS / 4.0,
             window_cost_ns: 0.0,
             mean_window_cost_ns: SHORTEST_WINDOW_NS as f64,
             window_ns: LONGEST_WINDOW_NS,
@@ -118,6 +122,11 @@ impl Plan {
             state.recent_cost_ns = state.recent_cost_ns * (1.0 - fresh) + cost_ns;
         }
         self.peak_share = (self.peak_share * (1.0 - fresh)).max(steady_ns / elapsed_ns);
+        self.switch_share +=
+            fresh * (lanes_ns[Lane::Switches as usize] / elapsed_ns - self.switch_share);
+        // The gap between the two limits keeps it from flapping.
+        let limit = self.budget * if self.thinning == 1 { 0.35 } else { 0.25 };
+        self.thinning = if self.switch_share > limit { 2 } else { 1 };
         self.other_share += fresh * (other_ns / elapsed_ns - self.other_share);
         let share = self.uprobe_share();
         let allowed = share * if self.period.is_some() { STEADY_BESIDE_WINDOWS } else { 1.0 };
@@ -135,6 +144,12 @@ impl Plan {
             self.promote(now_ns);
             self.begin_period(now_ns);
         }
+    }
+
+    /// What to divide the rates of sampling by. Every switch must be timed, so when that alone
+    /// takes much of the budget, the samples make room.
+    pub fn thinning(&self) -> u64 {
+        self.thinning
     }
 
     /// What the tracer itself spent on arming and disarming a window.

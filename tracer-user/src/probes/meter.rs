@@ -6,7 +6,7 @@ use crate::governor::{Activity, CpuWindow, LaneCosts, Observed, TrapCosts};
 use stalltrace_common::control::{Cost, CpuCosts, LANES, Lane};
 
 /// A switch also has its wake-up, and two tracepoints to call, none of which is timed.
-const SWITCH_FACTOR: f64 = 1.6;
+const SWITCH_FACTOR: f64 = 1.3;
 /// A timer interrupt costs about as much as this many traps, on bare metal and in guests alike.
 const TRAPS_PER_INTERRUPT: f64 = 3.0;
 const LEAST_ECHOES: u64 = 100;

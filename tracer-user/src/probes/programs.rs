@@ -9,7 +9,7 @@ use aya::maps::{Map, MapData};
 use aya::programs::{BtfTracePoint, Iter, Program, ProgramError, RawTracePoint, iter::IterLink};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness, VerifierLogLevel};
 use stalltrace_common::control::{Control, CpuCosts};
-use stalltrace_common::records::{self, Mapping, Process, Sum, SumKey, Thread};
+use stalltrace_common::records::{self, Mapping, Process, Sum, SumKey, THREAD_SLOTS, Thread};
 use stalltrace_common::rule::Row;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -36,7 +36,8 @@ pub struct Capacity {
 pub struct Maps {
     pub knobs: Knobs,
     pub processes: HashMap<u32, Process>,
-    pub threads: HashMap<u32, Thread>,
+    threads: HashMap<u32, Thread>,
+    thread_slots: SharedMemory,
     pub capacity: Capacity,
     pub(super) rows: SharedMemory,
     pub(super) mappings: SharedMemory,
@@ -53,6 +54,22 @@ impl Maps {
         let slot = pid as usize % records::WATCHED;
         self.watched.write(slot, &[self.watched.read::<u8>(slot) | process.watch_flags()]);
         Ok(())
+    }
+
+    fn thread_in_slot(&self, slot: u32) -> Thread {
+        self.thread_slots.read(slot as usize * size_of::<Thread>())
+    }
+
+    pub fn thread(&self, tid: u32) -> Option<Thread> {
+        Some(self.thread_in_slot(tid % THREAD_SLOTS))
+            .filter(|t| t.who.tid == tid)
+            .or_else(|| self.threads.get(&tid))
+    }
+
+    pub fn threads(&self) -> std::io::Result<Vec<Thread>> {
+        let slots = (0..THREAD_SLOTS).map(|slot| self.thread_in_slot(slot));
+        let mut threads: Vec<Thread> = slots.filter(|thread| thread.who.tid != 0).collect();
+        self.threads.for_each(|_, thread| threads.push(*thread)).map(|()| threads)
     }
 
     /// Empties the idle set of sums, and then makes it the active one. A program that was
@@ -132,6 +149,7 @@ impl Programs {
             knobs: Knobs(shared("CONTROL", size_of::<Control>())?),
             processes: HashMap::new(data("PROCESSES")?)?,
             threads: HashMap::new(data("THREADS")?)?,
+            thread_slots: shared("THREAD_SLOTS", THREAD_SLOTS as usize * size_of::<Thread>())?,
             capacity,
             rows: shared("ROWS", capacity.rows as usize * size_of::<Row>())?,
             mappings: shared("MAPPINGS", capacity.mappings as usize * size_of::<Mapping>())?,
@@ -206,7 +224,12 @@ impl Programs {
             Some(btf) => btf,
             none => none.insert(Btf::parse(&kernel::read_btf()?, Endianness::default())?),
         };
-        Ok((self.ebpf.program_mut(name).with_context(|| format!("the kernel programs lack {name}"))?, btf))
+        Ok((
+            self.ebpf
+                .program_mut(name)
+                .with_context(|| format!("the kernel programs lack {name}"))?,
+            btf,
+        ))
     }
 
     pub fn forget_types(&mut self) {

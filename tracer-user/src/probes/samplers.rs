@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 #[derive(Default)]
 pub struct Samplers {
     cpu: Vec<Event>,
+    pub(super) cpu_period_ns: u64,
     faults: Vec<Event>,
     fault_period: u64,
 }
@@ -28,6 +29,7 @@ fn open(programs: &mut Programs, name: &str, counter: Counter, period: u64) -> R
 impl Samplers {
     pub fn sample_cpu(&mut self, programs: &mut Programs, period_ns: u64) -> Result<()> {
         programs.maps.knobs.set(Knob::CPU_PERIOD_NS, period_ns);
+        self.cpu_period_ns = period_ns;
         self.cpu = open(programs, "cpu_sample", Counter::CpuClock, period_ns)?;
         Ok(())
     }
@@ -37,8 +39,12 @@ impl Samplers {
         Ok(())
     }
 
-    pub(super) fn set_cpu_period(&self, maps: &Maps, period_ns: u64) {
-        if self.cpu.iter().all(|event| event.set_period(period_ns).is_ok()) {
+    /// Samples are taken at [`Samplers::cpu_period_ns`] times `thinning`.
+    pub(super) fn thin_cpu_samples(&self, maps: &Maps, thinning: u64) {
+        let period_ns = self.cpu_period_ns * thinning;
+        if maps.knobs.get(Knob::CPU_PERIOD_NS) != period_ns
+            && self.cpu.iter().all(|event| event.set_period(period_ns).is_ok())
+        {
             maps.knobs.set(Knob::CPU_PERIOD_NS, period_ns);
         }
     }

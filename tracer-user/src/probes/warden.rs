@@ -17,7 +17,10 @@ use std::process::{Child, Command, Stdio};
 
 /// The hidden subcommand that runs [`serve`].
 pub const COMMAND: &str = "warden";
-const SILENCE_MS: u32 = 70;
+/// How long the warden waits for word from the tracer: inside a window, and while only steady
+/// probes are armed, whose cost fits the budget.
+pub const WINDOW_PATIENCE_MS: u32 = 70;
+pub const STEADY_PATIENCE_MS: u32 = 1000;
 /// Arming visits every process that maps the file, and waits for their forks.
 const ARMING_MS: u32 = 2000;
 const HEARTBEAT: u32 = u32::MAX;
@@ -35,7 +38,8 @@ pub(super) struct Armed {
 struct Request {
     /// How many [`Armed`] follow, or [`HEARTBEAT`].
     count: u32,
-    guarded: u32,
+    /// 0 is for ever.
+    patience_ms: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -66,7 +70,7 @@ impl Warden {
             .spawn()
             .context("cannot start the process that holds the probes")?;
         let mut warden = Warden { child, socket, guarded };
-        warden.hold(&[]).context("the process that holds the probes did not start")?;
+        warden.hold(&[], 0).context("the process that holds the probes did not start")?;
         Ok(warden)
     }
 
@@ -79,20 +83,21 @@ impl Warden {
         Ok(())
     }
 
-    fn request(&self, count: u32) -> Vec<u8> {
-        bytemuck::bytes_of(&Request { count, guarded: self.guarded.into() }).to_vec()
+    fn request(&self, count: u32, patience_ms: u32) -> Vec<u8> {
+        bytemuck::bytes_of(&Request { count, patience_ms: patience_ms * u32::from(self.guarded) })
+            .to_vec()
     }
 
     /// Arms these and disarms all others. An error means that the warden is dead.
-    pub(super) fn hold(&mut self, armed: &[Armed]) -> io::Result<Reply> {
-        let mut message = self.request(armed.len() as u32);
+    pub(super) fn hold(&mut self, armed: &[Armed], patience_ms: u32) -> io::Result<Reply> {
+        let mut message = self.request(armed.len() as u32, patience_ms);
         message.extend(bytemuck::cast_slice(armed));
         self.socket.write_all(&message)?;
         receive(&mut self.socket)
     }
 
-    pub(super) fn heartbeat(&mut self) -> io::Result<()> {
-        self.socket.write_all(&self.request(HEARTBEAT))
+    pub(super) fn heartbeat(&mut self, patience_ms: u32) -> io::Result<()> {
+        self.socket.write_all(&self.request(HEARTBEAT, patience_ms))
     }
 }
 
@@ -119,7 +124,8 @@ pub fn serve() -> io::Result<()> {
     let mut held: BTreeMap<Armed, Event> = BTreeMap::new();
     // Its own calls of the allocator would hit the anchors' breakpoints, so buffers are reused.
     let mut wanted: Vec<Armed> = Vec::new();
-    while let Ok(Request { count, guarded }) = receive(&mut requests) {
+    while let Ok(Request { count, patience_ms }) = receive(&mut requests) {
+        let guarded = u32::from(patience_ms != 0);
         if count != HEARTBEAT {
             let began_ns = sys::thread_cpu_ns();
             wanted.resize(count as usize, Armed::zeroed());
@@ -141,7 +147,7 @@ pub fn serve() -> io::Result<()> {
             let reply = Reply { cpu_ns: sys::thread_cpu_ns() - began_ns, error };
             (&socket).write_all(bytemuck::bytes_of(&reply))?;
         }
-        timer.set(if held.is_empty() { 0 } else { guarded * SILENCE_MS });
+        timer.set(if held.is_empty() { 0 } else { patience_ms });
     }
     Ok(())
 }

@@ -104,15 +104,8 @@ pub struct Recording {
 }
 
 impl Recording {
-    pub fn start(options: Options) -> Result<Recording> {
-        Recording::start_and_announce(options, |_| {})
-    }
-
     /// Calls `announce` once the probes are live, and before a command is let go.
-    pub fn start_and_announce(
-        options: Options,
-        announce: impl FnOnce(&Started),
-    ) -> Result<Recording> {
+    pub fn start(options: Options, announce: impl FnOnce(&Started)) -> Result<Recording> {
         let held = match &options.selector {
             Selector::Command(words) => Some(Held::new(words)?),
             _ => None,

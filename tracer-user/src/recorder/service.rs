@@ -53,7 +53,7 @@ impl Line {
         let mut session = Session::start(options, command_pid)?;
         let mut signals = Signals::listen()?;
         let processes =
-            session.tracker.live().map(|process| (process.pid, process.name.clone())).collect();
+            session.tracker.known().map(|process| (process.pid, process.name.clone())).collect();
         let _ = self
             .started
             .send(Ok(Started { processes, warnings: session.collector.warnings.clone() }));

@@ -11,15 +11,14 @@ use crate::probes::{Knob, Order, Tables, kernel};
 use crate::sys;
 use crate::target::{Selector, Tracker};
 use anyhow::{Result, ensure};
-use stalltrace_common::records::{self, Thread};
+use stalltrace_common::records::{self, Sum, Thread};
 
-/// Sleepers without a stack must be looked for this often. Otherwise the longer tick serves.
-const TICK_NS: u64 = 20_000_000;
-const QUIET_TICK_NS: u64 = 50_000_000;
+/// Sleepers without a stack must be looked for this often.
+const TICK_NS: u64 = 42_000_000;
 const HOUSEKEEPING_NS: u64 = 2_000_000_000;
 /// Between so many events we look for new code, whose table the kernel is waiting for.
 const EVENTS_PER_TURN: usize = 2000;
-/// High enough to keep up with a target that has all the CPUs.
+/// High enough to start at once, and to keep up, beside a target that has all the CPUs.
 const NICE: i32 = -15;
 
 pub struct Session {
@@ -41,6 +40,7 @@ impl Session {
         kernel::check(options.allow_risky_kernel)?;
         kernel::check_proc()?;
         sys::process::raise_limits();
+        sys::process::set_thread_nice(NICE);
         let symbols = setup::read_kernel_symbols();
         let mut tracker = Tracker::new(options.follow_children)?;
         tracker.adopt(&options.selector.resolve()?);
@@ -69,7 +69,8 @@ impl Session {
             failures.join("; ")
         );
         let (maps, cpu_period_ns) = (probes.programs.maps.clone(), setup::cpu_period_ns(&options));
-        let mut collector = Collector::new(&options, maps.clone(), symbols.join().unwrap_or_default());
+        let mut collector =
+            Collector::new(&options, maps.clone(), symbols.join().unwrap_or_default());
         collector.warn_all(failures);
         collector.warn_all(kernel::hides_addresses().then(|| kernel::HIDDEN_ADDRESSES.to_owned()));
         let mut follower = Follower::new(&options, Tables::new(maps.clone()));
@@ -99,7 +100,6 @@ impl Session {
             end_ns: None,
         };
         sys::trim_heap();
-        sys::process::set_thread_nice(NICE);
         // The second turn finds children that were forked before the first had told the kernel.
         session.follow();
         session.follow();
@@ -127,13 +127,8 @@ impl Session {
 
     /// The threads that are off the CPU.
     pub fn waiting_threads(&self) -> Result<Vec<Thread>> {
-        let mut threads = Vec::new();
-        if self.options.kinds.wait {
-            let note = |_: &u32, thread: &Thread| {
-                threads.extend((thread.since_ns != 0).then_some(*thread))
-            };
-            self.collector.maps.threads.for_each(note)?;
-        }
+        let mut threads = self.collector.maps.threads()?;
+        threads.retain(|thread| self.options.kinds.wait && thread.since_ns != 0);
         Ok(threads)
     }
 
@@ -174,14 +169,12 @@ impl Session {
     /// Does what is due, and gives the time of the next tick.
     pub fn tick(&mut self, now_ns: u64) -> Result<u64> {
         let Collector { maps, sleepers, intake, stacks, .. } = &mut self.collector;
-        let sampling = self.options.kinds.wait && maps.knobs.get(Knob::STACK_GAP_NS) != 0;
         if self.options.kinds.wait {
             sleepers.look(maps, &mut Workshop { tracker: &self.tracker, intake, stacks });
         }
         self.disarm_costly_functions(now_ns)?;
         // Every stack may be new under `--exact`, and then the sums fill up fast.
-        let drain_gap_ns =
-            if self.options.budget.is_some() { FIRST_SLICE_NS } else { QUIET_TICK_NS };
+        let drain_gap_ns = if self.options.budget.is_some() { FIRST_SLICE_NS } else { TICK_NS };
         let start_ns = self.collector.start_ns;
         let next_drain_ns =
             |last_ns: u64| last_ns + drain_gap_ns - (last_ns - start_ns) % drain_gap_ns;
@@ -196,8 +189,7 @@ impl Session {
             self.tracker.forget_old(now_ns);
             self.follower.tables.retire_unused()?;
         }
-        Ok(next_drain_ns(self.idle_sums_ns.1)
-            .min(now_ns + if sampling { TICK_NS } else { QUIET_TICK_NS }))
+        Ok(next_drain_ns(self.idle_sums_ns.1).min(now_ns + TICK_NS))
     }
 
     fn disarm_costly_functions(&mut self, now_ns: u64) -> Result<()> {
@@ -272,6 +264,14 @@ impl Session {
         self.read_events();
         self.drain_sums(end_ns)?;
         self.drain_sums(end_ns)?;
+        for thread in self.collector.maps.threads()? {
+            for run in thread.unsummed.iter().filter(|run| run.count > 0) {
+                let (mut sum, at_ns) =
+                    (Sum::default(), self.collector.since_start(thread.last_switch_ns));
+                run.add_to(&mut sum);
+                self.collector.sum(&run.key(thread.who), &sum, at_ns, &mut self.tracker);
+            }
+        }
         self.collector.settle_windows(end_ns, Some(end_ns));
         if self.collector.calls.is_some() {
             for thread in self.waiting_threads()? {

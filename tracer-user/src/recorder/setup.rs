@@ -126,7 +126,9 @@ pub fn study(modules: &[Arc<Module>]) {
                     binary.unwind_rows(),
                     binary.allocator(),
                     binary.system_calls(),
-                    binary.postgres(), binary.row_lock_waits());
+                    binary.postgres(),
+                    binary.row_lock_waits(),
+                );
             }
         }
     };
@@ -140,7 +142,9 @@ pub fn study(modules: &[Arc<Module>]) {
 
 /// The kernel takes a while to list its symbols, so that goes on beside the rest.
 pub fn read_kernel_symbols() -> JoinHandle<KernelSymbols> {
-    std::thread::spawn(|| KernelSymbols::parse(&std::fs::read_to_string("/proc/kallsyms").unwrap_or_default()))
+    std::thread::spawn(|| {
+        KernelSymbols::parse(&std::fs::read_to_string("/proc/kallsyms").unwrap_or_default())
+    })
 }
 
 /// Room for what the targets have now, and for growth. `rows` is what their modules need.

@@ -65,10 +65,7 @@ impl Sleepers {
             if since_ns + YOUNGEST_NS + self.extra_age_ns <= now_ns
                 && self.seen.insert(tid, since_ns) != Some(since_ns)
             {
-                maps.threads
-                    .get(&tid)
-                    .into_iter()
-                    .for_each(|thread| self.catch(&thread, maps, workshop));
+                maps.thread(tid).into_iter().for_each(|thread| self.catch(&thread, maps, workshop));
                 caught_some = true;
             }
         }
@@ -77,7 +74,7 @@ impl Sleepers {
         self.extra_age_ns = self.pacer.account(elapsed_ns as f64, cost_ns as f64);
         if self.seen.len() > MOST_REMEMBERED {
             self.seen.clear();
-            self.caught.retain(|tid, _| maps.threads.get(tid).is_some());
+            self.caught.retain(|tid, _| maps.thread(*tid).is_some());
         }
     }
 
@@ -106,7 +103,7 @@ impl Sleepers {
         {
             (class.object, class.flags) = (event.into(), WaitClass::POSTGRES);
         }
-        if maps.threads.get(&who.tid).is_some_and(|now| now.since_ns == since_ns) {
+        if maps.thread(who.tid).is_some_and(|now| now.since_ns == since_ns) {
             let stack = workshop.intake.add_walked(
                 (&places, end),
                 &kernel,

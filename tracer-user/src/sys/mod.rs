@@ -67,7 +67,8 @@ pub fn mount_detached(filesystem: &CStr) -> io::Result<OwnedFd> {
 /// A file that lives in memory, and that nobody else can change.
 pub fn memory_file() -> io::Result<std::fs::File> {
     // SAFETY: the name is a C string, and the call touches no other memory.
-    new_fd(unsafe { libc::memfd_create(c"stalltrace".as_ptr(), libc::MFD_CLOEXEC) }.into()).map(Into::into)
+    new_fd(unsafe { libc::memfd_create(c"stalltrace".as_ptr(), libc::MFD_CLOEXEC) }.into())
+        .map(Into::into)
 }
 
 /// A path to an open file that serves whatever has happened to its name.

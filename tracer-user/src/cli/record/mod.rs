@@ -106,8 +106,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     kernel::check_privilege()?;
     let files =
         Files::create(&args.output.unwrap_or_else(|| default_path(&options.selector, &pids)))?;
-    let mut recording =
-        Recording::start_and_announce(options.clone(), |started| announce(&options, started))?;
+    let mut recording = Recording::start(options.clone(), |started| announce(&options, started))?;
 
     // A launched command has the terminal.
     let progress = ProgressLine::new(!matches!(options.selector, Selector::Command(_)));

@@ -34,7 +34,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     );
     let options = Options::new(args.target.selector());
     let pids = options.selector.resolve()?;
-    let recording = Recording::start_and_announce(options.clone(), |at| announce(&options, at))?;
+    let recording = Recording::start(options.clone(), |at| announce(&options, at))?;
     let mut top = Top { recording, selector: options.selector, pids, saved: Vec::new() };
     let shown = top.show();
     top.saved.iter().for_each(|path| say(format_args!("Capture: {}", path.display())));

@@ -5,9 +5,12 @@ use crate::probes::control::Knob;
 use crate::probes::programs::Maps;
 use crate::probes::uprobes::Probe;
 use crate::probes::warden::{Armed, Warden};
+use crate::sys;
 use stalltrace_common::control::Lane;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
+
+const MOST_RESTARTS: u32 = 50;
 
 pub struct Arming {
     pub probes: Vec<Probe>,
@@ -20,6 +23,9 @@ pub struct Arming {
     warden: Warden,
     warden_pid: Arc<AtomicU32>,
     held: Vec<Armed>,
+    /// When the warden last heard from us, and how long it was to wait then.
+    promised: (u64, u32),
+    restarts: u32,
     outbox: mpsc::Sender<Notice>,
 }
 
@@ -31,7 +37,19 @@ impl Arming {
         outbox: mpsc::Sender<Notice>,
     ) -> Arming {
         let (probes, scope, held) = (Vec::new(), Scope::Tasks(Vec::new()), Vec::new());
-        Arming { probes, scope, allowed: false, cpu_ns: 0, maps, warden, warden_pid, held, outbox }
+        Arming {
+            probes,
+            scope,
+            allowed: false,
+            cpu_ns: 0,
+            maps,
+            warden,
+            warden_pid,
+            held,
+            promised: (0, 0),
+            restarts: 0,
+            outbox,
+        }
     }
 
     pub fn notify(&self, notice: Notice) {
@@ -40,7 +58,7 @@ impl Arming {
     }
 
     /// Arms the wanted probes and no others. False if the warden had died, and all were off.
-    pub fn hold(&mut self, wanted: impl Fn(&Probe) -> bool) -> bool {
+    pub fn hold(&mut self, patience_ms: u32, wanted: impl Fn(&Probe) -> bool) -> bool {
         let tasks = match &self.scope {
             Scope::Tasks(tasks) => tasks.as_slice(),
             Scope::Host => &[0],
@@ -49,19 +67,25 @@ impl Arming {
         let wanted: Vec<Armed> = probes
             .flat_map(|probe| tasks.iter().map(|&task| Armed { probe: probe.id, task }))
             .collect();
+        // Each word wakes the warden, so it gets one only when half of its patience is gone.
+        let (now_ns, promised) = (sys::now_ns(), self.promised);
+        let is_due = promised.1 != patience_ms
+            || now_ns - promised.0 > u64::from(patience_ms) * 1_000_000 / 2;
         let alive = match wanted == self.held {
-            true => self.held.is_empty() || self.warden.heartbeat().is_ok(),
-            false => self.change(wanted).is_ok(),
+            true if self.held.is_empty() || !is_due => return true,
+            true => self.warden.heartbeat(patience_ms).is_ok(),
+            false => self.change(wanted, patience_ms).is_ok(),
         };
+        self.promised = (now_ns, patience_ms);
         if !alive {
             self.replace_warden();
         }
         alive
     }
 
-    fn change(&mut self, wanted: Vec<Armed>) -> std::io::Result<()> {
+    fn change(&mut self, wanted: Vec<Armed>, patience_ms: u32) -> std::io::Result<()> {
         self.maps.knobs.set(Knob::PATCHING, true);
-        let reply = self.warden.hold(&wanted);
+        let reply = self.warden.hold(&wanted, patience_ms);
         self.maps.knobs.set(Knob::PATCHING, false);
         self.held = wanted;
         let reply = reply?;
@@ -79,7 +103,13 @@ impl Arming {
         for lane in Lane::UPROBES {
             self.maps.knobs.set(Knob::steady(lane), 0u64);
         }
-        match self.warden.restart() {
+        self.restarts += 1;
+        let too_often =
+            || anyhow::anyhow!("the tracer was stopped or starved {MOST_RESTARTS} times");
+        match (self.restarts <= MOST_RESTARTS)
+            .then(|| self.warden.restart())
+            .unwrap_or_else(|| Err(too_often()))
+        {
             Ok(()) => self.warden_pid.store(self.warden.pid(), Relaxed),
             Err(error) => {
                 self.probes.clear();

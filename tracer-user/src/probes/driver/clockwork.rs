@@ -7,12 +7,13 @@ use crate::probes::control::Knob;
 use crate::probes::meter::Meter;
 use crate::probes::programs::Maps;
 use crate::probes::samplers::Samplers;
+use crate::probes::warden::{STEADY_PATIENCE_MS, WINDOW_PATIENCE_MS};
 use crate::sys;
 use stalltrace_common::control::{CpuCosts, Lane};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-/// The longest that a steady probe can be hot before it is disarmed.
+/// How long a steady probe can be hot before it is disarmed.
 const TICK_NS: u64 = 25_000_000;
 /// Lets a thread that we displaced get back onto its CPU before the window opens.
 const SETTLE_NS: u64 = 40_000;
@@ -80,10 +81,16 @@ impl Clockwork {
 
     pub fn run(mut self, inbox: &mpsc::Receiver<Order>) {
         sys::process::make_thread_urgent();
+        let mut woke_cpu_ns = sys::thread_cpu_ns();
         loop {
             let due = [self.plan.next_window_ns(), self.plan.period_end_ns()].into_iter().flatten();
-            let due_ns = due.fold(self.accounted_ns + TICK_NS, u64::min);
-            match inbox.recv_timeout(Duration::from_nanos(due_ns.saturating_sub(sys::now_ns()))) {
+            let due_ns = due.fold(self.accounted_ns + self.tick_ns(), u64::min);
+            // A real-time thread that falls behind must not take a CPU for itself to catch up.
+            let (now_ns, worked_ns) = (sys::now_ns(), sys::thread_cpu_ns() - woke_cpu_ns);
+            let pause_ns = due_ns.saturating_sub(now_ns).max(worked_ns.min(TICK_NS));
+            let order = inbox.recv_timeout(Duration::from_nanos(pause_ns));
+            woke_cpu_ns = sys::thread_cpu_ns();
+            match order {
                 Ok(order) => self.obey(order),
                 Err(mpsc::RecvTimeoutError::Timeout) => {}
                 Err(mpsc::RecvTimeoutError::Disconnected) => break,
@@ -96,7 +103,7 @@ impl Clockwork {
             }
         }
         self.account();
-        self.arming.hold(|_| false);
+        self.arming.hold(0, |_| false);
     }
 
     fn obey(&mut self, order: Order) {
@@ -111,13 +118,18 @@ impl Clockwork {
             }
             Order::Remove(lane) => self.arming.probes.retain(|probe| probe.lane != lane),
             Order::Scope(scope) => self.arming.scope = scope,
-            Order::CpuPeriodNs(period_ns) => self.samplers.set_cpu_period(&self.maps, period_ns),
+            Order::CpuPeriodNs(period_ns) => self.samplers.cpu_period_ns = period_ns,
             Order::Confirm(done) => {
                 self.account();
                 let _ = done.send(());
             }
         }
         self.hold_steady();
+    }
+
+    /// A steady malloc is the probe most likely to turn hot, so it is watched most closely.
+    fn tick_ns(&self) -> u64 {
+        if self.plan.is_steady(Lane::Malloc) { TICK_NS } else { 2 * TICK_NS }
     }
 
     /// A lane counts as steady only while all its probes are armed.
@@ -129,7 +141,7 @@ impl Clockwork {
                 self.arming.notify(Notice::Windowed(lane));
             }
         }
-        if self.arming.hold(|probe| self.plan.is_steady(probe.lane)) {
+        if self.arming.hold(STEADY_PATIENCE_MS, |probe| self.plan.is_steady(probe.lane)) {
             for lane in Lane::UPROBES.into_iter().filter(|lane| self.plan.is_steady(*lane)) {
                 if knobs.get(Knob::steady(lane)) == 0 {
                     self.spells += 1;
@@ -146,7 +158,7 @@ impl Clockwork {
         let before = maps.costs();
         self.note_activity(&before);
         maps.knobs.set(Knob::WINDOW_ARMED, true);
-        let mut whole = self.arming.hold(|probe| match probe.lane {
+        let mut whole = self.arming.hold(WINDOW_PATIENCE_MS, |probe| match probe.lane {
             Lane::Echo => echo,
             lane => self.plan.is_steady(lane) || !probe.exit || lane == Lane::Returns,
         });
@@ -156,7 +168,7 @@ impl Clockwork {
         maps.knobs.set(Knob::WINDOW, self.windows);
         maps.knobs.set(Knob::WINDOW_CLOSE_NS, open_ns + self.plan.window_ns());
         let closed_ns = self.await_close(open_ns, &before);
-        whole &= self.arming.hold(|probe| self.plan.is_steady(probe.lane));
+        whole &= self.arming.hold(STEADY_PATIENCE_MS, |probe| self.plan.is_steady(probe.lane));
         maps.knobs.set(Knob::WINDOW_ARMED, false);
 
         let after = maps.costs();
@@ -222,9 +234,12 @@ impl Clockwork {
             self.costs.lanes_ns.iter_mut().zip(costs).for_each(|(sum, cost_ns)| *sum += cost_ns);
             if let Some(pacers) = &mut self.pacers {
                 self.plan.charge_arming(arming_ns);
+                let thinning = self.plan.thinning();
+                self.samplers.thin_cpu_samples(&self.maps, thinning);
                 self.plan.account(now_ns, elapsed_ns, &costs, total_ns - uprobes_ns);
-                let (knobs, spacing) =
-                    (&self.maps.knobs, |p: &mut Pacer, lane| p.account(elapsed_ns, cost(lane)));
+                let (knobs, spacing) = (&self.maps.knobs, |p: &mut Pacer, lane| {
+                    p.account(elapsed_ns / thinning as f64, cost(lane))
+                });
                 knobs.set(Knob::STACK_GAP_NS, spacing(&mut pacers.wait_stacks, Lane::WaitStacks));
                 knobs.set(Knob::WAKE_GAP_NS, spacing(&mut pacers.waker_stacks, Lane::WakerStacks));
                 self.samplers.set_fault_spacing(spacing(&mut pacers.page_faults, Lane::PageFaults));

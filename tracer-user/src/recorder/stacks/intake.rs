@@ -116,6 +116,10 @@ fn intern(
     end: Option<End>,
     modules: &Modules,
 ) -> StackId {
+    // A thread that has yet to run is in `clone` like its parent, but on an empty stack.
+    let newborn =
+        places.len() == 1 && kernel.first().is_some_and(|name| name.starts_with("ret_from_fork"));
+    let end = if newborn { Some(End::Root) } else { end };
     let user = places.iter().rev().copied().map(Location::User);
     stacks.intern(
         user.chain(kernel.into_iter().map(Location::Kernel)),
