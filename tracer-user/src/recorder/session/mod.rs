@@ -1,25 +1,32 @@
 //! One recording's state, from the start to the stop, and the work that it does each turn.
 
 use super::Options;
-use super::calls::{CallOptions, Calls, Functions};
+mod start;
+
+use super::calls::Calls;
 use super::collector::Collector;
 use super::follower::Follower;
 use super::ledger::FIRST_SLICE_NS;
-use super::setup::{self, FINE_CPU_PERIOD_NS, Probes, TASK_ITERATOR};
+use super::setup::{FINE_CPU_PERIOD_NS, Probes, TASK_ITERATOR};
 use super::sleepers::Workshop;
-use crate::probes::{Knob, Order, Tables, kernel};
+use crate::probes::{Knob, Order};
 use crate::sys;
-use crate::target::{Selector, Tracker};
-use anyhow::{Result, ensure};
-use stalltrace_common::records::{self, Sum, Thread};
+use crate::target::Tracker;
+use anyhow::Result;
+use stalltrace_common::records::{Sum, SumKey, Thread};
 
 /// Sleepers without a stack must be looked for this often.
 const TICK_NS: u64 = 42_000_000;
 const HOUSEKEEPING_NS: u64 = 2_000_000_000;
 /// Between so many events we look for new code, whose table the kernel is waiting for.
 const EVENTS_PER_TURN: usize = 2000;
-/// High enough to start at once, and to keep up, beside a target that has all the CPUs.
-const NICE: i32 = -15;
+/// Sums that wait until the ring has been read, which holds their stacks.
+#[derive(Default)]
+struct Drained {
+    /// Each with its time from the start.
+    sums: Vec<(SumKey, Sum, u64)>,
+    until_ns: Option<u64>,
+}
 
 pub struct Session {
     pub options: Options,
@@ -29,6 +36,7 @@ pub struct Session {
     pub probes: Probes,
     /// The span over which the idle set of sums was filled.
     idle_sums_ns: (u64, u64),
+    drained: Drained,
     housekeeping_ns: u64,
     /// The usual period of CPU samples, and the present one.
     cpu_period_ns: [u64; 2],
@@ -36,87 +44,6 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn start(mut options: Options, command_pid: Option<u32>) -> Result<Session> {
-        kernel::check(options.allow_risky_kernel)?;
-        kernel::check_proc()?;
-        sys::process::raise_limits();
-        sys::process::set_thread_nice(NICE);
-        let symbols = setup::read_kernel_symbols();
-        let mut tracker = Tracker::new(options.follow_children)?;
-        tracker.adopt(&options.selector.resolve()?);
-        if let (Selector::Command(words), Some(pid)) = (&options.selector, command_pid) {
-            tracker.await_command(pid, words);
-        }
-        let modules = tracker.modules.all().to_vec();
-        setup::study(&modules);
-        let find = |calls: &CallOptions| {
-            Functions::find(&calls.patterns, &tracker.modules, options.budget)
-        };
-        let functions = options.calls.as_ref().map(find).transpose()?;
-        let rows = modules
-            .iter()
-            .filter_map(|module| module.binary())
-            .map(|b| b.unwind_rows().len())
-            .sum();
-        let mut probes = Probes::load(&options, setup::capacity(&options, &tracker, rows))?;
-        let failures = probes.abilities.iter().filter_map(|ability| {
-            Some(format!("{} are not recorded: {}", ability.serves, ability.failure.as_ref()?))
-        });
-        let failures: Vec<String> = failures.collect();
-        ensure!(
-            failures.len() < probes.abilities.len(),
-            "{}. See `stalltrace check`",
-            failures.join("; ")
-        );
-        let (maps, cpu_period_ns) = (probes.programs.maps.clone(), setup::cpu_period_ns(&options));
-        let mut collector =
-            Collector::new(&options, maps.clone(), symbols.join().unwrap_or_default());
-        collector.warn_all(failures);
-        collector.warn_all(kernel::hides_addresses().then(|| kernel::HIDDEN_ADDRESSES.to_owned()));
-        let mut follower = Follower::new(&options, Tables::new(maps.clone()));
-        for module in &modules {
-            follower.prepare(module, &mut probes);
-        }
-        if let (Some(call_options), Some((functions, refused))) = (options.calls.take(), functions)
-        {
-            functions.arm(&mut probes, &tracker.modules)?;
-            collector.warn_all(
-                refused
-                    .iter()
-                    .map(|name| format!("{name} is not traced: it has no safe place for a probe")),
-            );
-            collector.calls = Some(Calls::new(call_options, functions));
-        }
-        command_pid.into_iter().try_for_each(|pid| maps.trace(pid, records::Process::default()))?;
-        let mut session = Session {
-            options,
-            tracker,
-            follower,
-            collector,
-            probes,
-            idle_sums_ns: (0, 0),
-            housekeeping_ns: 0,
-            cpu_period_ns: [cpu_period_ns; 2],
-            end_ns: None,
-        };
-        sys::trim_heap();
-        // The second turn finds children that were forked before the first had told the kernel.
-        session.follow();
-        session.follow();
-        session.begin()?;
-        Ok(session)
-    }
-
-    fn begin(&mut self) -> Result<()> {
-        self.probes.driver.order(Order::Arm);
-        self.probes.driver.settle();
-        let start_ns = sys::now_ns();
-        (self.collector.start_ns, self.idle_sums_ns, self.housekeeping_ns) =
-            (start_ns, (start_ns, start_ns), start_ns);
-        self.collector.maps.knobs.set(Knob::RECORDING, true);
-        self.find_sleepers()
-    }
-
     fn find_sleepers(&mut self) -> Result<()> {
         if self.probes.can(TASK_ITERATOR) && self.tracker.live().next().is_some() {
             self.probes.programs.find_sleepers()?;
@@ -162,8 +89,15 @@ impl Session {
             }) {
                 break;
             }
+            self.drain_sums_if_due();
         }
         self.probes.driver.notices.try_iter().for_each(|notice| self.collector.notice(notice));
+        if let Some(drained_ns) = self.drained.until_ns.take() {
+            for (key, sum, at_ns) in std::mem::take(&mut self.drained.sums) {
+                self.collector.sum(&key, &sum, at_ns, &mut self.tracker);
+            }
+            self.collector.settle_windows(drained_ns, None);
+        }
     }
 
     /// Does what is due, and gives the time of the next tick.
@@ -173,14 +107,7 @@ impl Session {
             sleepers.look(maps, &mut Workshop { tracker: &self.tracker, intake, stacks });
         }
         self.disarm_costly_functions(now_ns)?;
-        // Every stack may be new under `--exact`, and then the sums fill up fast.
-        let drain_gap_ns = if self.options.budget.is_some() { FIRST_SLICE_NS } else { TICK_NS };
-        let start_ns = self.collector.start_ns;
-        let next_drain_ns =
-            |last_ns: u64| last_ns + drain_gap_ns - (last_ns - start_ns) % drain_gap_ns;
-        if now_ns >= next_drain_ns(self.idle_sums_ns.1) {
-            let drained_ns = self.drain_sums(now_ns)?;
-            self.collector.settle_windows(drained_ns, None);
+        if self.drain_sums_if_due() {
             self.adapt_cpu_period();
             self.adopt_newcomers()?;
         }
@@ -189,7 +116,7 @@ impl Session {
             self.tracker.forget_old(now_ns);
             self.follower.tables.retire_unused()?;
         }
-        Ok(next_drain_ns(self.idle_sums_ns.1).min(now_ns + TICK_NS))
+        Ok(self.next_drain_ns().min(now_ns + TICK_NS))
     }
 
     fn disarm_costly_functions(&mut self, now_ns: u64) -> Result<()> {
@@ -219,14 +146,31 @@ impl Session {
         Ok(())
     }
 
-    /// Gives the time up to which all sums have now been read.
-    fn drain_sums(&mut self, now_ns: u64) -> Result<u64> {
+    fn next_drain_ns(&self) -> u64 {
+        // Every stack may be new under `--exact`, and then the sums fill up fast.
+        let gap_ns = if self.options.budget.is_some() { FIRST_SLICE_NS } else { TICK_NS };
+        let last_ns = self.idle_sums_ns.1;
+        last_ns + gap_ns - (last_ns - self.collector.start_ns) % gap_ns
+    }
+
+    fn drain_sums_if_due(&mut self) -> bool {
+        let now_ns = sys::now_ns();
+        let is_due = self.end_ns.is_none() && now_ns >= self.next_drain_ns();
+        if is_due {
+            self.drain_sums(now_ns);
+        }
+        is_due
+    }
+
+    fn drain_sums(&mut self, now_ns: u64) {
         let (from_ns, to_ns) = self.idle_sums_ns;
-        let (maps, at_ns) =
-            (self.collector.maps.clone(), self.collector.since_start(from_ns.midpoint(to_ns)));
-        maps.drain_sums(|key, sum| _ = self.collector.sum(key, sum, at_ns, &mut self.tracker))?;
-        self.idle_sums_ns = (to_ns, now_ns);
-        Ok(to_ns)
+        let at_ns = self.collector.since_start(from_ns.midpoint(to_ns));
+        if let Err(error) =
+            self.collector.maps.drain_sums(|key, sum| self.drained.sums.push((*key, *sum, at_ns)))
+        {
+            self.collector.warn(format!("some sums could not be read: {error}"));
+        }
+        (self.drained.until_ns, self.idle_sums_ns) = (Some(to_ns), (to_ns, now_ns));
     }
 
     /// Where short calls of a slow path take much of the CPU, only finer samples tell a long one.
@@ -261,9 +205,9 @@ impl Session {
         self.probes.driver.stop();
         self.follow();
         self.end_ns = Some(end_ns);
+        self.drain_sums(end_ns);
+        self.drain_sums(end_ns);
         self.read_events();
-        self.drain_sums(end_ns)?;
-        self.drain_sums(end_ns)?;
         for thread in self.collector.maps.threads()? {
             for run in thread.unsummed.iter().filter(|run| run.count > 0) {
                 let (mut sum, at_ns) =
