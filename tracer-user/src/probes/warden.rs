@@ -17,10 +17,10 @@ use std::process::{Child, Command, Stdio};
 
 /// The hidden subcommand that runs [`serve`].
 pub const COMMAND: &str = "warden";
-/// How long the warden waits for word from the tracer: inside a window, and while only steady
-/// probes are armed, whose cost fits the budget.
-pub const WINDOW_PATIENCE_MS: u32 = 70;
-pub const STEADY_PATIENCE_MS: u32 = 1000;
+/// How long the warden waits for word from the tracer: while malloc is armed, and while only
+/// functions that have proved to be rare are.
+pub const SHORT_PATIENCE_MS: u32 = 70;
+pub const LONG_PATIENCE_MS: u32 = 1000;
 /// Arming visits every process that maps the file, and waits for their forks.
 const ARMING_MS: u32 = 2000;
 const HEARTBEAT: u32 = u32::MAX;

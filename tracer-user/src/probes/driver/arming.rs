@@ -67,10 +67,10 @@ impl Arming {
         let wanted: Vec<Armed> = probes
             .flat_map(|probe| tasks.iter().map(|&task| Armed { probe: probe.id, task }))
             .collect();
-        // Each word wakes the warden, so it gets one only when half of its patience is gone.
+        // Each word wakes the warden, so it gets one only when a third of its patience is gone.
         let (now_ns, promised) = (sys::now_ns(), self.promised);
         let is_due = promised.1 != patience_ms
-            || now_ns - promised.0 > u64::from(patience_ms) * 1_000_000 / 2;
+            || now_ns - promised.0 > u64::from(patience_ms) * 1_000_000 / 3;
         let alive = match wanted == self.held {
             true if self.held.is_empty() || !is_due => return true,
             true => self.warden.heartbeat(patience_ms).is_ok(),

@@ -7,7 +7,7 @@ use crate::probes::control::Knob;
 use crate::probes::meter::Meter;
 use crate::probes::programs::Maps;
 use crate::probes::samplers::Samplers;
-use crate::probes::warden::{STEADY_PATIENCE_MS, WINDOW_PATIENCE_MS};
+use crate::probes::warden::{LONG_PATIENCE_MS, SHORT_PATIENCE_MS};
 use crate::sys;
 use stalltrace_common::control::{CpuCosts, Lane};
 use std::sync::{Arc, mpsc};
@@ -127,9 +127,17 @@ impl Clockwork {
         self.hold_steady();
     }
 
-    /// A steady malloc is the probe most likely to turn hot, so it is watched most closely.
+    /// A steady malloc is the probe most likely to turn hot, so it is watched as a window is.
+    fn is_wary(&self) -> bool {
+        self.plan.is_steady(Lane::Malloc) || self.plan.is_steady(Lane::Function)
+    }
+
     fn tick_ns(&self) -> u64 {
-        if self.plan.is_steady(Lane::Malloc) { TICK_NS } else { 2 * TICK_NS }
+        if self.is_wary() { TICK_NS } else { 2 * TICK_NS }
+    }
+
+    fn patience_ms(&self) -> u32 {
+        if self.is_wary() { SHORT_PATIENCE_MS } else { LONG_PATIENCE_MS }
     }
 
     /// A lane counts as steady only while all its probes are armed.
@@ -141,7 +149,7 @@ impl Clockwork {
                 self.arming.notify(Notice::Windowed(lane));
             }
         }
-        if self.arming.hold(STEADY_PATIENCE_MS, |probe| self.plan.is_steady(probe.lane)) {
+        if self.arming.hold(self.patience_ms(), |probe| self.plan.is_steady(probe.lane)) {
             for lane in Lane::UPROBES.into_iter().filter(|lane| self.plan.is_steady(*lane)) {
                 if knobs.get(Knob::steady(lane)) == 0 {
                     self.spells += 1;
@@ -158,7 +166,7 @@ impl Clockwork {
         let before = maps.costs();
         self.note_activity(&before);
         maps.knobs.set(Knob::WINDOW_ARMED, true);
-        let mut whole = self.arming.hold(WINDOW_PATIENCE_MS, |probe| match probe.lane {
+        let mut whole = self.arming.hold(SHORT_PATIENCE_MS, |probe| match probe.lane {
             Lane::Echo => echo,
             lane => self.plan.is_steady(lane) || !probe.exit || lane == Lane::Returns,
         });
@@ -168,7 +176,7 @@ impl Clockwork {
         maps.knobs.set(Knob::WINDOW, self.windows);
         maps.knobs.set(Knob::WINDOW_CLOSE_NS, open_ns + self.plan.window_ns());
         let closed_ns = self.await_close(open_ns, &before);
-        whole &= self.arming.hold(STEADY_PATIENCE_MS, |probe| self.plan.is_steady(probe.lane));
+        whole &= self.arming.hold(self.patience_ms(), |probe| self.plan.is_steady(probe.lane));
         maps.knobs.set(Knob::WINDOW_ARMED, false);
 
         let after = maps.costs();
