@@ -58,6 +58,8 @@ pub struct Plan {
     thinning: u64,
     steady_share: f64,
     steady_credit_ns: f64,
+    /// The steady credit that there was after the last demotion, or at the start.
+    saved_ns: f64,
     window_credit_ns: f64,
     window_cost_ns: f64,
     mean_window_cost_ns: f64,
@@ -83,6 +85,7 @@ impl Plan {
             thinning: 1,
             steady_share: 0.0,
             steady_credit_ns: budget * SAVED_NS / 2.0,
+            saved_ns: budget * SAVED_NS / 2.0,
             window_credit_ns: budget * SAVED_NS / 4.0,
             window_cost_ns: 0.0,
             mean_window_cost_ns: SHORTEST_WINDOW_NS as f64,
@@ -136,6 +139,9 @@ impl Plan {
             (self.steady_credit_ns + allowed * elapsed_ns).min(most_ns) - steady_ns;
         if self.steady_credit_ns < 0.0 {
             self.demote_costliest(now_ns);
+            // Windows pay back what was borrowed, so that a short recording keeps the budget too.
+            self.window_credit_ns +=
+                self.steady_credit_ns - std::mem::replace(&mut self.saved_ns, most_ns / 2.0);
             self.window_ns = ((WINDOW_COST_NS / self.peak_share) as u64)
                 .clamp(SHORTEST_WINDOW_NS, self.window_ns);
             self.steady_credit_ns = most_ns / 2.0;
@@ -162,14 +168,16 @@ impl Plan {
             .into_iter()
             .filter(|lane| self.is_steady(*lane) && *lane != Lane::Function);
         let cost = |lane: &Lane| self.lanes[*lane as usize].recent_cost_ns;
-        let Some(costliest) = steady.max_by(|a, b| cost(a).total_cmp(&cost(b))) else { return };
+        let worst_ns = steady.clone().map(|lane| cost(&lane)).fold(0.0, f64::max);
+        let hot: Vec<Lane> = steady.filter(|lane| cost(lane) >= worst_ns / 4.0).collect();
         // Other entry points forward to malloc and free, which know such a call only if they
         // have seen its start. And the model of the fastbins needs both.
+        let (allocator, pair_calls) = (hot.iter().copied().any(is_allocator), self.pair_calls);
         let tied = |lane| {
-            let central = matches!(lane, Lane::Malloc | Lane::Free);
-            is_allocator(costliest) && (central || (self.pair_calls && is_allocator(lane)))
+            allocator
+                && (matches!(lane, Lane::Malloc | Lane::Free) || (pair_calls && is_allocator(lane)))
         };
-        for lane in Lane::UPROBES.into_iter().filter(|lane| *lane == costliest || tied(*lane)) {
+        for lane in Lane::UPROBES.into_iter().filter(|lane| hot.contains(lane) || tied(*lane)) {
             let state = &mut self.lanes[lane as usize];
             if state.present && state.windowed.is_none() {
                 let (covered_ns, began_ns) = (now_ns, now_ns);

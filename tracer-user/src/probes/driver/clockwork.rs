@@ -47,6 +47,7 @@ pub struct Clockwork {
     spells: u64,
     windows: u32,
     costs: Costs,
+    recorded_ns: u64,
     accounted_ns: u64,
     own_cpu_ns: u64,
 }
@@ -74,6 +75,7 @@ impl Clockwork {
             spells: 0,
             windows: 0,
             costs: Costs::default(),
+            recorded_ns: 0,
             accounted_ns: sys::now_ns(),
             own_cpu_ns: sys::process_cpu_ns(),
         }
@@ -133,7 +135,12 @@ impl Clockwork {
     }
 
     fn tick_ns(&self) -> u64 {
-        if self.is_wary() { TICK_NS } else { 2 * TICK_NS }
+        // Most targets that are too busy are so from the start.
+        match self.is_wary() {
+            true if self.arming.allowed && self.recorded_ns < 4 * TICK_NS => TICK_NS / 5,
+            true => TICK_NS,
+            false => 2 * TICK_NS,
+        }
     }
 
     fn patience_ms(&self) -> u32 {
@@ -237,6 +244,7 @@ impl Clockwork {
             let total_ns = costs.iter().sum::<f64>() + own_ns;
             let uprobes_ns: f64 = Lane::UPROBES.into_iter().map(cost).sum();
             self.costs.overhead_ns += total_ns + arming_ns;
+            self.recorded_ns += elapsed_ns as u64;
             self.costs.own_ns += own_ns;
             self.costs.arming_ns += arming_ns;
             self.costs.lanes_ns.iter_mut().zip(costs).for_each(|(sum, cost_ns)| *sum += cost_ns);

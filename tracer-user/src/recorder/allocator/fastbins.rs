@@ -7,19 +7,36 @@ use rustc_hash::FxHashMap;
 
 /// Fewer chunks than this, left by one stack in one window, are ordinary ebb and flow.
 const LEAST_IN_WINDOW: f64 = 8.0;
-/// Merging one chunk takes no longer, even if it misses every cache.
+/// Merging one chunk takes about this long, and no longer than that if it misses every cache.
+const USUAL_MERGE_NS: f64 = 50.0;
 const LONGEST_MERGE_NS: f64 = 500.0;
-/// Freeing a chunk takes no less than merging it does, divided by this.
-const MERGES_PER_FREE: f64 = 30.0;
+/// Freeing one into a fastbin takes about this long.
+const FREE_NS: f64 = 25.0;
+/// A shorter consolidation needs no explanation.
+const PAUSE_NS: f64 = 1e6;
 const LEAST_SHARE: f64 = 0.005;
 
 #[derive(Default)]
 struct Evidence {
     chunks: f64,
-    /// Windows in which it freed, and left nothing behind.
-    acquittals: u32,
+    /// Its frees in windows, and the chunks that those left.
+    seen_frees: f64,
+    seen_chunks: f64,
     /// CPU samples in `free`.
     free_ns: f64,
+}
+
+impl Evidence {
+    /// Windows give only a lower bound for a tight loop of frees. Its CPU time gives a better one.
+    fn seen_by_probes(&self) -> f64 {
+        let share = self.seen_chunks / self.seen_frees.max(1.0);
+        self.chunks.max(share * self.free_ns / FREE_NS)
+    }
+
+    /// A burst that every window missed may have gone anywhere.
+    fn unseen(&self) -> f64 {
+        if self.seen_frees < 2.0 * LEAST_IN_WINDOW { self.free_ns / FREE_NS } else { 0.0 }
+    }
 }
 
 #[derive(Default)]
@@ -59,10 +76,10 @@ impl Fastbins {
         }
         for (key, [put, left, estimate, freed]) in sums {
             let evidence = self.stacks.entry(key).or_default();
+            evidence.seen_frees += freed;
             if left >= LEAST_IN_WINDOW && left > put / 2.0 {
                 evidence.chunks += estimate;
-            } else if freed >= 2.0 * LEAST_IN_WINDOW {
-                evidence.acquittals += 1;
+                evidence.seen_chunks += left;
             }
         }
     }
@@ -82,26 +99,26 @@ impl Fastbins {
         for (key, own) in self.stacks.iter().filter(|(key, _)| consolidates(key.thread)) {
             let sum = stacks.entry(key.stack).or_default();
             sum.chunks += own.chunks;
-            sum.acquittals += own.acquittals;
+            sum.seen_frees += own.seen_frees;
+            sum.seen_chunks += own.seen_chunks;
             sum.free_ns += own.free_ns;
         }
-        let by_probes = shares(&stacks, |evidence| evidence.chunks);
-        // Windows can miss a burst of frees, which the CPU samples still see.
-        let by_samples =
-            shares(&stacks, |e| if self.windowed && e.acquittals == 0 { e.free_ns } else { 0.0 });
+        let (by_probes, seen) = shares(&stacks, Evidence::seen_by_probes);
+        let (with_samples, all) =
+            shares(&stacks, |evidence| evidence.seen_by_probes().max(evidence.unseen()));
         let pause_ns = longest_ns as f64;
-        let explained = by_probes.1 * LONGEST_MERGE_NS / pause_ns;
-        if explained >= 1.0 || longest_ns < 1_000_000 {
-            (by_probes.0, None)
-        } else if by_samples.1 * MERGES_PER_FREE >= pause_ns {
+        let explains = |chunks: f64| chunks * LONGEST_MERGE_NS >= pause_ns;
+        if pause_ns < PAUSE_NS || seen * USUAL_MERGE_NS >= pause_ns {
+            (by_probes, None)
+        } else if self.windowed && all > 2.0 * seen && explains(all) {
             let note =
                 "the probes saw few of the frees, so their shares come from CPU samples in free";
-            (by_samples.0, Some(note.to_owned()))
-        } else if self.windowed {
-            let note = "the chunks were freed before the attach, or between two sampling windows";
-            (if explained > 0.05 { by_probes.0 } else { Vec::new() }, Some(note.to_owned()))
+            (with_samples, Some(note.to_owned()))
+        } else if explains(seen) {
+            (by_probes, None)
         } else {
-            (Vec::new(), Some("the chunks were freed before the attach".to_owned()))
+            let or = if self.windowed { ", or between two sampling windows" } else { "" };
+            (Vec::new(), Some(format!("the chunks were freed before the attach{or}")))
         }
     }
 }
