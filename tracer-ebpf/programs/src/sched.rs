@@ -19,8 +19,10 @@ const TIMED_SWITCHES: u64 = 64;
 #[btf_tracepoint(function = "sched_switch")]
 fn sched_switch(context: BtfTracePointContext) -> u32 {
     let Some(control) = maps::recording() else { return 0 };
-    let (previous, next) =
-        (TaskArgument::of(&context, 1).ids(control), TaskArgument::of(&context, 2).ids(control));
+    let (previous, next) = (
+        TaskArgument::of::<1>(&context).ids(control),
+        TaskArgument::of::<2>(&context).ids(control),
+    );
     if !previous.watched() && !next.watched() {
         return 0;
     }
@@ -30,7 +32,7 @@ fn sched_switch(context: BtfTracePointContext) -> u32 {
     }
     // A task that is preempted on its way to sleep has its state set already.
     let preempted = !previous.watched() || context.arg::<u64>(0) as u8 != 0;
-    let state = if preempted { 0 } else { TaskArgument::of(&context, 1).state() };
+    let state = if preempted { 0 } else { TaskArgument::of::<1>(&context).state() };
     let stack_ns = switch_out(&context, control, (previous, state), now_ns).unwrap_or(0);
     if let Some(costs) = element(&COSTS, maps::cpu()) {
         note_activity(&mut costs.activity, control, state != 0, now_ns);
@@ -66,7 +68,7 @@ fn switch_out(
     (ids, state): (Ids, u32),
     now_ns: u64,
 ) -> Option<u64> {
-    let task = TaskArgument::of(context, 1);
+    let task = TaskArgument::of::<1>(context);
     let thread = match ids.thread() {
         Some(thread) => thread,
         None => ids.thread_or_new(ids.process()?, task.task())?,
@@ -121,7 +123,7 @@ fn sched_waking(context: BtfTracePointContext) -> u32 {
 #[inline(always)]
 fn waking(context: &BtfTracePointContext) -> Option<()> {
     let control = maps::recording()?;
-    let task = TaskArgument::of(context, 0);
+    let task = TaskArgument::of::<0>(context);
     let thread = task.ids(control).thread()?;
     let since_ns = load(&thread.since_ns);
     if since_ns == 0 || thread.class.has(WaitClass::PREEMPTED) {

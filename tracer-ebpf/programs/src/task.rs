@@ -230,24 +230,35 @@ pub fn copy_registers(address: u64, into: &mut [u64; arch::WORDS]) {
 /// A task that is an argument of a typed tracepoint. Its fields can be loaded without a helper,
 /// which matters in code that runs at every switch on the host.
 #[derive(Clone, Copy)]
-pub struct TaskArgument(*const u64);
+pub struct TaskArgument {
+    typed: u64,
+    /// Where the context holds it.
+    at: u64,
+}
 
 impl TaskArgument {
     #[inline(always)]
-    pub fn of(context: &impl EbpfContext, index: usize) -> TaskArgument {
-        TaskArgument(context.as_ptr().cast::<u64>().wrapping_add(index))
+    pub fn of<const INDEX: u64>(context: &impl EbpfContext) -> TaskArgument {
+        let context = context.as_ptr() as u64;
+        let typed;
+        // SAFETY: the verifier counts the arguments. Older ones refuse a load through a sum,
+        // which the compiler would share with `at`.
+        unsafe {
+            core::arch::asm!("{0} = *(u64 *)({1} + {2})", out(reg) typed, in(reg) context, const 8 * INDEX);
+        }
+        TaskArgument { typed, at: context + 8 * INDEX }
     }
 
     #[inline(always)]
     fn field(self, offset: u64) -> u32 {
         // SAFETY: the verifier checks the load against the kernel's types.
-        unsafe { (self.0.read_volatile().wrapping_add(offset) as *const u32).read_volatile() }
+        unsafe { (self.typed.wrapping_add(offset) as *const u32).read_volatile() }
     }
 
     /// Its plain address, which the verifier lets us pass around.
     #[inline(always)]
     pub fn task(self) -> Task {
-        Task(kernel(self.0 as u64))
+        Task(kernel(self.at))
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use super::calls::Calls;
 use super::collector::Collector;
 use super::follower::Follower;
 use super::ledger::FIRST_SLICE_NS;
-use super::setup::{FINE_CPU_PERIOD_NS, Probes, TASK_ITERATOR};
+use super::setup::{FINE_CPU_PERIOD_NS, Probes, SCHEDULER, TASK_ITERATOR};
 use super::sleepers::Workshop;
 use crate::probes::{Knob, Order};
 use crate::sys;
@@ -45,7 +45,10 @@ pub struct Session {
 
 impl Session {
     fn find_sleepers(&mut self) -> Result<()> {
-        if self.probes.can(TASK_ITERATOR) && self.tracker.live().next().is_some() {
+        if self.probes.can(SCHEDULER)
+            && self.probes.can(TASK_ITERATOR)
+            && self.tracker.live().next().is_some()
+        {
             self.probes.programs.find_sleepers()?;
             self.catch_sleepers()?;
         }
