@@ -48,6 +48,9 @@ pub const RUST_SOURCE_VARIABLE: &str = "__CARGO_TESTS_ONLY_SRC_ROOT";
 /// Compiler flags that keep this machine's directories out of what is built.
 pub fn remap_flags() -> Vec<String> {
     let mut prefixes = vec![(root().to_owned(), "stalltrace"), (cargo_home(), "cargo")];
+    // The last prefix that matches wins. A registry's directory is named after its host.
+    let registries = cargo_home().join("registry/src").read_dir().into_iter().flatten().flatten();
+    prefixes.extend(registries.map(|registry| (registry.path(), "crates")));
     prefixes.extend(rust_source().ok().map(|source| (source, "library")));
     prefixes
         .iter()
