@@ -131,5 +131,5 @@ fn all_of_200_processes() {
         blocked.filter(|stack| stack.process.starts_with(name)).assert_share(frame, 0.9);
     }
     all.folded("alloc-calls").assert_has("drowsy;now_and_then");
-    assert_mentions(&all.report(&[]), &["rates"]);
+    assert_mentions(&all.report(&[]), &["202 other processes", "Processes"]);
 }

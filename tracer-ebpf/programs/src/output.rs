@@ -28,6 +28,7 @@ pub fn sum(control: &Control, key: &mut SumKey) -> Option<&'static mut Sum> {
     if first { entry_or_new(&SPILL_0, key) } else { entry_or_new(&SPILL_1, key) }
 }
 
+#[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would take up stack")]
 #[inline(always)]
 fn entry_or_new(map: &HashMap<SumKey, Sum>, key: &SumKey) -> Option<&'static mut Sum> {
     entry(map, key).or_else(|| {

@@ -113,6 +113,7 @@ impl Ids {
     }
 }
 
+#[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would take up stack")]
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn add_thread(tid: u32, pid: u32, born_ns: u64, task: u64) -> u32 {

@@ -104,12 +104,11 @@ impl Arming {
             self.maps.knobs.set(Knob::steady(lane), 0u64);
         }
         self.restarts += 1;
-        let too_often =
-            || anyhow::anyhow!("the tracer was stopped or starved {MOST_RESTARTS} times");
-        match (self.restarts <= MOST_RESTARTS)
-            .then(|| self.warden.restart())
-            .unwrap_or_else(|| Err(too_often()))
-        {
+        let restarted = match self.restarts {
+            ..=MOST_RESTARTS => self.warden.restart(),
+            _ => Err(anyhow::anyhow!("the tracer was stopped or starved {MOST_RESTARTS} times")),
+        };
+        match restarted {
             Ok(()) => self.warden_pid.store(self.warden.pid(), Relaxed),
             Err(error) => {
                 self.probes.clear();
