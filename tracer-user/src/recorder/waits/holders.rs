@@ -169,7 +169,8 @@ impl Holders {
             at_ns: rest.until_ns,
             holder: Key { thread: holder, stack: waker.stack, cause: Cause::Lock(lock) },
             blocked: blocked_shares(self.recent_waits.get(&holder), hold, |cause| match cause {
-                Cause::Lock(other) => !single || locks.canonical(other) != lock,
+                // It waited for this lock before it held it.
+                Cause::Lock(other) => locks.canonical(other) != lock,
                 _ => true,
             }),
         };
