@@ -61,6 +61,10 @@ pub fn runner(selection: &[&str], one_at_a_time: bool) -> Command {
     let has_nextest = shell::command("cargo-nextest").arg("--version").output().is_ok();
     let mut cargo = shell::cargo();
     cargo.args(if has_nextest { &["nextest", "run"][..] } else { &["test"] });
+    if has_nextest && one_at_a_time {
+        // These compare real times, which a stall of the whole machine can upset.
+        cargo.args(["--retries", "2"]);
+    }
     cargo.args(["--locked", "--no-fail-fast"]).args(selection).arg("--");
     if one_at_a_time {
         cargo.envs([("NEXTEST_TEST_THREADS", "1"), ("RUST_TEST_THREADS", "1")]);
