@@ -49,8 +49,14 @@ pub struct Paths<'a> {
 impl<'a> Paths<'a> {
     /// Starts to take stacks from `capture`.
     pub fn of<'p>(&'p mut self, capture: &'a Capture) -> PathMaker<'p, 'a> {
-        let steps = vec![None; capture.frames.len()];
-        PathMaker { paths: self, capture, steps, made: FxHashMap::default() }
+        PathMaker {
+            paths: self,
+            capture,
+            steps: vec![None; capture.frames.len()],
+            roots: vec![None; capture.processes.len()],
+            first_made: vec![None; capture.stacks.len()],
+            later_made: FxHashMap::default(),
+        }
     }
 
     /// Path `n` is stack `n`, by the names of its frames alone: the rest differs between builds.
@@ -89,30 +95,38 @@ pub struct PathMaker<'p, 'a> {
     capture: &'a Capture,
     /// For each frame of the capture.
     steps: Vec<Option<u32>>,
-    made: FxHashMap<(StackId, Option<&'a str>), u32>,
+    /// For each process, the step that bears its name.
+    roots: Vec<Option<u32>>,
+    /// For each stack, the root and the path that it was first given. Few get a second root.
+    first_made: Vec<Option<(Option<u32>, u32)>>,
+    later_made: FxHashMap<(StackId, Option<u32>), u32>,
 }
 
 impl<'a> PathMaker<'_, 'a> {
     pub fn path(&mut self, process: Option<ProcessId>, stack: StackId) -> u32 {
         let capture = self.capture;
-        let process = process.map(|id| capture[id].name.as_str());
-        if let Some(&path) = self.made.get(&(stack, process)) {
+        let root = process.map(|id| {
+            let name = capture[id].name.as_str();
+            *self.roots[id.0 as usize]
+                .get_or_insert_with(|| self.paths.placeless(name, Kind::Process))
+        });
+        let next = self.paths.ends.len() as u32;
+        let path = match *self.first_made[stack.0 as usize].get_or_insert((root, next)) {
+            (first_root, path) if first_root == root => path,
+            _ => *self.later_made.entry((stack, root)).or_insert(next),
+        };
+        if path != next {
             return path;
         }
         let reason = capture[stack].incomplete.as_ref();
-        let roots = [
-            process.map(|name| self.paths.placeless(name, Kind::Process)),
-            reason.map(|why| self.paths.placeless(incomplete(why), Kind::Incomplete)),
-        ];
-        self.paths.walk.extend(roots.into_iter().flatten());
+        let mark = reason.map(|why| self.paths.placeless(incomplete(why), Kind::Incomplete));
+        self.paths.walk.extend(root.into_iter().chain(mark));
         for &frame in &capture[stack].frames {
             let step = self.steps[frame.0 as usize].unwrap_or_else(|| self.step(&capture[frame]));
             self.steps[frame.0 as usize] = Some(step);
             self.paths.walk.push(step);
         }
-        let path = self.paths.ends.len() as u32;
         self.paths.ends.push(self.paths.walk.len());
-        self.made.insert((stack, process), path);
         path
     }
 

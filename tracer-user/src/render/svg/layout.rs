@@ -31,7 +31,7 @@ pub fn visit<T>(paths: &Paths, all: &mut [Weighted<T>], mut visitor: impl FnMut(
     by_name.sort_by_key(|&label| &labels[label as usize].name);
     let mut ranks = vec![0; labels.len()];
     for (rank, &label) in by_name.iter().enumerate() {
-        ranks[label as usize] = rank;
+        ranks[label as usize] = rank as u32;
     }
 
     let mut pending = if total > 0.0 { vec![(None, 0, 0.0, 1.0, all)] } else { Vec::new() };
@@ -42,9 +42,13 @@ pub fn visit<T>(paths: &Paths, all: &mut [Weighted<T>], mut visitor: impl FnMut(
             Some(paths.steps.values[*step as usize].label)
         };
         // Paths that end here come last, and leave their width empty.
-        members.sort_by_cached_key(|m| next(m).map_or(usize::MAX, |label| ranks[label as usize]));
-        let mut right = left + width;
-        for members in members.chunk_by_mut(|a, b| next(a) == next(b)).rev() {
+        let rank = |member: &Weighted<T>| next(member).map_or(u32::MAX, |l| ranks[l as usize]);
+        members.sort_by_cached_key(rank);
+        let (mut right, mut rest) = (left + width, members);
+        // A search, because each look at a path of a large graph misses the cache.
+        while let Some(last) = rest.last().map(rank) {
+            let members;
+            (rest, members) = rest.split_at_mut(rest.partition_point(|m| rank(m) < last));
             let (label, width) = (next(&members[0]), sum(members) / total);
             right -= width;
             if label.is_some() && width >= NARROWEST_SHARE {
