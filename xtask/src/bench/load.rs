@@ -3,6 +3,7 @@
 use super::stats::{mean, quantile};
 use stalltrace_tests::{Lines, Process, Target, scratch, sleep_ms};
 use std::fs;
+use std::ops::Range;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
@@ -70,22 +71,28 @@ impl Load {
         }
     }
 
-    /// Measures for about this long, from now.
-    pub fn measure(&mut self, length: Duration) -> Speed {
+    /// Measures for about this long from about now, and tells just when.
+    pub fn measure(&mut self, length: Duration) -> (Speed, Range<Instant>) {
+        let start = Instant::now();
         match self {
             Self::Reporting { lines, parse, .. } => from_reports(lines, *parse, length),
-            Self::Logging { logs, .. } => from_logs(logs, length),
+            Self::Logging { logs, .. } => (from_logs(logs, length), start..start + length),
             Self::Counting { program, operations } => {
-                let (start, before) = (Instant::now(), program.progress());
+                let before = program.progress();
                 sleep(length);
                 let done = (program.progress() - before) as f64 * *operations;
-                Speed { per_second: done / start.elapsed().as_secs_f64(), p99_ms: None }
+                let per_second = done / start.elapsed().as_secs_f64();
+                (Speed { per_second, p99_ms: None }, start..Instant::now())
             }
         }
     }
 }
 
-fn from_reports(lines: &mut Lines, parse: fn(&str) -> Option<Speed>, length: Duration) -> Speed {
+fn from_reports(
+    lines: &mut Lines,
+    parse: fn(&str) -> Option<Speed>,
+    length: Duration,
+) -> (Speed, Range<Instant>) {
     lines.skip_pending();
     let mut reports = std::iter::from_fn(|| Some(lines.read().expect("the load ended")))
         .filter_map(|line| Some((parse(&line)?, Instant::now())));
@@ -100,7 +107,8 @@ fn from_reports(lines: &mut Lines, parse: fn(&str) -> Option<Speed>, length: Dur
             break;
         }
     }
-    Speed { per_second: operations / (last - start).as_secs_f64(), p99_ms: mean(p99s) }
+    let per_second = operations / (last - start).as_secs_f64();
+    (Speed { per_second, p99_ms: mean(p99s) }, start..last)
 }
 
 fn from_logs(logs: &TempDir, length: Duration) -> Speed {

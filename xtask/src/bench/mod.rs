@@ -1,5 +1,6 @@
 //! Benchmarks. They measure the static release binary, need root, and want a quiet machine.
 
+mod gauge;
 mod load;
 mod memory;
 mod mode;
@@ -7,6 +8,7 @@ mod overhead;
 mod peers;
 mod plot;
 mod report;
+mod row;
 mod stats;
 mod table;
 mod unwind;

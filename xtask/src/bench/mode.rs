@@ -1,7 +1,6 @@
 //! The tracers that are compared, and one slice of time under each.
 
-use super::load::Speed;
-use super::workload::{Instance, Workload};
+use super::workload::{Instance, Measured, Workload};
 use super::{peers, usage};
 use stalltrace_tests::{Process, Recording, scratch, sleep_ms, stalltrace, wait_until};
 use std::fs::{self, File};
@@ -36,7 +35,7 @@ pub enum Mode {
 /// One measured stretch of time. What a tracer does not have or tell is `None`.
 #[derive(Clone, Copy, Debug)]
 pub struct Slice {
-    pub speed: Speed,
+    pub measured: Measured,
     pub cost: Cost,
 }
 
@@ -125,6 +124,12 @@ impl Mode {
             reported.get_or_insert_with(Instant::now);
             let recording = Recording { stdout: read(&stdout), stderr: read(&stderr), dir };
             let report = recording.json();
+            for (name, _) in report.views.iter().filter(|(_, view)| view.complete_share < 0.99) {
+                eprintln!(
+                    "incomplete in {name}:\n{:.600}",
+                    recording.folded(name).incomplete().to_string()
+                );
+            }
             let views = report.views.values().filter(|view| view.total > 0);
             slice.cost.complete_share = views.map(|view| view.complete_share).reduce(f64::min);
             slice.cost.stated_overhead = Some(report.overhead.estimated);
@@ -147,13 +152,13 @@ impl Mode {
 
 fn measure(instance: &mut Instance, tracer: &[u32], length: Duration) -> Slice {
     let (start, cpu_before_s) = (Instant::now(), usage::cpu_s(tracer));
-    let speed = instance.load.measure(length);
+    let measured = instance.measure(length);
     let cost = Cost {
         cpu_share: Some((usage::cpu_s(tracer) - cpu_before_s) / start.elapsed().as_secs_f64()),
         memory_mb: Some(usage::peak_resident_mb(tracer) + usage::maps_mb(tracer)),
         ..Cost::default()
     };
-    Slice { speed, cost }
+    Slice { measured, cost }
 }
 
 pub fn read(path: &Path) -> String {

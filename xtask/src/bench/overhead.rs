@@ -3,10 +3,10 @@
 //! A round takes one slice in each mode and one untraced, in random order, so that drift falls
 //! on all alike. Each traced slice is compared with the untraced one of its round.
 
-use super::load::Speed;
-use super::mode::{Mode, SETTLE_MS, Slice};
+use super::mode::{Mode, SETTLE_MS};
+use super::row::Row;
 use super::workload::{Instance, Workload};
-use super::{plot, publish, save, table};
+use super::{gauge, plot, publish, save, table};
 use anyhow::Result;
 use stalltrace_tests::{lab, scratch, sleep_ms};
 use std::fs;
@@ -30,19 +30,12 @@ pub struct Options {
         default_value = "default,exact,bpftrace,offcputime,perf,heaptrack"
     )]
     modes: Vec<Mode>,
-    /// Slices for each mode. It takes about 40 to resolve 1%
+    /// Slices for each mode. The interval narrows with the square root of this
     #[arg(short, long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// The length of a slice
     #[arg(short, long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
     seconds: u64,
-}
-
-/// All slices of one workload in one mode, each with its untraced partner.
-pub struct Row {
-    pub workload: Workload,
-    pub mode: Mode,
-    pub pairs: Vec<(Slice, Speed)>,
 }
 
 /// Which copy of a workload a slice runs on. Only one has its load running at a time.
@@ -85,6 +78,7 @@ pub fn run(options: &Options) -> Result<()> {
     // The peers name no thread's root without them.
     lab::reveal_debug_files();
     lab::mount_tracefs();
+    gauge::start();
     let mut rows = Vec::new();
     for &workload in &options.workloads {
         rows.extend(compare(workload, options)?);
@@ -96,11 +90,10 @@ pub fn run(options: &Options) -> Result<()> {
 
 fn compare(workload: Workload, options: &Options) -> Result<Vec<Row>> {
     let dir = scratch();
-    let allocator = dir.path().join(workload.allocator());
-    fs::copy(Path::new("/usr/lib/x86_64-linux-gnu").join(workload.allocator()), &allocator)?;
+    let allocator = workload.copy_allocator(dir.path())?;
 
     let modes = options.modes.iter().filter(|mode| mode.can_trace(workload));
-    let mut rows: Vec<_> = modes.map(|&mode| Row { workload, mode, pairs: Vec::new() }).collect();
+    let mut rows: Vec<_> = modes.map(|&mode| Row::new(workload, mode)).collect();
     let mut instances: [Option<Instance>; 3] = Default::default();
     let mut turns: Vec<(Stage, Option<Mode>)> = Vec::new();
     for row in &rows {
@@ -126,17 +119,20 @@ fn compare(workload: Workload, options: &Options) -> Result<Vec<Row>> {
             sleep_ms(SETTLE_MS);
             match mode {
                 Some(mode) => slices.push((mode, mode.slice(instance, &allocator, length))),
-                None => baselines[stage as usize] = Some(instance.load.measure(length)),
+                None => baselines[stage as usize] = Some(instance.measure(length)),
             }
         }
         for (mode, slice) in slices {
             let baseline = baselines[Stage::of(mode).1 as usize].expect("every round has it");
-            let ratio = slice.speed.per_second / baseline.per_second;
-            eprintln!("{workload:?} {round}/{}, {}: {ratio:.3}", options.rounds, mode.label());
+            let ratio = slice.measured.speed.per_second / baseline.speed.per_second;
+            let (rounds, label) = (options.rounds, mode.label());
+            let machine = baseline.slowness / slice.measured.slowness;
+            eprintln!("{workload:?} {round}/{rounds}, {label}: {ratio:.3}, machine {machine:.3}");
             let row = rows.iter_mut().find(|row| row.mode == mode).expect("each mode has a row");
             row.pairs.push((slice, baseline));
         }
     }
+    Row::fit_to_gauge(&mut rows);
     Ok(rows)
 }
 

@@ -1,6 +1,6 @@
 //! Throughput under each tracer, as bars with their confidence intervals.
 
-use super::overhead::Row;
+use super::row::Row;
 
 const WIDTH: f64 = 760.0;
 const LEFT: f64 = 230.0;

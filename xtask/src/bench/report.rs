@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 const FORMATS: [&str; 7] = ["text", "json", "html", "svg", "folded", "pprof", "tree"];
-const REPEATS: usize = 3;
+const REPEATS: usize = 5;
 
 /// The large input is ten real captures, merged, which have no stack in common.
 pub fn run(stacks: u32) -> Result<String> {

@@ -40,6 +40,19 @@ fn student_t(freedom: usize) -> f64 {
         .unwrap_or(1.96 + 2.372 / n + 2.823 / n.powi(2) + 2.556 / n.powi(3))
 }
 
+/// The slope of parallel lines, one through each group of points. 0 if there are too few to tell.
+pub fn common_slope(groups: &[Vec<(f64, f64)>]) -> f64 {
+    const LEAST_FREEDOM: usize = 8;
+    let (mut covariance, mut variance, mut freedom) = (0.0, 0.0, 0);
+    for group in groups {
+        let Some(centre) = mean(group.iter().map(|(x, _)| *x)) else { continue };
+        covariance += group.iter().map(|(x, y)| (x - centre) * y).sum::<f64>();
+        variance += group.iter().map(|(x, _)| (x - centre).powi(2)).sum::<f64>();
+        freedom += group.len() - 1;
+    }
+    if freedom >= LEAST_FREEDOM && variance > 0.0 { covariance / variance } else { 0.0 }
+}
+
 pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let (sum, count) = values.into_iter().fold((0.0, 0), |(sum, n), value| (sum + value, n + 1));
     (count > 0).then(|| sum / f64::from(count))
@@ -72,6 +85,16 @@ mod tests {
             ratio.interval.is_some_and(|(low, high)| (low..high).contains(&0.97))
         });
         assert!((1870..1930).contains(&covered.count()));
+    }
+
+    #[test]
+    fn a_slope_is_not_misled_by_the_gap_between_groups() {
+        let line = |shift: f64| {
+            (0..5).map(move |n| (shift + f64::from(n), 9.0 * shift - 1.5 * f64::from(n)))
+        };
+        let groups = [line(0.0).collect(), line(4.0).collect()];
+        assert!((common_slope(&groups) + 1.5).abs() < 1e-9);
+        assert_eq!(common_slope(&groups[..1]), 0.0);
     }
 
     #[test]

@@ -1,8 +1,8 @@
 //! Results as Markdown.
 
 use super::mode::Cost;
-use super::overhead::Row;
-use super::stats::{Ratio, mean, quantile};
+use super::row::Row;
+use super::stats::{mean, quantile};
 use clap::ValueEnum;
 
 pub fn markdown(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
@@ -16,23 +16,18 @@ impl Row {
         self.workload.to_possible_value().expect("none is hidden").get_name().to_owned()
     }
 
-    pub fn throughput(&self) -> Option<Ratio> {
-        Ratio::of(self.pairs.iter().map(|(slice, base)| slice.speed.per_second / base.per_second))
-    }
-
     fn cells(&self) -> Vec<String> {
         let pairs = || self.pairs.iter();
         let costs = |pick: fn(&Cost) -> Option<f64>| pairs().filter_map(move |p| pick(&p.0.cost));
-        let p99 = Ratio::of(pairs().filter_map(|(s, base)| Some(s.speed.p99_ms? / base.p99_ms?)));
-        let added_us = pairs().map(|(s, base)| 1e6 / s.speed.per_second - 1e6 / base.per_second);
         let percent = |share: Option<f64>| share.map(|share| format!("{:.1}%", share * 100.0));
         let seconds = |times| quantile(times, 0.5).map(|time_s| format!("{time_s:.2} s"));
         let cells = [
             Some(self.workload_name()),
             Some(self.mode.label()),
             self.throughput().map(|ratio| ratio.to_string()),
-            p99.map(|ratio| ratio.to_string()),
-            mean(added_us).map(|us| format!("{us:.3} µs")),
+            self.raw_throughput().map(|ratio| format!("{:.3}", ratio.mean)),
+            self.p99().map(|ratio| ratio.to_string()),
+            self.added_s().map(|added_s| format!("{:.2} µs", added_s * 1e6)),
             percent(mean(costs(|cost| cost.stated_overhead))),
             percent(mean(costs(|cost| cost.complete_share))),
             percent(mean(costs(|cost| cost.cpu_share))),
@@ -50,6 +45,7 @@ pub fn overhead(rows: &[Row]) -> String {
         "workload",
         "tracer",
         "throughput",
+        "uncorrected",
         "p99 latency",
         "added to an operation",
         "stated overhead",

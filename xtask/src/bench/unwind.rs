@@ -4,15 +4,17 @@
 use super::workload::Workload;
 use super::{table, usage};
 use anyhow::{Result, ensure};
-use stalltrace_tests::{Tracer, sleep_ms};
+use stalltrace_tests::{Process, Tracer, command, lab, scratch, sleep_ms};
 use std::collections::HashMap;
 use std::os::fd::{FromRawFd, OwnedFd};
+use std::time::Duration;
 
 const BPF_ENABLE_STATS: libc::c_int = 32;
 /// The type that uprobes share with kprobes.
 const BPF_PROG_TYPE_KPROBE: u64 = 2;
 
 pub fn run() -> Result<String> {
+    let empty_ns = empty_uprobe_ns()?;
     let instance = Workload::Mariadb.start(&[]);
     let _timing = time_programs()?;
     let tracer = Tracer::attach(instance.pid, &["--exact", "--only", "alloc"]);
@@ -37,8 +39,25 @@ pub fn run() -> Result<String> {
         format!("{:.1}", frames / events),
         format!("{:.0} ns", bpf_ns / events),
         format!("{:.0} ns", bpf_ns / frames),
+        format!("{empty_ns:.0} ns"),
     ];
-    Ok(table::markdown(&["events", "frames an event", "in BPF an event", "in BPF a frame"], [row]))
+    let header =
+        ["events", "frames an event", "in BPF an event", "in BPF a frame", "an empty uprobe"];
+    Ok(table::markdown(&header, [row]))
+}
+
+/// The time of a `malloc` in a tight loop, under a probe whose program does nothing.
+fn empty_uprobe_ns() -> Result<f64> {
+    lab::mount_tracefs();
+    let dir = scratch();
+    let libc = Workload::Alloc.copy_allocator(dir.path())?;
+    let private = format!("LD_LIBRARY_PATH={}", dir.path().display());
+    let mut instance = Workload::Alloc.start(&["env", &private]);
+    let script = format!("uprobe:{}:malloc {{}}", libc.display());
+    let mut bpftrace = command("bpftrace", ["-q", "-e", &script]);
+    let _probe = Process::spawn(&mut bpftrace);
+    sleep_ms(3000);
+    Ok(1e9 / instance.load.measure(Duration::from_secs(3)).0.per_second)
 }
 
 /// The kernel times BPF programs for as long as this descriptor is open.

@@ -1,9 +1,13 @@
 //! The programs that are traced, each with its load.
 
-use super::load::Load;
+use super::gauge;
+use super::load::{Load, Speed};
 use stalltrace_tests::database::{MariaDb, Postgres, Redis};
 use stalltrace_tests::{Fixture, Target, command, sleep_ms};
 use std::any::Any;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Workload {
@@ -36,14 +40,23 @@ pub struct Instance {
     _server: Box<dyn Any>,
 }
 
+/// A load's speed over one stretch of time, and how slow the machine was then.
+#[derive(Clone, Copy, Debug)]
+pub struct Measured {
+    pub speed: Speed,
+    pub slowness: f64,
+}
+
 impl Workload {
     pub fn is_postgres(self) -> bool {
         matches!(self, Self::Postgres | Self::Postgres500 | Self::PostgresConnect)
     }
 
-    /// The library that holds its `malloc`.
-    pub fn allocator(self) -> &'static str {
-        if self == Self::Redis { "libjemalloc.so.2" } else { "libc.so.6" }
+    /// Copies the library that holds its `malloc` into `dir`.
+    pub fn copy_allocator(self, dir: &Path) -> io::Result<PathBuf> {
+        let name = if self == Self::Redis { "libjemalloc.so.2" } else { "libc.so.6" };
+        fs::copy(Path::new("/usr/lib/x86_64-linux-gnu").join(name), dir.join(name))?;
+        Ok(dir.join(name))
     }
 
     /// Starts it under the command `wrapper`, and lets it warm up.
@@ -80,6 +93,12 @@ impl Instance {
     fn new(load: Load, pid: u32, server: impl Any) -> Self {
         Self { load, pid, _server: Box::new(server) }
     }
+
+    pub fn measure(&mut self, length: Duration) -> Measured {
+        let (speed, span) = self.load.measure(length);
+        let only_cpu = matches!(self.load, Load::Counting { .. }).then_some(0);
+        Measured { speed, slowness: gauge::slowness(&span, only_cpu) }
+    }
 }
 
 fn postgres(wrapper: &[&str], clients: &str) -> Instance {
@@ -87,9 +106,12 @@ fn postgres(wrapper: &[&str], clients: &str) -> Instance {
     Instance::new(Load::pgbench(db.pgbench(clients)), db.0.pid(), db)
 }
 
+/// The test programs keep to the first CPU, so that its gauge speaks for them.
 fn program(wrapper: &[&str], source: &str, scenario: &str) -> Target {
-    let mut program = command("env", wrapper);
-    Target::spawn(program.arg(Fixture::new(source).build()).args([scenario, "1000000"]))
+    let mut program = command("taskset", ["-c", "0"]);
+    Target::spawn(
+        program.args(wrapper).arg(Fixture::new(source).build()).args([scenario, "1000000"]),
+    )
 }
 
 fn counting(program: Target, operations: f64) -> Instance {
