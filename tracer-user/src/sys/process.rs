@@ -12,6 +12,13 @@ pub fn effective_uid() -> u32 {
     unsafe { libc::geteuid() }
 }
 
+/// The user and the group that made us root through sudo.
+pub fn sudo_caller() -> Option<(u32, u32)> {
+    let number = |name| std::env::var(name).ok()?.parse().ok();
+    let uid = number("SUDO_UID").filter(|_| effective_uid() == 0)?;
+    Some((uid, number("SUDO_GID").unwrap_or(uid)))
+}
+
 pub fn thread_id() -> u32 {
     // SAFETY: the call has no pointers.
     unsafe { libc::gettid() as u32 }

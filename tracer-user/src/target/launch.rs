@@ -82,9 +82,7 @@ pub(super) fn find_program(name: &OsStr) -> Option<PathBuf> {
 /// The user who called sudo, whose home and name the command gets too. The files are read
 /// directly, because a static binary cannot load the system's name services.
 fn sudo_user(command: &mut Command) -> Option<Credentials> {
-    let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
-    let uid = number("SUDO_UID").filter(|uid| *uid != 0 && process::effective_uid() == 0)?;
-    let gid = number("SUDO_GID").unwrap_or(uid);
+    let (uid, gid) = process::sudo_caller().filter(|(uid, _)| *uid != 0)?;
     let mut groups = vec![gid];
     let users = records("/etc/passwd".as_ref());
     if let Some([name, _, _, _, _, home, ..]) =

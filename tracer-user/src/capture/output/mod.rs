@@ -28,8 +28,7 @@ impl Output {
     /// Proves that `path` can be written, and leaves it as it is. `-` is standard output.
     pub fn create(path: &Path) -> anyhow::Result<Output> {
         let euid = crate::sys::process::effective_uid();
-        let id = |name| std::env::var(name).ok()?.parse::<u32>().ok();
-        let caller = id("SUDO_UID").zip(id("SUDO_GID")).filter(|_| euid == 0);
+        let caller = crate::sys::process::sudo_caller();
         Self::create_for(path, euid, caller).map_err(|error| explain(path, &error))
     }
 
