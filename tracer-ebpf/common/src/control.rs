@@ -19,6 +19,13 @@ pub struct KernelLayout {
     pub cfs_rq_throttled_time: u64,
     pub pid_level: u64,
     pub pid_numbers: u64,
+    /// 1 if the kernel has this helper.
+    pub has_task_pt_regs: u64,
+}
+
+impl KernelLayout {
+    /// The high half of a constant whose low half is the offset of the field that is to replace it.
+    pub const MARK: u32 = 0x4c41_594f;
 }
 
 /// A kind of work whose cost is counted on its own. Uprobes are armed a lane at a time.
@@ -93,45 +100,53 @@ impl Lane {
     }
 }
 
-/// One record, which userspace maps and writes while the programs run.
+/// One record, which userspace maps and writes while the programs run. What every switch reads is
+/// in its first cache line.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Control {
     pub recording: u64,
-    pub follow_children: u64,
+    /// The depth of the tracer's pid namespace, in which all pids are given. Written by the
+    /// calibration program.
+    pub namespace_level: u64,
     /// Without this, switches only keep each thread's total time off the CPU.
     pub report_waits: u64,
-    /// Report each allocator call as an event, besides summing it.
-    pub report_calls: u64,
     /// Some target has a CPU quota.
     pub watch_throttling: u64,
     /// Which of the two sets of sums takes additions while the other is drained.
     pub active_sums: u64,
     /// A thread's waits have their stacks taken about this far apart; 0 takes all.
     pub stack_gap_ns: u64,
-    /// A wake-up is reported if its wait spans a multiple of this; 1 reports all.
-    pub wake_gap_ns: u64,
-    /// Perf goes on telling a program the period that its event was opened with.
-    pub cpu_period_ns: u64,
     /// Hits of lanes that are not steady count only between these two times.
     pub window_open_ns: u64,
     pub window_close_ns: u64,
+    /// A wake-up is reported if its wait spans a multiple of this; 1 reports all.
+    pub wake_gap_ns: u64,
+    /// Waits that are not for a lock are reported on their own only if they are this much longer
+    /// than [`LONG_WAIT_NS`](crate::records::LONG_WAIT_NS).
+    pub longer_wait_ns: u64,
+    /// Perf goes on telling a program the period that its event was opened with.
+    pub cpu_period_ns: u64,
     pub window: u64,
     /// 1 from the arming of a window to the end of its disarming.
     pub window_armed: u64,
     /// 1 while breakpoints are being set or cleared, which locks the target's address space.
     pub patching: u64,
+    pub follow_children: u64,
+    /// Report each allocator call as an event, besides summing it.
+    pub report_calls: u64,
     /// For each lane: 0 while it is armed in windows only, else a number for this steady spell.
     pub steady: [u64; LANES],
     /// The argument by which the calibration program knows the tracer's system call.
     pub calibration_mark: u64,
     /// From `task->stack` to the saved user registers. Written by the calibration program.
     pub registers_offset: u64,
-    /// The tracer's pid namespace, in which all pids are given. Written likewise.
-    pub namespace_level: u64,
+    /// The tracer's pid namespace. Written likewise.
     pub namespace: u64,
     /// Counts calls of `malloc_consolidate`, each of which empties the fastbins.
     pub consolidations: u64,
+    /// 1 once the sums have been full.
+    pub spilled: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]

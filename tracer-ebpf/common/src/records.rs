@@ -97,6 +97,12 @@ impl WaitClass {
         self.object != 0 || self.has(Self::UNINTERRUPTIBLE)
     }
 
+    /// Whether it means the same in all processes that were forked from one.
+    #[inline(always)]
+    pub const fn is_common(&self) -> bool {
+        self.object == 0 || self.has(Self::SHARED | Self::POSTGRES)
+    }
+
     #[inline(always)]
     pub const fn has(&self, flag: u32) -> bool {
         self.flags & flag != 0
@@ -105,6 +111,7 @@ impl WaitClass {
 
 pub const FASTBINS: usize = 8;
 
+/// A wake-up touches only its first cache line, and a switch the first four.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Thread {
@@ -115,27 +122,36 @@ pub struct Thread {
     pub class: WaitClass,
     /// [`NO_STACK`] unless this wait was chosen, with a chance of one in `odds`.
     pub stack: u64,
-    pub odds: u64,
     /// All its time off the CPU so far, which slow paths leave out of theirs.
     pub off_cpu_ns: u64,
     pub last_switch_ns: u64,
+    /// The queue that it waits in, while throttling is watched.
+    pub cfs_rq: u64,
+    /// For waits in which it blocked, and for those in which it was preempted.
+    pub unsummed: [Unsummed; 2],
+    pub odds: u64,
     pub mean_switch_gap_ns: u64,
     /// When it last had a stack taken only because its wait was of a new class.
     pub last_novelty_ns: u64,
-    /// The queue that it waits in, and how long that had been throttled then.
-    pub cfs_rq: u64,
-    pub throttled_before_ns: u64,
     /// Where the kernel saves its user registers.
     pub registers_at: u64,
     /// Its user registers as it left the CPU.
     pub registers: Registers,
-    /// For waits in which it blocked, and for those in which it was preempted.
-    pub unsummed: [Unsummed; 2],
+    /// Where [`Process::wait_event_pointer`] last pointed, and the system call that it was in.
+    pub wait_event_at: u64,
+    pub wait_event_call: u32,
+    /// The times that it has left the CPU.
+    pub switches: u32,
+    /// How long its queue had been throttled when it joined.
+    pub throttled_before_ns: u64,
     /// Counts its entries and exits that were reported.
     pub calls: u64,
     pub last_call: LastCall,
     pub bins: Bins,
+    padding: [u64; 4],
 }
+
+const _: () = assert!(size_of::<Thread>().is_multiple_of(64));
 
 /// A thread's latest run of like waits that have no stack and are not for a lock. Adding to this
 /// is much cheaper than finding their sum.
@@ -151,6 +167,13 @@ pub struct Unsummed {
 }
 
 impl Unsummed {
+    #[inline(always)]
+    pub const fn add(&mut self, blocked_ns: u64, queued_ns: u64) {
+        self.count += 1;
+        self.blocked_ns += blocked_ns;
+        self.queued_ns += queued_ns;
+    }
+
     #[inline(always)]
     pub const fn key(&self, who: Who) -> SumKey {
         SumKey {
@@ -254,9 +277,10 @@ pub struct Sum {
 /// A wait this long is reported on its own, and has its stack even if it was not chosen.
 pub const LONG_WAIT_NS: u64 = 60_000_000;
 
-/// Threads that sleep without a stack note their id and the time here, in slot `tid % SLEEPERS`.
+/// A thread that leaves the CPU notes its id and the time here, in slot `tid % SLEEPERS`.
+/// Userspace takes the notes that have grown old.
 pub const SLEEPERS: usize = 1 << 13;
-pub const SLEEPER_TIME_SHIFT: u32 = 20;
+pub const SLEEPER_TIME_SHIFT: u32 = 22;
 
 /// A byte for each `pid % WATCHED`, set if such a process may be traced.
 pub const WATCHED: usize = 1 << 16;

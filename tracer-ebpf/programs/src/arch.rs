@@ -8,6 +8,8 @@ mod this {
 
     pub const ARCH: Arch = Arch::X86_64;
     pub const WORDS: usize = 20;
+    /// Few of the words before this are wanted.
+    pub const FIRST_SAVED: usize = 4;
     pub const PC: usize = 16;
     pub const SP: usize = 19;
     pub const FP: usize = 4;
@@ -29,6 +31,7 @@ mod this {
 
     pub const ARCH: Arch = Arch::Arm64;
     pub const WORDS: usize = 36;
+    pub const FIRST_SAVED: usize = 29;
     pub const PC: usize = 32;
     pub const SP: usize = 31;
     pub const FP: usize = 29;

@@ -2,28 +2,33 @@
 
 use crate::arch;
 use crate::maps::load;
+use crate::saved::Saved;
+use crate::task::{Ids, user};
 use crate::walk::{self, mix};
-use aya_ebpf::helpers::generated;
+use core::hint::cold_path;
 use stalltrace_common::control::Control;
 use stalltrace_common::records::{Thread, WaitClass};
 
 const TASK_UNINTERRUPTIBLE: u32 = 2;
 const FUTEX_PRIVATE_FLAG: u64 = 128;
 const NOVELTY_GAP_NS: u64 = 2_000_000;
+const SHARING_GAP_NS: u64 = 1_000_000_000;
+/// A thread is young until it has spent this long off the CPU.
+const YOUNG_NS: u64 = 200_000_000;
 
 #[inline(always)]
-pub fn classify(saved: &[u64; arch::WORDS], state: u32) -> WaitClass {
+pub fn classify(saved: &impl Saved, state: u32) -> WaitClass {
     let [object, operation, expected] = arch::CALL_ARGUMENTS;
-    let mut class = WaitClass { object: 0, call: saved[arch::CALL] as u32, flags: 0 };
+    let mut class = WaitClass { object: 0, call: saved.call(), flags: 0 };
     if state & TASK_UNINTERRUPTIBLE != 0 {
         class.flags = WaitClass::UNINTERRUPTIBLE;
     } else if class.call == arch::FUTEX {
-        class.object = saved[object];
+        class.object = saved.word(object);
         class.flags = WaitClass::FUTEX;
-        if saved[operation] & FUTEX_PRIVATE_FLAG == 0 {
+        if saved.word(operation) & FUTEX_PRIVATE_FLAG == 0 {
             class.flags |= WaitClass::SHARED;
         }
-        let value = saved[expected] as u32;
+        let value = saved.word(expected) as u32;
         if value == 2 || (value >> 30 != 0 && (1..1 << 16).contains(&(value << 2 >> 2))) {
             class.flags |= WaitClass::LOCKED_VALUE;
         }
@@ -31,9 +36,25 @@ pub fn classify(saved: &[u64; arch::WORDS], state: u32) -> WaitClass {
             class.flags |= WaitClass::SMALL_VALUE;
         }
     } else if class.call == arch::FLOCK || class.call == arch::FCNTL {
-        class.object = saved[object];
+        class.object = saved.word(object);
     }
     class
+}
+
+/// What a PostgreSQL backend says that it waits for. It moves that word only as it starts and
+/// ends, where it leaves a 0 behind or blocks in other calls, so most waits cost one read.
+#[inline(always)]
+pub fn postgres_event(ids: Ids, thread: &mut Thread) -> Option<u32> {
+    let read = |at| user::<u32>(at).filter(|event| *event != 0);
+    if thread.wait_event_call == thread.class.call
+        && let Some(event) = read(thread.wait_event_at)
+    {
+        return Some(event);
+    }
+    cold_path();
+    let pointer = Some(ids.process()?.wait_event_pointer).filter(|at| *at != 0)?;
+    (thread.wait_event_at, thread.wait_event_call) = (user(pointer)?, thread.class.call);
+    read(thread.wait_event_at)
 }
 
 /// Whether to take this wait's stack. The odds follow the thread's recent rate of switches, so
@@ -46,8 +67,8 @@ pub fn choose_for_stack(control: &Control, thread: &mut Thread, now_ns: u64) -> 
     thread.last_switch_ns = now_ns;
     thread.mean_switch_gap_ns = (7 * thread.mean_switch_gap_ns + gap_ns) / 8;
     thread.odds = wanted_ns / (thread.mean_switch_gap_ns | 1) + 1;
-    // SAFETY: the helper takes no arguments.
-    let random = u64::from(unsafe { generated::bpf_get_prandom_u32() });
+    // The clock's jitter is as good as the helper for random numbers, and costs no call.
+    let random = mix(mix(0, now_ns), thread.off_cpu_ns) >> 32;
     if (random * thread.odds) >> 32 == 0 {
         return true;
     }
@@ -60,7 +81,11 @@ pub fn choose_for_stack(control: &Control, thread: &mut Thread, now_ns: u64) -> 
     {
         return false;
     }
-    let id = mix(u64::from(thread.who.tid) << 32 | u64::from(class.call), class.object);
+    // Where processes come and go too fast for the budget, the young ones share their examples.
+    let shares = wanted_ns >= SHARING_GAP_NS && thread.off_cpu_ns < YOUNG_NS && class.is_common();
+    // The place of its stack tells a family from another.
+    let owner = if shares { thread.registers.sp >> 24 } else { thread.who.tid.into() };
+    let id = mix(owner << 32 | u64::from(class.call), class.object);
     let id = mix(id, class.flags.into());
     let Some(seen) = walk::seen(id).filter(|seen| **seen != id) else { return false };
     (*seen, thread.last_novelty_ns, thread.odds) = (id, now_ns, 1);

@@ -3,8 +3,9 @@
 use crate::arch;
 use crate::classify::classify;
 use crate::maps::{self, CONTROL, PROCESSES, element, load, offset, store};
+use crate::saved::{Copied, Saved};
 use crate::spells::sum_up;
-use crate::task::{self, Ids, Task, kernel, upid, watch_flag};
+use crate::task::{Ids, Task, kernel, upid, watch_flag};
 use crate::walk::Walker;
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
@@ -107,10 +108,8 @@ extern "C" fn find_sleepers(context: *const u64) -> u32 {
         && let Some(thread) = ids.thread_or_new(process, task)
         && load(&thread.last_switch_ns) == 0
     {
-        task::copy_registers(thread.registers_at, &mut walker.scratch.saved);
-        let saved = &walker.scratch.saved;
-        thread.registers = arch::registers(|index| saved[index]);
-        thread.class = classify(saved, state);
+        let saved = Copied::of(thread.registers_at);
+        (thread.registers, thread.class) = (saved.registers(), classify(&saved, state));
         (thread.stack, thread.odds) = (NO_STACK, 1);
         if task.state() != 0 {
             store(&mut thread.since_ns, maps::now_ns());

@@ -15,6 +15,7 @@ mod output;
 mod probe;
 mod rules;
 mod samples;
+mod saved;
 mod sched;
 mod slow_paths;
 mod spells;

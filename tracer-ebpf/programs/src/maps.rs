@@ -1,7 +1,6 @@
 //! The maps. Userspace sets the size of those declared with one entry, except for the first five.
 
 use crate::walk::Scratch;
-use aya_ebpf::Global;
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, RingBuf};
@@ -52,26 +51,31 @@ pub static SPILL_1: HashMap<SumKey, Sum> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 12, 0);
 
-#[unsafe(no_mangle)]
-static LAYOUT: Global<KernelLayout> =
-    // SAFETY: the structure holds only integers.
-    Global::new(unsafe { core::mem::zeroed() });
-
-/// One field of the layout that userspace filled in before loading.
+/// One field of the [`KernelLayout`].
 macro_rules! offset {
     ($field:ident) => {
-        $crate::maps::layout_word(core::mem::offset_of!(
-            stalltrace_common::control::KernelLayout,
-            $field
-        ))
+        $crate::maps::layout_word::<
+            { core::mem::offset_of!(stalltrace_common::control::KernelLayout, $field) },
+        >()
     };
 }
 pub(crate) use offset;
 
+/// Userspace writes the value into the instruction before loading. A variable would be one more
+/// page for every switch on the host to touch.
 #[inline(always)]
-pub fn layout_word(at: usize) -> u64 {
-    // SAFETY: `at` is a field's offset, and `Global` is transparent.
-    unsafe { (&raw const LAYOUT).byte_add(at).cast::<u64>().read_volatile() }
+pub fn layout_word<const AT: usize>() -> u64 {
+    let value;
+    // SAFETY: it only loads a constant.
+    unsafe {
+        core::arch::asm!(
+            "{0} = {1} ll",
+            out(reg) value,
+            const (KernelLayout::MARK as u64) << 32 | AT as u64,
+            options(nostack, nomem),
+        );
+    }
+    value
 }
 
 /// An element of an array, for as long as the program runs.

@@ -17,12 +17,13 @@ static BLANK_SUM: Sum = unsafe { core::mem::zeroed() };
 
 /// The sum for a key. If the map is full, the key loses its stack and keeps its weight.
 #[inline(always)]
-pub fn sum(control: &Control, key: &mut SumKey) -> Option<&'static mut Sum> {
+pub fn sum(control: &mut Control, key: &mut SumKey) -> Option<&'static mut Sum> {
     let first = load(&control.active_sums) == 0;
     let found = if first { entry_or_new(&SUMS_0, key) } else { entry_or_new(&SUMS_1, key) };
     if found.is_some() {
         return found;
     }
+    control.spilled = 1;
     key.stack = LOST_STACK;
     key.class.object = 0;
     if first { entry_or_new(&SPILL_0, key) } else { entry_or_new(&SPILL_1, key) }

@@ -55,7 +55,7 @@ impl Hit<'_> {
     }
 
     #[inline(always)]
-    pub fn add(&self, kind: u8, bucket: u8, stack: u64, value: u64) {
+    pub fn add(&mut self, kind: u8, bucket: u8, stack: u64, value: u64) {
         let cpu = if self.window == 0 { 0 } else { maps::cpu() as u16 };
         let class = WaitClass { object: 0, call: self.lane as u32, flags: 0 };
         let (who, window) = (self.thread.who, self.window);

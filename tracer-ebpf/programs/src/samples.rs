@@ -1,8 +1,8 @@
 //! CPU samples and page faults, both from perf's software events.
 
-use crate::arch;
 use crate::maps;
 use crate::output;
+use crate::saved::{Copied, Saved};
 use crate::task::{Ids, Task};
 use crate::walk::{self, Walker};
 use aya_ebpf::EbpfContext;
@@ -12,15 +12,16 @@ use stalltrace_common::control::{Control, Lane};
 use stalltrace_common::events::{CpuSample, kind};
 use stalltrace_common::records::{SumKey, WaitClass, sum_kind};
 
-/// A walker at the running thread's user registers, if that thread is traced.
+/// A walker at the running thread's user registers, and its system call, if it is traced.
 #[inline(always)]
-fn begin(control: &Control, context: u32) -> Option<Walker> {
+fn begin(control: &Control, context: u32) -> Option<(Walker, u32)> {
     let ids = Ids::current(control);
     let process = ids.process()?;
     let mut walker = Walker::of(context)?;
     walker.begin(ids.who(process), process.image);
-    walker.start_from_saved_registers(Task::current().registers_at(control));
-    Some(walker)
+    let saved = Copied::of(Task::current().registers_at(control));
+    walker.scratch.stack.registers = saved.registers();
+    Some((walker, saved.call()))
 }
 
 #[inline(always)]
@@ -33,13 +34,13 @@ fn period(context: &PerfEventContext) -> u64 {
 fn cpu_sample(context: PerfEventContext) -> u32 {
     let at_ns = maps::now_ns();
     if let Some(control) = maps::recording()
-        && let Some(mut walker) = begin(control, walk::INTERRUPTS_OFF)
+        && let Some((mut walker, call)) = begin(control, walk::INTERRUPTS_OFF)
     {
         walker.add_kernel_frames(context.as_ptr());
         // An exiting thread may have lost its memory.
         let exiting = Task::current().is_exiting();
         let stack = if exiting { walker.finish_without_user_frames() } else { walker.finish() };
-        let (who, call) = (walker.scratch.stack.who, walker.scratch.saved[arch::CALL] as u32);
+        let who = walker.scratch.stack.who;
         let (kind, period_ns) = (kind::CPU_SAMPLE, control.cpu_period_ns);
         let in_window = control.window_armed as u32;
         output::send(&CpuSample { kind, who, stack, at_ns, call, in_window, period_ns });
@@ -65,7 +66,7 @@ fn is_ours(context: &PerfEventContext, control: &Control, pc: u64, now_ns: u64) 
 fn page_fault(context: PerfEventContext) -> u32 {
     let began_ns = maps::now_ns();
     if let Some(control) = maps::recording()
-        && let Some(mut walker) = begin(control, walk::PAGE_FAULT)
+        && let Some((mut walker, _)) = begin(control, walk::PAGE_FAULT)
         && !is_ours(&context, control, walker.scratch.stack.registers.pc, began_ns)
     {
         let mut key = SumKey {

@@ -1,20 +1,26 @@
 //! Time off the CPU. Every switch of a traced thread is timed; stacks are taken for a sample.
+//!
+//! Between two switches a server empties the caches, so the price of the usual path is the memory
+//! and the code that it touches. All that is rare is marked cold, which moves it out of the way.
 
-use crate::classify::{choose_for_stack, classify};
+use crate::classify::{choose_for_stack, classify, postgres_event};
 use crate::maps::{self, COSTS, element, load, store};
 use crate::output;
+use crate::saved::{Copied, Saved};
 use crate::spells::{note_queue, note_sleeper, switch_in};
-use crate::task::{Ids, Task, TaskArgument, user};
+use crate::task::{Ids, Task, TaskArgument};
 use crate::walk::{self, Walker};
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
+use core::hint::cold_path;
 use stalltrace_common::control::{Activity, Control, Lane};
 use stalltrace_common::events::{Wake, kind};
-use stalltrace_common::records::{Image, NO_CALL, NO_STACK, WaitClass, Who};
+use stalltrace_common::records::{Image, NO_CALL, NO_STACK, Thread, WaitClass, Who};
 
 /// Reading the clock costs a good part of a switch's budget, so only one in this many is timed.
-const TIMED_SWITCHES: u64 = 64;
+/// It is odd, so as not to fall into step with two threads that take turns.
+const TIMED_SWITCHES: u64 = 63;
 
 #[btf_tracepoint(function = "sched_switch")]
 fn sched_switch(context: BtfTracePointContext) -> u32 {
@@ -23,25 +29,39 @@ fn sched_switch(context: BtfTracePointContext) -> u32 {
         TaskArgument::of::<1>(&context).ids(control),
         TaskArgument::of::<2>(&context).ids(control),
     );
-    if !previous.watched() && !next.watched() {
+    let (leaves, comes) = (previous.watched(), next.watched());
+    if !leaves && !comes {
         return 0;
     }
-    let now_ns = maps::now_ns();
-    if next.watched() {
-        switch_in(next.tid, next.pid, now_ns);
+    let Some(costs) = element(&COSTS, maps::cpu()) else { return 0 };
+    let cost = &mut costs.all[Lane::Switches as usize];
+    cost.hits += 1;
+    let began_ns = if cost.hits % TIMED_SWITCHES == 0 { maps::now_ns() } else { 0 };
+    // Reading the clock waits for all earlier loads, so those that miss the cache come first.
+    load(&costs.activity.busy_ns);
+    if leaves {
+        previous.fetch_slot();
     }
-    // A task that is preempted on its way to sleep has its state set already.
-    let preempted = !previous.watched() || context.arg::<u64>(0) as u8 != 0;
-    let state = if preempted { 0 } else { TaskArgument::of::<1>(&context).state() };
-    let stack_ns = switch_out(&context, control, (previous, state), now_ns).unwrap_or(0);
-    if let Some(costs) = element(&COSTS, maps::cpu()) {
-        note_activity(&mut costs.activity, control, state != 0, now_ns);
-        costs.activity.running_since_ns = if next.watched() { now_ns } else { 0 };
-        let cost = &mut costs.all[Lane::Switches as usize];
-        cost.hits += 1;
-        if cost.hits % TIMED_SWITCHES == 0 {
-            cost.program_ns += TIMED_SWITCHES * (maps::now_ns() - now_ns - stack_ns).min(5_000);
+    if comes {
+        next.fetch_slot();
+    }
+    let now_ns = maps::now_ns();
+    if comes && let Some(thread) = next.watched_thread() {
+        switch_in(control, thread, now_ns);
+    }
+    let (mut state, mut stack_ns) = (0, 0);
+    if leaves {
+        // A task that is preempted on its way to sleep has its state set already.
+        if context.arg::<u64>(0) as u8 == 0 {
+            state = TaskArgument::of::<1>(&context).state();
         }
+        stack_ns = switch_out(&context, control, (previous, state), now_ns).unwrap_or(0);
+    }
+    note_activity(&mut costs.activity, control, state != 0, now_ns);
+    costs.activity.running_since_ns = if comes { now_ns } else { 0 };
+    if began_ns != 0 {
+        cold_path();
+        cost.program_ns += TIMED_SWITCHES * (maps::now_ns() - began_ns - stack_ns).min(5_000);
     }
     0
 }
@@ -54,10 +74,20 @@ fn note_activity(activity: &mut Activity, control: &Control, sleeps: bool, now_n
         activity.sleeps += u64::from(sleeps);
         let (open_ns, close_ns) = (load(&control.window_open_ns), load(&control.window_close_ns));
         if since_ns < close_ns && now_ns > open_ns {
+            cold_path();
             activity.window_busy_ns += now_ns.min(close_ns).saturating_sub(since_ns.max(open_ns));
             activity.window_sleeps += u64::from(sleeps && now_ns < close_ns);
         }
     }
+}
+
+#[inline(always)]
+fn note_registers(thread: &mut Thread, saved: &impl Saved, state: u32) {
+    thread.registers = saved.registers();
+    thread.class = match state {
+        0 => WaitClass { object: 0, call: NO_CALL, flags: WaitClass::PREEMPTED },
+        _ => classify(saved, state),
+    };
 }
 
 /// Begins a spell off the CPU, and gives the time spent on its stack.
@@ -69,46 +99,49 @@ fn switch_out(
     now_ns: u64,
 ) -> Option<u64> {
     let task = TaskArgument::of::<1>(context);
-    let thread = match ids.thread() {
+    let thread = match ids.watched_thread() {
         Some(thread) => thread,
-        None => ids.thread_or_new(ids.process()?, task.task())?,
+        None => {
+            cold_path();
+            ids.thread_or_new(ids.process()?, task.task())?
+        }
     };
+    thread.switches = thread.switches.wrapping_add(1);
     if control.report_waits == 0 {
         thread.since_ns = now_ns;
         return None;
     }
-    let mut walker = Walker::of(walk::INTERRUPTS_OFF)?;
-    walker.start_from_saved_registers(thread.registers_at);
-    thread.registers = walker.scratch.stack.registers;
+    match task.saved_registers() {
+        Some(saved) => note_registers(thread, &saved, state),
+        None => note_registers(thread, &Copied::of(thread.registers_at), state),
+    }
     if state == 0 {
-        thread.class = WaitClass { object: 0, call: NO_CALL, flags: WaitClass::PREEMPTED };
         note_queue(control, thread, task);
     } else {
-        thread.class = classify(&walker.scratch.saved, state);
         if thread.class.has(WaitClass::UNINTERRUPTIBLE) {
             thread.class.flags |= control.patching as u32 * WaitClass::WHILE_PATCHING;
         } else if ids.may_be_postgres()
-            && let Some(process) = ids.process()
-            && process.wait_event_pointer != 0
-            && let Some(event) = user(process.wait_event_pointer).and_then(user::<u32>)
-            && event != 0
+            && let Some(event) = postgres_event(ids, thread)
         {
             (thread.class.object, thread.class.flags) = (event.into(), WaitClass::POSTGRES);
         }
     }
+    note_sleeper(thread, now_ns);
     thread.stack = NO_STACK;
     let mut stack_ns = 0;
-    if choose_for_stack(control, thread, now_ns)
-        && let Some(process) = ids.process()
-    {
-        let began_ns = maps::now_ns();
-        walker.begin(thread.who, process.image);
-        walker.add_kernel_frames(context.as_ptr());
-        thread.stack = walker.finish();
-        stack_ns = maps::now_ns() - began_ns;
-        output::charge(Lane::WaitStacks, stack_ns);
-    } else {
-        note_sleeper(ids.tid, now_ns);
+    if choose_for_stack(control, thread, now_ns) {
+        cold_path();
+        if let Some(process) = ids.process()
+            && let Some(mut walker) = Walker::of(walk::INTERRUPTS_OFF)
+        {
+            let began_ns = maps::now_ns();
+            walker.begin(thread.who, process.image);
+            walker.add_kernel_frames(context.as_ptr());
+            walker.scratch.stack.registers = thread.registers;
+            thread.stack = walker.finish();
+            stack_ns = maps::now_ns() - began_ns;
+            output::charge(Lane::WaitStacks, stack_ns);
+        }
     }
     store(&mut thread.since_ns, now_ns);
     Some(stack_ns)
@@ -138,6 +171,7 @@ fn waking(context: &BtfTracePointContext) -> Option<()> {
     if since_ns / gap_ns == at_ns / gap_ns {
         return None;
     }
+    cold_path();
     let mut walker = Walker::of(walk::INTERRUPTS_OFF)?;
     let (ids, running) = (Ids::current(control), Task::current());
     let waker_stack = match ids.process().filter(|_| !running.is_exiting()) {

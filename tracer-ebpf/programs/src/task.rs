@@ -1,11 +1,12 @@
 //! Reading a `task_struct`, and finding our records of it.
 
-use crate::arch;
 use crate::maps::{
     self, COSTS, PROCESSES, THREAD_SLOTS, THREADS, WATCHED, element, entry, offset, opaque,
 };
+use crate::saved::Typed;
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::{self, generated};
+use core::hint::cold_path;
 use stalltrace_common::control::Control;
 use stalltrace_common::records::{self, Process, Thread, Who};
 
@@ -72,9 +73,11 @@ impl Ids {
 
     #[inline(always)]
     pub fn thread(self) -> Option<&'static mut Thread> {
-        if !self.watched() {
-            return None;
-        }
+        if self.watched() { self.watched_thread() } else { None }
+    }
+
+    #[inline(always)]
+    pub fn watched_thread(self) -> Option<&'static mut Thread> {
         self.record().filter(|thread| thread.who.pid == self.pid)
     }
 
@@ -83,11 +86,22 @@ impl Ids {
         element(&THREAD_SLOTS, self.tid % records::THREAD_SLOTS)
     }
 
+    /// Brings the lines of its record that a switch needs into the cache, all at once.
+    #[inline(always)]
+    pub fn fetch_slot(self) {
+        if let Some(thread) = self.slot() {
+            for word in [&thread.since_ns, &thread.cfs_rq, &thread.odds, &thread.registers.sp] {
+                maps::load(word);
+            }
+        }
+    }
+
     #[inline(always)]
     fn record(self) -> Option<&'static mut Thread> {
-        self.slot()
-            .filter(|thread| thread.who.tid == self.tid)
-            .or_else(|| entry(&THREADS, &self.tid))
+        self.slot().filter(|thread| thread.who.tid == self.tid).or_else(|| {
+            cold_path();
+            entry(&THREADS, &{ self.tid })
+        })
     }
 
     #[inline(always)]
@@ -221,13 +235,6 @@ impl Task {
     }
 }
 
-#[inline(always)]
-pub fn copy_registers(address: u64, into: &mut [u64; arch::WORDS]) {
-    let size = size_of_val(into) as u32;
-    // SAFETY: the helper checks the source, and clears the destination if it is bad.
-    unsafe { generated::bpf_probe_read_kernel(into.as_mut_ptr().cast(), size, address as _) };
-}
-
 /// A task that is an argument of a typed tracepoint. Its fields can be loaded without a helper,
 /// which matters in code that runs at every switch on the host.
 #[derive(Clone, Copy)]
@@ -265,10 +272,22 @@ impl TaskArgument {
     #[inline(always)]
     pub fn ids(self, control: &Control) -> Ids {
         if control.namespace_level == 0 {
-            Ids { tid: self.field(offset!(task_pid)), pid: self.field(offset!(task_pid) + 4) }
+            let at = offset!(task_pid);
+            Ids { tid: self.field(at), pid: self.field(at + 4) }
         } else {
+            cold_path();
             Ids::from_word(nested_ids(self.task().0))
         }
+    }
+
+    /// `None` before Linux 5.15. The verifier drops the branch that is not taken.
+    #[inline(always)]
+    pub fn saved_registers(self) -> Option<Typed> {
+        // SAFETY: the verifier checks the argument's type.
+        (offset!(has_task_pt_regs) != 0).then(
+            #[inline(always)]
+            || Typed(unsafe { generated::bpf_task_pt_regs(self.typed as _) } as _),
+        )
     }
 
     #[inline(always)]

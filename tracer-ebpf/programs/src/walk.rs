@@ -4,11 +4,12 @@
 //! verifies an exported function once, on its own, however often it is called. Such a function
 //! takes only integers, so the walk's state lives in a [`Scratch`] that it finds by number.
 
-use crate::arch::{self, ARCH};
+use crate::arch::ARCH;
 use crate::maps::{self, EVENTS, SCRATCH, SEEN, SEEN_ENTRIES, element, load, opaque, store};
 use crate::output;
 use crate::rules::{self, NO_RULE};
-use crate::task::{self, Task};
+use crate::saved::{Copied, Saved};
+use crate::task::Task;
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE};
 use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers::generated;
@@ -33,7 +34,6 @@ pub struct Scratch {
     pub stack: events::Stack,
     frames: [u64; MAX_FRAMES],
     fetched: Fetched,
-    pub saved: [u64; arch::WORDS],
     pub image: Image,
     /// The thread whose uprobe uses it, or 0.
     owner: u32,
@@ -122,9 +122,7 @@ impl Walker {
 
     #[inline(always)]
     pub fn start_from_saved_registers(&mut self, address: u64) {
-        task::copy_registers(address, &mut self.scratch.saved);
-        let saved = &self.scratch.saved;
-        self.scratch.stack.registers = arch::registers(|index| saved[index]);
+        self.scratch.stack.registers = Copied::of(address).registers();
     }
 
     /// Walks the running thread's user stack from `stack.registers`, and gives the stack's id.

@@ -5,8 +5,10 @@ mod calibration;
 mod estimate;
 mod pacer;
 mod plan;
+mod thinning;
 
 pub use calibration::{Activity, Calibration};
 pub use estimate::{CpuWindow, Observed, TrapCosts, Window};
 pub use pacer::Pacer;
 pub use plan::{LaneCosts, Plan, SHORTEST_WINDOW_NS};
+pub use thinning::THINNEST;

@@ -2,11 +2,15 @@
 
 /// How long a quiet spell may be saved up for a burst.
 const SAVED_NS: f64 = 400e6;
+/// How long a burst may take to be paid back.
+const OWED_NS: f64 = 2e9;
 
 /// Finds a spacing between samples: it doubles at once on debt, and shrinks slowly on savings.
 pub struct Pacer {
     share: f64,
     credit_ns: f64,
+    /// What bursts have overdrawn. The spacing does not shrink until that is paid back.
+    owed_ns: f64,
     spacing: u64,
     /// The least spacing above "every event", and the greatest.
     range: (u64, u64),
@@ -14,7 +18,7 @@ pub struct Pacer {
 
 impl Pacer {
     pub fn new(share: f64, range: (u64, u64)) -> Pacer {
-        Pacer { share, credit_ns: share * SAVED_NS, spacing: 0, range }
+        Pacer { share, credit_ns: share * SAVED_NS, owed_ns: 0.0, spacing: 0, range }
     }
 
     /// The spacing from now on, or 0 for every event.
@@ -25,7 +29,10 @@ impl Pacer {
         if self.credit_ns < 0.0 {
             let factor = if over > 8.0 { 4 } else { 2 };
             self.spacing = (self.spacing * factor).clamp(self.range.0, self.range.1);
+            self.owed_ns = (self.owed_ns - self.credit_ns).min(self.share * OWED_NS);
             self.credit_ns = full_ns / 8.0;
+        } else if self.credit_ns > full_ns && self.owed_ns > 0.0 {
+            self.owed_ns -= std::mem::replace(&mut self.credit_ns, full_ns) - full_ns;
         } else if self.credit_ns > full_ns {
             self.spacing = Some(self.spacing * 2 / 3).filter(|s| *s >= self.range.0).unwrap_or(0);
             self.credit_ns = full_ns * if self.spacing == 0 { 1.0 } else { 0.6 };
@@ -52,6 +59,19 @@ mod tests {
     #[test]
     fn rare_events_are_all_taken() {
         assert_eq!(run(500.0), (0.002, 0));
+    }
+
+    #[test]
+    fn samples_that_come_in_bursts_keep_to_their_share() {
+        let (mut pacer, mut spacing, mut spent_ns) =
+            (Pacer::new(0.001, (1 << 20, 1 << 32)), 0, 0.0);
+        for now_ns in (1..=6000).map(|tick| tick * 10_000_000) {
+            let is_instant = spacing == 0 || now_ns / spacing != (now_ns - 10_000_000) / spacing;
+            let cost_ns = if is_instant { 1.5e6 } else { 0.0 };
+            spent_ns += cost_ns;
+            spacing = pacer.account(1e7, cost_ns);
+        }
+        assert!((0.0005..0.0015).contains(&(spent_ns / 60e9)), "{}", spent_ns / 60e9);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Which lanes stay armed, and when the others get a window.
 
+use super::thinning::{THINNEST, Thinning};
 use stalltrace_common::control::{LANES, Lane};
 
 pub const SHORTEST_WINDOW_NS: u64 = 2_000_000;
@@ -16,11 +17,13 @@ const MEMORY_NS: f64 = 500e6;
 /// The part of the budget that is planned with. The rest covers costs that nothing measures,
 /// such as the caches that a trap disturbs.
 const PLANNED: f64 = 0.85;
-/// Uprobes get this part of the budget even if the other work takes it all.
-const LEAST_FOR_UPROBES: f64 = 0.25;
+/// Uprobes get this part of the budget even if the other work takes it all, and the second when
+/// thinning can do no more.
+const LEAST_FOR_UPROBES: [f64; 2] = [0.25, 0.125];
 /// The most that steady lanes may take of the uprobes' part while others need windows.
 const STEADY_BESIDE_WINDOWS: f64 = 0.6;
 const LEAST_TRIAL_WINDOWS: u32 = 6;
+const WINDOWS_AVERAGED: f64 = 8.0;
 
 /// Nanoseconds, or shares of a CPU, for each lane.
 pub type LaneCosts = [f64; LANES];
@@ -54,8 +57,7 @@ pub struct Plan {
     pair_calls: bool,
     lanes: [State; LANES],
     other_share: f64,
-    switch_share: f64,
-    thinning: u64,
+    thinning: Thinning,
     steady_share: f64,
     steady_credit_ns: f64,
     /// The steady credit that there was after the last demotion, or at the start.
@@ -63,6 +65,8 @@ pub struct Plan {
     window_credit_ns: f64,
     window_cost_ns: f64,
     mean_window_cost_ns: f64,
+    /// How many windows that is the mean of, up to [`WINDOWS_AVERAGED`].
+    windows_averaged: f64,
     window_ns: u64,
     /// The most that steady lanes have lately cost in one tick.
     peak_share: f64,
@@ -81,14 +85,14 @@ impl Plan {
             pair_calls,
             lanes: [State::default(); LANES],
             other_share: 0.0,
-            switch_share: 0.0,
-            thinning: 1,
+            thinning: Thinning::new(budget),
             steady_share: 0.0,
             steady_credit_ns: budget * SAVED_NS / 2.0,
             saved_ns: budget * SAVED_NS / 2.0,
             window_credit_ns: budget * SAVED_NS / 4.0,
             window_cost_ns: 0.0,
             mean_window_cost_ns: SHORTEST_WINDOW_NS as f64,
+            windows_averaged: 1.0,
             window_ns: LONGEST_WINDOW_NS,
             peak_share: 0.0,
             period: None,
@@ -110,7 +114,8 @@ impl Plan {
     }
 
     fn uprobe_share(&self) -> f64 {
-        (self.budget * PLANNED - self.other_share).max(self.budget * LEAST_FOR_UPROBES)
+        let least = LEAST_FOR_UPROBES[usize::from(self.thinning() == THINNEST)];
+        (self.budget * PLANNED - self.other_share).max(self.budget * least)
     }
 
     /// Books the costs of the last `elapsed_ns`, and moves lanes between steady and windowed.
@@ -125,11 +130,7 @@ impl Plan {
             state.recent_cost_ns = state.recent_cost_ns * (1.0 - fresh) + cost_ns;
         }
         self.peak_share = (self.peak_share * (1.0 - fresh)).max(steady_ns / elapsed_ns);
-        self.switch_share +=
-            fresh * (lanes_ns[Lane::Switches as usize] / elapsed_ns - self.switch_share);
-        // The gap between the two limits keeps it from flapping.
-        let limit = self.budget * if self.thinning == 1 { 0.35 } else { 0.25 };
-        self.thinning = if self.switch_share > limit { 2 } else { 1 };
+        self.thinning.account(elapsed_ns, other_ns, lanes_ns[Lane::Switches as usize]);
         self.other_share += fresh * (other_ns / elapsed_ns - self.other_share);
         let share = self.uprobe_share();
         let allowed = share * if self.period.is_some() { STEADY_BESIDE_WINDOWS } else { 1.0 };
@@ -152,10 +153,8 @@ impl Plan {
         }
     }
 
-    /// What to divide the rates of sampling by. Every switch must be timed, so when that alone
-    /// takes much of the budget, the samples make room.
     pub fn thinning(&self) -> u64 {
-        self.thinning
+        self.thinning.factor()
     }
 
     /// What the tracer itself spent on arming and disarming a window.
@@ -229,7 +228,9 @@ impl Plan {
         let shortest_ns = SHORTEST_PERIOD_NS.max(3.0 * self.window_ns as f64);
         let mut length_ns = shortest_ns;
         if was_running {
-            self.mean_window_cost_ns += (cost_ns - self.mean_window_cost_ns) / 8.0;
+            self.windows_averaged = (self.windows_averaged + 1.0).min(WINDOWS_AVERAGED);
+            self.mean_window_cost_ns +=
+                (cost_ns - self.mean_window_cost_ns) / self.windows_averaged;
             self.window_credit_ns -= cost_ns;
             let to_earn_ns = self.mean_window_cost_ns - self.window_credit_ns / 6.0;
             length_ns = (to_earn_ns / share).clamp(shortest_ns, LONGEST_PERIOD_NS);

@@ -55,6 +55,10 @@ impl<'a> Btf<'a> {
         text.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.first() == Some(&0))
     }
 
+    fn has_type(&self, name: &str) -> bool {
+        self.types.iter().any(|found| self.is_named(found.name, name))
+    }
+
     fn composite(&self, id: u32) -> Option<&Type<'a>> {
         let found = self.types.get((id as usize).checked_sub(1)?)?;
         match found.kind {
@@ -118,6 +122,7 @@ pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
         .unwrap_or(0),
         pid_level: needed(&["pid.level"])?,
         pid_numbers: needed(&["pid.numbers"])?,
+        has_task_pt_regs: btf.has_type("btf_bpf_task_pt_regs").into(),
     })
 }
 

@@ -28,6 +28,8 @@ knobs! {
     ACTIVE_SUMS = active_sums,
     STACK_GAP_NS = stack_gap_ns,
     WAKE_GAP_NS = wake_gap_ns,
+    LONGER_WAIT_NS = longer_wait_ns,
+    SPILLED = spilled,
     CPU_PERIOD_NS = cpu_period_ns,
     WINDOW_OPEN_NS = window_open_ns,
     WINDOW_CLOSE_NS = window_close_ns,

@@ -8,17 +8,18 @@ use anyhow::{Context, Result, anyhow, ensure};
 use aya::maps::{Map, MapData};
 use aya::programs::{BtfTracePoint, Iter, Program, ProgramError, RawTracePoint, iter::IterLink};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness, VerifierLogLevel};
-use stalltrace_common::control::{Control, CpuCosts};
+use stalltrace_common::control::{Control, CpuCosts, KernelLayout};
 use stalltrace_common::records::{self, Mapping, Process, Sum, SumKey, THREAD_SLOTS, Thread};
 use stalltrace_common::rule::Row;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 #[cfg(target_arch = "x86_64")]
-static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/x86_64.o");
+static OBJECT: &[u8] = include_bytes!("../../bpf/x86_64.o");
 #[cfg(target_arch = "aarch64")]
-static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/aarch64.o");
+static OBJECT: &[u8] = include_bytes!("../../bpf/aarch64.o");
 
 /// All maps are allocated in full at the start, so these bound the kernel's memory.
 #[derive(Clone, Copy)]
@@ -76,22 +77,24 @@ impl Maps {
     /// preempted across the switch has until the next call to finish its addition.
     pub fn drain_sums(&self, mut visit: impl FnMut(&SumKey, &Sum)) -> std::io::Result<()> {
         let idle = 1 - self.knobs.get(Knob::ACTIVE_SUMS);
-        self.sums[idle as usize].iter().try_for_each(|map| map.drain(&mut visit))?;
+        let [sums, spill] = &self.sums[idle as usize];
+        sums.drain(&mut visit)?;
+        // Even an empty map has all its buckets visited.
+        if self.knobs.get(Knob::SPILLED) != 0 {
+            spill.drain(&mut visit)?;
+        }
         self.knobs.set(Knob::ACTIVE_SUMS, idle);
         Ok(())
     }
 
-    /// The threads that are off the CPU without a stack, each with roughly since when.
-    pub fn sleepers(&self, now_ns: u64) -> impl Iterator<Item = (u32, u64)> {
-        let mut words = vec![0u64; records::SLEEPERS];
-        self.sleepers.read_into(0, &mut words);
-        words.into_iter().filter(|word| *word != 0).map(move |word| {
-            let now = now_ns >> records::SLEEPER_TIME_SHIFT;
-            let age = (now as u32).wrapping_sub(word as u32) as i32;
-            (
-                (word >> 32) as u32,
-                now.wrapping_sub_signed(age.into()) << records::SLEEPER_TIME_SHIFT,
-            )
+    /// The threads that last left the CPU before this time, each only once.
+    pub fn take_sleepers(&self, before_ns: u64) -> impl Iterator<Item = u32> {
+        let before = (before_ns >> records::SLEEPER_TIME_SHIFT) as u32;
+        self.sleepers.words().iter().filter_map(move |slot| {
+            let note = slot.load(Relaxed);
+            let is_old = note != 0 && before.wrapping_sub(note as u32) as i32 > 0;
+            (is_old && slot.compare_exchange(note, 0, Relaxed, Relaxed).is_ok())
+                .then_some((note >> 32) as u32)
         })
     }
 
@@ -134,7 +137,7 @@ impl Programs {
         ] {
             loader.map_max_entries(name, entries);
         }
-        let mut ebpf = loader.override_global("LAYOUT", bytemuck::bytes_of(&layout), true).load(OBJECT).context(
+        let mut ebpf = loader.load(bytemuck::cast_slice(&object_for(&layout))).context(
             "cannot create BPF maps. Check that the host has 100 MB of memory free, and that no \
              seccomp or SELinux policy forbids bpf()",
         )?;
@@ -261,6 +264,21 @@ impl Programs {
         }
         Ok(())
     }
+}
+
+/// The object, with the layout written into its instructions. A wide load is two words, each
+/// with half of the constant in its upper half.
+fn object_for(layout: &KernelLayout) -> Vec<u64> {
+    const WIDE_LOAD: u8 = 0x18;
+    let mut words: Vec<u64> = bytemuck::pod_collect_to_vec(OBJECT);
+    let fields: &[u64] = bytemuck::cast_slice(std::slice::from_ref(layout));
+    for at in 1..words.len() {
+        if words[at] == u64::from(KernelLayout::MARK) << 32 && words[at - 1] as u8 == WIDE_LOAD {
+            let value = fields[(words[at - 1] >> 32) as usize / 8];
+            (words[at - 1], words[at]) = (value << 32 | u64::from(words[at - 1] as u32), 0);
+        }
+    }
+    words
 }
 
 fn refused(name: &str, error: ProgramError) -> anyhow::Error {

@@ -83,6 +83,11 @@ impl Tables {
         })
     }
 
+    /// Whether [`Tables::record`] has met this very layout, as it has a forked child's.
+    pub fn has_published(&self, process: &Process) -> bool {
+        self.by_space.contains_key(&(Arc::as_ptr(&process.space) as usize))
+    }
+
     /// The kernel's record for a process, but for its time of birth. `None` if there is no room.
     pub fn record(&mut self, process: &Process) -> Option<records::Process> {
         let id = match self.by_space.get(&(Arc::as_ptr(&process.space) as usize)) {

@@ -2,24 +2,18 @@
 
 use super::Options;
 use super::collector::Collector;
+use super::scope::Scoper;
 use super::setup::Probes;
-use crate::probes::{Knob, Order, Scope, Tables, Wanted, timed_functions};
-use crate::target::{Module, Process, Selector, Tracker, cgroup};
+use crate::probes::{Knob, Order, Tables, Wanted, timed_functions};
+use crate::target::{Module, Process, Tracker, cgroup};
 use stalltrace_common::control::Lane;
 use stalltrace_common::records;
 use std::collections::BTreeSet;
 
-/// Arming for each process costs a visit to every process that maps the file.
-const MOST_SCOPED_PROCESSES: usize = 4;
-/// A child runs unprobed until we hear of it, so frequent forks call for probing everybody.
-const MOST_SCOPED_FORKS: u32 = 8;
-
 pub struct Follower {
     pub tables: Tables,
     wanted: Wanted,
-    host_wide: bool,
-    scope: Option<Scope>,
-    forks: u32,
+    scoper: Scoper,
     /// The lanes that have a probe somewhere.
     pub probed: BTreeSet<Lane>,
 }
@@ -30,10 +24,7 @@ impl Follower {
         Follower {
             tables,
             wanted: Wanted { returns: options.lifetimes, echoes: !exact },
-            host_wide: (exact && options.follow_children)
-                || matches!(options.selector, Selector::All),
-            scope: None,
-            forks: 0,
+            scoper: Scoper::new(options),
             probed: BTreeSet::new(),
         }
     }
@@ -71,26 +62,30 @@ impl Follower {
         let stale = std::mem::take(&mut collector.stale_processes);
         for process in changes.remapped.union(&stale).filter_map(|pid| tracker.current(*pid)) {
             let adopted = changes.adopted.contains(&process.pid);
-            let born_ns = maps.processes.get(&process.pid).map(|record| record.born_ns);
+            let is_prepared = self.tables.has_published(process);
+            let old = maps.processes.get(&process.pid);
+            let born_ns = old.map(|record| record.born_ns);
             // If it has run `exec` again since, this layout is no longer its own.
             if born_ns.is_none_or(|born_ns| born_ns <= known_ns)
                 && let Some(record) = self.tables.record(process)
             {
                 let born_ns = born_ns.unwrap_or(0).max(process.started_ns);
-                if maps.trace(process.pid, records::Process { born_ns, ..record }).is_err() {
+                let record = records::Process { born_ns, ..record };
+                if old != Some(record) && maps.trace(process.pid, record).is_err() {
                     collector.warn("too many processes: some are not traced".to_owned());
                 }
             }
+            // A forked child is under its parent's quota.
+            if (adopted || process.family == process.serial)
+                && probes.programs.can_see_throttling
+                && maps.knobs.get(Knob::WATCH_THROTTLING) == 0
+            {
+                maps.knobs.set(Knob::WATCH_THROTTLING, cgroup::may_be_throttled(process.pid));
+            }
             if adopted {
-                let throttled =
-                    probes.programs.can_see_throttling && cgroup::may_be_throttled(process.pid);
-                maps.knobs.set(
-                    Knob::WATCH_THROTTLING,
-                    throttled || maps.knobs.get(Knob::WATCH_THROTTLING) != 0,
-                );
                 collector.warn_all(unprobed_text(process));
             }
-            for region in process.space.regions() {
+            for region in process.space.regions().iter().filter(|_| !is_prepared) {
                 if self.prepare(&region.module, probes) && recording {
                     collector.allocator.note_missed_calls();
                     collector.warn(format!(
@@ -101,12 +96,8 @@ impl Follower {
             }
         }
         // Processes that have ended already have their names and allocators too.
-        let touched = |process: &&Process| changes.remapped.contains(&process.pid);
-        if !changes.remapped.is_empty() {
-            tracker
-                .known()
-                .filter(touched)
-                .for_each(|process| collector.roster.refresh(process, process.pid));
+        for process in changes.remapped.iter().flat_map(|pid| tracker.images(*pid)) {
+            collector.roster.refresh(process, process.pid);
         }
         for (pid, tid) in changes.renamed {
             tracker
@@ -114,26 +105,24 @@ impl Follower {
                 .into_iter()
                 .for_each(|process| collector.roster.refresh(process, tid));
         }
-        if changes.forks > 0 && !self.host_wide {
+        let lost_bearer = changes.regrouped && self.scoper.has_lost_bearer(tracker);
+        if lost_bearer || (changes.forks > 0 && !self.scoper.host_wide) {
             collector.allocator.note_missed_calls();
         }
-        self.forks += changes.forks;
-        if changes.regrouped || self.scope.is_none() {
+        self.scoper.note_forks(changes.forks);
+        if changes.regrouped || !recording {
             self.rescope(tracker, probes);
         }
     }
 
+    /// Moves the probes off threads that they have slowed in the last `elapsed_ns`.
+    pub fn review_scope(&mut self, tracker: &Tracker, probes: &Probes, elapsed_ns: u64) {
+        self.scoper.review(tracker, &probes.programs.maps, elapsed_ns);
+        self.rescope(tracker, probes);
+    }
+
     fn rescope(&mut self, tracker: &Tracker, probes: &Probes) {
-        self.host_wide = self.host_wide
-            || self.forks > MOST_SCOPED_FORKS
-            || tracker.live().count() > MOST_SCOPED_PROCESSES;
-        let scope = match self.host_wide {
-            true => Scope::Host,
-            false => Scope::Tasks(
-                tracker.live().filter_map(Process::live_thread).chain(tracker.awaited()).collect(),
-            ),
-        };
-        if self.scope.replace(scope.clone()).as_ref() != Some(&scope) {
+        if let Some(scope) = self.scoper.rescope(tracker) {
             probes.driver.order(Order::Scope(scope));
         }
     }

@@ -8,6 +8,7 @@ mod follower;
 mod ledger;
 mod naming;
 mod roster;
+mod scope;
 mod service;
 mod session;
 mod setup;

@@ -81,8 +81,8 @@ impl Line {
         session: &mut Session,
         signals: &mut Signals,
     ) -> Result<Option<Request>> {
-        let fds = session.tracker.fds().into_iter().chain([session.probes.events.fd()]);
-        let fds = fds.map(sys::watch_readable).collect::<Result<Vec<_>, _>>()?;
+        let mut news = Vec::new();
+        let ring = [sys::watch_readable(session.probes.events.fd())?];
         let duration_ns =
             session.options.duration.and_then(|duration| duration.as_nanos().try_into().ok());
         let deadline_ns =
@@ -100,11 +100,19 @@ impl Line {
                 status.overhead_ns.store(collector.costs.overhead_ns as u64, Relaxed);
                 status.stacks.store(collector.stacks.count() as u64, Relaxed);
             }
+            // A descriptor that is watched wakes the thread, even if nothing awaits it.
+            if !session.cadence.heeds_news(now_ns) {
+                news.clear();
+            } else if news.is_empty() {
+                let fds = session.tracker.fds().into_iter();
+                news = fds.map(sys::watch_readable).collect::<Result<_, _>>()?;
+            }
             let pause =
                 Duration::from_nanos(tick_ns.min(deadline_ns).saturating_sub(sys::now_ns()));
             tokio::select! {
                 () = tokio::time::sleep(pause) => {}
-                () = any_readable(&fds) => {}
+                () = any_readable(&ring) => {}
+                () = any_readable(&news) => session.cadence.note_news(now_ns),
                 signal = signals.next() => {
                     self.status.signal.store(signal, Relaxed);
                     return Ok(None);

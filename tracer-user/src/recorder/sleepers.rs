@@ -4,7 +4,7 @@
 use super::stacks::{Intake, Stacks};
 use crate::capture::StackId;
 use crate::governor::Pacer;
-use crate::probes::Maps;
+use crate::probes::{Knob, Maps};
 use crate::sys;
 use crate::target::memory::{self, Sleeping};
 use crate::target::{Tracker, procfs};
@@ -13,6 +13,8 @@ use stalltrace_common::records::{NO_STACK, Thread, WaitClass, Who};
 
 /// With a look every tick, this catches every wait that is reported on its own.
 const YOUNGEST_NS: u64 = 12_000_000;
+/// A sum is booked to the time at which its waits ended, so none may be much longer than a slice.
+const LONGEST_SUMMED_NS: u64 = 500_000_000;
 const SHARE_OF_BUDGET: f64 = 0.1;
 const MOST_REMEMBERED: usize = 200_000;
 
@@ -25,11 +27,10 @@ struct Caught {
 
 pub struct Sleepers {
     caught: FxHashMap<u32, Caught>,
-    /// The rough start of each thread's last sleep that was looked at.
-    seen: FxHashMap<u32, u64>,
     /// Where too many sleep long, only the longer sleeps are taken.
     pacer: Pacer,
     extra_age_ns: u64,
+    reported_ns: u64,
     last_look_ns: u64,
 }
 
@@ -43,9 +44,9 @@ impl Sleepers {
     pub fn new(budget: Option<f64>) -> Sleepers {
         Sleepers {
             caught: FxHashMap::default(),
-            seen: FxHashMap::default(),
             pacer: Pacer::new(SHARE_OF_BUDGET * budget.unwrap_or(1.0), (10_000_000, 2_000_000_000)),
             extra_age_ns: 0,
+            reported_ns: 0,
             last_look_ns: sys::now_ns(),
         }
     }
@@ -58,22 +59,25 @@ impl Sleepers {
             .map(|c| (c.class, c.stack))
     }
 
-    pub fn look(&mut self, maps: &Maps, workshop: &mut Workshop) {
+    /// A wait that is reported on its own costs about as much as this, in the kernel and here.
+    pub fn note_long_wait(&mut self) {
+        self.reported_ns += 10_000;
+    }
+
+    /// The next look will be `late_ns` later than is needed to catch all long waits.
+    pub fn look(&mut self, maps: &Maps, late_ns: u64, workshop: &mut Workshop) {
         let (now_ns, cpu_ns) = (sys::now_ns(), sys::thread_cpu_ns());
         let mut caught_some = false;
-        for (tid, since_ns) in maps.sleepers(now_ns) {
-            if since_ns + YOUNGEST_NS + self.extra_age_ns <= now_ns
-                && self.seen.insert(tid, since_ns) != Some(since_ns)
-            {
-                maps.thread(tid).into_iter().for_each(|thread| self.catch(&thread, maps, workshop));
-                caught_some = true;
-            }
+        for tid in maps.take_sleepers(now_ns.saturating_sub(YOUNGEST_NS + self.extra_age_ns)) {
+            maps.thread(tid).into_iter().for_each(|thread| self.catch(&thread, maps, workshop));
+            caught_some = true;
         }
-        let cost_ns = if caught_some { sys::thread_cpu_ns() - cpu_ns } else { 0 };
+        let catching_ns = if caught_some { sys::thread_cpu_ns() - cpu_ns } else { 0 };
+        let cost_ns = catching_ns + std::mem::take(&mut self.reported_ns);
         let elapsed_ns = now_ns - std::mem::replace(&mut self.last_look_ns, now_ns);
         self.extra_age_ns = self.pacer.account(elapsed_ns as f64, cost_ns as f64);
-        if self.seen.len() > MOST_REMEMBERED {
-            self.seen.clear();
+        maps.knobs.set(Knob::LONGER_WAIT_NS, (self.extra_age_ns + late_ns).min(LONGEST_SUMMED_NS));
+        if self.caught.len() > MOST_REMEMBERED {
             self.caught.retain(|tid, _| maps.thread(*tid).is_some());
         }
     }

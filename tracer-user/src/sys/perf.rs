@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering;
 const SOFTWARE: u32 = 1;
 const TRACEPOINT: u32 = 2;
 
+const DISABLED: u64 = 1;
 const EXCLUDE_IDLE: u64 = 1 << 7;
 const MMAP: u64 = 1 << 8;
 const COMM: u64 = 1 << 9;
@@ -61,18 +62,19 @@ impl Event {
     }
 
     /// Sets a uprobe's breakpoints, in one task's address space or in all.
+    ///
+    /// The breakpoints and the program belong to the probe, so they work on every CPU although
+    /// the event is disabled and bound to one. Otherwise the kernel would stop and start each
+    /// event at each switch of the task, which can halve its speed.
     pub fn uprobe(id: u32, task: Option<u32>) -> io::Result<Event> {
         let attributes = Attributes {
             kind: TRACEPOINT,
             config: id.into(),
             sample_period: 1,
+            flags: DISABLED,
             ..Attributes::default()
         };
-        match task {
-            Some(task) => Event::open(attributes, task as i32, -1),
-            // The program belongs to the probe, and runs on every CPU.
-            None => Event::open(attributes, -1, 0),
-        }
+        Event::open(attributes, task.map_or(-1, |task| task as i32), 0)
     }
 
     pub fn sampler(counter: Counter, period: u64, cpu: u32) -> io::Result<Event> {

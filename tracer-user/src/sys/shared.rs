@@ -41,6 +41,11 @@ impl SharedMemory {
         unsafe { AtomicU64::from_ptr(self.range(offset, 8).cast()) }
     }
 
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: it is aligned to a page, and mapped for as long as `self` lives.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.bytes / 8) }
+    }
+
     pub fn read_into<T: Pod>(&self, offset: usize, into: &mut [T]) {
         let into: &mut [u8] = bytemuck::cast_slice_mut(into);
         // SAFETY: it is in range, and any bytes are a valid `T`.

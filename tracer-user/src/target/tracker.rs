@@ -26,6 +26,8 @@ pub struct Changes {
     pub adopted: Vec<u32>,
     /// Their code is new, or has changed.
     pub remapped: BTreeSet<u32>,
+    /// Some of that code is not inherited from a parent.
+    new_code: bool,
     pub renamed: Vec<(u32, u32)>,
     pub ended: Vec<u32>,
     pub forks: u32,
@@ -73,8 +75,13 @@ impl Tracker {
         images.iter().rev().find(|image| image.started_ns <= who.born_ns).or(images.first())
     }
 
+    /// All that we know to have had this pid, from the oldest on.
+    pub fn images(&self, pid: u32) -> &[Process] {
+        self.processes.get(&pid).map_or(&[], Vec::as_slice)
+    }
+
     pub fn latest(&self, pid: u32) -> Option<&Process> {
-        self.processes.get(&pid)?.last()
+        self.images(pid).last()
     }
 
     pub fn current(&self, pid: u32) -> Option<&Process> {
@@ -177,6 +184,10 @@ impl Tracker {
         }
     }
 
+    pub fn has_new_code(&self) -> bool {
+        self.changes.new_code
+    }
+
     pub fn take_changes(&mut self) -> Changes {
         std::mem::take(&mut self.changes)
     }
@@ -228,12 +239,11 @@ impl Tracker {
 
     fn exit(&mut self, pid: u32, tid: u32, at_ns: u64) {
         let Some(process) = self.current_mut(pid) else { return };
-        let reached_through = process.live_thread() == Some(tid);
         process.live_threads.remove(&tid);
         if process.live_threads.is_empty() {
             self.end(pid, at_ns);
         }
-        self.changes.regrouped |= reached_through;
+        self.changes.regrouped = true;
     }
 
     fn fork(&mut self, pid: u32, parent_pid: u32, parent_tid: u32, at_ns: u64) {
@@ -281,6 +291,7 @@ impl Tracker {
         process.program.get_or_insert_with(|| module.clone());
         if Arc::make_mut(&mut process.space).add(Region::new(mapping, module, at_ns)) {
             self.changes.remapped.insert(pid);
+            self.changes.new_code = true;
         }
     }
 

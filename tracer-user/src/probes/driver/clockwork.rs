@@ -28,8 +28,8 @@ struct Pacers {
 impl Pacers {
     fn new(budget: f64) -> Pacers {
         Pacers {
-            wait_stacks: Pacer::new(0.08 * budget, (100_000, 2_000_000_000)),
-            waker_stacks: Pacer::new(0.06 * budget, (100_000, 200_000_000)),
+            wait_stacks: Pacer::new(0.08 * budget, (100_000, 8_000_000_000)),
+            waker_stacks: Pacer::new(0.06 * budget, (100_000, 2_000_000_000)),
             page_faults: Pacer::new(0.04 * budget, (4, 1 << 16)),
         }
     }
@@ -251,6 +251,7 @@ impl Clockwork {
             if let Some(pacers) = &mut self.pacers {
                 self.plan.charge_arming(arming_ns);
                 let thinning = self.plan.thinning();
+                self.costs.thinning = thinning;
                 self.samplers.thin_cpu_samples(&self.maps, thinning);
                 self.plan.account(now_ns, elapsed_ns, &costs, total_ns - uprobes_ns);
                 let (knobs, spacing) = (&self.maps.knobs, |p: &mut Pacer, lane| {

@@ -53,6 +53,8 @@ pub struct Costs {
     pub own_ns: f64,
     pub arming_ns: f64,
     pub lanes_ns: LaneCosts,
+    /// What the rates of sampling are divided by; 0 without a budget.
+    pub thinning: u64,
     /// Time that windows have been armed since the start.
     pub armed_ns: u64,
     /// What the targets have done between windows, while malloc needed those.

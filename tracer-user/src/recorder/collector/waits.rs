@@ -36,6 +36,9 @@ impl Collector {
     }
 
     pub(super) fn long_wait(&mut self, wait: &LongWait, tracker: &mut Tracker) -> Option<()> {
+        if !wait.class.may_be_lock() {
+            self.sleepers.note_long_wait();
+        }
         let [since_ns, woken_ns, running_ns] =
             [wait.since_ns, wait.woken_ns, wait.running_ns].map(|ns| self.since_start(ns));
         let spell = Spell {

@@ -36,8 +36,8 @@ impl Session {
             (wait.then_some(waits.run_queue), SCHEDULER),
             (kinds.cpu.then_some(cpu), CPU_CLOCK),
         ];
-        let mut slice_ns =
-            ledgers.iter().flat_map(|(ledger, _)| ledger).map(Ledger::slice_ns).max().unwrap_or(1);
+        let slices_ns = ledgers.iter().flat_map(|(ledger, _)| ledger).map(Ledger::slice_ns);
+        let mut slice_ns = slices_ns.fold(self.cadence.drain_ns(), u64::max);
         while duration_ns / slice_ns >= MOST_SLICES {
             slice_ns *= 2;
         }

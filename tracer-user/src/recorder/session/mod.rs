@@ -1,22 +1,21 @@
 //! One recording's state, from the start to the stop, and the work that it does each turn.
 
-use super::Options;
+mod cadence;
 mod start;
 
+use super::Options;
 use super::calls::Calls;
 use super::collector::Collector;
 use super::follower::Follower;
-use super::ledger::FIRST_SLICE_NS;
 use super::setup::{FINE_CPU_PERIOD_NS, Probes, SCHEDULER, TASK_ITERATOR};
 use super::sleepers::Workshop;
 use crate::probes::{Knob, Order};
 use crate::sys;
 use crate::target::Tracker;
 use anyhow::Result;
-use stalltrace_common::records::{Sum, SumKey, Thread};
+use cadence::{Cadence, TICK_NS};
+use stalltrace_common::records::{Sum, SumKey, Thread, sum_kind};
 
-/// Sleepers without a stack must be looked for this often.
-const TICK_NS: u64 = 42_000_000;
 const HOUSEKEEPING_NS: u64 = 2_000_000_000;
 /// Between so many events we look for new code, whose table the kernel is waiting for.
 const EVENTS_PER_TURN: usize = 2000;
@@ -34,6 +33,7 @@ pub struct Session {
     pub follower: Follower,
     pub collector: Collector,
     pub probes: Probes,
+    pub cadence: Cadence,
     /// The span over which the idle set of sums was filled.
     idle_sums_ns: (u64, u64),
     drained: Drained,
@@ -76,6 +76,9 @@ impl Session {
     fn follow(&mut self) {
         let now_ns = sys::now_ns();
         self.tracker.catch_up(now_ns);
+        if self.tracker.has_new_code() {
+            self.cadence.note_new_code();
+        }
         self.follower.follow(&mut self.tracker, now_ns, &mut self.probes, &mut self.collector);
     }
 
@@ -105,13 +108,17 @@ impl Session {
 
     /// Does what is due, and gives the time of the next tick.
     pub fn tick(&mut self, now_ns: u64) -> Result<u64> {
-        let Collector { maps, sleepers, intake, stacks, .. } = &mut self.collector;
+        let Collector { maps, sleepers, intake, stacks, costs, .. } = &mut self.collector;
+        self.cadence.follow_thinning(costs.thinning);
         if self.options.kinds.wait {
-            sleepers.look(maps, &mut Workshop { tracker: &self.tracker, intake, stacks });
+            let mut workshop = Workshop { tracker: &self.tracker, intake, stacks };
+            sleepers.look(maps, self.cadence.tick_ns - TICK_NS, &mut workshop);
         }
         self.disarm_costly_functions(now_ns)?;
         if self.drain_sums_if_due() {
             self.adapt_cpu_period();
+            let (from_ns, to_ns) = self.idle_sums_ns;
+            self.follower.review_scope(&self.tracker, &self.probes, to_ns - from_ns);
             self.adopt_newcomers()?;
         }
         if now_ns - self.housekeeping_ns >= HOUSEKEEPING_NS {
@@ -119,7 +126,7 @@ impl Session {
             self.tracker.forget_old(now_ns);
             self.follower.tables.retire_unused()?;
         }
-        Ok(self.next_drain_ns().min(now_ns + TICK_NS))
+        Ok(self.next_drain_ns().min(now_ns + self.cadence.tick_ns))
     }
 
     fn disarm_costly_functions(&mut self, now_ns: u64) -> Result<()> {
@@ -150,9 +157,7 @@ impl Session {
     }
 
     fn next_drain_ns(&self) -> u64 {
-        // Every stack may be new under `--exact`, and then the sums fill up fast.
-        let gap_ns = if self.options.budget.is_some() { FIRST_SLICE_NS } else { TICK_NS };
-        let last_ns = self.idle_sums_ns.1;
+        let (gap_ns, last_ns) = (self.cadence.drain_ns(), self.idle_sums_ns.1);
         last_ns + gap_ns - (last_ns - self.collector.start_ns) % gap_ns
     }
 
@@ -172,6 +177,12 @@ impl Session {
             self.collector.maps.drain_sums(|key, sum| self.drained.sums.push((*key, *sum, at_ns)))
         {
             self.collector.warn(format!("some sums could not be read: {error}"));
+        }
+        let sums = &self.drained.sums;
+        let wait_sums = sums.iter().filter(|(key, ..)| key.kind == sum_kind::WAIT).count();
+        let capacity = f64::from(self.collector.maps.capacity.sums);
+        if self.end_ns.is_none() {
+            self.cadence.note_drain(wait_sums, sums.len() as f64 / capacity);
         }
         (self.drained.until_ns, self.idle_sums_ns) = (Some(to_ns), (to_ns, now_ns));
     }

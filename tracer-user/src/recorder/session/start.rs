@@ -1,6 +1,6 @@
 //! From the options to a recording that runs.
 
-use super::{Drained, Session};
+use super::{Cadence, Drained, Session};
 use crate::probes::{Knob, Order, Tables, kernel};
 use crate::recorder::Options;
 use crate::recorder::calls::{CallOptions, Calls, Functions};
@@ -69,6 +69,7 @@ impl Session {
         }
         command_pid.into_iter().try_for_each(|pid| maps.trace(pid, records::Process::default()))?;
         let mut session = Session {
+            cadence: Cadence::new(options.budget.is_none()),
             options,
             tracker,
             follower,

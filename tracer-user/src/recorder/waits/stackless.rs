@@ -43,8 +43,7 @@ pub struct Stackless {
 
 fn class_key(waiter: &Waiter, long: bool) -> (Serial, WaitClass, bool) {
     let class = waiter.class;
-    let common = class.object == 0 || class.has(WaitClass::SHARED | WaitClass::POSTGRES);
-    (if common { waiter.process.family } else { waiter.process.serial }, class, long)
+    (if class.is_common() { waiter.process.family } else { waiter.process.serial }, class, long)
 }
 
 impl Stackless {

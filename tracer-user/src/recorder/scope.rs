@@ -1,0 +1,147 @@
+//! Whose address spaces get the breakpoints.
+//!
+//! The kernel finds a process by one of its threads, the *bearer*, and each switch of that thread
+//! then takes a microsecond longer. So a thread that mostly sleeps is to bear the probes.
+
+use super::Options;
+use crate::probes::{Maps, Scope};
+use crate::target::{Process, Selector, Serial, Tracker};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// Arming for each process costs a visit to every process that maps the file.
+const MOST_SCOPED_PROCESSES: usize = 4;
+/// A child runs unprobed until we hear of it, so frequent forks call for probing everybody.
+const MOST_SCOPED_FORKS: u32 = 8;
+/// A bearer may switch this often in a second for each 1% of budget, which costs a quarter of it.
+const SWITCHES_PER_PERCENT: f64 = 2500.0;
+/// Another thread takes over much sooner, if it is quieter.
+const RELIEF_FACTOR: f64 = 8.0;
+/// The oldest threads are the likeliest to stay.
+const MOST_CANDIDATES: usize = 64;
+
+#[derive(Clone, Copy)]
+struct Bearer {
+    tid: u32,
+    /// Its count of switches at the last review.
+    switches: u32,
+}
+
+impl Bearer {
+    /// Hands over to a quieter thread if it is busy. False if it has switched more than `most`
+    /// times since the last call, and none is quieter.
+    fn keep_below(
+        &mut self,
+        most: f64,
+        tids: &FxHashSet<u32>,
+        switches: impl Fn(u32) -> u32,
+    ) -> bool {
+        let before = std::mem::replace(&mut self.switches, switches(self.tid));
+        let lately = f64::from(self.switches.saturating_sub(before));
+        if lately <= most / RELIEF_FACTOR {
+            return true;
+        }
+        let mut tids: Vec<u32> = tids.iter().copied().collect();
+        tids.sort_unstable();
+        let candidate = |tid| Bearer { tid, switches: switches(tid) };
+        let is_quiet =
+            |other: &Bearer| f64::from(other.switches) * RELIEF_FACTOR < self.switches.into();
+        let quiet = tids.into_iter().take(MOST_CANDIDATES).map(candidate).find(is_quiet);
+        *self = quiet.unwrap_or(*self);
+        quiet.is_some() || lately <= most
+    }
+}
+
+pub struct Scoper {
+    budget: Option<f64>,
+    pub host_wide: bool,
+    forks: u32,
+    bearers: FxHashMap<Serial, Bearer>,
+    scope: Option<Scope>,
+}
+
+impl Scoper {
+    pub fn new(options: &Options) -> Scoper {
+        let host_wide = (options.budget.is_none() && options.follow_children)
+            || matches!(options.selector, Selector::All);
+        Scoper {
+            budget: options.budget,
+            host_wide,
+            forks: 0,
+            bearers: FxHashMap::default(),
+            scope: None,
+        }
+    }
+
+    pub fn note_forks(&mut self, forks: u32) {
+        self.forks += forks;
+    }
+
+    /// Whether a bearer has ended before its process, which went without probes for a moment.
+    pub fn has_lost_bearer(&self, tracker: &Tracker) -> bool {
+        let has_lost = |process: &Process| {
+            let bearer = self.bearers.get(&process.serial);
+            bearer.is_some_and(|b| b.tid != process.pid && !process.live_threads.contains(&b.tid))
+        };
+        !self.host_wide && tracker.live().any(has_lost)
+    }
+
+    /// Relieves the bearers that have switched too often in the last `elapsed_ns`.
+    pub fn review(&mut self, tracker: &Tracker, maps: &Maps, elapsed_ns: u64) {
+        let Some(budget) = self.budget.filter(|_| !self.host_wide) else { return };
+        let most = SWITCHES_PER_PERCENT * 100.0 * budget * elapsed_ns as f64 / 1e9;
+        let switches = |tid| maps.thread(tid).map_or(0, |thread| thread.switches);
+        for process in tracker.live() {
+            if let Some(bearer) = self.bearers.get_mut(&process.serial) {
+                self.host_wide |= !bearer.keep_below(most, &process.live_threads, switches);
+            }
+        }
+    }
+
+    /// The scope, if it has changed.
+    pub fn rescope(&mut self, tracker: &Tracker) -> Option<Scope> {
+        self.host_wide = self.host_wide
+            || self.forks > MOST_SCOPED_FORKS
+            || tracker.live().count() > MOST_SCOPED_PROCESSES;
+        let scope = if self.host_wide { Scope::Host } else { Scope::Tasks(self.choose(tracker)) };
+        (self.scope.replace(scope.clone()).as_ref() != Some(&scope)).then_some(scope)
+    }
+
+    fn choose(&mut self, tracker: &Tracker) -> Vec<u32> {
+        let bearer = |process: &Process| {
+            let old = self.bearers.get(&process.serial).copied();
+            let first = || Some(Bearer { tid: process.live_thread()?, switches: 0 });
+            let bearer =
+                old.filter(|old| process.live_threads.contains(&old.tid)).or_else(first)?;
+            Some((process.serial, bearer))
+        };
+        self.bearers = tracker.live().filter_map(bearer).collect();
+        let mut tids: Vec<u32> = self.bearers.values().map(|bearer| bearer.tid).collect();
+        tids.sort_unstable();
+        tids.into_iter().chain(tracker.awaited()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The bearer after thread 0 has borne the probes, and whether it stays below 1000 switches.
+    fn after(switches: &[u32]) -> (u32, bool) {
+        let (mut bearer, tids) =
+            (Bearer { tid: 0, switches: 0 }, (0..switches.len() as u32).collect());
+        let fits = bearer.keep_below(1000.0, &tids, |tid| switches[tid as usize]);
+        (bearer.tid, fits)
+    }
+
+    #[test]
+    fn a_busy_bearer_hands_over_to_the_oldest_quiet_thread() {
+        assert_eq!(after(&[100, 0]), (0, true));
+        assert_eq!(after(&[5000, 4000, 20, 0]), (2, true));
+    }
+
+    #[test]
+    fn without_a_quiet_thread_it_stays_until_that_is_too_dear() {
+        assert_eq!(after(&[900, 800]), (0, true));
+        assert_eq!(after(&[5000, 4000]), (0, false));
+    }
+}

@@ -1,0 +1,94 @@
+//! How often the recorder wakes. Beside a busy target each wake-up finds the caches cold, and
+//! costs a hundred microseconds or more.
+
+use crate::governor::THINNEST;
+use crate::recorder::ledger::FIRST_SLICE_NS;
+
+/// Sleepers without a stack must be looked for this often, if no long wait is to be missed.
+pub const TICK_NS: u64 = 42_000_000;
+const LONGEST_DRAIN_NS: u64 = 4 * FIRST_SLICE_NS;
+/// Each thread has sums of its own in each drain, so many threads call for fewer drains.
+const MOST_WAIT_SUMS_PER_S: u64 = 800;
+/// Forks, exits and other processes' news may wake us this often, and so many times in a row.
+const IDLE_NEWS_GAP_NS: u64 = 100_000_000;
+const IDLE_NEWS_IN_A_ROW: u64 = 30;
+
+pub struct Cadence {
+    exact: bool,
+    pub tick_ns: u64,
+    drain_ns: u64,
+    /// When the idle news so far will have been earned.
+    news_earned_ns: u64,
+    deaf_until_ns: u64,
+}
+
+impl Cadence {
+    pub fn new(exact: bool) -> Cadence {
+        let drain_ns = if exact { TICK_NS } else { FIRST_SLICE_NS };
+        Cadence { exact, tick_ns: TICK_NS, drain_ns, news_earned_ns: 0, deaf_until_ns: 0 }
+    }
+
+    pub fn follow_thinning(&mut self, thinning: u64) {
+        self.tick_ns = if thinning == THINNEST { FIRST_SLICE_NS / 2 } else { TICK_NS };
+    }
+
+    /// Every stack may be new under `--exact`, and then the sums fill up fast.
+    pub fn drain_ns(&self) -> u64 {
+        self.drain_ns
+    }
+
+    /// The gap never shrinks again, since no slice of the capture can be finer.
+    pub fn note_drain(&mut self, wait_sums: usize, filled_share: f64) {
+        let many = wait_sums as u64 * 1_000_000_000 > MOST_WAIT_SUMS_PER_S * self.drain_ns;
+        if many && filled_share < 0.2 && !self.exact {
+            self.drain_ns = (2 * self.drain_ns).min(LONGEST_DRAIN_NS);
+        }
+    }
+
+    /// Whether news of processes should wake us, or wait for the next tick.
+    pub fn heeds_news(&self, now_ns: u64) -> bool {
+        self.exact || now_ns >= self.deaf_until_ns
+    }
+
+    pub fn note_news(&mut self, now_ns: u64) {
+        self.news_earned_ns = self.news_earned_ns.max(now_ns) + IDLE_NEWS_GAP_NS;
+        if self.news_earned_ns > now_ns + IDLE_NEWS_IN_A_ROW * IDLE_NEWS_GAP_NS {
+            self.deaf_until_ns = self.news_earned_ns;
+        }
+    }
+
+    /// Stacks cannot be walked through new code until we have read it, so such news is never idle.
+    pub fn note_new_code(&mut self) {
+        (self.news_earned_ns, self.deaf_until_ns) = (0, 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_storm_of_forks_wakes_us_ten_times_a_second_until_there_is_new_code() {
+        let (mut cadence, mut wakes) = (Cadence::new(false), 0);
+        for now_ns in (1..=10_000).map(|ms| ms * 1_000_000) {
+            if cadence.heeds_news(now_ns) {
+                cadence.note_news(now_ns);
+                wakes += 1;
+            }
+        }
+        assert!((100..=100 + IDLE_NEWS_IN_A_ROW).contains(&wakes), "{wakes}");
+        assert!(!cadence.heeds_news(10_000_000_000));
+        cadence.note_new_code();
+        assert!(cadence.heeds_news(10_000_000_000));
+    }
+
+    #[test]
+    fn drains_of_many_threads_grow_rarer_unless_the_sums_could_overflow() {
+        let gap_ms = |wait_sums, filled_share| {
+            let mut cadence = Cadence::new(false);
+            (0..5).for_each(|_| cadence.note_drain(wait_sums, filled_share));
+            cadence.drain_ns() / 1_000_000
+        };
+        assert_eq!([gap_ms(50, 0.01), gap_ms(1000, 0.05), gap_ms(1000, 0.3)], [250, 1000, 250]);
+    }
+}
