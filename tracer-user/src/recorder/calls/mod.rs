@@ -163,7 +163,8 @@ impl Calls {
                     stack: scene.stacks.up_to(stack, node, scene.modules),
                 })
             });
-            Evidence { callers: callers.collect(), sites: sites.collect() }
+            let callers = callers.collect();
+            Evidence { callers, sites: sites.collect(), cut: scene.stacks.is_incomplete(stack) }
         });
         self.push(thread, Step { at_ns, evidence, what }, scene);
     }

@@ -1,6 +1,6 @@
 //! Replays of recorded steps. `STALLTRACE_CALL_STEPS` records more.
 
-use super::tree::{Builder, Step, What};
+use super::tree::{Builder, Evidence, Step, What};
 use crate::capture::{CallEvent, CallLine, ThreadId};
 use crate::render::calls::write_lines;
 
@@ -62,6 +62,19 @@ fn whatever_is_lost_no_wrong_duration_passes_for_measured() {
             assert!(lines.iter().any(|line| line.event == CallEvent::Gap));
             measured(lines)
                 .for_each(|call| assert!(truth.contains(&call), "{first} {lost} {call:?}"));
+        }
+    }
+}
+
+#[test]
+fn a_sample_whose_stack_is_cut_ends_no_call() {
+    let truth = replay(recorded());
+    for at in 1..recorded().len() {
+        let mut steps = recorded();
+        if matches!(steps[at - 1].what, What::Enter(..)) {
+            let evidence = Some(Evidence { sites: vec![9999], callers: Vec::new(), cut: true });
+            steps.insert(at, Step { at_ns: steps[at - 1].at_ns, evidence, what: What::Seen });
+            assert_eq!(text(&replay(steps)), text(&truth));
         }
     }
 }

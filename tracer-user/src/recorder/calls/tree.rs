@@ -27,6 +27,9 @@ pub struct Evidence {
     pub sites: Vec<u32>,
     /// The traced functions among its callers, outermost first.
     pub callers: Vec<Frame>,
+    /// The stack does not reach its root, as on a fiber or in the dynamic linker.
+    #[serde(default)]
+    pub cut: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -81,7 +84,15 @@ impl Builder {
         };
         // What the first event finds running was running when the recording began.
         let found_ns = if std::mem::replace(&mut self.has_begun, true) { start_ns } else { 0 };
-        match (evidence, &what) {
+        // A cut stack that shows none of the open calls may only have been cut below them.
+        let is_blind = |evidence: &Evidence| {
+            let outermost = self.open.first().map(|open| open.frame.site);
+            evidence.cut
+                && matches!(what, What::Seen | What::Happened(_))
+                && outermost
+                    .is_some_and(|site| site.is_none_or(|site| !evidence.sites.contains(&site)))
+        };
+        match (evidence.filter(|evidence| !is_blind(evidence)), &what) {
             (Some(evidence), _) => self.reconcile(evidence, found_ns),
             (None, What::Enter(_, sp) | What::Return(_, sp) | What::TailJump(_, sp)) => {
                 self.close_while(|open| open.sp.is_some_and(|own| own < *sp));
@@ -115,7 +126,7 @@ impl Builder {
         self.finished
     }
 
-    fn reconcile(&mut self, Evidence { sites, callers }: Evidence, found_ns: u64) {
+    fn reconcile(&mut self, Evidence { sites, callers, .. }: Evidence, found_ns: u64) {
         let running = |open: &Open| open.frame.site.is_some_and(|site| sites.contains(&site));
         let kept = self.open.iter().take_while(|open| running(open)).count();
         self.close_down_to(kept, None);

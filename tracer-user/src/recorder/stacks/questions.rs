@@ -100,6 +100,10 @@ impl Stacks {
         (!sites.is_empty() && !self.is_too_deep(stack)).then_some(sites)
     }
 
+    pub fn is_incomplete(&self, stack: StackId) -> bool {
+        self.stacks[stack.0 as usize].1.is_some()
+    }
+
     fn is_too_deep(&self, stack: StackId) -> bool {
         self.stacks[stack.0 as usize].1 == End::TooDeep.reason()
     }
