@@ -5,29 +5,40 @@ const SAVED_NS: f64 = 400e6;
 /// How long a burst may take to be paid back.
 const OWED_NS: f64 = 2e9;
 
-/// Finds a spacing between samples: it doubles at once on debt, and shrinks slowly on savings.
+/// Finds a spacing between samples: it grows at once on debt, and shrinks slowly on savings.
 pub struct Pacer {
     share: f64,
     credit_ns: f64,
     /// What bursts have overdrawn. The spacing does not shrink until that is paid back.
     owed_ns: f64,
     spacing: u64,
+    /// What has been spent and what was allowed, lately and at this spacing.
+    recent_ns: (f64, f64),
     /// The least spacing above "every event", and the greatest.
     range: (u64, u64),
 }
 
 impl Pacer {
     pub fn new(share: f64, range: (u64, u64)) -> Pacer {
-        Pacer { share, credit_ns: share * SAVED_NS, owed_ns: 0.0, spacing: 0, range }
+        Pacer {
+            share,
+            credit_ns: share * SAVED_NS,
+            owed_ns: 0.0,
+            spacing: 0,
+            recent_ns: (0.0, 0.0),
+            range,
+        }
     }
 
     /// The spacing from now on, or 0 for every event.
     pub fn account(&mut self, elapsed_ns: f64, cost_ns: f64) -> u64 {
-        let full_ns = self.share * SAVED_NS;
-        let over = cost_ns / (self.share * elapsed_ns);
-        self.credit_ns += self.share * elapsed_ns - cost_ns;
+        let (full_ns, allowed_ns) = (self.share * SAVED_NS, self.share * elapsed_ns);
+        let kept = 1.0 - (elapsed_ns / SAVED_NS).min(1.0);
+        self.recent_ns = (self.recent_ns.0 * kept + cost_ns, self.recent_ns.1 * kept + allowed_ns);
+        self.credit_ns += allowed_ns - cost_ns;
         if self.credit_ns < 0.0 {
-            let factor = if over > 8.0 { 4 } else { 2 };
+            let (spent_ns, allowed_ns) = std::mem::take(&mut self.recent_ns);
+            let factor = (spent_ns / allowed_ns / 2.0).clamp(2.0, 32.0) as u64;
             self.spacing = (self.spacing * factor).clamp(self.range.0, self.range.1);
             self.owed_ns = (self.owed_ns - self.credit_ns).min(self.share * OWED_NS);
             self.credit_ns = full_ns / 8.0;

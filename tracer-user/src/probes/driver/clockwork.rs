@@ -137,7 +137,7 @@ impl Clockwork {
     fn tick_ns(&self) -> u64 {
         // Most targets that are too busy are so from the start.
         match self.is_wary() {
-            true if self.arming.allowed && self.recorded_ns < 4 * TICK_NS => TICK_NS / 5,
+            _ if self.arming.allowed && self.recorded_ns < 4 * TICK_NS => TICK_NS / 5,
             true => TICK_NS,
             false => 2 * TICK_NS,
         }
