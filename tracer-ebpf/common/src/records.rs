@@ -277,6 +277,10 @@ pub struct Sum {
 /// A wait this long is reported on its own, and has its stack even if it was not chosen.
 pub const LONG_WAIT_NS: u64 = 60_000_000;
 
+/// Locks and long waits have their wake-ups sampled at least this often, whatever that costs.
+/// Fewer instants could all miss the true holder.
+pub const WIDEST_LOCK_GAP_NS: u64 = 200_000_000;
+
 /// A thread that leaves the CPU notes its id and the time here, in slot `tid % SLEEPERS`.
 /// Userspace takes the notes that have grown old.
 pub const SLEEPERS: usize = 1 << 13;

@@ -16,7 +16,9 @@ use aya_ebpf::programs::BtfTracePointContext;
 use core::hint::cold_path;
 use stalltrace_common::control::{Activity, Control, Lane};
 use stalltrace_common::events::{Wake, kind};
-use stalltrace_common::records::{Image, NO_CALL, NO_STACK, Thread, WaitClass, Who};
+use stalltrace_common::records::{
+    Image, NO_CALL, NO_STACK, Thread, WIDEST_LOCK_GAP_NS, WaitClass, Who,
+};
 
 /// Reading the clock costs a good part of a switch's budget, so only one in this many is timed.
 /// It is odd, so as not to fall into step with two threads that take turns.
@@ -167,7 +169,12 @@ fn waking(context: &BtfTracePointContext) -> Option<()> {
     note_queue(control, thread, task);
     // All threads share one grid of instants. So for each instant userspace learns of every
     // thread that waited then, and of the wake-up that came next, which is the holder's.
-    let gap_ns = load(&control.wake_gap_ns) | 1;
+    let mut gap_ns = load(&control.wake_gap_ns) | 1;
+    if gap_ns > WIDEST_LOCK_GAP_NS
+        && (thread.class.may_be_lock() || at_ns - since_ns > WIDEST_LOCK_GAP_NS)
+    {
+        gap_ns = WIDEST_LOCK_GAP_NS;
+    }
     if since_ns / gap_ns == at_ns / gap_ns {
         return None;
     }

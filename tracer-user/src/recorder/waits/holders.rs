@@ -9,6 +9,7 @@ use crate::capture::{Cause, HolderWait, LockId, LockKind, StackId, ThreadId};
 use crate::recorder::ledger::{Key, Ledger, Weight};
 use crate::recorder::stacks::HOLDER_UNKNOWN;
 use rustc_hash::FxHashMap;
+use stalltrace_common::records::WIDEST_LOCK_GAP_NS;
 use std::collections::VecDeque;
 
 const RELEASES_KEPT: usize = 512;
@@ -131,7 +132,7 @@ impl Holders {
     }
 
     pub fn add_lock_wait(&mut self, locks: &Locks, wait: Reported, waker: Waker) {
-        self.widest_gap_ns = self.widest_gap_ns.max(wait.interval.gap_ns);
+        self.widest_gap_ns = self.widest_gap_ns.max(wait.interval.gap_ns).min(WIDEST_LOCK_GAP_NS);
         let lock = match wait.cause {
             Cause::Lock(lock) if locks.kind(lock) != LockKind::Semaphore => locks.canonical(lock),
             _ => return,
