@@ -5,8 +5,9 @@ use super::uprobes::Probe;
 use crate::governor::{Activity, CpuWindow, LaneCosts, Observed, TrapCosts};
 use stalltrace_common::control::{Cost, CpuCosts, LANES, Lane};
 
-/// A switch also has its wake-up, and two tracepoints to call, none of which is timed.
-const SWITCH_FACTOR: f64 = 1.3;
+/// A switch also has its wake-up, and two tracepoints to call, none of which is timed. That costs
+/// about this part of a trap, by the kernel's own count and by the throughput of a ping-pong.
+const TRAPS_PER_SWITCH: f64 = 0.25;
 /// A timer interrupt costs about as much as this many traps, on bare metal and in guests alike.
 const TRAPS_PER_INTERRUPT: f64 = 3.0;
 const LEAST_ECHOES: u64 = 100;
@@ -63,7 +64,8 @@ impl Meter {
             for lane in Lane::UPROBES {
                 costs[lane as usize] = self.uprobe_ns(lane, cost(lane));
             }
-            costs[Lane::Switches as usize] *= SWITCH_FACTOR;
+            costs[Lane::Switches as usize] +=
+                cost(Lane::Switches).hits as f64 * TRAPS_PER_SWITCH * self.traps.emulated_ns;
             costs[Lane::CpuSamples as usize] +=
                 cost(Lane::CpuSamples).hits as f64 * TRAPS_PER_INTERRUPT * self.traps.emulated_ns;
             worst
