@@ -1,6 +1,6 @@
 //! How the time and memory of a report grow with the number of distinct stacks.
 
-use super::stats::quantile;
+use super::stats::mean;
 use super::table;
 use anyhow::{Result, ensure};
 use stalltrace_tests::{Recording, Target, stalltrace, trace};
@@ -8,7 +8,9 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 const FORMATS: [&str; 7] = ["text", "json", "html", "svg", "folded", "pprof", "tree"];
-const REPEATS: usize = 5;
+const REPEATS: usize = 3;
+/// Half of these come before each large run, so that both sizes meet the same drift of the machine.
+const SMALL_RUNS: usize = 8;
 
 /// The large input is ten real captures, merged, which have no stack in common.
 pub fn run(stacks: u32) -> Result<String> {
@@ -25,14 +27,16 @@ pub fn run(stacks: u32) -> Result<String> {
     for format in FORMATS {
         let mut runs = [Vec::new(), Vec::new()];
         for _ in 0..REPEATS {
-            runs[0].push(measure(&mut report(&recordings[..1], format))?);
-            runs[1].push(measure(&mut report(&recordings, format))?);
+            for turn in 0..SMALL_RUNS {
+                if turn == SMALL_RUNS / 2 {
+                    runs[1].push(measure(&mut report(&recordings, format))?);
+                }
+                runs[0].push(measure(&mut report(&recordings[..1], format))?);
+            }
         }
         let [(small_s, small_mb), (large_s, large_mb)] = runs.map(|runs| {
-            let median = |pick: fn(&(f64, f64)) -> f64| {
-                quantile(runs.iter().map(pick), 0.5).expect("there were runs")
-            };
-            (median(|run| run.0), median(|run| run.1))
+            let (times_s, sizes_mb): (Vec<f64>, Vec<f64>) = runs.into_iter().unzip();
+            mean(times_s).zip(mean(sizes_mb)).expect("there were runs")
         });
         rows.push(vec![
             format.to_owned(),
