@@ -2,6 +2,7 @@
 //! step from one frame to the next.
 #![cfg_attr(not(test), no_std)]
 
+pub mod board;
 pub mod control;
 pub mod events;
 pub mod records;

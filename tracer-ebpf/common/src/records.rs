@@ -1,5 +1,6 @@
 //! The keys and values of the maps.
 
+use crate::board::WATCH_POSTGRES;
 use crate::unwind::Registers;
 use bytemuck::{Pod, Zeroable};
 
@@ -195,9 +196,6 @@ impl Unsummed {
     }
 }
 
-/// A thread's record is in slot `tid % THREAD_SLOTS` of an array, or if another has that, in a hash map.
-pub const THREAD_SLOTS: u32 = 1 << 12;
-
 /// The last allocator entry that a thread passed, by which a tail call to another is known.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -280,15 +278,6 @@ pub const LONG_WAIT_NS: u64 = 60_000_000;
 /// Locks and long waits have their wake-ups sampled at least this often, whatever that costs.
 /// Fewer instants could all miss the true holder.
 pub const WIDEST_LOCK_GAP_NS: u64 = 200_000_000;
-
-/// A thread that leaves the CPU notes its id and the time here, in slot `tid % SLEEPERS`.
-/// Userspace takes the notes that have grown old.
-pub const SLEEPERS: usize = 1 << 13;
-pub const SLEEPER_TIME_SHIFT: u32 = 22;
-
-/// A byte for each `pid % WATCHED`, set if such a process may be traced.
-pub const WATCHED: usize = 1 << 16;
-pub const WATCH_POSTGRES: u8 = 2;
 
 impl Process {
     #[inline(always)]

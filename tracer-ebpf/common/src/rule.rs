@@ -26,6 +26,8 @@ pub enum RuleKind {
     SpIndirect = 8,
     /// Code with no table, such as a JIT's: `fp` points at the caller's fp and return address.
     FramePointer = 9,
+    /// `CFA = rbx + cfa_offset`, as in the x86-64 loader's lazy binding.
+    Bx = 10,
 }
 
 /// One step of unwinding. Offsets are in bytes; those of saved registers are from the CFA.
@@ -35,9 +37,12 @@ pub struct Rule(pub u64);
 
 const KIND_BITS: u32 = 4;
 const CFA_BITS: u32 = 24;
-const SAVED_BITS: u32 = 18;
+/// The places of saved registers are packed as words.
+const SAVED_BITS: u32 = 15;
 const FP_SHIFT: u32 = KIND_BITS + CFA_BITS;
 const RA_SHIFT: u32 = FP_SHIFT + SAVED_BITS;
+/// The rest is 0 if `rbx` is not followed, or else 1 more than its distance in words below the CFA.
+const BX_SHIFT: u32 = RA_SHIFT + SAVED_BITS;
 
 impl Rule {
     pub const GAP: Rule = Rule(RuleKind::Gap as u64);
@@ -47,21 +52,41 @@ impl Rule {
     pub const FRAME_POINTER: Rule = Rule(RuleKind::FramePointer as u64);
 
     /// The `fp_offset` of a frame that has overwritten the caller's fp beyond recovery.
-    pub const FP_LOST: i64 = 1;
+    pub const FP_LOST: i64 = 8 * ((1 << (SAVED_BITS - 1)) - 1);
 
     /// An offset of 0 says that the register still holds its value: fp, or arm64's link
-    /// register. Offsets too large to pack give [`Rule::UNSUPPORTED`].
+    /// register. Offsets that cannot be packed give [`Rule::UNSUPPORTED`].
     pub const fn new(kind: RuleKind, cfa_offset: i64, fp_offset: i64, ra_offset: i64) -> Rule {
         let rule = Rule(
             kind as u64
                 | pack(cfa_offset, KIND_BITS, CFA_BITS)
-                | pack(fp_offset, FP_SHIFT, SAVED_BITS)
-                | pack(ra_offset, RA_SHIFT, SAVED_BITS),
+                | pack(fp_offset / 8, FP_SHIFT, SAVED_BITS)
+                | pack(ra_offset / 8, RA_SHIFT, SAVED_BITS),
         );
         let fits = rule.cfa_offset() == cfa_offset
             && rule.fp_offset() == fp_offset
             && rule.ra_offset() == ra_offset;
         if fits { rule } else { Rule::UNSUPPORTED }
+    }
+
+    /// Also tells where the caller's `rbx` is, if that can be packed. 0 says that it is unchanged.
+    pub const fn with_bx(self, offset: i64) -> Rule {
+        let fits = offset <= 0 && offset > -8 * ((1 << (64 - BX_SHIFT)) - 1) && offset % 8 == 0;
+        if fits { Rule(self.0 | ((1 - offset / 8) as u64) << BX_SHIFT) } else { self }
+    }
+
+    #[inline(always)]
+    pub const fn bx_offset(self) -> Option<i64> {
+        match self.0 >> BX_SHIFT {
+            0 => None,
+            words => Some(8 - 8 * words as i64),
+        }
+    }
+
+    /// Whether it is of the sort that nearly all frames have.
+    #[inline(always)]
+    pub const fn is_plain(self) -> bool {
+        (self.is(RuleKind::Sp) || self.is(RuleKind::Fp)) && self.bx_offset().is_none()
     }
 
     /// A test and not a getter: a `match` on the kind could become a jump table, which BPF lacks.
@@ -77,12 +102,12 @@ impl Rule {
 
     #[inline(always)]
     pub const fn fp_offset(self) -> i64 {
-        unpack(self.0, FP_SHIFT, SAVED_BITS)
+        8 * unpack(self.0, FP_SHIFT, SAVED_BITS)
     }
 
     #[inline(always)]
     pub const fn ra_offset(self) -> i64 {
-        unpack(self.0, RA_SHIFT, SAVED_BITS)
+        8 * unpack(self.0, RA_SHIFT, SAVED_BITS)
     }
 }
 
@@ -90,7 +115,7 @@ impl core::fmt::Debug for Rule {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
         let kind = self.0 & ((1 << KIND_BITS) - 1);
         let (cfa, fp, ra) = (self.cfa_offset(), self.fp_offset(), self.ra_offset());
-        write!(f, "Rule(kind {kind}, cfa {cfa}, fp {fp}, ra {ra})")
+        write!(f, "Rule(kind {kind}, cfa {cfa}, fp {fp}, ra {ra}, bx {:?})", self.bx_offset())
     }
 }
 
@@ -145,6 +170,14 @@ mod tests {
     fn an_offset_that_does_not_fit_is_unsupported() {
         assert_eq!(Rule::new(RuleKind::Sp, 1 << 23, 0, -8), Rule::UNSUPPORTED);
         assert_eq!(Rule::new(RuleKind::Sp, 8, -131_080, -8), Rule::UNSUPPORTED);
+        assert_eq!(Rule::new(RuleKind::Sp, 8, -12, -8), Rule::UNSUPPORTED);
+    }
+
+    #[test]
+    fn the_place_of_rbx_is_kept_or_left_out() {
+        let kept = |offset| Rule::new(RuleKind::Sp, 8, 0, -8).with_bx(offset).bx_offset();
+        assert_eq!([0, -56, -496].map(kept), [Some(0), Some(-56), Some(-496)]);
+        assert_eq!([8, -4, -504].map(kept), [None; 3]);
     }
 
     #[test]

@@ -19,8 +19,8 @@ pub struct Registers {
     pub sp: u64,
     /// 0 once it is unknown.
     pub fp: u64,
-    /// arm64's link register; 0 once it is unknown.
-    pub lr: u64,
+    /// The link register on arm64, and `rbx` on x86-64; 0 once it is unknown.
+    pub extra: u64,
     /// 1 if `pc` is a return address, 0 if the thread was interrupted there.
     pub returned: u64,
 }
@@ -84,11 +84,11 @@ struct SignalFrame {
     pc: u64,
     sp: u64,
     fp: u64,
-    lr: u64,
+    extra: u64,
 }
 
-const X86_64_SIGNAL: SignalFrame = SignalFrame { pc: 168, sp: 160, fp: 120, lr: 0 };
-const ARM64_SIGNAL: SignalFrame = SignalFrame { pc: 568, sp: 560, fp: 544, lr: 552 };
+const X86_64_SIGNAL: SignalFrame = SignalFrame { pc: 168, sp: 160, fp: 120, extra: 128 };
+const ARM64_SIGNAL: SignalFrame = SignalFrame { pc: 568, sp: 560, fp: 544, extra: 552 };
 
 #[inline(always)]
 fn read(memory: &mut impl Memory, base: u64, offset: i64) -> Result<u64, End> {
@@ -124,6 +124,8 @@ pub fn step(
         read(memory, frame.fp, rule.cfa_offset())?
     } else if rule.is(RuleKind::SpIndirect) {
         read(memory, frame.sp, rule.cfa_offset())?.wrapping_add(8)
+    } else if rule.is(RuleKind::Bx) && frame.extra != 0 {
+        frame.extra.wrapping_add_signed(rule.cfa_offset())
     } else if rule.is(RuleKind::Gap) {
         return Err(End::NoTable);
     } else {
@@ -138,14 +140,20 @@ pub fn step(
     } else if fp_offset != 0 {
         fp = read(memory, cfa, fp_offset)?;
     }
-    let mut pc = if ra_offset == 0 { frame.lr } else { read(memory, cfa, ra_offset)? };
+    let extra = match rule.bx_offset() {
+        None => 0,
+        Some(0) => frame.extra,
+        Some(offset) => read(memory, cfa, offset)?,
+    };
+    let is_in_link = arch == Arch::Arm64 && ra_offset == 0;
+    let mut pc = if is_in_link { frame.extra } else { read(memory, cfa, ra_offset)? };
     if arch == Arch::Arm64 {
         pc &= ARM64_ADDRESS_MASK;
     }
     if pc == 0 {
         return Err(End::BrokenChain);
     }
-    Ok(Registers { pc, sp: cfa, fp, lr: 0, returned: 1 })
+    Ok(Registers { pc, sp: cfa, fp, extra, returned: 1 })
 }
 
 #[inline(always)]
@@ -153,7 +161,7 @@ fn interrupted(arch: Arch, sp: u64, memory: &mut impl Memory) -> Result<Register
     let at = if arch == Arch::Arm64 { ARM64_SIGNAL } else { X86_64_SIGNAL };
     Ok(Registers {
         fp: read(memory, sp, at.fp as i64)?,
-        lr: if arch == Arch::Arm64 { read(memory, sp, at.lr as i64)? } else { 0 },
+        extra: read(memory, sp, at.extra as i64)?,
         sp: read(memory, sp, at.sp as i64)?,
         pc: read(memory, sp, at.pc as i64)?,
         returned: 0,
@@ -173,7 +181,7 @@ mod tests {
         }
     }
 
-    const FRAME: Registers = Registers { pc: 0x40b, sp: 0x1000, fp: 0x1010, lr: 0, returned: 0 };
+    const FRAME: Registers = Registers { pc: 0x40b, sp: 0x1000, fp: 0x1010, extra: 0, returned: 0 };
 
     fn x86(rule: Rule, words: &[u64]) -> Result<(u64, u64, u64), End> {
         let caller = step(Arch::X86_64, rule, &FRAME, &mut Words(words.to_vec()))?;
@@ -191,6 +199,19 @@ mod tests {
     }
 
     #[test]
+    fn a_frame_is_found_through_rbx_only_while_that_is_known() {
+        let (callee, resolver) =
+            (Rule::new(RuleKind::Sp, 16, 0, -8), Rule::new(RuleKind::Bx, 8, 0, -8));
+        let caller = |callee| {
+            let mut words = Words(vec![0x1018, 11, 12, 13]);
+            let frame = step(Arch::X86_64, callee, &FRAME, &mut words)?;
+            step(Arch::X86_64, resolver, &frame, &mut words).map(|caller| caller.pc)
+        };
+        assert_eq!(caller(callee.with_bx(-16)), Ok(13));
+        assert_eq!(caller(callee), Err(End::UnsupportedRule));
+    }
+
+    #[test]
     fn a_signal_frame_resumes_at_the_interrupted_instruction() {
         let mut words = Words((0..32).collect());
         let caller = step(Arch::X86_64, Rule::SIGNAL, &FRAME, &mut words).unwrap();
@@ -200,7 +221,7 @@ mod tests {
     #[test]
     fn an_arm64_leaf_returns_through_its_signed_link_register_once() {
         let leaf = Rule::new(RuleKind::Sp, 0, 0, 0);
-        let frame = Registers { lr: 0x002a_0000_0000_0400, ..FRAME };
+        let frame = Registers { extra: 0x002a_0000_0000_0400, ..FRAME };
         let caller = step(Arch::Arm64, leaf, &frame, &mut Words(vec![])).unwrap();
         assert_eq!(caller.pc, 0x400);
         assert_eq!(step(Arch::Arm64, leaf, &caller, &mut Words(vec![])), Err(End::BrokenChain));

@@ -13,7 +13,7 @@ mod this {
     pub const PC: usize = 16;
     pub const SP: usize = 19;
     pub const FP: usize = 4;
-    pub const LR: Option<usize> = None;
+    pub const EXTRA: usize = 5;
     pub const ARGUMENTS: [usize; 3] = [14, 13, 12];
     pub const RESULT: usize = 10;
     pub const CALL: usize = 15;
@@ -35,7 +35,7 @@ mod this {
     pub const PC: usize = 32;
     pub const SP: usize = 31;
     pub const FP: usize = 29;
-    pub const LR: Option<usize> = Some(30);
+    pub const EXTRA: usize = 30;
     pub const ARGUMENTS: [usize; 3] = [0, 1, 2];
     pub const RESULT: usize = 0;
     pub const CALL: usize = 35;
@@ -51,6 +51,5 @@ use stalltrace_common::unwind::Registers;
 /// The registers that unwinding starts from, given a reader of `pt_regs` words.
 #[inline(always)]
 pub fn registers(word: impl Fn(usize) -> u64) -> Registers {
-    let lr = if let Some(lr) = LR { word(lr) } else { 0 };
-    Registers { pc: word(PC), sp: word(SP), fp: word(FP), lr, returned: 0 }
+    Registers { pc: word(PC), sp: word(SP), fp: word(FP), extra: word(EXTRA), returned: 0 }
 }

@@ -7,7 +7,7 @@ use crate::task::{Ids, user};
 use crate::walk::{self, mix};
 use core::hint::cold_path;
 use stalltrace_common::control::Control;
-use stalltrace_common::records::{Thread, WaitClass};
+use stalltrace_common::records::{NO_CALL, Thread, WaitClass};
 
 const TASK_UNINTERRUPTIBLE: u32 = 2;
 const FUTEX_PRIVATE_FLAG: u64 = 128;
@@ -17,7 +17,16 @@ const SHARING_GAP_NS: u64 = 1_000_000_000;
 const YOUNG_NS: u64 = 200_000_000;
 
 #[inline(always)]
-pub fn classify(saved: &impl Saved, state: u32) -> WaitClass {
+pub fn note_registers(thread: &mut Thread, saved: &impl Saved, state: u32) {
+    thread.registers = saved.registers();
+    thread.class = match state {
+        0 => WaitClass { object: 0, call: NO_CALL, flags: WaitClass::PREEMPTED },
+        _ => classify(saved, state),
+    };
+}
+
+#[inline(always)]
+fn classify(saved: &impl Saved, state: u32) -> WaitClass {
     let [object, operation, expected] = arch::CALL_ARGUMENTS;
     let mut class = WaitClass { object: 0, call: saved.call(), flags: 0 };
     if state & TASK_UNINTERRUPTIBLE != 0 {

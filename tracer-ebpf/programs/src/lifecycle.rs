@@ -1,11 +1,11 @@
 //! Keeping the tables of processes and threads true, from the attach on.
 
 use crate::arch;
-use crate::classify::classify;
-use crate::maps::{self, CONTROL, PROCESSES, element, load, offset, store};
-use crate::saved::{Copied, Saved};
+use crate::classify::note_registers;
+use crate::maps::{self, PROCESSES, load, offset, store, watch_flag};
+use crate::saved::Copied;
 use crate::spells::sum_up;
-use crate::task::{Ids, Task, kernel, upid, watch_flag};
+use crate::task::{Ids, Task, kernel, upid};
 use crate::walk::Walker;
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
@@ -21,7 +21,7 @@ fn argument(context: &RawTracePointContext, index: usize) -> u64 {
 /// Learns, from one marked system call of the tracer's, what 5.10 has no helper for.
 #[raw_tracepoint(tracepoint = "sys_enter")]
 fn calibrate(context: RawTracePointContext) -> u32 {
-    let Some(control) = element(&CONTROL, 0) else { return 0 };
+    let control = maps::control();
     let registers = argument(&context, 0);
     if kernel::<u64>(registers + arch::CALL_ARGUMENTS[1] as u64 * 8) == control.calibration_mark {
         let task = Task::current();
@@ -35,7 +35,7 @@ fn calibrate(context: RawTracePointContext) -> u32 {
 
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn sched_process_fork(context: RawTracePointContext) -> u32 {
-    let Some(control) = element(&CONTROL, 0) else { return 0 };
+    let control = maps::control();
     let child = Task(argument(&context, 1)).ids(control);
     if child.tid != child.pid {
         return 0;
@@ -45,8 +45,8 @@ fn sched_process_fork(context: RawTracePointContext) -> u32 {
             let process = Process { born_ns: maps::now_ns(), ..*parent };
             if PROCESSES.insert(child.pid, process, 0).is_err() {
                 aya_log_ebpf::warn!(&context, "too many processes: some children are not traced");
-            } else if let Some(flag) = watch_flag(child.pid) {
-                *flag |= process.watch_flags();
+            } else {
+                *watch_flag(child.pid) |= process.watch_flags();
             }
         }
         // The pid may have been a traced process's until a moment ago.
@@ -67,23 +67,20 @@ fn end_thread(ids: Ids) {
 
 #[raw_tracepoint(tracepoint = "sched_process_exec")]
 fn sched_process_exec(_: RawTracePointContext) -> u32 {
-    if let Some(control) = element(&CONTROL, 0)
-        && let Some(process) = maps::entry(&PROCESSES, &Ids::current(control).pid)
-    {
+    let ids = Ids::current(maps::control());
+    if let Some(process) = maps::entry(&PROCESSES, &{ ids.pid }) {
         *process = Process { born_ns: maps::now_ns(), ..Process::default() };
         // The caller has taken over the first thread's id, and may have had another.
-        end_thread(Ids::current(control));
+        end_thread(ids);
     }
     0
 }
 
 #[raw_tracepoint(tracepoint = "sched_process_exit")]
 fn sched_process_exit(_: RawTracePointContext) -> u32 {
-    if let Some(control) = element(&CONTROL, 0) {
-        let ids = Ids::current(control);
-        if ids.watched() {
-            end_thread(ids);
-        }
+    let ids = Ids::current(maps::control());
+    if ids.watched() {
+        end_thread(ids);
     }
     0
 }
@@ -108,8 +105,7 @@ extern "C" fn find_sleepers(context: *const u64) -> u32 {
         && let Some(thread) = ids.thread_or_new(process, task)
         && load(&thread.last_switch_ns) == 0
     {
-        let saved = Copied::of(thread.registers_at);
-        (thread.registers, thread.class) = (saved.registers(), classify(&saved, state));
+        note_registers(thread, &Copied::of(thread.registers_at), state);
         (thread.stack, thread.odds) = (NO_STACK, 1);
         if task.state() != 0 {
             store(&mut thread.since_ns, maps::now_ns());

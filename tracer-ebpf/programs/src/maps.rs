@@ -1,35 +1,30 @@
-//! The maps. Userspace sets the size of those declared with one entry, except for the first five.
+//! The maps. Userspace sets the size of those declared with one entry, except for the first two.
 
+use crate::rules;
 use crate::walk::Scratch;
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, RingBuf};
-use stalltrace_common::control::{Control, CpuCosts, KernelLayout};
-use stalltrace_common::records::{self, Mapping, Process, Sum, SumKey, Thread};
+use core::mem::offset_of;
+use stalltrace_common::board::{Board, SLEEPERS, THREAD_SLOTS, WATCHED};
+use stalltrace_common::control::{Control, CpuCosts};
+use stalltrace_common::records::{Mapping, Process, Sum, SumKey, Thread};
 use stalltrace_common::rule::Row;
 
 pub const RULE_CACHE_ENTRIES: usize = 1 << 15;
 pub const SEEN_ENTRIES: usize = 1 << 18;
 
 #[map]
-pub static CONTROL: Array<Control> = Array::with_max_entries(1, BPF_F_MMAPABLE);
-#[map]
-pub static WATCHED: Array<[u8; records::WATCHED]> = Array::with_max_entries(1, BPF_F_MMAPABLE);
-#[map]
-pub static SLEEPERS: Array<[u64; records::SLEEPERS]> = Array::with_max_entries(1, BPF_F_MMAPABLE);
-#[map]
-pub static RULE_CACHE: Array<[[u64; 2]; RULE_CACHE_ENTRIES]> = Array::with_max_entries(1, 0);
+pub static RULE_CACHE: Array<rules::Cache> = Array::with_max_entries(1, 0);
 /// The ids of stacks that userspace has. Two that share a slot are merely sent again.
 #[map]
 pub static SEEN: Array<[u64; SEEN_ENTRIES]> = Array::with_max_entries(1, 0);
 
 #[map]
-pub static THREAD_SLOTS: Array<Thread> =
-    Array::with_max_entries(records::THREAD_SLOTS, BPF_F_MMAPABLE);
-#[map]
 pub static COSTS: Array<CpuCosts> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+/// Only an array that can be mapped has its values aligned.
 #[map]
-pub static SCRATCH: Array<Scratch> = Array::with_max_entries(1, 0);
+pub static SCRATCH: Array<Scratch> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 pub static MAPPINGS: Array<Mapping> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// In pairs, because an array rounds its elements up to a multiple of 8 bytes.
@@ -51,31 +46,61 @@ pub static SPILL_1: HashMap<SumKey, Sum> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 12, 0);
 
-/// One field of the [`KernelLayout`].
+/// One field of the [`KernelLayout`](stalltrace_common::control::KernelLayout).
 macro_rules! offset {
-    ($field:ident) => {
-        $crate::maps::layout_word::<
-            { core::mem::offset_of!(stalltrace_common::control::KernelLayout, $field) },
+    ($field:ident) => {{
+        use stalltrace_common::control::KernelLayout;
+        $crate::maps::patched::<
+            { KernelLayout::MARK },
+            { core::mem::offset_of!(KernelLayout, $field) },
         >()
-    };
+    }};
 }
 pub(crate) use offset;
 
 /// Userspace writes the value into the instruction before loading. A variable would be one more
 /// page for every switch on the host to touch.
 #[inline(always)]
-pub fn layout_word<const AT: usize>() -> u64 {
+pub fn patched<const MARK: u32, const AT: usize>() -> u64 {
     let value;
     // SAFETY: it only loads a constant.
     unsafe {
         core::arch::asm!(
             "{0} = {1} ll",
             out(reg) value,
-            const (KernelLayout::MARK as u64) << 32 | AT as u64,
+            const (MARK as u64) << 32 | AT as u64,
             options(nostack, nomem),
         );
     }
     value
+}
+
+/// Element `index % LENGTH` of the part of the [`Board`] that lies at `AT`.
+#[inline(always)]
+fn on_board<T, const AT: usize, const LENGTH: usize>(index: u32) -> &'static mut T {
+    let first = patched::<{ Board::MARK }, AT>() as *mut T;
+    // SAFETY: the verifier checks the access, and the map lives as long as the program.
+    unsafe { &mut *first.add(index as usize % LENGTH) }
+}
+
+#[inline(always)]
+pub fn control() -> &'static mut Control {
+    on_board::<_, { offset_of!(Board, control) }, 1>(0)
+}
+
+#[inline(always)]
+pub fn watch_flag(pid: u32) -> &'static mut u8 {
+    on_board::<_, { offset_of!(Board, watched) }, WATCHED>(opaque(pid.into()) as u32)
+}
+
+#[inline(always)]
+pub fn sleeper_slot(tid: u32) -> &'static mut u64 {
+    on_board::<_, { offset_of!(Board, sleepers) }, SLEEPERS>(opaque(tid.into()) as u32)
+}
+
+#[inline(always)]
+pub fn thread_slot(tid: u32) -> &'static mut Thread {
+    on_board::<_, { offset_of!(Board, threads) }, THREAD_SLOTS>(opaque(tid.into()) as u32)
 }
 
 /// An element of an array, for as long as the program runs.
@@ -129,5 +154,5 @@ pub fn cpu() -> u32 {
 /// The control record, while a recording runs.
 #[inline(always)]
 pub fn recording() -> Option<&'static mut Control> {
-    element(&CONTROL, 0).filter(|control| load(&control.recording) != 0)
+    Some(control()).filter(|control| load(&control.recording) != 0)
 }

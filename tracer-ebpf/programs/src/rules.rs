@@ -14,36 +14,25 @@ pub const NO_RULE: u64 = 15;
 /// Keeps the cached rules of libraries that may be unloaded from being found unchecked.
 const CHECKED_SALT: u64 = 0x5bd1_e995_7f4a_7c15;
 
-/// A slot of the cache that all CPUs share. It holds the rule, and the key mixed with the rule,
-/// so that a read which races with a write is a miss.
-struct Slot {
-    words: &'static mut [u64; 2],
-    key: u64,
+/// The cache that all CPUs share. A slot holds the key mixed with the rule, and the rule, so that
+/// a read which races with a write is a miss.
+pub type Cache = [[u64; 2]; RULE_CACHE_ENTRIES];
+
+#[inline(always)]
+fn index_of(key: u64) -> usize {
+    opaque(mix(0, key) >> 40) as usize % RULE_CACHE_ENTRIES
 }
 
-impl Slot {
-    #[inline(always)]
-    fn of(key: u64) -> Option<Slot> {
-        let index = opaque(mix(0, key) >> 40) as usize % RULE_CACHE_ENTRIES;
-        Some(Slot { words: &mut element(&RULE_CACHE, 0)?[index], key })
-    }
-
-    #[inline(always)]
-    fn get(&self) -> Option<u64> {
-        let rule = load(&self.words[1]);
-        (load(&self.words[0]) ^ rule == self.key).then_some(rule)
-    }
-
-    #[inline(always)]
-    fn set(&mut self, rule: u64) {
-        store(&mut self.words[0], self.key ^ rule);
-        store(&mut self.words[1], rule);
-    }
+#[inline(always)]
+pub fn cached(cache: &Cache, key: u64) -> Option<u64> {
+    let slot = &cache[index_of(key)];
+    let rule = load(&slot[1]);
+    (load(&slot[0]) ^ rule == key).then_some(rule)
 }
 
 #[inline(always)]
 pub fn rule(scratch: &Scratch, slot: u32, address: u64) -> u64 {
-    match Slot::of(address ^ scratch.salt).and_then(|cached| cached.get()) {
+    match element(&RULE_CACHE, 0).and_then(|cache| cached(cache, address ^ scratch.salt)) {
         Some(rule) => rule,
         None => search_rule(slot, address),
     }
@@ -69,8 +58,8 @@ fn search(slot: u32, address: u64) -> Option<u64> {
         }
         key ^= CHECKED_SALT;
     }
-    let mut cached = Slot::of(key)?;
-    if let Some(rule) = cached.get() {
+    let cache = element(&RULE_CACHE, 0)?;
+    if let Some(rule) = cached(cache, key) {
         return Some(rule);
     }
     let rule = if mapping.rows == 0 {
@@ -80,7 +69,9 @@ fn search(slot: u32, address: u64) -> Option<u64> {
         let found = row(search_rows(slot, mapping.first_row, mapping.rows, elf_address))?;
         if u64::from(found.address) <= elf_address { found.rule() } else { Rule::GAP }
     };
-    cached.set(rule.0);
+    let [check, kept] = &mut cache[index_of(key)];
+    store(check, key ^ rule.0);
+    store(kept, rule.0);
     Some(rule.0)
 }
 

@@ -3,10 +3,10 @@
 //! Between two switches a server empties the caches, so the price of the usual path is the memory
 //! and the code that it touches. All that is rare is marked cold, which moves it out of the way.
 
-use crate::classify::{choose_for_stack, classify, postgres_event};
+use crate::classify::{choose_for_stack, note_registers, postgres_event};
 use crate::maps::{self, COSTS, element, load, store};
 use crate::output;
-use crate::saved::{Copied, Saved};
+use crate::saved::Copied;
 use crate::spells::{note_queue, note_sleeper, switch_in};
 use crate::task::{Ids, Task, TaskArgument};
 use crate::walk::{self, Walker};
@@ -16,9 +16,7 @@ use aya_ebpf::programs::BtfTracePointContext;
 use core::hint::cold_path;
 use stalltrace_common::control::{Activity, Control, Lane};
 use stalltrace_common::events::{Wake, kind};
-use stalltrace_common::records::{
-    Image, NO_CALL, NO_STACK, Thread, WIDEST_LOCK_GAP_NS, WaitClass, Who,
-};
+use stalltrace_common::records::{Image, NO_STACK, WIDEST_LOCK_GAP_NS, WaitClass, Who};
 
 /// Reading the clock costs a good part of a switch's budget, so only one in this many is timed.
 /// It is odd, so as not to fall into step with two threads that take turns.
@@ -81,15 +79,6 @@ fn note_activity(activity: &mut Activity, control: &Control, sleeps: bool, now_n
             activity.window_sleeps += u64::from(sleeps && now_ns < close_ns);
         }
     }
-}
-
-#[inline(always)]
-fn note_registers(thread: &mut Thread, saved: &impl Saved, state: u32) {
-    thread.registers = saved.registers();
-    thread.class = match state {
-        0 => WaitClass { object: 0, call: NO_CALL, flags: WaitClass::PREEMPTED },
-        _ => classify(saved, state),
-    };
 }
 
 /// Begins a spell off the CPU, and gives the time spent on its stack.

@@ -1,14 +1,14 @@
 //! The books of one spell off the CPU.
 
-use crate::maps::{self, SLEEPERS, element, load, offset, opaque, store};
+use crate::maps::{self, load, offset, opaque, store};
 use crate::output;
 use crate::task::{Ids, TaskArgument, kernel};
 use core::hint::cold_path;
+use stalltrace_common::board::SLEEPER_TIME_SHIFT;
 use stalltrace_common::control::Control;
 use stalltrace_common::events::{LongWait, kind};
 use stalltrace_common::records::{
-    self, LONG_WAIT_NS, NO_STACK, SLEEPER_TIME_SHIFT, SumKey, Thread, Unsummed, WaitClass, Who,
-    sum_kind, wait_bucket,
+    LONG_WAIT_NS, NO_STACK, SumKey, Thread, Unsummed, WaitClass, Who, sum_kind, wait_bucket,
 };
 
 /// In place of `throttled_before_ns`: the queue was throttled when the thread joined it.
@@ -17,12 +17,9 @@ const THROTTLED_THROUGHOUT: u64 = u64::MAX;
 /// Tells userspace to look at the thread, unless it has been told within this grain of time.
 #[inline(always)]
 pub fn note_sleeper(thread: &Thread, now_ns: u64) {
-    if (now_ns ^ thread.last_switch_ns) >> SLEEPER_TIME_SHIFT != 0
-        && let Some(sleepers) = element(&SLEEPERS, 0)
-    {
-        let tid = u64::from(thread.who.tid);
-        sleepers[opaque(tid) as usize % records::SLEEPERS] =
-            tid << 32 | u64::from((now_ns >> SLEEPER_TIME_SHIFT) as u32);
+    if (now_ns ^ thread.last_switch_ns) >> SLEEPER_TIME_SHIFT != 0 {
+        *maps::sleeper_slot(thread.who.tid) =
+            u64::from(thread.who.tid) << 32 | u64::from((now_ns >> SLEEPER_TIME_SHIFT) as u32);
     }
 }
 
@@ -99,11 +96,8 @@ fn run_of(thread: &mut Thread) -> &mut Unsummed {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn book_spell(tid: u32, pid: u32, since_ns: u64, now_ns: u64) -> u32 {
-    let (Some(control), Some(thread)) =
-        (element(&maps::CONTROL, 0), Ids { tid, pid }.watched_thread())
-    else {
-        return 0;
-    };
+    let control = maps::control();
+    let Some(thread) = (Ids { tid, pid }).watched_thread() else { return 0 };
     let (who, class, stack) = (thread.who, thread.class, thread.stack);
     let woken_ns = woken_ns(thread, since_ns, now_ns);
     let throttled_ns = throttled_ns(thread, now_ns - woken_ns);

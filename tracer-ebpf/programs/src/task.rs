@@ -1,14 +1,15 @@
 //! Reading a `task_struct`, and finding our records of it.
 
 use crate::maps::{
-    self, COSTS, PROCESSES, THREAD_SLOTS, THREADS, WATCHED, element, entry, offset, opaque,
+    self, COSTS, PROCESSES, THREADS, element, entry, offset, thread_slot, watch_flag,
 };
 use crate::saved::Typed;
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::{self, generated};
 use core::hint::cold_path;
+use stalltrace_common::board::WATCH_POSTGRES;
 use stalltrace_common::control::Control;
-use stalltrace_common::records::{self, Process, Thread, Who};
+use stalltrace_common::records::{Process, Thread, Who};
 
 const PF_EXITING: u32 = 4;
 const UPID_BYTES: u64 = 16;
@@ -55,12 +56,12 @@ impl Ids {
     /// False for nearly every task that is not traced, at the cost of one load.
     #[inline(always)]
     pub fn watched(self) -> bool {
-        self.pid != 0 && watch_flag(self.pid).is_some_and(|flag| *flag != 0)
+        self.pid != 0 && *watch_flag(self.pid) != 0
     }
 
     #[inline(always)]
     pub fn may_be_postgres(self) -> bool {
-        watch_flag(self.pid).is_some_and(|flag| *flag & records::WATCH_POSTGRES != 0)
+        *watch_flag(self.pid) & WATCH_POSTGRES != 0
     }
 
     #[inline(always)]
@@ -81,34 +82,30 @@ impl Ids {
         self.record().filter(|thread| thread.who.pid == self.pid)
     }
 
-    #[inline(always)]
-    fn slot(self) -> Option<&'static mut Thread> {
-        element(&THREAD_SLOTS, self.tid % records::THREAD_SLOTS)
-    }
-
     /// Brings the lines of its record that a switch needs into the cache, all at once.
     #[inline(always)]
     pub fn fetch_slot(self) {
-        if let Some(thread) = self.slot() {
-            for word in [&thread.since_ns, &thread.cfs_rq, &thread.odds, &thread.registers.sp] {
-                maps::load(word);
-            }
+        let thread = thread_slot(self.tid);
+        for word in [&thread.since_ns, &thread.cfs_rq, &thread.odds, &thread.registers.sp] {
+            maps::load(word);
         }
     }
 
     #[inline(always)]
     fn record(self) -> Option<&'static mut Thread> {
-        self.slot().filter(|thread| thread.who.tid == self.tid).or_else(|| {
-            cold_path();
-            entry(&THREADS, &{ self.tid })
-        })
+        let thread = thread_slot(self.tid);
+        if thread.who.tid == self.tid {
+            return Some(thread);
+        }
+        cold_path();
+        entry(&THREADS, &{ self.tid })
     }
 
     #[inline(always)]
     pub fn forget_thread(self) {
-        match self.slot().filter(|thread| thread.who.tid == self.tid) {
-            Some(thread) => thread.who.tid = 0,
-            None => drop(THREADS.remove(self.tid)),
+        match thread_slot(self.tid) {
+            thread if thread.who.tid == self.tid => thread.who.tid = 0,
+            _ => drop(THREADS.remove(self.tid)),
         }
     }
 
@@ -131,8 +128,7 @@ impl Ids {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn add_thread(tid: u32, pid: u32, born_ns: u64, task: u64) -> u32 {
-    let (ids, task) = (Ids { tid, pid }, Task(task));
-    let (Some(control), Some(slot)) = (element(&maps::CONTROL, 0), ids.slot()) else { return 0 };
+    let (control, slot, task) = (maps::control(), thread_slot(tid), Task(task));
     if task.is_exiting() {
         return 0;
     }
@@ -162,16 +158,11 @@ extern "C" fn add_thread(tid: u32, pid: u32, born_ns: u64, task: u64) -> u32 {
 // SAFETY: the structure holds only integers. It is too large for the BPF stack.
 static BLANK_THREAD: Thread = unsafe { core::mem::zeroed() };
 
-#[inline(always)]
-pub fn watch_flag(pid: u32) -> Option<&'static mut u8> {
-    element(&WATCHED, 0)?.get_mut(opaque(pid.into()) as usize % records::WATCHED)
-}
-
 /// Both ids of a task, for a tracer that is itself in a pid namespace.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn nested_ids(task: u64) -> u64 {
-    let Some(control) = element(&maps::CONTROL, 0) else { return 0 };
+    let control = maps::control();
     let number = |task: u64| {
         let pid: u64 = kernel(task + offset!(task_thread_pid));
         let level: u32 = kernel(pid + offset!(pid_level));

@@ -18,8 +18,11 @@ use stalltrace_common::records::{Image, LOST_STACK, SCRATCH_PER_CPU, Who};
 use stalltrace_common::rule::Rule;
 use stalltrace_common::unwind::{self, End, MAX_USER_FRAMES, Memory};
 
-/// One read fetches this much, which serves several frames and never crosses a page.
-const READ_WORDS: usize = 64;
+/// One read fetches the rest of a page, which serves many frames. The next page may be absent.
+const PAGE_BYTES: u64 = 4096;
+const LINE_BYTES: u64 = 64;
+/// The plain frames that one call may walk. The verifier's work grows with it.
+const RUN_FRAMES: u32 = 8;
 /// How much of a stack is sent to userspace when the walk meets unknown code.
 const COPIED_BLOCKS: u64 = 32;
 
@@ -33,7 +36,6 @@ const FIRST_FOR_UPROBES: u32 = 2;
 pub struct Scratch {
     pub stack: events::Stack,
     frames: [u64; MAX_FRAMES],
-    fetched: Fetched,
     pub image: Image,
     /// The thread whose uprobe uses it, or 0.
     owner: u32,
@@ -43,30 +45,69 @@ pub struct Scratch {
     /// The stack pointer and return address of the innermost frame's caller, or 0.
     pub caller_sp: u64,
     pub caller_pc: u64,
+    fetched: Fetched,
 }
 
-#[repr(C)]
+impl Scratch {
+    /// How many more user frames are kept.
+    #[inline(always)]
+    fn room(&self) -> u32 {
+        MAX_USER_FRAMES as u32 + self.stack.kernel_frames - self.stack.frames
+    }
+
+    #[inline(always)]
+    fn note_frame(&mut self, address: u64) {
+        self.frames[opaque(self.stack.frames.into()) as usize % MAX_FRAMES] = address;
+        self.stack.frames += 1;
+        self.stack.id = mix(self.stack.id, address);
+    }
+}
+
+/// Aligned like the source, because some processors copy much faster then.
+#[repr(C, align(64))]
 struct Fetched {
+    words: [u64; PAGE_BYTES as usize / 8],
     address: u64,
-    words: [u64; READ_WORDS],
+    bytes: u64,
+}
+
+impl Fetched {
+    #[inline(always)]
+    fn get(&self, address: u64) -> Option<u64> {
+        // Rotated, so that a misaligned address is never inside.
+        let index = address.wrapping_sub(self.address).rotate_right(3);
+        (index < self.bytes / 8).then(
+            #[inline(always)]
+            || self.words[opaque(index) as usize % self.words.len()],
+        )
+    }
 }
 
 impl Memory for Fetched {
     #[inline(always)]
     fn word(&mut self, address: u64) -> Option<u64> {
-        const BYTES: u64 = READ_WORDS as u64 * 8;
-        // The low bits stay in, so that a misaligned address never matches.
-        let block = address & !(BYTES - 8);
-        if block != self.address {
-            let into = self.words.as_mut_ptr().cast();
-            // SAFETY: the helper checks the source, and the destination has `BYTES` bytes.
-            let failed = unsafe { generated::bpf_probe_read_user(into, BYTES as u32, block as _) };
-            if failed != 0 || address & 7 != 0 {
-                return None;
-            }
-            self.address = block;
+        if let Some(word) = self.get(address) {
+            return Some(word);
         }
-        Some(self.words[opaque(address / 8) as usize % READ_WORDS])
+        let first = address & !(LINE_BYTES - 1);
+        let bytes = PAGE_BYTES - opaque(first) % PAGE_BYTES;
+        (self.address, self.bytes) = (first, bytes);
+        let into = self.words.as_mut_ptr().cast();
+        // SAFETY: the helper checks the source, and the destination has room for a page.
+        if unsafe { generated::bpf_probe_read_user(into, bytes as u32, first as _) } != 0 {
+            self.bytes = 0;
+        }
+        self.get(address)
+    }
+}
+
+/// What has been fetched, and no more.
+struct AtHand<'a>(&'a Fetched);
+
+impl Memory for AtHand<'_> {
+    #[inline(always)]
+    fn word(&mut self, address: u64) -> Option<u64> {
+        self.0.get(address)
     }
 }
 
@@ -168,11 +209,11 @@ extern "C" fn walk_stack(slot: u32, with_user_frames: u32) -> u64 {
     scratch.stack.frames = load(&scratch.stack.kernel_frames);
     scratch.stack.end = 0;
     (scratch.checked_mapping, scratch.caller_sp, scratch.caller_pc) = (0, 0, 0);
-    scratch.fetched.address = u64::MAX;
+    scratch.fetched.bytes = 0;
     if with_user_frames != 0 {
         scratch.stack.end = End::TooDeep as u32;
         for _ in 0..MAX_USER_FRAMES {
-            if walk_frame(slot) == 0 {
+            if walk_frames(slot) == 0 {
                 break;
             }
         }
@@ -180,33 +221,57 @@ extern "C" fn walk_stack(slot: u32, with_user_frames: u32) -> u64 {
     publish_stack(slot)
 }
 
-/// Notes the present frame and steps to its caller. 0 ends the walk.
+/// Notes the present frame and steps to its caller, and then runs on. 0 ends the walk.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn walk_frame(slot: u32) -> u32 {
+extern "C" fn walk_frames(slot: u32) -> u32 {
     let Some(scratch) = element(&SCRATCH, slot) else { return 0 };
+    if scratch.room() == 0 {
+        return 0;
+    }
     let address = scratch.stack.registers.code_address();
     let rule = rules::rule(scratch, slot, address);
     if rule == NO_RULE {
         scratch.stack.end = End::UnknownCode as u32;
         return 0;
     }
-    scratch.frames[opaque(scratch.stack.frames.into()) as usize % MAX_FRAMES] = address;
-    scratch.stack.frames += 1;
-    scratch.stack.id = mix(scratch.stack.id, address);
+    scratch.note_frame(address);
     match unwind::step(ARCH, Rule(rule), &scratch.stack.registers, &mut scratch.fetched) {
         Ok(caller) => {
             scratch.stack.registers = caller;
             if scratch.caller_sp == 0 {
                 (scratch.caller_sp, scratch.caller_pc) = (caller.sp, caller.pc);
             }
-            1
         }
         Err(end) => {
             scratch.stack.end = end as u32;
-            0
+            return 0;
         }
     }
+    if scratch.room() >= RUN_FRAMES {
+        run_on(scratch);
+    }
+    1
+}
+
+/// Walks the frames that need no call: a plain rule from the cache, and words that are at hand.
+#[inline(always)]
+fn run_on(scratch: &mut Scratch) {
+    let Some(cache) = element(&maps::RULE_CACHE, 0) else { return };
+    let mut frame = scratch.stack.registers;
+    for _ in 0..RUN_FRAMES {
+        let address = frame.code_address();
+        let Some(rule) = rules::cached(cache, address ^ scratch.salt).map(Rule) else { break };
+        if !rule.is_plain() {
+            break;
+        }
+        let Ok(caller) = unwind::step(ARCH, rule, &frame, &mut AtHand(&scratch.fetched)) else {
+            break;
+        };
+        frame = caller;
+        scratch.note_frame(address);
+    }
+    scratch.stack.registers = frame;
 }
 
 /// Gives the stack its id, and sends it to userspace unless that has it.

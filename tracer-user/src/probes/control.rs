@@ -1,11 +1,13 @@
 //! The control record, which the kernel programs read as it is written.
 
 use crate::sys::shared::SharedMemory;
-use stalltrace_common::control::{Control, Lane};
+use stalltrace_common::board::Board;
+use stalltrace_common::control::Lane;
 use std::mem::offset_of;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-pub struct Knobs(pub(super) SharedMemory);
+pub struct Knobs(pub(super) Arc<SharedMemory>);
 
 /// One word of the control record.
 #[derive(Clone, Copy)]
@@ -14,7 +16,7 @@ pub struct Knob(usize);
 macro_rules! knobs {
     ($($name:ident = $field:ident),* $(,)?) => {
         impl Knob {
-            $(pub const $name: Knob = Knob(offset_of!(Control, $field));)*
+            $(pub const $name: Knob = Knob(offset_of!(Board, control.$field));)*
         }
     };
 }
@@ -42,7 +44,7 @@ knobs! {
 
 impl Knob {
     pub const fn steady(lane: Lane) -> Knob {
-        Knob(offset_of!(Control, steady) + 8 * lane as usize)
+        Knob(offset_of!(Board, control.steady) + 8 * lane as usize)
     }
 }
 

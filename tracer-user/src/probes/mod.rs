@@ -6,6 +6,7 @@ mod driver;
 mod events;
 pub mod kernel;
 mod meter;
+mod object;
 mod programs;
 mod samplers;
 mod tables;

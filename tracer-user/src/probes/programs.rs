@@ -1,25 +1,25 @@
-//! The committed BPF object: its maps, sized for the job, and its programs, loaded on demand.
+//! The maps, sized for the job, and the programs, loaded on demand.
 
 use super::control::{Knob, Knobs};
 use super::events::Events;
-use super::{btf, kernel};
+use super::{btf, kernel, object};
 use crate::sys::{self, bpf::HashMap, shared::SharedMemory};
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::maps::{Map, MapData};
 use aya::programs::{BtfTracePoint, Iter, Program, ProgramError, RawTracePoint, iter::IterLink};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness, VerifierLogLevel};
-use stalltrace_common::control::{Control, CpuCosts, KernelLayout};
-use stalltrace_common::records::{self, Mapping, Process, Sum, SumKey, THREAD_SLOTS, Thread};
+use stalltrace_common::board::{Board, SLEEPER_TIME_SHIFT, SLEEPERS, THREAD_SLOTS, WATCHED};
+use stalltrace_common::control::CpuCosts;
+use stalltrace_common::records::{self, Mapping, Process, Sum, SumKey, Thread};
 use stalltrace_common::rule::Row;
 use std::io::Read;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::mem::offset_of;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-#[cfg(target_arch = "x86_64")]
-static OBJECT: &[u8] = include_bytes!("../../bpf/x86_64.o");
-#[cfg(target_arch = "aarch64")]
-static OBJECT: &[u8] = include_bytes!("../../bpf/aarch64.o");
+const NO_MAPS: &str = "cannot create BPF maps. Check that the host has 100 MB of memory free, and \
+                       that no seccomp or SELinux policy forbids bpf()";
 
 /// All maps are allocated in full at the start, so these bound the kernel's memory.
 #[derive(Clone, Copy)]
@@ -38,13 +38,11 @@ pub struct Maps {
     pub knobs: Knobs,
     pub processes: HashMap<u32, Process>,
     threads: HashMap<u32, Thread>,
-    thread_slots: SharedMemory,
+    board: Arc<SharedMemory>,
     pub capacity: Capacity,
     pub(super) rows: SharedMemory,
     pub(super) mappings: SharedMemory,
     sums: [[HashMap<SumKey, Sum>; 2]; 2],
-    watched: SharedMemory,
-    sleepers: SharedMemory,
     costs: SharedMemory,
     cpus: usize,
 }
@@ -52,17 +50,17 @@ pub struct Maps {
 impl Maps {
     pub fn trace(&self, pid: u32, process: Process) -> std::io::Result<()> {
         self.processes.insert(&pid, process)?;
-        let slot = pid as usize % records::WATCHED;
-        self.watched.write(slot, &[self.watched.read::<u8>(slot) | process.watch_flags()]);
+        let slot = offset_of!(Board, watched) + pid as usize % WATCHED;
+        self.board.write(slot, &[self.board.read::<u8>(slot) | process.watch_flags()]);
         Ok(())
     }
 
-    fn thread_in_slot(&self, slot: u32) -> Thread {
-        self.thread_slots.read(slot as usize * size_of::<Thread>())
+    fn thread_in_slot(&self, slot: usize) -> Thread {
+        self.board.read(offset_of!(Board, threads) + slot * size_of::<Thread>())
     }
 
     pub fn thread(&self, tid: u32) -> Option<Thread> {
-        Some(self.thread_in_slot(tid % THREAD_SLOTS))
+        Some(self.thread_in_slot(tid as usize % THREAD_SLOTS))
             .filter(|t| t.who.tid == tid)
             .or_else(|| self.threads.get(&tid))
     }
@@ -89,13 +87,15 @@ impl Maps {
 
     /// The threads that last left the CPU before this time, each only once.
     pub fn take_sleepers(&self, before_ns: u64) -> impl Iterator<Item = u32> {
-        let before = (before_ns >> records::SLEEPER_TIME_SHIFT) as u32;
-        self.sleepers.words().iter().filter_map(move |slot| {
-            let note = slot.load(Relaxed);
-            let is_old = note != 0 && before.wrapping_sub(note as u32) as i32 > 0;
-            (is_old && slot.compare_exchange(note, 0, Relaxed, Relaxed).is_ok())
-                .then_some((note >> 32) as u32)
-        })
+        let before = (before_ns >> SLEEPER_TIME_SHIFT) as u32;
+        self.board.words()[offset_of!(Board, sleepers) / 8..][..SLEEPERS].iter().filter_map(
+            move |slot| {
+                let note = slot.load(Relaxed);
+                let is_old = note != 0 && before.wrapping_sub(note as u32) as i32 > 0;
+                (is_old && slot.compare_exchange(note, 0, Relaxed, Relaxed).is_ok())
+                    .then_some((note >> 32) as u32)
+            },
+        )
     }
 
     pub fn costs(&self) -> Vec<CpuCosts> {
@@ -107,6 +107,8 @@ impl Maps {
 
 pub struct Programs {
     ebpf: Ebpf,
+    /// The instructions of programs that are yet to be loaded hold its number.
+    _board_fd: OwnedFd,
     /// Kept only until the programs that need it are loaded.
     btf: Option<Btf>,
     pub maps: Arc<Maps>,
@@ -137,10 +139,10 @@ impl Programs {
         ] {
             loader.map_max_entries(name, entries);
         }
-        let mut ebpf = loader.load(bytemuck::cast_slice(&object_for(&layout))).context(
-            "cannot create BPF maps. Check that the host has 100 MB of memory free, and that no \
-             seccomp or SELinux policy forbids bpf()",
-        )?;
+        let board_fd = sys::bpf::create_shared_value(size_of::<Board>()).context(NO_MAPS)?;
+        let board = Arc::new(SharedMemory::map(board_fd.as_fd(), size_of::<Board>())?);
+        let object = object::patched(&layout, board_fd.as_fd());
+        let mut ebpf = loader.load(bytemuck::cast_slice(&object)).context(NO_MAPS)?;
         let data = |name| match ebpf.map(name) {
             Some(Map::Array(data) | Map::HashMap(data)) => Ok(data),
             _ => Err(anyhow!("the kernel programs lack the map {name}")),
@@ -149,10 +151,10 @@ impl Programs {
             Ok(SharedMemory::map(MapData::fd(data(name)?).as_fd(), bytes)?)
         };
         let maps = Maps {
-            knobs: Knobs(shared("CONTROL", size_of::<Control>())?),
+            knobs: Knobs(board.clone()),
             processes: HashMap::new(data("PROCESSES")?)?,
             threads: HashMap::new(data("THREADS")?)?,
-            thread_slots: shared("THREAD_SLOTS", THREAD_SLOTS as usize * size_of::<Thread>())?,
+            board,
             capacity,
             rows: shared("ROWS", capacity.rows as usize * size_of::<Row>())?,
             mappings: shared("MAPPINGS", capacity.mappings as usize * size_of::<Mapping>())?,
@@ -160,14 +162,18 @@ impl Programs {
                 [HashMap::new(data("SUMS_0")?)?, HashMap::new(data("SPILL_0")?)?],
                 [HashMap::new(data("SUMS_1")?)?, HashMap::new(data("SPILL_1")?)?],
             ],
-            watched: shared("WATCHED", records::WATCHED)?,
-            sleepers: shared("SLEEPERS", 8 * records::SLEEPERS)?,
             costs: shared("COSTS", cpus * size_of::<CpuCosts>())?,
             cpus,
         };
         let events = Events::new(&mut ebpf)?;
         let can_see_throttling = layout.task_cfs_rq != 0 && layout.cfs_rq_throttle_count != 0;
-        let mut programs = Programs { ebpf, btf: None, maps: Arc::new(maps), can_see_throttling };
+        let mut programs = Programs {
+            ebpf,
+            _board_fd: board_fd,
+            btf: None,
+            maps: Arc::new(maps),
+            can_see_throttling,
+        };
         programs.calibrate()?;
         Ok((programs, events))
     }
@@ -264,21 +270,6 @@ impl Programs {
         }
         Ok(())
     }
-}
-
-/// The object, with the layout written into its instructions. A wide load is two words, each
-/// with half of the constant in its upper half.
-fn object_for(layout: &KernelLayout) -> Vec<u64> {
-    const WIDE_LOAD: u8 = 0x18;
-    let mut words: Vec<u64> = bytemuck::pod_collect_to_vec(OBJECT);
-    let fields: &[u64] = bytemuck::cast_slice(std::slice::from_ref(layout));
-    for at in 1..words.len() {
-        if words[at] == u64::from(KernelLayout::MARK) << 32 && words[at - 1] as u8 == WIDE_LOAD {
-            let value = fields[(words[at - 1] >> 32) as usize / 8];
-            (words[at - 1], words[at]) = (value << 32 | u64::from(words[at - 1] as u32), 0);
-        }
-    }
-    words
 }
 
 fn refused(name: &str, error: ProgramError) -> anyhow::Error {

@@ -19,12 +19,12 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub fn new(options: &Options, tables: Tables) -> Follower {
+    pub fn new(options: &Options, tables: Tables, scoper: Scoper) -> Follower {
         let exact = options.budget.is_none();
         Follower {
             tables,
             wanted: Wanted { returns: options.lifetimes, echoes: !exact },
-            scoper: Scoper::new(options),
+            scoper,
             probed: BTreeSet::new(),
         }
     }

@@ -1,11 +1,13 @@
 //! Whose address spaces get the breakpoints.
 //!
 //! The kernel finds a process by one of its threads, the *bearer*, and each switch of that thread
-//! then takes a microsecond longer. So a thread that mostly sleeps is to bear the probes.
+//! then takes a microsecond longer. A part of that stays after it has been relieved. So a thread that
+//! mostly sleeps is to bear the probes, from the start if possible.
 
 use super::Options;
 use crate::probes::{Maps, Scope};
-use crate::target::{Process, Selector, Serial, Tracker};
+use crate::sys;
+use crate::target::{Process, Selector, Serial, Tracker, procfs};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Arming for each process costs a visit to every process that maps the file.
@@ -40,14 +42,37 @@ impl Bearer {
         if lately <= most / RELIEF_FACTOR {
             return true;
         }
-        let mut tids: Vec<u32> = tids.iter().copied().collect();
-        tids.sort_unstable();
         let candidate = |tid| Bearer { tid, switches: switches(tid) };
         let is_quiet =
             |other: &Bearer| f64::from(other.switches) * RELIEF_FACTOR < self.switches.into();
-        let quiet = tids.into_iter().take(MOST_CANDIDATES).map(candidate).find(is_quiet);
+        let quiet = candidates(tids).map(candidate).find(is_quiet);
         *self = quiet.unwrap_or(*self);
         quiet.is_some() || lately <= most
+    }
+}
+
+fn candidates(tids: &FxHashSet<u32>) -> impl Iterator<Item = u32> {
+    let mut tids: Vec<u32> = tids.iter().copied().collect();
+    tids.sort_unstable();
+    tids.into_iter().take(MOST_CANDIDATES)
+}
+
+/// How often threads had switched at some time before our programs began to count.
+struct Survey {
+    at_ns: u64,
+    switches: FxHashMap<u32, u64>,
+}
+
+impl Survey {
+    fn take(tracker: &Tracker) -> Survey {
+        let processes = tracker.live().take(MOST_SCOPED_PROCESSES);
+        let tids = processes.flat_map(|process| candidates(&process.live_threads));
+        let switches = tids.map(|tid| (tid, procfs::switches(tid))).collect();
+        Survey { at_ns: sys::now_ns(), switches }
+    }
+
+    fn switches_since(&self, tid: u32) -> u32 {
+        procfs::switches(tid).saturating_sub(self.switches.get(&tid).copied().unwrap_or(0)) as u32
     }
 }
 
@@ -57,10 +82,11 @@ pub struct Scoper {
     forks: u32,
     bearers: FxHashMap<Serial, Bearer>,
     scope: Option<Scope>,
+    survey: Option<Survey>,
 }
 
 impl Scoper {
-    pub fn new(options: &Options) -> Scoper {
+    pub fn new(options: &Options, tracker: &Tracker) -> Scoper {
         let host_wide = (options.budget.is_none() && options.follow_children)
             || matches!(options.selector, Selector::All);
         Scoper {
@@ -69,6 +95,7 @@ impl Scoper {
             forks: 0,
             bearers: FxHashMap::default(),
             scope: None,
+            survey: options.budget.map(|_| Survey::take(tracker)),
         }
     }
 
@@ -87,12 +114,15 @@ impl Scoper {
 
     /// Relieves the bearers that have switched too often in the last `elapsed_ns`.
     pub fn review(&mut self, tracker: &Tracker, maps: &Maps, elapsed_ns: u64) {
+        self.relieve(tracker, elapsed_ns, |tid| maps.thread(tid).map_or(0, |t| t.switches));
+    }
+
+    fn relieve(&mut self, tracker: &Tracker, elapsed_ns: u64, switches: impl Fn(u32) -> u32) {
         let Some(budget) = self.budget.filter(|_| !self.host_wide) else { return };
         let most = SWITCHES_PER_PERCENT * 100.0 * budget * elapsed_ns as f64 / 1e9;
-        let switches = |tid| maps.thread(tid).map_or(0, |thread| thread.switches);
         for process in tracker.live() {
             if let Some(bearer) = self.bearers.get_mut(&process.serial) {
-                self.host_wide |= !bearer.keep_below(most, &process.live_threads, switches);
+                self.host_wide |= !bearer.keep_below(most, &process.live_threads, &switches);
             }
         }
     }
@@ -102,11 +132,18 @@ impl Scoper {
         self.host_wide = self.host_wide
             || self.forks > MOST_SCOPED_FORKS
             || tracker.live().count() > MOST_SCOPED_PROCESSES;
-        let scope = if self.host_wide { Scope::Host } else { Scope::Tasks(self.choose(tracker)) };
+        if !self.host_wide {
+            self.appoint(tracker);
+        }
+        if let Some(survey) = self.survey.take() {
+            self.relieve(tracker, sys::now_ns() - survey.at_ns, |tid| survey.switches_since(tid));
+            self.bearers.values_mut().for_each(|bearer| bearer.switches = 0);
+        }
+        let scope = if self.host_wide { Scope::Host } else { Scope::Tasks(self.tasks(tracker)) };
         (self.scope.replace(scope.clone()).as_ref() != Some(&scope)).then_some(scope)
     }
 
-    fn choose(&mut self, tracker: &Tracker) -> Vec<u32> {
+    fn appoint(&mut self, tracker: &Tracker) {
         let bearer = |process: &Process| {
             let old = self.bearers.get(&process.serial).copied();
             let first = || Some(Bearer { tid: process.live_thread()?, switches: 0 });
@@ -115,6 +152,9 @@ impl Scoper {
             Some((process.serial, bearer))
         };
         self.bearers = tracker.live().filter_map(bearer).collect();
+    }
+
+    fn tasks(&self, tracker: &Tracker) -> Vec<u32> {
         let mut tids: Vec<u32> = self.bearers.values().map(|bearer| bearer.tid).collect();
         tids.sort_unstable();
         tids.into_iter().chain(tracker.awaited()).collect()

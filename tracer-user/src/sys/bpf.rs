@@ -4,8 +4,9 @@ use super::check;
 use bytemuck::Pod;
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
+const CREATE: u32 = 0;
 const LOOKUP: u32 = 1;
 const UPDATE: u32 = 2;
 const DELETE: u32 = 3;
@@ -37,6 +38,16 @@ struct BatchRequest {
 unsafe fn bpf<T>(command: u32, request: &mut T) -> io::Result<i64> {
     // SAFETY: the caller vouches for it.
     check(unsafe { libc::syscall(libc::SYS_bpf, command, request as *mut T, size_of::<T>()) })
+}
+
+/// An array of one value, which can be mapped into memory.
+pub fn create_shared_value(bytes: usize) -> io::Result<OwnedFd> {
+    const ARRAY: u32 = 2;
+    const MMAPABLE: u32 = 1 << 10;
+    // The type, the sizes of key and value, the number of entries, and the flags.
+    let mut request = [ARRAY, 4, bytes as u32, 1, MMAPABLE];
+    // SAFETY: the request holds no pointers, and its result is a descriptor that nobody owns.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(CREATE, &mut request)? as i32)) }
 }
 
 pub struct HashMap<K, V> {

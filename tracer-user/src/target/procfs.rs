@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 use std::fs;
 use std::path::Path;
+use std::str::FromStr;
 
 /// Lossy, because a process may put any bytes into its name.
 pub fn read(path: impl AsRef<Path>) -> Option<String> {
@@ -45,10 +46,20 @@ pub fn stat(tid: u32) -> Option<Stat> {
 }
 
 /// The last number on a line of a thread's `status`.
-pub fn status_number(tid: u32, key: &str) -> Option<u32> {
-    let text = read(format!("/proc/{tid}/status"))?;
-    let line = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
+fn number_in<T: FromStr>(status: &str, key: &str) -> Option<T> {
+    let line = status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
     line.split_whitespace().next_back()?.parse().ok()
+}
+
+pub fn status_number(tid: u32, key: &str) -> Option<u32> {
+    number_in(&read(format!("/proc/{tid}/status"))?, key)
+}
+
+/// How often a thread has left the CPU.
+pub fn switches(tid: u32) -> u64 {
+    let status = read(format!("/proc/{tid}/status")).unwrap_or_default();
+    let keys = ["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"];
+    keys.into_iter().filter_map(|key| number_in::<u64>(&status, key)).sum()
 }
 
 /// A thread's id as its own pid namespace knows it.

@@ -1,6 +1,6 @@
 //! The entries of `.eh_frame` and `.debug_frame`.
 
-use super::program::{Program, State};
+use super::program::{Dialect, Program, State};
 use super::{Span, Table};
 use crate::binary::elf::{Elf, MAX_ADDRESS, MAX_READ_BYTES};
 use gimli::{
@@ -20,7 +20,7 @@ pub fn eh_frame(elf: &Elf) -> Table {
     let mut section = gimli::EhFrame::new(&bytes, LittleEndian);
     section.set_address_size(8);
     section.set_vendor(vendor(elf.arch));
-    read(elf.arch, &section, &BaseAddresses::default().set_eh_frame(address))
+    read(elf, &section, &BaseAddresses::default().set_eh_frame(address))
 }
 
 pub fn debug_frame(elf: &Elf) -> Table {
@@ -28,7 +28,7 @@ pub fn debug_frame(elf: &Elf) -> Table {
     let mut section = gimli::DebugFrame::new(&bytes, LittleEndian);
     section.set_address_size(8);
     section.set_vendor(vendor(elf.arch));
-    read(elf.arch, &section, &BaseAddresses::default())
+    read(elf, &section, &BaseAddresses::default())
 }
 
 fn vendor(arch: Arch) -> Vendor {
@@ -49,7 +49,10 @@ fn find_eh_frame(elf: &Elf) -> Option<(u64, Vec<u8>)> {
 }
 
 /// Reads up to the first damage that hides where the next entry starts.
-fn read<'a, S: UnwindSection<Bytes<'a>>>(arch: Arch, section: &S, bases: &BaseAddresses) -> Table {
+fn read<'a, S: UnwindSection<Bytes<'a>>>(elf: &Elf, section: &S, bases: &BaseAddresses) -> Table {
+    // The loader finds the frame of its lazy binding through `rbx`.
+    let follows_bx = elf.soname().is_some_and(|name| name.starts_with("ld-linux-x86-64"));
+    let dialect = Dialect { arch: elf.arch, follows_bx };
     let mut table = Table::default();
     let mut common = FxHashMap::default();
     let mut entries = section.entries(bases);
@@ -60,7 +63,7 @@ fn read<'a, S: UnwindSection<Bytes<'a>>>(arch: Arch, section: &S, bases: &BaseAd
         let partial = match entry {
             CieOrFde::Fde(partial) => partial,
             CieOrFde::Cie(cie) => {
-                let program = Program::new(arch, section, &cie, State::default());
+                let program = Program::new(dialect, section, &cie, State::default());
                 let initial = program.initial_state(cie.instructions(section, bases));
                 common.insert(cie.offset(), (cie, initial));
                 continue;
@@ -78,7 +81,11 @@ fn read<'a, S: UnwindSection<Bytes<'a>>>(arch: Arch, section: &S, bases: &BaseAd
             table.spans.push(Span::new(range.clone(), Rule::SIGNAL));
         } else {
             let instructions = fde.instructions(section, bases);
-            Program::new(arch, section, cie, *initial).run(instructions, &range, &mut table.spans);
+            Program::new(dialect, section, cie, *initial).run(
+                instructions,
+                &range,
+                &mut table.spans,
+            );
         }
         table.functions.push(range);
     }

@@ -1,5 +1,5 @@
-//! Runs the call frame instructions of one entry. It follows only the CFA, the frame pointer
-//! and the return address, which is several times faster than following every register.
+//! Runs the call frame instructions of one entry. It follows only the CFA, the frame pointer,
+//! the return address and `rbx`, which is several times faster than following every register.
 
 use super::Span;
 use super::cfi::Bytes;
@@ -40,10 +40,20 @@ pub struct State {
     cfa_offset: i64,
     fp: Saved,
     ra: Saved,
+    bx: Saved,
+}
+
+/// What the entries of one file have in common.
+#[derive(Clone, Copy)]
+pub struct Dialect {
+    pub arch: Arch,
+    /// Whether rules are to say where `rbx` is, which makes them slower to apply.
+    pub follows_bx: bool,
 }
 
 pub struct Program<'a, S> {
     arch: Arch,
+    follows_bx: bool,
     section: &'a S,
     sp: Register,
     fp: Register,
@@ -57,7 +67,7 @@ pub struct Program<'a, S> {
 
 impl<'a, 'b, S: UnwindSection<Bytes<'b>>> Program<'a, S> {
     pub fn new(
-        arch: Arch,
+        Dialect { arch, follows_bx }: Dialect,
         section: &'a S,
         cie: &CommonInformationEntry<Bytes<'b>>,
         initial: State,
@@ -76,6 +86,7 @@ impl<'a, 'b, S: UnwindSection<Bytes<'b>>> Program<'a, S> {
         };
         Program {
             arch,
+            follows_bx,
             section,
             sp,
             fp,
@@ -183,12 +194,9 @@ impl<'a, 'b, S: UnwindSection<Bytes<'b>>> Program<'a, S> {
             Step::ValOffset { register, .. }
             | Step::ValOffsetSf { register, .. }
             | Step::ValExpression { register, .. } => self.save(register, Saved::Elsewhere),
-            Step::Restore { register } => {
-                self.save(
-                    register,
-                    if register == self.fp { self.initial.fp } else { self.initial.ra },
-                );
-            }
+            Step::Restore { register } if register == self.fp => state.fp = self.initial.fp,
+            Step::Restore { register } if register == self.ra => state.ra = self.initial.ra,
+            Step::Restore { register } => self.save(register, self.initial.bx),
             Step::RememberState if self.remembered.len() == MAX_REMEMBERED => return None,
             Step::RememberState => self.remembered.push(*state),
             Step::RestoreState => *state = self.remembered.pop()?,
@@ -203,6 +211,8 @@ impl<'a, 'b, S: UnwindSection<Bytes<'b>>> Program<'a, S> {
             self.state.fp = saved;
         } else if register == self.ra {
             self.state.ra = saved;
+        } else if register == RBX {
+            self.state.bx = saved;
         }
     }
 
@@ -237,6 +247,7 @@ impl<'a, 'b, S: UnwindSection<Bytes<'b>>> Program<'a, S> {
         let (kind, cfa_offset) = match state.cfa {
             Cfa::Register(register) if register == self.sp => (RuleKind::Sp, state.cfa_offset),
             Cfa::Register(register) if register == self.fp => (RuleKind::Fp, state.cfa_offset),
+            Cfa::Register(RBX) if self.arch == Arch::X86_64 => (RuleKind::Bx, state.cfa_offset),
             Cfa::Known(kind, offset) => (kind, offset),
             _ => return Rule::UNSUPPORTED,
         };
@@ -246,10 +257,16 @@ impl<'a, 'b, S: UnwindSection<Bytes<'b>>> Program<'a, S> {
             (Saved::Unchanged, kind) if kind != RuleKind::FpIndirect => 0,
             _ => Rule::FP_LOST,
         };
-        Rule::new(kind, cfa_offset, fp_offset, ra_offset)
+        let rule = Rule::new(kind, cfa_offset, fp_offset, ra_offset);
+        match state.bx {
+            Saved::Unchanged if self.follows_bx => rule.with_bx(0),
+            Saved::At(offset) if self.follows_bx && offset != 0 => rule.with_bx(offset),
+            _ => rule,
+        }
     }
 }
 
+const RBX: Register = gimli::X86_64::RBX;
 const RBP_PLUS: u8 = gimli::DW_OP_breg6.0;
 const RSP_PLUS: u8 = gimli::DW_OP_breg7.0;
 const DEREFERENCE: u8 = gimli::DW_OP_deref.0;

@@ -6,6 +6,7 @@ use crate::recorder::Options;
 use crate::recorder::calls::{CallOptions, Calls, Functions};
 use crate::recorder::collector::Collector;
 use crate::recorder::follower::Follower;
+use crate::recorder::scope::Scoper;
 use crate::recorder::setup::{self, Probes};
 use crate::sys;
 use crate::target::{Selector, Tracker};
@@ -27,6 +28,7 @@ impl Session {
         if let (Selector::Command(words), Some(pid)) = (&options.selector, command_pid) {
             tracker.await_command(pid, words);
         }
+        let scoper = Scoper::new(&options, &tracker);
         let modules = tracker.modules.all().to_vec();
         setup::study(&modules);
         let find = |calls: &CallOptions| {
@@ -53,7 +55,7 @@ impl Session {
             Collector::new(&options, maps.clone(), symbols.join().unwrap_or_default());
         collector.warn_all(failures);
         collector.warn_all(kernel::hides_addresses().then(|| kernel::HIDDEN_ADDRESSES.to_owned()));
-        let mut follower = Follower::new(&options, Tables::new(maps.clone()));
+        let mut follower = Follower::new(&options, Tables::new(maps.clone()), scoper);
         for module in &modules {
             follower.prepare(module, &mut probes);
         }
