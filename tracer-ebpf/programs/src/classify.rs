@@ -71,7 +71,8 @@ pub fn postgres_event(ids: Ids, thread: &mut Thread) -> Option<u32> {
 #[inline(always)]
 pub fn choose_for_stack(control: &Control, thread: &mut Thread, now_ns: u64) -> bool {
     let wanted_ns = load(&control.stack_gap_ns);
-    let longest_ns = wanted_ns * if thread.last_switch_ns == 0 { 1 } else { 16 };
+    let is_first = thread.last_switch_ns == 0;
+    let longest_ns = if is_first { wanted_ns.min(SHARING_GAP_NS) } else { 16 * wanted_ns };
     let gap_ns = (now_ns - thread.last_switch_ns).min(longest_ns);
     thread.last_switch_ns = now_ns;
     thread.mean_switch_gap_ns = (7 * thread.mean_switch_gap_ns + gap_ns) / 8;

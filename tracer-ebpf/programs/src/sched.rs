@@ -148,12 +148,15 @@ fn sched_waking(context: BtfTracePointContext) -> u32 {
 fn waking(context: &BtfTracePointContext) -> Option<()> {
     let control = maps::recording()?;
     let task = TaskArgument::of::<0>(context);
-    let thread = task.ids(control).thread()?;
+    let ids = Some(task.ids(control)).filter(|ids| ids.watched())?;
+    // Read first, or it would wait for the thread's record, which is seldom in the cache.
+    let at_ns = maps::now_ns();
+    let thread = ids.watched_thread()?;
     let since_ns = load(&thread.since_ns);
     if since_ns == 0 || thread.class.has(WaitClass::PREEMPTED) {
         return None;
     }
-    let at_ns = maps::now_ns();
+    let at_ns = at_ns.max(since_ns);
     store(&mut thread.woken_ns, at_ns);
     note_queue(control, thread, task);
     // All threads share one grid of instants. So for each instant userspace learns of every

@@ -9,7 +9,7 @@ const LONGEST_WINDOW_NS: u64 = 30_000_000;
 /// A window lasts until its hits have cost about this, so that arming is not most of its price.
 const WINDOW_COST_NS: f64 = 600e3;
 const SHORTEST_PERIOD_NS: f64 = 25e6;
-const LONGEST_PERIOD_NS: f64 = 5e9;
+const LONGEST_PERIOD_NS: f64 = 10e9;
 /// How long a quiet spell may be saved up for a burst.
 const SAVED_NS: f64 = 1e9;
 /// Rates are averaged over about this long.
@@ -19,7 +19,7 @@ const MEMORY_NS: f64 = 500e6;
 const PLANNED: f64 = 0.85;
 /// Uprobes get this part of the budget even if the other work takes it all, and the second when
 /// thinning can do no more.
-const LEAST_FOR_UPROBES: [f64; 2] = [0.25, 0.125];
+const LEAST_FOR_UPROBES: [f64; 2] = [0.25, 0.1];
 /// The most that steady lanes may take of the uprobes' part while others need windows.
 const STEADY_BESIDE_WINDOWS: f64 = 0.6;
 const LEAST_TRIAL_WINDOWS: u32 = 6;

@@ -53,10 +53,20 @@ impl Meter {
         traps_ns + cost.program_ns as f64
     }
 
+    /// The mean cost of a switch since the last reading. Few are timed, so the CPUs are pooled:
+    /// else the worst would be the one with the worst luck.
+    fn switch_ns(&self, now: &[CpuCosts]) -> f64 {
+        let lane = Lane::Switches as usize;
+        let costs =
+            now.iter().zip(&self.last).map(|(now, then)| since(now.all[lane], then.all[lane]));
+        let (hits, timed_ns) = costs.fold((0, 0), |sum, c| (sum.0 + c.hits, sum.1 + c.program_ns));
+        timed_ns as f64 / hits.max(1) as f64 + TRAPS_PER_SWITCH * self.traps.emulated_ns
+    }
+
     /// Each lane's cost since the last reading, on the CPU where that was highest: the budget
     /// holds for the thread that suffers most, not for the average.
     pub fn read(&mut self, now: Vec<CpuCosts>) -> LaneCosts {
-        let mut worst = [0.0; LANES];
+        let (mut worst, switch_ns) = ([0.0; LANES], self.switch_ns(&now));
         for (now, then) in now.iter().zip(&self.last) {
             let cost = |lane: Lane| since(now.all[lane as usize], then.all[lane as usize]);
             let mut costs: LaneCosts =
@@ -64,8 +74,7 @@ impl Meter {
             for lane in Lane::UPROBES {
                 costs[lane as usize] = self.uprobe_ns(lane, cost(lane));
             }
-            costs[Lane::Switches as usize] +=
-                cost(Lane::Switches).hits as f64 * TRAPS_PER_SWITCH * self.traps.emulated_ns;
+            costs[Lane::Switches as usize] = cost(Lane::Switches).hits as f64 * switch_ns;
             costs[Lane::CpuSamples as usize] +=
                 cost(Lane::CpuSamples).hits as f64 * TRAPS_PER_INTERRUPT * self.traps.emulated_ns;
             worst

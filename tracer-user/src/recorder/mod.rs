@@ -1,6 +1,7 @@
 //! Joins the targets, the probes and the governor into a capture.
 
 mod allocator;
+mod cadence;
 mod calls;
 mod collector;
 mod draft;
@@ -27,7 +28,7 @@ use crate::capture::Capture;
 use crate::target::{Held, Launched, Selector};
 use anyhow::{Context, Result, anyhow};
 use draft::Draft;
-use naming::Namer;
+use naming::{Detail, Namer};
 use service::{Line, Request, Status};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
@@ -99,7 +100,8 @@ pub struct Recording {
     /// Carries nothing, and closes when the recording is over.
     running: mpsc::Receiver<()>,
     status: Arc<Status>,
-    namer: Namer,
+    /// For each [`Detail`].
+    namers: [Namer; 2],
     command: Option<Launched>,
     thread: Option<JoinHandle<()>>,
 }
@@ -113,7 +115,9 @@ impl Recording {
         };
         let (requests, inbox) = tokio::sync::mpsc::unbounded_channel();
         let ((report_start, start), (outbox, drafts)) = (mpsc::channel(), mpsc::channel());
-        let (namer, status) = (Namer::new(&options.debug_dirs), Arc::new(Status::default()));
+        let namers =
+            [Detail::Brief, Detail::Full].map(|detail| Namer::new(&options.debug_dirs, detail));
+        let status = Arc::new(Status::default());
         let (alive, running) = mpsc::channel();
         let line = Line {
             started: report_start,
@@ -129,7 +133,7 @@ impl Recording {
             drafts,
             running,
             status,
-            namer,
+            namers,
             command: None,
             thread: Some(thread),
         };
@@ -158,19 +162,25 @@ impl Recording {
 
     /// Everything so far. Sampled allocations lag by a second or so.
     pub fn snapshot(&mut self) -> Result<Capture> {
-        self.ask(false)
+        self.ask(false, Detail::Full)
+    }
+
+    /// A cheaper snapshot, whose frames have only their functions' names.
+    pub fn checkpoint(&mut self) -> Result<Capture> {
+        self.ask(false, Detail::Brief)
     }
 
     /// Stops the recording, and gives all of it. The probes are taken down in the background.
     pub fn finish(&mut self) -> Result<Capture> {
-        self.ask(true)
+        self.ask(true, Detail::Full)
     }
 
-    fn ask(&mut self, last: bool) -> Result<Capture> {
+    fn ask(&mut self, last: bool, detail: Detail) -> Result<Capture> {
+        let namer = &mut self.namers[detail as usize];
         let stopped = || anyhow!("the recorder has stopped. Please report this as a bug");
-        let request = Request { last, known_locations: self.namer.known_locations() };
+        let request = Request { last, known_locations: namer.known_locations() };
         self.requests.send(request).map_err(|_| stopped())?;
-        Ok(self.namer.name(self.drafts.recv().map_err(|_| stopped())??))
+        Ok(namer.name(self.drafts.recv().map_err(|_| stopped())??))
     }
 
     /// The pid of the launched command, if that has not ended.

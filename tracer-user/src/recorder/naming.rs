@@ -11,7 +11,16 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Detail {
+    /// Names from symbol tables. The rest can take a second of a CPU that the target needs.
+    Brief,
+    /// Also lines, inlined functions, and the packages that would name more.
+    Full,
+}
+
 pub struct Namer {
+    detail: Detail,
     symbolizer: Symbolizer,
     frames: Vec<Frame>,
     /// For each location, its frames: the function, and those inlined there.
@@ -20,9 +29,13 @@ pub struct Namer {
 }
 
 impl Namer {
-    pub fn new(debug_dirs: &[PathBuf]) -> Namer {
+    pub fn new(debug_dirs: &[PathBuf], detail: Detail) -> Namer {
         let (frames, locations, packages) = Default::default();
-        Namer { symbolizer: Symbolizer::new(debug_dirs), frames, locations, packages }
+        let symbolizer = match detail {
+            Detail::Brief => Symbolizer::without_dwarf(debug_dirs),
+            Detail::Full => Symbolizer::new(debug_dirs),
+        };
+        Namer { detail, symbolizer, frames, locations, packages }
     }
 
     pub fn known_locations(&self) -> usize {
@@ -79,8 +92,9 @@ impl Namer {
                 }
                 None => addresses.iter().map(bare).collect(),
             };
-            if let Some(binary) =
-                module.binary().filter(|_| found.iter().flatten().any(|frame| !frame.named))
+            if let Some(binary) = module.binary()
+                && self.detail == Detail::Full
+                && found.iter().flatten().any(|frame| !frame.named)
             {
                 self.packages.entry(index).or_insert_with(|| binary::debug_package(binary));
             }

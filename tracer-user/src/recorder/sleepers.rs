@@ -1,6 +1,7 @@
 //! Takes the stacks of threads that have been asleep for a while without one. A sleeping stack
 //! does not change, so it can be read from here, and the thread notices nothing.
 
+use super::cadence::{Cadence, TICK_NS};
 use super::stacks::{Intake, Stacks};
 use crate::capture::StackId;
 use crate::governor::Pacer;
@@ -64,8 +65,7 @@ impl Sleepers {
         self.reported_ns += 10_000;
     }
 
-    /// The next look will be `late_ns` later than is needed to catch all long waits.
-    pub fn look(&mut self, maps: &Maps, late_ns: u64, workshop: &mut Workshop) {
+    pub fn look(&mut self, maps: &Maps, cadence: &Cadence, workshop: &mut Workshop) {
         let (now_ns, cpu_ns) = (sys::now_ns(), sys::thread_cpu_ns());
         let mut caught_some = false;
         for tid in maps.take_sleepers(now_ns.saturating_sub(YOUNGEST_NS + self.extra_age_ns)) {
@@ -75,7 +75,9 @@ impl Sleepers {
         let catching_ns = if caught_some { sys::thread_cpu_ns() - cpu_ns } else { 0 };
         let cost_ns = catching_ns + std::mem::take(&mut self.reported_ns);
         let elapsed_ns = now_ns - std::mem::replace(&mut self.last_look_ns, now_ns);
-        self.extra_age_ns = self.pacer.account(elapsed_ns as f64, cost_ns as f64);
+        self.extra_age_ns =
+            self.pacer.account((elapsed_ns / cadence.thinning) as f64, cost_ns as f64);
+        let late_ns = cadence.tick_ns() - TICK_NS;
         maps.knobs.set(Knob::LONGER_WAIT_NS, (self.extra_age_ns + late_ns).min(LONGEST_SUMMED_NS));
         if self.caught.len() > MOST_REMEMBERED {
             self.caught.retain(|tid, _| maps.thread(*tid).is_some());

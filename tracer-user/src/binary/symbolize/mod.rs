@@ -45,6 +45,11 @@ impl Symbolizer {
         }
     }
 
+    /// One that reads no DWARF, and so finds no lines or inlined functions.
+    pub fn without_dwarf(debug_dirs: &[PathBuf]) -> Self {
+        Symbolizer { room_bytes: 0, ..Symbolizer::new(debug_dirs) }
+    }
+
     /// For each address, its function and then those inlined into it. `roots` are the root
     /// directories of the processes that map the file.
     pub fn frames(

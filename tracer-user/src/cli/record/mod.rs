@@ -170,7 +170,7 @@ fn watch(
         if Instant::now() >= due && files.takes_checkpoints() && !nearly_over {
             let began_ns = sys::process_cpu_ns();
             failure = recording
-                .snapshot()
+                .checkpoint()
                 .and_then(|capture| files.checkpoint(&capture))
                 .err()
                 .or(failure);

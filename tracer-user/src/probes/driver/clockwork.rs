@@ -2,7 +2,7 @@
 
 use super::arming::Arming;
 use super::{Costs, Notice, Order, Settings};
-use crate::governor::{Pacer, Plan, SHORTEST_WINDOW_NS, Window};
+use crate::governor::{Pacer, Plan, SHORTEST_WINDOW_NS, THINNEST, Window};
 use crate::probes::control::Knob;
 use crate::probes::meter::Meter;
 use crate::probes::programs::Maps;
@@ -28,8 +28,8 @@ struct Pacers {
 impl Pacers {
     fn new(budget: f64) -> Pacers {
         Pacers {
-            wait_stacks: Pacer::new(0.08 * budget, (100_000, 8_000_000_000)),
-            waker_stacks: Pacer::new(0.06 * budget, (100_000, 2_000_000_000)),
+            wait_stacks: Pacer::new(0.08 * budget, (100_000, 32_000_000_000)),
+            waker_stacks: Pacer::new(0.06 * budget, (100_000, 8_000_000_000)),
             page_faults: Pacer::new(0.04 * budget, (4, 1 << 16)),
         }
     }
@@ -139,6 +139,7 @@ impl Clockwork {
         match self.is_wary() {
             _ if self.arming.allowed && self.recorded_ns < 4 * TICK_NS => TICK_NS / 5,
             true => TICK_NS,
+            false if self.plan.thinning() == THINNEST => 4 * TICK_NS,
             false => 2 * TICK_NS,
         }
     }

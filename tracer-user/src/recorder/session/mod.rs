@@ -1,9 +1,9 @@
 //! One recording's state, from the start to the stop, and the work that it does each turn.
 
-mod cadence;
 mod start;
 
 use super::Options;
+use super::cadence::Cadence;
 use super::calls::Calls;
 use super::collector::Collector;
 use super::follower::Follower;
@@ -13,7 +13,6 @@ use crate::probes::{Knob, Order};
 use crate::sys;
 use crate::target::Tracker;
 use anyhow::Result;
-use cadence::{Cadence, TICK_NS};
 use stalltrace_common::records::{Sum, SumKey, Thread, sum_kind};
 
 const HOUSEKEEPING_NS: u64 = 2_000_000_000;
@@ -109,10 +108,10 @@ impl Session {
     /// Does what is due, and gives the time of the next tick.
     pub fn tick(&mut self, now_ns: u64) -> Result<u64> {
         let Collector { maps, sleepers, intake, stacks, costs, .. } = &mut self.collector;
-        self.cadence.follow_thinning(costs.thinning);
+        self.cadence.thinning = costs.thinning.max(1);
         if self.options.kinds.wait {
             let mut workshop = Workshop { tracker: &self.tracker, intake, stacks };
-            sleepers.look(maps, self.cadence.tick_ns - TICK_NS, &mut workshop);
+            sleepers.look(maps, &self.cadence, &mut workshop);
         }
         self.disarm_costly_functions(now_ns)?;
         if self.drain_sums_if_due() {
@@ -126,7 +125,7 @@ impl Session {
             self.tracker.forget_old(now_ns);
             self.follower.tables.retire_unused()?;
         }
-        Ok(self.next_drain_ns().min(now_ns + self.cadence.tick_ns))
+        Ok(self.next_drain_ns().min(now_ns + self.cadence.tick_ns()))
     }
 
     fn disarm_costly_functions(&mut self, now_ns: u64) -> Result<()> {

@@ -4,6 +4,7 @@ mod classify;
 mod holders;
 mod locks;
 mod open;
+mod shares;
 mod signs;
 mod stackless;
 

@@ -3,8 +3,9 @@
 
 use super::classify::Waiter;
 use super::locks::{Durations, Locks};
+use super::shares::{Examples, Row, Share, deal, shares};
 use crate::capture::{Cause, StackId, ThreadId};
-use crate::recorder::ledger::{Key, Ledger, Weight};
+use crate::recorder::ledger::{Key, Ledger};
 use crate::recorder::stacks::{LOST, NOT_SAMPLED};
 use crate::target::Serial;
 use rustc_hash::FxHashMap;
@@ -22,26 +23,20 @@ pub struct Class {
     cause: Cause,
 }
 
-/// How much an example stands for: by the odds against which it was taken, and on its own.
-#[derive(Clone, Copy, Default)]
-struct Claim {
-    value: [f64; 2],
-    count: [f64; 2],
-}
-
-type Examples = FxHashMap<(StackId, Cause), Claim>;
+/// Long waits are a class of their own, since they are sampled differently.
+type ClassKey = (Serial, WaitClass, bool);
+/// A class, in one thread or in all.
+type Lender = (StackId, Option<ThreadId>);
 
 #[derive(Clone, Default)]
 pub struct Stackless {
     pub off_cpu: Ledger,
     pub run_queue: Ledger,
-    /// Long waits are a class of their own, since they are sampled differently.
-    classes: FxHashMap<(Serial, WaitClass, bool), Class>,
-    /// By class, for one thread and for all.
-    examples: FxHashMap<(StackId, Option<ThreadId>), Examples>,
+    classes: FxHashMap<ClassKey, Class>,
+    examples: FxHashMap<Lender, Examples>,
 }
 
-fn class_key(waiter: &Waiter, long: bool) -> (Serial, WaitClass, bool) {
+fn class_key(waiter: &Waiter, long: bool) -> ClassKey {
     let class = waiter.class;
     (if class.is_common() { waiter.process.family } else { waiter.process.serial }, class, long)
 }
@@ -91,48 +86,40 @@ impl Stackless {
         }
     }
 
+    /// The examples that are nearest to a thread's waits of one class.
+    fn lender(&self, key: &ClassKey, id: StackId, thread: ThreadId) -> Option<Lender> {
+        let twin = self.classes.get(&(key.0, key.1, !key.2)).map_or(id, |twin| twin.id);
+        let nearest = [(id, Some(thread)), (twin, Some(thread)), (id, None), (twin, None)];
+        nearest.into_iter().find(|lender| self.examples.contains_key(lender))
+    }
+
     /// Moves all the weight here into the ledgers proper.
     pub fn share_out(&self, off_cpu: &mut Ledger, run_queue: &mut Ledger, locks: &mut Locks) {
         let by_id: FxHashMap<StackId, _> =
             self.classes.iter().map(|(key, class)| (class.id, (key, class))).collect();
-        let mut known_shares: FxHashMap<(StackId, ThreadId), Vec<Share>> = FxHashMap::default();
         for (from, into, blocked) in
             [(&self.off_cpu, off_cpu, true), (&self.run_queue, run_queue, false)]
         {
             into.match_slices(from.slice_ns());
-            for (key, at_ns, weight) in from.rows() {
-                let Some(&(&(process, wait, long), class)) = by_id.get(&key.stack) else {
-                    continue;
-                };
-                let shares = known_shares.entry((class.id, key.thread)).or_insert_with(|| {
-                    let twin =
-                        self.classes.get(&(process, wait, !long)).map_or(class.id, |twin| twin.id);
-                    let nearest = [
-                        (class.id, Some(key.thread)),
-                        (twin, Some(key.thread)),
-                        (class.id, None),
-                        (twin, None),
-                    ];
-                    let alone = || {
-                        vec![Share {
-                            stack: NOT_SAMPLED,
-                            cause: class.cause,
-                            value: 1.0,
-                            count: 1.0,
-                        }]
-                    };
-                    nearest.iter().find_map(|key| self.examples.get(key)).map_or_else(alone, shares)
-                });
-                for share in &*shares {
-                    let (cause, part) =
-                        if blocked { (share.cause, share.value) } else { (key.cause, share.count) };
-                    let weight = Weight {
-                        count: weight.count * share.count,
-                        value: weight.value * part,
-                        ..Weight::default()
-                    };
-                    into.add(Key { thread: key.thread, stack: share.stack, cause }, at_ns, weight);
+            let mut borrowers: FxHashMap<_, Vec<Row>> = FxHashMap::default();
+            for row @ (key, ..) in from.rows() {
+                if let Some(&(class_key, class)) = by_id.get(&key.stack) {
+                    let lender = self.lender(class_key, class.id, key.thread);
+                    borrowers.entry((class.id, lender)).or_default().push(row);
                 }
+            }
+            for ((id, lender), rows) in borrowers {
+                let alone =
+                    Share { stack: NOT_SAMPLED, cause: by_id[&id].1.cause, value: 1.0, count: 1.0 };
+                let mut shares =
+                    lender.map_or(vec![alone], |lender| shares(&self.examples[&lender]));
+                if !blocked {
+                    shares.iter_mut().for_each(|share| share.value = share.count);
+                }
+                deal(&rows, &shares, |(key, at_ns, _), share, weight| {
+                    let cause = if blocked { share.cause } else { key.cause };
+                    into.add(Key { thread: key.thread, stack: share.stack, cause }, *at_ns, weight);
+                });
             }
         }
         for class in self.classes.values() {
@@ -144,28 +131,4 @@ impl Stackless {
             );
         }
     }
-}
-
-struct Share {
-    stack: StackId,
-    cause: Cause,
-    value: f64,
-    count: f64,
-}
-
-/// An example that was sure to be taken stands for nothing else, unless there is no other.
-fn shares(examples: &Examples) -> Vec<Share> {
-    let which = usize::from(examples.values().all(|claim| claim.count[0] == 0.0));
-    let counts: f64 = examples.values().map(|claim| claim.count[which]).sum();
-    let values: f64 = examples.values().map(|claim| claim.value[which]).sum();
-    let share = |(&(stack, cause), claim): (_, &Claim)| {
-        let count = claim.count[which] / counts;
-        Share {
-            stack,
-            cause,
-            count,
-            value: if values > 0.0 { claim.value[which] / values } else { count },
-        }
-    };
-    examples.iter().map(share).filter(|share| share.count > 0.0).collect()
 }

@@ -6,7 +6,7 @@ use crate::recorder::ledger::FIRST_SLICE_NS;
 
 /// Sleepers without a stack must be looked for this often, if no long wait is to be missed.
 pub const TICK_NS: u64 = 42_000_000;
-const LONGEST_DRAIN_NS: u64 = 4 * FIRST_SLICE_NS;
+const LONGEST_DRAIN_NS: u64 = 8 * FIRST_SLICE_NS;
 /// Each thread has sums of its own in each drain, so many threads call for fewer drains.
 const MOST_WAIT_SUMS_PER_S: u64 = 800;
 /// Forks, exits and other processes' news may wake us this often, and so many times in a row.
@@ -15,7 +15,8 @@ const IDLE_NEWS_IN_A_ROW: u64 = 30;
 
 pub struct Cadence {
     exact: bool,
-    pub tick_ns: u64,
+    /// What the rates of sampling are divided by.
+    pub thinning: u64,
     drain_ns: u64,
     /// When the idle news so far will have been earned.
     news_earned_ns: u64,
@@ -25,11 +26,11 @@ pub struct Cadence {
 impl Cadence {
     pub fn new(exact: bool) -> Cadence {
         let drain_ns = if exact { TICK_NS } else { FIRST_SLICE_NS };
-        Cadence { exact, tick_ns: TICK_NS, drain_ns, news_earned_ns: 0, deaf_until_ns: 0 }
+        Cadence { exact, thinning: 1, drain_ns, news_earned_ns: 0, deaf_until_ns: 0 }
     }
 
-    pub fn follow_thinning(&mut self, thinning: u64) {
-        self.tick_ns = if thinning == THINNEST { FIRST_SLICE_NS / 2 } else { TICK_NS };
+    pub fn tick_ns(&self) -> u64 {
+        if self.thinning == THINNEST { FIRST_SLICE_NS / 2 } else { TICK_NS }
     }
 
     /// Every stack may be new under `--exact`, and then the sums fill up fast.
@@ -89,6 +90,6 @@ mod tests {
             (0..5).for_each(|_| cadence.note_drain(wait_sums, filled_share));
             cadence.drain_ns() / 1_000_000
         };
-        assert_eq!([gap_ms(50, 0.01), gap_ms(1000, 0.05), gap_ms(1000, 0.3)], [250, 1000, 250]);
+        assert_eq!([gap_ms(50, 0.01), gap_ms(1000, 0.05), gap_ms(1000, 0.3)], [250, 2000, 250]);
     }
 }
