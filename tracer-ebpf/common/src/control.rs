@@ -21,6 +21,8 @@ pub struct KernelLayout {
     pub pid_numbers: u64,
     /// 1 if the kernel has this helper.
     pub has_task_pt_regs: u64,
+    /// 1 if the tracer is in the first pid namespace, whose ids are in the task itself.
+    pub has_host_pids: u64,
 }
 
 impl KernelLayout {
@@ -106,9 +108,8 @@ impl Lane {
 #[repr(C)]
 pub struct Control {
     pub recording: u64,
-    /// The depth of the tracer's pid namespace, in which all pids are given. Written by the
-    /// calibration program.
-    pub namespace_level: u64,
+    /// 1 once a PostgreSQL wait has looked like one of another kind.
+    pub guessed_wrong: u64,
     /// Without this, switches only keep each thread's total time off the CPU.
     pub report_waits: u64,
     /// Some target has a CPU quota.
@@ -141,8 +142,9 @@ pub struct Control {
     pub calibration_mark: u64,
     /// From `task->stack` to the saved user registers. Written by the calibration program.
     pub registers_offset: u64,
-    /// The tracer's pid namespace. Written likewise.
+    /// The tracer's pid namespace, in which all pids are given, and its depth. Written likewise.
     pub namespace: u64,
+    pub namespace_level: u64,
     /// Counts calls of `malloc_consolidate`, each of which empties the fastbins.
     pub consolidations: u64,
     /// 1 once the sums have been full.

@@ -68,6 +68,8 @@ pub struct WaitClass {
 }
 
 pub const NO_CALL: u32 = u32::MAX;
+/// PostgreSQL's wait event `ClientRead`, in all versions.
+pub const CLIENT_READ: u32 = 0x0600_0000;
 
 impl WaitClass {
     /// It never blocked: it lost the CPU while runnable.
@@ -143,13 +145,15 @@ pub struct Thread {
     pub wait_event_call: u32,
     /// The times that it has left the CPU.
     pub switches: u32,
+    /// A hash of its registers at its last [`CLIENT_READ`].
+    pub client_read_place: u64,
     /// How long its queue had been throttled when it joined.
     pub throttled_before_ns: u64,
     /// Counts its entries and exits that were reported.
     pub calls: u64,
     pub last_call: LastCall,
     pub bins: Bins,
-    padding: [u64; 4],
+    padding: [u64; 3],
 }
 
 const _: () = assert!(size_of::<Thread>().is_multiple_of(64));

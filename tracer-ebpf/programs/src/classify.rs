@@ -3,9 +3,7 @@
 use crate::arch;
 use crate::maps::load;
 use crate::saved::Saved;
-use crate::task::{Ids, user};
 use crate::walk::{self, mix};
-use core::hint::cold_path;
 use stalltrace_common::control::Control;
 use stalltrace_common::records::{NO_CALL, Thread, WaitClass};
 
@@ -16,13 +14,15 @@ const SHARING_GAP_NS: u64 = 1_000_000_000;
 /// A thread is young until it has spent this long off the CPU.
 const YOUNG_NS: u64 = 200_000_000;
 
+/// Gives the system call's first argument.
 #[inline(always)]
-pub fn note_registers(thread: &mut Thread, saved: &impl Saved, state: u32) {
+pub fn note_registers(thread: &mut Thread, saved: &impl Saved, state: u32) -> u64 {
     thread.registers = saved.registers();
     thread.class = match state {
         0 => WaitClass { object: 0, call: NO_CALL, flags: WaitClass::PREEMPTED },
         _ => classify(saved, state),
     };
+    saved.word(arch::CALL_ARGUMENTS[0])
 }
 
 #[inline(always)]
@@ -48,22 +48,6 @@ fn classify(saved: &impl Saved, state: u32) -> WaitClass {
         class.object = saved.word(object);
     }
     class
-}
-
-/// What a PostgreSQL backend says that it waits for. It moves that word only as it starts and
-/// ends, where it leaves a 0 behind or blocks in other calls, so most waits cost one read.
-#[inline(always)]
-pub fn postgres_event(ids: Ids, thread: &mut Thread) -> Option<u32> {
-    let read = |at| user::<u32>(at).filter(|event| *event != 0);
-    if thread.wait_event_call == thread.class.call
-        && let Some(event) = read(thread.wait_event_at)
-    {
-        return Some(event);
-    }
-    cold_path();
-    let pointer = Some(ids.process()?.wait_event_pointer).filter(|at| *at != 0)?;
-    (thread.wait_event_at, thread.wait_event_call) = (user(pointer)?, thread.class.call);
-    read(thread.wait_event_at)
 }
 
 /// Whether to take this wait's stack. The odds follow the thread's recent rate of switches, so

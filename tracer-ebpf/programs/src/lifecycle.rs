@@ -36,11 +36,11 @@ fn calibrate(context: RawTracePointContext) -> u32 {
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn sched_process_fork(context: RawTracePointContext) -> u32 {
     let control = maps::control();
-    let child = Task(argument(&context, 1)).ids(control);
+    let child = Task(argument(&context, 1)).ids();
     if child.tid != child.pid {
         return 0;
     }
-    match Ids::current(control).process().filter(|_| control.follow_children != 0) {
+    match Ids::current().process().filter(|_| control.follow_children != 0) {
         Some(parent) => {
             let process = Process { born_ns: maps::now_ns(), ..*parent };
             if PROCESSES.insert(child.pid, process, 0).is_err() {
@@ -67,7 +67,7 @@ fn end_thread(ids: Ids) {
 
 #[raw_tracepoint(tracepoint = "sched_process_exec")]
 fn sched_process_exec(_: RawTracePointContext) -> u32 {
-    let ids = Ids::current(maps::control());
+    let ids = Ids::current();
     if let Some(process) = maps::entry(&PROCESSES, &{ ids.pid }) {
         *process = Process { born_ns: maps::now_ns(), ..Process::default() };
         // The caller has taken over the first thread's id, and may have had another.
@@ -78,7 +78,7 @@ fn sched_process_exec(_: RawTracePointContext) -> u32 {
 
 #[raw_tracepoint(tracepoint = "sched_process_exit")]
 fn sched_process_exit(_: RawTracePointContext) -> u32 {
-    let ids = Ids::current(maps::control());
+    let ids = Ids::current();
     if ids.watched() {
         end_thread(ids);
     }
@@ -89,17 +89,16 @@ fn sched_process_exit(_: RawTracePointContext) -> u32 {
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 extern "C" fn find_sleepers(context: *const u64) -> u32 {
-    let Some(control) = maps::recording() else { return 0 };
     // SAFETY: the context is a `bpf_iter__task`, whose second member is the task or null.
     let task = unsafe { context.add(1).read_volatile() };
-    if task == 0 {
+    if task == 0 || maps::recording().is_none() {
         return 0;
     }
     let Some(walker) = Walker::claim(u32::MAX) else { return 0 };
     // A trip through map memory turns the typed pointer into a plain address.
     store(&mut walker.scratch.salt, task);
     let task = Task(load(&walker.scratch.salt));
-    let (ids, state) = (task.ids(control), task.state());
+    let (ids, state) = (task.ids(), task.state());
     if state != 0
         && let Some(process) = ids.process()
         && let Some(thread) = ids.thread_or_new(process, task)

@@ -12,6 +12,7 @@ mod functions;
 mod lifecycle;
 mod maps;
 mod output;
+mod postgres;
 mod probe;
 mod rules;
 mod samples;

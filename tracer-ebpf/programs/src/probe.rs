@@ -114,7 +114,7 @@ fn admit(context: &ProbeContext, lane: Lane, now_ns: u64) -> Option<Hit<'_>> {
         window = load(&control.window) as u32;
     }
     // Someone else's probe at the same offset runs our program in their processes too.
-    let ids = Ids::current(control);
+    let ids = Ids::current();
     let process = ids.process()?;
     let thread = match ids.watched_thread() {
         Some(thread) => thread,

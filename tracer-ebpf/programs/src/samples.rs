@@ -15,7 +15,7 @@ use stalltrace_common::records::{SumKey, WaitClass, sum_kind};
 /// A walker at the running thread's user registers, and its system call, if it is traced.
 #[inline(always)]
 fn begin(control: &Control, context: u32) -> Option<(Walker, u32)> {
-    let ids = Ids::current(control);
+    let ids = Ids::current();
     let process = ids.process()?;
     let mut walker = Walker::of(context)?;
     walker.begin(ids.who(process), process.image);

@@ -3,9 +3,10 @@
 //! Between two switches a server empties the caches, so the price of the usual path is the memory
 //! and the code that it touches. All that is rare is marked cold, which moves it out of the way.
 
-use crate::classify::{choose_for_stack, note_registers, postgres_event};
+use crate::classify::{choose_for_stack, note_registers};
 use crate::maps::{self, COSTS, element, load, store};
 use crate::output;
+use crate::postgres;
 use crate::saved::Copied;
 use crate::spells::{note_queue, note_sleeper, switch_in};
 use crate::task::{Ids, Task, TaskArgument};
@@ -24,27 +25,17 @@ const TIMED_SWITCHES: u64 = 63;
 
 #[btf_tracepoint(function = "sched_switch")]
 fn sched_switch(context: BtfTracePointContext) -> u32 {
-    let Some(control) = maps::recording() else { return 0 };
-    let (previous, next) = (
-        TaskArgument::of::<1>(&context).ids(control),
-        TaskArgument::of::<2>(&context).ids(control),
-    );
+    let (previous, next) =
+        (TaskArgument::of::<1>(&context).ids(), TaskArgument::of::<2>(&context).ids());
     let (leaves, comes) = (previous.watched(), next.watched());
     if !leaves && !comes {
         return 0;
     }
+    let Some(control) = maps::recording() else { return 0 };
     let Some(costs) = element(&COSTS, maps::cpu()) else { return 0 };
     let cost = &mut costs.all[Lane::Switches as usize];
     cost.hits += 1;
     let began_ns = if cost.hits % TIMED_SWITCHES == 0 { maps::now_ns() } else { 0 };
-    // Reading the clock waits for all earlier loads, so those that miss the cache come first.
-    load(&costs.activity.busy_ns);
-    if leaves {
-        previous.fetch_slot();
-    }
-    if comes {
-        next.fetch_slot();
-    }
     let now_ns = maps::now_ns();
     if comes && let Some(thread) = next.watched_thread() {
         switch_in(control, thread, now_ns);
@@ -85,7 +76,7 @@ fn note_activity(activity: &mut Activity, control: &Control, sleeps: bool, now_n
 #[inline(always)]
 fn switch_out(
     context: &BtfTracePointContext,
-    control: &Control,
+    control: &mut Control,
     (ids, state): (Ids, u32),
     now_ns: u64,
 ) -> Option<u64> {
@@ -102,17 +93,17 @@ fn switch_out(
         thread.since_ns = now_ns;
         return None;
     }
-    match task.saved_registers() {
+    let argument = match task.saved_registers() {
         Some(saved) => note_registers(thread, &saved, state),
         None => note_registers(thread, &Copied::of(thread.registers_at), state),
-    }
+    };
     if state == 0 {
         note_queue(control, thread, task);
     } else {
         if thread.class.has(WaitClass::UNINTERRUPTIBLE) {
             thread.class.flags |= control.patching as u32 * WaitClass::WHILE_PATCHING;
         } else if ids.may_be_postgres()
-            && let Some(event) = postgres_event(ids, thread)
+            && let Some(event) = postgres::event(control, ids, thread, argument, now_ns)
         {
             (thread.class.object, thread.class.flags) = (event.into(), WaitClass::POSTGRES);
         }
@@ -146,9 +137,9 @@ fn sched_waking(context: BtfTracePointContext) -> u32 {
 
 #[inline(always)]
 fn waking(context: &BtfTracePointContext) -> Option<()> {
-    let control = maps::recording()?;
     let task = TaskArgument::of::<0>(context);
-    let ids = Some(task.ids(control)).filter(|ids| ids.watched())?;
+    let ids = Some(task.ids()).filter(|ids| ids.watched())?;
+    let control = maps::recording()?;
     // Read first, or it would wait for the thread's record, which is seldom in the cache.
     let at_ns = maps::now_ns();
     let thread = ids.watched_thread()?;
@@ -172,7 +163,7 @@ fn waking(context: &BtfTracePointContext) -> Option<()> {
     }
     cold_path();
     let mut walker = Walker::of(walk::INTERRUPTS_OFF)?;
-    let (ids, running) = (Ids::current(control), Task::current());
+    let (ids, running) = (Ids::current(), Task::current());
     let waker_stack = match ids.process().filter(|_| !running.is_exiting()) {
         Some(process) => {
             walker.begin(ids.who(process), process.image);

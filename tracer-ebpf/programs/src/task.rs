@@ -45,8 +45,8 @@ impl Ids {
     }
 
     #[inline(always)]
-    pub fn current(control: &Control) -> Ids {
-        if control.namespace_level == 0 {
+    pub fn current() -> Ids {
+        if offset!(has_host_pids) != 0 {
             Ids::from_word(helpers::bpf_get_current_pid_tgid())
         } else {
             Ids::from_word(nested_ids(Task::current().0))
@@ -80,15 +80,6 @@ impl Ids {
     #[inline(always)]
     pub fn watched_thread(self) -> Option<&'static mut Thread> {
         self.record().filter(|thread| thread.who.pid == self.pid)
-    }
-
-    /// Brings the lines of its record that a switch needs into the cache, all at once.
-    #[inline(always)]
-    pub fn fetch_slot(self) {
-        let thread = thread_slot(self.tid);
-        for word in [&thread.since_ns, &thread.cfs_rq, &thread.odds, &thread.registers.sp] {
-            maps::load(word);
-        }
     }
 
     #[inline(always)]
@@ -191,8 +182,8 @@ impl Task {
     }
 
     #[inline(always)]
-    pub fn ids(self, control: &Control) -> Ids {
-        Ids::from_word(if control.namespace_level == 0 {
+    pub fn ids(self) -> Ids {
+        Ids::from_word(if offset!(has_host_pids) != 0 {
             kernel(self.0 + offset!(task_pid))
         } else {
             nested_ids(self.0)
@@ -261,8 +252,8 @@ impl TaskArgument {
     }
 
     #[inline(always)]
-    pub fn ids(self, control: &Control) -> Ids {
-        if control.namespace_level == 0 {
+    pub fn ids(self) -> Ids {
+        if offset!(has_host_pids) != 0 {
             let at = offset!(task_pid);
             Ids { tid: self.field(at), pid: self.field(at + 4) }
         } else {

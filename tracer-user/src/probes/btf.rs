@@ -123,6 +123,7 @@ pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
         pid_level: needed(&["pid.level"])?,
         pid_numbers: needed(&["pid.numbers"])?,
         has_task_pt_regs: btf.has_type("btf_bpf_task_pt_regs").into(),
+        has_host_pids: 0,
     })
 }
 

@@ -3,6 +3,7 @@
 use crate::target::procfs;
 use anyhow::{Context, Result, ensure};
 use aya::util::KernelVersion;
+use std::os::unix::fs::MetadataExt;
 
 const BTF: &str = "/sys/kernel/btf/vmlinux";
 const CAP_SYS_PTRACE: u32 = 19;
@@ -84,6 +85,12 @@ pub const HIDDEN_ADDRESSES: &str = "the kernel hides its addresses, so stacks la
 
 pub fn hides_addresses() -> bool {
     procfs::read("/proc/sys/kernel/kptr_restrict").is_some_and(|level| level.trim() == "2")
+}
+
+/// Whether we are known to be in the first pid namespace.
+pub fn has_host_pids() -> bool {
+    const FIRST_NAMESPACE_INODE: u64 = 0xefff_fffc;
+    std::fs::metadata("/proc/self/ns/pid").is_ok_and(|about| about.ino() == FIRST_NAMESPACE_INODE)
 }
 
 pub fn read_btf() -> Result<Vec<u8>> {

@@ -117,7 +117,8 @@ pub struct Programs {
 
 impl Programs {
     pub fn load(capacity: Capacity) -> Result<(Programs, Events)> {
-        let layout = btf::layout(&kernel::read_btf()?).context("unsupported kernel")?;
+        let mut layout = btf::layout(&kernel::read_btf()?).context("unsupported kernel")?;
+        layout.has_host_pids = kernel::has_host_pids().into();
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
         let mut loader = EbpfLoader::new();
         loader.btf(None).verifier_log_level(VerifierLogLevel::DISABLE);

@@ -10,7 +10,7 @@ use crate::sys;
 use crate::target::memory::{self, Sleeping};
 use crate::target::{Tracker, procfs};
 use rustc_hash::FxHashMap;
-use stalltrace_common::records::{NO_STACK, Thread, WaitClass, Who};
+use stalltrace_common::records::{CLIENT_READ, NO_STACK, Thread, WaitClass, Who};
 
 /// With a look every tick, this catches every wait that is reported on its own.
 const YOUNGEST_NS: u64 = 12_000_000;
@@ -100,8 +100,10 @@ impl Sleepers {
             &mut places,
         );
         let kernel = procfs::kernel_frames(who.tid);
-        // The kernel could not read this for a thread that slept before the attach.
-        if !class.has(WaitClass::PREEMPTED | WaitClass::UNINTERRUPTIBLE | WaitClass::POSTGRES)
+        // The kernel could not read this for a thread that slept before the attach, and may have
+        // guessed it.
+        if !class.has(WaitClass::PREEMPTED | WaitClass::UNINTERRUPTIBLE)
+            && (!class.has(WaitClass::POSTGRES) || class.object == u64::from(CLIENT_READ))
             && let Some(pointer) = process.wait_event_pointer()
             && let Some(event) =
                 memory::read(who.tid, pointer).and_then(|at| memory::read::<u32>(who.tid, at))
