@@ -116,17 +116,39 @@ SITE void *echo(void *unused) {
 }
 
 /* Does nothing but switch between two threads on one CPU. */
+static inline __attribute__((always_inline)) void play(void) {
+    for (uint64_t end = deadline(); now_ns() < end; progress++) {
+        char ball = 0;
+        CHECK(write(ping[1], &ball, 1) == 1 && read(pong[0], &ball, 1) == 1);
+    }
+    close(ping[1]);
+}
+
 SITE void ping_pong(void) {
     Threads threads = {0};
     CHECK(pipe(ping) == 0 && pipe(pong) == 0);
     pin(pthread_self(), 0);
     spawn(&threads, 1, echo);
     ready();
-    for (uint64_t end = deadline(); now_ns() < end; progress++) {
-        char ball = 0;
-        CHECK(write(ping[1], &ball, 1) == 1 && read(pong[0], &ball, 1) == 1);
+    play();
+    join(&threads);
+}
+
+SITE void *count_slowly(void *unused) {
+    for (int i = 0; i < 300; i++, sleep_ns(5 * MS)) {
+        now_and_then();
     }
-    close(ping[1]);
+    return unused;
+}
+
+/* The first thread switches all the time, and a quiet one allocates. */
+SITE void busy_leader(void) {
+    Threads threads = {0};
+    CHECK(pipe(ping) == 0 && pipe(pong) == 0);
+    spawn(&threads, 1, echo);
+    ready();
+    spawn(&threads, 1, count_slowly);
+    play();
     join(&threads);
 }
 
@@ -137,5 +159,6 @@ int main(int argc, char **argv) {
     SCENARIO(tight)
     SCENARIO(phases)
     SCENARIO(ping_pong)
+    SCENARIO(busy_leader)
     return 2;
 }

@@ -40,6 +40,12 @@ fn a_larger_budget_is_used_and_kept() {
     assert_at_most("time lost to probes", share_probed(&truth), 0.2);
 }
 
+#[test]
+fn no_call_is_lost_while_the_probes_move_off_a_busy_thread() {
+    let (recording, _) = trace(&mut Target::fixture("rates.c", &["busy_leader", "1"]), &[]);
+    recording.folded("alloc-calls").assert_exactly("count_slowly;now_and_then;malloc", 300);
+}
+
 fn share_probed(truth: &Truth) -> f64 {
     truth["probed_ns"] as f64 / truth["elapsed_ns"] as f64
 }

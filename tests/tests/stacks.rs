@@ -44,6 +44,17 @@ fn through_plt_stubs() {
 }
 
 #[test]
+fn through_the_loaders_lazy_binding() {
+    let mut program =
+        command(Fixture::new("stacks.c").flags("-Wl,-z,lazy").build(), ["through_plt", "2"]);
+    // Each call is then bound anew.
+    let mut target = Target::spawn(program.env("LD_BIND_NOT", "1"));
+    let cpu = trace(&mut target, &[]).0.folded("cpu");
+    cpu.assert_share("main;through_plt", 0.99);
+    cpu.assert_share("through_plt;*;*;*", 0.05);
+}
+
+#[test]
 fn through_the_vdso() {
     let cpu = trace(&mut Target::fixture("stacks.c", &["in_vdso", "2"]), &[]).0.folded("cpu");
     cpu.assert_share("main;in_vdso", 0.99);

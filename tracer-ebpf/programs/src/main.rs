@@ -8,6 +8,7 @@ mod allocator;
 mod arch;
 mod classify;
 mod fastbins;
+mod fetch;
 mod functions;
 mod lifecycle;
 mod maps;

@@ -1,5 +1,6 @@
-//! The maps. Userspace sets the size of those declared with one entry, except for the first two.
+//! The maps. Userspace sets the size of those declared with one entry, except for the first three.
 
+use crate::fetch::ReadLengths;
 use crate::rules;
 use crate::walk::Scratch;
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
@@ -16,6 +17,8 @@ pub const SEEN_ENTRIES: usize = 1 << 18;
 
 #[map]
 pub static RULE_CACHE: Array<rules::Cache> = Array::with_max_entries(1, 0);
+#[map]
+pub static READ_LENGTHS: Array<ReadLengths> = Array::with_max_entries(1, 0);
 /// The ids of stacks that userspace has. Two that share a slot are merely sent again.
 #[map]
 pub static SEEN: Array<[u64; SEEN_ENTRIES]> = Array::with_max_entries(1, 0);

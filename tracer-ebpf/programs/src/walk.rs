@@ -5,6 +5,7 @@
 //! takes only integers, so the walk's state lives in a [`Scratch`] that it finds by number.
 
 use crate::arch::ARCH;
+use crate::fetch::{Fetched, Fetching};
 use crate::maps::{self, EVENTS, SCRATCH, SEEN, SEEN_ENTRIES, element, load, opaque, store};
 use crate::output;
 use crate::rules::{self, NO_RULE};
@@ -15,14 +16,13 @@ use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers::generated;
 use stalltrace_common::events::{self, BLOCK_BYTES, MAX_FRAMES, MAX_KERNEL_FRAMES, kind};
 use stalltrace_common::records::{Image, LOST_STACK, SCRATCH_PER_CPU, Who};
-use stalltrace_common::rule::Rule;
-use stalltrace_common::unwind::{self, End, MAX_USER_FRAMES, Memory};
+use stalltrace_common::rule::{Rule, RuleKind};
+use stalltrace_common::unwind::{self, End, MAX_USER_FRAMES};
 
-/// One read fetches the rest of a page, which serves many frames. The next page may be absent.
-const PAGE_BYTES: u64 = 4096;
-const LINE_BYTES: u64 = 64;
 /// The plain frames that one call may walk. The verifier's work grows with it.
 const RUN_FRAMES: u32 = 8;
+/// The rule of every x86-64 function that keeps a frame pointer.
+const FRAMED: Rule = Rule::new(RuleKind::Fp, 16, -16, -8);
 /// How much of a stack is sent to userspace when the walk meets unknown code.
 const COPIED_BLOCKS: u64 = 32;
 
@@ -45,7 +45,7 @@ pub struct Scratch {
     /// The stack pointer and return address of the innermost frame's caller, or 0.
     pub caller_sp: u64,
     pub caller_pc: u64,
-    fetched: Fetched,
+    pub fetched: Fetched,
 }
 
 impl Scratch {
@@ -60,54 +60,6 @@ impl Scratch {
         self.frames[opaque(self.stack.frames.into()) as usize % MAX_FRAMES] = address;
         self.stack.frames += 1;
         self.stack.id = mix(self.stack.id, address);
-    }
-}
-
-/// Aligned like the source, because some processors copy much faster then.
-#[repr(C, align(64))]
-struct Fetched {
-    words: [u64; PAGE_BYTES as usize / 8],
-    address: u64,
-    bytes: u64,
-}
-
-impl Fetched {
-    #[inline(always)]
-    fn get(&self, address: u64) -> Option<u64> {
-        // Rotated, so that a misaligned address is never inside.
-        let index = address.wrapping_sub(self.address).rotate_right(3);
-        (index < self.bytes / 8).then(
-            #[inline(always)]
-            || self.words[opaque(index) as usize % self.words.len()],
-        )
-    }
-}
-
-impl Memory for Fetched {
-    #[inline(always)]
-    fn word(&mut self, address: u64) -> Option<u64> {
-        if let Some(word) = self.get(address) {
-            return Some(word);
-        }
-        let first = address & !(LINE_BYTES - 1);
-        let bytes = PAGE_BYTES - opaque(first) % PAGE_BYTES;
-        (self.address, self.bytes) = (first, bytes);
-        let into = self.words.as_mut_ptr().cast();
-        // SAFETY: the helper checks the source, and the destination has room for a page.
-        if unsafe { generated::bpf_probe_read_user(into, bytes as u32, first as _) } != 0 {
-            self.bytes = 0;
-        }
-        self.get(address)
-    }
-}
-
-/// What has been fetched, and no more.
-struct AtHand<'a>(&'a Fetched);
-
-impl Memory for AtHand<'_> {
-    #[inline(always)]
-    fn word(&mut self, address: u64) -> Option<u64> {
-        self.0.get(address)
     }
 }
 
@@ -209,7 +161,7 @@ extern "C" fn walk_stack(slot: u32, with_user_frames: u32) -> u64 {
     scratch.stack.frames = load(&scratch.stack.kernel_frames);
     scratch.stack.end = 0;
     (scratch.checked_mapping, scratch.caller_sp, scratch.caller_pc) = (0, 0, 0);
-    scratch.fetched.bytes = 0;
+    scratch.fetched.forget();
     if with_user_frames != 0 {
         scratch.stack.end = End::TooDeep as u32;
         for _ in 0..MAX_USER_FRAMES {
@@ -236,7 +188,7 @@ extern "C" fn walk_frames(slot: u32) -> u32 {
         return 0;
     }
     scratch.note_frame(address);
-    match unwind::step(ARCH, Rule(rule), &scratch.stack.registers, &mut scratch.fetched) {
+    match unwind::step(ARCH, Rule(rule), &scratch.stack.registers, &mut Fetching(slot)) {
         Ok(caller) => {
             scratch.stack.registers = caller;
             if scratch.caller_sp == 0 {
@@ -262,12 +214,16 @@ fn run_on(scratch: &mut Scratch) {
     for _ in 0..RUN_FRAMES {
         let address = frame.code_address();
         let Some(rule) = rules::cached(cache, address ^ scratch.salt).map(Rule) else { break };
-        if !rule.is_plain() {
-            break;
-        }
-        let Ok(caller) = unwind::step(ARCH, rule, &frame, &mut AtHand(&scratch.fetched)) else {
+        let memory = &mut scratch.fetched;
+        // With a constant, the processor goes on to the next frame before the rule has arrived.
+        let stepped = if rule == FRAMED {
+            unwind::step(ARCH, FRAMED, &frame, memory)
+        } else if rule.is_plain() {
+            unwind::step(ARCH, rule, &frame, memory)
+        } else {
             break;
         };
+        let Ok(caller) = stepped else { break };
         frame = caller;
         scratch.note_frame(address);
     }

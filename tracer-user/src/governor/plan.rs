@@ -9,7 +9,7 @@ const LONGEST_WINDOW_NS: u64 = 30_000_000;
 /// A window lasts until its hits have cost about this, so that arming is not most of its price.
 const WINDOW_COST_NS: f64 = 600e3;
 const SHORTEST_PERIOD_NS: f64 = 25e6;
-const LONGEST_PERIOD_NS: f64 = 10e9;
+const LONGEST_PERIOD_NS: f64 = 15e9;
 /// How long a quiet spell may be saved up for a burst.
 const SAVED_NS: f64 = 1e9;
 /// Rates are averaged over about this long.

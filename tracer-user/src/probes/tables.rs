@@ -36,6 +36,11 @@ pub struct Tables {
     pub warnings: Vec<String>,
 }
 
+/// Processes that were forked from one share their space, until one of them maps something.
+fn space_key(process: &Process) -> usize {
+    Arc::as_ptr(&process.space) as usize
+}
+
 impl Tables {
     pub fn new(maps: Arc<Maps>) -> Tables {
         maps.rows.write(0, &[Row::new(0, Rule::GAP)]);
@@ -85,12 +90,12 @@ impl Tables {
 
     /// Whether [`Tables::record`] has met this very layout, as it has a forked child's.
     pub fn has_published(&self, process: &Process) -> bool {
-        self.by_space.contains_key(&(Arc::as_ptr(&process.space) as usize))
+        self.by_space.contains_key(&space_key(process))
     }
 
     /// The kernel's record for a process, but for its time of birth. `None` if there is no room.
     pub fn record(&mut self, process: &Process) -> Option<records::Process> {
-        let id = match self.by_space.get(&(Arc::as_ptr(&process.space) as usize)) {
+        let id = match self.by_space.get(&space_key(process)) {
             Some(id) => *id,
             None => self.publish(process)?,
         };
@@ -117,7 +122,7 @@ impl Tables {
         };
         self.published
             .insert(self.last_id, Published { space: process.space.clone(), record, idle: false });
-        self.by_space.insert(Arc::as_ptr(&process.space) as usize, self.last_id);
+        self.by_space.insert(space_key(process), self.last_id);
         self.by_layout.insert(layout, self.last_id);
         Some(self.last_id)
     }

@@ -6,9 +6,11 @@ use crate::recorder::ledger::FIRST_SLICE_NS;
 
 /// Sleepers without a stack must be looked for this often, if no long wait is to be missed.
 pub const TICK_NS: u64 = 42_000_000;
-const LONGEST_DRAIN_NS: u64 = 8 * FIRST_SLICE_NS;
+/// How far apart drains may be: in any recording, and in one that holds [`FEWEST_DRAINS`] of those.
+const LONGEST_DRAIN_NS: [u64; 2] = [4 * FIRST_SLICE_NS, 16 * FIRST_SLICE_NS];
+const FEWEST_DRAINS: u64 = 6;
 /// Each thread has sums of its own in each drain, so many threads call for fewer drains.
-const MOST_WAIT_SUMS_PER_S: u64 = 800;
+const MOST_WAIT_SUMS_PER_S: u64 = 400;
 /// Forks, exits and other processes' news may wake us this often, and so many times in a row.
 const IDLE_NEWS_GAP_NS: u64 = 100_000_000;
 const IDLE_NEWS_IN_A_ROW: u64 = 30;
@@ -39,10 +41,12 @@ impl Cadence {
     }
 
     /// The gap never shrinks again, since no slice of the capture can be finer.
-    pub fn note_drain(&mut self, wait_sums: usize, filled_share: f64) {
+    pub fn note_drain(&mut self, elapsed_ns: u64, wait_sums: usize, filled_share: f64) {
         let many = wait_sums as u64 * 1_000_000_000 > MOST_WAIT_SUMS_PER_S * self.drain_ns;
-        if many && filled_share < 0.2 && !self.exact {
-            self.drain_ns = (2 * self.drain_ns).min(LONGEST_DRAIN_NS);
+        let [early_ns, late_ns] = LONGEST_DRAIN_NS;
+        let has_room = 2 * self.drain_ns <= (elapsed_ns / FEWEST_DRAINS).clamp(early_ns, late_ns);
+        if many && has_room && filled_share < 0.2 && !self.exact {
+            self.drain_ns *= 2;
         }
     }
 
@@ -85,11 +89,13 @@ mod tests {
 
     #[test]
     fn drains_of_many_threads_grow_rarer_unless_the_sums_could_overflow() {
-        let gap_ms = |wait_sums, filled_share| {
+        let gap_ms = |seconds: u64, wait_sums, filled_share| {
             let mut cadence = Cadence::new(false);
-            (0..5).for_each(|_| cadence.note_drain(wait_sums, filled_share));
+            (0..9)
+                .for_each(|_| cadence.note_drain(seconds * 1_000_000_000, wait_sums, filled_share));
             cadence.drain_ns() / 1_000_000
         };
-        assert_eq!([gap_ms(50, 0.01), gap_ms(1000, 0.05), gap_ms(1000, 0.3)], [250, 2000, 250]);
+        assert_eq!([gap_ms(60, 50, 0.01), gap_ms(60, 1000, 0.3)], [250, 250]);
+        assert_eq!([5, 15, 60].map(|seconds| gap_ms(seconds, 1000, 0.05)), [1000, 2000, 4000]);
     }
 }

@@ -6,7 +6,7 @@
 
 use super::stats::{mean, quantile};
 use std::ops::Range;
-use std::sync::{Mutex, Once};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -21,9 +21,8 @@ struct Reading {
 static READINGS: Mutex<Vec<Reading>> = Mutex::new(Vec::new());
 
 pub fn start() {
-    static STARTED: Once = Once::new();
     let cpus = thread::available_parallelism().map_or(1, usize::from);
-    STARTED.call_once(|| (0..cpus).for_each(|cpu| drop(thread::spawn(move || watch(cpu)))));
+    (0..cpus).for_each(|cpu| drop(thread::spawn(move || watch(cpu))));
 }
 
 fn watch(cpu: usize) {

@@ -75,8 +75,13 @@ impl Mode {
     }
 
     /// heaptrack and offcputime see one process, and PostgreSQL works in that one's children.
+    /// A bystander is for comparing the hooks on the scheduler.
     pub fn can_trace(self, workload: Workload) -> bool {
-        !(workload.is_postgres() && matches!(self, Self::Heaptrack | Self::Offcputime))
+        match self {
+            Self::Heaptrack | Self::Offcputime if workload.is_postgres() => false,
+            Self::Default | Self::Offcputime => true,
+            _ => workload != Workload::Bystander,
+        }
     }
 
     /// Starts the tracer, measures, and stops it: a tracer that is only paused keeps its hooks.

@@ -20,7 +20,7 @@ pub struct Options {
         short,
         long,
         value_delimiter = ',',
-        default_value = "mariadb,postgres,redis,alloc,ping-pong"
+        default_value = "mariadb,postgres,redis,alloc,ping-pong,bystander"
     )]
     workloads: Vec<Workload>,
     #[arg(
@@ -33,9 +33,20 @@ pub struct Options {
     /// Slices for each mode. The interval narrows with the square root of this
     #[arg(short, long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+    /// Slices for each mode but the default, whose costs are larger and show sooner [default: as many]
+    #[arg(short, long, value_parser = clap::value_parser!(u32).range(1..))]
+    other_rounds: Option<u32>,
     /// The length of a slice
     #[arg(short, long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
     seconds: u64,
+}
+
+impl Options {
+    /// The rounds of a mode that has fewer are spread evenly over all.
+    fn has_turn(&self, mode: Mode, round: u32) -> bool {
+        let own = self.other_rounds.filter(|_| mode != Mode::Default).unwrap_or(self.rounds);
+        round * own / self.rounds != (round - 1) * own / self.rounds
+    }
 }
 
 /// Which copy of a workload a slice runs on. Only one has its load running at a time.
@@ -95,19 +106,14 @@ fn compare(workload: Workload, options: &Options) -> Result<Vec<Row>> {
     let modes = options.modes.iter().filter(|mode| mode.can_trace(workload));
     let mut rows: Vec<_> = modes.map(|&mode| Row::new(workload, mode)).collect();
     let mut instances: [Option<Instance>; 3] = Default::default();
-    let mut turns: Vec<(Stage, Option<Mode>)> = Vec::new();
-    for row in &rows {
-        let (traced, untraced) = Stage::of(row.mode);
-        for turn in [(traced, Some(row.mode)), (untraced, None)] {
-            instances[turn.0 as usize].get_or_insert_with(|| turn.0.start(workload, dir.path()));
-            if !turns.contains(&turn) {
-                turns.push(turn);
-            }
-        }
+    let (length, mut running) = (Duration::from_secs(options.seconds), None);
+    for (stage, _) in turns(rows.iter().map(|row| row.mode)) {
+        instances[stage as usize].get_or_insert_with(|| stage.start(workload, dir.path()));
     }
 
-    let (length, mut running) = (Duration::from_secs(options.seconds), None);
     for round in 1..=options.rounds {
+        let modes = rows.iter().map(|row| row.mode);
+        let mut turns = turns(modes.filter(|mode| options.has_turn(*mode, round)));
         fastrand::shuffle(&mut turns);
         let (mut slices, mut baselines) = (Vec::new(), [None; 3]);
         for &(stage, mode) in &turns {
@@ -134,6 +140,19 @@ fn compare(workload: Workload, options: &Options) -> Result<Vec<Row>> {
     }
     Row::fit_to_gauge(&mut rows);
     Ok(rows)
+}
+
+/// The slices of one round. `None` is untraced.
+fn turns(modes: impl Iterator<Item = Mode>) -> Vec<(Stage, Option<Mode>)> {
+    let mut turns = Vec::new();
+    for mode in modes {
+        let (traced, untraced) = Stage::of(mode);
+        turns.push((traced, Some(mode)));
+        if !turns.contains(&(untraced, None)) {
+            turns.push((untraced, None));
+        }
+    }
+    turns
 }
 
 fn switch_to(stage: Stage, instances: &[Option<Instance>]) {

@@ -24,6 +24,7 @@ impl Row {
         let cells = [
             Some(self.workload_name()),
             Some(self.mode.label()),
+            Some(self.pairs.len().to_string()),
             self.throughput().map(|ratio| ratio.to_string()),
             self.raw_throughput().map(|ratio| format!("{:.3}", ratio.mean)),
             self.p99().map(|ratio| ratio.to_string()),
@@ -44,6 +45,7 @@ pub fn overhead(rows: &[Row]) -> String {
     let header = [
         "workload",
         "tracer",
+        "pairs",
         "throughput",
         "uncorrected",
         "p99 latency",

@@ -1,10 +1,10 @@
-//! An upper bound on the cost of unwinding one frame: all time in the uprobes' programs, by the
-//! kernel's own count, over all frames of the stacks that they stored.
+//! The cost of unwinding one frame. The kernel counts all time in the uprobes' programs, and a
+//! profile tells which part of that went to walking, reading and hashing the stacks.
 
 use super::workload::Workload;
 use super::{table, usage};
 use anyhow::{Result, ensure};
-use stalltrace_tests::{Process, Tracer, command, lab, scratch, sleep_ms};
+use stalltrace_tests::{Process, Tracer, command, lab, run as run_command, scratch, sleep_ms};
 use std::collections::HashMap;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::time::Duration;
@@ -18,7 +18,8 @@ pub fn run() -> Result<String> {
     let instance = Workload::Mariadb.start(&[]);
     let _timing = time_programs()?;
     let tracer = Tracer::attach(instance.pid, &["--exact", "--only", "alloc"]);
-    sleep_ms(5000);
+    sleep_ms(10_000);
+    let walk_share = walk_share()?;
     let infos = usage::descriptors(tracer.process.pid());
     let programs: HashMap<_, _> = infos
         .iter()
@@ -39,11 +40,32 @@ pub fn run() -> Result<String> {
         format!("{:.1}", frames / events),
         format!("{:.0} ns", bpf_ns / events),
         format!("{:.0} ns", bpf_ns / frames),
+        format!("{:.0} ns", walk_share * bpf_ns / frames),
         format!("{empty_ns:.0} ns"),
     ];
-    let header =
-        ["events", "frames an event", "in BPF an event", "in BPF a frame", "an empty uprobe"];
+    let header = [
+        "events",
+        "frames an event",
+        "in BPF an event",
+        "in BPF a frame",
+        "unwinding a frame",
+        "an empty uprobe",
+    ];
     Ok(table::markdown(&header, [row]))
+}
+
+fn walk_share() -> Result<f64> {
+    let dir = scratch();
+    let perf = |words: &str| run_command(command("perf", words.split(' ')).current_dir(&dir));
+    perf("record -q -o perf.data -a -g -e cpu-clock:k -F 5000 sleep 3");
+    let samples = perf("script -i perf.data -F ip,sym");
+    let inside = |function: &str| {
+        let is_it = |line: &str| line.contains(" bpf_prog_") && line.contains(function);
+        samples.split("\n\n").filter(|stack| stack.lines().any(is_it)).count()
+    };
+    let (walking, all) = (inside("_walk_stack"), inside("_enter_"));
+    ensure!((1..all).contains(&walking), "perf cannot unwind through BPF programs here");
+    Ok(walking as f64 / all as f64)
 }
 
 /// The time of a `malloc` in a tight loop, under a probe whose program does nothing.
@@ -57,7 +79,9 @@ fn empty_uprobe_ns() -> Result<f64> {
     let mut bpftrace = command("bpftrace", ["-q", "-e", &script]);
     let _probe = Process::spawn(&mut bpftrace);
     sleep_ms(3000);
-    Ok(1e9 / instance.load.measure(Duration::from_secs(3)).0.per_second)
+    let call_ns = 1e9 / instance.load.measure(Duration::from_secs(3)).0.per_second;
+    ensure!(call_ns > 100.0, "bpftrace did not attach: a call took {call_ns:.0} ns");
+    Ok(call_ns)
 }
 
 /// The kernel times BPF programs for as long as this descriptor is open.

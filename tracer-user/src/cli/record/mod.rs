@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 const FIRST_CHECKPOINT: Duration = Duration::from_secs(10);
 const LONGEST_CHECKPOINT_GAP: Duration = Duration::from_secs(300);
 /// Checkpoints are spaced so that they take no more than one part in this many of a CPU.
-const CHECKPOINT_DUTY: u32 = 300;
+const CHECKPOINT_DUTY: u32 = 1000;
 const POLL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -176,7 +176,7 @@ fn watch(
                 .or(failure);
             sys::trim_heap();
             let cost = Duration::from_nanos(sys::process_cpu_ns() - began_ns);
-            let gap = (cost * CHECKPOINT_DUTY).min(2 * progress.elapsed);
+            let gap = (cost * CHECKPOINT_DUTY).min(6 * progress.elapsed);
             due = Instant::now() + gap.clamp(FIRST_CHECKPOINT, LONGEST_CHECKPOINT_GAP);
         }
     }

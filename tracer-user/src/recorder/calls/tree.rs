@@ -27,7 +27,7 @@ pub struct Evidence {
     pub sites: Vec<u32>,
     /// The traced functions among its callers, outermost first.
     pub callers: Vec<Frame>,
-    /// The stack does not reach its root, as on a fiber or in the dynamic linker.
+    /// The stack does not reach its root, as on a fiber.
     #[serde(default)]
     pub cut: bool,
 }
@@ -64,6 +64,12 @@ struct Open {
     listed: bool,
 }
 
+impl Open {
+    fn is_among(&self, sites: &[u32]) -> bool {
+        self.frame.site.is_some_and(|site| sites.contains(&site))
+    }
+}
+
 #[derive(Default)]
 pub struct Builder {
     open: Vec<Open>,
@@ -86,11 +92,9 @@ impl Builder {
         let found_ns = if std::mem::replace(&mut self.has_begun, true) { start_ns } else { 0 };
         // A cut stack that shows none of the open calls may only have been cut below them.
         let is_blind = |evidence: &Evidence| {
-            let outermost = self.open.first().map(|open| open.frame.site);
             evidence.cut
                 && matches!(what, What::Seen | What::Happened(_))
-                && outermost
-                    .is_some_and(|site| site.is_none_or(|site| !evidence.sites.contains(&site)))
+                && self.open.first().is_some_and(|outermost| !outermost.is_among(&evidence.sites))
         };
         match (evidence.filter(|evidence| !is_blind(evidence)), &what) {
             (Some(evidence), _) => self.reconcile(evidence, found_ns),
@@ -127,8 +131,7 @@ impl Builder {
     }
 
     fn reconcile(&mut self, Evidence { sites, callers, .. }: Evidence, found_ns: u64) {
-        let running = |open: &Open| open.frame.site.is_some_and(|site| sites.contains(&site));
-        let kept = self.open.iter().take_while(|open| running(open)).count();
+        let kept = self.open.iter().take_while(|open| open.is_among(&sites)).count();
         self.close_down_to(kept, None);
         let innermost = self.open.last().map(|open| open.frame.site);
         let known = |caller: &Frame| self.open.iter().any(|open| open.frame.site == caller.site);

@@ -181,7 +181,11 @@ impl Session {
         let wait_sums = sums.iter().filter(|(key, ..)| key.kind == sum_kind::WAIT).count();
         let capacity = f64::from(self.collector.maps.capacity.sums);
         if self.end_ns.is_none() {
-            self.cadence.note_drain(wait_sums, sums.len() as f64 / capacity);
+            self.cadence.note_drain(
+                self.collector.since_start(now_ns),
+                wait_sums,
+                sums.len() as f64 / capacity,
+            );
         }
         (self.drained.until_ns, self.idle_sums_ns) = (Some(to_ns), (to_ns, now_ns));
     }
