@@ -85,7 +85,7 @@ extern "C" fn fetch(slot: u32, address: u64) -> u32 {
     let (last_address, last_end) = (fetched.address, fetched.address + fetched.bytes);
     let (word, check) = length_word(lengths, address ^ salt);
     let lines = load(word) ^ check;
-    let is_known = lines <= MOST_BYTES / LINE_BYTES;
+    let is_known = (1..=MOST_BYTES / LINE_BYTES).contains(&lines);
     if !is_known || !fetched.read(address, lines * LINE_BYTES) {
         if is_known {
             store(word, 0);

@@ -158,7 +158,7 @@ fn waking(context: &BtfTracePointContext) -> Option<()> {
     {
         gap_ns = WIDEST_LOCK_GAP_NS;
     }
-    if since_ns / gap_ns == at_ns / gap_ns {
+    if at_ns % gap_ns >= at_ns - since_ns {
         return None;
     }
     cold_path();
