@@ -10,6 +10,8 @@ use stalltrace_common::control::{Cost, CpuCosts, LANES, Lane};
 const TRAPS_PER_SWITCH: f64 = 0.25;
 /// A timer interrupt costs about as much as this many traps, on bare metal and in guests alike.
 const TRAPS_PER_INTERRUPT: f64 = 3.0;
+/// The kernel takes this long to count a page fault, whether or not it samples it.
+const TRAPS_PER_FAULT: f64 = 0.125;
 const LEAST_ECHOES: u64 = 100;
 
 pub(super) struct Meter {
@@ -65,7 +67,7 @@ impl Meter {
 
     /// Each lane's cost since the last reading, on the CPU where that was highest: the budget
     /// holds for the thread that suffers most, not for the average.
-    pub fn read(&mut self, now: Vec<CpuCosts>) -> LaneCosts {
+    pub fn read(&mut self, now: Vec<CpuCosts>, faults_per_sample: u64) -> LaneCosts {
         let (mut worst, switch_ns) = ([0.0; LANES], self.switch_ns(&now));
         for (now, then) in now.iter().zip(&self.last) {
             let cost = |lane: Lane| since(now.all[lane as usize], then.all[lane as usize]);
@@ -75,8 +77,11 @@ impl Meter {
                 costs[lane as usize] = self.uprobe_ns(lane, cost(lane));
             }
             costs[Lane::Switches as usize] = cost(Lane::Switches).hits as f64 * switch_ns;
-            costs[Lane::CpuSamples as usize] +=
-                cost(Lane::CpuSamples).hits as f64 * TRAPS_PER_INTERRUPT * self.traps.emulated_ns;
+            // Counting faults is not booked to their own lane, whose pacer could not lessen it.
+            let faults = cost(Lane::PageFaults).hits * faults_per_sample;
+            let traps = cost(Lane::CpuSamples).hits as f64 * TRAPS_PER_INTERRUPT
+                + faults as f64 * TRAPS_PER_FAULT;
+            costs[Lane::CpuSamples as usize] += traps * self.traps.emulated_ns;
             worst
                 .iter_mut()
                 .zip(costs)

@@ -49,6 +49,10 @@ impl Samplers {
         }
     }
 
+    pub(super) fn faults_per_sample(&self) -> u64 {
+        self.fault_period.max(1)
+    }
+
     /// 0 asks for every fault.
     pub(super) fn set_fault_spacing(&mut self, spacing: u64) {
         if spacing == 0 && self.fault_period == 0 {

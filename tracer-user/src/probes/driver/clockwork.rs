@@ -239,7 +239,7 @@ impl Clockwork {
             std::mem::take(&mut self.arming.cpu_ns) as f64 * (1.0 / self.cpus).max(0.25);
         let cpus = self.maps.costs();
         self.note_activity(&cpus);
-        let costs = self.meter.read(cpus);
+        let costs = self.meter.read(cpus, self.samplers.faults_per_sample());
         if self.maps.knobs.get(Knob::RECORDING) != 0 {
             let cost = |lane: Lane| costs[lane as usize];
             let total_ns = costs.iter().sum::<f64>() + own_ns;
