@@ -115,7 +115,6 @@ SITE void *echo(void *unused) {
     return unused;
 }
 
-/* Does nothing but switch between two threads on one CPU. */
 static inline __attribute__((always_inline)) void play(void) {
     for (uint64_t end = deadline(); now_ns() < end; progress++) {
         char ball = 0;
@@ -124,6 +123,7 @@ static inline __attribute__((always_inline)) void play(void) {
     close(ping[1]);
 }
 
+/* Does nothing but switch between two threads on one CPU. */
 SITE void ping_pong(void) {
     Threads threads = {0};
     CHECK(pipe(ping) == 0 && pipe(pong) == 0);

@@ -160,7 +160,7 @@ impl Recording {
         }
     }
 
-    /// Everything so far. Sampled allocations lag by a second or so.
+    /// Everything so far. Sampled allocations lag until their window's period is over.
     pub fn snapshot(&mut self) -> Result<Capture> {
         self.ask(false, Detail::Full)
     }

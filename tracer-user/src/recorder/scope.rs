@@ -95,7 +95,7 @@ impl Scoper {
             forks: 0,
             bearers: FxHashMap::default(),
             scope: None,
-            survey: options.budget.map(|_| Survey::take(tracker)),
+            survey: (options.budget.is_some() && !host_wide).then(|| Survey::take(tracker)),
         }
     }
 
