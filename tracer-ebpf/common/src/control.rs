@@ -59,10 +59,15 @@ pub enum Lane {
     WaitStacks,
     WakerStacks,
     CpuSamples,
+    /// The stacks of page faults.
     PageFaults,
+    /// The kernel's counting of them. A hit is one call of our program.
+    FaultCounting,
+    /// The kernel's news of a traced thread or process, from its start to its end.
+    Forks,
 }
 
-pub const LANES: usize = 24;
+pub const LANES: usize = Lane::Forks as usize + 1;
 
 impl Lane {
     pub const UPROBES: [Lane; 18] = {
@@ -128,6 +133,11 @@ pub struct Control {
     pub longer_wait_ns: u64,
     /// Perf goes on telling a program the period that its event was opened with.
     pub cpu_period_ns: u64,
+    /// Page faults count until this time, each call of the program for this many.
+    pub faults_until_ns: u64,
+    pub fault_weight: u64,
+    /// A stack is taken for about this many faults; 0 takes one at each call.
+    pub fault_spacing: u64,
     pub window: u64,
     /// 1 from the arming of a window to the end of its disarming.
     pub window_armed: u64,
@@ -192,6 +202,8 @@ pub struct CpuCosts {
     pub dropped_events: u64,
     /// Times that the table of threads had no room.
     pub dropped_threads: u64,
+    /// Page faults that the next one's stack will stand for.
+    pub stackless_faults: u64,
     // Keeps two CPUs off one cache line.
-    padding: [u64; 6],
+    padding: [u64; 7],
 }

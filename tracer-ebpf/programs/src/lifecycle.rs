@@ -3,6 +3,7 @@
 use crate::arch;
 use crate::classify::note_registers;
 use crate::maps::{self, PROCESSES, load, offset, store, watch_flag};
+use crate::output;
 use crate::saved::Copied;
 use crate::spells::sum_up;
 use crate::task::{Ids, Task, kernel, upid};
@@ -10,6 +11,7 @@ use crate::walk::Walker;
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
+use stalltrace_common::control::Lane;
 use stalltrace_common::records::{NO_STACK, Process};
 
 #[inline(always)]
@@ -37,10 +39,14 @@ fn calibrate(context: RawTracePointContext) -> u32 {
 fn sched_process_fork(context: RawTracePointContext) -> u32 {
     let control = maps::control();
     let child = Task(argument(&context, 1)).ids();
+    let parent = Ids::current().process();
+    if parent.is_some() {
+        output::charge(Lane::Forks, 0);
+    }
     if child.tid != child.pid {
         return 0;
     }
-    match Ids::current().process().filter(|_| control.follow_children != 0) {
+    match parent.filter(|_| control.follow_children != 0) {
         Some(parent) => {
             let process = Process { born_ns: maps::now_ns(), ..*parent };
             if PROCESSES.insert(child.pid, process, 0).is_err() {
@@ -100,8 +106,8 @@ extern "C" fn find_sleepers(context: *const u64) -> u32 {
     let task = Task(load(&walker.scratch.salt));
     let (ids, state) = (task.ids(), task.state());
     if state != 0
-        && let Some(process) = ids.process()
-        && let Some(thread) = ids.thread_or_new(process, task)
+        && ids.process().is_some()
+        && let Some(thread) = ids.thread_or_new(|| task)
         && load(&thread.last_switch_ns) == 0
     {
         note_registers(thread, &Copied::of(thread.registers_at), state);

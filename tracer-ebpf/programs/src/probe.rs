@@ -116,10 +116,7 @@ fn admit(context: &ProbeContext, lane: Lane, now_ns: u64) -> Option<Hit<'_>> {
     // Someone else's probe at the same offset runs our program in their processes too.
     let ids = Ids::current();
     let process = ids.process()?;
-    let thread = match ids.watched_thread() {
-        Some(thread) => thread,
-        None => ids.thread_or_new(process, Task::current())?,
-    };
+    let thread = ids.thread_or_new(Task::current)?;
     Some(Hit { context, control, process, thread, lane, window })
 }
 

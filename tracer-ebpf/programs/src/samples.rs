@@ -6,6 +6,7 @@ use crate::saved::{Copied, Saved};
 use crate::task::{Ids, Task};
 use crate::walk::{self, Walker};
 use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::generated::bpf_get_prandom_u32;
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use stalltrace_common::control::{Control, Lane};
@@ -22,12 +23,6 @@ fn begin(control: &Control, context: u32) -> Option<(Walker, u32)> {
     let saved = Copied::of(Task::current().registers_at(control));
     walker.scratch.stack.registers = saved.registers();
     Some((walker, saved.call()))
-}
-
-#[inline(always)]
-fn period(context: &PerfEventContext) -> u64 {
-    // SAFETY: the context is a `bpf_perf_event_data`.
-    unsafe { (&raw const (*context.ctx).sample_period).read_volatile() }
 }
 
 #[perf_event]
@@ -62,11 +57,29 @@ fn is_ours(context: &PerfEventContext, control: &Control, pc: u64, now_ns: u64) 
         && (control.window_armed != 0 || now_ns < control.window_close_ns + REFAULT_NS)
 }
 
+/// Counts a fault. If its stack is to be taken, gives the number of faults that this stands for.
+#[inline(always)]
+fn count_fault(control: &Control, now_ns: u64) -> Option<u64> {
+    let costs = maps::element(&maps::COSTS, maps::cpu())?;
+    costs.all[Lane::FaultCounting as usize].hits += 1;
+    if !Ids::current().watched() || now_ns >= control.faults_until_ns {
+        return None;
+    }
+    costs.stackless_faults += control.fault_weight;
+    // The coin keeps samples from falling into step with a loop.
+    // SAFETY: the helper takes no arguments.
+    let is_due = control.fault_spacing == 0
+        || (costs.stackless_faults >= control.fault_spacing
+            && unsafe { bpf_get_prandom_u32() } & 1 == 0);
+    is_due.then(|| core::mem::take(&mut costs.stackless_faults))
+}
+
 #[perf_event]
 fn page_fault(context: PerfEventContext) -> u32 {
     let began_ns = maps::now_ns();
-    if let Some(control) = maps::recording()
-        && let Some((mut walker, _)) = begin(control, walk::PAGE_FAULT)
+    let Some(control) = maps::recording() else { return 0 };
+    let Some(faults) = count_fault(control, began_ns) else { return 0 };
+    if let Some((mut walker, _)) = begin(control, walk::PAGE_FAULT)
         && !is_ours(&context, control, walker.scratch.stack.registers.pc, began_ns)
     {
         let mut key = SumKey {
@@ -80,7 +93,7 @@ fn page_fault(context: PerfEventContext) -> u32 {
         };
         if let Some(sum) = output::sum(control, &mut key) {
             sum.count += 1;
-            sum.value += period(&context);
+            sum.value += faults;
         }
     }
     output::charge(Lane::PageFaults, maps::now_ns() - began_ns);

@@ -81,13 +81,10 @@ fn switch_out(
     now_ns: u64,
 ) -> Option<u64> {
     let task = TaskArgument::of::<1>(context);
-    let thread = match ids.watched_thread() {
-        Some(thread) => thread,
-        None => {
-            cold_path();
-            ids.thread_or_new(ids.process()?, task.task())?
-        }
-    };
+    let thread = ids.thread_or_new(
+        #[inline(always)]
+        || task.task(),
+    )?;
     thread.switches = thread.switches.wrapping_add(1);
     if control.report_waits == 0 {
         thread.since_ns = now_ns;

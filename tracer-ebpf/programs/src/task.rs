@@ -105,13 +105,15 @@ impl Ids {
         Who { born_ns: process.born_ns, tid: self.tid, pid: self.pid }
     }
 
-    /// The record of a traced process's thread, made now if need be.
+    /// The record of a watched thread, made now if its process is traced.
     #[inline(always)]
-    pub fn thread_or_new(self, process: &Process, task: Task) -> Option<&'static mut Thread> {
-        self.thread().or_else(|| {
-            add_thread(self.tid, self.pid, process.born_ns, task.0);
-            self.thread()
-        })
+    pub fn thread_or_new(self, task: impl FnOnce() -> Task) -> Option<&'static mut Thread> {
+        if let Some(thread) = self.watched_thread() {
+            return Some(thread);
+        }
+        cold_path();
+        add_thread(self.tid, self.pid, self.process()?.born_ns, task().0);
+        self.watched_thread()
     }
 }
 

@@ -10,8 +10,10 @@ use stalltrace_common::control::{Cost, CpuCosts, LANES, Lane};
 const TRAPS_PER_SWITCH: f64 = 0.25;
 /// A timer interrupt costs about as much as this many traps, on bare metal and in guests alike.
 const TRAPS_PER_INTERRUPT: f64 = 3.0;
-/// The kernel takes this long to count a page fault, whether or not it samples it.
+/// The kernel takes this long to count a page fault, and as long again if it calls our program.
 const TRAPS_PER_FAULT: f64 = 0.125;
+/// Its records of a thread's start and end each raise an interrupt.
+const TRAPS_PER_FORK: f64 = 10.0;
 const LEAST_ECHOES: u64 = 100;
 
 pub(super) struct Meter {
@@ -67,7 +69,7 @@ impl Meter {
 
     /// Each lane's cost since the last reading, on the CPU where that was highest: the budget
     /// holds for the thread that suffers most, not for the average.
-    pub fn read(&mut self, now: Vec<CpuCosts>, faults_per_sample: u64) -> LaneCosts {
+    pub fn read(&mut self, now: Vec<CpuCosts>, fault_period: u64) -> LaneCosts {
         let (mut worst, switch_ns) = ([0.0; LANES], self.switch_ns(&now));
         for (now, then) in now.iter().zip(&self.last) {
             let cost = |lane: Lane| since(now.all[lane as usize], then.all[lane as usize]);
@@ -77,11 +79,13 @@ impl Meter {
                 costs[lane as usize] = self.uprobe_ns(lane, cost(lane));
             }
             costs[Lane::Switches as usize] = cost(Lane::Switches).hits as f64 * switch_ns;
-            // Counting faults is not booked to their own lane, whose pacer could not lessen it.
-            let faults = cost(Lane::PageFaults).hits * faults_per_sample;
-            let traps = cost(Lane::CpuSamples).hits as f64 * TRAPS_PER_INTERRUPT
-                + faults as f64 * TRAPS_PER_FAULT;
-            costs[Lane::CpuSamples as usize] += traps * self.traps.emulated_ns;
+            for (lane, traps) in [
+                (Lane::CpuSamples, TRAPS_PER_INTERRUPT),
+                (Lane::FaultCounting, TRAPS_PER_FAULT * (fault_period + 1) as f64),
+                (Lane::Forks, TRAPS_PER_FORK),
+            ] {
+                costs[lane as usize] += cost(lane).hits as f64 * traps * self.traps.emulated_ns;
+            }
             worst
                 .iter_mut()
                 .zip(costs)

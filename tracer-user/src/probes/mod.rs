@@ -4,6 +4,7 @@ mod btf;
 mod control;
 mod driver;
 mod events;
+mod faults;
 pub mod kernel;
 mod meter;
 mod object;

@@ -2,8 +2,9 @@
 
 use super::arming::Arming;
 use super::{Costs, Notice, Order, Settings};
-use crate::governor::{Pacer, Plan, SHORTEST_WINDOW_NS, THINNEST, Window};
+use crate::governor::{Counting, Duty, Pacer, Plan, SHORTEST_WINDOW_NS, THINNEST, Window};
 use crate::probes::control::Knob;
+use crate::probes::faults::Faults;
 use crate::probes::meter::Meter;
 use crate::probes::programs::Maps;
 use crate::probes::samplers::Samplers;
@@ -23,6 +24,7 @@ struct Pacers {
     wait_stacks: Pacer,
     waker_stacks: Pacer,
     page_faults: Pacer,
+    fault_counting: Duty,
 }
 
 impl Pacers {
@@ -31,6 +33,7 @@ impl Pacers {
             wait_stacks: Pacer::new(0.08 * budget, (100_000, 32_000_000_000)),
             waker_stacks: Pacer::new(0.06 * budget, (100_000, 8_000_000_000)),
             page_faults: Pacer::new(0.04 * budget, (4, 1 << 16)),
+            fault_counting: Duty::new(budget, fastrand::u64(..)),
         }
     }
 }
@@ -85,8 +88,10 @@ impl Clockwork {
         sys::process::make_thread_urgent();
         let mut woke_cpu_ns = sys::thread_cpu_ns();
         loop {
-            let due = [self.plan.next_window_ns(), self.plan.period_end_ns()].into_iter().flatten();
-            let due_ns = due.fold(self.accounted_ns + self.tick_ns(), u64::min);
+            let spell_ns = self.pacers.as_ref().and_then(|pacers| pacers.fault_counting.due_ns());
+            let due = [self.plan.next_window_ns(), self.plan.period_end_ns(), spell_ns];
+            let due_ns =
+                due.into_iter().flatten().fold(self.accounted_ns + self.tick_ns(), u64::min);
             // A real-time thread that falls behind must not take a CPU for itself to catch up.
             let (now_ns, worked_ns) = (sys::now_ns(), sys::thread_cpu_ns() - woke_cpu_ns);
             let pause_ns = due_ns.saturating_sub(now_ns).max(worked_ns.min(TICK_NS));
@@ -229,6 +234,14 @@ impl Clockwork {
         }
     }
 
+    fn steer_faults(&mut self, counting: Counting, spacing: u64) {
+        let Some(faults) = &mut self.samplers.faults else { return };
+        self.costs.faults_estimated |= counting != Counting::Always || spacing != 0;
+        if let Err(error) = faults.steer(&self.maps.knobs, counting, spacing) {
+            self.arming.notify(Notice::Warning(format!("some page faults are missing: {error:#}")));
+        }
+    }
+
     fn account(&mut self) {
         let (now_ns, own_cpu_ns) = (sys::now_ns(), sys::process_cpu_ns());
         let elapsed_ns = (now_ns - std::mem::replace(&mut self.accounted_ns, now_ns)).max(1) as f64;
@@ -239,7 +252,7 @@ impl Clockwork {
             std::mem::take(&mut self.arming.cpu_ns) as f64 * (1.0 / self.cpus).max(0.25);
         let cpus = self.maps.costs();
         self.note_activity(&cpus);
-        let costs = self.meter.read(cpus, self.samplers.faults_per_sample());
+        let costs = self.meter.read(cpus, self.samplers.faults.as_ref().map_or(1, Faults::period));
         if self.maps.knobs.get(Knob::RECORDING) != 0 {
             let cost = |lane: Lane| costs[lane as usize];
             let total_ns = costs.iter().sum::<f64>() + own_ns;
@@ -260,7 +273,11 @@ impl Clockwork {
                 });
                 knobs.set(Knob::STACK_GAP_NS, spacing(&mut pacers.wait_stacks, Lane::WaitStacks));
                 knobs.set(Knob::WAKE_GAP_NS, spacing(&mut pacers.waker_stacks, Lane::WakerStacks));
-                self.samplers.set_fault_spacing(spacing(&mut pacers.page_faults, Lane::PageFaults));
+                let fault_spacing = spacing(&mut pacers.page_faults, Lane::PageFaults);
+                let counting_ns = cost(Lane::FaultCounting);
+                let counting =
+                    pacers.fault_counting.account(now_ns, elapsed_ns, counting_ns, thinning);
+                self.steer_faults(counting, fault_spacing);
             }
         }
         self.hold_steady();

@@ -55,6 +55,8 @@ pub struct Costs {
     pub lanes_ns: LaneCosts,
     /// What the rates of sampling are divided by; 0 without a budget.
     pub thinning: u64,
+    /// Some page faults went by without a stack of their own.
+    pub faults_estimated: bool,
     /// Time that windows have been armed since the start.
     pub armed_ns: u64,
     /// What the targets have done between windows, while malloc needed those.

@@ -93,7 +93,6 @@ impl Collector {
             }
             sum_kind::PAGE_FAULT => {
                 let key = Key::plain(self.thread(tracker, key.who)?, stack);
-                self.page_faults.estimated |= sum.value != sum.count;
                 let weight = Weight { count: sum.value as f64, ..Weight::seen(sum.count, 0) };
                 return (!self.stacks.is_probe_cost(stack))
                     .then(|| self.page_faults.add(key, at_ns, weight));

@@ -104,7 +104,10 @@ impl Collector {
                     calls.note(format!("calls of {calls_of} broke the budget, and are not shown while they do. Raise --budget, or use --exact").to_lowercase());
                 }
             }
-            Notice::Costs(costs) => self.costs = *costs,
+            Notice::Costs(costs) => {
+                self.page_faults.estimated = costs.faults_estimated;
+                self.costs = *costs;
+            }
             Notice::Warning(warning) => self.warn(warning),
             Notice::Interrupted => {
                 self.allocator.note_missed_calls();

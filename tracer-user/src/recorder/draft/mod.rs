@@ -88,7 +88,8 @@ impl Session {
             ("arming", costs.arming_ns),
             ("switches", lanes_ns(&[Lane::Switches])),
             ("wait-stacks", lanes_ns(&[Lane::WaitStacks, Lane::WakerStacks])),
-            ("samples", lanes_ns(&[Lane::CpuSamples, Lane::PageFaults])),
+            ("samples", lanes_ns(&[Lane::CpuSamples, Lane::PageFaults, Lane::FaultCounting])),
+            ("forks", lanes_ns(&[Lane::Forks])),
             ("tracer", costs.own_ns),
         ];
         parts
