@@ -157,6 +157,17 @@ SITE void asleep(void) {
     ready();
 }
 
+THREAD(sleep_for_long, sleep_ns(600 * SECOND))
+THREAD(sleep_for_longer, sleep_ns(900 * SECOND))
+
+/* Two groups in the same system call, which only their stacks tell apart. */
+SITE void crowd(void) {
+    spawn(&threads, 80, sleep_for_long);
+    spawn(&threads, 20, sleep_for_longer);
+    sleep_ns(200 * MS);
+    ready();
+}
+
 SITE void *await_bell(void *unused) {
     for (int ring = 0; ring < 10; ring++) {
         TIMED(wait_ns, sem_wait(&bell));
@@ -200,6 +211,7 @@ int main(int argc, char **argv) {
     SCENARIO(disk)
     SCENARIO(needles)
     SCENARIO(asleep)
+    SCENARIO(crowd)
     SCENARIO(migrating)
     SCENARIO(busy)
     return 2;

@@ -67,7 +67,24 @@ pub struct Process {
 impl Process {
     #[track_caller]
     pub fn spawn(command: &mut Command) -> Self {
-        command.process_group(0);
+        Self::start(command.process_group(0))
+    }
+
+    /// As from another login. The scheduler may share out the CPUs by session.
+    #[track_caller]
+    pub fn spawn_in_own_session(command: &mut Command) -> Self {
+        // SAFETY: setsid is async-signal-safe.
+        unsafe {
+            command.pre_exec(|| match libc::setsid() {
+                -1 => Err(std::io::Error::last_os_error()),
+                _ => Ok(()),
+            });
+        }
+        Self::start(command)
+    }
+
+    #[track_caller]
+    fn start(command: &mut Command) -> Self {
         // SAFETY: prctl is async-signal-safe. It ends the child if the test itself is killed.
         unsafe {
             command.pre_exec(|| {

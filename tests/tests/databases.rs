@@ -133,6 +133,20 @@ fn postgres_under_pgbench_agrees_with_pg_stat_activity() {
 }
 
 #[test]
+fn postgres_with_hundreds_of_backends_has_whole_stacks() {
+    for clients in ["-c 300 --select-only", "-c 8 --connect"] {
+        let db = Postgres::start(&[]);
+        let mut load = db.pgbench(&format!("{clients} -j 2 -T 600"));
+        let recording = record_under(&mut load, db.0.pid(), "8");
+        assert_at_least("backends", recording.json().processes.len() as f64, 300.0);
+        recording.assert_complete(0.99);
+        for view in ["alloc-calls", "page-faults", "off-cpu"] {
+            recording.folded(view).assert_share("PostmasterMain", 0.95);
+        }
+    }
+}
+
+#[test]
 fn postgres_lwlocks_are_named() {
     let db = Postgres::start(&[]);
     let mut load = db.pgbench("-c 8 -j 2 -T 600 --builtin simple-update");

@@ -70,6 +70,18 @@ fn a_thread_asleep_since_before_the_attach_is_shown_and_not_woken() {
 }
 
 #[test]
+fn each_of_a_crowd_that_slept_before_the_attach_has_its_own_stack() {
+    let target = Target::fixture("waits.c", &["crowd"]);
+    for duration in ["200ms", "1s"] {
+        let recording = Tracer::attach(target.pid(), &["-d", duration]).finish();
+        let (blocked, duration_ns) = (recording.folded("off-cpu"), recording.json().duration_ns);
+        for (site, threads) in [("sleep_for_long", 80), ("sleep_for_longer", 20)] {
+            assert_within(site, blocked.whole(site), threads * duration_ns, 0.02);
+        }
+    }
+}
+
+#[test]
 fn waits_that_end_on_another_cpu_or_never_are_counted_once() {
     let mut target = Target::fixture("waits.c", &["migrating"]);
     let tracer = Tracer::attach(target.pid(), &[]);

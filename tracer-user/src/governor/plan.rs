@@ -22,6 +22,13 @@ const PLANNED: f64 = 0.85;
 const LEAST_FOR_UPROBES: [f64; 2] = [0.25, 0.1];
 /// The most that steady lanes may take of the uprobes' part while others need windows.
 const STEADY_BESIDE_WINDOWS: f64 = 0.6;
+/// A target that takes this many budgets in every tick from the start, for this long, is not in a
+/// burst, and need not spend its savings to show it.
+const HOPELESS_BUDGETS: f64 = 4.0;
+const OPENING_NS: f64 = 7e6;
+/// A debt is paid back over this many periods, or over this long if that is sooner.
+const PERIODS_TO_REPAY: f64 = 6.0;
+const REPAY_NS: f64 = 3e9;
 const LEAST_TRIAL_WINDOWS: u32 = 6;
 const WINDOWS_AVERAGED: f64 = 8.0;
 
@@ -62,6 +69,8 @@ pub struct Plan {
     steady_credit_ns: f64,
     /// The steady credit that there was after the last demotion, or at the start.
     saved_ns: f64,
+    /// How long the target has been hopeless, if it has been so from the start.
+    opening_ns: Option<f64>,
     window_credit_ns: f64,
     window_cost_ns: f64,
     mean_window_cost_ns: f64,
@@ -89,6 +98,7 @@ impl Plan {
             steady_share: 0.0,
             steady_credit_ns: budget * SAVED_NS / 2.0,
             saved_ns: budget * SAVED_NS / 2.0,
+            opening_ns: Some(0.0),
             window_credit_ns: budget * SAVED_NS / 4.0,
             window_cost_ns: 0.0,
             mean_window_cost_ns: SHORTEST_WINDOW_NS as f64,
@@ -138,7 +148,10 @@ impl Plan {
         let most_ns = self.budget * SAVED_NS / 2.0;
         self.steady_credit_ns =
             (self.steady_credit_ns + allowed * elapsed_ns).min(most_ns) - steady_ns;
-        if self.steady_credit_ns < 0.0 {
+        let is_hopeless = steady_ns > HOPELESS_BUDGETS * self.budget * elapsed_ns;
+        self.opening_ns = self.opening_ns.filter(|_| is_hopeless).map(|ns| ns + elapsed_ns);
+        if self.opening_ns.take_if(|ns| *ns >= OPENING_NS).is_some() || self.steady_credit_ns < 0.0
+        {
             self.demote_costliest(now_ns);
             // Windows pay back what was borrowed, so that a short recording keeps the budget too.
             self.window_credit_ns +=
@@ -151,6 +164,11 @@ impl Plan {
             self.promote(now_ns);
             self.begin_period(now_ns);
         }
+    }
+
+    /// The first ticks, which are to be short.
+    pub fn is_opening(&self) -> bool {
+        self.opening_ns.is_some()
     }
 
     pub fn thinning(&self) -> u64 {
@@ -232,7 +250,9 @@ impl Plan {
             self.mean_window_cost_ns +=
                 (cost_ns - self.mean_window_cost_ns) / self.windows_averaged;
             self.window_credit_ns -= cost_ns;
-            let to_earn_ns = self.mean_window_cost_ns - self.window_credit_ns / 6.0;
+            let periods =
+                (REPAY_NS * share / self.mean_window_cost_ns).clamp(1.0, PERIODS_TO_REPAY);
+            let to_earn_ns = self.mean_window_cost_ns - self.window_credit_ns / periods;
             length_ns = (to_earn_ns / share).clamp(shortest_ns, LONGEST_PERIOD_NS);
         }
         self.window_credit_ns =

@@ -11,8 +11,8 @@ const CAP_SYS_ADMIN: u32 = 21;
 
 pub fn check_privilege() -> Result<()> {
     let status = procfs::read("/proc/self/status").unwrap_or_default();
-    let line = status.lines().find_map(|line| line.strip_prefix("CapEff:")).unwrap_or_default();
-    let capabilities = u64::from_str_radix(line.trim(), 16).unwrap_or(0);
+    let word = procfs::word_in(&status, "CapEff").unwrap_or_default();
+    let capabilities = u64::from_str_radix(word, 16).unwrap_or(0);
     let has = |capability: u32| capabilities >> capability & 1 != 0;
     ensure!(
         has(CAP_SYS_ADMIN) && has(CAP_SYS_PTRACE),

@@ -13,7 +13,7 @@ const TRAPS_PER_INTERRUPT: f64 = 3.0;
 /// The kernel takes this long to count a page fault, and as long again if it calls our program.
 const TRAPS_PER_FAULT: f64 = 0.125;
 /// Its records of a thread's start and end each raise an interrupt.
-const TRAPS_PER_FORK: f64 = 10.0;
+const TRAPS_PER_FORK: f64 = 12.0;
 const LEAST_ECHOES: u64 = 100;
 
 pub(super) struct Meter {

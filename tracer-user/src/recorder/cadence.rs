@@ -12,6 +12,7 @@ const FEWEST_DRAINS: u64 = 6;
 /// Each thread has sums of its own in each drain, so many threads call for fewer drains.
 const MOST_WAIT_SUMS_PER_S: u64 = 400;
 /// Forks, exits and other processes' news may wake us this often, and so many times in a row.
+/// Thinning divides both.
 const IDLE_NEWS_GAP_NS: u64 = 100_000_000;
 const IDLE_NEWS_IN_A_ROW: u64 = 30;
 
@@ -56,7 +57,8 @@ impl Cadence {
     }
 
     pub fn note_news(&mut self, now_ns: u64) {
-        self.news_earned_ns = self.news_earned_ns.max(now_ns) + IDLE_NEWS_GAP_NS;
+        let gap_ns = IDLE_NEWS_GAP_NS * self.thinning;
+        self.news_earned_ns = self.news_earned_ns.max(now_ns) + gap_ns;
         if self.news_earned_ns > now_ns + IDLE_NEWS_IN_A_ROW * IDLE_NEWS_GAP_NS {
             self.deaf_until_ns = self.news_earned_ns;
         }

@@ -2,13 +2,13 @@
 //! does not change, so it can be read from here, and the thread notices nothing.
 
 use super::cadence::{Cadence, TICK_NS};
-use super::stacks::{Intake, Stacks};
+use super::stacks::{Intake, NOT_SAMPLED, Stacks};
 use crate::capture::StackId;
 use crate::governor::Pacer;
 use crate::probes::{Knob, Maps};
 use crate::sys;
 use crate::target::memory::{self, Sleeping};
-use crate::target::{Tracker, procfs};
+use crate::target::{Process, Tracker, procfs};
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::{CLIENT_READ, NO_STACK, Thread, WaitClass, Who};
 
@@ -17,6 +17,10 @@ const YOUNGEST_NS: u64 = 12_000_000;
 /// A sum is booked to the time at which its waits ended, so none may be much longer than a slice.
 const LONGEST_SUMMED_NS: u64 = 500_000_000;
 const SHARE_OF_BUDGET: f64 = 0.1;
+/// Of a crowd, this many are caught at once for each 1% of budget. Most of a busy server's other
+/// threads wake before they are this old, and then borrow their stacks.
+const AT_ONCE_PER_PERCENT: f64 = 16.0;
+pub const PATIENCE_NS: u64 = 250_000_000;
 const MOST_REMEMBERED: usize = 200_000;
 
 #[derive(Clone, Copy)]
@@ -30,6 +34,9 @@ pub struct Sleepers {
     caught: FxHashMap<u32, Caught>,
     /// Where too many sleep long, only the longer sleeps are taken.
     pacer: Pacer,
+    at_once: usize,
+    /// The waits of a crowd that were too young, by thread and start.
+    put_off: Vec<(u32, u64)>,
     extra_age_ns: u64,
     reported_ns: u64,
     last_look_ns: u64,
@@ -46,6 +53,9 @@ impl Sleepers {
         Sleepers {
             caught: FxHashMap::default(),
             pacer: Pacer::new(SHARE_OF_BUDGET * budget.unwrap_or(1.0), (10_000_000, 2_000_000_000)),
+            at_once: budget
+                .map_or(usize::MAX, |budget| (AT_ONCE_PER_PERCENT * 100.0 * budget) as usize),
+            put_off: Vec::new(),
             extra_age_ns: 0,
             reported_ns: 0,
             last_look_ns: sys::now_ns(),
@@ -66,8 +76,14 @@ impl Sleepers {
     }
 
     pub fn look(&mut self, maps: &Maps, cadence: &Cadence, workshop: &mut Workshop) {
-        let (now_ns, cpu_ns) = (sys::now_ns(), sys::thread_cpu_ns());
-        let mut caught_some = false;
+        let now_ns = sys::now_ns();
+        let ripe = self.put_off.extract_if(.., |(_, since_ns)| *since_ns + PATIENCE_NS <= now_ns);
+        let asleep: Vec<Thread> = ripe
+            .filter_map(|(tid, since_ns)| maps.thread(tid).filter(|now| now.since_ns == since_ns))
+            .collect();
+        asleep.iter().for_each(|thread| self.catch(thread, maps, workshop));
+
+        let (cpu_ns, mut caught_some) = (sys::thread_cpu_ns(), false);
         for tid in maps.take_sleepers(now_ns.saturating_sub(YOUNGEST_NS + self.extra_age_ns)) {
             maps.thread(tid).into_iter().for_each(|thread| self.catch(&thread, maps, workshop));
             caught_some = true;
@@ -84,12 +100,50 @@ impl Sleepers {
         }
     }
 
+    /// Takes the stacks that these threads lack, those of locks first. Of a crowd, the waits that
+    /// are younger than `patience_ns` are put off.
+    pub fn catch_all(
+        &mut self,
+        mut threads: Vec<Thread>,
+        patience_ns: u64,
+        maps: &Maps,
+        workshop: &mut Workshop,
+    ) {
+        threads.retain(|thread| self.lacks_stack(thread));
+        threads.sort_by_key(|thread| !thread.class.may_be_lock());
+        self.put_off.clear();
+        let now_ns = sys::now_ns();
+        for (place, thread) in threads.iter().enumerate() {
+            if place < self.at_once || thread.since_ns + patience_ns <= now_ns {
+                self.catch(thread, maps, workshop);
+                continue;
+            }
+            self.put_off.push((thread.who.tid, thread.since_ns));
+            // It can borrow a stack only from waits of its own class.
+            if !thread.class.has(WaitClass::POSTGRES)
+                && let Some(class) = workshop
+                    .tracker
+                    .process(thread.who)
+                    .and_then(|process| postgres_class(thread, process))
+                && is_still_asleep(thread, maps)
+            {
+                let caught = Caught { since_ns: thread.since_ns, class, stack: NOT_SAMPLED };
+                self.caught.insert(thread.who.tid, caught);
+            }
+        }
+    }
+
+    fn lacks_stack(&self, Thread { who, since_ns, stack, .. }: &Thread) -> bool {
+        let caught = self.caught(*who, *since_ns);
+        *since_ns != 0 && *stack == NO_STACK && caught.is_none_or(|(_, stack)| stack == NOT_SAMPLED)
+    }
+
     /// Takes the stack of a thread that is off the CPU, unless it has one.
-    pub fn catch(&mut self, thread: &Thread, maps: &Maps, workshop: &mut Workshop) {
-        let Thread { who, since_ns, mut class, .. } = *thread;
-        if since_ns == 0 || thread.stack != NO_STACK || self.caught(who, since_ns).is_some() {
+    fn catch(&mut self, thread: &Thread, maps: &Maps, workshop: &mut Workshop) {
+        if !self.lacks_stack(thread) {
             return;
         }
+        let Thread { who, since_ns, .. } = *thread;
         let Some(process) = workshop.tracker.process(who) else { return };
         let mut places = Vec::new();
         let end = memory::walk(
@@ -100,18 +154,8 @@ impl Sleepers {
             &mut places,
         );
         let kernel = procfs::kernel_frames(who.tid);
-        // The kernel could not read this for a thread that slept before the attach, and may have
-        // guessed it.
-        if !class.has(WaitClass::PREEMPTED | WaitClass::UNINTERRUPTIBLE)
-            && (!class.has(WaitClass::POSTGRES) || class.object == u64::from(CLIENT_READ))
-            && let Some(pointer) = process.wait_event_pointer()
-            && let Some(event) =
-                memory::read(who.tid, pointer).and_then(|at| memory::read::<u32>(who.tid, at))
-            && event != 0
-        {
-            (class.object, class.flags) = (event.into(), WaitClass::POSTGRES);
-        }
-        if maps.thread(who.tid).is_some_and(|now| now.since_ns == since_ns) {
+        let class = postgres_class(thread, process).unwrap_or(thread.class);
+        if is_still_asleep(thread, maps) {
             let stack = workshop.intake.add_walked(
                 (&places, end),
                 &kernel,
@@ -121,4 +165,21 @@ impl Sleepers {
             self.caught.insert(who.tid, Caught { since_ns, class, stack });
         }
     }
+}
+
+fn is_still_asleep(thread: &Thread, maps: &Maps) -> bool {
+    maps.thread(thread.who.tid).is_some_and(|now| now.since_ns == thread.since_ns)
+}
+
+/// The wait event, which the kernel could not read for a thread that slept before the attach, and
+/// may have guessed.
+fn postgres_class(Thread { who, class, .. }: &Thread, process: &Process) -> Option<WaitClass> {
+    if class.has(WaitClass::PREEMPTED | WaitClass::UNINTERRUPTIBLE)
+        || (class.has(WaitClass::POSTGRES) && class.object != u64::from(CLIENT_READ))
+    {
+        return None;
+    }
+    let at = memory::read(who.tid, process.wait_event_pointer()?)?;
+    let event = memory::read::<u32>(who.tid, at).filter(|event| *event != 0)?;
+    Some(WaitClass { object: event.into(), flags: WaitClass::POSTGRES, ..*class })
 }

@@ -45,10 +45,14 @@ pub fn stat(tid: u32) -> Option<Stat> {
     })
 }
 
-/// The last number on a line of a thread's `status`.
-fn number_in<T: FromStr>(status: &str, key: &str) -> Option<T> {
+/// The last word on a line of a thread's `status`.
+pub fn word_in<'a>(status: &'a str, key: &str) -> Option<&'a str> {
     let line = status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
-    line.split_whitespace().next_back()?.parse().ok()
+    line.split_whitespace().next_back()
+}
+
+fn number_in<T: FromStr>(status: &str, key: &str) -> Option<T> {
+    word_in(status, key)?.parse().ok()
 }
 
 pub fn status_number(tid: u32, key: &str) -> Option<u32> {

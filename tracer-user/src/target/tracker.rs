@@ -41,6 +41,8 @@ pub struct Tracker {
     pub modules: Modules,
     /// For each pid, its images from the oldest on.
     processes: FxHashMap<u32, Vec<Process>>,
+    /// The pids whose last image has not ended.
+    live: BTreeSet<u32>,
     /// A launched command, before its `exec`.
     awaited: Option<u32>,
     /// Candidates of an open selection that cannot be traced.
@@ -57,6 +59,7 @@ impl Tracker {
             follow_children,
             modules: Modules::default(),
             processes: FxHashMap::default(),
+            live: BTreeSet::new(),
             awaited: None,
             refused: FxHashSet::default(),
             next_serial: 0,
@@ -90,7 +93,7 @@ impl Tracker {
 
     /// No target is left, and none is to come.
     pub fn is_deserted(&self) -> bool {
-        self.awaited.is_none() && self.live().next().is_none()
+        self.awaited.is_none() && self.live.is_empty()
     }
 
     pub fn known(&self) -> impl Iterator<Item = &Process> {
@@ -98,7 +101,7 @@ impl Tracker {
     }
 
     pub fn live(&self) -> impl Iterator<Item = &Process> {
-        self.known().filter(|process| process.ended_ns.is_none())
+        self.live.iter().filter_map(|pid| self.latest(*pid))
     }
 
     pub fn awaited(&self) -> Option<u32> {
@@ -261,6 +264,7 @@ impl Tracker {
         self.current_mut(pid).into_iter().for_each(|old| old.ended_ns = Some(started_ns));
         let serial = Serial(self.next_serial);
         self.next_serial += 1;
+        self.live.insert(pid);
         self.changes.regrouped = true;
         self.processes.entry(pid).or_default().push_mut(Process {
             serial,
@@ -278,6 +282,7 @@ impl Tracker {
 
     fn end(&mut self, pid: u32, at_ns: u64) {
         self.current_mut(pid).into_iter().for_each(|process| process.ended_ns = Some(at_ns));
+        self.live.remove(&pid);
         self.changes.ended.push(pid);
         self.changes.regrouped = true;
     }

@@ -97,7 +97,7 @@ impl Mode {
         command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
 
         let started = Instant::now();
-        let mut tracer = Process::spawn(&mut command);
+        let mut tracer = Process::spawn_in_own_session(&mut command);
         wait_until("the tracer is live", || {
             assert!(tracer.is_alive(), "{command:?}:\n{}", read(&stderr));
             match self.flags() {

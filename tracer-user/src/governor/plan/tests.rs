@@ -49,3 +49,40 @@ fn a_lane_that_is_barely_too_hot_gets_long_windows() {
     let (plan, overhead, _) = simulate(1, |_| 0.04);
     assert!(plan.window_ns() > 10_000_000 && overhead < 0.02, "{} {overhead}", plan.window_ns());
 }
+
+#[test]
+fn a_burst_is_paid_from_savings_unless_it_was_there_from_the_start() {
+    let is_steady_after = |burst_ms: std::ops::Range<u64>| {
+        let mut plan = Plan::new(0.02, false, 1);
+        plan.add(Lane::Malloc);
+        for ms in 0..50 {
+            let mut costs = [0.0; LANES];
+            costs[Lane::Malloc as usize] = if burst_ms.contains(&ms) { 300e3 } else { 0.0 };
+            plan.account((ms + 1) * 1_000_000, 1e6, &costs, 0.0);
+        }
+        plan.is_steady(Lane::Malloc)
+    };
+    assert_eq!([1..21, 0..5, 0..20].map(is_steady_after), [true, true, false]);
+}
+
+#[test]
+fn windows_that_are_dear_to_arm_keep_to_the_budget_from_the_first_seconds() {
+    let spent_ns = |seed| {
+        let (mut plan, mut spent_ns) = (Plan::new(0.02, false, seed), 0.0);
+        plan.add(Lane::Malloc);
+        for now_ns in (1..=10_000).map(|ms| ms * 1_000_000) {
+            let mut costs = [0.0; LANES];
+            if plan.is_steady(Lane::Malloc) {
+                costs[Lane::Malloc as usize] = 1e6;
+            } else if plan.next_window_ns().is_some_and(|at_ns| at_ns <= now_ns) {
+                plan.window_held(now_ns, &[1.0; LANES]);
+                costs[Lane::Malloc as usize] = 30e6;
+            }
+            spent_ns += costs[Lane::Malloc as usize];
+            plan.account(now_ns, 1e6, &costs, 0.0);
+        }
+        spent_ns
+    };
+    let overhead = (0..20).map(spent_ns).sum::<f64>() / 20.0 / 10e9;
+    assert!((0.015..0.02).contains(&overhead), "{overhead}");
+}

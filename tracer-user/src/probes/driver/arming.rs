@@ -63,7 +63,8 @@ impl Arming {
             Scope::Tasks(tasks) => tasks.as_slice(),
             Scope::Host => &[0],
         };
-        let probes = self.probes.iter().filter(|probe| self.allowed && wanted(probe));
+        // The hottest lanes come first, and are to trap no longer than they must.
+        let probes = self.probes.iter().rev().filter(|probe| self.allowed && wanted(probe));
         let wanted: Vec<Armed> = probes
             .flat_map(|probe| tasks.iter().map(|&task| Armed { probe: probe.id, task }))
             .collect();

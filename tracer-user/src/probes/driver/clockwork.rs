@@ -142,6 +142,9 @@ impl Clockwork {
     fn tick_ns(&self) -> u64 {
         // Most targets that are too busy are so from the start.
         match self.is_wary() {
+            _ if self.arming.allowed && self.pacers.is_some() && self.plan.is_opening() => {
+                TICK_NS / 10
+            }
             _ if self.arming.allowed && self.recorded_ns < 4 * TICK_NS => TICK_NS / 5,
             true => TICK_NS,
             false if self.plan.thinning() == THINNEST => 4 * TICK_NS,

@@ -8,7 +8,6 @@ use super::allocator::MOST_LIVE_BLOCKS;
 use super::session::Session;
 use super::stacks::{Location, MOST_STACKS};
 use crate::capture::{Capture, Overhead};
-use crate::governor::THINNEST;
 use crate::sys;
 use crate::target::Module;
 use anyhow::Result;
@@ -27,10 +26,7 @@ pub struct Draft {
 impl Session {
     pub(super) fn draft(&mut self, known_locations: usize) -> Result<Draft> {
         if self.end_ns.is_none() {
-            // Once the budget is spent, the latest waits borrow their stacks.
-            if self.cadence.thinning < THINNEST {
-                self.catch_sleepers()?;
-            }
+            self.catch_for_draft()?;
             self.read_events();
         }
         // Read after the events, so that no wait is both among them and still open.

@@ -8,7 +8,7 @@ use super::calls::Calls;
 use super::collector::Collector;
 use super::follower::Follower;
 use super::setup::{FINE_CPU_PERIOD_NS, Probes, SCHEDULER, TASK_ITERATOR};
-use super::sleepers::Workshop;
+use super::sleepers::{PATIENCE_NS, Workshop};
 use crate::probes::{Knob, Order};
 use crate::sys;
 use crate::target::Tracker;
@@ -49,7 +49,7 @@ impl Session {
             && self.tracker.live().next().is_some()
         {
             self.probes.programs.find_sleepers()?;
-            self.catch_sleepers()?;
+            self.catch_sleepers(PATIENCE_NS)?;
         }
         Ok(())
     }
@@ -61,14 +61,18 @@ impl Session {
         Ok(threads)
     }
 
-    /// Takes the stack of every waiting thread that lacks one.
-    pub fn catch_sleepers(&mut self) -> Result<()> {
+    /// Takes the stacks of the open waits, but for a crowd of those that are a small part of the time.
+    pub fn catch_for_draft(&mut self) -> Result<()> {
+        self.catch_sleepers(PATIENCE_NS.min(self.collector.since_start(sys::now_ns()) / 10))
+    }
+
+    fn catch_sleepers(&mut self, patience_ns: u64) -> Result<()> {
         let threads = self.waiting_threads()?;
         // A thread's earlier wait must have found its stack before that is replaced.
         self.read_events();
         let Collector { maps, sleepers, intake, stacks, .. } = &mut self.collector;
         let mut workshop = Workshop { tracker: &self.tracker, intake, stacks };
-        threads.iter().for_each(|thread| sleepers.catch(thread, maps, &mut workshop));
+        sleepers.catch_all(threads, patience_ns, maps, &mut workshop);
         Ok(())
     }
 
@@ -216,7 +220,7 @@ impl Session {
 
     fn try_stop(&mut self) -> Result<()> {
         // Once the programs have stopped, nothing tells whether a thread is still asleep.
-        let caught = self.catch_sleepers();
+        let caught = self.catch_for_draft();
         self.collector.maps.knobs.set(Knob::RECORDING, false);
         let end_ns = sys::now_ns();
         self.probes.driver.stop();
