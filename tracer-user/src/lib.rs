@@ -11,9 +11,17 @@ mod binary;
 
 mod target;
 
-mod governor;
+mod programs;
+
+mod budget;
+
+mod observation;
 
 mod probes;
+
+mod collect;
+
+mod profile;
 
 mod recorder;
 

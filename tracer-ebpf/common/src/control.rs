@@ -30,10 +30,11 @@ impl KernelLayout {
     pub const MARK: u32 = 0x4c41_594f;
 }
 
-/// A kind of work whose cost is counted on its own. Uprobes are armed a lane at a time.
+/// A kind of uprobe. All the sites of one kind are armed together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(u8)]
-pub enum Lane {
+pub enum Probe {
     Malloc,
     New,
     Calloc,
@@ -55,6 +56,14 @@ pub enum Lane {
     Function,
     /// A second probe right after another: the time between the two is one trap.
     Echo,
+}
+
+pub const PROBES: usize = Probe::Echo as usize + 1;
+
+/// A kind of work, other than a uprobe's, whose cost is counted on its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Work {
     Switches,
     WaitStacks,
     WakerStacks,
@@ -63,15 +72,15 @@ pub enum Lane {
     PageFaults,
     /// The kernel's counting of them. A hit is one call of our program.
     FaultCounting,
-    /// The kernel's news of a traced thread or process, from its start to its end.
+    /// The kernel's records of a traced thread or process, from its start to its end.
     Forks,
 }
 
-pub const LANES: usize = Lane::Forks as usize + 1;
+pub const WORKS: usize = Work::Forks as usize + 1;
 
-impl Lane {
-    pub const UPROBES: [Lane; 18] = {
-        use Lane::*;
+impl Probe {
+    pub const ALL: [Probe; PROBES] = {
+        use Probe::*;
         [
             Malloc,
             New,
@@ -94,16 +103,40 @@ impl Lane {
         ]
     };
 
+    /// The function that it probes, or the best known one. Messages use this name.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Probe::Malloc => "malloc",
+            Probe::New => "new",
+            Probe::Calloc => "calloc",
+            Probe::Realloc => "realloc",
+            Probe::ReallocArray => "reallocarray",
+            Probe::Aligned => "aligned_alloc",
+            Probe::PosixMemalign => "posix_memalign",
+            Probe::Free => "free",
+            Probe::Delete => "delete",
+            Probe::Returns => "returns",
+            Probe::Consolidate => "malloc_consolidate",
+            Probe::Trim => "malloc_trim",
+            Probe::Brk => "brk",
+            Probe::Mmap => "mmap",
+            Probe::Munmap => "munmap",
+            Probe::Madvise => "madvise",
+            Probe::Function => "function",
+            Probe::Echo => "echo",
+        }
+    }
+
     pub const fn allocates(self) -> bool {
-        (self as u8) < Lane::Free as u8
+        (self as u8) < Probe::Free as u8
     }
 
     pub const fn releases(self) -> bool {
-        matches!(self, Lane::Free | Lane::Delete)
+        matches!(self, Probe::Free | Probe::Delete)
     }
 
     pub const fn is_slow_path(self) -> bool {
-        self as u8 >= Lane::Consolidate as u8 && self as u8 <= Lane::Madvise as u8
+        self as u8 >= Probe::Consolidate as u8 && self as u8 <= Probe::Madvise as u8
     }
 }
 
@@ -113,7 +146,7 @@ impl Lane {
 #[repr(C)]
 pub struct Control {
     pub recording: u64,
-    /// 1 once a PostgreSQL wait has looked like one of another kind.
+    /// 1 once another wait event has come with the registers of the usual one.
     pub guessed_wrong: u64,
     /// Without this, switches only keep each thread's total time off the CPU.
     pub report_waits: u64,
@@ -123,7 +156,7 @@ pub struct Control {
     pub active_sums: u64,
     /// A thread's waits have their stacks taken about this far apart; 0 takes all.
     pub stack_gap_ns: u64,
-    /// Hits of lanes that are not steady count only between these two times.
+    /// Hits of probes that are not steady count only between these two times.
     pub window_open_ns: u64,
     pub window_close_ns: u64,
     /// A wake-up is reported if its wait spans a multiple of this; 1 reports all.
@@ -146,8 +179,9 @@ pub struct Control {
     pub follow_children: u64,
     /// Report each allocator call as an event, besides summing it.
     pub report_calls: u64,
-    /// For each lane: 0 while it is armed in windows only, else a number for this steady spell.
-    pub steady: [u64; LANES],
+    /// For each probe: 0 while it is armed in windows only, else the generation of its arming. A call
+    /// whose entry and exit differ in that may have had other calls between them, unseen.
+    pub steady: [u64; PROBES],
     /// The argument by which the calibration program knows the tracer's system call.
     pub calibration_mark: u64,
     /// From `task->stack` to the saved user registers. Written by the calibration program.
@@ -189,11 +223,12 @@ pub struct Activity {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct CpuCosts {
-    /// Every hit, those of untraced processes too.
-    pub all: [Cost; LANES],
-    /// The hits that counted for a window.
-    pub windowed: [Cost; LANES],
+    pub work: [Cost; WORKS],
     pub activity: Activity,
+    /// Every hit, those of untraced processes too.
+    pub all: [Cost; PROBES],
+    /// The hits that counted for a window.
+    pub windowed: [Cost; PROBES],
     /// When the last uprobe program ended.
     pub last_probe_ns: u64,
     pub echoes: u64,
@@ -202,8 +237,12 @@ pub struct CpuCosts {
     pub dropped_events: u64,
     /// Times that the table of threads had no room.
     pub dropped_threads: u64,
+    /// Children for which the table of processes had no room.
+    pub dropped_processes: u64,
     /// Page faults that the next one's stack will stand for.
     pub stackless_faults: u64,
     // Keeps two CPUs off one cache line.
-    padding: [u64; 7],
+    padding: [u64; 11],
 }
+
+const _: () = assert!(size_of::<CpuCosts>().is_multiple_of(64));

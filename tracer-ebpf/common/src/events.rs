@@ -48,7 +48,7 @@ pub struct StackBytes {
     pub words: [u64; BLOCK_BYTES / 8],
 }
 
-/// A spell off the CPU of [`LONG_WAIT_NS`](crate::records::LONG_WAIT_NS) or more. It is in no sum.
+/// An interval off the CPU of [`LONG_WAIT_NS`](crate::records::LONG_WAIT_NS) or more. It is in no sum.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct LongWait {
@@ -103,12 +103,12 @@ pub struct Call {
     /// For an entry, when our program ended; for an exit, when it began.
     pub at_ns: u64,
     pub off_cpu_ns: u64,
-    /// The lane's steady spell, or 0 in a window.
-    pub spell: u64,
+    /// The generation of the probe's arming, or 0 in a window.
+    pub generation: u64,
     pub window: u32,
     pub cpu: u16,
-    pub lane: u16,
-    /// For an entry, and for any hit of `Lane::Function`.
+    pub probe: u16,
+    /// For an entry, and for any hit of `Probe::Function`.
     pub stack: u64,
     /// The caller's stack pointer, or 0 if unknown. An exit has it right only on a `ret`.
     pub frame: u64,

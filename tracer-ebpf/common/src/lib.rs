@@ -2,9 +2,9 @@
 //! step from one frame to the next.
 #![cfg_attr(not(test), no_std)]
 
-pub mod board;
 pub mod control;
 pub mod events;
 pub mod records;
 pub mod rule;
+pub mod shared;
 pub mod unwind;

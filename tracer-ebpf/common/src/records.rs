@@ -1,6 +1,6 @@
 //! The keys and values of the maps.
 
-use crate::board::WATCH_POSTGRES;
+use crate::shared::WATCH_WAIT_EVENTS;
 use crate::unwind::Registers;
 use bytemuck::{Pod, Zeroable};
 
@@ -20,11 +20,23 @@ pub struct Who {
 pub struct Process {
     /// 0 for a launched command, which is not traced before its `exec`.
     pub born_ns: u64,
-    /// The address of PostgreSQL's `my_wait_event_info`, or 0.
-    pub wait_event_pointer: u64,
+    pub wait_events: WaitEvents,
     pub image: Image,
     /// 1 if its allocator is a glibc that has fastbins.
     pub fastbins: u32,
+}
+
+/// Where a server publishes the number of its current wait, as PostgreSQL does. The number's top
+/// byte is its class.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct WaitEvents {
+    /// The address of a pointer to the 32-bit number, or 0 if the process publishes none.
+    pub pointer: u64,
+    /// The most frequent event, which may be guessed from the registers.
+    pub usual: u32,
+    /// A bit for each class whose events are waits for locks.
+    pub lock_classes: u32,
 }
 
 /// A layout of code in memory: a run of [`Mapping`]s, sorted by address.
@@ -58,9 +70,10 @@ pub struct Mapping {
 
 /// What a blocked thread's registers say about its wait.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(C)]
 pub struct WaitClass {
-    /// A futex address, a locked file's descriptor, or PostgreSQL's wait event.
+    /// A futex address, a locked file's descriptor, or a server's wait event.
     pub object: u64,
     /// The system call, or [`NO_CALL`].
     pub call: u32,
@@ -68,15 +81,13 @@ pub struct WaitClass {
 }
 
 pub const NO_CALL: u32 = u32::MAX;
-/// PostgreSQL's wait event `ClientRead`, in all versions.
-pub const CLIENT_READ: u32 = 0x0600_0000;
 
 impl WaitClass {
     /// It never blocked: it lost the CPU while runnable.
     pub const PREEMPTED: u32 = 1;
     pub const UNINTERRUPTIBLE: u32 = 2;
     /// `object` is a wait event.
-    pub const POSTGRES: u32 = 4;
+    pub const WAIT_EVENT: u32 = 4;
     /// A futex wait for a value that looks like a held lock: the 2 of a three-state mutex, or
     /// a count under a high flag bit.
     pub const LOCKED_VALUE: u32 = 8;
@@ -89,13 +100,22 @@ impl WaitClass {
     /// An uninterruptible wait that began while breakpoints were being set or cleared.
     pub const WHILE_PATCHING: u32 = 128;
 
+    /// The wait event is one for a lock.
+    pub const LOCK_EVENT: u32 = 256;
+
+    /// The same wait, known by the event that its server published.
+    #[inline(always)]
+    pub const fn with_event(self, event: u32, lock_classes: u32) -> WaitClass {
+        let is_lock = lock_classes >> (event >> 24 & 31) & 1;
+        let flags = Self::WAIT_EVENT | (is_lock * Self::LOCK_EVENT);
+        WaitClass { object: event as u64, call: self.call, flags }
+    }
+
     /// Only locks have histograms of their waits.
     #[inline(always)]
     pub const fn may_be_lock(&self) -> bool {
-        const POSTGRES_LOCKS: [u64; 2] = [1, 3];
-        if self.has(Self::POSTGRES) {
-            return self.object >> 24 == POSTGRES_LOCKS[0]
-                || self.object >> 24 == POSTGRES_LOCKS[1];
+        if self.has(Self::WAIT_EVENT) {
+            return self.has(Self::LOCK_EVENT);
         }
         self.object != 0 || self.has(Self::UNINTERRUPTIBLE)
     }
@@ -103,7 +123,7 @@ impl WaitClass {
     /// Whether it means the same in all processes that were forked from one.
     #[inline(always)]
     pub const fn is_common(&self) -> bool {
-        self.object == 0 || self.has(Self::SHARED | Self::POSTGRES)
+        self.object == 0 || self.has(Self::SHARED | Self::WAIT_EVENT)
     }
 
     #[inline(always)]
@@ -140,20 +160,23 @@ pub struct Thread {
     pub registers_at: u64,
     /// Its user registers as it left the CPU.
     pub registers: Registers,
-    /// Where [`Process::wait_event_pointer`] last pointed, and the system call that it was in.
+    /// Where [`WaitEvents::pointer`] last pointed, and the system call that it was in.
     pub wait_event_at: u64,
     pub wait_event_call: u32,
     /// The times that it has left the CPU.
     pub switches: u32,
-    /// A hash of its registers at its last [`CLIENT_READ`].
-    pub client_read_place: u64,
+    /// A hash of its registers at its last usual event.
+    pub usual_event_registers: u64,
+    /// Copies from its process's [`WaitEvents`], which would take a lookup.
+    pub usual_event: u32,
+    pub lock_classes: u32,
     /// How long its queue had been throttled when it joined.
     pub throttled_before_ns: u64,
     /// Counts its entries and exits that were reported.
     pub calls: u64,
     pub last_call: LastCall,
     pub bins: Bins,
-    padding: [u64; 3],
+    padding: [u64; 2],
 }
 
 const _: () = assert!(size_of::<Thread>().is_multiple_of(64));
@@ -221,7 +244,7 @@ pub struct LastCall {
 #[repr(C)]
 pub struct Bins {
     /// The window and consolidation since which the model holds.
-    pub spell: u64,
+    pub generation: u64,
     /// Frees less allocations, for each size.
     pub level: [u32; FASTBINS],
     /// The stack that last freed past the tcache, for each size.
@@ -254,7 +277,7 @@ pub mod sum_kind {
 pub struct SumKey {
     pub who: Who,
     pub stack: u64,
-    /// For a uprobe's hits, `call` is the lane.
+    /// For a uprobe's hits, `call` is the probe.
     pub class: WaitClass,
     /// 0 outside windows, and then `cpu` is 0 too.
     pub window: u32,
@@ -264,6 +287,7 @@ pub struct SumKey {
 }
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(C)]
 pub struct Sum {
     pub count: u64,
@@ -286,7 +310,7 @@ pub const WIDEST_LOCK_GAP_NS: u64 = 200_000_000;
 impl Process {
     #[inline(always)]
     pub const fn watch_flags(&self) -> u8 {
-        if self.wait_event_pointer == 0 { 1 } else { 1 | WATCH_POSTGRES }
+        if self.wait_events.pointer == 0 { 1 } else { 1 | WATCH_WAIT_EVENTS }
     }
 }
 

@@ -5,7 +5,7 @@ use crate::fastbins;
 use crate::probe::{Hit, Taken, on_entry, on_exit, run};
 use aya_ebpf::macros::uprobe;
 use aya_ebpf::programs::ProbeContext;
-use stalltrace_common::control::Lane;
+use stalltrace_common::control::Probe;
 use stalltrace_common::records::{log2_ceil, sum_kind};
 
 /// No address space has room for a request of this size, so its bytes are not summed.
@@ -13,64 +13,64 @@ const IMPOSSIBLE_BYTES: u64 = 1 << 47;
 
 #[uprobe]
 fn enter_malloc(context: ProbeContext) -> u32 {
-    on_entry(&context, Lane::Malloc, |hit| allocate(hit, hit.argument(0), 0, false))
+    on_entry(&context, Probe::Malloc, |hit| allocate(hit, hit.argument(0), 0, false))
 }
 
 #[uprobe]
 fn enter_new(context: ProbeContext) -> u32 {
-    on_entry(&context, Lane::New, |hit| allocate(hit, hit.argument(0), 0, true))
+    on_entry(&context, Probe::New, |hit| allocate(hit, hit.argument(0), 0, true))
 }
 
 #[uprobe]
 fn enter_calloc(context: ProbeContext) -> u32 {
-    on_entry(&context, Lane::Calloc, |hit| {
+    on_entry(&context, Probe::Calloc, |hit| {
         allocate(hit, product(hit.argument(0), hit.argument(1)), 0, false);
     })
 }
 
 #[uprobe]
 fn enter_realloc(context: ProbeContext) -> u32 {
-    on_entry(&context, Lane::Realloc, |hit| reallocate(hit, hit.argument(1)))
+    on_entry(&context, Probe::Realloc, |hit| reallocate(hit, hit.argument(1)))
 }
 
 #[uprobe]
 fn enter_reallocarray(context: ProbeContext) -> u32 {
-    on_entry(&context, Lane::ReallocArray, |hit| {
+    on_entry(&context, Probe::ReallocArray, |hit| {
         reallocate(hit, product(hit.argument(1), hit.argument(2)));
     })
 }
 
 #[uprobe]
-fn enter_aligned(context: ProbeContext) -> u32 {
-    on_entry(&context, Lane::Aligned, |hit| allocate(hit, hit.argument(1), 0, true))
+fn enter_aligned_alloc(context: ProbeContext) -> u32 {
+    on_entry(&context, Probe::Aligned, |hit| allocate(hit, hit.argument(1), 0, true))
 }
 
 #[uprobe]
-fn enter_posixmemalign(context: ProbeContext) -> u32 {
-    on_entry(&context, Lane::PosixMemalign, |hit| {
+fn enter_posix_memalign(context: ProbeContext) -> u32 {
+    on_entry(&context, Probe::PosixMemalign, |hit| {
         allocate(hit, hit.argument(2), hit.argument(0), false);
     })
 }
 
 #[uprobe]
 fn enter_free(context: ProbeContext) -> u32 {
-    on_entry(&context, Lane::Free, |hit| release(hit, false))
+    on_entry(&context, Probe::Free, |hit| release(hit, false))
 }
 
 #[uprobe]
 fn enter_delete(context: ProbeContext) -> u32 {
-    on_entry(&context, Lane::Delete, |hit| release(hit, true))
+    on_entry(&context, Probe::Delete, |hit| release(hit, true))
 }
 
 #[uprobe]
 fn exit_returns(context: ProbeContext) -> u32 {
-    on_exit(&context, Lane::Returns)
+    on_exit(&context, Probe::Returns)
 }
 
 /// An exit by a jump to a function that returns its first argument, as `memset` does.
 #[uprobe]
 fn enter_returns(context: ProbeContext) -> u32 {
-    run(&context, Lane::Returns, false, |hit, at_ns| hit.report_exit(at_ns, hit.argument(0)))
+    run(&context, Probe::Returns, false, |hit, at_ns| hit.report_exit(at_ns, hit.argument(0)))
 }
 
 /// Saturates well before 64 bits; BPF has no wide multiplication to check with.
@@ -106,7 +106,7 @@ fn allocate(hit: &mut Hit, size_bytes: u64, pointer: u64, may_forward: bool) {
     }
     if hit.control.report_calls != 0 {
         let last = &mut hit.thread.last_call;
-        if hit.lane == Lane::PosixMemalign {
+        if hit.probe == Probe::PosixMemalign {
             (last.result_at, last.result_frame) = (pointer, taken.frame);
         } else if last.result_frame == taken.frame {
             last.result_at = 0;
@@ -140,7 +140,7 @@ fn is_forwarded(hit: &mut Hit, taken: &Taken, argument: u64, may_forward: bool) 
     let probe = hit.register(arch::PC);
     // Until a new library's table is loaded the caller is unknown. Only `realloc` is then
     // taken to forward, as it does in every allocator.
-    let may_forward = may_forward && (taken.frame != 0 || hit.lane == Lane::Realloc);
+    let may_forward = may_forward && (taken.frame != 0 || hit.probe == Probe::Realloc);
     let last = &mut hit.thread.last_call;
     let same_caller = last.caller == taken.caller || last.caller == 0;
     let forwarded =

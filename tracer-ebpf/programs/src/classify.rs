@@ -75,9 +75,10 @@ pub fn choose_for_stack(control: &Control, thread: &mut Thread, now_ns: u64) -> 
     {
         return false;
     }
-    // Where processes come and go too fast for the budget, the young ones share their examples.
+    // Where processes come and go too fast for each to have a stack taken, one stack serves all the
+    // young siblings.
     let shares = wanted_ns >= SHARING_GAP_NS && thread.off_cpu_ns < YOUNG_NS && class.is_common();
-    // The place of its stack tells a family from another.
+    // Forked children share a stack address, so it groups siblings.
     let owner = if shares { thread.registers.sp >> 24 } else { thread.who.tid.into() };
     let id = mix(owner << 32 | u64::from(class.call), class.object);
     let id = mix(id, class.flags.into());

@@ -17,10 +17,10 @@ fn bin<'a>(hit: &'a mut Hit, chunk_bytes: u64) -> Option<(&'a mut Bins, usize)> 
     if chunk_bytes > LARGEST_FAST_CHUNK_BYTES {
         return None;
     }
-    let spell = load(&hit.control.window) + load(&hit.control.consolidations);
+    let generation = load(&hit.control.window) + load(&hit.control.consolidations);
     let bins = &mut hit.thread.bins;
-    if bins.spell != spell {
-        bins.spell = spell;
+    if bins.generation != generation {
+        bins.generation = generation;
         bins.level = [0; FASTBINS];
     }
     let index = chunk_bytes.saturating_sub(SMALLEST_CHUNK_BYTES) / 16;

@@ -3,12 +3,12 @@
 use crate::probe::{Hit, run};
 use aya_ebpf::macros::uprobe;
 use aya_ebpf::programs::ProbeContext;
-use stalltrace_common::control::Lane;
+use stalltrace_common::control::Probe;
 use stalltrace_common::events::kind;
 
 #[uprobe]
 fn enter_function(context: ProbeContext) -> u32 {
-    run(&context, Lane::Function, false, |hit: &mut Hit, _| {
+    run(&context, Probe::Function, false, |hit: &mut Hit, _| {
         let taken = hit.take_stack();
         hit.report_entry(&taken, 0, 0);
     })
@@ -16,7 +16,7 @@ fn enter_function(context: ProbeContext) -> u32 {
 
 #[uprobe]
 fn exit_function(context: ProbeContext) -> u32 {
-    run(&context, Lane::Function, true, |hit: &mut Hit, at_ns| {
+    run(&context, Probe::Function, true, |hit: &mut Hit, at_ns| {
         let taken = hit.take_stack();
         hit.report(kind::EXIT, at_ns, &taken, 0, 0);
     })

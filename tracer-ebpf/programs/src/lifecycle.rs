@@ -3,15 +3,15 @@
 use crate::arch;
 use crate::classify::note_registers;
 use crate::maps::{self, PROCESSES, load, offset, store, watch_flag};
+use crate::off_cpu::sum_up;
 use crate::output;
 use crate::saved::Copied;
-use crate::spells::sum_up;
 use crate::task::{Ids, Task, kernel, upid};
 use crate::walk::Walker;
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
-use stalltrace_common::control::Lane;
+use stalltrace_common::control::Work;
 use stalltrace_common::records::{NO_STACK, Process};
 
 #[inline(always)]
@@ -41,7 +41,7 @@ fn sched_process_fork(context: RawTracePointContext) -> u32 {
     let child = Task(argument(&context, 1)).ids();
     let parent = Ids::current().process();
     if parent.is_some() {
-        output::charge(Lane::Forks, 0);
+        output::charge(Work::Forks, 0);
     }
     if child.tid != child.pid {
         return 0;
@@ -50,7 +50,10 @@ fn sched_process_fork(context: RawTracePointContext) -> u32 {
         Some(parent) => {
             let process = Process { born_ns: maps::now_ns(), ..*parent };
             if PROCESSES.insert(child.pid, process, 0).is_err() {
-                aya_log_ebpf::warn!(&context, "too many processes: some children are not traced");
+                if let Some(costs) = maps::element(&maps::COSTS, maps::cpu()) {
+                    costs.dropped_processes += 1;
+                }
+                aya_log_ebpf::warn!(&context, "no room for process {}", child.pid);
             } else {
                 *watch_flag(child.pid) |= process.watch_flags();
             }
@@ -100,7 +103,10 @@ extern "C" fn find_sleepers(context: *const u64) -> u32 {
     if task == 0 || maps::recording().is_none() {
         return 0;
     }
-    let Some(walker) = Walker::claim(u32::MAX) else { return 0 };
+    let Some(walker) = Walker::claim(u32::MAX) else {
+        aya_log_ebpf::warn!(&context, "no free work area: a sleeping thread may be missed");
+        return 0;
+    };
     // A trip through map memory turns the typed pointer into a plain address.
     store(&mut walker.scratch.salt, task);
     let task = Task(load(&walker.scratch.salt));

@@ -13,15 +13,16 @@ mod functions;
 mod lifecycle;
 mod maps;
 mod output;
-mod postgres;
+
+mod off_cpu;
 mod probe;
 mod rules;
 mod samples;
 mod saved;
 mod sched;
 mod slow_paths;
-mod spells;
 mod task;
+mod wait_events;
 mod walk;
 
 #[unsafe(link_section = "license")]

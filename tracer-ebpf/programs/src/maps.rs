@@ -7,10 +7,10 @@ use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, RingBuf};
 use core::mem::offset_of;
-use stalltrace_common::board::{Board, SLEEPERS, THREAD_SLOTS, WATCHED};
 use stalltrace_common::control::{Control, CpuCosts};
 use stalltrace_common::records::{Mapping, Process, Sum, SumKey, Thread};
 use stalltrace_common::rule::Row;
+use stalltrace_common::shared::{SLEEPERS, Shared, THREAD_SLOTS, WATCHED};
 
 pub const RULE_CACHE_ENTRIES: usize = 1 << 15;
 pub const SEEN_ENTRIES: usize = 1 << 18;
@@ -78,32 +78,32 @@ pub fn patched<const MARK: u32, const AT: usize>() -> u64 {
     value
 }
 
-/// Element `index % LENGTH` of the part of the [`Board`] that lies at `AT`.
+/// Element `index % LENGTH` of the part of the [`Shared`] that lies at `AT`.
 #[inline(always)]
-fn on_board<T, const AT: usize, const LENGTH: usize>(index: u32) -> &'static mut T {
-    let first = patched::<{ Board::MARK }, AT>() as *mut T;
+fn in_shared<T, const AT: usize, const LENGTH: usize>(index: u32) -> &'static mut T {
+    let first = patched::<{ Shared::MARK }, AT>() as *mut T;
     // SAFETY: the verifier checks the access, and the map lives as long as the program.
     unsafe { &mut *first.add(index as usize % LENGTH) }
 }
 
 #[inline(always)]
 pub fn control() -> &'static mut Control {
-    on_board::<_, { offset_of!(Board, control) }, 1>(0)
+    in_shared::<_, { offset_of!(Shared, control) }, 1>(0)
 }
 
 #[inline(always)]
 pub fn watch_flag(pid: u32) -> &'static mut u8 {
-    on_board::<_, { offset_of!(Board, watched) }, WATCHED>(opaque(pid.into()) as u32)
+    in_shared::<_, { offset_of!(Shared, watched) }, WATCHED>(opaque(pid.into()) as u32)
 }
 
 #[inline(always)]
 pub fn sleeper_slot(tid: u32) -> &'static mut u64 {
-    on_board::<_, { offset_of!(Board, sleepers) }, SLEEPERS>(opaque(tid.into()) as u32)
+    in_shared::<_, { offset_of!(Shared, sleepers) }, SLEEPERS>(opaque(tid.into()) as u32)
 }
 
 #[inline(always)]
 pub fn thread_slot(tid: u32) -> &'static mut Thread {
-    on_board::<_, { offset_of!(Board, threads) }, THREAD_SLOTS>(opaque(tid.into()) as u32)
+    in_shared::<_, { offset_of!(Shared, threads) }, THREAD_SLOTS>(opaque(tid.into()) as u32)
 }
 
 /// An element of an array, for as long as the program runs.

@@ -4,7 +4,7 @@ use crate::maps::{self, COSTS, EVENTS, SPILL_0, SPILL_1, SUMS_0, SUMS_1, element
 use aya_ebpf::bindings::{BPF_NOEXIST, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated;
 use aya_ebpf::maps::HashMap;
-use stalltrace_common::control::{Activity, Control, Cost, Lane};
+use stalltrace_common::control::{Activity, Control, Cost, Work};
 use stalltrace_common::records::{LOST_STACK, Sum, SumKey};
 
 /// Userspace polls. It is woken only once this much waits for it.
@@ -76,8 +76,8 @@ pub fn note_running(activity: &mut Activity, now_ns: u64) {
 }
 
 #[inline(always)]
-pub fn charge(lane: Lane, program_ns: u64) {
+pub fn charge(work: Work, program_ns: u64) {
     if let Some(costs) = element(&COSTS, maps::cpu()) {
-        add_cost(&mut costs.all[lane as usize], program_ns);
+        add_cost(&mut costs.work[work as usize], program_ns);
     }
 }

@@ -6,17 +6,17 @@ use crate::output;
 use crate::task::{Ids, Task, user};
 use crate::walk::{Walker, mix};
 use aya_ebpf::programs::ProbeContext;
-use stalltrace_common::control::{Control, Lane};
+use stalltrace_common::control::{Control, Probe};
 use stalltrace_common::events::{Call, kind};
 use stalltrace_common::records::{LOST_STACK, Process, SumKey, Thread, WaitClass};
 
-/// A hit that counts: in a traced process, on a lane that is steady or inside its window.
+/// A hit that counts: in a traced process, on a probe that is steady or inside its window.
 pub struct Hit<'a> {
     context: &'a ProbeContext,
     pub control: &'static mut Control,
     pub process: &'static Process,
     pub thread: &'static mut Thread,
-    pub lane: Lane,
+    pub probe: Probe,
     pub window: u32,
 }
 
@@ -57,7 +57,7 @@ impl Hit<'_> {
     #[inline(always)]
     pub fn add(&mut self, kind: u8, bucket: u8, stack: u64, value: u64) {
         let cpu = if self.window == 0 { 0 } else { maps::cpu() as u16 };
-        let class = WaitClass { object: 0, call: self.lane as u32, flags: 0 };
+        let class = WaitClass { object: 0, call: self.probe as u32, flags: 0 };
         let (who, window) = (self.thread.who, self.window);
         let mut key = SumKey { who, stack, class, window, cpu, kind, bucket };
         if let Some(sum) = output::sum(self.control, &mut key) {
@@ -75,10 +75,10 @@ impl Hit<'_> {
             who: self.thread.who,
             at_ns,
             off_cpu_ns: self.thread.off_cpu_ns,
-            spell: load(&self.control.steady[self.lane as usize]),
+            generation: load(&self.control.steady[self.probe as usize]),
             window: self.window,
             cpu: maps::cpu() as u16,
-            lane: self.lane as u16,
+            probe: self.probe as u16,
             stack: taken.stack,
             frame: taken.frame,
             size_bytes,
@@ -104,10 +104,10 @@ impl Hit<'_> {
 }
 
 #[inline(always)]
-fn admit(context: &ProbeContext, lane: Lane, now_ns: u64) -> Option<Hit<'_>> {
+fn admit(context: &ProbeContext, probe: Probe, now_ns: u64) -> Option<Hit<'_>> {
     let control = maps::recording()?;
     let mut window = 0;
-    if load(&control.steady[lane as usize]) == 0 {
+    if load(&control.steady[probe as usize]) == 0 {
         if now_ns < load(&control.window_open_ns) || now_ns >= load(&control.window_close_ns) {
             return None;
         }
@@ -117,27 +117,32 @@ fn admit(context: &ProbeContext, lane: Lane, now_ns: u64) -> Option<Hit<'_>> {
     let ids = Ids::current();
     let process = ids.process()?;
     let thread = ids.thread_or_new(Task::current)?;
-    Some(Hit { context, control, process, thread, lane, window })
+    Some(Hit { context, control, process, thread, probe, window })
 }
 
 /// Runs `job` if the hit counts. The result of 0 keeps perf from making a sample of it.
 #[inline(always)]
-pub fn run(context: &ProbeContext, lane: Lane, exit: bool, job: impl FnOnce(&mut Hit, u64)) -> u32 {
+pub fn run(
+    context: &ProbeContext,
+    probe: Probe,
+    exit: bool,
+    job: impl FnOnce(&mut Hit, u64),
+) -> u32 {
     let began_ns = maps::now_ns();
     let mut window = 0;
-    if let Some(mut hit) = admit(context, lane, began_ns) {
+    if let Some(mut hit) = admit(context, probe, began_ns) {
         job(&mut hit, began_ns);
         window = hit.window;
     }
-    charge_probe(lane as u32, exit.into(), window, began_ns)
+    charge_probe(probe as u32, exit.into(), window, began_ns)
 }
 
 #[inline(always)]
-pub fn on_entry(context: &ProbeContext, lane: Lane, job: impl FnOnce(&mut Hit)) -> u32 {
+pub fn on_entry(context: &ProbeContext, probe: Probe, job: impl FnOnce(&mut Hit)) -> u32 {
     // A closure that is not inlined puts a type into the BTF that the kernel refuses.
     run(
         context,
-        lane,
+        probe,
         false,
         #[inline(always)]
         |hit, _| job(hit),
@@ -145,18 +150,18 @@ pub fn on_entry(context: &ProbeContext, lane: Lane, job: impl FnOnce(&mut Hit)) 
 }
 
 #[inline(always)]
-pub fn on_exit(context: &ProbeContext, lane: Lane) -> u32 {
-    run(context, lane, true, |hit, at_ns| hit.report_exit(at_ns, hit.register(arch::RESULT)))
+pub fn on_exit(context: &ProbeContext, probe: Probe) -> u32 {
+    run(context, probe, true, |hit, at_ns| hit.report_exit(at_ns, hit.register(arch::RESULT)))
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn charge_probe(lane: u32, exits: u64, window: u32, began_ns: u64) -> u32 {
+extern "C" fn charge_probe(probe: u32, exits: u64, window: u32, began_ns: u64) -> u32 {
     let Some(costs) = element(&COSTS, maps::cpu()) else { return 0 };
     costs.last_probe_ns = maps::now_ns();
     let program_ns = costs.last_probe_ns - began_ns;
-    let lane = maps::opaque(lane.into()) as usize;
-    let (Some(all), Some(windowed)) = (costs.all.get_mut(lane), costs.windowed.get_mut(lane))
+    let probe = maps::opaque(probe.into()) as usize;
+    let (Some(all), Some(windowed)) = (costs.all.get_mut(probe), costs.windowed.get_mut(probe))
     else {
         return 0;
     };
@@ -175,7 +180,7 @@ const LONGEST_TRAP_NS: u64 = 100_000;
 
 #[aya_ebpf::macros::uprobe]
 fn enter_echo(context: ProbeContext) -> u32 {
-    run(&context, Lane::Echo, false, |_, now_ns| {
+    run(&context, Probe::Echo, false, |_, now_ns| {
         if let Some(costs) = element(&COSTS, maps::cpu())
             && now_ns - costs.last_probe_ns < LONGEST_TRAP_NS
         {

@@ -9,7 +9,7 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::generated::bpf_get_prandom_u32;
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
-use stalltrace_common::control::{Control, Lane};
+use stalltrace_common::control::{Control, Work};
 use stalltrace_common::events::{CpuSample, kind};
 use stalltrace_common::records::{SumKey, WaitClass, sum_kind};
 
@@ -42,7 +42,7 @@ fn cpu_sample(context: PerfEventContext) -> u32 {
         if let Some(costs) = maps::element(&maps::COSTS, maps::cpu()) {
             output::note_running(&mut costs.activity, at_ns);
         }
-        output::charge(Lane::CpuSamples, maps::now_ns() - at_ns);
+        output::charge(Work::CpuSamples, maps::now_ns() - at_ns);
     }
     0
 }
@@ -61,7 +61,7 @@ fn is_ours(context: &PerfEventContext, control: &Control, pc: u64, now_ns: u64) 
 #[inline(always)]
 fn count_fault(control: &Control, now_ns: u64) -> Option<u64> {
     let costs = maps::element(&maps::COSTS, maps::cpu())?;
-    costs.all[Lane::FaultCounting as usize].hits += 1;
+    costs.work[Work::FaultCounting as usize].hits += 1;
     if !Ids::current().watched() || now_ns >= control.faults_until_ns {
         return None;
     }
@@ -96,6 +96,6 @@ fn page_fault(context: PerfEventContext) -> u32 {
             sum.value += faults;
         }
     }
-    output::charge(Lane::PageFaults, maps::now_ns() - began_ns);
+    output::charge(Work::PageFaults, maps::now_ns() - began_ns);
     0
 }

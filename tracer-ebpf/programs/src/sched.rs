@@ -5,17 +5,17 @@
 
 use crate::classify::{choose_for_stack, note_registers};
 use crate::maps::{self, COSTS, element, load, store};
+use crate::off_cpu::{note_queue, note_sleeper, switch_in};
 use crate::output;
-use crate::postgres;
 use crate::saved::Copied;
-use crate::spells::{note_queue, note_sleeper, switch_in};
 use crate::task::{Ids, Task, TaskArgument};
+use crate::wait_events;
 use crate::walk::{self, Walker};
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use core::hint::cold_path;
-use stalltrace_common::control::{Activity, Control, Lane};
+use stalltrace_common::control::{Activity, Control, Work};
 use stalltrace_common::events::{Wake, kind};
 use stalltrace_common::records::{Image, NO_STACK, WIDEST_LOCK_GAP_NS, WaitClass, Who};
 
@@ -33,7 +33,7 @@ fn sched_switch(context: BtfTracePointContext) -> u32 {
     }
     let Some(control) = maps::recording() else { return 0 };
     let Some(costs) = element(&COSTS, maps::cpu()) else { return 0 };
-    let cost = &mut costs.all[Lane::Switches as usize];
+    let cost = &mut costs.work[Work::Switches as usize];
     cost.hits += 1;
     let began_ns = if cost.hits % TIMED_SWITCHES == 0 { maps::now_ns() } else { 0 };
     let now_ns = maps::now_ns();
@@ -72,7 +72,7 @@ fn note_activity(activity: &mut Activity, control: &Control, sleeps: bool, now_n
     }
 }
 
-/// Begins a spell off the CPU, and gives the time spent on its stack.
+/// Begins an interval off the CPU, and gives the time spent on its stack.
 #[inline(always)]
 fn switch_out(
     context: &BtfTracePointContext,
@@ -99,10 +99,10 @@ fn switch_out(
     } else {
         if thread.class.has(WaitClass::UNINTERRUPTIBLE) {
             thread.class.flags |= control.patching as u32 * WaitClass::WHILE_PATCHING;
-        } else if ids.may_be_postgres()
-            && let Some(event) = postgres::event(control, ids, thread, argument, now_ns)
+        } else if ids.may_have_wait_events()
+            && let Some(event) = wait_events::event(control, ids, thread, argument, now_ns)
         {
-            (thread.class.object, thread.class.flags) = (event.into(), WaitClass::POSTGRES);
+            thread.class = thread.class.with_event(event, thread.lock_classes);
         }
     }
     note_sleeper(thread, now_ns);
@@ -119,7 +119,7 @@ fn switch_out(
             walker.scratch.stack.registers = thread.registers;
             thread.stack = walker.finish();
             stack_ns = maps::now_ns() - began_ns;
-            output::charge(Lane::WaitStacks, stack_ns);
+            output::charge(Work::WaitStacks, stack_ns);
         }
     }
     store(&mut thread.since_ns, now_ns);
@@ -185,6 +185,6 @@ fn waking(context: &BtfTracePointContext) -> Option<()> {
         waker: walker.scratch.stack.who,
         waker_stack,
     });
-    output::charge(Lane::WakerStacks, maps::now_ns() - at_ns);
+    output::charge(Work::WakerStacks, maps::now_ns() - at_ns);
     Some(())
 }

@@ -1,18 +1,18 @@
-//! Probes on functions that are timed. While a lane is steady each entry and exit is an event,
+//! Probes on functions that are timed. While a probe is steady each entry and exit is an event,
 //! which userspace pairs. In a window only the entry is armed, and calls are counted.
 
 use crate::probe::{Hit, on_entry, on_exit};
 use aya_ebpf::macros::uprobe;
 use aya_ebpf::programs::ProbeContext;
-use stalltrace_common::control::Lane;
+use stalltrace_common::control::Probe;
 use stalltrace_common::records::sum_kind;
 
 #[inline(always)]
 fn enter(hit: &mut Hit) {
-    if hit.lane == Lane::Consolidate {
+    if hit.probe == Probe::Consolidate {
         hit.control.consolidations += 1;
     }
-    let has_length = matches!(hit.lane, Lane::Mmap | Lane::Munmap | Lane::Madvise);
+    let has_length = matches!(hit.probe, Probe::Mmap | Probe::Munmap | Probe::Madvise);
     let size_bytes = if has_length { hit.argument(1) } else { 0 };
     let taken = hit.take_stack();
     if hit.window == 0 {
@@ -23,22 +23,22 @@ fn enter(hit: &mut Hit) {
 }
 
 macro_rules! timed {
-    ($($lane:ident: $enter:ident, $exit:ident;)*) => {$(
+    ($($probe:ident: $enter:ident, $exit:ident;)*) => {$(
         #[uprobe]
         fn $enter(context: ProbeContext) -> u32 {
-            on_entry(&context, Lane::$lane, #[inline(always)] |hit| enter(hit))
+            on_entry(&context, Probe::$probe, #[inline(always)] |hit| enter(hit))
         }
 
         #[uprobe]
         fn $exit(context: ProbeContext) -> u32 {
-            on_exit(&context, Lane::$lane)
+            on_exit(&context, Probe::$probe)
         }
     )*};
 }
 
 timed! {
-    Consolidate: enter_consolidate, exit_consolidate;
-    Trim: enter_trim, exit_trim;
+    Consolidate: enter_malloc_consolidate, exit_malloc_consolidate;
+    Trim: enter_malloc_trim, exit_malloc_trim;
     Brk: enter_brk, exit_brk;
     Mmap: enter_mmap, exit_mmap;
     Munmap: enter_munmap, exit_munmap;

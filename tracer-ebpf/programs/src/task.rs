@@ -7,9 +7,9 @@ use crate::saved::Typed;
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::{self, generated};
 use core::hint::cold_path;
-use stalltrace_common::board::WATCH_POSTGRES;
 use stalltrace_common::control::Control;
 use stalltrace_common::records::{Process, Thread, Who};
+use stalltrace_common::shared::WATCH_WAIT_EVENTS;
 
 const PF_EXITING: u32 = 4;
 const UPID_BYTES: u64 = 16;
@@ -60,8 +60,8 @@ impl Ids {
     }
 
     #[inline(always)]
-    pub fn may_be_postgres(self) -> bool {
-        *watch_flag(self.pid) & WATCH_POSTGRES != 0
+    pub fn may_have_wait_events(self) -> bool {
+        *watch_flag(self.pid) & WATCH_WAIT_EVENTS != 0
     }
 
     #[inline(always)]
@@ -142,7 +142,13 @@ extern "C" fn add_thread(tid: u32, pid: u32, born_ns: u64, task: u64) -> u32 {
             (thread.who, thread.registers_at) =
                 (Who { born_ns, tid, pid }, task.registers_at(control))
         }
-        (None, Some(costs)) => costs.dropped_threads += 1,
+        (None, Some(costs)) => {
+            // A thread without a record comes here at each of its switches, so few are logged.
+            costs.dropped_threads += 1;
+            if costs.dropped_threads.is_power_of_two() {
+                aya_log_ebpf::warn!(&(), "no room for thread {} of process {}", tid, pid);
+            }
+        }
         (None, None) => {}
     }
     0

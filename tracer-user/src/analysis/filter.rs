@@ -49,6 +49,10 @@ impl Filter {
             }
         }
         narrow_totals(capture, &before);
+        for gauge in &mut capture.gauges {
+            gauge.readings.retain(|(at_ns, _)| (range_ns.start..=range_ns.end).contains(at_ns));
+            gauge.readings.iter_mut().for_each(|(at_ns, _)| *at_ns -= range_ns.start);
+        }
         capture
             .deadlocks
             .retain(|d| d.cycle.iter().any(|member| threads[member.thread.0 as usize]));

@@ -1,6 +1,7 @@
 //! What a frame is to someone who looks for their own code: tables of names.
 
 use crate::capture::{Capture, Frame};
+use crate::programs::{self, Meaning, is_listed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -32,22 +33,6 @@ const ENTRY_POINTS: &[&str] = &[
     "mallocx", "rallocx", "xallocx", "dallocx", "sdallocx", "nallocx",
 ];
 
-#[rustfmt::skip]
-const ALLOCATOR_INTERNALS: &[&str] = &[
-    // glibc
-    "malloc_consolidate", "int_malloc", "int_free*", "int_realloc", "int_memalign", "mid_memalign",
-    "sysmalloc*", "systrim", "mtrim", "heap_trim", "munmap_chunk", "mremap_chunk", "arena_get2",
-    "tcache_thread_shutdown", "malloc_arena_thread_freeres", "libc_malloc*",
-    // musl
-    "malloc_impl", "malloc_alloc_meta",
-    // jemalloc
-    "rjem_*", "je_malloc*", "je_arena_*", "je_tcache_*", "je_free_*", "je_sdallocx*",
-    // tcmalloc
-    "tcmalloc::*", "tc_new*", "tc_delete*", "tc_free_sized",
-    // mimalloc. MyISAM's functions begin with mi_ too.
-    "mi_malloc*", "mi_zalloc*", "mi_realloc*", "mi_new*", "mi_free_*", "mi_heap_*",
-];
-
 /// What allocators put before the standard names.
 const ENTRY_PREFIXES: &[&str] = &["libc_", "je_", "tc_", "mi_"];
 
@@ -77,17 +62,6 @@ const LOCKS: &[&str] = &[
     "std::sync::rwlock::*", "parking_lot::*", "parking_lot_core::*", "lock_api::*",
     // Go
     "runtime.futex*", "runtime.lock*", "runtime.unlock*", "runtime.note*", "runtime.sema*",
-    // PostgreSQL
-    "LWLock*", "PGSemaphore*", "ProcSleep", "ProcWakeup", "ProcLockWakeup", "ProcWaitForSignal",
-    "WaitLatch*", "WaitEventSetWait*", "SetLatch", "WaitOnLock", "LockAcquire*", "LockRelease*",
-    "CleanUpLock", "ProcReleaseLocks", "XactLockTableWait", "LockTuple", "UnlockTuple", "LockBuffer",
-    "UnlockReleaseBuffer", "LockRelation*", "UnlockRelation*", "ResourceOwnerRelease*",
-    "ConditionVariable*", "s_lock", "perform_spin_delay",
-    // MariaDB and MySQL
-    "MDL_wait::*", "MDL_lock::*", "MDL_context::acquire_lock*", "MDL_context::release_*",
-    "MDL_context::upgrade_shared_lock", "inline_mysql_mutex_*", "inline_mysql_cond_*",
-    "inline_mysql_rwlock_*", "psi_mutex_*", "psi_cond_*", "psi_rwlock_*", "srw_mutex_impl<*",
-    "srw_lock_impl<*", "ssux_lock_impl<*", "sux_lock<*", "lock_wait", "lock_wait_end", "lock_grant",
 ];
 
 const STARTS: &[&str] = &["libc_start_*", "start_thread", "clone", "clone3", "thread_start"];
@@ -110,23 +84,27 @@ pub fn of(capture: &Capture, frame: &Frame) -> Role {
         return Role::Kernel;
     }
     let module = frame.module.map(|id| &capture[id]);
-    let module_in = |table| module.is_some_and(|module| listed(table, &module.name));
+    let module_in = |table| module.is_some_and(|module| is_listed(table, &module.name));
     let name = bare(&frame.name);
+    let means = |wanted| programs::meanings(name).any(|meaning| meaning == wanted);
     let unprefixed = ENTRY_PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix));
     // Debug information may call an inlined method just `free`.
     let is_entry = ENTRY_POINTS.contains(&unprefixed.unwrap_or(name))
         && (!frame.inlined || module_in(C_LIBRARIES));
-    if is_entry || module.is_some_and(|m| m.is_allocator) || listed(ALLOCATOR_INTERNALS, name) {
+    if is_entry || module.is_some_and(|m| m.is_allocator) || means(Meaning::Allocator) {
         Role::Allocator
     } else if name == "restore_rt" || name == "kernel_rt_sigreturn" {
         Role::SignalReturn
-    } else if frame.name == "_start" || (module_in(C_LIBRARIES) && listed(STARTS, name)) {
+    } else if frame.name == "_start" || (module_in(C_LIBRARIES) && is_listed(STARTS, name)) {
         Role::Start
-    } else if listed(ALLOCATION_WRAPPERS, name) || listed(LOCKS, name) {
+    } else if is_listed(ALLOCATION_WRAPPERS, name)
+        || is_listed(LOCKS, name)
+        || means(Meaning::Wrapper)
+    {
         Role::Wrapper
     } else if module_in(C_LIBRARIES) {
         if frame.named { Role::Libc } else { Role::Library }
-    } else if listed(LIBRARIES, name) || module_in(CXX_LIBRARIES) {
+    } else if is_listed(LIBRARIES, name) || module_in(CXX_LIBRARIES) {
         Role::Library
     } else if frame.named {
         Role::Application
@@ -157,12 +135,5 @@ pub fn without_suffix(name: &str) -> &str {
     const SUFFIXES: &[&str] =
         &["@*", ".isra*", ".part.*", ".constprop*", ".cold*", ".lto_priv*", ".llvm.*"];
     let mut marks = memchr::memchr2_iter(b'.', b'@', name.as_bytes());
-    &name[..marks.find(|&at| at > 0 && listed(SUFFIXES, &name[at..])).unwrap_or(name.len())]
-}
-
-fn listed(table: &[&str], name: &str) -> bool {
-    table.iter().any(|entry| match entry.strip_suffix('*') {
-        Some(prefix) => name.starts_with(prefix),
-        None => name == *entry,
-    })
+    &name[..marks.find(|&at| at > 0 && is_listed(SUFFIXES, &name[at..])).unwrap_or(name.len())]
 }

@@ -44,14 +44,10 @@ impl Binary {
         native.chain(go).chain(recognised).map(|(start, name)| (ElfAddress(start), name))
     }
 
-    /// Such as `cache_lock` or `pool+0x40`.
-    pub fn data_symbol_at(&self, address: ElfAddress) -> Option<String> {
+    /// The variable that holds an address, and how far into it that lies.
+    pub fn data_symbol_at(&self, address: ElfAddress) -> Option<(&str, u64)> {
         let symbol = self.symbols().data_around(address.0)?;
-        let name = self.symbols().name(symbol);
-        Some(match address.0 - symbol.address {
-            0 => name.into(),
-            offset => format!("{name}+{offset:#x}"),
-        })
+        Some((self.symbols().name(symbol), address.0 - symbol.address))
     }
 
     pub fn symbol_address(&self, raw_name: &str) -> Option<ElfAddress> {

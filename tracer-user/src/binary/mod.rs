@@ -1,12 +1,11 @@
-//! What one ELF file offers: unwind rows, names, probe sites, an allocator, a database's locks.
+//! What one ELF file offers: unwind rows, names, probe sites, an allocator.
 //!
 //! The target controls these files and we run as root. Whatever is damaged or too large is left
 //! out, and nothing here fails once the file is open.
 
 mod address;
 mod allocator;
-mod code;
-mod database;
+pub mod code;
 mod elf;
 mod functions;
 mod glibc;
@@ -15,12 +14,12 @@ mod probe;
 mod symbolize;
 mod symbols;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod unwind;
 
 pub use address::{ElfAddress, FileOffset};
 pub use allocator::{Allocator, Consolidate, EntryPoint, Role};
-pub use database::{Postgres, PostgresWait};
+
 pub use probe::{CallProbes, ProbeSite, TimedFunction};
 pub use symbolize::{Symbolizer, debug_package, hex, resymbolize};
 pub use symbols::{KernelSymbols, PerfMap};
@@ -41,7 +40,7 @@ use unwind::Unwind;
 
 /// An open ELF file. Each part of it is read when it is first asked for, and then kept.
 pub struct Binary {
-    elf: Elf,
+    pub elf: Elf,
     path: String,
     /// Different for each `Binary`, so that others can keep what they learn about it.
     serial: u64,
@@ -55,8 +54,6 @@ pub struct Binary {
     glibc: OnceLock<Option<Glibc>>,
     allocator: OnceLock<Option<Allocator>>,
     system_calls: OnceLock<Vec<TimedFunction>>,
-    postgres: OnceLock<Option<Postgres>>,
-    row_lock_waits: OnceLock<Vec<ElfAddress>>,
 }
 
 impl Binary {
@@ -88,8 +85,6 @@ impl Binary {
             glibc: OnceLock::new(),
             allocator: OnceLock::new(),
             system_calls: OnceLock::new(),
-            postgres: OnceLock::new(),
-            row_lock_waits: OnceLock::new(),
         }
     }
 
@@ -153,16 +148,7 @@ impl Binary {
         self.system_calls.get_or_init(|| allocator::find_system_calls(self))
     }
 
-    pub fn postgres(&self) -> Option<&Postgres> {
-        self.postgres.get_or_init(|| Postgres::find(self)).as_ref()
-    }
-
-    /// The functions in which MariaDB sleeps for an InnoDB row or table lock.
-    pub fn row_lock_waits(&self) -> &[ElfAddress] {
-        self.row_lock_waits.get_or_init(|| database::find_row_lock_waits(self))
-    }
-
-    fn symbols(&self) -> &SymbolTable {
+    pub fn symbols(&self) -> &SymbolTable {
         self.symbols.get_or_init(|| SymbolTable::read(&self.elf))
     }
 

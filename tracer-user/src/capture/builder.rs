@@ -154,6 +154,7 @@ impl Builder {
             stack,
             slice,
             cause,
+            label: None,
             count,
             value,
             observations,

@@ -58,3 +58,11 @@ pub struct CallTree {
     pub thread_name: String,
     pub lines: Vec<CallLine>,
 }
+
+/// What `stalltrace calls` prints.
+pub enum CallReport {
+    Tree(CallTree),
+    Note(String),
+    /// An event that a tree was built from, as a line of JSON.
+    Step(String),
+}

@@ -63,6 +63,8 @@ fn append(into: &mut Capture, mut from: Capture) {
     into.modules.extend(from.modules);
     into.frames.extend(from.frames);
     into.stacks.extend(from.stacks);
+    into.labels.extend(from.labels);
+    into.gauges.extend(from.gauges);
     into.sizes.extend(from.sizes);
     into.locks.extend(from.locks);
     into.deadlocks.extend(from.deadlocks);
@@ -95,6 +97,7 @@ fn renumber(from: &mut Capture, into: &Capture, paths: &[SlowPathId]) {
         thread(&mut sample.thread);
         stack(&mut sample.stack);
         cause(&mut sample.cause);
+        sample.label.iter_mut().for_each(|label| label.0 += into.labels.len() as u32);
     }
     from.sizes.iter_mut().for_each(|size| stack(&mut size.stack));
     for lock in &mut from.locks {

@@ -4,15 +4,15 @@
 pub mod builder;
 mod calls;
 mod file;
-mod labels;
 mod merge;
 mod model;
+mod names;
 mod output;
 #[cfg(test)]
 mod tests;
 mod validate;
 
-pub use calls::{CallEvent, CallLine, CallTree, Happening};
+pub use calls::{CallEvent, CallLine, CallReport, CallTree, Happening};
 pub use file::{read, write};
 pub use merge::merge;
 pub use model::*;

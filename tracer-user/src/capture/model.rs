@@ -27,6 +27,7 @@ ids! {
     FrameId => frames: Frame,
     StackId => stacks: Stack,
     LockId => locks: Lock,
+    LabelId => labels: Label,
     SlowPathId => slow_paths: SlowPath,
 }
 
@@ -48,7 +49,11 @@ pub struct Capture {
     pub modules: Vec<Module>,
     pub frames: Vec<Frame>,
     pub stacks: Vec<Stack>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<Label>,
     pub tables: Tables,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gauges: Vec<Gauge>,
     pub sizes: Vec<SizeCount>,
     pub locks: Vec<Lock>,
     pub slow_paths: Vec<SlowPath>,
@@ -126,6 +131,22 @@ pub struct Stack {
     pub incomplete: Option<String>,
 }
 
+/// What a weight was for, beyond what its stack tells: names and their values.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Label(pub std::collections::BTreeMap<String, String>);
+
+/// A value over time.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Gauge {
+    /// What is measured, with its unit.
+    pub name: String,
+    /// Whose it is, such as a cgroup's path.
+    pub subject: String,
+    /// Each with its time, in order.
+    pub readings: Vec<(u64, u64)>,
+}
+
 /// Weights on stacks. A table that was not recorded is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -176,6 +197,8 @@ pub struct Sample {
     pub slice: u32,
     #[serde(skip_serializing_if = "is_default")]
     pub cause: Cause,
+    #[serde(skip_serializing_if = "is_default")]
+    pub label: Option<LabelId>,
     pub count: u64,
     #[serde(skip_serializing_if = "is_default")]
     pub value: u64,
@@ -218,6 +241,8 @@ pub enum WaitReason {
     PageFault,
     /// Caused by our own probes.
     Tracer,
+    /// Also a reason that a later release has added.
+    #[serde(other)]
     Other,
 }
 
@@ -247,6 +272,9 @@ pub enum LockKind {
     PostgresLock,
     InnodbRow,
     Metadata,
+    /// A kind that a later release has added.
+    #[serde(other)]
+    Unknown,
 }
 
 /// A lock that was waited for. Its waits and holders are the samples with its [`Cause::Lock`].

@@ -33,6 +33,7 @@ pub fn validate(capture: &Capture) -> Verdict {
             ids.thread(sample.thread.0)?;
             ids.stacks([sample.stack])?;
             ids.cause(sample.cause)?;
+            sample.label.map_or(Ok(()), |label| exists("label", label.0, capture.labels.len()))?;
             let slice = u64::from(sample.slice);
             require(slice <= MAX_SLICES && slice <= MAX_SUM / slice_ns, "a time slice")?;
         }

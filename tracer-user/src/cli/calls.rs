@@ -3,16 +3,18 @@
 use super::console::{say, to_stdout};
 use super::record::{self, Files, TargetArgs};
 use super::units;
-use crate::recorder::{CallOptions, CallReport, DEFAULT_BUDGET, Options, Recording};
+use crate::budget::DEFAULT_BUDGET;
+use crate::capture::CallReport;
+use crate::collect::{CallOptions, Options};
+use crate::recorder::Recording;
 use crate::render;
 use anyhow::Result;
+use std::fs::File;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
-
-/// How many trees may wait for a slow reader.
-const QUEUED_TREES: usize = 20_000;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,13 +39,17 @@ pub struct Args {
     /// Leave out the target's child processes
     #[arg(long)]
     no_children: bool,
+    /// Print the rare failures of the kernel programs
+    #[arg(long)]
+    verbose: bool,
     #[command(flatten)]
     target: TargetArgs,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let files = args.output.as_deref().map(Files::create).transpose()?;
-    let (reports, to_print) = sync_channel(QUEUED_TREES);
+    let steps =
+        std::env::var_os("STALLTRACE_CALL_STEPS").and_then(|path| File::create_new(path).ok());
     let slower_than_ns =
         args.slower_than.unwrap_or_default().as_nanos().try_into().unwrap_or(u64::MAX);
     let plain = Options {
@@ -51,13 +57,19 @@ pub fn run(args: Args) -> Result<ExitCode> {
         budget: (!args.exact).then(|| args.budget.unwrap_or(DEFAULT_BUDGET)),
         timeline: files.is_some(),
         follow_children: !args.no_children,
+        verbose: args.verbose,
         ..Options::new(args.target.selector())
     };
-    let calls = Some(CallOptions { patterns: args.function, slower_than_ns, reports });
+    let calls = Some(CallOptions {
+        patterns: args.function,
+        slower_than_ns,
+        report_steps: steps.is_some(),
+    });
     let options = Options { calls, ..plain.clone() };
     let mut recording = Recording::start(options, |started| record::announce(&plain, started))?;
-    let printed = print(&to_print);
+    let printed = print(&recording.call_reports, steps);
     let capture = recording.finish()?;
+    record::print_log(&recording);
     if printed? == 0 {
         let which = args
             .slower_than
@@ -72,7 +84,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 /// Prints reports until the recording is over, or the reader has left. Gives the count of trees.
-fn print(reports: &Receiver<CallReport>) -> Result<u64> {
+fn print(reports: &Receiver<CallReport>, mut steps: Option<File>) -> Result<u64> {
     let mut trees = 0;
     to_stdout(|out| {
         while let Ok(first) = reports.recv() {
@@ -81,6 +93,9 @@ fn print(reports: &Receiver<CallReport>) -> Result<u64> {
                     CallReport::Tree(tree) => {
                         trees += 1;
                         render::calls::write(&tree, out)?;
+                    }
+                    CallReport::Step(line) => {
+                        steps.iter_mut().try_for_each(|file| writeln!(file, "{line}"))?
                     }
                     CallReport::Note(note) => {
                         writeln!(out, "Note: {}\n", render::printable(&note))?

@@ -2,8 +2,8 @@
 
 use super::console::to_stdout;
 use crate::binary::Consolidate;
+use crate::collect;
 use crate::probes::kernel;
-use crate::recorder;
 use crate::render::printable;
 use crate::target::{Code, Process, Selector, Tracker};
 use anyhow::Result;
@@ -84,8 +84,7 @@ fn check_host(report: &mut Report) {
     if privileged.is_none() || report.has_failed() {
         return;
     }
-    let abilities =
-        report.require("BPF", recorder::abilities(), |_| "the programs load".to_owned());
+    let abilities = report.require("BPF", collect::abilities(), |_| "the programs load".to_owned());
     for ability in abilities.into_iter().flatten() {
         match ability.failure {
             None => report.add(Verdict::Ok, ability.name, ability.serves),
@@ -147,7 +146,7 @@ fn check_allocator(report: &mut Report, process: &Process) {
         Consolidate::NotFound(why) => (Verdict::Limited, format!("not found: {why}")),
     };
     report.add(verdict, "malloc_consolidate", text);
-    for warning in recorder::unprobed_text(process) {
+    for warning in collect::unprobed_text(process) {
         report.add(Verdict::Limited, "probes", warning);
     }
 }

@@ -6,6 +6,7 @@ mod console;
 mod diff;
 mod manual;
 mod record;
+mod replay;
 mod report;
 mod top;
 pub mod units;
@@ -53,8 +54,11 @@ enum Command {
     Completions(manual::CompletionsArgs),
     /// Print the manual page, as roff
     Man,
-    #[command(name = crate::probes::warden::COMMAND, hide = true)]
-    Warden,
+    #[command(name = crate::probes::watchdog::COMMAND, hide = true)]
+    Watchdog,
+    /// Make the capture of a recording again, from its journal
+    #[command(hide = true)]
+    Replay(replay::Args),
 }
 
 impl Command {
@@ -64,7 +68,8 @@ impl Command {
             Self::Calls(args) => calls::run(args),
             Self::Top(args) => top::run(args),
             Self::Check(args) => check::run(args),
-            Self::Warden => Ok(crate::probes::warden::serve().map(|()| ExitCode::SUCCESS)?),
+            Self::Watchdog => Ok(crate::probes::watchdog::serve().map(|()| ExitCode::SUCCESS)?),
+            Self::Replay(args) => replay::run(args),
             Self::Report(args) => report::run(args),
             Self::Diff(args) => diff::run(args),
             Self::Completions(args) => manual::completions(args, Cli::command()),

@@ -6,7 +6,7 @@ use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
 use bytemuck::Pod;
 use stalltrace_common::events::{Call, CpuSample, LongWait, Stack, StackBytes, Wake, kind};
-use std::collections::BTreeSet;
+
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
@@ -49,10 +49,10 @@ impl Events {
         false
     }
 
-    /// Each distinct message that the programs have logged.
-    pub fn warnings(&mut self) -> Vec<String> {
+    /// What the programs have logged since the last call.
+    pub fn take_log(&mut self) -> Vec<String> {
         self.logger.flush();
-        self.messages.0.lock().map(|all| all.iter().cloned().collect()).unwrap_or_default()
+        self.messages.0.lock().map(|mut all| std::mem::take(&mut *all)).unwrap_or_default()
     }
 }
 
@@ -76,7 +76,7 @@ fn decode(bytes: &[u8]) -> Option<Event<'_>> {
 }
 
 #[derive(Clone, Default)]
-struct Messages(Arc<Mutex<BTreeSet<String>>>);
+struct Messages(Arc<Mutex<Vec<String>>>);
 
 impl log::Log for Messages {
     fn enabled(&self, _: &log::Metadata) -> bool {
@@ -85,7 +85,7 @@ impl log::Log for Messages {
 
     fn log(&self, record: &log::Record) {
         if let Ok(mut all) = self.0.lock() {
-            all.insert(record.args().to_string());
+            all.push(record.args().to_string());
         }
     }
 

@@ -1,9 +1,9 @@
 //! Turns the kernel programs' counters into time taken from the target.
 
 use super::programs::Maps;
-use super::uprobes::Probe;
-use crate::governor::{Activity, CpuWindow, LaneCosts, Observed, TrapCosts};
-use stalltrace_common::control::{Cost, CpuCosts, LANES, Lane};
+use super::uprobes::Definition;
+use crate::budget::{Activity, Costs, CpuWindow, Observed, ProbeCosts, TrapCosts};
+use stalltrace_common::control::{Cost, CpuCosts, PROBES, Probe, Work};
 
 /// A switch also has its wake-up, and two tracepoints to call, none of which is timed. That costs
 /// about this part of a trap, by the kernel's own count and by the throughput of a ping-pong.
@@ -18,8 +18,8 @@ const LEAST_ECHOES: u64 = 100;
 
 pub(super) struct Meter {
     pub traps: TrapCosts,
-    /// For each lane, whether its entry and its exit are single-stepped.
-    stepped: [[bool; 2]; LANES],
+    /// For each probe, whether its entry and its exit are single-stepped.
+    stepped: [[bool; 2]; PROBES],
     last: Vec<CpuCosts>,
     last_activity: Activity,
 }
@@ -36,60 +36,62 @@ impl Meter {
     pub fn new(maps: &Maps, traps: TrapCosts) -> Meter {
         Meter {
             traps,
-            stepped: [[false; 2]; LANES],
+            stepped: [[false; 2]; PROBES],
             last: maps.costs(),
             last_activity: Activity::default(),
         }
     }
 
-    pub fn add(&mut self, probe: Probe) {
-        self.stepped[probe.lane as usize][usize::from(probe.exit)] = probe.stepped;
+    pub fn add(&mut self, Definition { probe, exit, stepped, .. }: Definition) {
+        self.stepped[probe as usize][usize::from(exit)] = stepped;
     }
 
-    pub fn trap_ns(&self, lane: Lane, exit: bool) -> f64 {
-        self.traps.of(self.stepped[lane as usize][usize::from(exit)])
+    pub fn trap_ns(&self, probe: Probe, exit: bool) -> f64 {
+        self.traps.of(self.stepped[probe as usize][usize::from(exit)])
     }
 
-    fn uprobe_ns(&self, lane: Lane, cost: Cost) -> f64 {
+    fn uprobe_ns(&self, probe: Probe, cost: Cost) -> f64 {
         let entries = cost.hits.saturating_sub(cost.exits) as f64;
         let traps_ns =
-            entries * self.trap_ns(lane, false) + cost.exits as f64 * self.trap_ns(lane, true);
+            entries * self.trap_ns(probe, false) + cost.exits as f64 * self.trap_ns(probe, true);
         traps_ns + cost.program_ns as f64
     }
 
     /// The mean cost of a switch since the last reading. Few are timed, so the CPUs are pooled:
     /// else the worst would be the one with the worst luck.
     fn switch_ns(&self, now: &[CpuCosts]) -> f64 {
-        let lane = Lane::Switches as usize;
+        let work = Work::Switches as usize;
         let costs =
-            now.iter().zip(&self.last).map(|(now, then)| since(now.all[lane], then.all[lane]));
+            now.iter().zip(&self.last).map(|(now, then)| since(now.work[work], then.work[work]));
         let (hits, timed_ns) = costs.fold((0, 0), |sum, c| (sum.0 + c.hits, sum.1 + c.program_ns));
         timed_ns as f64 / hits.max(1) as f64 + TRAPS_PER_SWITCH * self.traps.emulated_ns
     }
 
-    /// Each lane's cost since the last reading, on the CPU where that was highest: the budget
-    /// holds for the thread that suffers most, not for the average.
-    pub fn read(&mut self, now: Vec<CpuCosts>, fault_period: u64) -> LaneCosts {
-        let (mut worst, switch_ns) = ([0.0; LANES], self.switch_ns(&now));
+    /// Each cost since the last reading, on the CPU where that was highest.
+    pub fn read(&mut self, now: Vec<CpuCosts>, fault_period: u64) -> Costs {
+        let (mut worst, switch_ns) = (Costs::default(), self.switch_ns(&now));
+        let raise = |worst: &mut f64, cost_ns: f64| *worst = worst.max(cost_ns);
         for (now, then) in now.iter().zip(&self.last) {
-            let cost = |lane: Lane| since(now.all[lane as usize], then.all[lane as usize]);
-            let mut costs: LaneCosts =
-                std::array::from_fn(|i| since(now.all[i], then.all[i]).program_ns as f64);
-            for lane in Lane::UPROBES {
-                costs[lane as usize] = self.uprobe_ns(lane, cost(lane));
+            for probe in Probe::ALL {
+                let cost = since(now.all[probe as usize], then.all[probe as usize]);
+                raise(&mut worst.probes_ns[probe as usize], self.uprobe_ns(probe, cost));
             }
-            costs[Lane::Switches as usize] = cost(Lane::Switches).hits as f64 * switch_ns;
-            for (lane, traps) in [
-                (Lane::CpuSamples, TRAPS_PER_INTERRUPT),
-                (Lane::FaultCounting, TRAPS_PER_FAULT * (fault_period + 1) as f64),
-                (Lane::Forks, TRAPS_PER_FORK),
+            let cost = |work: Work| since(now.work[work as usize], then.work[work as usize]);
+            raise(
+                &mut worst.work_ns[Work::Switches as usize],
+                cost(Work::Switches).hits as f64 * switch_ns,
+            );
+            for (work, traps) in [
+                (Work::WaitStacks, 0.0),
+                (Work::WakerStacks, 0.0),
+                (Work::CpuSamples, TRAPS_PER_INTERRUPT),
+                (Work::PageFaults, 0.0),
+                (Work::FaultCounting, TRAPS_PER_FAULT * (fault_period + 1) as f64),
+                (Work::Forks, TRAPS_PER_FORK),
             ] {
-                costs[lane as usize] += cost(lane).hits as f64 * traps * self.traps.emulated_ns;
+                let untimed_ns = cost(work).hits as f64 * traps * self.traps.emulated_ns;
+                raise(&mut worst.work_ns[work as usize], cost(work).program_ns as f64 + untimed_ns);
             }
-            worst
-                .iter_mut()
-                .zip(costs)
-                .for_each(|(worst, cost): (&mut f64, _)| *worst = worst.max(cost));
         }
         self.last = now;
         worst
@@ -102,22 +104,22 @@ impl Meter {
 
     /// The hits that counted for a window, and their cost.
     fn windowed(&self, then: &CpuCosts, now: &CpuCosts) -> (u64, f64) {
-        Lane::UPROBES.into_iter().fold((0, 0.0), |(hits, cost_ns), lane| {
-            let own = since(now.windowed[lane as usize], then.windowed[lane as usize]);
-            (hits + own.hits, cost_ns + self.uprobe_ns(lane, own))
+        Probe::ALL.into_iter().fold((0, 0.0), |(hits, cost_ns), probe| {
+            let own = since(now.windowed[probe as usize], then.windowed[probe as usize]);
+            (hits + own.hits, cost_ns + self.uprobe_ns(probe, own))
         })
     }
 
     /// Judges the window that lay between two readings of the counters. Also gives the share of
-    /// a CPU that each lane would take if it stayed armed.
+    /// a CPU that each probe would take if it stayed armed.
     pub fn window(
         &mut self,
         before: &[CpuCosts],
         after: &[CpuCosts],
         (open_ns, close_ns): (u64, u64),
-    ) -> (Vec<CpuWindow>, LaneCosts) {
+    ) -> (Vec<CpuWindow>, ProbeCosts) {
         self.hear_echoes(before, after);
-        let mut shares: LaneCosts = [0.0; LANES];
+        let mut shares: ProbeCosts = [0.0; PROBES];
         let judge = |(then, now): (&CpuCosts, &CpuCosts)| {
             let (hits, probes_ns) = self.windowed(then, now);
             let (old, new) = (then.activity, now.activity);
@@ -132,15 +134,15 @@ impl Meter {
                 sleeps: new.window_sleeps - old.window_sleeps,
             };
             let cpu = CpuWindow::new((close_ns - open_ns) as f64, seen, self.traps.emulated_ns);
-            for lane in Lane::UPROBES {
-                let all = since(now.all[lane as usize], then.all[lane as usize]);
-                let exits_ns = if lane.is_slow_path() {
-                    all.hits as f64 * self.trap_ns(lane, true)
+            for probe in Probe::ALL {
+                let all = since(now.all[probe as usize], then.all[probe as usize]);
+                let exits_ns = if probe.is_slow_path() {
+                    all.hits as f64 * self.trap_ns(probe, true)
                 } else {
                     0.0
                 };
-                let share = (self.uprobe_ns(lane, all) + exits_ns) / cpu.free_ns;
-                shares[lane as usize] = shares[lane as usize].max(share);
+                let share = (self.uprobe_ns(probe, all) + exits_ns) / cpu.free_ns;
+                shares[probe as usize] = shares[probe as usize].max(share);
             }
             cpu
         };

@@ -4,7 +4,7 @@ mod btf;
 mod control;
 mod driver;
 mod events;
-mod faults;
+
 pub mod kernel;
 mod meter;
 mod object;
@@ -13,12 +13,11 @@ mod samplers;
 mod tables;
 mod tracefs;
 mod uprobes;
-pub mod warden;
+pub mod watchdog;
 
-pub use control::Knob;
-pub use driver::{Costs, Driver, Notice, Order, Scope, Settings};
+pub use driver::{Driver, Notice, Order, Scope, TrapsNs};
 pub use events::{Event, Events};
 pub use programs::{Capacity, Maps, Programs};
 pub use samplers::Samplers;
 pub use tables::Tables;
-pub use uprobes::{Uprobes, Wanted, lane_of, timed_functions};
+pub use uprobes::{Uprobes, Wanted, probe_of, timed_functions};

@@ -1,6 +1,6 @@
 //! The maps, sized for the job, and the programs, loaded on demand.
 
-use super::control::{Knob, Knobs};
+use super::control::{self, Control, SamplingControl};
 use super::events::Events;
 use super::{btf, kernel, object};
 use crate::sys::{self, bpf::HashMap, shared::SharedMemory};
@@ -8,10 +8,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use aya::maps::{Map, MapData};
 use aya::programs::{BtfTracePoint, Iter, Program, ProgramError, RawTracePoint, iter::IterLink};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness, VerifierLogLevel};
-use stalltrace_common::board::{Board, SLEEPER_TIME_SHIFT, SLEEPERS, THREAD_SLOTS, WATCHED};
 use stalltrace_common::control::CpuCosts;
 use stalltrace_common::records::{self, Mapping, Process, Sum, SumKey, Thread};
 use stalltrace_common::rule::Row;
+use stalltrace_common::shared::{SLEEPER_TIME_SHIFT, SLEEPERS, Shared, THREAD_SLOTS, WATCHED};
 use std::io::Read;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -35,10 +35,10 @@ pub struct Capacity {
 }
 
 pub struct Maps {
-    pub knobs: Knobs,
+    pub control: Control,
     pub processes: HashMap<u32, Process>,
     threads: HashMap<u32, Thread>,
-    board: Arc<SharedMemory>,
+    shared: Arc<SharedMemory>,
     pub capacity: Capacity,
     pub(super) rows: SharedMemory,
     pub(super) mappings: SharedMemory,
@@ -50,13 +50,13 @@ pub struct Maps {
 impl Maps {
     pub fn trace(&self, pid: u32, process: Process) -> std::io::Result<()> {
         self.processes.insert(&pid, process)?;
-        let slot = offset_of!(Board, watched) + pid as usize % WATCHED;
-        self.board.write(slot, &[self.board.read::<u8>(slot) | process.watch_flags()]);
+        let slot = offset_of!(Shared, watched) + pid as usize % WATCHED;
+        self.shared.write(slot, &[self.shared.read::<u8>(slot) | process.watch_flags()]);
         Ok(())
     }
 
     fn thread_in_slot(&self, slot: usize) -> Thread {
-        self.board.read(offset_of!(Board, threads) + slot * size_of::<Thread>())
+        self.shared.read(offset_of!(Shared, threads) + slot * size_of::<Thread>())
     }
 
     pub fn thread(&self, tid: u32) -> Option<Thread> {
@@ -74,21 +74,21 @@ impl Maps {
     /// Empties the idle set of sums, and then makes it the active one. A program that was
     /// preempted across the switch has until the next call to finish its addition.
     pub fn drain_sums(&self, mut visit: impl FnMut(&SumKey, &Sum)) -> std::io::Result<()> {
-        let idle = 1 - self.knobs.get(Knob::ACTIVE_SUMS);
+        let idle = 1 - self.control.active_sums();
         let [sums, spill] = &self.sums[idle as usize];
         sums.drain(&mut visit)?;
         // Even an empty map has all its buckets visited.
-        if self.knobs.get(Knob::SPILLED) != 0 {
+        if self.control.has_spilled() {
             spill.drain(&mut visit)?;
         }
-        self.knobs.set(Knob::ACTIVE_SUMS, idle);
+        self.control.activate_sums(idle);
         Ok(())
     }
 
     /// The threads that last left the CPU before this time, each only once.
     pub fn take_sleepers(&self, before_ns: u64) -> impl Iterator<Item = u32> {
         let before = (before_ns >> SLEEPER_TIME_SHIFT) as u32;
-        self.board.words()[offset_of!(Board, sleepers) / 8..][..SLEEPERS].iter().filter_map(
+        self.shared.words()[offset_of!(Shared, sleepers) / 8..][..SLEEPERS].iter().filter_map(
             move |slot| {
                 let note = slot.load(Relaxed);
                 let is_old = note != 0 && before.wrapping_sub(note as u32) as i32 > 0;
@@ -108,7 +108,7 @@ impl Maps {
 pub struct Programs {
     ebpf: Ebpf,
     /// The instructions of programs that are yet to be loaded hold its number.
-    _board_fd: OwnedFd,
+    _shared_fd: OwnedFd,
     /// Kept only until the programs that need it are loaded.
     btf: Option<Btf>,
     pub maps: Arc<Maps>,
@@ -116,7 +116,7 @@ pub struct Programs {
 }
 
 impl Programs {
-    pub fn load(capacity: Capacity) -> Result<(Programs, Events)> {
+    pub fn load(capacity: Capacity) -> Result<(Programs, Events, SamplingControl)> {
         let mut layout = btf::layout(&kernel::read_btf()?).context("unsupported kernel")?;
         layout.has_host_pids = kernel::has_host_pids().into();
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
@@ -140,43 +140,44 @@ impl Programs {
         ] {
             loader.map_max_entries(name, entries);
         }
-        let board_fd = sys::bpf::create_shared_value(size_of::<Board>()).context(NO_MAPS)?;
-        let board = Arc::new(SharedMemory::map(board_fd.as_fd(), size_of::<Board>())?);
-        let object = object::patched(&layout, board_fd.as_fd());
+        let shared_fd = sys::bpf::create_shared_value(size_of::<Shared>()).context(NO_MAPS)?;
+        let shared = Arc::new(SharedMemory::map(shared_fd.as_fd(), size_of::<Shared>())?);
+        let object = object::patched(&layout, shared_fd.as_fd());
         let mut ebpf = loader.load(bytemuck::cast_slice(&object)).context(NO_MAPS)?;
         let data = |name| match ebpf.map(name) {
             Some(Map::Array(data) | Map::HashMap(data)) => Ok(data),
             _ => Err(anyhow!("the kernel programs lack the map {name}")),
         };
-        let shared = |name, bytes| -> Result<SharedMemory> {
+        let mapped = |name, bytes| -> Result<SharedMemory> {
             Ok(SharedMemory::map(MapData::fd(data(name)?).as_fd(), bytes)?)
         };
+        let (control, sampling) = control::split(&shared);
         let maps = Maps {
-            knobs: Knobs(board.clone()),
+            control,
             processes: HashMap::new(data("PROCESSES")?)?,
             threads: HashMap::new(data("THREADS")?)?,
-            board,
+            shared,
             capacity,
-            rows: shared("ROWS", capacity.rows as usize * size_of::<Row>())?,
-            mappings: shared("MAPPINGS", capacity.mappings as usize * size_of::<Mapping>())?,
+            rows: mapped("ROWS", capacity.rows as usize * size_of::<Row>())?,
+            mappings: mapped("MAPPINGS", capacity.mappings as usize * size_of::<Mapping>())?,
             sums: [
                 [HashMap::new(data("SUMS_0")?)?, HashMap::new(data("SPILL_0")?)?],
                 [HashMap::new(data("SUMS_1")?)?, HashMap::new(data("SPILL_1")?)?],
             ],
-            costs: shared("COSTS", cpus * size_of::<CpuCosts>())?,
+            costs: mapped("COSTS", cpus * size_of::<CpuCosts>())?,
             cpus,
         };
         let events = Events::new(&mut ebpf)?;
         let can_see_throttling = layout.task_cfs_rq != 0 && layout.cfs_rq_throttle_count != 0;
         let mut programs = Programs {
             ebpf,
-            _board_fd: board_fd,
+            _shared_fd: shared_fd,
             btf: None,
             maps: Arc::new(maps),
             can_see_throttling,
         };
         programs.calibrate()?;
-        Ok((programs, events))
+        Ok((programs, events, sampling))
     }
 
     fn program(&mut self, name: &str) -> Result<&mut Program> {
@@ -216,13 +217,13 @@ impl Programs {
     /// The host's system calls are slowed a little for the moment that this takes.
     fn calibrate(&mut self) -> Result<()> {
         let mark = fastrand::u64(1 << 62..);
-        self.maps.knobs.set(Knob::CALIBRATION_MARK, mark);
+        self.maps.control.set_calibration_mark(mark);
         let program = self.tracepoint("calibrate")?;
         let link = program.attach("sys_enter").context("cannot attach to sys_enter")?;
         sys::marked_call(mark);
         program.detach(link)?;
         ensure!(
-            (1..1 << 20).contains(&self.maps.knobs.get(Knob::REGISTERS_OFFSET)),
+            (1..1 << 20).contains(&self.maps.control.registers_offset()),
             "unsupported kernel: the saved user registers of a task were not found"
         );
         Ok(())

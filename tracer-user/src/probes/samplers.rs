@@ -1,24 +1,35 @@
 //! The perf events behind CPU samples and page faults, one of each for every CPU.
 
-use super::control::Knob;
-use super::faults::Faults;
-use super::programs::{Maps, Programs};
+use super::control::SamplingControl;
+use super::programs::Programs;
+use crate::budget::{Counting, Settings};
 use crate::sys::perf::{Counter, Event};
 use anyhow::{Context, Result};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-#[derive(Default)]
+/// The kernel calls the program for one fault in so many, and the program thins them further.
+/// What is left of a period is lost at each pause, so they are short. They vary, so as not to fall
+/// into step with a loop.
+const FAULT_PERIODS: [u64; 4] = [3, 7, 11, 13];
+
 pub struct Samplers {
+    pub(super) control: SamplingControl,
     cpu: Vec<Event>,
-    pub(super) cpu_period_ns: u64,
-    pub(super) faults: Option<Faults>,
+    cpu_period_ns: u64,
+    faults: Option<Faults>,
 }
 
-pub(super) fn open_on_each_cpu(
-    program: BorrowedFd,
-    counter: Counter,
+/// A pause closes the events: the kernel stays on its slower path for as long as one is open, even
+/// a disabled one.
+struct Faults {
+    program: OwnedFd,
+    events: Vec<Event>,
     period: u64,
-) -> Result<Vec<Event>> {
+    counting: Counting,
+    spacing: u64,
+}
+
+fn open_on_each_cpu(program: BorrowedFd, counter: Counter, period: u64) -> Result<Vec<Event>> {
     let cpus = aya::util::online_cpus().map_err(|(_, error)| error)?;
     let open = |cpu| {
         let event = Event::sampler(counter, period, cpu)?;
@@ -31,25 +42,76 @@ pub(super) fn open_on_each_cpu(
 }
 
 impl Samplers {
+    pub fn new(control: SamplingControl) -> Samplers {
+        Samplers { control, cpu: Vec::new(), cpu_period_ns: 0, faults: None }
+    }
+
     pub fn sample_cpu(&mut self, programs: &mut Programs, period_ns: u64) -> Result<()> {
-        programs.maps.knobs.set(Knob::CPU_PERIOD_NS, period_ns);
+        self.control.set_cpu_period(period_ns);
         self.cpu_period_ns = period_ns;
         self.cpu = open_on_each_cpu(programs.fd("cpu_sample")?, Counter::CpuClock, period_ns)?;
         Ok(())
     }
 
+    /// Begins by taking every fault.
     pub fn sample_faults(&mut self, programs: &mut Programs) -> Result<()> {
-        self.faults = Some(Faults::open(programs)?);
+        let program = programs.fd("page_fault")?.try_clone_to_owned()?;
+        let (events, counting) = (Vec::new(), Counting::Paused);
+        let mut faults = Faults { program, events, period: 1, counting, spacing: 0 };
+        faults.steer(&mut self.control, Counting::Always, 0)?;
+        self.faults = Some(faults);
         Ok(())
     }
 
-    /// Samples are taken at [`Samplers::cpu_period_ns`] times `thinning`.
-    pub(super) fn thin_cpu_samples(&self, maps: &Maps, thinning: u64) {
-        let period_ns = self.cpu_period_ns * thinning;
-        if maps.knobs.get(Knob::CPU_PERIOD_NS) != period_ns
+    /// The faults that the kernel counts for each call of the program.
+    pub(super) fn fault_period(&self) -> u64 {
+        self.faults.as_ref().map_or(1, |faults| faults.period)
+    }
+
+    /// Fails only if page faults cannot be counted.
+    pub(super) fn apply(&mut self, settings: &Settings) -> Result<()> {
+        self.control.space_waits(settings);
+        let period_ns = settings.cpu_period_ns;
+        if self.cpu_period_ns != period_ns
             && self.cpu.iter().all(|event| event.set_period(period_ns).is_ok())
         {
-            maps.knobs.set(Knob::CPU_PERIOD_NS, period_ns);
+            self.cpu_period_ns = period_ns;
+            self.control.set_cpu_period(period_ns);
         }
+        let Some(faults) = &mut self.faults else { return Ok(()) };
+        faults.steer(&mut self.control, settings.fault_counting, settings.fault_spacing)
+    }
+}
+
+impl Faults {
+    /// Asks for a stack for every `spacing` faults, or with 0 for each.
+    fn steer(
+        &mut self,
+        control: &mut SamplingControl,
+        counting: Counting,
+        spacing: u64,
+    ) -> Result<()> {
+        let old_spacing = std::mem::replace(&mut self.spacing, spacing);
+        if std::mem::replace(&mut self.counting, counting) == counting && old_spacing == spacing {
+            return Ok(());
+        }
+        let (until_ns, weight) = match counting {
+            Counting::Always => (u64::MAX, 1),
+            Counting::Window { until_ns, weight } => (until_ns, weight),
+            Counting::Paused => {
+                self.events.clear();
+                return Ok(());
+            }
+        };
+        let fitting = FAULT_PERIODS.partition_point(|period| period * weight <= spacing);
+        let period = fastrand::choice(&FAULT_PERIODS[..fitting]).copied().unwrap_or(1);
+        if self.events.is_empty() {
+            self.events = open_on_each_cpu(self.program.as_fd(), Counter::PageFaults, period)?;
+        } else if period != self.period {
+            self.events.iter().try_for_each(|event| event.set_period(period))?;
+        }
+        self.period = period;
+        control.count_faults(until_ns, period * weight, spacing);
+        Ok(())
     }
 }

@@ -4,7 +4,9 @@ use super::programs::Maps;
 use crate::binary::Consolidate;
 use crate::target::{Code, Module, ModuleIndex, Process, Space};
 use rustc_hash::{FxHashMap, FxHashSet};
-use stalltrace_common::records::{self, Image, MAPPING_SEARCH_STEPS, Mapping, ROW_SEARCH_STEPS};
+use stalltrace_common::records::{
+    self, Image, MAPPING_SEARCH_STEPS, Mapping, ROW_SEARCH_STEPS, WaitEvents,
+};
 use stalltrace_common::rule::{Row, Rule};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -93,7 +95,8 @@ impl Tables {
         self.by_space.contains_key(&space_key(process))
     }
 
-    /// The kernel's record for a process, but for its time of birth. `None` if there is no room.
+    /// The kernel's record for a process, but for its time of birth and its wait events.
+    /// `None` if there is no room.
     pub fn record(&mut self, process: &Process) -> Option<records::Process> {
         let id = match self.by_space.get(&space_key(process)) {
             Some(id) => *id,
@@ -116,7 +119,7 @@ impl Tables {
         let consolidate = process.allocator().map(|allocator| &allocator.consolidate);
         let record = records::Process {
             born_ns: 0,
-            wait_event_pointer: process.wait_event_pointer().unwrap_or(0),
+            wait_events: WaitEvents::default(),
             image: Image { id: self.last_id, first_mapping, mappings: mappings.len() as u32 },
             fastbins: matches!(consolidate, Some(Consolidate::Found { .. })).into(),
         };

@@ -1,29 +1,29 @@
 //! The uprobes of each module: defined, and tied to their programs, but not armed.
 //!
 //! Attaching a uprobe is quick, but taking its last event away waits for grace periods. So each
-//! probe has an *anchor* for the whole run, an event scoped to the warden, which never runs the
+//! probe has an *anchor* for the whole run, an event scoped to the watchdog, which never runs the
 //! probed code. Arming is a second event on the same probe, and can come and go in microseconds.
 
 use super::programs::Programs;
 use super::tracefs::Tracefs;
 use crate::binary::{Binary, Consolidate, FileOffset, ProbeSite, Role, TimedFunction};
-use crate::governor::TrapCosts;
+use crate::budget::TrapCosts;
 use crate::sys::{self, perf::Event, trap};
 use crate::target::{Module, ModuleIndex, procfs};
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashSet;
-use stalltrace_common::control::Lane;
+use stalltrace_common::control::Probe;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 
 /// Each module's probes add a few seconds to our exit.
 const MOST_MODULES: usize = 12;
 
-/// The sites of one lane in one file, which are armed together.
+/// The sites of one kind of probe in one file, which are armed together.
 #[derive(Clone, Copy, Debug)]
-pub struct Probe {
+pub struct Definition {
     pub id: u32,
-    pub lane: Lane,
+    pub probe: Probe,
     pub exit: bool,
     /// The kernel single-steps its busiest instruction, at several times the cost.
     pub stepped: bool,
@@ -62,8 +62,8 @@ impl Uprobes {
         programs: &mut Programs,
         module: &Module,
         wanted: Wanted,
-        warden: u32,
-    ) -> Vec<Probe> {
+        watchdog: u32,
+    ) -> Vec<Definition> {
         let Some(binary) = module.binary().filter(|_| self.seen.insert(module.index)) else {
             return Vec::new();
         };
@@ -76,12 +76,15 @@ impl Uprobes {
             return Vec::new();
         }
         let mut probes = Vec::new();
-        for ((lane, exit), sites) in sites {
-            match self.define(programs, binary, lane, exit, &sites, warden) {
-                Ok(probe) => probes.push(probe),
+        for ((probe, exit), sites) in sites {
+            match self.define(programs, binary, probe, exit, &sites, watchdog) {
+                Ok(definition) => probes.push(definition),
                 Err(error) => {
-                    self.warnings
-                        .push(format!("{lane:?} in {} is not probed: {error:#}", module.path));
+                    self.warnings.push(format!(
+                        "{} in {} is not probed: {error:#}",
+                        probe.name(),
+                        module.path
+                    ));
                 }
             }
         }
@@ -92,15 +95,20 @@ impl Uprobes {
         &mut self,
         programs: &mut Programs,
         binary: &Binary,
-        lane: Lane,
+        probe: Probe,
         exit: bool,
         sites: &[ProbeSite],
-        warden: u32,
-    ) -> Result<Probe> {
+        watchdog: u32,
+    ) -> Result<Definition> {
         let offsets = sites.iter().map(|site| site.offset).collect();
         let id =
-            self.anchor(programs, binary.file(), &offsets, &program_name(lane, exit), warden)?;
-        Ok(Probe { id, lane, exit, stepped: sites.first().is_some_and(|site| !site.emulated) })
+            self.anchor(programs, binary.file(), &offsets, &program_name(probe, exit), watchdog)?;
+        Ok(Definition {
+            id,
+            probe,
+            exit,
+            stepped: sites.first().is_some_and(|site| !site.emulated),
+        })
     }
 
     fn anchor(
@@ -133,12 +141,12 @@ impl Uprobes {
             Some(FileOffset(address - mapping.start + mapping.offset))
         };
         let offsets = functions.into_iter().map(offset).collect::<Option<_>>();
-        let (own_file, program) = (File::open("/proc/self/exe")?, program_name(Lane::Echo, false));
+        let (own_file, program) = (File::open("/proc/self/exe")?, program_name(Probe::Echo, false));
         let offsets = offsets.context("our own code is not mapped from a file")?;
         self.anchor(programs, &own_file, &offsets, &program, sys::process::thread_id())?;
         let [emulated_ns, stepped_ns] = functions.map(median_call_ns);
         let hits: u64 =
-            programs.maps.costs().iter().map(|cpu| cpu.all[Lane::Echo as usize].hits).sum();
+            programs.maps.costs().iter().map(|cpu| cpu.all[Probe::Echo as usize].hits).sum();
         ensure!(hits > 0, "uprobes do not fire on this kernel");
         Ok(TrapCosts { emulated_ns, stepped_ns: stepped_ns.max(emulated_ns) })
     }
@@ -155,66 +163,66 @@ fn median_call_ns(function: extern "C" fn()) -> f64 {
     batches_ns[batches_ns.len() / 2] as f64 / f64::from(BATCH)
 }
 
-fn program_name(lane: Lane, exit: bool) -> String {
-    format!("{}_{lane:?}", if exit { "exit" } else { "enter" }).to_lowercase()
+fn program_name(probe: Probe, exit: bool) -> String {
+    format!("{}_{}", if exit { "exit" } else { "enter" }, probe.name())
 }
 
-pub fn lane_of(role: Role) -> Lane {
+pub fn probe_of(role: Role) -> Probe {
     match role {
-        Role::Malloc => Lane::Malloc,
-        Role::New => Lane::New,
-        Role::Calloc => Lane::Calloc,
-        Role::Realloc => Lane::Realloc,
-        Role::ReallocArray => Lane::ReallocArray,
-        Role::Aligned => Lane::Aligned,
-        Role::PosixMemalign => Lane::PosixMemalign,
-        Role::Free => Lane::Free,
-        Role::Delete => Lane::Delete,
+        Role::Malloc => Probe::Malloc,
+        Role::New => Probe::New,
+        Role::Calloc => Probe::Calloc,
+        Role::Realloc => Probe::Realloc,
+        Role::ReallocArray => Probe::ReallocArray,
+        Role::Aligned => Probe::Aligned,
+        Role::PosixMemalign => Probe::PosixMemalign,
+        Role::Free => Probe::Free,
+        Role::Delete => Probe::Delete,
     }
 }
 
 /// The slow paths that a file has.
-pub fn timed_functions(binary: &Binary) -> Vec<(Lane, &TimedFunction)> {
+pub fn timed_functions(binary: &Binary) -> Vec<(Probe, &TimedFunction)> {
     let mut found = Vec::new();
     if let Some(allocator) = binary.allocator() {
         if let Consolidate::Found { function, .. } = &allocator.consolidate {
-            found.push((Lane::Consolidate, function));
+            found.push((Probe::Consolidate, function));
         }
-        found.extend(allocator.trim.iter().map(|function| (Lane::Trim, function)));
+        found.extend(allocator.trim.iter().map(|function| (Probe::Trim, function)));
     }
     for function in binary.system_calls() {
-        let named = |lane: &Lane| format!("{lane:?}").eq_ignore_ascii_case(function.name);
-        found.extend(Lane::UPROBES.into_iter().find(named).map(|lane| (lane, function)));
+        let named = |probe: &Probe| probe.name() == function.name;
+        found.extend(Probe::ALL.into_iter().find(named).map(|probe| (probe, function)));
     }
     found
 }
 
-/// A file's probe sites, by lane and by whether they are exits.
+/// A file's probe sites, by probe and by whether they are exits.
 fn sites(
     binary: &Binary,
     wanted: Wanted,
     warnings: &mut Vec<String>,
-) -> BTreeMap<(Lane, bool), Vec<ProbeSite>> {
+) -> BTreeMap<(Probe, bool), Vec<ProbeSite>> {
     let mut sites = BTreeMap::<_, Vec<ProbeSite>>::new();
-    let mut add = |lane, exit, new: &[ProbeSite]| {
-        new.iter().for_each(|site| sites.entry((lane, exit)).or_default().push(site.clone()));
+    let mut add = |probe, exit, new: &[ProbeSite]| {
+        new.iter().for_each(|site| sites.entry((probe, exit)).or_default().push(site.clone()));
     };
     let path = binary.path();
     for name in binary.allocator().iter().flat_map(|allocator| &allocator.unprobed) {
         warnings.push(format!("{name} in {path} is not counted: it has no safe place for a probe"));
     }
     for entry in binary.allocator().iter().flat_map(|allocator| &allocator.entries) {
-        let lane = lane_of(entry.role);
-        add(lane, false, std::slice::from_ref(&entry.site));
-        if wanted.echoes && lane == Lane::Malloc && entry.site.emulated {
-            add(Lane::Echo, false, entry.echo.as_slice());
+        let probe = probe_of(entry.role);
+        add(probe, false, std::slice::from_ref(&entry.site));
+        if wanted.echoes && probe == Probe::Malloc && entry.site.emulated {
+            add(Probe::Echo, false, entry.echo.as_slice());
         }
-        if wanted.returns && lane.allocates() {
+        if wanted.returns && probe.allocates() {
             match binary.exits(entry) {
-                // The program for a `ret` reads the result, and the lane's other one an argument.
+                // The program for a `ret` reads the result, and the probe's other one an argument.
                 Some(exits) => exits
                     .chunks(1)
-                    .for_each(|exit| add(Lane::Returns, !exit[0].result_in_first_argument, exit)),
+                    .for_each(|exit| add(Probe::Returns, !exit[0].result_in_first_argument, exit)),
                 None => warnings.push(format!(
                     "--lifetimes leaves out {} in {path}: its returns were not found for certain",
                     entry.name
@@ -222,9 +230,9 @@ fn sites(
             }
         }
     }
-    for (lane, function) in timed_functions(binary) {
-        add(lane, false, std::slice::from_ref(&function.entry));
-        add(lane, true, &function.exits);
+    for (probe, function) in timed_functions(binary) {
+        add(probe, false, std::slice::from_ref(&function.entry));
+        add(probe, true, &function.exits);
     }
     sites
 }

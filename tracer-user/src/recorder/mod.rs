@@ -1,82 +1,26 @@
-//! Joins the targets, the probes and the governor into a capture.
+//! Runs a recording: what `collect` observes goes to `profile`, and captures come out.
 
-mod allocator;
-mod cadence;
-mod calls;
-mod collector;
-mod draft;
-mod follower;
-mod ledger;
-mod naming;
-mod roster;
-mod scope;
+mod journal;
 mod service;
 mod session;
-mod setup;
 mod signals;
-mod sleepers;
-mod stacks;
-mod timeline;
-mod waits;
 
-pub use calls::{CallOptions, CallReport};
-pub use follower::unprobed_text;
-pub use setup::abilities;
+pub use journal::replay;
 pub use signals::{Signals, runtime};
 
-use crate::capture::Capture;
+use crate::capture::{CallReport, Capture};
+use crate::collect::{Detail, Namer, Options};
 use crate::target::{Held, Launched, Selector};
 use anyhow::{Context, Result, anyhow};
-use draft::Draft;
-use naming::{Detail, Namer};
-use service::{Line, Request, Status};
-use std::path::PathBuf;
+use service::{Request, Service, Status};
+use session::Reply;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-pub const DEFAULT_BUDGET: f64 = 0.02;
-
-/// Which kinds of event to record.
-#[derive(Clone, Copy)]
-pub struct Kinds {
-    pub alloc: bool,
-    pub wait: bool,
-    pub cpu: bool,
-}
-
-#[derive(Clone)]
-pub struct Options {
-    pub selector: Selector,
-    pub duration: Option<Duration>,
-    pub kinds: Kinds,
-    /// `None` records every event.
-    pub budget: Option<f64>,
-    pub lifetimes: bool,
-    pub timeline: bool,
-    pub follow_children: bool,
-    pub allow_risky_kernel: bool,
-    pub debug_dirs: Vec<PathBuf>,
-    pub calls: Option<CallOptions>,
-}
-
-impl Options {
-    pub fn new(selector: Selector) -> Options {
-        Options {
-            selector,
-            duration: None,
-            kinds: Kinds { alloc: true, wait: true, cpu: true },
-            budget: Some(DEFAULT_BUDGET),
-            lifetimes: false,
-            timeline: false,
-            follow_children: true,
-            allow_risky_kernel: false,
-            debug_dirs: Vec::new(),
-            calls: None,
-        }
-    }
-}
+/// How many trees of calls, and messages, may wait for a slow reader.
+const QUEUED_REPORTS: usize = 20_000;
 
 /// How the start went.
 pub struct Started {
@@ -96,7 +40,11 @@ pub struct Progress {
 /// A recording, which runs on a thread of its own. Dropping it waits until the probes are gone.
 pub struct Recording {
     requests: tokio::sync::mpsc::UnboundedSender<Request>,
-    drafts: mpsc::Receiver<Result<Draft>>,
+    replies: mpsc::Receiver<Result<Reply>>,
+    /// Closes when the recording is over.
+    pub call_reports: mpsc::Receiver<CallReport>,
+    /// What the kernel programs have logged, if the options are verbose.
+    pub log: mpsc::Receiver<String>,
     /// Carries nothing, and closes when the recording is over.
     running: mpsc::Receiver<()>,
     status: Arc<Status>,
@@ -114,23 +62,29 @@ impl Recording {
             _ => None,
         };
         let (requests, inbox) = tokio::sync::mpsc::unbounded_channel();
-        let ((report_start, start), (outbox, drafts)) = (mpsc::channel(), mpsc::channel());
+        let ((report_start, start), (outbox, replies)) = (mpsc::channel(), mpsc::channel());
         let namers =
             [Detail::Brief, Detail::Full].map(|detail| Namer::new(&options.debug_dirs, detail));
         let status = Arc::new(Status::default());
         let (alive, running) = mpsc::channel();
-        let line = Line {
+        let queued = |wanted: bool| if wanted { QUEUED_REPORTS } else { 0 };
+        let (report_call, call_reports) = mpsc::sync_channel(queued(options.calls.is_some()));
+        let (write_log, log) = mpsc::sync_channel(queued(options.verbose));
+        let service = Service {
             started: report_start,
             requests: inbox,
-            drafts: outbox,
+            replies: outbox,
+            log: write_log,
             alive: Some(alive),
             status: status.clone(),
         };
         let command_pid = held.as_ref().map(|held| held.pid);
-        let thread = std::thread::spawn(move || line.run(options, command_pid));
+        let thread = std::thread::spawn(move || service.run(options, command_pid, report_call));
         let mut recording = Recording {
             requests,
-            drafts,
+            replies,
+            call_reports,
+            log,
             running,
             status,
             namers,
@@ -180,7 +134,13 @@ impl Recording {
         let stopped = || anyhow!("the recorder has stopped. Please report this as a bug");
         let request = Request { last, known_locations: namer.known_locations() };
         self.requests.send(request).map_err(|_| stopped())?;
-        Ok(namer.name(self.drafts.recv().map_err(|_| stopped())??))
+        let Reply { capture, new_code, journal } = self.replies.recv().map_err(|_| stopped())??;
+        let symbols = namer.name(new_code);
+        let mut capture = capture.symbolize(symbols);
+        if let Some(Err(error)) = journal.map(|journal| journal.finish(symbols)) {
+            capture.warnings.push(format!("the journal is incomplete: {error}"));
+        }
+        Ok(capture)
     }
 
     /// The pid of the launched command, if that has not ended.

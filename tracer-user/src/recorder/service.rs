@@ -1,21 +1,23 @@
-//! The recorder's thread: the loop that drives a session, and its line to the caller.
+//! The recorder's thread: the loop that drives a session, and its channels to the caller.
 
-use super::draft::Draft;
-use super::session::Session;
+use super::Started;
+use super::session::{Reply, Session};
 use super::signals::{self, Signals};
-use super::{Options, Started};
+use crate::capture::CallReport;
+use crate::collect::{Options, Sink};
+use crate::observation::Observation;
 use crate::sys;
 use anyhow::Result;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::{Sender, SyncSender};
 use std::task::Poll;
 use std::time::Duration;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-/// Asks for a draft.
+/// Asks for a capture.
 pub struct Request {
     pub last: bool,
     pub known_locations: usize,
@@ -31,48 +33,68 @@ pub struct Status {
 }
 
 /// A send fails only once the caller has gone, which also ends the loop.
-pub struct Line {
+pub struct Service {
     pub started: Sender<Result<Started>>,
     pub requests: UnboundedReceiver<Request>,
-    pub drafts: Sender<Result<Draft>>,
+    pub replies: Sender<Result<Reply>>,
+    pub log: SyncSender<String>,
     /// Dropped when the recording is over.
     pub alive: Option<Sender<()>>,
     pub status: Arc<Status>,
 }
 
-impl Line {
-    pub fn run(mut self, options: Options, command_pid: Option<u32>) {
+impl Service {
+    pub fn run(
+        mut self,
+        options: Options,
+        command_pid: Option<u32>,
+        call_reports: SyncSender<CallReport>,
+    ) {
         let outcome = signals::runtime()
-            .and_then(|runtime| runtime.block_on(self.record(options, command_pid)));
+            .and_then(|runtime| runtime.block_on(self.record(options, command_pid, call_reports)));
         if let Err(error) = outcome {
             let _ = self.started.send(Err(error));
         }
     }
 
-    async fn record(&mut self, options: Options, command_pid: Option<u32>) -> Result<()> {
-        let mut session = Session::start(options, command_pid)?;
+    async fn record(
+        &mut self,
+        options: Options,
+        command_pid: Option<u32>,
+        call_reports: SyncSender<CallReport>,
+    ) -> Result<()> {
+        let duration = options.duration;
+        let mut session = Session::start(options, command_pid, call_reports)?;
         let mut signals = Signals::listen()?;
-        let processes =
-            session.tracker.known().map(|process| (process.pid, process.name.clone())).collect();
-        let _ = self
-            .started
-            .send(Ok(Started { processes, warnings: session.collector.warnings.clone() }));
-        let mut request = self.serve(&mut session, &mut signals).await.unwrap_or_else(|error| {
-            session.collector.warn(format!("the recording ended early: {error:#}"));
+        let processes = session.collector.processes();
+        let warnings = session.output.profile.warnings().to_vec();
+        let _ = self.started.send(Ok(Started { processes, warnings }));
+
+        let served = self.serve(&mut session, &mut signals, duration).await;
+        let mut request = served.unwrap_or_else(|error| {
+            session
+                .output
+                .take(Observation::Warning(format!("the recording ended early: {error:#}")));
             None
         });
         session.stop();
+        self.pass_on_log(&mut session);
         self.alive = None;
         loop {
             if request.is_none() {
                 request = self.requests.recv().await;
             }
             let Some(Request { last, known_locations }) = request.take() else { return Ok(()) };
-            let _ = self.drafts.send(session.draft(known_locations));
+            let _ = self.replies.send(session.capture(known_locations, last));
             if last {
                 return Ok(());
             }
         }
+    }
+
+    /// Messages that nobody asked for, or that a slow reader has no room for, are dropped.
+    fn pass_on_log(&self, session: &mut Session) {
+        session.collector.take_log().into_iter().for_each(|message| _ = self.log.try_send(message));
     }
 
     /// Runs until the recording is to end. Gives the request that ended it, if one did.
@@ -80,31 +102,32 @@ impl Line {
         &mut self,
         session: &mut Session,
         signals: &mut Signals,
+        duration: Option<Duration>,
     ) -> Result<Option<Request>> {
         let mut news = Vec::new();
-        let ring = [sys::watch_readable(session.probes.events.fd())?];
-        let duration_ns =
-            session.options.duration.and_then(|duration| duration.as_nanos().try_into().ok());
+        let ring = [sys::watch_readable(session.collector.events_fd())?];
+        let duration_ns = duration.and_then(|duration| duration.as_nanos().try_into().ok());
         let deadline_ns =
-            session.collector.start_ns.saturating_add(duration_ns.unwrap_or(u64::MAX));
+            session.collector.start_ns().saturating_add(duration_ns.unwrap_or(u64::MAX));
         let mut tick_ns = 0;
         loop {
             let now_ns = sys::now_ns();
-            if now_ns >= deadline_ns || session.tracker.is_deserted() {
+            if now_ns >= deadline_ns || session.collector.is_deserted() {
                 return Ok(None);
             }
             if now_ns >= tick_ns {
                 tick_ns = session.tick(now_ns)?;
+                self.pass_on_log(session);
                 let (status, collector) = (&self.status, &session.collector);
                 status.elapsed_ns.store(collector.since_start(now_ns), Relaxed);
-                status.overhead_ns.store(collector.costs.overhead_ns as u64, Relaxed);
-                status.stacks.store(collector.stacks.count() as u64, Relaxed);
+                status.overhead_ns.store(collector.overhead_ns(), Relaxed);
+                status.stacks.store(session.output.profile.stack_count() as u64, Relaxed);
             }
             // A descriptor that is watched wakes the thread, even if nothing awaits it.
-            if !session.cadence.heeds_news(now_ns) {
+            if !session.collector.cadence.heeds_news(now_ns) {
                 news.clear();
             } else if news.is_empty() {
-                let fds = session.tracker.fds().into_iter();
+                let fds = session.collector.news_fds().into_iter();
                 news = fds.map(sys::watch_readable).collect::<Result<_, _>>()?;
             }
             let pause =
@@ -112,14 +135,14 @@ impl Line {
             tokio::select! {
                 () = tokio::time::sleep(pause) => {}
                 () = any_readable(&ring) => {}
-                () = any_readable(&news) => session.cadence.note_news(now_ns),
+                () = any_readable(&news) => session.collector.cadence.note_news(),
                 signal = signals.next() => {
                     self.status.signal.store(signal, Relaxed);
                     return Ok(None);
                 }
                 request = self.requests.recv() => match request {
                     Some(Request { last: false, known_locations }) => {
-                        let _ = self.drafts.send(session.draft(known_locations));
+                        let _ = self.replies.send(session.capture(known_locations, false));
                     }
                     last => return Ok(last),
                 },

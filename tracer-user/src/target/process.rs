@@ -44,15 +44,8 @@ impl Process {
             .min_by_key(|allocator| allocator.name.starts_with("glibc") || allocator.name == "musl")
     }
 
-    /// The address of PostgreSQL's `my_wait_event_info`.
-    pub fn wait_event_pointer(&self) -> Option<u64> {
-        self.binaries().find_map(|(region, binary)| {
-            Some(binary.postgres()?.wait_event_pointer.0.wrapping_add(region.bias))
-        })
-    }
-
-    /// The name of the static variable at an address.
-    pub fn variable_at(&self, address: u64) -> Option<String> {
+    /// The static variable at an address, and how far into it that lies.
+    pub fn variable_at(&self, address: u64) -> Option<(&str, u64)> {
         const LARGEST_MODULE_BYTES: u64 = 1 << 36;
         self.binaries()
             .filter(|(region, _)| region.elf_address(address).0 < LARGEST_MODULE_BYTES)

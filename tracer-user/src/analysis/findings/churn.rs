@@ -7,6 +7,7 @@ use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{self, Trust, percent};
 use crate::analysis::{Site, View, share, shorten};
 use crate::capture::{ProcessId, Sample};
+use crate::programs::Problem;
 
 /// The sums of all processes of one name, so that neither idle neighbours nor forks dilute them.
 #[derive(Default)]
@@ -70,7 +71,11 @@ pub fn find(judge: &Judge) -> Option<Finding> {
     Some(Finding {
         id: "allocation-churn",
         text: describe(judge, name, &program, &site),
-        advice: advise(judge.allocator(program.process), &site),
+        advice: format!(
+            "Reuse or pool the memory that {} asks for. {}",
+            shorten(site.name),
+            judge.allocator_remedy(program.process, Problem::Churn)
+        ),
         evidence: Evidence::at(view, Some(&site)),
         cost_ns: program.allocator_ns,
     })
@@ -103,17 +108,4 @@ fn describe(judge: &Judge, name: &str, program: &Program, site: &Site) -> String
         }
     }
     text + "."
-}
-
-fn advise(allocator: &str, site: &Site) -> String {
-    let cure = format!("Reuse or pool the memory that {} asks for.", shorten(site.name));
-    if allocator.starts_with("glibc") {
-        cure + " Without a rebuild, try GLIBC_TUNABLES=glibc.malloc.tcache_count=1024 or preloading \
-                jemalloc; both need a restart and keep more memory in each thread."
-    } else if allocator.starts_with("musl") {
-        cure + " Or link mimalloc or jemalloc, which are faster than musl's allocator but keep \
-                more memory."
-    } else {
-        cure + " This allocator already caches by thread, so tuning it gains little."
-    }
 }

@@ -4,6 +4,7 @@ use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, MS, code};
 use crate::analysis::quantity::{counted, percent, time};
 use crate::analysis::{SlowPathRow, View, share, shorten};
 use crate::capture::{SlowPathStatus, Trigger};
+use crate::programs::Problem;
 
 pub fn find(judge: &Judge) -> Option<Finding> {
     let analysis = judge.analysis;
@@ -45,9 +46,8 @@ pub fn find(judge: &Judge) -> Option<Finding> {
         id: "fastbin-consolidation",
         text,
         advice: format!(
-            "Restart with GLIBC_TUNABLES=glibc.malloc.mxfast=0 to merge blocks as they are freed. \
-             Measure it: small frees get dearer, and some loads run at half speed. Or pool the \
-             blocks in {culprit}."
+            "{} Or pool the blocks in {culprit}.",
+            judge.allocator_remedy(row.stacks[0].process, Problem::Consolidation)
         ),
         evidence: Evidence::at(View::SlowPath, Some(&payer)),
         cost_ns: row.total_ns,

@@ -9,6 +9,7 @@ use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{counted, percent, time};
 use crate::analysis::{LockRow, Party, View, share, shorten};
 use crate::capture::{Cause, Deadlock, LockId, LockKind, WaitReason};
+use crate::programs;
 
 const MAX_LOCK_FINDINGS: usize = 3;
 
@@ -105,32 +106,10 @@ fn contention(judge: &Judge, family: &[&LockRow]) -> Option<Finding> {
 
 fn advise(row: &LockRow, culprit: &str, holder_waited_for: Option<Cause>) -> String {
     let name = row.lock.name.as_deref().unwrap_or_default();
+    if let Some(remedy) = programs::lock_remedy(row.lock.kind, name) {
+        return remedy;
+    }
     let advice = match (row.lock.kind, holder_waited_for) {
-        (LockKind::MallocArena, _) => {
-            "Unset or raise MALLOC_ARENA_MAX (glibc.malloc.arena_max) to the number of busy \
-             threads, try GLIBC_TUNABLES=glibc.malloc.tcache_count=1024, or preload jemalloc. \
-             Each needs a restart and uses more memory."
-        }
-        (LockKind::PostgresLock, _) => {
-            "Find the blocker with pg_blocking_pids(), and commit sooner or spread the updates \
-             over more rows. lock_timeout = '2s' bounds the wait, but fails the waiting statement."
-        }
-        (LockKind::PostgresLwlock, _) if name.starts_with("WAL") => {
-            "Commit in larger batches, or put the WAL on a faster disk. synchronous_commit = off \
-             ends the wait for the flush, but a crash then loses the last commits."
-        }
-        (LockKind::PostgresLwlock, _) => {
-            "Look this name up among PostgreSQL's wait events. Fewer active connections (a pool \
-             of about twice the CPUs) eases most of them, but makes clients queue."
-        }
-        (LockKind::InnodbRow, _) => {
-            "Find the blocker in information_schema.INNODB_TRX, and commit sooner or index the \
-             rows that it scans. innodb_lock_wait_timeout = 2 bounds the wait, but fails the statement."
-        }
-        (LockKind::Metadata, _) => {
-            "End the open transaction or the DDL statement that SHOW PROCESSLIST has on the table. \
-             lock_wait_timeout = 2 bounds the wait, but fails the statement."
-        }
         (LockKind::Semaphore, _) => {
             "Post it sooner, or raise its count if what it guards can bear more users at once."
         }

@@ -16,6 +16,7 @@ use super::quantity::{self, Trust};
 use super::waits::RunQueue;
 use super::{Analysis, Site, View, share, shorten};
 use crate::capture::{LockId, ProcessId};
+use crate::programs::{self, Problem};
 
 const MS: u64 = 1_000_000;
 /// One pause of this length is an incident, however rare.
@@ -105,8 +106,10 @@ impl<'a> Judge<'a> {
         if alone { String::new() } else { format!(" in {name}") }
     }
 
-    fn allocator(&self, process: ProcessId) -> &'a str {
-        self.analysis.capture[process].allocator.as_deref().unwrap_or_default()
+    /// What the allocator of a process offers against a problem, or nothing.
+    fn allocator_remedy(&self, process: ProcessId, problem: Problem) -> String {
+        let allocator = self.analysis.capture[process].allocator.as_deref();
+        allocator.and_then(|name| programs::remedy(name, problem)).unwrap_or_default()
     }
 }
 

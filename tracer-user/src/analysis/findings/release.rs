@@ -4,6 +4,7 @@ use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, code};
 use crate::analysis::quantity::{self, Trust, counted, time};
 use crate::analysis::{Site, SlowPathRow, View, roles, shorten};
 use crate::capture::{ProcessId, Sample};
+use crate::programs::Problem;
 
 /// Calls that gave memory back.
 struct Releases<'a> {
@@ -70,14 +71,6 @@ fn automatic_trim(
     let estimated = brk.iter().chain(&madvise).any(|row| row.trust() != Trust::Exact);
     let releases = samples(brk).filter(shrinks).chain(samples(madvise));
     let trims = Releases::of(judge, releases, Trust::new(estimated, false))?;
-    let advice = match judge.allocator(trims.process) {
-        name if name.starts_with("glibc") => {
-            "Restart with GLIBC_TUNABLES=glibc.malloc.trim_threshold=268435456:\
-             glibc.malloc.mmap_threshold=33554432 (set both: one freezes the other). Each arena \
-             may then keep 256 MiB that it does not use."
-        }
-        name => keep_memory(name),
-    };
     trims.churn(judge).then(|| Finding {
         id: "heap-trim",
         text: format!(
@@ -87,14 +80,13 @@ fn automatic_trim(
             code(&trims.site),
             faults(judge),
         ),
-        advice: advice.into(),
+        advice: judge.allocator_remedy(trims.process, Problem::Trimming),
         evidence: Evidence::at(View::SlowPath, Some(&trims.site)),
         cost_ns: trims.total_ns,
     })
 }
 
 fn mmap_churn(judge: &Judge, munmap: &SlowPathRow, mmap: Option<&SlowPathRow>) -> Option<Finding> {
-    const MAX_THRESHOLD_BYTES: u64 = 32 << 20;
     let analysis = judge.analysis;
     let unmaps = Releases::of(judge, analysis.slow_path_samples(munmap.id), munmap.trust())?;
     // Dropping a big structure once unmaps much, and maps nothing again.
@@ -105,18 +97,7 @@ fn mmap_churn(judge: &Judge, munmap: &SlowPathRow, mmap: Option<&SlowPathRow>) -
         0 => String::new(),
         bytes => format!(" of about {}", quantity::bytes(bytes as f64)),
     };
-    let tuning = match judge.allocator(unmaps.process) {
-        name if !name.starts_with("glibc") => keep_memory(name).into(),
-        _ if block_bytes >= MAX_THRESHOLD_BYTES => format!(
-            "Or restart with GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={} \
-             and expect the heap to stay at its peak size.",
-            block_bytes.min(1 << 40).next_power_of_two() * 4
-        ),
-        _ => format!(
-            "Or restart with GLIBC_TUNABLES=glibc.malloc.mmap_threshold={MAX_THRESHOLD_BYTES}:\
-             glibc.malloc.trim_threshold=268435456 and expect each arena to keep up to 256 MiB more."
-        ),
-    };
+    let tuning = judge.allocator_remedy(unmaps.process, Problem::Mapping { block_bytes });
     Some(Finding {
         id: "mmap-churn",
         text: format!(
@@ -130,25 +111,6 @@ fn mmap_churn(judge: &Judge, munmap: &SlowPathRow, mmap: Option<&SlowPathRow>) -
         evidence: Evidence::at(View::SlowPath, Some(&maps.site)),
         cost_ns: unmaps.total_ns + maps.total_ns,
     })
-}
-
-/// How to make an allocator other than glibc's hold on to free memory.
-fn keep_memory(allocator: &str) -> &'static str {
-    const REMEDIES: &[(&str, &str)] = &[
-        (
-            "jemalloc",
-            "Restart with MALLOC_CONF=background_thread:true,dirty_decay_ms:30000,\
-             oversize_threshold:0 and expect freed memory to stay for 30 s.",
-        ),
-        ("tcmalloc", "Restart with TCMALLOC_RELEASE_RATE=0 and expect memory to stay at its peak."),
-        (
-            "mimalloc",
-            "Restart with MIMALLOC_PURGE_DELAY=10000 (MIMALLOC_DECOMMIT_DELAY before 2.1) and \
-             expect freed memory to stay for 10 s.",
-        ),
-    ];
-    let known = REMEDIES.iter().find(|(name, _)| allocator.contains(name));
-    known.map_or("Try jemalloc or mimalloc, which keep freed memory for a while.", |row| row.1)
 }
 
 /// The page faults, in which most of the cost shows.

@@ -82,7 +82,7 @@ impl Body {
 
 impl Binary {
     /// The function that starts at `start`. `None` unless all of it decodes without doubt.
-    pub(in crate::binary) fn body(&self, start: u64) -> Option<Body> {
+    pub fn body(&self, start: u64) -> Option<Body> {
         let first = self.extent_at(start).filter(|extent| extent.start == start)?;
         let mut body = Body { start, instructions: self.sweep(&first)?, parts: vec![first] };
         let mut tail_calls = Vec::new();

@@ -55,7 +55,7 @@ impl Binary {
     }
 
     /// What `body` calls or jumps to, once for each place that does.
-    pub(in crate::binary) fn callees(&self, body: &Body) -> impl Iterator<Item = Callee> {
+    pub fn callees(&self, body: &Body) -> impl Iterator<Item = Callee> {
         let targets = body.instructions.iter().filter_map(|instruction| match instruction.flow {
             Flow::Call(_) if self.never_returns(instruction) => None,
             Flow::Call(target) => Some(target),
@@ -65,7 +65,7 @@ impl Binary {
     }
 
     /// Whether `instruction` calls a function that has no way out.
-    pub(in crate::binary) fn never_returns(&self, instruction: &Instruction) -> bool {
+    pub fn never_returns(&self, instruction: &Instruction) -> bool {
         let Flow::Call(target) = instruction.flow else { return false };
         let mut fatal = self.fatal.lock().unwrap_or_else(PoisonError::into_inner);
         *fatal.entry(target).or_insert_with(|| match self.callee(target) {
@@ -98,7 +98,7 @@ impl Binary {
     }
 
     /// Takes a name that the file defines itself to mean that definition.
-    pub(in crate::binary) fn callee(&self, target: Target) -> Callee {
+    pub fn callee(&self, target: Target) -> Callee {
         let slot = match target {
             Target::Direct(address) if !self.is_in_plt(address) => return Callee::Local(address),
             Target::Direct(stub) => self.slot_of_stub(stub),

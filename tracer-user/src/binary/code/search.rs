@@ -53,7 +53,7 @@ impl Binary {
     }
 
     /// The functions that call `start`, directly or through the PLT. Tail calls do not count.
-    pub(in crate::binary) fn callers_of(&self, start: u64) -> Vec<Body> {
+    pub fn callers_of(&self, start: u64) -> Vec<Body> {
         let mut stubs = FxHashMap::default();
         let mut leads_there = |to: u64| {
             let resolve = || self.callee(Target::Direct(to)) == Callee::Local(start);
@@ -105,7 +105,7 @@ impl Binary {
     }
 
     /// The instructions of `body` that call `start`.
-    pub(in crate::binary) fn calls_of<'a>(
+    pub fn calls_of<'a>(
         &self,
         body: &'a Body,
         start: u64,
@@ -116,16 +116,13 @@ impl Binary {
     }
 
     /// Each instruction of `body`, with the registers as they are before it.
-    pub(in crate::binary) fn values<'a>(
-        &self,
-        body: &'a Body,
-    ) -> impl Iterator<Item = (&'a Instruction, Values)> {
+    pub fn values<'a>(&self, body: &'a Body) -> impl Iterator<Item = (&'a Instruction, Values)> {
         body.values(Abi::of(self.arch()), |instruction| self.never_returns(instruction))
     }
 
     /// The constants that `body` puts into registers, other than to add to them: on arm64, gcc
     /// reaches a file's strings by offsets from the first.
-    pub(in crate::binary) fn constants(&self, body: &Body) -> FxHashSet<u64> {
+    pub fn constants(&self, body: &Body) -> FxHashSet<u64> {
         let abi = Abi::of(self.arch());
         let (mut set, mut bases, mut passed) =
             (FxHashSet::default(), FxHashSet::default(), Vec::new());

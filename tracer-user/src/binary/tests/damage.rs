@@ -105,8 +105,7 @@ fn use_fully(binary: &Binary) {
         let _ = (binary.data_symbol_at(*address), binary.address_of_mapping(FileOffset(address.0)));
     }
     let _ = (binary.fingerprint(), binary.interpreter(), binary.needed(), binary.run_paths());
-    let _ =
-        (binary.system_calls(), binary.postgres(), binary.row_lock_waits(), debug_package(binary));
+    let _ = (binary.system_calls(), crate::programs::recognise(binary), debug_package(binary));
     for entry in binary.allocator().iter().flat_map(|allocator| &allocator.entries) {
         let mut sites = binary.exits(entry).into_iter().flatten().chain([entry.site.clone()]);
         assert!(sites.all(|site| binary.elf.offset_of(site.address.0) == Some(site.offset.0)));

@@ -2,7 +2,7 @@
 //! They run on x86-64, and read arm64 files there too.
 
 mod damage;
-mod databases;
+
 mod debug_files;
 mod files;
 pub mod fixtures;

@@ -65,8 +65,8 @@ fn variables_are_named_with_their_offset() {
     let name = |symbol, offset| {
         binary.data_symbol_at(ElfAddress(binary.symbol_address(symbol).unwrap().0 + offset))
     };
-    assert_eq!(name("cache_lock", 0).as_deref(), Some("cache_lock"));
-    assert_eq!(name("pool", 0x40).as_deref(), Some("pool+0x40"));
+    assert_eq!(name("cache_lock", 0), Some(("cache_lock", 0)));
+    assert_eq!(name("pool", 0x40), Some(("pool", 0x40)));
     assert_eq!(name("pool", 0x1000), None);
 }
 

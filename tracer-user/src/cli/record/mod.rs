@@ -9,8 +9,10 @@ pub use target::{TargetArgs, pid};
 
 use super::console::{Usage, say, to_stdout};
 use super::units;
+use crate::budget::DEFAULT_BUDGET;
+use crate::collect::{Kinds, Options};
 use crate::probes::kernel;
-use crate::recorder::{DEFAULT_BUDGET, Kinds, Options, Recording, Started};
+use crate::recorder::{Recording, Started};
 use crate::target::Selector;
 use crate::{render, sys};
 use anyhow::Result;
@@ -68,6 +70,9 @@ pub struct Args {
     /// Trace even on a kernel version whose BPF can deadlock the host
     #[arg(long)]
     allow_risky_kernel: bool,
+    /// Print the rare failures of the kernel programs
+    #[arg(long)]
+    verbose: bool,
     #[command(flatten)]
     target: TargetArgs,
 }
@@ -94,6 +99,7 @@ impl Args {
             timeline: self.timeline,
             follow_children: !self.no_children,
             allow_risky_kernel: self.allow_risky_kernel,
+            verbose: self.verbose,
             debug_dirs: self.debug_dir.clone(),
             calls: None,
         })
@@ -115,6 +121,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     // The files come first, since a terminal can block us.
     let saved = files.save(&capture);
     progress.close();
+    print_log(&recording);
     if let Some(error) = checkpoint_failure.filter(|_| saved.capture.is_ok()) {
         say(format_args!("warning: a checkpoint failed: {error:#}"));
     }
@@ -125,6 +132,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     files.announce(saved)?;
     end_with_command(&mut recording)
+}
+
+pub fn print_log(recording: &Recording) {
+    recording.log.try_iter().for_each(|message| say(format_args!("kernel: {message}")));
 }
 
 /// A launched command's exit status becomes ours.
@@ -163,6 +174,7 @@ fn watch(
     let (mut due, mut failure) = (Instant::now() + FIRST_CHECKPOINT, None);
     while !recording.wait_until_over(POLL) {
         let progress = recording.progress();
+        print_log(recording);
         line.show(&progress, options.duration);
         let nearly_over = options
             .duration

@@ -10,7 +10,8 @@ use anyhow::{Result, ensure};
 use super::record::{TargetArgs, announce, default_path};
 use super::{Usage, say};
 use crate::capture::{self, Output};
-use crate::recorder::{Options, Recording};
+use crate::collect::Options;
+use crate::recorder::Recording;
 use crate::render::live::{Request, Screen};
 use crate::target::Selector;
 use terminal::{Input, Terminal};
@@ -73,8 +74,8 @@ impl Top {
             }
             // A launched command may have written over the screen.
             terminal.draw(&screen, matches!(self.selector, Selector::Command(_)))?;
-            let patience = if screen.ended { Duration::MAX } else { due - Instant::now() };
-            let request = match terminal.next_input(patience) {
+            let timeout = if screen.ended { Duration::MAX } else { due - Instant::now() };
+            let request = match terminal.next_input(timeout) {
                 Some(Input::Key(key)) => screen.press(key),
                 Some(Input::Stop) => Some(Request::Quit),
                 Some(Input::Resized) | None => None,

@@ -64,8 +64,8 @@ impl Terminal {
         execute!(io::stdout(), EndSynchronizedUpdate)
     }
 
-    pub fn next_input(&self, patience: Duration) -> Option<Input> {
-        self.inputs.recv_timeout(patience).ok()
+    pub fn next_input(&self, timeout: Duration) -> Option<Input> {
+        self.inputs.recv_timeout(timeout).ok()
     }
 }
 

@@ -1,17 +1,18 @@
-//! The real-time thread that carries out the governor's plan.
+//! The real-time thread that carries out the budget's decisions. On busy CPUs an ordinary thread
+//! would disarm milliseconds late.
 
 mod arming;
-mod clockwork;
+mod arming_loop;
 
 use super::programs::Maps;
 use super::samplers::Samplers;
-use super::uprobes::Probe;
-use super::warden::Warden;
-use crate::governor::{Activity, LaneCosts, TrapCosts, Window};
+use super::uprobes::Definition;
+use super::watchdog::Watchdog;
+use crate::budget::{Budget, Costs, Settings, TrapCosts, Window};
 use arming::Arming;
-use clockwork::Clockwork;
-use stalltrace_common::control::{LANES, Lane};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use arming_loop::ArmingLoop;
+use stalltrace_common::control::{PROBES, Probe};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
@@ -27,8 +28,8 @@ pub enum Scope {
 pub enum Order {
     /// Nothing is armed before this.
     Arm,
-    Add(Vec<Probe>),
-    Remove(Lane),
+    Add(Vec<Definition>),
+    Remove(Probe),
     Scope(Scope),
     CpuPeriodNs(u64),
     /// Answered once all earlier orders are carried out.
@@ -37,70 +38,58 @@ pub enum Order {
 
 pub enum Notice {
     Window(Window),
-    /// The lane is no longer steady.
-    Windowed(Lane),
+    /// The probe is no longer steady.
+    Windowed(Probe),
     /// No probe was armed for some time, because the tracer was stopped or starved.
     Interrupted,
     Warning(String),
-    Costs(Box<Costs>),
+    /// The costs since the last of these, and what follows from them.
+    Accounted(Box<(Costs, Settings, TrapsNs)>),
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Costs {
-    /// Time taken from the target since the start.
-    pub overhead_ns: f64,
-    /// Its parts: the tracer's own CPU time, arming, and each lane.
-    pub own_ns: f64,
-    pub arming_ns: f64,
-    pub lanes_ns: LaneCosts,
-    /// What the rates of sampling are divided by; 0 without a budget.
-    pub thinning: u64,
-    /// Some page faults went by without a stack of their own.
-    pub faults_estimated: bool,
-    /// Time that windows have been armed since the start.
-    pub armed_ns: u64,
-    /// What the targets have done between windows, while malloc needed those.
-    pub between_windows: Activity,
-    /// For each lane, the cost of a trap at its entry and at its exit.
-    pub traps_ns: [[u32; 2]; LANES],
-}
-
-pub struct Settings {
-    /// `None` keeps everything armed.
-    pub budget: Option<f64>,
-    pub pair_calls: bool,
-    pub traps: TrapCosts,
-}
+/// For each probe, the cost of a trap at its entry and at its exit.
+pub type TrapsNs = [[u32; 2]; PROBES];
 
 pub struct Driver {
     orders: mpsc::Sender<Order>,
     pub notices: mpsc::Receiver<Notice>,
-    warden_pid: Arc<AtomicU32>,
+    watchdog_pid: Arc<AtomicU32>,
+    /// Not an order, since that would wake the thread.
+    sleepers_ns: Arc<AtomicU64>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Driver {
     pub fn start(
         maps: Arc<Maps>,
-        warden: Warden,
+        watchdog: Watchdog,
         samplers: Samplers,
-        settings: Settings,
+        budget: Budget,
+        traps: TrapCosts,
     ) -> Driver {
         let ((orders, inbox), (outbox, notices)) = (mpsc::channel(), mpsc::channel());
-        let warden_pid = Arc::new(AtomicU32::new(warden.pid()));
-        let arming = Arming::new(maps.clone(), warden, warden_pid.clone(), outbox);
-        let clockwork = Clockwork::new(maps, arming, samplers, &settings);
+        let watchdog_pid = Arc::new(AtomicU32::new(watchdog.pid()));
+        let arming = Arming::new(watchdog, watchdog_pid.clone(), outbox);
+        let sleepers_ns = Arc::new(AtomicU64::new(0));
+        let arming_loop =
+            ArmingLoop::new(maps, arming, samplers, budget, traps, sleepers_ns.clone());
         Driver {
             orders,
             notices,
-            warden_pid,
-            thread: Some(thread::spawn(move || clockwork.run(&inbox))),
+            watchdog_pid,
+            sleepers_ns,
+            thread: Some(thread::spawn(move || arming_loop.run(&inbox))),
         }
     }
 
     pub fn order(&self, order: Order) {
         // The thread ends only when told to.
         let _ = self.orders.send(order);
+    }
+
+    /// Books CPU time that the tracer spent on long waits.
+    pub fn charge_sleepers(&self, cost_ns: u64) {
+        self.sleepers_ns.fetch_add(cost_ns, Relaxed);
     }
 
     /// Waits until all orders have been carried out.
@@ -110,8 +99,8 @@ impl Driver {
         let _ = confirmed.recv();
     }
 
-    pub fn warden_pid(&self) -> u32 {
-        self.warden_pid.load(Relaxed)
+    pub fn watchdog_pid(&self) -> u32 {
+        self.watchdog_pid.load(Relaxed)
     }
 
     /// Disarms everything. Notices that were sent can still be read.

@@ -7,7 +7,7 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, List, ListState, Paragraph, Row, Table, TableState, Wrap};
 
-use super::board::{Pane, StackRow};
+use super::panes::{Pane, StackRow};
 use super::{Opened, Screen};
 use crate::analysis::quantity;
 use crate::render::printable;
@@ -26,13 +26,13 @@ const STACK_KEYS: &[[&str; 2]] =
 
 impl Screen {
     pub fn draw(&self, frame: &mut Frame) {
-        let board = &self.board;
-        if board.status.is_empty() {
+        let contents = &self.contents;
+        if contents.status.is_empty() {
             return frame.render_widget("Collecting the first figures; q quits.", frame.area());
         }
         // Wrapping at words leaves about a tenth of each line empty.
         let per_line = usize::from(frame.area().width) * 9 / 10 + 1;
-        let wrapped = board.alert.chars().count().div_ceil(per_line).min(3) as u16;
+        let wrapped = contents.alert.chars().count().div_ceil(per_line).min(3) as u16;
         let alert_lines = if self.opened.is_some() { 0 } else { wrapped };
         let [head, alert, body, foot] =
             Layout::vertical([Length(1), Length(alert_lines), Fill(1), Length(1)])
@@ -43,9 +43,9 @@ impl Screen {
             Self { paused: true, .. } => " paused ".reversed(),
             _ => "stalltrace".bold(),
         };
-        let title = format!(" {} ", board.title).bold().cyan();
-        frame.render_widget(Line::from(vec![mode, title, board.status.as_str().into()]), head);
-        let finding = Paragraph::new(board.alert.as_str()).yellow().wrap(Wrap { trim: true });
+        let title = format!(" {} ", contents.title).bold().cyan();
+        frame.render_widget(Line::from(vec![mode, title, contents.status.as_str().into()]), head);
+        let finding = Paragraph::new(contents.alert.as_str()).yellow().wrap(Wrap { trim: true });
         frame.render_widget(finding, alert);
         match &self.opened {
             Some(opened) => draw_stacks(frame, opened, body),
@@ -58,13 +58,13 @@ impl Screen {
         // Borders, headings and a row; and one table, a share of what the others leave.
         let most = (area.height / 3).max(4);
         let needed = |pane: &Pane| (pane.rows.len().max(1) as u16 + 3).min(most);
-        let [_, locks, slow_paths] = &self.board.panes;
+        let [_, locks, slow_paths] = &self.contents.panes;
         let heights = match self.pane {
             1 => [Fill(1), Fill(1), Length(needed(slow_paths))],
             _ => [Fill(1), Length(needed(locks)), Length(needed(slow_paths))],
         };
         let areas: [Rect; 3] = Layout::vertical(heights).areas(area);
-        for (index, (pane, area)) in self.board.panes.iter().zip(areas).enumerate() {
+        for (index, (pane, area)) in self.contents.panes.iter().zip(areas).enumerate() {
             draw_pane(frame, pane, (index == self.pane).then_some(self.row), area);
         }
     }

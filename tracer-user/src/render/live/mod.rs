@@ -1,14 +1,14 @@
 //! The screen of `top`: a function of the latest capture and of the keys pressed so far.
 
-mod board;
 mod draw;
+mod panes;
 #[cfg(test)]
 mod tests;
 
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use crate::capture::Capture;
-use board::{Board, Row};
+use panes::{Contents, Row};
 
 /// What a key asks of whoever runs the recording.
 #[derive(Debug, PartialEq)]
@@ -20,7 +20,7 @@ pub enum Request {
 #[derive(Default)]
 pub struct Screen {
     capture: Capture,
-    board: Board,
+    contents: Contents,
     /// Rates since the start, instead of recent ones.
     whole: bool,
     paused: bool,
@@ -54,7 +54,7 @@ impl Screen {
 
     fn rebuild(&mut self) {
         let followed = self.rows().get(self.row).map(|row| row.name.clone());
-        self.board = Board::new(&self.capture, self.whole);
+        self.contents = Contents::new(&self.capture, self.whole);
         let followed = followed.filter(|_| self.following);
         let moved_to =
             followed.and_then(|name| self.rows().iter().position(|row| row.name == name));
@@ -62,7 +62,7 @@ impl Screen {
     }
 
     fn rows(&self) -> &[Row] {
-        &self.board.panes[self.pane].rows
+        &self.contents.panes[self.pane].rows
     }
 
     pub fn press(&mut self, key: KeyEvent) -> Option<Request> {
@@ -83,7 +83,7 @@ impl Screen {
     }
 
     fn press_in_tables(&mut self, code: KeyCode) {
-        let panes = self.board.panes.len();
+        let panes = self.contents.panes.len();
         match code {
             KeyCode::Tab => self.focus((self.pane + 1) % panes),
             KeyCode::BackTab => self.focus((self.pane + panes - 1) % panes),

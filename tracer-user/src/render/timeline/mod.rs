@@ -1,7 +1,7 @@
 //! A Perfetto trace: a track for each thread, a slice for each span, and an arrow for each wake-up.
 
-mod lanes;
 mod schema;
+mod tracks;
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
@@ -13,8 +13,8 @@ use super::captions::CauseNames;
 use super::{paths, printable};
 use crate::analysis::Analysis;
 use crate::capture::{Capture, Cause, ProcessId, Span, StackId, ThreadId};
-use lanes::Edge;
 use schema::{Annotation, Event, Interned, InternedText, Packet, Trace, Track};
+use tracks::Edge;
 
 pub fn write(capture: &Capture, spans: &[Span], out: &mut dyn Write) -> io::Result<()> {
     let locks = Analysis::new(capture).locks();
@@ -43,9 +43,9 @@ fn process_track(process: ProcessId) -> u64 {
     u64::from(process.0) + 1
 }
 
-/// Lane 0 is the thread's own track.
-fn thread_track(thread: ThreadId, lane: usize) -> u64 {
-    (lane as u64 + 1) << 32 | u64::from(thread.0)
+/// Row 0 is the thread's own track.
+fn thread_track(thread: ThreadId, row: usize) -> u64 {
+    (row as u64 + 1) << 32 | u64::from(thread.0)
 }
 
 struct Writer<'a> {
@@ -92,20 +92,20 @@ impl Writer<'_> {
     /// The spans of one thread.
     fn slices(&mut self, spans: &[&Span]) -> io::Result<()> {
         let thread = spans[0].thread;
-        let mut lanes = 1;
-        for edge in lanes::edges(spans.iter().map(|span| (span.start_ns, end_ns(span)))) {
+        let mut rows = 1;
+        for edge in tracks::edges(spans.iter().map(|span| (span.start_ns, end_ns(span)))) {
             match edge {
-                Edge::Begin { span, lane } => {
-                    let uuid = thread_track(thread, lane);
-                    if lane == lanes {
-                        lanes += 1;
+                Edge::Begin { span, row } => {
+                    let uuid = thread_track(thread, row);
+                    if row == rows {
+                        rows += 1;
                         let (name, parent_uuid) = ("overlapping".into(), thread_track(thread, 0));
                         self.track(Track { uuid, name, parent_uuid, ..Track::default() })?;
                     }
                     self.begin(spans[span], uuid)?;
                 }
-                Edge::End { at_ns, lane } => {
-                    let track_uuid = thread_track(thread, lane);
+                Edge::End { at_ns, row } => {
+                    let track_uuid = thread_track(thread, row);
                     let end = Event { kind: schema::END, track_uuid, ..Event::default() };
                     self.event(at_ns, end, None)?;
                 }

@@ -1,0 +1,144 @@
+//! Adds up each interval that a thread spends off the CPU.
+
+use crate::maps::{self, load, offset, opaque, store};
+use crate::output;
+use crate::task::{Ids, TaskArgument, kernel};
+use core::hint::cold_path;
+use stalltrace_common::control::Control;
+use stalltrace_common::events::{LongWait, kind};
+use stalltrace_common::records::{
+    LONG_WAIT_NS, NO_STACK, SumKey, Thread, Unsummed, WaitClass, Who, sum_kind, wait_bucket,
+};
+use stalltrace_common::shared::SLEEPER_TIME_SHIFT;
+
+/// In place of `throttled_before_ns`: the queue was throttled when the thread joined it.
+const THROTTLED_THROUGHOUT: u64 = u64::MAX;
+
+/// Tells userspace to look at the thread, unless it has been told within this grain of time.
+#[inline(always)]
+pub fn note_sleeper(thread: &Thread, now_ns: u64) {
+    if (now_ns ^ thread.last_switch_ns) >> SLEEPER_TIME_SHIFT != 0 {
+        *maps::sleeper_slot(thread.who.tid) =
+            u64::from(thread.who.tid) << 32 | u64::from((now_ns >> SLEEPER_TIME_SHIFT) as u32);
+    }
+}
+
+#[inline(always)]
+pub fn note_queue(control: &Control, thread: &mut Thread, task: TaskArgument) {
+    if control.watch_throttling != 0 {
+        cold_path();
+        thread.cfs_rq = kernel(task.task().0 + offset!(task_cfs_rq));
+        let throttled = kernel::<u32>(thread.cfs_rq + offset!(cfs_rq_throttle_count)) != 0;
+        thread.throttled_before_ns = if throttled {
+            THROTTLED_THROUGHOUT
+        } else {
+            kernel(thread.cfs_rq + offset!(cfs_rq_throttled_time))
+        };
+    }
+}
+
+#[inline(always)]
+fn throttled_ns(thread: &mut Thread, queued_ns: u64) -> u64 {
+    let cfs_rq = core::mem::take(&mut thread.cfs_rq);
+    if cfs_rq == 0 {
+        0
+    } else if thread.throttled_before_ns == THROTTLED_THROUGHOUT {
+        queued_ns
+    } else {
+        let after_ns: u64 = kernel(cfs_rq + offset!(cfs_rq_throttled_time));
+        after_ns.saturating_sub(thread.throttled_before_ns).min(queued_ns)
+    }
+}
+
+/// Ends an interval off the CPU, and adds it up. Most are like the thread's last one.
+#[inline(always)]
+pub fn switch_in(control: &Control, thread: &mut Thread, now_ns: u64) {
+    let since_ns = thread.since_ns;
+    if since_ns == 0 || since_ns > now_ns {
+        return;
+    }
+    store(&mut thread.since_ns, 0);
+    thread.off_cpu_ns += now_ns - since_ns;
+    if control.report_waits == 0 {
+        return;
+    }
+    let woken_ns = woken_ns(thread, since_ns, now_ns);
+    let plain =
+        thread.stack | thread.cfs_rq == 0 && !is_reported_alone(control, thread, now_ns - since_ns);
+    let class = thread.class;
+    let run = run_of(thread);
+    if plain && run.class == class && run.sums == control.active_sums as u32 {
+        run.add(woken_ns - since_ns, now_ns - woken_ns);
+    } else {
+        book_interval(thread.who.tid, thread.who.pid, since_ns, now_ns);
+    }
+}
+
+/// A wake-up that raced ahead of the switch leaves no time blocked.
+#[inline(always)]
+fn woken_ns(thread: &Thread, since_ns: u64, now_ns: u64) -> u64 {
+    load(&thread.woken_ns).max(since_ns).min(now_ns)
+}
+
+/// A wait from before the attach has its stack in userspace, as a long one may.
+#[inline(always)]
+fn is_reported_alone(control: &Control, thread: &Thread, length_ns: u64) -> bool {
+    let is_long = length_ns >= LONG_WAIT_NS
+        && (thread.class.may_be_lock() || length_ns - LONG_WAIT_NS >= control.longer_wait_ns);
+    is_long || thread.last_switch_ns == 0
+}
+
+#[inline(always)]
+fn run_of(thread: &mut Thread) -> &mut Unsummed {
+    &mut thread.unsummed[opaque(thread.class.flags.into()) as usize & WaitClass::PREEMPTED as usize]
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn book_interval(tid: u32, pid: u32, since_ns: u64, now_ns: u64) -> u32 {
+    let control = maps::control();
+    let Some(thread) = (Ids { tid, pid }).watched_thread() else { return 0 };
+    let (who, class, stack) = (thread.who, thread.class, thread.stack);
+    let woken_ns = woken_ns(thread, since_ns, now_ns);
+    let throttled_ns = throttled_ns(thread, now_ns - woken_ns);
+    if is_reported_alone(control, thread, now_ns - since_ns) {
+        let (kind, running_ns) = (kind::LONG_WAIT, now_ns);
+        let wait =
+            LongWait { kind, who, class, stack, since_ns, woken_ns, running_ns, throttled_ns };
+        if output::send(&wait) {
+            return 0;
+        }
+    }
+    let blocked_ns = woken_ns - since_ns;
+    if stack == NO_STACK && throttled_ns == 0 && !class.may_be_lock() {
+        let run = run_of(thread);
+        let sums = control.active_sums as u32;
+        if run.class != class || run.sums != sums {
+            sum_up(control, who, run);
+            (run.class, run.sums) = (class, sums);
+        }
+        run.add(blocked_ns, now_ns - woken_ns);
+        return 0;
+    }
+    let (kind, bucket) =
+        (sum_kind::WAIT, if class.may_be_lock() { wait_bucket(blocked_ns) } else { 0 });
+    let mut key = SumKey { who, stack, class, window: 0, cpu: 0, kind, bucket };
+    if let Some(sum) = output::sum(control, &mut key) {
+        sum.count += 1;
+        sum.value += blocked_ns;
+        sum.max = sum.max.max(blocked_ns);
+        sum.count_passed_over += thread.odds - 1;
+        sum.value_passed_over += (thread.odds - 1) * blocked_ns;
+        sum.queued_ns += now_ns - woken_ns - throttled_ns;
+        sum.throttled_ns += throttled_ns;
+    }
+    0
+}
+
+#[inline(always)]
+pub fn sum_up(control: &mut Control, who: Who, run: &mut Unsummed) {
+    if run.count != 0 {
+        output::sum(control, &mut run.key(who)).into_iter().for_each(|sum| run.add_to(sum));
+        (run.count, run.blocked_ns, run.queued_ns) = (0, 0, 0);
+    }
+}

@@ -1,0 +1,322 @@
+//! Which probes stay armed, and when the others get a window.
+
+use super::ProbeCosts;
+use super::bucket::Bucket;
+use super::thinning::{THINNEST, Thinning};
+use stalltrace_common::control::{PROBES, Probe};
+
+pub const SHORTEST_WINDOW_NS: u64 = 2_000_000;
+/// Well within the time after which the watchdog gives up on us.
+const LONGEST_WINDOW_NS: u64 = 30_000_000;
+/// A window lasts until its hits have cost about this, so that arming is not most of its price.
+const WINDOW_COST_NS: f64 = 600e3;
+const SHORTEST_PERIOD_NS: f64 = 25e6;
+const LONGEST_PERIOD_NS: f64 = 15e9;
+/// How long a quiet time may be saved up for a burst.
+const SAVED_NS: f64 = 1e9;
+/// Rates are averaged over about this long.
+const MEMORY_NS: f64 = 500e6;
+/// The part of the budget that is planned with. The rest covers costs that nothing measures,
+/// such as the caches that a trap disturbs.
+const PLANNED: f64 = 0.85;
+/// Uprobes get this part of the budget even if the other work takes it all, and the second when
+/// thinning can do no more.
+const LEAST_FOR_UPROBES: [f64; 2] = [0.25, 0.1];
+/// The most that steady probes may take of the uprobes' part while others need windows.
+const STEADY_BESIDE_WINDOWS: f64 = 0.6;
+/// A target that takes this many budgets in every tick from the start, for this long, is not in a
+/// burst, and need not spend its savings to show it.
+const HOPELESS_BUDGETS: f64 = 4.0;
+const OPENING_NS: f64 = 7e6;
+/// A debt is paid back over this many periods, or over this long if that is sooner.
+const PERIODS_TO_REPAY: f64 = 6.0;
+const REPAY_NS: f64 = 3e9;
+const LEAST_TRIAL_WINDOWS: u32 = 6;
+const WINDOWS_AVERAGED: f64 = 8.0;
+
+#[derive(Clone, Copy, Default)]
+struct State {
+    present: bool,
+    windowed: Option<Trial>,
+    recent_cost_ns: f64,
+    demotions: u32,
+}
+
+/// What windows have shown of a probe since it was last judged.
+#[derive(Clone, Copy)]
+struct Trial {
+    /// Its events up to this time are accounted for.
+    covered_ns: u64,
+    began_ns: u64,
+    windows: u32,
+    steady_shares: f64,
+}
+
+struct Period {
+    window_at_ns: Option<u64>,
+    end_ns: u64,
+}
+
+pub struct Plan {
+    budget: f64,
+    /// `--lifetimes` pairs calls of different probes, so they are all armed together.
+    pair_calls: bool,
+    probes: [State; PROBES],
+    other_share: f64,
+    thinning: Thinning,
+    steady_share: f64,
+    steady_credit: Bucket,
+    /// The steady credit that there was after the last demotion, or at the start.
+    saved_ns: f64,
+    /// How long the target has been hopeless, if it has been so from the start.
+    opening_ns: Option<f64>,
+    window_credit: Bucket,
+    window_cost_ns: f64,
+    mean_window_cost_ns: f64,
+    /// How many windows that is the mean of, up to [`WINDOWS_AVERAGED`].
+    windows_averaged: f64,
+    window_ns: u64,
+    /// The most that steady probes have lately cost in one tick.
+    peak_share: f64,
+    period: Option<Period>,
+    random: fastrand::Rng,
+}
+
+fn is_allocator(probe: Probe) -> bool {
+    probe <= Probe::Returns
+}
+
+impl Plan {
+    pub fn new(budget: f64, pair_calls: bool, seed: u64) -> Plan {
+        let mut window_credit = Bucket::full(budget * SAVED_NS);
+        window_credit.refill(0.25);
+        Plan {
+            budget,
+            pair_calls,
+            probes: [State::default(); PROBES],
+            other_share: 0.0,
+            thinning: Thinning::new(budget),
+            steady_share: 0.0,
+            steady_credit: Bucket::full(budget * SAVED_NS / 2.0),
+            saved_ns: budget * SAVED_NS / 2.0,
+            opening_ns: Some(0.0),
+            window_credit,
+            window_cost_ns: 0.0,
+            mean_window_cost_ns: SHORTEST_WINDOW_NS as f64,
+            windows_averaged: 1.0,
+            window_ns: LONGEST_WINDOW_NS,
+            peak_share: 0.0,
+            period: None,
+            random: fastrand::Rng::with_seed(seed),
+        }
+    }
+
+    /// A probe begins steady, so that a target with few events has them all counted.
+    pub fn add(&mut self, probe: Probe) {
+        self.probes[probe as usize].present |= probe != Probe::Echo;
+    }
+
+    pub fn is_windowed(&self, probe: Probe) -> bool {
+        self.probes[probe as usize].windowed.is_some()
+    }
+
+    pub fn is_steady(&self, probe: Probe) -> bool {
+        self.probes[probe as usize].present && !self.is_windowed(probe)
+    }
+
+    fn uprobe_share(&self) -> f64 {
+        let least = LEAST_FOR_UPROBES[usize::from(self.thinning() == THINNEST)];
+        (self.budget * PLANNED - self.other_share).max(self.budget * least)
+    }
+
+    /// Books the costs of the last `elapsed_ns`, and moves probes between steady and windowed.
+    /// `other_ns` is all work but uprobes, and `switches_ns` the part of it that timed switches.
+    pub fn account(
+        &mut self,
+        now_ns: u64,
+        elapsed_ns: f64,
+        probes_ns: &ProbeCosts,
+        other_ns: f64,
+        switches_ns: f64,
+    ) {
+        let fresh = (elapsed_ns / MEMORY_NS).min(1.0);
+        let mut steady_ns = 0.0;
+        // Half of a tree of calls is worth nothing, so those have a budget of their own.
+        for probe in Probe::ALL.into_iter().filter(|probe| *probe != Probe::Function) {
+            let (steady, cost_ns) = (self.is_steady(probe), probes_ns[probe as usize]);
+            *(if steady { &mut steady_ns } else { &mut self.window_cost_ns }) += cost_ns;
+            let state = &mut self.probes[probe as usize];
+            state.recent_cost_ns = state.recent_cost_ns * (1.0 - fresh) + cost_ns;
+        }
+        self.peak_share = (self.peak_share * (1.0 - fresh)).max(steady_ns / elapsed_ns);
+        self.thinning.account(elapsed_ns, other_ns, switches_ns);
+        self.other_share += fresh * (other_ns / elapsed_ns - self.other_share);
+        let share = self.uprobe_share();
+        let allowed = share * if self.period.is_some() { STEADY_BESIDE_WINDOWS } else { 1.0 };
+        self.steady_share += fresh * ((steady_ns / elapsed_ns).min(share) - self.steady_share);
+        self.steady_credit.earn(allowed * elapsed_ns);
+        self.steady_credit.spend(steady_ns);
+        let is_hopeless = steady_ns > HOPELESS_BUDGETS * self.budget * elapsed_ns;
+        self.opening_ns = self.opening_ns.filter(|_| is_hopeless).map(|ns| ns + elapsed_ns);
+        if self.opening_ns.take_if(|ns| *ns >= OPENING_NS).is_some()
+            || self.steady_credit.is_overdrawn()
+        {
+            self.demote_costliest(now_ns);
+            // Windows pay back what was borrowed, so that a short recording keeps the budget too.
+            self.window_credit.spend(self.saved_ns - self.steady_credit.level_ns());
+            self.window_ns = ((WINDOW_COST_NS / self.peak_share) as u64)
+                .clamp(SHORTEST_WINDOW_NS, self.window_ns);
+            self.steady_credit.refill(0.5);
+            self.saved_ns = self.steady_credit.level_ns();
+        }
+        if self.period.as_ref().is_none_or(|p| p.window_at_ns.is_none() && p.end_ns <= now_ns) {
+            self.promote(now_ns);
+            self.begin_period(now_ns);
+        }
+    }
+
+    /// The first ticks, which are to be short.
+    pub fn is_opening(&self) -> bool {
+        self.opening_ns.is_some()
+    }
+
+    pub fn thinning(&self) -> u64 {
+        self.thinning.factor()
+    }
+
+    /// What the tracer itself spent on arming and disarming a window.
+    pub fn charge_arming(&mut self, cost_ns: f64) {
+        self.window_cost_ns += cost_ns;
+    }
+
+    fn demote_costliest(&mut self, now_ns: u64) {
+        let steady = Probe::ALL
+            .into_iter()
+            .filter(|probe| self.is_steady(*probe) && *probe != Probe::Function);
+        let cost = |probe: &Probe| self.probes[*probe as usize].recent_cost_ns;
+        let worst_ns = steady.clone().map(|probe| cost(&probe)).fold(0.0, f64::max);
+        let hot: Vec<Probe> = steady.filter(|probe| cost(probe) >= worst_ns / 4.0).collect();
+        // Other entry points forward to malloc and free, which know such a call only if they
+        // have seen its start. And the model of the fastbins needs both.
+        let (allocator, pair_calls) = (hot.iter().copied().any(is_allocator), self.pair_calls);
+        let tied = |probe| {
+            allocator
+                && (matches!(probe, Probe::Malloc | Probe::Free)
+                    || (pair_calls && is_allocator(probe)))
+        };
+        for probe in Probe::ALL.into_iter().filter(|probe| hot.contains(probe) || tied(*probe)) {
+            let state = &mut self.probes[probe as usize];
+            if state.present && state.windowed.is_none() {
+                let (covered_ns, began_ns) = (now_ns, now_ns);
+                state.windowed =
+                    Some(Trial { covered_ns, began_ns, windows: 0, steady_shares: 0.0 });
+                state.demotions += 1;
+            }
+        }
+    }
+
+    /// Arms for good the probes that have become cheap. Each failure doubles the next trial.
+    fn promote(&mut self, now_ns: u64) {
+        let alone =
+            Probe::ALL.into_iter().filter(|probe| !is_allocator(*probe)).map(|probe| vec![probe]);
+        let allocator = Probe::ALL.into_iter().filter(|probe| is_allocator(*probe)).collect();
+        for group in alone.chain([allocator]) {
+            let states = group.iter().map(|probe| self.probes[*probe as usize]);
+            let trials: Vec<_> = states.filter_map(|s| Some((s.windowed?, s.demotions))).collect();
+            let is_over = |(trial, demotions): &(Trial, u32)| {
+                let length_ns = 500_000_000 << demotions.min(&6);
+                trial.windows >= LEAST_TRIAL_WINDOWS && now_ns - trial.began_ns >= length_ns
+            };
+            if !trials.iter().all(is_over) {
+                continue;
+            }
+            let share: f64 =
+                trials.iter().map(|(t, _)| t.steady_shares / f64::from(t.windows)).sum();
+            let fits =
+                share < (self.uprobe_share() * STEADY_BESIDE_WINDOWS - self.steady_share) / 2.0;
+            for probe in group {
+                let windowed = &mut self.probes[probe as usize].windowed;
+                let again = |old| Trial { began_ns: now_ns, windows: 0, steady_shares: 0.0, ..old };
+                *windowed = windowed.filter(|_| !fits).map(again);
+            }
+        }
+    }
+
+    /// The period's length is fixed before its window is placed, so that the window is a fair
+    /// sample of it whatever earlier ones cost.
+    fn begin_period(&mut self, now_ns: u64) {
+        let cost_ns = std::mem::take(&mut self.window_cost_ns);
+        let was_running = self.period.take().is_some();
+        if !Probe::ALL.into_iter().any(|probe| self.is_windowed(probe)) {
+            self.window_ns = LONGEST_WINDOW_NS;
+            return;
+        }
+        let share = (self.uprobe_share() - self.steady_share).max(self.uprobe_share() / 3.0);
+        // CPU samples are taken between windows, so most of the time must lie there.
+        let shortest_ns = SHORTEST_PERIOD_NS.max(3.0 * self.window_ns as f64);
+        let mut length_ns = shortest_ns;
+        if was_running {
+            self.windows_averaged = (self.windows_averaged + 1.0).min(WINDOWS_AVERAGED);
+            self.mean_window_cost_ns +=
+                (cost_ns - self.mean_window_cost_ns) / self.windows_averaged;
+            self.window_credit.spend(cost_ns);
+            let periods =
+                (REPAY_NS * share / self.mean_window_cost_ns).clamp(1.0, PERIODS_TO_REPAY);
+            let to_earn_ns = self.mean_window_cost_ns - self.window_credit.level_ns() / periods;
+            length_ns = (to_earn_ns / share).clamp(shortest_ns, LONGEST_PERIOD_NS);
+        }
+        self.window_credit.earn(share * length_ns);
+        let window_at_ns = now_ns + self.random.u64(..length_ns as u64 - self.window_ns);
+        self.period =
+            Some(Period { window_at_ns: Some(window_at_ns), end_ns: now_ns + length_ns as u64 });
+    }
+
+    pub fn window_ns(&self) -> u64 {
+        self.window_ns
+    }
+
+    /// Whether a window that has cost this much must end now. To stop on what it sees would bias
+    /// every estimate, so after the first such burst all windows are short.
+    pub fn cuts_window(&mut self, cost_ns: f64) -> bool {
+        let cuts = cost_ns > 6.0 * WINDOW_COST_NS;
+        if cuts {
+            self.window_ns = SHORTEST_WINDOW_NS;
+        }
+        cuts
+    }
+
+    pub fn next_window_ns(&self) -> Option<u64> {
+        self.period.as_ref()?.window_at_ns
+    }
+
+    /// Notes that the window has been held, and what each probe would cost if it were steady.
+    /// Gives the probes with the times that it covers from, and the time that it covers until.
+    pub fn window_held(
+        &mut self,
+        now_ns: u64,
+        steady_shares: &ProbeCosts,
+    ) -> (Vec<(Probe, u64)>, u64) {
+        let Some(period) = &mut self.period else { return (Vec::new(), now_ns) };
+        *period = Period { window_at_ns: None, end_ns: period.end_ns.max(now_ns) };
+        let mut covered = Vec::new();
+        for probe in Probe::ALL {
+            if let Some(trial) = &mut self.probes[probe as usize].windowed {
+                covered.push((probe, std::mem::replace(&mut trial.covered_ns, period.end_ns)));
+                trial.windows += 1;
+                trial.steady_shares += steady_shares[probe as usize];
+            }
+        }
+        (covered, period.end_ns)
+    }
+
+    /// When the present period ends, if its window has been held.
+    pub fn period_end_ns(&self) -> Option<u64> {
+        self.period
+            .as_ref()
+            .filter(|period| period.window_at_ns.is_none())
+            .map(|period| period.end_ns)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,91 @@
+//! The functions of `stalltrace calls`, and their probes.
+
+use super::pattern;
+use super::setup::Probes;
+use crate::binary::{CallProbes, ElfAddress, ProbeSite};
+use crate::observation::{Place, TracedFunction};
+use crate::probes::Order;
+use crate::target::{ModuleIndex, Modules};
+use anyhow::{Context, Result, ensure};
+use stalltrace_common::control::Probe;
+use std::collections::BTreeMap;
+
+struct Function {
+    name: String,
+    probes: CallProbes,
+}
+
+pub struct Functions {
+    armed: BTreeMap<(ModuleIndex, ElfAddress), Function>,
+}
+
+impl Functions {
+    /// Also gives the names of those that match and cannot be probed safely.
+    pub fn find(patterns: &[String], modules: &Modules) -> Result<(Functions, Vec<String>)> {
+        let (mut armed, mut refused) = (BTreeMap::new(), Vec::new());
+        for ((module, start), name) in pattern::find(patterns, modules.all())? {
+            match modules.get(module).binary().and_then(|binary| binary.call_probes(start)) {
+                Some(probes) => armed.extend([((module, start), Function { name, probes })]),
+                None => refused.push(name),
+            }
+        }
+        ensure!(
+            !armed.is_empty(),
+            "{} has no safe place for a probe. Trace its caller instead",
+            refused.join(", ")
+        );
+        Ok((Functions { armed }, refused))
+    }
+
+    pub fn describe(&self) -> Vec<TracedFunction> {
+        let addresses = |sites: &[ProbeSite]| sites.iter().map(|site| site.address.0).collect();
+        let describe =
+            |((module, start), function): (&(ModuleIndex, ElfAddress), &Function)| TracedFunction {
+                start: Place { module: module.0, address: start.0 },
+                name: function.name.clone(),
+                entry: function.probes.entry.address.0,
+                returns: addresses(&function.probes.returns),
+                tail_jumps: addresses(&function.probes.tail_jumps),
+            };
+        self.armed.iter().map(describe).collect()
+    }
+
+    pub fn remove(&mut self, starts: &[Place]) {
+        for start in starts {
+            self.armed.remove(&(ModuleIndex(start.module), ElfAddress(start.address)));
+        }
+    }
+
+    /// Leaves probes only on the functions that are still traced.
+    pub fn arm(&self, probes: &mut Probes, modules: &Modules) -> Result<()> {
+        probes.driver.order(Order::Remove(Probe::Function));
+        let uprobes = probes
+            .uprobes
+            .as_mut()
+            .context("calls cannot be traced without uprobes. See `stalltrace check`")?;
+        let mut sites: BTreeMap<(ModuleIndex, bool), Vec<ProbeSite>> = BTreeMap::new();
+        for ((module, _), Function { probes: CallProbes { entry, returns, tail_jumps }, .. }) in
+            &self.armed
+        {
+            sites.entry((*module, false)).or_default().push(entry.clone());
+            for exit in returns.iter().chain(tail_jumps).filter(|exit| *exit != entry) {
+                sites.entry((*module, true)).or_default().push(exit.clone());
+            }
+        }
+        let mut defined = Vec::new();
+        for ((module, exit), sites) in sites {
+            let Some(binary) = modules.get(module).binary() else { continue };
+            let probe = uprobes.define(
+                &mut probes.programs,
+                binary,
+                Probe::Function,
+                exit,
+                &sites,
+                probes.driver.watchdog_pid(),
+            );
+            defined.push(probe.with_context(|| format!("cannot probe {}", binary.path()))?);
+        }
+        probes.driver.order(Order::Add(defined));
+        Ok(())
+    }
+}

@@ -1,0 +1,262 @@
+//! All I/O with the kernel and with `/proc` during a recording. What is read leaves here as
+//! [`Observation`]s.
+
+mod follower;
+mod functions;
+mod marks;
+mod options;
+mod pattern;
+mod scope;
+mod servers;
+mod setup;
+mod sleepers;
+mod snapshot;
+mod stacks;
+mod start;
+mod sums;
+mod symbolize;
+mod system_calls;
+mod threads;
+mod translate;
+mod waiters;
+
+pub use follower::unprobed_text;
+pub use options::{CallOptions, Kinds, Options};
+pub use setup::abilities;
+pub use symbolize::{Detail, Namer, NewCode};
+
+use crate::budget::{Cadence, Costs, Settings};
+use crate::observation::{Observation, Place, ProbeSet};
+use crate::probes::{Maps, Notice, Order};
+use crate::sys;
+use crate::target::Tracker;
+use anyhow::Result;
+use follower::Follower;
+use functions::Functions;
+use setup::{Probes, SCHEDULER, TASK_ITERATOR};
+use sleepers::{CROWD_AGE_NS, Sleepers};
+use stalltrace_common::records::Thread;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use sums::Sums;
+use translate::Translator;
+
+const HOUSEKEEPING_NS: u64 = 2_000_000_000;
+/// Between so many events we look for new code, whose table the kernel is waiting for.
+const EVENTS_PER_TURN: usize = 2000;
+
+pub trait Sink {
+    fn take(&mut self, observation: Observation);
+}
+
+pub struct Collector {
+    pub cadence: Cadence,
+    options: Options,
+    maps: Arc<Maps>,
+    tracker: Tracker,
+    follower: Follower,
+    translator: Translator,
+    sleepers: Sleepers,
+    sums: Sums,
+    functions: Option<Functions>,
+    settings: Settings,
+    /// Those that have yet to be observed.
+    costs: Costs,
+    overhead_ns: f64,
+    start_ns: u64,
+    end_ns: Option<u64>,
+    housekeeping_ns: u64,
+    // Last, since taking the probes down is slow.
+    probes: Probes,
+}
+
+impl Collector {
+    pub fn start_ns(&self) -> u64 {
+        self.start_ns
+    }
+
+    pub fn since_start(&self, time_ns: u64) -> u64 {
+        time_ns.saturating_sub(self.start_ns)
+    }
+
+    /// The time taken from the target so far.
+    pub fn overhead_ns(&self) -> u64 {
+        self.overhead_ns as u64
+    }
+
+    /// The pids and names of the targets.
+    pub fn processes(&self) -> Vec<(u32, String)> {
+        self.tracker.known().map(|process| (process.pid, process.name.clone())).collect()
+    }
+
+    /// No target is left, and none is to come.
+    pub fn is_deserted(&self) -> bool {
+        self.tracker.is_deserted()
+    }
+
+    /// Becomes readable when the ring is filling up.
+    pub fn events_fd(&self) -> BorrowedFd<'_> {
+        self.probes.events.fd()
+    }
+
+    /// These become readable when any process forks, exits or maps code.
+    pub fn news_fds(&self) -> Vec<BorrowedFd<'_>> {
+        self.tracker.fds()
+    }
+
+    pub fn take_log(&mut self) -> Vec<String> {
+        self.probes.events.take_log()
+    }
+
+    pub fn next_tick_ns(&self, now_ns: u64) -> u64 {
+        self.next_drain_ns().min(now_ns + self.cadence.tick_ns())
+    }
+
+    pub fn set_cpu_period(&self, period_ns: u64) {
+        self.probes.driver.order(Order::CpuPeriodNs(period_ns));
+    }
+
+    /// The locations from the `known`th on, and the modules that they lie in.
+    pub fn new_code(&self, known: usize) -> NewCode {
+        let locations = self.translator.stacks.locations()[known..].to_vec();
+        NewCode { locations, modules: self.tracker.modules.all().to_vec() }
+    }
+
+    fn flush(&mut self, sink: &mut dyn Sink) {
+        self.translator.out.drain(..).for_each(|observation| sink.take(observation));
+    }
+
+    fn steady(&self) -> ProbeSet {
+        ProbeSet::of(|probe| self.maps.control.is_steady(probe))
+    }
+
+    fn follow(&mut self) {
+        let now_ns = sys::now_ns();
+        self.tracker.catch_up(now_ns);
+        if self.tracker.has_new_code() {
+            self.cadence.note_new_code();
+        }
+        self.follower.follow(&mut self.tracker, now_ns, &mut self.probes, &mut self.translator);
+    }
+
+    /// Reads the ring, up to what it held at the start if the kernel fills it faster.
+    pub fn read_events(&mut self, sink: &mut dyn Sink) {
+        for _ in 0..=self.maps.capacity.ring_bytes as usize / 64 / EVENTS_PER_TURN {
+            if self.end_ns.is_none() {
+                self.follow();
+            }
+            self.translator.steady = self.steady();
+            let Collector { probes, translator, tracker, follower, sleepers, .. } = self;
+            let is_empty = probes.events.read(EVENTS_PER_TURN, |event| {
+                translator.event(event, tracker, &follower.tables, sleepers);
+                translator.out.drain(..).for_each(|observation| sink.take(observation));
+            });
+            if is_empty {
+                break;
+            }
+            self.drain_sums_if_due();
+        }
+        self.read_notices();
+        self.observe_drained_sums(sink);
+        self.flush(sink);
+    }
+
+    fn read_notices(&mut self) {
+        for notice in self.probes.driver.notices.try_iter() {
+            let out = &mut self.translator.out;
+            match notice {
+                Notice::Window(window) => out.push(Observation::Window(window)),
+                Notice::Windowed(probe) => out.push(Observation::Windowed(probe)),
+                Notice::Warning(warning) => out.push(Observation::Warning(warning)),
+                Notice::Interrupted => {
+                    out.push(Observation::MissedCalls);
+                    self.translator.warn(
+                        "the tracer was stopped or starved for a while, and missed the allocator's \
+                         calls meanwhile",
+                    );
+                }
+                Notice::Accounted(accounted) => {
+                    let costs;
+                    (costs, self.settings, self.translator.traps_ns) = *accounted;
+                    self.cadence.thinning = self.settings.thinning;
+                    self.overhead_ns += costs.total_ns();
+                    self.costs.add(&costs);
+                }
+            }
+        }
+    }
+
+    fn observe_costs(&mut self) {
+        self.translator.out.push(Observation::Costs(Box::new(std::mem::take(&mut self.costs))));
+    }
+
+    pub fn look_for_sleepers(&mut self) {
+        if self.options.kinds.wait {
+            let age_ns = self.settings.sleeper_age_ns;
+            let cost_ns = self.sleepers.look(age_ns, &self.tracker, &mut self.translator);
+            self.probes.driver.charge_sleepers(cost_ns);
+        }
+    }
+
+    /// Does the work that is not done at every tick. True if the sums were drained.
+    pub fn tend(&mut self, now_ns: u64, sink: &mut dyn Sink) -> Result<bool> {
+        let drained = self.drain_sums_if_due();
+        if drained {
+            self.follower.review_scope(&self.tracker, &self.probes, self.sums.last_gap_ns());
+            if self.options.selector.is_open()
+                && self.tracker.adopt_newcomers(&self.options.selector)
+            {
+                self.follow();
+                self.find_sleepers(sink)?;
+            }
+        }
+        if now_ns - self.housekeeping_ns >= HOUSEKEEPING_NS {
+            self.housekeeping_ns = now_ns;
+            self.tracker.forget_old(now_ns);
+            self.follower.tables.retire_unused()?;
+        }
+        Ok(drained)
+    }
+
+    pub fn disarm_functions(
+        &mut self,
+        functions: Vec<Place>,
+        at_ns: u64,
+        sink: &mut dyn Sink,
+    ) -> Result<()> {
+        let Some(traced) = &mut self.functions else { return Ok(()) };
+        traced.remove(&functions);
+        traced.arm(&mut self.probes, &self.tracker.modules)?;
+        self.probes.driver.settle();
+        self.read_events(sink);
+        sink.take(Observation::Disarmed { at_ns, functions });
+        Ok(())
+    }
+
+    /// Begins a wait for each thread that was asleep before it was traced.
+    fn find_sleepers(&mut self, sink: &mut dyn Sink) -> Result<()> {
+        if self.probes.can(SCHEDULER)
+            && self.probes.can(TASK_ITERATOR)
+            && self.tracker.live().next().is_some()
+        {
+            self.probes.programs.find_sleepers()?;
+            self.catch_sleepers(CROWD_AGE_NS, sink)?;
+        }
+        Ok(())
+    }
+
+    /// The threads that are off the CPU.
+    fn waiting_threads(&self) -> Result<Vec<Thread>> {
+        let mut threads = self.maps.threads()?;
+        threads.retain(|thread| self.options.kinds.wait && thread.since_ns != 0);
+        Ok(threads)
+    }
+
+    fn catch_sleepers(&mut self, crowd_age_ns: u64, sink: &mut dyn Sink) -> Result<()> {
+        let threads = self.waiting_threads()?;
+        // A thread's earlier wait must have found its stack before that is replaced.
+        self.read_events(sink);
+        self.sleepers.catch_all(threads, crowd_age_ns, &self.tracker, &mut self.translator);
+        Ok(())
+    }
+}

@@ -1,0 +1,171 @@
+//! Loads and attaches what the options ask for. A kind of probe that fails costs only itself.
+
+use super::Options;
+use super::servers::Servers;
+use crate::binary::KernelSymbols;
+use crate::budget::{Budget, TrapCosts};
+use crate::observation::Source;
+use crate::probes::watchdog::Watchdog;
+use crate::probes::{Capacity, Driver, Events, Programs, Samplers, Uprobes, kernel};
+use crate::target::{Module, Selector, Tracker};
+use crate::{programs, sys};
+use anyhow::Result;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread::JoinHandle;
+
+const MOST_HELPER_THREADS: usize = 4;
+
+/// One kind of probe, and why it does not work if it does not.
+pub struct Ability {
+    pub name: &'static str,
+    /// What a recording lacks without it.
+    pub serves: &'static str,
+    pub failure: Option<String>,
+}
+
+/// In the order in which they are taken down: removing uprobes is slow, so they go last.
+pub struct Probes {
+    pub driver: Driver,
+    pub programs: Programs,
+    pub events: Events,
+    pub uprobes: Option<Uprobes>,
+    pub abilities: Vec<Ability>,
+}
+
+pub const UPROBES: &str = "uprobes";
+pub const SCHEDULER: &str = "scheduler tracepoints";
+pub const TASK_ITERATOR: &str = "task iterator";
+pub const CPU_CLOCK: &str = "cpu-clock events";
+pub const PAGE_FAULTS: &str = "page-fault events";
+
+impl Probes {
+    pub fn load(options: &Options, capacity: Capacity) -> Result<Probes> {
+        let (mut programs, events, control) = Programs::load(capacity)?;
+        let (kinds, cpu_period_ns) = (options.kinds, options.cpu_period().period_ns());
+        let report_calls = options.lifetimes || options.calls.is_some();
+        programs.maps.control.configure(options.follow_children, kinds.wait, report_calls);
+        programs.attach(&["sched_process_fork", "sched_process_exec", "sched_process_exit"])?;
+        let watchdog = Watchdog::start(options.budget.is_some())?;
+        let (mut samplers, mut uprobes, mut abilities) = (Samplers::new(control), None, Vec::new());
+        let mut traps = TrapCosts { emulated_ns: 1000.0, stepped_ns: 3000.0 };
+        let mut attempt =
+            |wanted: bool, name, serves, work: &mut dyn FnMut(&mut Programs) -> Result<()>| {
+                if wanted {
+                    let failure = work(&mut programs).err().map(|error| format!("{error:#}"));
+                    abilities.push(Ability { name, serves, failure });
+                }
+            };
+
+        attempt(kinds.alloc, UPROBES, "allocations and slow paths", &mut |programs| {
+            let mut working = Uprobes::new()?;
+            traps = working.measure_traps(programs)?;
+            uprobes = Some(working);
+            Ok(())
+        });
+        // Slow paths are timed net of their time off the CPU.
+        attempt(kinds.wait || kinds.alloc, SCHEDULER, "waits and locks", &mut |programs| {
+            kinds.wait.then(|| programs.attach_typed("sched_waking")).transpose()?;
+            programs.attach_typed("sched_switch")
+        });
+        attempt(
+            kinds.wait,
+            TASK_ITERATOR,
+            "waits that began before the attach",
+            &mut Programs::load_sleeper_search,
+        );
+        // Samples also time the slow paths that are too frequent to probe.
+        attempt(
+            kinds.cpu || (kinds.alloc && options.budget.is_some()),
+            CPU_CLOCK,
+            "CPU samples",
+            &mut |programs| samplers.sample_cpu(programs, cpu_period_ns),
+        );
+        attempt(kinds.alloc, PAGE_FAULTS, "page faults", &mut |programs| {
+            samplers.sample_faults(programs)
+        });
+        programs.forget_types();
+        let budget =
+            Budget::new(options.budget, options.lifetimes, cpu_period_ns, fastrand::u64(..));
+        let driver = Driver::start(programs.maps.clone(), watchdog, samplers, budget, traps);
+        Ok(Probes { driver, programs, events, uprobes, abilities })
+    }
+
+    pub fn source(&self, asked: bool, name: &str) -> Source {
+        let ability = self.abilities.iter().find(|ability| ability.name == name);
+        match ability.and_then(|ability| ability.failure.clone()) {
+            _ if !asked => Source::NotAsked,
+            Some(why) => Source::Failed(why),
+            None => Source::Recorded,
+        }
+    }
+
+    pub fn can(&self, name: &str) -> bool {
+        self.abilities.iter().any(|ability| ability.name == name && ability.failure.is_none())
+    }
+}
+
+/// Tries every kind of probe, on no process.
+pub fn abilities() -> Result<Vec<Ability>> {
+    sys::process::raise_limits();
+    kernel::check_proc()?;
+    let options = Options::new(Selector::Pids(Vec::new()));
+    let capacity = capacity(&options, &Tracker::new(false)?, 0);
+    Ok(std::mem::take(&mut Probes::load(&options, capacity)?.abilities))
+}
+
+/// Reads all that we need of the modules, several at a time.
+pub fn study(modules: &[Arc<Module>]) -> Servers {
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let claimed = std::iter::from_fn(|| modules.get(next.fetch_add(1, Relaxed)));
+        let studied = claimed.filter_map(|module| {
+            let binary = module.binary()?;
+            let _ = (binary.unwind_rows(), binary.allocator(), binary.system_calls());
+            Some((module.index, programs::recognise(binary)))
+        });
+        studied.collect::<Vec<_>>()
+    };
+    let threads =
+        std::thread::available_parallelism().map_or(1, usize::from).min(MOST_HELPER_THREADS);
+    std::thread::scope(|scope| {
+        let helpers: Vec<_> = (1..threads).map(|_| scope.spawn(work)).collect();
+        work()
+            .into_iter()
+            .chain(helpers.into_iter().flat_map(|helper| helper.join().unwrap_or_default()))
+            .collect()
+    })
+}
+
+/// The kernel takes a while to list its symbols, so that goes on beside the rest.
+pub fn read_kernel_symbols() -> JoinHandle<KernelSymbols> {
+    std::thread::spawn(|| {
+        KernelSymbols::parse(&std::fs::read_to_string("/proc/kallsyms").unwrap_or_default())
+    })
+}
+
+/// Room for what the targets have now, and for growth. `rows` is what their modules need.
+pub fn capacity(options: &Options, tracker: &Tracker, rows: usize) -> Capacity {
+    let threads: usize = tracker.live().map(|process| process.live_threads.len()).sum();
+    let processes = tracker.live().count();
+    let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
+    let growing = options.selector.is_open() || matches!(options.selector, Selector::Command(_));
+    let exact = options.budget.is_none();
+    let generous = exact
+        || options.lifetimes
+        || options.calls.is_some()
+        || options.budget.is_some_and(|budget| budget > 0.1);
+    Capacity {
+        processes: (4 * processes).max(8192) as u32,
+        threads: (4 * threads).max(8192) as u32,
+        rows: (rows + if growing { 3 << 20 } else { 1 << 19 }).min(1 << 26) as u32,
+        mappings: (100 * processes + (1 << 15)) as u32,
+        sums: (cpus * if generous { 32_768 } else { 4096 } + 16 * threads).clamp(16_384, 1 << 19)
+            as u32,
+        ring_bytes: if generous {
+            64 << 20
+        } else {
+            (cpus as u32).next_power_of_two().clamp(8, 32) << 20
+        },
+    }
+}

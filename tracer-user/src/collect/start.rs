@@ -1,0 +1,140 @@
+//! From the options to a recording that runs.
+
+use super::follower::Follower;
+use super::functions::Functions;
+use super::scope::Scoper;
+use super::setup::{self, CPU_CLOCK, PAGE_FAULTS, Probes, SCHEDULER, UPROBES};
+use super::sleepers::Sleepers;
+use super::stacks::StackReader;
+use super::sums::Sums;
+use super::translate::Translator;
+use super::{CallOptions, Collector, Options, Sink};
+use crate::budget::{Cadence, Costs, Settings};
+use crate::observation::{Observation, Start, TracedCalls};
+use crate::probes::{Order, Tables, kernel};
+use crate::sys;
+use crate::target::{Selector, Tracker};
+use anyhow::{Result, ensure};
+use stalltrace_common::records;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+/// High enough to start at once, and to keep up, beside a target that has all the CPUs.
+const NICE: i32 = -15;
+
+impl Collector {
+    pub fn start(
+        options: Options,
+        command_pid: Option<u32>,
+        sink: &mut dyn Sink,
+    ) -> Result<Collector> {
+        kernel::check(options.allow_risky_kernel)?;
+        kernel::check_proc()?;
+        sys::process::raise_limits();
+        sys::process::set_thread_nice(NICE);
+        let symbols = setup::read_kernel_symbols();
+        let mut tracker = Tracker::new(options.follow_children)?;
+        tracker.adopt(&options.selector.resolve()?);
+        if let (Selector::Command(words), Some(pid)) = (&options.selector, command_pid) {
+            tracker.await_command(pid, words);
+        }
+        let scoper = Scoper::new(&options, &tracker);
+        let modules = tracker.modules.all().to_vec();
+        let servers = setup::study(&modules);
+        let find = |calls: &CallOptions| Functions::find(&calls.patterns, &tracker.modules);
+        let functions = options.calls.as_ref().map(find).transpose()?;
+        let rows = modules
+            .iter()
+            .filter_map(|module| module.binary())
+            .map(|b| b.unwind_rows().len())
+            .sum();
+        let mut probes = Probes::load(&options, setup::capacity(&options, &tracker, rows))?;
+        let failures = probes.abilities.iter().filter_map(|ability| {
+            Some(format!("{} are not recorded: {}", ability.serves, ability.failure.as_ref()?))
+        });
+        let failures: Vec<String> = failures.collect();
+        ensure!(
+            failures.len() < probes.abilities.len(),
+            "{}. See `stalltrace check`",
+            failures.join("; ")
+        );
+        let maps = probes.programs.maps.clone();
+        let stacks = StackReader::new(symbols.join().unwrap_or_default(), functions.is_some());
+        let mut translator = Translator::new(stacks, servers);
+        failures.into_iter().for_each(|failure| translator.warn(failure));
+        if kernel::hides_addresses() {
+            translator.warn(kernel::HIDDEN_ADDRESSES);
+        }
+        let mut follower = Follower::new(&options, Tables::new(maps.clone()), scoper);
+        for module in &modules {
+            follower.prepare(module, &mut probes);
+        }
+        if let Some((functions, refused)) = &functions {
+            functions.arm(&mut probes, &tracker.modules)?;
+            for name in refused {
+                translator.warn(format!("{name} is not traced: it has no safe place for a probe"));
+            }
+        }
+        command_pid.into_iter().try_for_each(|pid| maps.trace(pid, records::Process::default()))?;
+        let mut collector = Collector {
+            cadence: Cadence::new(options.budget.is_none()),
+            sleepers: Sleepers::new(maps.clone(), options.budget),
+            settings: Settings::initial(options.cpu_period().period_ns()),
+            functions: functions.map(|(functions, _)| functions),
+            options,
+            maps,
+            tracker,
+            follower,
+            translator,
+            probes,
+            sums: Sums::default(),
+            costs: Costs::default(),
+            overhead_ns: 0.0,
+            start_ns: 0,
+            end_ns: None,
+            housekeeping_ns: 0,
+        };
+        sys::trim_heap();
+        // The second turn finds children that were forked before the first had told the kernel.
+        collector.follow();
+        collector.follow();
+        collector.begin(sink)?;
+        Ok(collector)
+    }
+
+    fn begin(&mut self, sink: &mut dyn Sink) -> Result<()> {
+        self.probes.driver.order(Order::Arm);
+        self.probes.driver.settle();
+        self.read_notices();
+        let start_ns = sys::now_ns();
+        self.maps.control.set_recording(true);
+        (self.start_ns, self.sums, self.housekeeping_ns) =
+            (start_ns, Sums::new(start_ns), start_ns);
+        sink.take(Observation::Start(Box::new(self.describe())));
+        self.find_sleepers(sink)?;
+        self.flush(sink);
+        Ok(())
+    }
+
+    fn describe(&self) -> Start {
+        let Options { kinds, budget, lifetimes, timeline, .. } = self.options;
+        let calls = self.options.calls.as_ref().zip(self.functions.as_ref());
+        let unix_time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Start {
+            at_ns: self.start_ns,
+            unix_ns: unix_time.as_nanos() as u64,
+            tool_version: env!("CARGO_PKG_VERSION").to_owned(),
+            budget,
+            allocations: self.probes.source(kinds.alloc, UPROBES),
+            page_faults: self.probes.source(kinds.alloc, PAGE_FAULTS),
+            waits: self.probes.source(kinds.wait, SCHEDULER),
+            cpu: self.probes.source(kinds.cpu, CPU_CLOCK),
+            lifetimes,
+            timeline,
+            calls: calls.map(|(options, functions)| TracedCalls {
+                slower_than_ns: options.slower_than_ns,
+                report_steps: options.report_steps,
+                functions: functions.describe(),
+            }),
+        }
+    }
+}

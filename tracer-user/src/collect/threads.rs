@@ -1,0 +1,110 @@
+//! Numbers the processes and threads, and announces each.
+
+use crate::capture::{self, ProcessId, ThreadId};
+use crate::observation::Observation;
+use crate::target::{Process, Serial, procfs};
+use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
+
+/// Past these, newcomers are merged under the id 0: processes by name, and threads by process.
+const MOST_PROCESSES: usize = 10_000;
+const MOST_THREADS: usize = 30_000;
+
+pub struct ThreadTable {
+    host: String,
+    by_serial: FxHashMap<Serial, ProcessId>,
+    by_name: FxHashMap<String, ProcessId>,
+    by_tid: FxHashMap<(ProcessId, u32), ThreadId>,
+    /// For each process, the name of its allocator.
+    allocators: Vec<Option<String>>,
+    pub merged_some: bool,
+}
+
+impl ThreadTable {
+    pub fn new() -> ThreadTable {
+        let host = procfs::read("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned();
+        let (by_serial, by_name, by_tid, allocators) = Default::default();
+        ThreadTable { host, by_serial, by_name, by_tid, allocators, merged_some: false }
+    }
+
+    /// The names of the allocators in use.
+    pub fn allocators(&self) -> impl Iterator<Item = &str> {
+        self.allocators.iter().flatten().map(String::as_str).collect::<BTreeSet<_>>().into_iter()
+    }
+
+    /// A process's number, and whether it is new.
+    fn number(&mut self, process: &Process) -> (ProcessId, bool) {
+        let next = ProcessId(self.allocators.len() as u32);
+        let id = match self.by_serial.get(&process.serial) {
+            Some(id) => *id,
+            None if self.by_serial.len() < MOST_PROCESSES => {
+                *self.by_serial.entry(process.serial).or_insert(next)
+            }
+            None => {
+                self.merged_some = true;
+                *self.by_name.entry(process.name.clone()).or_insert(next)
+            }
+        };
+        self.allocators.extend((id == next).then_some(None));
+        (id, id == next)
+    }
+
+    fn is_merged(&self, process: &Process) -> bool {
+        !self.by_serial.contains_key(&process.serial)
+    }
+
+    fn announce(&mut self, id: ProcessId, process: &Process, out: &mut Vec<Observation>) {
+        let allocator = process.allocator().map(|allocator| allocator.name.clone());
+        self.allocators[id.0 as usize].clone_from(&allocator);
+        let family = self.by_serial.get(&process.family).copied().unwrap_or(id);
+        let pid = if self.is_merged(process) { 0 } else { process.pid };
+        let process = capture::Process {
+            pid,
+            name: process.name.clone(),
+            host: self.host.clone(),
+            allocator,
+        };
+        out.push(Observation::Process { id, family, process });
+    }
+
+    pub fn thread(
+        &mut self,
+        process: &Process,
+        mut tid: u32,
+        out: &mut Vec<Observation>,
+    ) -> ThreadId {
+        let (owner, is_new) = self.number(process);
+        if is_new {
+            self.announce(owner, process, out);
+        }
+        if let Some(id) = self.by_tid.get(&(owner, tid)) {
+            return *id;
+        }
+        if self.by_tid.len() >= MOST_THREADS || self.is_merged(process) {
+            (tid, self.merged_some) = (0, true);
+        }
+        let next = ThreadId(self.by_tid.len() as u32);
+        *self.by_tid.entry((owner, tid)).or_insert_with(|| {
+            let name = process.thread_names.get(&tid).unwrap_or(&process.name).clone();
+            out.push(Observation::Thread(next, capture::Thread { process: owner, tid, name }));
+            next
+        })
+    }
+
+    /// Takes up the new names or allocators of processes, and the new name of one thread of each.
+    pub fn refresh(&mut self, changed: &[(&Process, u32)], out: &mut Vec<Observation>) {
+        // A child may have a lower pid than the eldest of its family, which needs a number first.
+        let numbered: Vec<_> = changed.iter().map(|(process, _)| self.number(process)).collect();
+        for (&(process, tid), (owner, is_new)) in changed.iter().zip(numbered) {
+            if is_new || !self.is_merged(process) {
+                self.announce(owner, process, out);
+            }
+            if let Some((id, name)) =
+                self.by_tid.get(&(owner, tid)).zip(process.thread_names.get(&tid))
+            {
+                let name = name.clone();
+                out.push(Observation::Thread(*id, capture::Thread { process: owner, tid, name }));
+            }
+        }
+    }
+}

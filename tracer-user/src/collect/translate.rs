@@ -1,0 +1,190 @@
+//! Turns the kernel's events and sums into observations.
+
+use super::servers::Servers;
+use super::sleepers::Sleepers;
+use super::stacks::StackReader;
+use super::system_calls;
+use super::threads::ThreadTable;
+use super::waiters::Objects;
+use crate::capture::ThreadId;
+use crate::observation::*;
+use crate::probes::{Event, Tables, TrapsNs};
+use crate::target::Tracker;
+use stalltrace_common::control::Probe;
+use stalltrace_common::events;
+use stalltrace_common::records::{Sum, SumKey, Who, sum_kind};
+use stalltrace_common::unwind::End;
+use std::collections::BTreeSet;
+
+pub struct Translator {
+    /// In order, so that each id is announced before its use.
+    pub out: Vec<Observation>,
+    pub threads: ThreadTable,
+    pub stacks: StackReader,
+    pub servers: Servers,
+    pub objects: Objects,
+    /// The kernel met code in these that it did not know.
+    pub stale_processes: BTreeSet<u32>,
+    pub steady: ProbeSet,
+    pub traps_ns: TrapsNs,
+}
+
+impl Translator {
+    pub fn new(stacks: StackReader, servers: Servers) -> Translator {
+        let (out, objects, stale_processes, steady, traps_ns) = Default::default();
+        Translator {
+            out,
+            threads: ThreadTable::new(),
+            stacks,
+            servers,
+            objects,
+            stale_processes,
+            steady,
+            traps_ns,
+        }
+    }
+
+    pub fn warn(&mut self, warning: impl Into<String>) {
+        self.out.push(Observation::Warning(warning.into()));
+    }
+
+    fn thread(&mut self, tracker: &mut Tracker, who: Who) -> Option<ThreadId> {
+        tracker.catch_up_past(who.born_ns);
+        Some(self.threads.thread(tracker.process(who)?, who.tid, &mut self.out))
+    }
+
+    /// An event of a process that is no longer known is dropped.
+    pub fn event(
+        &mut self,
+        event: Event,
+        tracker: &mut Tracker,
+        tables: &Tables,
+        sleepers: &mut Sleepers,
+    ) -> Option<()> {
+        let observation = match event {
+            Event::StackBytes(bytes) => {
+                self.stacks.add_bytes(bytes);
+                return Some(());
+            }
+            Event::Stack(stack, addresses) => {
+                if stack.end == End::UnknownCode as u32 {
+                    tracker.catch_up_past(stack.at_ns);
+                    self.stale_processes.insert(stack.who.pid);
+                }
+                let walk = self.stacks.read(
+                    stack,
+                    addresses,
+                    tables.space(stack.image),
+                    tracker.process(stack.who),
+                )?;
+                return self.stacks.announce(
+                    stack.id,
+                    walk,
+                    &tracker.modules,
+                    &mut self.servers,
+                    &mut self.out,
+                );
+            }
+            Event::LongWait(wait) => {
+                let events::LongWait { who, since_ns, woken_ns, running_ns, throttled_ns, .. } =
+                    *wait;
+                sleepers.note_long_wait(wait.class);
+                tracker.catch_up_past(who.born_ns);
+                let waiter = self.waiter(
+                    who,
+                    sleepers.caught_or(who, since_ns, (wait.class, wait.stack)),
+                    tracker,
+                )?;
+                Observation::Wait(Wait {
+                    waiter,
+                    extent: Extent::Single(OffCpu { since_ns, woken_ns, running_ns, throttled_ns }),
+                })
+            }
+            Event::Wake(wake) => {
+                let events::Wake { who, since_ns, at_ns, gap_ns, waker_stack, .. } = *wake;
+                let waker = self.thread(tracker, wake.waker);
+                tracker.catch_up_past(who.born_ns);
+                let waiter = self.waiter(
+                    who,
+                    sleepers.caught_or(who, since_ns, (wake.class, wake.stack)),
+                    tracker,
+                )?;
+                Observation::Wake(Wake { waiter, since_ns, at_ns, gap_ns, waker, waker_stack })
+            }
+            Event::CpuSample(sample) => Observation::CpuSample(CpuSample {
+                thread: self.thread(tracker, sample.who)?,
+                stack: sample.stack,
+                label: None,
+                at_ns: sample.at_ns,
+                period_ns: sample.period_ns,
+                in_window: sample.in_window != 0,
+                slow_call: system_calls::slow_path(sample.call),
+                steady: self.steady,
+            }),
+            Event::Entry(call) => Observation::Call(self.call(call, false, tracker)?),
+            Event::Exit(call) => Observation::Call(self.call(call, true, tracker)?),
+        };
+        self.out.push(observation);
+        Some(())
+    }
+
+    fn call(&mut self, call: &events::Call, exit: bool, tracker: &mut Tracker) -> Option<Call> {
+        let probe = *Probe::ALL.get(usize::from(call.probe))?;
+        Some(Call {
+            thread: self.thread(tracker, call.who)?,
+            address_space: tracker.process(call.who)?.serial.0,
+            stack: call.stack,
+            probe,
+            exit,
+            sequence: call.sequence,
+            at_ns: call.at_ns,
+            off_cpu_ns: call.off_cpu_ns,
+            generation: call.generation,
+            window: call.window,
+            cpu: call.cpu,
+            frame: call.frame,
+            size_bytes: call.size_bytes,
+            pointer: call.pointer,
+            traps_ns: self.traps_ns[probe as usize],
+        })
+    }
+
+    /// Takes a sum that was gathered around `at_ns`.
+    pub fn sum(&mut self, key: &SumKey, sum: Sum, at_ns: u64, tracker: &mut Tracker) -> Option<()> {
+        let SumKey { who, stack, class, window, cpu, bucket, .. } = *key;
+        let (thread, Sum { count, value, .. }) = (self.thread(tracker, who)?, sum);
+        let hits = |kind| {
+            let probe = *Probe::ALL.get(class.call as usize)?;
+            Some(Observation::Hits(Hits {
+                thread,
+                stack,
+                probe,
+                kind,
+                at_ns,
+                window,
+                cpu,
+                count,
+                value,
+            }))
+        };
+        let observation = match key.kind {
+            sum_kind::WAIT => {
+                let waiter = self.waiter(who, (class, stack), tracker)?;
+                Observation::Wait(Wait { waiter, extent: Extent::Summed { at_ns, bucket, sum } })
+            }
+            sum_kind::PAGE_FAULT => Observation::PageFaults(PageFaults {
+                thread,
+                stack,
+                at_ns,
+                samples: count,
+                faults: value,
+            }),
+            sum_kind::ALLOCATION => hits(HitKind::Allocation(bucket))?,
+            sum_kind::FREE => hits(HitKind::Free)?,
+            sum_kind::REUSE => hits(HitKind::Reuse)?,
+            _ => hits(HitKind::SlowPath)?,
+        };
+        self.out.push(observation);
+        Some(())
+    }
+}

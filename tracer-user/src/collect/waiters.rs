@@ -1,0 +1,122 @@
+//! Finds out what a wait's registers point at: a variable, a file, a server's event, a lock's owner.
+
+use super::sleepers::Sleepers;
+use super::system_calls;
+use super::translate::Translator;
+use crate::capture::ThreadId;
+use crate::observation::{Object, OffCpu, OpenWait, StackKey, Waiter};
+use crate::target::{Process, Serial, Tracker, memory, procfs};
+use rustc_hash::FxHashMap;
+use stalltrace_common::records::{Thread, WaitClass, Who};
+use std::sync::Arc;
+
+const MOST_OBJECTS_CACHED: usize = 100_000;
+/// A thread that was found asleep this soon after the start was asleep at the start.
+const FOUND_WITHIN_NS: u64 = 100_000_000;
+/// glibc's mutex and rwlock keep their owner within this many words of those that threads sleep on.
+const OWNER_WORDS: usize = 7;
+
+pub type Objects = FxHashMap<(Serial, WaitClass), Option<Arc<Object>>>;
+
+/// For each process in another pid namespace: from its own ids of its threads to ours.
+type ForeignIds = FxHashMap<Serial, Option<FxHashMap<u32, u32>>>;
+
+impl Translator {
+    pub fn waiter(
+        &mut self,
+        who: Who,
+        (class, stack): (WaitClass, StackKey),
+        tracker: &Tracker,
+    ) -> Option<Waiter> {
+        let process = tracker.process(who)?;
+        Some(Waiter {
+            thread: self.threads.thread(process, who.tid, &mut self.out),
+            stack,
+            label: None,
+            class,
+            call_reason: system_calls::wait_reason(class.call),
+            object: self.object(process, who.tid, class),
+        })
+    }
+
+    fn object(&mut self, process: &Process, tid: u32, class: WaitClass) -> Option<Arc<Object>> {
+        if class.has(WaitClass::PREEMPTED | WaitClass::UNINTERRUPTIBLE) {
+            return None;
+        }
+        if self.objects.len() >= MOST_OBJECTS_CACHED {
+            self.objects.clear();
+        }
+        let mut find = || {
+            if class.has(WaitClass::WAIT_EVENT) {
+                self.servers.describe(process, class.object as u32).map(Object::Event)
+            } else if class.has(WaitClass::FUTEX) {
+                let (name, offset) = process.variable_at(class.object)?;
+                Some(Object::Variable { name: name.to_owned(), offset })
+            } else if system_calls::locks_file(class.call) {
+                let path = std::fs::read_link(format!("/proc/{tid}/fd/{}", class.object as u32));
+                Some(Object::File(path.ok()?.to_string_lossy().into_owned()))
+            } else {
+                None
+            }
+        };
+        self.objects.entry((process.serial, class)).or_insert_with(|| find().map(Arc::new)).clone()
+    }
+
+    /// The waits of these threads, cut off at `end_ns`.
+    pub fn open_waits(
+        &mut self,
+        waiting: &[Thread],
+        (start_ns, end_ns): (u64, u64),
+        tracker: &Tracker,
+        sleepers: &Sleepers,
+    ) -> Vec<OpenWait> {
+        let mut foreign_ids = ForeignIds::default();
+        let open = |thread: &Thread| {
+            let Thread { who, since_ns, .. } = *thread;
+            let waiter = self.waiter(
+                who,
+                sleepers.caught_or(who, since_ns, (thread.class, thread.stack)),
+                tracker,
+            )?;
+            let blocked = thread.woken_ns < since_ns && !thread.class.has(WaitClass::PREEMPTED);
+            let woken_ns = if blocked { end_ns } else { thread.woken_ns.clamp(since_ns, end_ns) };
+            let slept_before = thread.last_switch_ns == 0 && since_ns - start_ns < FOUND_WITHIN_NS;
+            let since_ns = if slept_before { start_ns } else { since_ns };
+            let owners = match blocked && waiter.class.has(WaitClass::FUTEX) {
+                true => self.owners(
+                    tracker.process(who)?,
+                    who.tid,
+                    waiter.class.object,
+                    &mut foreign_ids,
+                ),
+                false => Vec::new(),
+            };
+            let interval = OffCpu { since_ns, woken_ns, running_ns: end_ns, throttled_ns: 0 };
+            Some(OpenWait { waiter, interval, owners })
+        };
+        waiting.iter().filter(|thread| thread.since_ns < end_ns).filter_map(open).collect()
+    }
+
+    /// Only words that are ids of the process's threads are kept, so none of its data is.
+    fn owners(
+        &mut self,
+        process: &Process,
+        tid: u32,
+        futex: u64,
+        foreign_ids: &mut ForeignIds,
+    ) -> Vec<(u64, ThreadId)> {
+        let foreign = foreign_ids.entry(process.serial).or_insert_with(|| {
+            let ids = process.live_threads.iter().map(|tid| (procfs::own_id(*tid), *tid));
+            (procfs::own_id(tid) != tid).then(|| ids.collect())
+        });
+        let owner = |(address, word): (u64, u32)| {
+            let tid = match foreign {
+                Some(ids) => ids.get(&word),
+                None => process.live_threads.get(&word),
+            };
+            Some((address, self.threads.thread(process, *tid?, &mut self.out)))
+        };
+        let words = memory::read::<[u32; OWNER_WORDS]>(tid, futex).unwrap_or_default();
+        (futex..).step_by(size_of::<u32>()).zip(words).filter_map(owner).collect()
+    }
+}

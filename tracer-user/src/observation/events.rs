@@ -1,0 +1,178 @@
+//! What the traced threads did.
+
+use super::{ProbeSet, StackKey};
+use crate::capture::{LabelId, ThreadId, WaitReason};
+use crate::programs::WaitEvent;
+use serde::{Deserialize, Serialize};
+use stalltrace_common::control::Probe;
+use stalltrace_common::records::{Sum, WaitClass};
+use std::sync::Arc;
+
+/// A thread off the CPU, and all that is known of why.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Waiter {
+    pub thread: ThreadId,
+    pub stack: StackKey,
+    pub label: Option<LabelId>,
+    pub class: WaitClass,
+    /// What its system call suggests. Their numbers differ between architectures.
+    pub call_reason: Option<WaitReason>,
+    pub object: Option<Arc<Object>>,
+}
+
+/// What [`WaitClass::object`] stands for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Object {
+    /// The futex lies this far into a static variable.
+    Variable {
+        name: String,
+        offset: u64,
+    },
+    /// The path behind the descriptor.
+    File(String),
+    Event(WaitEvent),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Wait {
+    pub waiter: Waiter,
+    pub extent: Extent,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Extent {
+    /// Short waits of one bucket of length, which ended around `at_ns`.
+    Summed {
+        at_ns: u64,
+        bucket: u8,
+        sum: Sum,
+    },
+    Single(OffCpu),
+}
+
+/// One interval off the CPU: blocked until it was woken, and then queued until it ran.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct OffCpu {
+    pub since_ns: u64,
+    pub woken_ns: u64,
+    pub running_ns: u64,
+    /// The part of the queueing for which its cgroup had no quota.
+    pub throttled_ns: u64,
+}
+
+impl OffCpu {
+    /// With its times counted from `start_ns`.
+    pub fn counted_from(self, start_ns: u64) -> OffCpu {
+        let [since_ns, woken_ns, running_ns] =
+            [self.since_ns, self.woken_ns, self.running_ns].map(|ns| ns.saturating_sub(start_ns));
+        OffCpu {
+            since_ns,
+            woken_ns,
+            running_ns,
+            throttled_ns: self.throttled_ns.min(running_ns - woken_ns),
+        }
+    }
+
+    /// For an interval that was cut off: whether nothing had woken the thread by then.
+    pub fn is_still_blocked(self) -> bool {
+        self.woken_ns == self.running_ns
+    }
+}
+
+/// A wait that had not ended at a snapshot, cut off there.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OpenWait {
+    pub waiter: Waiter,
+    pub interval: OffCpu,
+    /// The words after its futex that hold a thread's id, each with its address. Which of them is
+    /// the lock's owner depends on the kind of lock.
+    pub owners: Vec<(u64, ThreadId)>,
+}
+
+/// The end of a wait that spanned a multiple of `gap_ns`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Wake {
+    pub waiter: Waiter,
+    pub since_ns: u64,
+    pub at_ns: u64,
+    pub gap_ns: u64,
+    /// The running task, if that is traced.
+    pub waker: Option<ThreadId>,
+    pub waker_stack: StackKey,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CpuSample {
+    pub thread: ThreadId,
+    pub stack: StackKey,
+    pub label: Option<LabelId>,
+    pub at_ns: u64,
+    pub period_ns: u64,
+    /// Our windowed probes were slowing it.
+    pub in_window: bool,
+    /// The slow path whose system call it was in.
+    pub slow_call: Option<Probe>,
+    pub steady: ProbeSet,
+}
+
+/// Faults at one stack, of which `samples` had it taken.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PageFaults {
+    pub thread: ThreadId,
+    pub stack: StackKey,
+    pub at_ns: u64,
+    pub samples: u64,
+    pub faults: u64,
+}
+
+/// What a sum of a uprobe's hits counts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum HitKind {
+    /// With the bucket of its size. The value is bytes.
+    Allocation(u8),
+    /// The value is those that went past the tcache into a fastbin.
+    Free,
+    /// Chunks that the stack had put into a fastbin, and that were allocated again.
+    Reuse,
+    /// Allocations that were freed before their thread's next one.
+    Temporary,
+    /// The value is bytes.
+    SlowPath,
+}
+
+/// The hits of one probe at one stack.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Hits {
+    pub thread: ThreadId,
+    pub stack: StackKey,
+    pub probe: Probe,
+    pub kind: HitKind,
+    pub at_ns: u64,
+    /// 0 while the probe is steady, and then `cpu` is 0 too.
+    pub window: u32,
+    pub cpu: u16,
+    pub count: u64,
+    pub value: u64,
+}
+
+/// The entry or the exit of a probed function. Its fields are as in the kernel's event.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Call {
+    pub thread: ThreadId,
+    /// Tells address spaces apart, even where their processes are listed as one.
+    pub address_space: u32,
+    pub stack: StackKey,
+    pub probe: Probe,
+    pub exit: bool,
+    pub sequence: u64,
+    pub at_ns: u64,
+    pub off_cpu_ns: u64,
+    pub generation: u64,
+    pub window: u32,
+    pub cpu: u16,
+    pub frame: u64,
+    pub size_bytes: u64,
+    pub pointer: u64,
+    /// What a trap costs at this probe's entry and at its exit.
+    pub traps_ns: [u32; 2],
+}

@@ -1,0 +1,257 @@
+//! The driver's loop: it holds windows when the plan says, and books what everything costs.
+
+use super::arming::Arming;
+use super::{Notice, Order};
+use crate::budget::{Budget, Costs, Counting, SHORTEST_WINDOW_NS, THINNEST, TrapCosts, Window};
+use crate::probes::meter::Meter;
+use crate::probes::programs::Maps;
+use crate::probes::samplers::Samplers;
+use crate::probes::watchdog::{LONG_TIMEOUT_MS, SHORT_TIMEOUT_MS};
+use crate::sys;
+use stalltrace_common::control::{CpuCosts, Probe};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+/// How long a steady probe can be hot before it is disarmed.
+const TICK_NS: u64 = 25_000_000;
+/// Lets a thread that we displaced get back onto its CPU before the window opens.
+const SETTLE_NS: u64 = 40_000;
+const WINDOWS_PER_ECHO: u32 = 4;
+
+pub struct ArmingLoop {
+    maps: Arc<Maps>,
+    budget: Budget,
+    meter: Meter,
+    arming: Arming,
+    samplers: Samplers,
+    sleepers_ns: Arc<AtomicU64>,
+    cpus: f64,
+    generations: u64,
+    windows: u32,
+    /// What windows have added to the costs since they were last booked.
+    unbooked: Costs,
+    recorded_ns: u64,
+    accounted_ns: u64,
+    own_cpu_ns: u64,
+}
+
+fn sleep_until(time_ns: u64) {
+    std::thread::sleep(Duration::from_nanos(time_ns.saturating_sub(sys::now_ns())));
+}
+
+impl ArmingLoop {
+    pub fn new(
+        maps: Arc<Maps>,
+        arming: Arming,
+        samplers: Samplers,
+        budget: Budget,
+        traps: TrapCosts,
+        sleepers_ns: Arc<AtomicU64>,
+    ) -> ArmingLoop {
+        ArmingLoop {
+            meter: Meter::new(&maps, traps),
+            cpus: aya::util::online_cpus().map_or(1, |cpus| cpus.len()) as f64,
+            maps,
+            budget,
+            arming,
+            samplers,
+            sleepers_ns,
+            generations: 0,
+            windows: 0,
+            unbooked: Costs::default(),
+            recorded_ns: 0,
+            accounted_ns: sys::now_ns(),
+            own_cpu_ns: sys::process_cpu_ns(),
+        }
+    }
+
+    pub fn run(mut self, inbox: &mpsc::Receiver<Order>) {
+        sys::process::make_thread_urgent();
+        let mut woke_cpu_ns = sys::thread_cpu_ns();
+        loop {
+            let due_ns =
+                self.budget.due_ns().unwrap_or(u64::MAX).min(self.accounted_ns + self.tick_ns());
+            // A real-time thread that falls behind must not take a CPU for itself to catch up.
+            let (now_ns, worked_ns) = (sys::now_ns(), sys::thread_cpu_ns() - woke_cpu_ns);
+            let pause_ns = due_ns.saturating_sub(now_ns).max(worked_ns.min(TICK_NS));
+            let order = inbox.recv_timeout(Duration::from_nanos(pause_ns));
+            woke_cpu_ns = sys::thread_cpu_ns();
+            match order {
+                Ok(order) => self.obey(order),
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Err(mpsc::RecvTimeoutError::Disconnected) => break,
+            }
+            if self.budget.plan.next_window_ns().is_some_and(|at_ns| at_ns <= sys::now_ns()) {
+                self.hold_window();
+            }
+            if due_ns <= sys::now_ns() {
+                self.account();
+            }
+        }
+        self.account();
+        self.arming.hold(&mut self.samplers.control, 0, |_| false);
+    }
+
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Arm => self.arming.allowed = true,
+            Order::Add(definitions) => {
+                for definition in &definitions {
+                    self.budget.plan.add(definition.probe);
+                    self.meter.add(*definition);
+                }
+                self.arming.probes.extend(definitions);
+            }
+            Order::Remove(probe) => self.arming.probes.retain(|defined| defined.probe != probe),
+            Order::Scope(scope) => self.arming.scope = scope,
+            Order::CpuPeriodNs(period_ns) => self.budget.cpu_period_ns = period_ns,
+            Order::Confirm(done) => {
+                self.account();
+                let _ = done.send(());
+            }
+        }
+        self.hold_steady();
+    }
+
+    /// A steady malloc is the probe most likely to turn hot, so it is watched as a window is.
+    fn is_wary(&self) -> bool {
+        self.budget.plan.is_steady(Probe::Malloc) || self.budget.plan.is_steady(Probe::Function)
+    }
+
+    fn tick_ns(&self) -> u64 {
+        // Most targets that are too busy are so from the start.
+        match self.is_wary() {
+            _ if self.arming.allowed && self.budget.is_opening() => TICK_NS / 10,
+            _ if self.arming.allowed && self.recorded_ns < 4 * TICK_NS => TICK_NS / 5,
+            true => TICK_NS,
+            false if self.budget.plan.thinning() == THINNEST => 4 * TICK_NS,
+            false => 2 * TICK_NS,
+        }
+    }
+
+    fn timeout_ms(&self) -> u32 {
+        if self.is_wary() { SHORT_TIMEOUT_MS } else { LONG_TIMEOUT_MS }
+    }
+
+    /// Disarms all but the steady probes. False if the watchdog had died, and all were off.
+    fn arm_steady(&mut self) -> bool {
+        let (timeout_ms, plan) = (self.timeout_ms(), &self.budget.plan);
+        self.arming
+            .hold(&mut self.samplers.control, timeout_ms, |defined| plan.is_steady(defined.probe))
+    }
+
+    /// A probe counts as steady only while all its sites are armed.
+    fn hold_steady(&mut self) {
+        for probe in Probe::ALL {
+            if self.budget.plan.is_windowed(probe) && self.maps.control.is_steady(probe) {
+                self.samplers.control.set_generation(probe, 0);
+                self.arming.notify(Notice::Windowed(probe));
+            }
+        }
+        let armed = self.arm_steady();
+        for probe in Probe::ALL {
+            if armed && self.budget.plan.is_steady(probe) && !self.maps.control.is_steady(probe) {
+                self.generations += 1;
+                self.samplers.control.set_generation(probe, self.generations);
+            }
+        }
+    }
+
+    fn hold_window(&mut self) {
+        self.windows += 1;
+        let (id, began_ns) = (self.windows, sys::now_ns());
+        let echo = id % WINDOWS_PER_ECHO == 1 && self.budget.plan.is_windowed(Probe::Malloc);
+        let before = self.maps.costs();
+        self.note_activity(&before);
+
+        let (control, plan) = (&mut self.samplers.control, &self.budget.plan);
+        control.set_window_armed(true);
+        let mut whole =
+            self.arming.hold(control, SHORT_TIMEOUT_MS, |defined| match defined.probe {
+                Probe::Echo => echo,
+                probe => plan.is_steady(probe) || !defined.exit || probe == Probe::Returns,
+            });
+        // The programs go by the clock, so the window's length does not depend on when we wake.
+        let open_ns = sys::now_ns() + SETTLE_NS;
+        let close_ns = open_ns + plan.window_ns();
+        control.set_window(id, open_ns, close_ns);
+        let closed_ns = self.await_close((open_ns, close_ns), &before);
+        whole &= self.arm_steady();
+        self.samplers.control.set_window_armed(false);
+        let after = self.maps.costs();
+        self.samplers.control.set_window(id, closed_ns, closed_ns);
+
+        self.meter.activity(&after, sys::now_ns());
+        let (cpus, steady_shares) = self.meter.window(&before, &after, (open_ns, closed_ns));
+        let (probes, until_ns) = self.budget.plan.window_held(sys::now_ns(), &steady_shares);
+        if whole {
+            self.unbooked.armed_ns += sys::now_ns() - began_ns;
+            self.arming.notify(Notice::Window(Window { id, cpus, probes, closed_ns, until_ns }));
+        }
+    }
+
+    /// Gives the time at which the window closed. A long one is cut short if it meets a burst.
+    fn await_close(&mut self, (open_ns, close_ns): (u64, u64), before: &[CpuCosts]) -> u64 {
+        for look_ns in (open_ns..close_ns).step_by(2 * SHORTEST_WINDOW_NS as usize).skip(1) {
+            sleep_until(look_ns);
+            if self.budget.plan.cuts_window(self.meter.window_cost_ns(before, &self.maps.costs())) {
+                let close_ns = close_ns.min(sys::now_ns());
+                self.samplers.control.set_window(self.windows, open_ns, close_ns);
+                return close_ns;
+            }
+        }
+        sleep_until(close_ns);
+        close_ns
+    }
+
+    fn note_activity(&mut self, cpus: &[CpuCosts]) {
+        let activity = self.meter.activity(cpus, sys::now_ns());
+        if self.budget.plan.is_windowed(Probe::Malloc) {
+            self.unbooked.between_windows.add(activity);
+        }
+    }
+
+    /// The costs since the last call.
+    fn measure(&mut self) -> Costs {
+        let (own_cpu_ns, cpus) = (sys::process_cpu_ns(), self.maps.costs());
+        self.note_activity(&cpus);
+        let mut costs = self.meter.read(cpus, self.samplers.fault_period());
+        costs.add(&std::mem::take(&mut self.unbooked));
+        costs.own_ns =
+            (own_cpu_ns - std::mem::replace(&mut self.own_cpu_ns, own_cpu_ns)) as f64 / self.cpus;
+        // Arming takes a CPU from the target, and locks its address space for part of that time.
+        costs.arming_ns =
+            std::mem::take(&mut self.arming.cpu_ns) as f64 * (1.0 / self.cpus).max(0.25);
+        costs
+    }
+
+    fn account(&mut self) {
+        let now_ns = sys::now_ns();
+        let elapsed_ns = (now_ns - std::mem::replace(&mut self.accounted_ns, now_ns)).max(1);
+        let mut costs = self.measure();
+        if self.maps.control.is_recording() {
+            self.recorded_ns += elapsed_ns;
+            let sleepers_ns = self.sleepers_ns.swap(0, Relaxed) as f64;
+            self.budget.account(now_ns, elapsed_ns as f64, &costs, sleepers_ns);
+            let settings = self.budget.settings();
+            costs.faults_estimated =
+                settings.fault_counting != Counting::Always || settings.fault_spacing != 0;
+            if let Err(error) = self.samplers.apply(&settings) {
+                self.arming
+                    .notify(Notice::Warning(format!("some page faults are missing: {error:#}")));
+            }
+        } else {
+            // The start and the end are no overhead, but the last windows still need their measure.
+            costs = Costs {
+                armed_ns: costs.armed_ns,
+                between_windows: costs.between_windows,
+                ..Costs::default()
+            };
+        }
+        self.hold_steady();
+        let traps_ns = Probe::ALL
+            .map(|probe| [false, true].map(|exit| self.meter.trap_ns(probe, exit) as u32));
+        self.arming.notify(Notice::Accounted(Box::new((costs, self.budget.settings(), traps_ns))));
+    }
+}

@@ -1,0 +1,153 @@
+//! The child process that holds the armed probes.
+//!
+//! A tracer that is stopped cannot disarm anything. So the events that set breakpoints belong to
+//! a small child, with a timer that kills it unless the tracer keeps in touch. Its death closes
+//! them, and the kernel takes the breakpoints out.
+
+use crate::sys::perf::Event;
+use crate::sys::{self, process::KillTimer};
+use anyhow::{Context, Result};
+use bytemuck::{Pod, Zeroable};
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+/// The hidden subcommand that runs [`serve`].
+pub const COMMAND: &str = "watchdog";
+/// How long the watchdog waits for word from the tracer: while malloc is armed, and while only
+/// functions that have proved to be rare are.
+pub const SHORT_TIMEOUT_MS: u32 = 70;
+pub const LONG_TIMEOUT_MS: u32 = 1000;
+/// Arming visits every process that maps the file, and waits for their forks.
+const ARMING_MS: u32 = 2000;
+const HEARTBEAT: u32 = u32::MAX;
+
+/// A probe, armed in one task's address space, or in all if `task` is 0.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Armed {
+    pub probe: u32,
+    pub task: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Request {
+    /// How many [`Armed`] follow, or [`HEARTBEAT`].
+    count: u32,
+    /// 0 is for ever.
+    timeout_ms: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Reply {
+    /// The CPU time that the request took.
+    pub cpu_ns: u64,
+    /// The `errno` of a probe that could not be armed, or 0.
+    pub error: i64,
+}
+
+pub struct Watchdog {
+    child: Child,
+    socket: UnixStream,
+    guarded: bool,
+}
+
+impl Watchdog {
+    /// Unless it is `guarded`, the probes stay armed while the tracer is stopped.
+    pub fn start(guarded: bool) -> Result<Watchdog> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let child = Command::new("/proc/self/exe")
+            .arg0("stalltrace")
+            .arg(COMMAND)
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .context("cannot start the process that holds the probes")?;
+        let mut watchdog = Watchdog { child, socket, guarded };
+        watchdog.hold(&[], 0).context("the process that holds the probes did not start")?;
+        Ok(watchdog)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub(super) fn restart(&mut self) -> Result<()> {
+        *self = Watchdog::start(self.guarded)?;
+        Ok(())
+    }
+
+    fn request(&self, count: u32, timeout_ms: u32) -> Vec<u8> {
+        bytemuck::bytes_of(&Request { count, timeout_ms: timeout_ms * u32::from(self.guarded) })
+            .to_vec()
+    }
+
+    /// Arms these and disarms all others. An error means that the watchdog is dead.
+    pub(super) fn hold(&mut self, armed: &[Armed], timeout_ms: u32) -> io::Result<Reply> {
+        let mut message = self.request(armed.len() as u32, timeout_ms);
+        message.extend(bytemuck::cast_slice(armed));
+        self.socket.write_all(&message)?;
+        receive(&mut self.socket)
+    }
+
+    pub(super) fn heartbeat(&mut self, timeout_ms: u32) -> io::Result<()> {
+        self.socket.write_all(&self.request(HEARTBEAT, timeout_ms))
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        // Either fails only if it is gone already.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+fn receive<T: Pod>(socket: &mut impl Read) -> io::Result<T> {
+    let mut value = T::zeroed();
+    socket.read_exact(bytemuck::bytes_of_mut(&mut value)).map(|()| value)
+}
+
+/// The watchdog's own life. It ends when the tracer's end of the socket closes.
+pub fn serve() -> io::Result<()> {
+    sys::process::leave_session();
+    sys::process::make_thread_urgent();
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut requests = io::BufReader::new(&socket);
+    let timer = KillTimer::new()?;
+    let mut held: BTreeMap<Armed, Event> = BTreeMap::new();
+    // Its own calls of the allocator would hit the anchors' breakpoints, so buffers are reused.
+    let mut wanted: Vec<Armed> = Vec::new();
+    while let Ok(Request { count, timeout_ms }) = receive(&mut requests) {
+        let guarded = u32::from(timeout_ms != 0);
+        if count != HEARTBEAT {
+            let began_ns = sys::thread_cpu_ns();
+            wanted.resize(count as usize, Armed::zeroed());
+            requests.read_exact(bytemuck::cast_slice_mut(&mut wanted))?;
+            let mut error = 0;
+            for armed in &wanted {
+                if held.contains_key(armed) {
+                    continue;
+                }
+                timer.set(guarded * ARMING_MS);
+                match Event::uprobe(armed.probe, Some(armed.task).filter(|task| *task != 0)) {
+                    Ok(event) => held.extend([(*armed, event)]),
+                    Err(failure) if failure.raw_os_error() == Some(libc::ESRCH) => {}
+                    Err(failure) => error = failure.raw_os_error().unwrap_or(libc::EIO).into(),
+                }
+            }
+            timer.set(guarded * ARMING_MS);
+            held.retain(|armed, _| wanted.contains(armed));
+            let reply = Reply { cpu_ns: sys::thread_cpu_ns() - began_ns, error };
+            (&socket).write_all(bytemuck::bytes_of(&reply))?;
+        }
+        timer.set(if held.is_empty() { 0 } else { timeout_ms });
+    }
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! Corrects the windows' estimates by what the target did between windows.
+//!
+//! Scaling a window to its period assumes that the probes held the target back by their full
+//! cost, and that the window was like any other time. Neither holds for a server that idles
+//! between requests, or that shares its CPU. But its time on the CPU and its sleeps are known
+//! for all times, and windows estimate those too. What they miss there, they miss in calls.
+
+use crate::budget::{Activity, CpuWindow};
+
+/// The windows saw a fraction of what the target did; it need not have allocated in the rest.
+const GREATEST_FACTOR: f64 = 2.0;
+/// No allocator serves a call in less.
+const LEAST_CALL_NS: f64 = 2.5;
+const LEAST_SAMPLES: f64 = 200.0;
+
+#[derive(Default)]
+pub struct Calibration {
+    estimated: Activity,
+    /// Estimated hits: all, those in crowded windows, and of those the ones between sleeps.
+    hits: [f64; 3],
+    /// The same with no allowance for the probes' cost, which is certainly not too many.
+    unslowed_hits: f64,
+    /// CPU samples between windows, those in the allocator, and the time that all stand for.
+    samples: [f64; 3],
+}
+
+impl Calibration {
+    pub fn merge(&mut self, other: &Calibration) {
+        self.estimated.add(other.estimated);
+        self.unslowed_hits += other.unslowed_hits;
+        let sums = self.hits.iter_mut().chain(&mut self.samples);
+        sums.zip(other.hits.iter().chain(&other.samples)).for_each(|(sum, part)| *sum += part);
+    }
+
+    pub fn add_window(&mut self, cpus: &[CpuWindow], span_ns: f64) {
+        self.estimated.wall_ns += span_ns;
+        for cpu in cpus {
+            let factor = span_ns / cpu.free_ns;
+            self.estimated.busy_ns += factor * cpu.busy_ns;
+            self.estimated.sleeps += factor * cpu.sleeps as f64;
+            for (sum, counts) in
+                self.hits.iter_mut().zip([true, cpu.crowded, cpu.crowded && cpu.sleeps > 0])
+            {
+                *sum += if counts { factor * cpu.hits as f64 } else { 0.0 };
+            }
+            self.unslowed_hits += span_ns / cpu.length_ns * cpu.hits as f64;
+        }
+    }
+
+    pub fn add_cpu_sample(&mut self, in_allocator: bool, period_ns: u64) {
+        let [all, inside, all_ns] = &mut self.samples;
+        (*all, *inside, *all_ns) =
+            (*all + 1.0, *inside + f64::from(in_allocator), *all_ns + period_ns as f64);
+    }
+
+    /// What to multiply the estimates by, given the activity between windows. And whether the
+    /// result is only a lower bound.
+    pub fn factor(&self, between: Activity) -> (f64, bool) {
+        let [hits, crowded, between_sleeps] = self.hits;
+        // CPU time is the better measure, unless it is lost in the error of the trap's cost.
+        let (actual, estimated) = match crowded > hits / 2.0 && between_sleeps > crowded / 2.0 {
+            true => (between.sleeps, self.estimated.sleeps),
+            false => (between.busy_ns, self.estimated.busy_ns),
+        };
+        let factor = (actual / between.wall_ns) / (estimated / self.estimated.wall_ns);
+        let factor = if factor > 0.0 { factor.min(GREATEST_FACTOR) } else { 1.0 };
+        // A loop that spins until a deadline looks slowed and is not. It shows when the allocator
+        // cannot have served that many calls in the time that samples find it running.
+        let [all, inside, all_ns] = self.samples;
+        let most_ns = (inside + 2.0 * inside.sqrt() + 2.0) * all_ns / all;
+        if all >= LEAST_SAMPLES && hits * factor * LEAST_CALL_NS > most_ns {
+            return ((self.unslowed_hits / hits).min(factor), true);
+        }
+        (factor, false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::budget::Observed;
+
+    /// The calls in a second of windows like this one, if the target does that between them.
+    fn estimate(seen: Observed, busy_ns: f64, sleeps: f64, samples: [u32; 2]) -> (f64, bool) {
+        let (mut calibration, cpu) = (Calibration::default(), CpuWindow::new(2e6, seen, 1400.0));
+        calibration.add_window(&[cpu], 1e9);
+        (0..samples[0]).for_each(|n| calibration.add_cpu_sample(n < samples[1], 1_000_000));
+        let (factor, bounded) = calibration.factor(Activity { wall_ns: 1e9, busy_ns, sleeps });
+        ((factor * seen.hits as f64 * 1e9 / cpu.free_ns).round(), bounded)
+    }
+
+    #[test]
+    fn a_server_with_time_to_spare_is_not_overestimated() {
+        // 100,000 calls a second, 3 µs apart while it is busy. The probes cost it no throughput.
+        let seen = Observed { hits: 200, probes_ns: 400e3, busy_ns: 1000e3, sleeps: 20 };
+        assert_eq!(estimate(seen, 0.3e9, 10_000.0, [0, 0]), (100_000.0, false));
+    }
+
+    #[test]
+    fn bursts_between_sleeps_are_counted_by_the_sleeps() {
+        let seen = Observed { hits: 600, probes_ns: 1200e3, busy_ns: 1190e3, sleeps: 20 };
+        assert_eq!(estimate(seen, 0.02e9, 10_000.0, [0, 0]), (300_000.0, false));
+    }
+
+    #[test]
+    fn a_loop_that_spins_until_deadlines_gets_a_bound_that_holds() {
+        let seen = Observed { hits: 1000, probes_ns: 2e6, busy_ns: 2e6, sleeps: 0 };
+        assert_eq!(estimate(seen, 1e9, 0.0, [1000, 4]), (500_000.0, true));
+        assert!(estimate(seen, 1e9, 0.0, [1000, 700]).0 > 5e6);
+    }
+}

@@ -1,0 +1,227 @@
+//! The time in each slow path: from its probes while they stay armed, else from CPU samples.
+
+use super::Counted;
+use crate::capture::{Cause, SlowPath, SlowPathId, SlowPathStatus, Span, StackId, ThreadId};
+use crate::observation::Call;
+use crate::profile::weights::{Key, Weight, Weights};
+use rustc_hash::FxHashMap;
+use stalltrace_common::control::Probe;
+
+/// In the order of their ids.
+const PATHS: [Probe; 6] =
+    [Probe::Consolidate, Probe::Trim, Probe::Brk, Probe::Mmap, Probe::Munmap, Probe::Madvise];
+
+/// A run of samples is taken for one long call if chance would give fewer such runs than this.
+const CHANCE_RUNS: f64 = 0.02;
+const SHORTEST_RUN: u32 = 3;
+
+fn index(probe: Probe) -> usize {
+    probe as usize - Probe::Consolidate as usize
+}
+
+pub fn slow_path_cause(probe: Probe) -> Cause {
+    Cause::SlowPath(SlowPathId(index(probe) as u32))
+}
+
+fn with_cause(key: Key, probe: Probe) -> Key {
+    Key { cause: slow_path_cause(probe), ..key }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    sampled: bool,
+    longest: Option<(u64, StackId)>,
+    bytes: f64,
+}
+
+struct Open {
+    key: Key,
+    call: Call,
+    /// The time of slow paths that it called, and of their probes.
+    inner_ns: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Run {
+    key: Key,
+    samples: u32,
+    length_ns: u64,
+    last_ns: u64,
+}
+
+/// One thread's CPU samples.
+#[derive(Default)]
+struct Sampled {
+    samples: u64,
+    /// For each slow stack: its samples, and its longest run.
+    stacks: FxHashMap<Key, (u64, Run)>,
+}
+
+impl Sampled {
+    fn add(&mut self, samples: u64, run: Run) {
+        let (count, longest) = self.stacks.entry(run.key).or_insert((0, run));
+        *count += samples;
+        if run.length_ns > longest.length_ns {
+            *longest = run;
+        }
+    }
+}
+
+/// The calls, and the runs of samples, that each thread is in.
+#[derive(Default)]
+pub struct SlowPaths {
+    open: FxHashMap<ThreadId, Vec<Open>>,
+    runs: FxHashMap<ThreadId, Run>,
+}
+
+impl SlowPaths {
+    pub fn enter(&mut self, sums: &mut SlowPathSums, key: Key, call: &Call, at_ns: u64) {
+        let key = with_cause(key, call.probe);
+        let open = self.open.entry(key.thread).or_default();
+        // None calls itself, so an open one was disarmed before its exit.
+        open.retain(|open| open.call.probe != call.probe);
+        open.push(Open { key, call: *call, inner_ns: 0 });
+        sums.weights.add(key, at_ns, Weight::seen(1, 0));
+        sums.totals[index(call.probe)].bytes += call.size_bytes as f64;
+    }
+
+    /// The entry's trap ends, and the exit's begins, between the two times: about one trap in all.
+    pub fn leave(&mut self, sums: &mut SlowPathSums, exit: &Call, at_ns: u64) -> Option<Span> {
+        let open = self.open.get_mut(&exit.thread)?;
+        let Open { key, call, inner_ns } =
+            open.remove(open.iter().position(|o| o.call.probe == exit.probe)?);
+        if call.generation != exit.generation {
+            return None;
+        }
+        let wall_ns = exit.at_ns.saturating_sub(call.at_ns);
+        let on_cpu_ns = wall_ns.saturating_sub(exit.off_cpu_ns.saturating_sub(call.off_cpu_ns));
+        if let Some(outer) = open.last_mut() {
+            outer.inner_ns += on_cpu_ns + u64::from(exit.traps_ns[1]);
+        }
+        // Views add up, so time in an inner slow path is that one's alone.
+        let own_ns = on_cpu_ns.saturating_sub(u64::from(exit.traps_ns[0]) + inner_ns);
+        let start_ns = at_ns.saturating_sub(wall_ns);
+        sums.weights.spread(key, start_ns, at_ns, Weight::seen(0, own_ns));
+        let longest = &mut sums.totals[index(exit.probe)].longest;
+        *longest = (*longest).max(Some((own_ns, key.stack)));
+        let Key { thread, stack, cause, .. } = key;
+        Some(Span {
+            thread,
+            start_ns,
+            duration_ns: wall_ns,
+            cause,
+            stack: Some(stack),
+            ..Span::default()
+        })
+    }
+
+    /// Takes each CPU sample of a thread, with the slow path that it fell into if no probe is
+    /// timing that.
+    pub fn add_cpu_sample(
+        &mut self,
+        sums: &mut SlowPathSums,
+        thread: ThreadId,
+        slow: Option<(Probe, StackId)>,
+        at_ns: u64,
+        period_ns: u64,
+    ) {
+        let sampled = sums.sampled.entry(thread).or_default();
+        sampled.samples += 1;
+        let earlier = self.runs.remove(&thread);
+        let Some((probe, stack)) = slow else { return };
+        let key = with_cause(Key::plain(thread, stack), probe);
+        // A thread that slept in between may have run anything.
+        let unbroken =
+            |run: &Run| run.key == key && at_ns.saturating_sub(run.last_ns) < 8 * period_ns;
+        let (samples, length_ns) =
+            earlier.filter(unbroken).map_or((0, 0), |run| (run.samples, run.length_ns));
+        let run =
+            Run { key, samples: samples + 1, length_ns: length_ns + period_ns, last_ns: at_ns };
+        self.runs.insert(thread, run);
+        sampled.add(1, run);
+        sums.weights.add(key, at_ns, Weight { count: 0.0, ..Weight::seen(1, period_ns) });
+        sums.mark_sampled(probe);
+    }
+}
+
+/// An epoch's part.
+#[derive(Default)]
+pub struct SlowPathSums {
+    pub weights: Weights,
+    totals: [Totals; PATHS.len()],
+    sampled: FxHashMap<ThreadId, Sampled>,
+}
+
+impl SlowPathSums {
+    pub(super) fn merge(&mut self, other: &SlowPathSums) {
+        self.weights.merge(&other.weights, 1.0);
+        for (sum, part) in self.totals.iter_mut().zip(other.totals) {
+            sum.sampled |= part.sampled;
+            sum.longest = sum.longest.max(part.longest);
+            sum.bytes += part.bytes;
+        }
+        for (thread, part) in &other.sampled {
+            let sum = self.sampled.entry(*thread).or_default();
+            sum.samples += part.samples;
+            part.stacks.values().for_each(|(samples, run)| sum.add(*samples, *run));
+        }
+    }
+
+    pub(super) fn mark_sampled(&mut self, probe: Probe) {
+        self.totals[index(probe)].sampled = true;
+        self.weights.estimated = true;
+    }
+
+    /// Calls that windows counted.
+    pub(super) fn add_estimate(
+        &mut self,
+        hits: Counted,
+        (from_ns, to_ns): (u64, u64),
+        weight: Weight,
+    ) {
+        self.totals[index(hits.probe)].bytes += weight.value;
+        self.weights.spread(
+            with_cause(hits.key, hits.probe),
+            from_ns,
+            to_ns,
+            Weight { value: 0.0, ..weight },
+        );
+    }
+
+    /// The longest call that samples prove. Many short calls make runs too, by chance.
+    fn longest_run(&self, cause: Cause) -> Option<(u64, StackId)> {
+        let runs = self.sampled.values().flat_map(|thread| {
+            thread.stacks.values().filter(|(count, run)| {
+                let share = count.saturating_sub(run.samples.into()) as f64 / thread.samples as f64;
+                let by_chance = thread.samples as f64 * share.powi(run.samples as i32);
+                run.samples >= SHORTEST_RUN && by_chance < CHANCE_RUNS
+            })
+        });
+        let own = runs.filter(|(_, run)| run.key.cause == cause);
+        own.map(|(_, run)| (run.length_ns, run.key.stack)).max()
+    }
+
+    /// `unseen` says how each stands if none of its calls was seen, and why.
+    pub fn list(&self, unseen: &[(Probe, SlowPathStatus, Option<String>)]) -> Vec<SlowPath> {
+        let path = |probe: Probe| {
+            let totals = self.totals[index(probe)];
+            let longest = totals.longest.max(self.longest_run(slow_path_cause(probe)));
+            let (status, note) = match unseen.iter().find(|(own, ..)| *own == probe) {
+                _ if totals.sampled => (SlowPathStatus::Sampled, None),
+                _ if longest.is_some() => (SlowPathStatus::Traced, None),
+                Some((_, status, note)) => (*status, note.clone()),
+                None => (SlowPathStatus::NotFound, None),
+            };
+            SlowPath {
+                name: probe.name().to_owned(),
+                status,
+                note,
+                max_ns: longest.map_or(0, |(ns, _)| ns),
+                max_stack: longest.map(|(_, stack)| stack),
+                bytes: totals.bytes as u64,
+                ..SlowPath::default()
+            }
+        };
+        PATHS.map(path).to_vec()
+    }
+}

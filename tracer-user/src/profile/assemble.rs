@@ -1,0 +1,221 @@
+//! Scales an epoch, and makes a capture of it.
+
+use super::Profile;
+use super::allocator::{MOST_LIVE_BLOCKS, Tally, slow_path_cause};
+use super::epoch::Epoch;
+use super::stacks::MOST_STACKS;
+use super::waits::{Summary, Unfinished, Waiter};
+use super::weights::{MOST_SLICES, Weights};
+use crate::capture::*;
+use crate::observation::{Source, Symbols};
+use rustc_hash::FxHashSet;
+use stalltrace_common::control::Probe;
+use std::collections::BTreeMap;
+
+/// A capture whose stacks hold the numbers of locations in place of frames.
+pub struct Unsymbolized(Capture);
+
+impl Unsymbolized {
+    pub fn symbolize(self, symbols: &Symbols) -> Capture {
+        let mut capture = self.0;
+        for stack in &mut capture.stacks {
+            let frames = stack
+                .frames
+                .iter()
+                .flat_map(|location| symbols.locations[location.0 as usize].clone());
+            stack.frames = frames.map(FrameId).collect::<Box<[_]>>().into_vec();
+        }
+        Capture { frames: symbols.frames.clone(), modules: symbols.modules.clone(), ..capture }
+    }
+}
+
+impl Profile {
+    /// Everything up to the last snapshot.
+    pub fn capture(&mut self) -> Unsymbolized {
+        self.epochs.close();
+        Unsymbolized(self.assemble(self.epochs.closed()))
+    }
+
+    fn assemble(&self, epoch: &Epoch) -> Capture {
+        let duration_ns = self.since_start(self.snapshot.at_ns).max(1);
+        let mut timeline = self.timeline.spans.clone();
+        let mut waits = self.summarize_waits(epoch, timeline.as_mut());
+        timeline
+            .iter_mut()
+            .for_each(|spans| spans.sort_by_key(|span| (span.start_ns, span.thread)));
+        let (locks, deadlocks) =
+            (std::mem::take(&mut waits.locks), std::mem::take(&mut waits.deadlocks));
+        let tally = epoch.allocator.tally(epoch.costs.between_windows);
+        let sizes = tally.sizes();
+        let (tables, slice_ns) = self.tables(epoch, tally, waits, duration_ns);
+        let share = |cost_ns: f64| cost_ns / duration_ns as f64;
+        let gauge = |((name, subject), readings): (&(String, String), &Vec<_>)| Gauge {
+            name: name.clone(),
+            subject: subject.clone(),
+            readings: readings.clone(),
+        };
+        Capture {
+            tool_version: self.start.tool_version.clone(),
+            started_unix_ns: self.start.unix_ns,
+            duration_ns,
+            slice_ns,
+            partial: !self.stopped,
+            overhead: Overhead {
+                budget: self.start.budget,
+                estimated: share(epoch.costs.total_ns()).min(1.0),
+            },
+            overhead_parts: epoch
+                .costs
+                .parts_ns()
+                .map(|(name, ns)| (name.into(), share(ns)))
+                .into(),
+            processes: self.threads.processes.clone(),
+            threads: self.threads.threads.clone(),
+            modules: Vec::new(),
+            frames: Vec::new(),
+            stacks: self.stacks.unsymbolized(),
+            labels: self.labels.clone(),
+            gauges: epoch.gauges.iter().map(gauge).collect(),
+            slow_paths: tables
+                .slow_paths
+                .as_ref()
+                .map(|t| self.slow_paths(epoch, t))
+                .unwrap_or_default(),
+            tables,
+            sizes,
+            locks,
+            deadlocks,
+            timeline,
+            warnings: self.warnings.iter().cloned().chain(self.losses()).collect(),
+        }
+    }
+
+    fn summarize_waits(&self, epoch: &Epoch, spans: Option<&mut Vec<Span>>) -> Summary {
+        let start_ns = self.start.at_ns;
+        let open = self.snapshot.open_waits.iter().map(|open| Unfinished {
+            waiter: Waiter::new(&open.waiter, &self.threads, &self.stacks),
+            interval: open.interval.counted_from(start_ns),
+            owners: &open.owners,
+        });
+        self.waits.clone().summarize(
+            epoch.waits.clone(),
+            &open.collect::<Vec<_>>(),
+            start_ns,
+            spans,
+        )
+    }
+
+    /// The tables, all on one length of slice, and that length.
+    fn tables(
+        &self,
+        epoch: &Epoch,
+        tally: Tally,
+        waits: Summary,
+        duration_ns: u64,
+    ) -> (Tables, u64) {
+        // Samples inside windows were left out, and the others stand for them.
+        let outside_ns = duration_ns.saturating_sub(epoch.costs.armed_ns).max(duration_ns / 2);
+        let mut cpu = Weights::default();
+        cpu.merge(&epoch.cpu, duration_ns as f64 / outside_ns.max(1) as f64);
+        cpu.estimated = true;
+        let mut page_faults = epoch.page_faults.clone();
+        page_faults.estimated = epoch.costs.faults_estimated;
+
+        let (start, lifetimes) = (&self.start, &self.allocator.lifetimes);
+        let probed = match &start.allocations {
+            Source::Recorded if self.has_no_allocator() => {
+                &Source::Failed("no known allocator was found in the target".into())
+            }
+            source => source,
+        };
+        let paired = if start.lifetimes { probed } else { &Source::NotAsked };
+        let kept = if lifetimes.keep_live { paired } else { &Source::NotAsked };
+
+        let mut tables = Tables::default();
+        let parts = [
+            (&mut tables.allocations, tally.allocations, probed),
+            (&mut tables.frees, tally.frees, probed),
+            (&mut tables.temporary, tally.temporary, paired),
+            (&mut tables.live, lifetimes.live(), kept),
+            (&mut tables.slow_paths, epoch.allocator.slow_paths.weights.clone(), probed),
+            (&mut tables.page_faults, page_faults, &start.page_faults),
+            (&mut tables.off_cpu, waits.off_cpu, &start.waits),
+            (&mut tables.holders, waits.holders, &start.waits),
+            (&mut tables.wakers, waits.wakers, &start.waits),
+            (&mut tables.run_queue, waits.run_queue, &start.waits),
+            (&mut tables.cpu, cpu, &start.cpu),
+        ];
+        let parts: Vec<_> =
+            parts.into_iter().filter(|(.., source)| **source != Source::NotAsked).collect();
+        let slices_ns = parts.iter().map(|(_, weights, _)| weights.slice_ns());
+        let mut slice_ns = slices_ns.fold(self.snapshot.drain_gap_ns.max(1), u64::max);
+        while duration_ns / slice_ns >= MOST_SLICES {
+            slice_ns *= 2;
+        }
+        let last_slice = ((duration_ns - 1) / slice_ns) as u32;
+        for (slot, weights, source) in parts {
+            let table = slot.insert(weights.into_table(slice_ns));
+            table.samples.iter_mut().for_each(|sample| sample.slice = sample.slice.min(last_slice));
+            if let Source::Failed(why) = source {
+                table.empty_because = Some(why.clone());
+            }
+        }
+        (tables, slice_ns)
+    }
+
+    /// Each slow path's status, and the causes of `malloc_consolidate`.
+    fn slow_paths(&self, epoch: &Epoch, table: &Table) -> Vec<SlowPath> {
+        let mut paths = epoch.allocator.slow_paths.list(&self.snapshot.slow_paths);
+        let (mut triggers, mut processes) = (BTreeMap::new(), FxHashSet::default());
+        let cause = slow_path_cause(Probe::Consolidate);
+        for sample in table.samples.iter().filter(|sample| sample.cause == cause) {
+            let trigger = self.stacks.trigger(sample.stack);
+            let sum =
+                triggers.entry(trigger).or_insert(TriggerCount { trigger, calls: 0, total_ns: 0 });
+            (sum.calls, sum.total_ns) = (sum.calls + sample.count, sum.total_ns + sample.value);
+            processes.insert(self.threads.process_of(sample.thread));
+        }
+        let path = paths.iter_mut().find(|path| path.name == Probe::Consolidate.name());
+        if let Some(path) = path.filter(|_| !processes.is_empty()) {
+            let consolidates = |thread| processes.contains(&self.threads.process_of(thread));
+            (path.freed_by, path.note) =
+                epoch.allocator.fastbins.freed_by(path.max_ns, consolidates);
+            path.triggers = triggers.into_values().collect();
+            path.triggers.sort_by_key(|count| std::cmp::Reverse((count.total_ns, count.calls)));
+        }
+        paths
+    }
+
+    fn has_no_allocator(&self) -> bool {
+        self.threads.processes.iter().all(|process| process.allocator.is_none())
+    }
+
+    fn losses(&self) -> Vec<String> {
+        let mut losses = Vec::new();
+        if self.start.allocations != Source::NotAsked && self.has_no_allocator() {
+            losses.push(
+                "no known allocator was found (Go and other runtimes have their own), so \
+                 allocations are not recorded"
+                    .to_owned(),
+            );
+        }
+        losses.extend_from_slice(&self.snapshot.losses);
+        if self.stacks.is_full() {
+            losses.push(format!(
+                "the limit of {MOST_STACKS} distinct stacks was reached: later ones keep their \
+                 weight as lost"
+            ));
+        }
+        if self.allocator.lifetimes.overflowed {
+            losses.push(format!(
+                "more than {MOST_LIVE_BLOCKS} blocks were live: live-bytes is a lower bound"
+            ));
+        }
+        if let Some(shortest_ns) = self.timeline.dropped_up_to_ns {
+            losses.push(format!(
+                "the timeline was full, and left out events of up to {shortest_ns} ns"
+            ));
+        }
+        losses
+    }
+}

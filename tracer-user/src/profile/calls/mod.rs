@@ -1,0 +1,198 @@
+//! `stalltrace calls`: turns events into steps for each thread's tree, and hands out the trees.
+
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use super::stacks::{ROOT, Stacks};
+use super::threads::Threads;
+use super::timeline::Timeline;
+use crate::capture::{
+    CallEvent, CallLine, CallReport, CallTree, Happening, Span, StackId, ThreadId,
+};
+use crate::observation::{Call, Place, TracedCalls, TracedFunction};
+use rustc_hash::FxHashMap;
+use stalltrace_common::control::Probe;
+use std::collections::BTreeMap;
+use tree::{Builder, Evidence, Frame, Step, What};
+
+/// Roughly what one of our programs takes, with its stack.
+const PROGRAM_NS: f64 = 800.0;
+
+/// What the trees are built from, and where their calls go.
+pub struct Context<'a> {
+    pub stacks: &'a mut Stacks,
+    pub threads: &'a Threads,
+    pub timeline: &'a mut Timeline,
+}
+
+#[derive(Default)]
+pub struct Calls {
+    /// By their starts.
+    functions: FxHashMap<Place, TracedFunction>,
+    slower_than_ns: u64,
+    report_steps: bool,
+    builders: BTreeMap<ThreadId, Builder>,
+    sequences: FxHashMap<ThreadId, u64>,
+    costs_ns: BTreeMap<Place, f64>,
+    reports: Vec<CallReport>,
+}
+
+impl Calls {
+    pub fn new(TracedCalls { slower_than_ns, report_steps, functions }: TracedCalls) -> Calls {
+        let functions = functions.into_iter().map(|function| (function.start, function)).collect();
+        Calls { functions, slower_than_ns, report_steps, ..Calls::default() }
+    }
+
+    pub fn take_costs(&mut self) -> Vec<(Place, f64)> {
+        std::mem::take(&mut self.costs_ns).into_iter().collect()
+    }
+
+    pub fn take_reports(&mut self) -> Vec<CallReport> {
+        std::mem::take(&mut self.reports)
+    }
+
+    pub fn note_windowed(&mut self, probe: Probe) {
+        let calls_of = match probe {
+            // It goes to windows only together with another probe.
+            Probe::Free => return,
+            _ if probe.is_slow_path() => format!("the slow path {}", probe.name()),
+            _ => format!("{} and free", probe.name()),
+        };
+        self.reports.push(CallReport::Note(format!(
+            "calls of {calls_of} broke the budget, and are not shown while they do. Raise \
+             --budget, or use --exact"
+        )));
+    }
+
+    /// The probes of the other functions were away for a moment too, so every open call has a gap.
+    pub fn disarm(&mut self, functions: &[Place], at_ns: u64, context: &mut Context) {
+        let in_call = self.builders.iter().filter(|(_, builder)| builder.is_in_call());
+        for thread in in_call.map(|(thread, _)| *thread).collect::<Vec<_>>() {
+            self.gap(thread, at_ns, context);
+        }
+        self.costs_ns.retain(|function, _| !functions.contains(function));
+        let removed = functions.iter().filter_map(|start| self.functions.remove(start));
+        let names: Vec<String> = removed.map(|function| function.name).collect();
+        self.reports.push(CallReport::Note(format!(
+            "{} broke the budget, and was disarmed. Raise --budget to see it",
+            names.join(", ")
+        )));
+    }
+
+    /// Takes the number of each event from a probe, which shows those that were lost.
+    pub fn count(&mut self, call: &Call, at_ns: u64, context: &mut Context) {
+        let last = self.sequences.insert(call.thread, call.sequence).unwrap_or(0);
+        if call.sequence > last + 1 {
+            self.gap(call.thread, at_ns, context);
+        }
+    }
+
+    fn gap(&mut self, thread: ThreadId, at_ns: u64, context: &mut Context) {
+        self.push(thread, Step { at_ns, evidence: None, what: What::Gap }, context);
+    }
+
+    /// Takes a hit on a traced function's entry or exit.
+    pub fn hit(&mut self, call: &Call, stack: StackId, at_ns: u64, context: &mut Context) {
+        let stacks = &*context.stacks;
+        let Some(leaf) = stacks.user_frames(stack).next() else {
+            return self.gap(call.thread, at_ns, context);
+        };
+        let function = leaf.function_start().and_then(|start| self.functions.get(&start));
+        let Some((function, Place { address, .. })) = function.zip(leaf.place()) else { return };
+        *self.costs_ns.entry(function.start).or_default() +=
+            f64::from(call.traps_ns[usize::from(call.exit)]) + PROGRAM_NS;
+        let site = (!stacks.is_too_deep(stack)).then(|| stacks.caller(leaf.node));
+        let frame = Frame { function: function.name.clone(), site, stack };
+        // A function of one instruction has only one probe.
+        let whats = [
+            (function.entry == address).then(|| What::Enter(frame.clone(), call.frame)),
+            function.returns.contains(&address).then(|| What::Return(frame.clone(), call.frame)),
+            function.tail_jumps.contains(&address).then_some(What::TailJump(frame, call.frame)),
+        ];
+        whats
+            .into_iter()
+            .flatten()
+            .for_each(|what| self.step(call.thread, stack, at_ns, what, context));
+    }
+
+    /// Takes something that ended at `at_ns`, or with `None`, a CPU sample.
+    pub fn happened(
+        &mut self,
+        thread: ThreadId,
+        stack: StackId,
+        at_ns: u64,
+        what: Option<Happening>,
+        context: &mut Context,
+    ) {
+        self.step(thread, stack, at_ns, what.map_or(What::Seen, What::Happened), context);
+    }
+
+    fn step(
+        &mut self,
+        thread: ThreadId,
+        stack: StackId,
+        at_ns: u64,
+        what: What,
+        context: &mut Context,
+    ) {
+        let evidence = self.evidence(stack, context.stacks);
+        self.push(thread, Step { at_ns, evidence, what }, context);
+    }
+
+    fn evidence(&self, stack: StackId, stacks: &mut Stacks) -> Option<Evidence> {
+        let mut frames: Vec<_> =
+            stacks.user_frames(stack).map(|f| (f.node, f.function_start())).collect();
+        frames.reverse();
+        // The innermost function may be before its entry's probe, or past its exit's.
+        let (_, outer) = frames.split_last().filter(|_| !stacks.is_too_deep(stack))?;
+        let sites = std::iter::once(ROOT).chain(frames.iter().map(|(node, _)| *node));
+        let callers = outer.iter().zip(sites.clone()).filter_map(|(&(node, start), site)| {
+            let function = self.functions.get(&start?)?.name.clone();
+            Some(Frame { function, site: Some(site), stack: stacks.up_to(stack, node) })
+        });
+        let callers = callers.collect();
+        Some(Evidence { callers, sites: sites.collect(), cut: stacks.incomplete(stack).is_some() })
+    }
+
+    fn push(&mut self, thread: ThreadId, step: Step, context: &mut Context) {
+        if self.report_steps {
+            self.reports.extend(serde_json::to_string(&(thread, &step)).map(CallReport::Step));
+        }
+        for lines in self.builders.entry(thread).or_default().push(step) {
+            self.keep(thread, lines, context);
+        }
+    }
+
+    fn keep(&mut self, thread: ThreadId, lines: Vec<CallLine>, context: &mut Context) {
+        if let Some(CallLine { event: CallEvent::Leave { duration_ns, .. }, .. }) = lines.last()
+            && *duration_ns < self.slower_than_ns
+        {
+            return;
+        }
+        for line in &lines {
+            if let CallEvent::Leave { stack, duration_ns, inferred, .. } = line.event {
+                let (start_ns, stack) = (line.at_ns - duration_ns, Some(stack));
+                context.timeline.add(Span {
+                    thread,
+                    start_ns,
+                    duration_ns,
+                    stack,
+                    inferred,
+                    ..Span::default()
+                });
+            }
+        }
+        let listed = &context.threads.threads[thread.0 as usize];
+        let pid = context.threads.processes[listed.process.0 as usize].pid;
+        let tree = CallTree { pid, tid: listed.tid, thread_name: listed.name.clone(), lines };
+        self.reports.push(CallReport::Tree(tree));
+    }
+
+    /// Ends the calls that are still open.
+    pub fn finish(&mut self, context: &mut Context) {
+        for (thread, builder) in std::mem::take(&mut self.builders) {
+            builder.finish().into_iter().for_each(|lines| self.keep(thread, lines, context));
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Takes in the hits of uprobes.
+
+use super::Profile;
+use super::allocator::Counted;
+use super::stacks::LOST;
+use super::weights::Key;
+use crate::capture::{Happening, StackId};
+use crate::observation::{Call, Hits, ProbeSet};
+use stalltrace_common::control::Probe;
+
+impl Profile {
+    /// Whether a hit is a call of the application's, or of the allocator's on the system.
+    fn counts(&self, probe: Probe, stack: StackId) -> bool {
+        match probe {
+            Probe::Consolidate | Probe::Trim => true,
+            _ if probe.is_slow_path() => self.stacks.is_in_allocator(stack),
+            _ => stack == LOST || !self.stacks.is_nested_call(stack),
+        }
+    }
+
+    pub(super) fn add_hits(&mut self, hits: Hits) {
+        let Hits { thread, probe, kind, count, value, .. } = hits;
+        let key = Key::plain(thread, self.stacks.id(hits.stack));
+        if self.counts(probe, key.stack) {
+            let counted = Counted { key, probe, kind, count, value };
+            self.add_counted(counted, hits.window, hits.cpu, self.since_start(hits.at_ns));
+        }
+    }
+
+    fn add_counted(&mut self, counted: Counted, window: u32, cpu: u16, at_ns: u64) {
+        match window {
+            0 => self.epochs.current.allocator.add_steady(counted, at_ns),
+            _ => self.allocator.windows.add_hits(window, cpu, counted),
+        }
+    }
+
+    pub(super) fn add_call(&mut self, call: &Call) {
+        let Call { thread, probe, exit, .. } = *call;
+        let (stack, at_ns) = (self.stacks.id(call.stack), self.since_start(call.at_ns));
+        let key = Key::plain(thread, stack);
+        self.with_calls(|calls, context| calls.count(call, at_ns, context));
+        if probe == Probe::Function {
+            self.with_calls(|calls, context| calls.hit(call, stack, at_ns, context));
+        } else if exit && probe.is_slow_path() {
+            self.leave_slow_path(call, at_ns);
+        } else if exit {
+            self.allocator.lifetimes.leave(call);
+        } else if !self.counts(probe, stack) {
+            // One entry point has called another, or the application has called the system.
+        } else if probe.is_slow_path() {
+            let sums = &mut self.epochs.current.allocator.slow_paths;
+            self.allocator.slow_paths.enter(sums, key, call, at_ns);
+        } else if self.calls.is_none() {
+            if let Some(temporary) = self.allocator.lifetimes.enter(key, call, at_ns) {
+                self.add_counted(temporary, call.window, call.cpu, at_ns);
+            }
+        } else if call.window == 0 {
+            let leaf = self.stacks.user_frames(stack).next().and_then(|frame| frame.function);
+            let what = leaf.filter(|function| !function.name.is_empty()).map(|function| {
+                let size_bytes = probe.allocates().then_some(call.size_bytes);
+                Happening::Allocator { function: function.name.clone(), size_bytes }
+            });
+            self.with_calls(|calls, context| calls.happened(thread, stack, at_ns, what, context));
+        }
+    }
+
+    fn leave_slow_path(&mut self, exit: &Call, at_ns: u64) -> Option<()> {
+        let sums = &mut self.epochs.current.allocator.slow_paths;
+        let span = self.allocator.slow_paths.leave(sums, exit, at_ns)?;
+        self.timeline.add(span);
+        let (stack, duration_ns) = (span.stack?, span.duration_ns);
+        self.with_calls(|calls, context| {
+            let what = Happening::SlowPath { name: exit.probe.name().to_owned(), duration_ns };
+            calls.happened(exit.thread, stack, at_ns, Some(what), context);
+        });
+        Some(())
+    }
+
+    pub(super) fn note_windowed(&mut self, probe: Probe) {
+        self.epochs.current.allocator.mark_estimated(probe);
+        self.with_calls(|calls, _| calls.note_windowed(probe));
+    }
+
+    /// Scales up the windows whose hits had all been observed by `until_ns`. At the end of the
+    /// recording, `last_steady` has the probes that no longer needed windows.
+    pub(super) fn settle_windows(&mut self, until_ns: u64, last_steady: Option<ProbeSet>) {
+        let (windows, sums) = (&mut self.allocator.windows, &mut self.epochs.current.allocator);
+        let (start_ns, end_ns) = (self.start.at_ns, last_steady.map(|_| until_ns));
+        while let Some(window) = windows.settle(start_ns, until_ns, end_ns) {
+            sums.add_window(&window);
+        }
+        if let Some(steady) = last_steady {
+            sums.add_window(&windows.tail(start_ns, until_ns, |probe| !steady.has(probe)));
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Observations into epochs, and epochs into a capture. Nothing here does I/O or reads a clock, so
+//! the same observations always give the same capture.
+//!
+//! What must outlast an epoch, such as the stacks and who last released each lock, is kept beside
+//! the epochs. All that adds up is kept in them.
+
+mod allocator;
+mod assemble;
+mod calls;
+mod epoch;
+mod hits;
+mod samples;
+mod stacks;
+#[cfg(test)]
+mod tests;
+mod threads;
+mod timeline;
+mod waiting;
+mod waits;
+mod weights;
+
+pub use assemble::Unsymbolized;
+
+use crate::capture::{CallReport, Label};
+use crate::observation::{Observation, Place, Snapshot, Start};
+use allocator::Allocator;
+use calls::{Calls, Context};
+use epoch::Epochs;
+use stacks::Stacks;
+use threads::Threads;
+use timeline::Timeline;
+use waits::Waits;
+
+const MOST_WARNINGS: usize = 40;
+
+#[derive(Default)]
+pub struct Profile {
+    start: Start,
+    threads: Threads,
+    stacks: Stacks,
+    labels: Vec<Label>,
+    waits: Waits,
+    allocator: Allocator,
+    calls: Option<Calls>,
+    timeline: Timeline,
+    epochs: Epochs,
+    warnings: Vec<String>,
+    sample_counts: SampleCounts,
+    snapshot: Snapshot,
+    stopped: bool,
+}
+
+/// CPU samples, and those of them in a slow path that no probe was timing.
+#[derive(Clone, Copy, Default)]
+pub struct SampleCounts {
+    pub all: u32,
+    pub slow: u32,
+}
+
+impl Profile {
+    pub fn observe(&mut self, observation: Observation) {
+        match observation {
+            Observation::Start(start) => self.begin(*start),
+            Observation::Process { id, family, process } => {
+                self.threads.set_process(id, family, process)
+            }
+            Observation::Thread(id, thread) => self.threads.set_thread(id, thread),
+            Observation::Location(location) => self.stacks.add_location(location),
+            Observation::Function(location, function) => {
+                self.stacks.set_function(location, function)
+            }
+            Observation::Stack(stack) => self.stacks.add(stack),
+            Observation::Label(label) => self.labels.push(label),
+
+            Observation::Wait(wait) => self.add_wait(&wait),
+            Observation::Wake(wake) => self.add_wake(&wake),
+            Observation::CpuSample(sample) => self.add_cpu_sample(sample),
+            Observation::PageFaults(faults) => self.add_page_faults(faults),
+            Observation::Hits(hits) => self.add_hits(hits),
+            Observation::Call(call) => self.add_call(&call),
+            Observation::Gauge { name, subject, at_ns, value } => {
+                let reading = (self.since_start(at_ns), value);
+                self.epochs.current.gauges.entry((name, subject)).or_default().push(reading);
+            }
+
+            Observation::Window(window) => self.allocator.windows.add_window(window),
+            Observation::Windowed(probe) => self.note_windowed(probe),
+            Observation::MissedCalls => self.epochs.current.allocator.note_missed_calls(),
+            Observation::Disarmed { at_ns, functions } => {
+                let at_ns = self.since_start(at_ns);
+                self.with_calls(|calls, context| calls.disarm(&functions, at_ns, context));
+            }
+            Observation::Costs(costs) => self.epochs.current.costs.add(&costs),
+            Observation::Drained { until_ns } => {
+                self.settle_windows(until_ns, None);
+                self.epochs.advance(self.since_start(until_ns));
+            }
+            Observation::Warning(warning) => {
+                if self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning) {
+                    self.warnings.push(warning);
+                }
+            }
+
+            Observation::Stop { at_ns, steady } => {
+                self.stopped = true;
+                self.settle_windows(at_ns, Some(steady));
+            }
+            Observation::Snapshot(snapshot) => self.note_snapshot(*snapshot),
+        }
+    }
+
+    fn begin(&mut self, mut start: Start) {
+        self.allocator.lifetimes.keep_live = start.budget.is_none();
+        self.timeline = Timeline::new(start.timeline);
+        self.calls = start.calls.take().map(Calls::new);
+        self.start = start;
+    }
+
+    fn note_snapshot(&mut self, snapshot: Snapshot) {
+        if self.stopped {
+            snapshot.open_waits.iter().for_each(|open| self.show_open_wait(open));
+            self.with_calls(Calls::finish);
+        }
+        self.snapshot = snapshot;
+    }
+
+    fn since_start(&self, time_ns: u64) -> u64 {
+        time_ns.saturating_sub(self.start.at_ns)
+    }
+
+    /// Runs `work` if calls are being traced.
+    fn with_calls(&mut self, work: impl FnOnce(&mut Calls, &mut Context)) {
+        let Profile { calls, stacks, threads, timeline, .. } = self;
+        if let Some(calls) = calls {
+            work(calls, &mut Context { stacks, threads, timeline });
+        }
+    }
+
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    pub fn stack_count(&self) -> usize {
+        self.stacks.count()
+    }
+
+    /// Those since the last call, which the budget sets their period by.
+    pub fn take_sample_counts(&mut self) -> SampleCounts {
+        std::mem::take(&mut self.sample_counts)
+    }
+
+    /// What each function of `stalltrace calls` has cost since the last call.
+    pub fn take_function_costs(&mut self) -> Vec<(Place, f64)> {
+        self.calls.as_mut().map(Calls::take_costs).unwrap_or_default()
+    }
+
+    pub fn take_call_reports(&mut self) -> Vec<CallReport> {
+        self.calls.as_mut().map(Calls::take_reports).unwrap_or_default()
+    }
+}

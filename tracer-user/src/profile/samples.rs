@@ -1,0 +1,55 @@
+//! Takes in CPU samples and page faults.
+
+use super::Profile;
+use super::weights::{Key, Weight};
+use crate::observation::{CpuSample, PageFaults};
+use stalltrace_common::control::Probe;
+
+impl Profile {
+    pub(super) fn add_cpu_sample(&mut self, sample: CpuSample) {
+        let CpuSample { thread, label, period_ns, steady, .. } = sample;
+        let (stack, at_ns) = (self.stacks.id(sample.stack), self.since_start(sample.at_ns));
+        if self.stacks.is_probe_cost(stack) {
+            return;
+        }
+        let (epoch, in_allocator) = (&mut self.epochs.current, self.stacks.is_in_allocator(stack));
+        // Inside a window the probes distort where the time goes, so the other samples stand in.
+        if !sample.in_window {
+            epoch.cpu.add(
+                Key { label, ..Key::plain(thread, stack) },
+                at_ns,
+                Weight::seen(1, period_ns),
+            );
+            if !steady.has(Probe::Malloc) {
+                epoch.allocator.calibration.add_cpu_sample(in_allocator, period_ns);
+            }
+        }
+        let mut slow = None;
+        if in_allocator {
+            slow = match self.stacks.slow_path_part(stack) {
+                Some(part) => Some(part).filter(|(probe, _)| !steady.has(*probe)),
+                // The allocator made the system call itself, past libc's wrapper.
+                None => sample.slow_call.map(|probe| (probe, self.stacks.user_part(stack))),
+            };
+            if let Some(release) = self.stacks.release_part(stack) {
+                epoch.allocator.fastbins.add_cpu_sample(Key::plain(thread, release), period_ns);
+            }
+        }
+        self.sample_counts.all += 1;
+        self.sample_counts.slow += u32::from(slow.is_some());
+        let sums = &mut epoch.allocator.slow_paths;
+        self.allocator.slow_paths.add_cpu_sample(sums, thread, slow, at_ns, period_ns);
+        self.with_calls(|calls, context| calls.happened(thread, stack, at_ns, None, context));
+    }
+
+    pub(super) fn add_page_faults(
+        &mut self,
+        PageFaults { thread, stack, at_ns, samples, faults }: PageFaults,
+    ) {
+        let (stack, at_ns) = (self.stacks.id(stack), self.since_start(at_ns));
+        if !self.stacks.is_probe_cost(stack) {
+            let weight = Weight { count: faults as f64, ..Weight::seen(samples, 0) };
+            self.epochs.current.page_faults.add(Key::plain(thread, stack), at_ns, weight);
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The distinct stacks of a recording, in a tree that shares their outer frames.
+
+mod queries;
+
+use crate::capture::{self, FrameId, StackId};
+use crate::observation::{Code, Function, Location, LocationId, NO_STACK, Place, Stack, StackKey};
+use rustc_hash::FxHashMap;
+
+pub const MOST_STACKS: usize = 250_000;
+const MOST_NODES: usize = 6_000_000;
+/// The parent of the outermost frames.
+pub const ROOT: u32 = u32::MAX;
+
+/// Stacks that stand for the lack of one, and have no frames.
+pub const LOST: StackId = StackId(0);
+pub const NOT_SAMPLED: StackId = StackId(1);
+pub const HOLDER_UNKNOWN: StackId = StackId(2);
+pub const HOLDER_RUNNING: StackId = StackId(3);
+const ABSENCES: [&str; 4] = ["stack lost", "not sampled", "holder unknown", "holder still running"];
+
+const MOST_KEYS: usize = 3_000_000;
+
+/// Why a stack does not reach its root, as an index into [`Stacks::reasons`].
+type Incomplete = Option<u16>;
+
+pub struct Stacks {
+    locations: Vec<(Location, Option<Box<Function>>)>,
+    /// Each with its parent and its location.
+    nodes: Vec<(u32, LocationId)>,
+    node_ids: FxHashMap<(u32, LocationId), u32>,
+    stacks: Vec<(u32, Incomplete)>,
+    stack_ids: FxHashMap<(u32, Incomplete), StackId>,
+    by_key: FxHashMap<StackKey, StackId>,
+    reasons: Vec<String>,
+}
+
+/// One frame of a stack.
+#[derive(Clone, Copy)]
+pub struct Frame<'a> {
+    /// Stands for this frame and all its callers.
+    pub node: u32,
+    id: LocationId,
+    pub location: &'a Location,
+    /// Known for the innermost frames of waits and wakers, and for all while calls are traced.
+    pub function: Option<&'a Function>,
+}
+
+impl<'a> Frame<'a> {
+    pub fn place(&self) -> Option<Place> {
+        match self.location.code {
+            Code::User(place) => Some(place),
+            Code::Kernel(_) => None,
+        }
+    }
+
+    /// Its function's name, or nothing.
+    pub fn name(&self) -> &'a str {
+        match &self.location.code {
+            Code::Kernel(name) => name,
+            Code::User(_) => self.function.map_or("", |function| &function.name),
+        }
+    }
+
+    pub fn function_start(&self) -> Option<Place> {
+        Some(Place { address: self.function?.start?, ..self.place()? })
+    }
+}
+
+impl Default for Stacks {
+    fn default() -> Stacks {
+        let (locations, nodes, node_ids, stacks, stack_ids, by_key) = Default::default();
+        let reasons = ABSENCES.map(str::to_owned).to_vec();
+        let mut all = Stacks { locations, nodes, node_ids, stacks, stack_ids, by_key, reasons };
+        (0..ABSENCES.len() as u16).for_each(|reason| _ = all.extend(ROOT, [], Some(reason)));
+        all
+    }
+}
+
+impl Stacks {
+    pub fn count(&self) -> usize {
+        self.stacks.len().saturating_sub(ABSENCES.len())
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.count() >= MOST_STACKS || self.nodes.len() >= MOST_NODES
+    }
+
+    pub fn add_location(&mut self, location: Location) {
+        self.locations.push((location, None));
+    }
+
+    pub fn set_function(&mut self, location: LocationId, function: Function) {
+        self.locations[location as usize].1 = Some(Box::new(function));
+    }
+
+    pub fn add(&mut self, Stack { key, locations, incomplete }: Stack) {
+        let incomplete = incomplete.map(|reason| {
+            let known = self.reasons.iter().position(|known| *known == reason);
+            known.unwrap_or_else(|| {
+                self.reasons.push(reason);
+                self.reasons.len() - 1
+            }) as u16
+        });
+        let id = self.extend(ROOT, locations, incomplete);
+        if id != LOST && self.by_key.len() < MOST_KEYS {
+            self.by_key.insert(key, id);
+        }
+    }
+
+    /// [`LOST`] for a stack that was never announced, or had no room.
+    pub fn id(&self, key: StackKey) -> StackId {
+        if key == NO_STACK { NOT_SAMPLED } else { self.by_key.get(&key).copied().unwrap_or(LOST) }
+    }
+
+    /// The stack that goes on inward from a node. [`LOST`] if it is new and there is no room.
+    fn extend(
+        &mut self,
+        mut node: u32,
+        locations: impl IntoIterator<Item = LocationId>,
+        incomplete: Incomplete,
+    ) -> StackId {
+        let full = self.is_full();
+        for location in locations {
+            node = match self.node_ids.get(&(node, location)) {
+                Some(child) => *child,
+                None if full => return LOST,
+                None => {
+                    self.node_ids.insert((node, location), self.nodes.len() as u32);
+                    self.nodes.push((node, location));
+                    self.nodes.len() as u32 - 1
+                }
+            };
+        }
+        match self.stack_ids.get(&(node, incomplete)) {
+            Some(id) => *id,
+            None if full => LOST,
+            None => {
+                let id = StackId(self.stacks.len() as u32);
+                self.stacks.push((node, incomplete));
+                self.stack_ids.insert((node, incomplete), id);
+                id
+            }
+        }
+    }
+
+    /// A stack's frames, innermost first.
+    pub fn frames(&self, stack: StackId) -> impl Iterator<Item = Frame<'_>> {
+        let inside = |node: &u32| *node != ROOT;
+        let parent = move |node: &u32| Some(self.nodes[*node as usize].0).filter(inside);
+        std::iter::successors(Some(self.stacks[stack.0 as usize].0).filter(inside), parent).map(
+            |node| {
+                let id = self.nodes[node as usize].1;
+                let (location, function) = &self.locations[id as usize];
+                Frame { node, id, location, function: function.as_deref() }
+            },
+        )
+    }
+
+    pub fn kernel_frames(&self, stack: StackId) -> impl Iterator<Item = Frame<'_>> {
+        self.frames(stack).take_while(|frame| frame.place().is_none())
+    }
+
+    pub fn user_frames(&self, stack: StackId) -> impl Iterator<Item = Frame<'_>> {
+        self.frames(stack).filter(|frame| frame.place().is_some())
+    }
+
+    /// Why a stack does not reach its root, if it does not.
+    pub fn incomplete(&self, stack: StackId) -> Option<&str> {
+        Some(&self.reasons[usize::from(self.stacks[stack.0 as usize].1?)])
+    }
+
+    /// Every stack, with the numbers of its locations in place of frames.
+    pub fn unsymbolized(&self) -> Vec<capture::Stack> {
+        let stack = |id: StackId| {
+            let mut frames: Vec<FrameId> = self.frames(id).map(|frame| FrameId(frame.id)).collect();
+            frames.reverse();
+            frames.shrink_to_fit();
+            capture::Stack { frames, incomplete: self.incomplete(id).map(str::to_owned) }
+        };
+        (0..self.stacks.len() as u32).map(StackId).map(stack).collect()
+    }
+}

@@ -1,0 +1,198 @@
+//! Why a thread waits: for which lock, or for what else.
+
+use super::patterns::{self, Primitive};
+use crate::capture::{Cause, LockKind, ProcessId, StackId, ThreadId, WaitReason};
+use crate::observation::{self, LOCK_DEPTH, Object, Place};
+use crate::profile::stacks::{Frame, Stacks};
+use crate::profile::threads::Threads;
+use crate::profile::weights::Key;
+use crate::programs::{self, CLibrary, Meaning, WaitEvent};
+use stalltrace_common::records::WaitClass;
+
+/// glibc aligns each arena but the first to this, and puts a header of 0x20 or 0x30 before it.
+const HEAP_BYTES: u64 = 64 << 20;
+
+/// A wait, and all that it takes to classify it.
+pub struct Waiter<'a> {
+    seen: &'a observation::Waiter,
+    pub thread: ThreadId,
+    pub process: ProcessId,
+    pub family: ProcessId,
+    pub class: WaitClass,
+    pub stack: StackId,
+    stacks: &'a Stacks,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Identity {
+    Address(u64),
+    /// One lock, known by name.
+    Name(String),
+    /// Any number of locks that have only a common name, such as those on rows.
+    Class(String),
+    /// The call that takes it.
+    Site(Place),
+}
+
+pub struct Found {
+    pub kind: LockKind,
+    pub identity: Identity,
+    /// The processes of a family have it in common.
+    pub shared: bool,
+    pub name: Option<String>,
+    /// Where it keeps the id of the thread that holds it.
+    pub owner_at: Option<u64>,
+}
+
+impl<'a> Waiter<'a> {
+    pub fn new(seen: &'a observation::Waiter, threads: &Threads, stacks: &'a Stacks) -> Waiter<'a> {
+        let observation::Waiter { thread, class, .. } = *seen;
+        let (process, family) = (threads.process_of(thread), threads.family_of(thread));
+        Waiter { seen, thread, process, family, class, stack: stacks.id(seen.stack), stacks }
+    }
+
+    pub fn key(&self, cause: Cause) -> Key {
+        Key { thread: self.thread, stack: self.stack, cause, label: self.seen.label }
+    }
+
+    /// The innermost user frames of a stack.
+    pub fn functions(&self, stack: StackId) -> Vec<Frame<'a>> {
+        self.stacks.user_frames(stack).take(LOCK_DEPTH).collect()
+    }
+
+    /// Such as `cache_lock` or `pool+0x40`, for an address at or a little before the futex.
+    fn variable_at(&self, address: u64) -> Option<String> {
+        let Object::Variable { name, offset } = self.seen.object.as_deref()? else { return None };
+        Some(match offset.checked_sub(self.class.object.wrapping_sub(address))? {
+            0 => name.clone(),
+            offset => format!("{name}+{offset:#x}"),
+        })
+    }
+
+    fn at(&self, kind: LockKind, address: u64, owner_offset: Option<u64>) -> Found {
+        Found {
+            kind,
+            identity: Identity::Address(address),
+            shared: self.class.has(WaitClass::SHARED),
+            name: self.variable_at(address),
+            owner_at: owner_offset.map(|offset| address + offset),
+        }
+    }
+}
+
+fn named(kind: LockKind, name: String, single: bool, shared: bool) -> Found {
+    let identity =
+        if single { Identity::Name(name.clone()) } else { Identity::Class(name.clone()) };
+    Found { kind, identity, shared, name: Some(name), owner_at: None }
+}
+
+pub fn classify(waiter: &Waiter) -> Result<Found, WaitReason> {
+    let (class, object) = (waiter.class, waiter.seen.object.as_deref());
+    let kernel: Vec<&str> = waiter.stacks.kernel_frames(waiter.stack).map(|f| f.name()).collect();
+    let has = |text: &str| kernel.iter().any(|name| name.contains(text));
+    let is_lock =
+        |name: &&str| patterns::KERNEL_LOCKS.iter().any(|prefix| name.starts_with(prefix));
+    if waiter.stacks.is_in_uprobe(waiter.stack) {
+        return Err(WaitReason::Tracer);
+    }
+    if let Some(outermost) = kernel.iter().rposition(is_lock) {
+        let taker = kernel.get(outermost + 1).copied().unwrap_or("?");
+        let is_mmap = patterns::MMAP_LOCK_TAKERS.iter().any(|part| taker.contains(part));
+        if (is_mmap && class.has(WaitClass::WHILE_PATCHING)) || taker.starts_with("uprobe_") {
+            return Err(WaitReason::Tracer);
+        }
+        let name = if is_mmap { "mmap_lock".to_owned() } else { format!("kernel lock in {taker}") };
+        return Ok(named(LockKind::Kernel, name, is_mmap, false));
+    }
+    if class.has(WaitClass::WAIT_EVENT) {
+        match object {
+            Some(Object::Event(WaitEvent::Lock { kind, name, single })) => {
+                return Ok(named(*kind, name.clone(), *single, true));
+            }
+            Some(Object::Event(WaitEvent::Other(reason))) => return Err(*reason),
+            _ => {}
+        }
+    } else if class.has(WaitClass::FUTEX) {
+        return futex(waiter);
+    } else if !class.has(WaitClass::UNINTERRUPTIBLE)
+        && patterns::FILE_LOCKS.iter().any(|text| has(text))
+    {
+        return Ok(match object {
+            Some(Object::File(path)) => named(LockKind::File, path.clone(), true, true),
+            _ => named(LockKind::File, "a file".to_owned(), false, true),
+        });
+    }
+    let by_frames = patterns::KERNEL.iter().find(|(text, _)| has(text)).map(|(_, reason)| *reason);
+    Err(by_frames.or(waiter.seen.call_reason).unwrap_or(WaitReason::Other))
+}
+
+fn futex(waiter: &Waiter) -> Result<Found, WaitReason> {
+    let (class, address, functions) =
+        (waiter.class, waiter.class.object, waiter.functions(waiter.stack));
+    let primitive = |frame: &Frame| patterns::of_function(frame.name());
+    let library = functions.first().and_then(|frame| frame.function?.library);
+    let (glibc, in_musl) = (library == Some(CLibrary::Glibc), library == Some(CLibrary::Musl));
+    let first = functions.iter().enumerate().find_map(|(depth, f)| Some((depth, primitive(f)?)));
+
+    // A program's own locks sleep on conditions, so they are known by the frames further out.
+    if matches!(first, Some((_, Primitive::Idle(WaitReason::Condition)))) {
+        for meaning in functions.iter().flat_map(|frame| programs::meanings(frame.name())) {
+            if let Meaning::Lock(kind, name) = meaning {
+                return Ok(named(kind, name.to_owned(), false, false));
+            }
+        }
+    }
+    let module = |frame: &Frame| frame.place().map(|place| place.module);
+    let in_allocator =
+        |f: &Frame| f.location.mark.is_allocator() && module(f) == module(&functions[0]);
+    let for_arena = glibc && functions.iter().take(4).any(in_allocator);
+    match first {
+        None | Some((_, Primitive::Private | Primitive::Mutex)) if for_arena => {
+            let secondary = matches!(address % HEAP_BYTES, 0x20 | 0x30);
+            let name = if secondary {
+                format!("malloc arena {address:#x}")
+            } else {
+                "main_arena".to_owned()
+            };
+            Ok(Found { name: Some(name), ..waiter.at(LockKind::MallocArena, address, None) })
+        }
+        Some((_, Primitive::Mutex)) => {
+            let pthread = functions.iter().any(|function| function.name().contains("pthread_"));
+
+            let address = address - if pthread && in_musl { 4 } else { 0 };
+            Ok(waiter.at(LockKind::Mutex, address, (pthread && !in_musl).then_some(8)))
+        }
+        Some((_, Primitive::PthreadRwlock)) if in_musl => {
+            Ok(waiter.at(LockKind::Rwlock, address, None))
+        }
+        Some((_, Primitive::PthreadRwlock)) => {
+            // glibc's waiters sleep on the words at 8 and 12, with small values, or on the count.
+            let offset = if class.has(WaitClass::SMALL_VALUE) { 8 + address % 8 } else { 0 };
+            Ok(waiter.at(LockKind::Rwlock, address.wrapping_sub(offset), Some(24)))
+        }
+        Some((_, Primitive::StdRwlock(offset))) => {
+            Ok(waiter.at(LockKind::Rwlock, address.wrapping_sub(offset), None))
+        }
+        Some((depth, parked @ (Primitive::ParkedMutex | Primitive::ParkedRwlock))) => {
+            let kind =
+                if parked == Primitive::ParkedMutex { LockKind::Mutex } else { LockKind::Rwlock };
+            let taker =
+                functions[depth..].iter().find(|function| primitive(function) != Some(parked));
+            let identity = Identity::Site(
+                taker.unwrap_or(&functions[depth]).place().ok_or(WaitReason::Other)?,
+            );
+            Ok(Found { kind, identity, shared: false, name: None, owner_at: None })
+        }
+        Some((_, Primitive::Private)) => Ok(waiter.at(LockKind::Futex, address, None)),
+        Some((_, Primitive::Semaphore)) => Ok(waiter.at(LockKind::Semaphore, address, None)),
+        Some((_, Primitive::Idle(reason))) => Err(reason),
+        _ if class.has(WaitClass::LOCKED_VALUE) => Ok(waiter.at(LockKind::Futex, address, None)),
+        // glibc's `sem_wait` and `pthread_join` jump to functions that a stripped file does not
+        // name. The one waits for 0, the other for a thread's id.
+        _ if glibc && functions[0].name().is_empty() => match class.has(WaitClass::SMALL_VALUE) {
+            true => Ok(waiter.at(LockKind::Semaphore, address, None)),
+            false => Err(WaitReason::Join),
+        },
+        _ => Err(WaitReason::Condition),
+    }
+}

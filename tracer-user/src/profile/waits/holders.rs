@@ -1,0 +1,272 @@
+//! Who held a lock while others waited for it.
+//!
+//! Whoever wakes a waiter is releasing the lock, and has held it since the release before. So a
+//! wait is cut at every release of its lock, and each piece goes to the release that ends it.
+//! One slow holder then gets the time of all who queued behind it, not only of the first.
+//!
+//! Past the budget, a wake-up is reported only if its wait spans an instant of a grid that all
+//! threads share. For each instant we then know every waiter and the next release, and each lock's
+//! holders are scaled to its exact waiting time.
+
+use super::locks::Locks;
+use crate::capture::{Cause, HolderWait, LockId, LockKind, StackId, ThreadId};
+use crate::profile::stacks::HOLDER_UNKNOWN;
+use crate::profile::weights::{Key, Weight, Weights};
+use rustc_hash::FxHashMap;
+use stalltrace_common::records::WIDEST_LOCK_GAP_NS;
+use std::collections::VecDeque;
+
+const RELEASES_KEPT: usize = 512;
+const WAITS_KEPT: usize = 64;
+const UNCLAIMED_KEPT: usize = 1024;
+/// A lock that was waited for less than this many sampling gaps may well have had no sample.
+const MISSABLE_GAPS: f64 = 8.0;
+
+/// A wait as the kernel sampled it: it counts `gap_ns` for each multiple of that which it spans.
+#[derive(Clone, Copy)]
+pub struct Interval {
+    pub since_ns: u64,
+    pub until_ns: u64,
+    pub gap_ns: u64,
+    /// The start of the recording, on the same clock.
+    pub start_ns: u64,
+}
+
+impl Interval {
+    pub fn is_sampled(&self) -> bool {
+        self.gap_ns > 1
+    }
+
+    /// From the start of the recording.
+    pub fn span_ns(&self) -> (u64, u64) {
+        (self.since_ns.saturating_sub(self.start_ns), self.until_ns.saturating_sub(self.start_ns))
+    }
+
+    pub fn weight_ns(&self) -> u64 {
+        (self.until_ns / self.gap_ns).saturating_sub(self.since_ns / self.gap_ns) * self.gap_ns
+    }
+
+    fn within(&self, from_ns: u64, to_ns: u64) -> Interval {
+        Interval {
+            since_ns: self.since_ns.max(from_ns),
+            until_ns: self.until_ns.min(to_ns),
+            ..*self
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Waker {
+    /// `None` for an interrupt, such as a timeout's, and for a task that is not traced.
+    pub thread: Option<ThreadId>,
+    pub stack: StackId,
+}
+
+#[derive(Clone, Copy)]
+pub struct Reported {
+    pub thread: ThreadId,
+    pub cause: Cause,
+    pub stack: Option<StackId>,
+    pub interval: Interval,
+}
+
+#[derive(Clone)]
+struct Release {
+    at_ns: u64,
+    holder: Key,
+    /// The shares of its hold for which the holder was itself blocked.
+    blocked: Vec<(Cause, Option<StackId>, f64)>,
+}
+
+#[derive(Clone, Default)]
+struct History {
+    releases: VecDeque<Release>,
+    /// Waiting that ended without a release, and belongs to the next one.
+    unclaimed: Vec<(ThreadId, Interval)>,
+}
+
+/// An epoch's part: the waiting that each holder caused, and what it was itself blocked on.
+#[derive(Clone, Default)]
+pub struct Charges {
+    widest_gap_ns: u64,
+    weights: Weights,
+    blocked: FxHashMap<(Cause, Cause, Option<StackId>), f64>,
+}
+
+impl Charges {
+    pub fn merge(&mut self, other: &Charges) {
+        self.widest_gap_ns = self.widest_gap_ns.max(other.widest_gap_ns);
+        self.weights.merge(&other.weights, 1.0);
+        other.blocked.iter().for_each(|(key, ns)| *self.blocked.entry(*key).or_default() += ns);
+    }
+
+    fn add(&mut self, release: &Release, piece: Interval) {
+        let ((from_ns, to_ns), weight_ns) = (piece.span_ns(), piece.weight_ns());
+        if weight_ns > 0 {
+            self.weights.spread(
+                release.holder,
+                from_ns,
+                to_ns,
+                Weight { count: 0.0, ..Weight::seen(1, weight_ns) },
+            );
+            for (cause, stack, share) in &release.blocked {
+                *self.blocked.entry((release.holder.cause, *cause, *stack)).or_default() +=
+                    share * weight_ns as f64;
+            }
+        }
+    }
+
+    fn add_unknown(&mut self, lock: LockId, (thread, piece): (ThreadId, Interval)) {
+        let holder = Key { cause: Cause::Lock(lock), ..Key::plain(thread, HOLDER_UNKNOWN) };
+        self.add(&Release { at_ns: 0, holder, blocked: Vec::new() }, piece);
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Holders {
+    histories: FxHashMap<LockId, History>,
+    recent_waits: FxHashMap<ThreadId, VecDeque<Reported>>,
+}
+
+impl Holders {
+    /// Notes a thread's wait, in case that thread holds a lock meanwhile.
+    pub fn remember(&mut self, wait: Reported) {
+        let recent = self.recent_waits.entry(wait.thread).or_default();
+        recent.drain(..recent.len().saturating_sub(WAITS_KEPT - 1));
+        recent.push_back(wait);
+    }
+
+    pub fn add_lock_wait(
+        &mut self,
+        charges: &mut Charges,
+        locks: &Locks,
+        wait: Reported,
+        waker: Waker,
+    ) {
+        charges.widest_gap_ns =
+            charges.widest_gap_ns.max(wait.interval.gap_ns).min(WIDEST_LOCK_GAP_NS);
+        let lock = match wait.cause {
+            Cause::Lock(lock) if locks.kind(lock) != LockKind::Semaphore => locks.canonical(lock),
+            _ => return,
+        };
+        let History { releases, unclaimed } = self.histories.entry(lock).or_default();
+        let mut rest = wait.interval;
+        let first = releases.partition_point(|release| release.at_ns <= rest.since_ns);
+        for release in releases.range(first..).take_while(|r| r.at_ns <= wait.interval.until_ns) {
+            charges.add(release, rest.within(0, release.at_ns));
+            rest.since_ns = release.at_ns;
+        }
+        let Some(holder) = waker.thread else {
+            if unclaimed.len() >= UNCLAIMED_KEPT {
+                charges.add_unknown(lock, unclaimed.remove(0));
+            }
+            return unclaimed.push((wait.thread, rest));
+        };
+        // Among locks that share a name, a release ends only the wait of the thread that it wakes.
+        let single = locks.is_single(lock);
+        let mut pieces = vec![rest];
+        while let Some(at) =
+            unclaimed.iter().rposition(|(thread, _)| single || *thread == wait.thread)
+        {
+            let (thread, piece) = unclaimed.remove(at);
+            let since_ns = pieces.iter().map(|piece| piece.since_ns).min().unwrap_or(0);
+            if since_ns.saturating_sub(piece.until_ns) < super::RESUMED_WITHIN_NS {
+                pieces.push(piece);
+            } else {
+                charges.add_unknown(lock, (thread, piece));
+            }
+        }
+        let hold =
+            Interval { since_ns: pieces.iter().map(|p| p.since_ns).min().unwrap_or(0), ..rest };
+        let release = Release {
+            at_ns: rest.until_ns,
+            holder: Key { cause: Cause::Lock(lock), ..Key::plain(holder, waker.stack) },
+            blocked: blocked_shares(self.recent_waits.get(&holder), hold, |cause| match cause {
+                // It waited for this lock before it held it.
+                Cause::Lock(other) => locks.canonical(other) != lock,
+                _ => true,
+            }),
+        };
+        pieces.into_iter().for_each(|piece| charges.add(&release, piece));
+        if single && releases.back().is_none_or(|last| last.at_ns < release.at_ns) {
+            releases.drain(..releases.len().saturating_sub(RELEASES_KEPT - 1));
+            releases.push_back(release);
+        }
+    }
+
+    /// The holders' weights, scaled so that each lock has the time that was waited for it.
+    pub fn settle(
+        self,
+        mut charges: Charges,
+        locks: &mut Locks,
+        waited_ns: &FxHashMap<LockId, f64>,
+        off_cpu: &Weights,
+    ) -> Weights {
+        for (lock, history) in self.histories {
+            history.unclaimed.into_iter().for_each(|piece| charges.add_unknown(lock, piece));
+        }
+        let lock_of =
+            |cause| if let Cause::Lock(lock) = cause { Some(locks.canonical(lock)) } else { None };
+        let mut seen_ns: FxHashMap<LockId, f64> = FxHashMap::default();
+        for (key, _, weight) in charges.weights.rows() {
+            lock_of(key.cause)
+                .into_iter()
+                .for_each(|lock| *seen_ns.entry(lock).or_default() += weight.value);
+        }
+        let factor = |cause| {
+            lock_of(cause).and_then(|lock| Some(waited_ns.get(&lock)? / seen_ns.get(&lock)?))
+        };
+        let mut weights =
+            charges.weights.map(|key, weight| Some((key, weight.times(factor(key.cause)?))));
+        weights.estimated = charges.widest_gap_ns > 1;
+        weights.match_slices(off_cpu.slice_ns());
+        let missable_ns = MISSABLE_GAPS * charges.widest_gap_ns as f64;
+        for (key, at_ns, weight) in off_cpu.rows() {
+            let unseen =
+                |lock: &LockId| !seen_ns.contains_key(lock) && waited_ns[lock] > missable_ns;
+            if lock_of(key.cause)
+                .filter(unseen)
+                .is_some_and(|lock| locks.kind(lock) != LockKind::Semaphore)
+            {
+                weights.add(
+                    Key { stack: HOLDER_UNKNOWN, label: None, ..key },
+                    at_ns,
+                    Weight { count: 0.0, ..weight },
+                );
+            }
+        }
+        let scale = |((lock, cause, stack), ns): (_, f64)| {
+            Some((
+                lock_of(lock)?,
+                HolderWait { cause, stack, wait_ns: (ns * factor(lock)?) as u64 },
+            ))
+        };
+        let mut waits: Vec<_> = charges.blocked.into_iter().filter_map(scale).collect();
+        waits.sort_by_key(|(_, wait)| std::cmp::Reverse(wait.wait_ns));
+        waits.into_iter().for_each(|(lock, wait)| locks.add_holder_wait(lock, wait));
+        weights
+    }
+}
+
+/// What a holder was blocked on during a hold, as shares of it.
+fn blocked_shares(
+    waits: Option<&VecDeque<Reported>>,
+    hold: Interval,
+    counts: impl Fn(Cause) -> bool,
+) -> Vec<(Cause, Option<StackId>, f64)> {
+    let mut shares: Vec<(Cause, Option<StackId>, f64)> = Vec::new();
+    let during =
+        waits.into_iter().flatten().rev().take_while(|wait| wait.interval.until_ns > hold.since_ns);
+    for wait in during.filter(|wait| counts(wait.cause) && hold.weight_ns() > 0) {
+        let overlap_ns = hold.within(wait.interval.since_ns, wait.interval.until_ns).weight_ns();
+        let share = overlap_ns as f64 / hold.weight_ns() as f64;
+        match shares
+            .iter_mut()
+            .find(|(cause, stack, _)| (*cause, *stack) == (wait.cause, wait.stack))
+        {
+            Some((.., sum)) => *sum += share,
+            None => shares.extend((share > 0.0).then_some((wait.cause, wait.stack, share))),
+        }
+    }
+    shares
+}

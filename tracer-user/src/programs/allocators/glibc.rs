@@ -1,0 +1,66 @@
+//! glibc's allocator. All its tunables need a restart.
+
+use crate::capture::LockKind;
+use crate::programs::{Meaning, Patterns, Problem, Program};
+
+pub struct Glibc;
+
+const MAX_MMAP_THRESHOLD_BYTES: u64 = 32 << 20;
+
+#[rustfmt::skip]
+const FRAMES: &[(Meaning, Patterns)] = &[
+    (Meaning::Allocator, &[
+        "malloc_consolidate", "int_malloc", "int_free*", "int_realloc", "int_memalign",
+        "mid_memalign", "sysmalloc*", "systrim", "mtrim", "heap_trim", "munmap_chunk",
+        "mremap_chunk", "arena_get2", "tcache_thread_shutdown", "malloc_arena_thread_freeres",
+        "libc_malloc*",
+    ]),
+    (Meaning::AllocatorInItsFile, &["libc_free*"]),
+];
+
+impl Program for Glibc {
+    fn name(&self) -> &'static str {
+        "glibc"
+    }
+
+    fn frames(&self) -> &'static [(Meaning, Patterns)] {
+        FRAMES
+    }
+
+    fn remedy(&self, problem: Problem) -> Option<String> {
+        Some(match problem {
+            Problem::Lock(LockKind::MallocArena, _) => {
+                "Unset or raise MALLOC_ARENA_MAX (glibc.malloc.arena_max) to the number of busy \
+                 threads, try GLIBC_TUNABLES=glibc.malloc.tcache_count=1024, or preload jemalloc. \
+                 Each needs a restart and uses more memory."
+                    .into()
+            }
+            Problem::Churn => {
+                "Without a rebuild, try GLIBC_TUNABLES=glibc.malloc.tcache_count=1024 or preloading \
+                 jemalloc; both need a restart and keep more memory in each thread."
+                    .into()
+            }
+            Problem::Trimming => {
+                "Restart with GLIBC_TUNABLES=glibc.malloc.trim_threshold=268435456:\
+                 glibc.malloc.mmap_threshold=33554432 (set both: one freezes the other). Each arena \
+                 may then keep 256 MiB that it does not use."
+                    .into()
+            }
+            Problem::Mapping { block_bytes: bytes @ MAX_MMAP_THRESHOLD_BYTES.. } => format!(
+                "Or restart with GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={} \
+                 and expect the heap to stay at its peak size.",
+                bytes.min(1 << 40).next_power_of_two() * 4
+            ),
+            Problem::Mapping { .. } => format!(
+                "Or restart with GLIBC_TUNABLES=glibc.malloc.mmap_threshold={MAX_MMAP_THRESHOLD_BYTES}:\
+                 glibc.malloc.trim_threshold=268435456 and expect each arena to keep up to 256 MiB more."
+            ),
+            Problem::Consolidation => {
+                "Restart with GLIBC_TUNABLES=glibc.malloc.mxfast=0 to merge blocks as they are freed. \
+                 Measure it: small frees get dearer, and some loads run at half speed."
+                    .into()
+            }
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,134 @@
+//! PostgreSQL's wait events. Their numbers differ between major versions, so the names come
+//! from the server's own arrays.
+
+use crate::binary::Binary;
+use crate::binary::code::Callee;
+use crate::capture::{LockKind, WaitReason};
+use crate::programs::{WaitEvent, WaitEvents};
+
+const POINTER_BYTES: u64 = 8;
+const MAX_NAMES: u64 = 256;
+/// The first lock that is one of many of its kind, in every version that reports its waits.
+const FIRST_TRANCHE: &str = "XactBuffer";
+/// A single lock, and the number that it has always had.
+const OID_LOCK: (&str, u64) = ("OidGen", 2);
+
+// The classes of events, which are the top byte of their numbers in all versions.
+const LWLOCK: u32 = 1;
+const LOCK: u32 = 3;
+const ACTIVITY: u32 = 5;
+const CLIENT: u32 = 6;
+const IO: u32 = 10;
+const CLIENT_READ: u32 = CLIENT << 24;
+
+/// By number. The tranches count on from the single locks.
+struct Names {
+    single_locks: Vec<Option<String>>,
+    tranches: Vec<Option<String>>,
+    lock_tags: Vec<Option<String>>,
+}
+
+pub fn find(binary: &Binary) -> Option<WaitEvents> {
+    let pointer = binary.symbol_address("my_wait_event_info")?;
+    let names = Names::read(binary);
+    let describe = Box::new(move |event| names.describe(event));
+    Some(WaitEvents {
+        pointer,
+        usual: CLIENT_READ,
+        lock_classes: 1 << LWLOCK | 1 << LOCK,
+        describe,
+    })
+}
+
+impl Names {
+    fn read(binary: &Binary) -> Names {
+        let exported = |name| {
+            let array = binary.symbols().named(name)?;
+            Some(names(binary, array.address, array.size_bytes / POINTER_BYTES))
+        };
+        let first_tranche = first_tranche(binary);
+        // From version 17 on, both kinds share one array that has no symbol.
+        let single_locks =
+            exported("IndividualLWLockNames").or_else(|| names_before(binary, first_tranche?));
+        let single_locks = single_locks.unwrap_or_default();
+        let count =
+            highest_builtin(binary).and_then(|id| (id + 1).checked_sub(single_locks.len() as u64));
+        let tranches = first_tranche.zip(count).filter(|_| !single_locks.is_empty());
+        Names {
+            single_locks,
+            tranches: tranches
+                .map(|(first, count)| names(binary, first, count))
+                .unwrap_or_default(),
+            lock_tags: exported("LockTagTypeNames").unwrap_or_default(),
+        }
+    }
+
+    /// `None` for an event that says less than the stack does.
+    fn describe(&self, event: u32) -> Option<WaitEvent> {
+        let id = (event & 0xffff) as usize;
+        let name = |names: &[Option<String>], index: usize| names.get(index).cloned().flatten();
+        Some(match event >> 24 {
+            LWLOCK => {
+                let single = id < self.single_locks.len();
+                let known = match single {
+                    true => name(&self.single_locks, id),
+                    false => name(&self.tranches, id - self.single_locks.len()),
+                };
+                // An extension registers the name of its tranche at run time.
+                let name = known.unwrap_or_else(|| format!("tranche {id}"));
+                WaitEvent::Lock { kind: LockKind::PostgresLwlock, name, single }
+            }
+            LOCK => {
+                let name = name(&self.lock_tags, id).unwrap_or_else(|| format!("lock type {id}"));
+                WaitEvent::Lock { kind: LockKind::PostgresLock, name, single: false }
+            }
+            ACTIVITY => WaitEvent::Other(WaitReason::Condition),
+            CLIENT => WaitEvent::Other(WaitReason::Network),
+            IO => WaitEvent::Other(WaitReason::Disk),
+            _ => return None,
+        })
+    }
+}
+
+fn name_at(binary: &Binary, pointer: u64) -> Option<String> {
+    binary.elf.string_at(binary.elf.pointer_at(pointer).filter(|address| *address != 0)?)
+}
+
+fn names(binary: &Binary, array: u64, count: u64) -> Vec<Option<String>> {
+    (0..count.min(MAX_NAMES)).map(|index| name_at(binary, array + index * POINTER_BYTES)).collect()
+}
+
+/// The place of the first tranche in its array.
+fn first_tranche(binary: &Binary) -> Option<u64> {
+    let copies =
+        binary.elf.find_all(&binary.elf.constant_ranges(), &[format!("{FIRST_TRANCHE}\0")], 8);
+    let copies: Vec<u64> = copies.into_iter().map(|(_, address)| address).collect();
+    binary.elf.pointers_to(&copies).into_iter().find(|place| {
+        let next = name_at(binary, place + POINTER_BYTES);
+        next.is_some_and(|name| name.eq_ignore_ascii_case("CommitTsBuffer"))
+    })
+}
+
+fn names_before(binary: &Binary, first_tranche: u64) -> Option<Vec<Option<String>>> {
+    let place = |back: u64| first_tranche.checked_sub(back * POINTER_BYTES);
+    let is_oid_lock =
+        |back: &u64| place(*back).and_then(|at| name_at(binary, at)).as_deref() == Some(OID_LOCK.0);
+    let count = (1..MAX_NAMES).find(is_oid_lock)? + OID_LOCK.1;
+    Some(names(binary, place(count)?, count))
+}
+
+/// Nothing marks the end of the array but the bound that its reader checks.
+fn highest_builtin(binary: &Binary) -> Option<u64> {
+    let reader = binary.body(binary.symbol_address("GetLWLockIdentifier")?.0)?;
+    let helper = binary.callees(&reader).next().and_then(|callee| match callee {
+        Callee::Local(start) => binary.body(start),
+        _ => None,
+    });
+    let instructions =
+        reader.instructions.iter().chain(helper.iter().flat_map(|body| &body.instructions));
+    instructions
+        .filter_map(|i| i.compares_with)
+        .map(u64::from)
+        .filter(|bound| *bound < MAX_NAMES)
+        .max()
+}

@@ -1,0 +1,108 @@
+//! One recording: observations go to the profile, and what that learns of costs goes to the budget.
+
+use super::journal::Journal;
+use crate::budget::{CpuPeriod, FunctionBudget};
+use crate::capture::CallReport;
+use crate::collect::{Collector, NewCode, Options, Sink};
+use crate::observation::{Observation, Place};
+use crate::profile::{Profile, Unsymbolized};
+use anyhow::Result;
+use std::sync::mpsc::SyncSender;
+
+/// A capture, and what it takes to name its frames.
+pub struct Reply {
+    pub capture: Unsymbolized,
+    pub new_code: NewCode,
+    /// Only with the last capture.
+    pub journal: Option<Journal>,
+}
+
+pub struct Session {
+    pub collector: Collector,
+    pub output: Output,
+    cpu_period: CpuPeriod,
+    function_budget: FunctionBudget<Place>,
+}
+
+/// Where observations go.
+pub struct Output {
+    pub profile: Profile,
+    journal: Option<Journal>,
+    call_reports: Option<SyncSender<CallReport>>,
+    /// Trees that a slow reader had no room for.
+    unsent: u64,
+}
+
+impl Sink for Output {
+    fn take(&mut self, observation: Observation) {
+        self.journal.iter_mut().for_each(|journal| journal.add(&observation));
+        self.profile.observe(observation);
+        self.profile.take_call_reports().into_iter().for_each(|report| self.send(report));
+    }
+}
+
+impl Output {
+    fn send(&mut self, report: CallReport) {
+        let Some(reports) = &self.call_reports else { return };
+        if self.unsent > 0 {
+            let note = format!(
+                "{} trees were not printed, because the output was not being read",
+                self.unsent
+            );
+            self.unsent *= u64::from(reports.try_send(CallReport::Note(note)).is_err());
+        }
+        self.unsent += u64::from(reports.try_send(report).is_err());
+    }
+}
+
+impl Session {
+    pub fn start(
+        options: Options,
+        command_pid: Option<u32>,
+        call_reports: SyncSender<CallReport>,
+    ) -> Result<Session> {
+        let (journal, call_reports) = (Journal::if_asked_for()?, Some(call_reports));
+        let mut output = Output { profile: Profile::default(), journal, call_reports, unsent: 0 };
+        let (cpu_period, function_budget) =
+            (options.cpu_period(), FunctionBudget::new(options.budget));
+        let collector = Collector::start(options, command_pid, &mut output)?;
+        Ok(Session { collector, output, cpu_period, function_budget })
+    }
+
+    pub fn read_events(&mut self) {
+        self.collector.read_events(&mut self.output);
+    }
+
+    /// Does what is due, and gives the time of the next tick.
+    pub fn tick(&mut self, now_ns: u64) -> Result<u64> {
+        self.collector.look_for_sleepers();
+        let (costs_ns, at_ns) =
+            (self.output.profile.take_function_costs(), self.collector.since_start(now_ns));
+        let costly = self.function_budget.account(at_ns, costs_ns);
+        if !costly.is_empty() {
+            self.collector.disarm_functions(costly, now_ns, &mut self.output)?;
+        }
+        if self.collector.tend(now_ns, &mut self.output)? {
+            let counts = self.output.profile.take_sample_counts();
+            if let Some(period_ns) = self.cpu_period.adapt(counts.all, counts.slow) {
+                self.collector.set_cpu_period(period_ns);
+            }
+        }
+        Ok(self.collector.next_tick_ns(now_ns))
+    }
+
+    /// Stops the probes, and observes all that is left.
+    pub fn stop(&mut self) {
+        self.collector.stop(&mut self.output);
+        self.output.call_reports = None;
+    }
+
+    pub fn capture(&mut self, known_locations: usize, last: bool) -> Result<Reply> {
+        self.collector.snapshot(&mut self.output)?;
+        Ok(Reply {
+            capture: self.output.profile.capture(),
+            new_code: self.collector.new_code(known_locations),
+            journal: self.output.journal.take_if(|_| last),
+        })
+    }
+}
