@@ -1,4 +1,7 @@
 //! The system calls that the standard library lacks. Userspace keeps its `unsafe` here.
+//!
+//! They go through rustix, which checks their arguments and results. libc serves only for the
+//! calls that rustix does not have.
 
 pub mod bpf;
 pub mod perf;
@@ -6,6 +9,9 @@ pub mod process;
 pub mod shared;
 pub mod trap;
 
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+use rustix::time::{ClockId, clock_gettime};
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -22,10 +28,8 @@ fn new_fd(result: i64) -> io::Result<OwnedFd> {
     check(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }
 
-fn clock_ns(clock: libc::clockid_t) -> u64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is valid for the write.
-    unsafe { libc::clock_gettime(clock, &mut time) };
+fn clock_ns(clock: ClockId) -> u64 {
+    let time = clock_gettime(clock);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
@@ -36,39 +40,31 @@ pub fn now_ns() -> u64 {
         let mut fields = offsets.split_whitespace().skip(1).map(|field| field.parse().unwrap_or(0));
         fields.next().unwrap_or(0) * 1_000_000_000 + fields.next().unwrap_or(0)
     });
-    clock_ns(libc::CLOCK_MONOTONIC).wrapping_sub_signed(*SHIFT_NS)
+    clock_ns(ClockId::Monotonic).wrapping_sub_signed(*SHIFT_NS)
 }
 
 pub fn thread_cpu_ns() -> u64 {
-    clock_ns(libc::CLOCK_THREAD_CPUTIME_ID)
+    clock_ns(ClockId::ThreadCPUTime)
 }
 
 pub fn process_cpu_ns() -> u64 {
-    clock_ns(libc::CLOCK_PROCESS_CPUTIME_ID)
+    clock_ns(ClockId::ProcessCPUTime)
 }
 
 pub fn page_bytes() -> usize {
-    // SAFETY: the call has no pointers.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+    rustix::param::page_size()
 }
 
 /// The root of a new mount that is attached nowhere, and goes when the descriptor does.
 pub fn mount_detached(filesystem: &CStr) -> io::Result<OwnedFd> {
-    const CLOEXEC: u32 = 1;
-    const CREATE: u32 = 6;
-    // SAFETY: the only pointer is to a C string that outlives the call.
-    unsafe {
-        let context = new_fd(libc::syscall(libc::SYS_fsopen, filesystem.as_ptr(), CLOEXEC))?;
-        check(libc::syscall(libc::SYS_fsconfig, context.as_raw_fd(), CREATE, 0usize, 0usize, 0))?;
-        new_fd(libc::syscall(libc::SYS_fsmount, context.as_raw_fd(), CLOEXEC, 0))
-    }
+    let context = fsopen(filesystem, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
 }
 
 /// A file that lives in memory, and that nobody else can change.
 pub fn memory_file() -> io::Result<std::fs::File> {
-    // SAFETY: the name is a C string, and the call touches no other memory.
-    new_fd(unsafe { libc::memfd_create(c"stalltrace".as_ptr(), libc::MFD_CLOEXEC) }.into())
-        .map(Into::into)
+    Ok(memfd_create(c"stalltrace", MemfdFlags::CLOEXEC)?.into())
 }
 
 /// A path to an open file that serves whatever has happened to its name.

@@ -1,6 +1,8 @@
 //! System calls on processes and threads.
 
 use super::check;
+use rustix::process::{self, Gid, Pid, Resource, Rlimit, Signal, Uid};
+use rustix::thread;
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
@@ -8,8 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 pub fn effective_uid() -> u32 {
-    // SAFETY: the call has no pointers.
-    unsafe { libc::geteuid() }
+    process::geteuid().as_raw()
 }
 
 /// The user and the group that made us root through sudo.
@@ -20,13 +21,16 @@ pub fn sudo_caller() -> Option<(u32, u32)> {
 }
 
 pub fn thread_id() -> u32 {
-    // SAFETY: the call has no pointers.
-    unsafe { libc::gettid() as u32 }
+    thread::gettid().as_raw_pid() as u32
 }
 
+/// Takes the signals that have a name, and not the real-time ones, which libc reserves in part.
 pub fn send_signal(pid: u32, signal: i32) {
-    // SAFETY: the call has no pointers.
-    unsafe { libc::kill(pid as i32, signal) };
+    let pid = i32::try_from(pid).ok().and_then(Pid::from_raw);
+    if let Some((pid, signal)) = pid.zip(Signal::from_named_raw(signal)) {
+        // A process that has ended needs no signal.
+        let _ = process::kill_process(pid, signal);
+    }
 }
 
 /// Lets this thread run the moment that it wakes. Where real-time scheduling is refused, as in
@@ -42,31 +46,23 @@ pub fn make_thread_urgent() {
 
 /// A refusal only leaves the priority as it was.
 pub fn set_thread_nice(nice: i32) {
-    // SAFETY: the call has no pointers.
-    unsafe { libc::setpriority(libc::PRIO_PROCESS, thread_id(), nice) };
+    let _ = process::setpriority_process(Some(thread::gettid()), nice);
 }
 
 /// Maps count against the limit on locked memory before Linux 5.11, and each module and each
 /// armed probe takes a descriptor.
 pub fn raise_limits() {
-    for resource in [libc::RLIMIT_MEMLOCK, libc::RLIMIT_NOFILE] {
-        let mut limit =
-            libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
-        // SAFETY: `limit` is valid for reads and writes.
-        unsafe {
-            if libc::setrlimit(resource, &limit) != 0 && libc::getrlimit(resource, &mut limit) == 0
-            {
-                limit.rlim_cur = limit.rlim_max;
-                libc::setrlimit(resource, &limit);
-            }
+    for resource in [Resource::Memlock, Resource::Nofile] {
+        if process::setrlimit(resource, Rlimit { current: None, maximum: None }).is_err() {
+            let maximum = process::getrlimit(resource).maximum;
+            let _ = process::setrlimit(resource, Rlimit { current: maximum, maximum });
         }
     }
 }
 
 /// Leaves the terminal's process group, whose stop and interrupt signals are not meant for us.
 pub fn leave_session() {
-    // SAFETY: the call has no pointers.
-    unsafe { libc::setsid() };
+    let _ = process::setsid();
 }
 
 /// Reads another process's memory, which neither stops nor wakes it.
@@ -120,15 +116,19 @@ pub fn hold_before_exec(
     mut theirs: UnixStream,
 ) {
     let ours = ours.as_raw_fd();
+    // The child of a threaded process must not allocate, so the list is made before the fork.
+    let user = user.map(|user| {
+        let groups: Vec<_> = user.groups.into_iter().map(Gid::from_raw_unchecked).collect();
+        (Uid::from_raw_unchecked(user.uid), Gid::from_raw_unchecked(user.gid), groups)
+    });
     let hold = move || {
-        // SAFETY: the child has its own copy of `ours`, and the groups outlive the call.
-        unsafe {
-            libc::close(ours);
-            if let Some(user) = &user {
-                check(libc::setgroups(user.groups.len(), user.groups.as_ptr()))?;
-                check(libc::setgid(user.gid))?;
-                check(libc::setuid(user.uid))?;
-            }
+        // SAFETY: the child has its own copy of `ours`, and never uses it.
+        unsafe { rustix::io::close(ours) };
+        if let Some((uid, gid, groups)) = &user {
+            // These change the calling thread only, and a forked child has no other.
+            thread::set_thread_groups(groups)?;
+            thread::set_thread_gid(*gid)?;
+            thread::set_thread_uid(*uid)?;
         }
         theirs.write_all(&std::process::id().to_ne_bytes())?;
         if theirs.read_exact(&mut [0]).is_err() {

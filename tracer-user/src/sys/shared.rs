@@ -1,8 +1,9 @@
 //! Memory that is shared with the kernel.
 
 use bytemuck::Pod;
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
@@ -18,16 +19,11 @@ unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {
     pub fn map(fd: BorrowedFd, bytes: usize) -> io::Result<SharedMemory> {
-        let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, fd.as_raw_fd());
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks a free range.
-        let start =
-            unsafe { libc::mmap(std::ptr::null_mut(), bytes, access, libc::MAP_SHARED, fd, 0) };
-        match NonNull::new(start.cast()) {
-            Some(pointer) if start != libc::MAP_FAILED => {
-                Ok(SharedMemory { start: pointer, bytes })
-            }
-            _ => Err(io::Error::last_os_error()),
-        }
+        let start = unsafe { mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, fd, 0) }?;
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        Ok(SharedMemory { start, bytes })
     }
 
     fn range(&self, offset: usize, bytes: usize) -> *mut u8 {
@@ -68,6 +64,6 @@ impl SharedMemory {
 impl Drop for SharedMemory {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and nothing borrows from it now.
-        unsafe { libc::munmap(self.start.as_ptr().cast(), self.bytes) };
+        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.bytes) };
     }
 }

@@ -5,8 +5,9 @@ use crate::binary::Binary;
 use crate::sys;
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
-use std::fs::{self, File, OpenOptions};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use rustix::fs::{Mode, OFlags};
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -51,7 +52,7 @@ impl Module {
         const LARGEST_BYTES: u64 = 256 << 20;
         let Code::Jit { own_pid, uid } = self.code else { return None };
         let path = self.root()?.join(format!("tmp/perf-{own_pid}.map"));
-        let file = open_regular(&path, libc::O_NOFOLLOW).ok()?;
+        let file = open_regular(&path, OFlags::NOFOLLOW).ok()?;
         let about = file.metadata().ok()?;
         let trusted = (about.uid() == uid || about.uid() == 0) && about.len() <= LARGEST_BYTES;
         trusted.then(|| fs::read(sys::path_of(&file)).ok())?
@@ -116,7 +117,11 @@ impl Modules {
     /// The module that a command of ours will get when it maps `path`.
     pub(super) fn of_path(&mut self, path: &Path) -> Result<Arc<Module>> {
         let path = fs::canonicalize(path)?;
-        self.of_file(std::process::id(), open_regular(&path, 0)?, &path.to_string_lossy())
+        self.of_file(
+            std::process::id(),
+            open_regular(&path, OFlags::empty())?,
+            &path.to_string_lossy(),
+        )
     }
 
     fn of_file(&mut self, tid: u32, file: File, path: &str) -> Result<Arc<Module>> {
@@ -144,7 +149,7 @@ impl Modules {
 
     fn root_of(&mut self, tid: u32) -> Option<Arc<File>> {
         let namespace = fs::metadata(format!("/proc/{tid}/ns/mnt")).ok()?.ino();
-        let root = open_path(Path::new(&format!("/proc/{tid}/root")), 0).ok()?;
+        let root = open_path(Path::new(&format!("/proc/{tid}/root")), OFlags::empty()).ok()?;
         let about = root.metadata().ok()?;
         let key = (namespace, about.dev(), about.ino());
         Some(self.roots.entry(key).or_insert_with(|| Arc::new(root)).clone())
@@ -162,12 +167,12 @@ fn is_anonymous(path: &str) -> bool {
         .any(|prefix| path.starts_with(prefix))
 }
 
-fn open_path(path: &Path, flags: i32) -> std::io::Result<File> {
-    OpenOptions::new().read(true).custom_flags(libc::O_PATH | flags).open(path)
+fn open_path(path: &Path, flags: OFlags) -> std::io::Result<File> {
+    Ok(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC | flags, Mode::empty())?.into())
 }
 
 /// Looks before it opens: opening a device or a FIFO can block, or do worse.
-fn open_regular(path: &Path, flags: i32) -> Result<File> {
+fn open_regular(path: &Path, flags: OFlags) -> Result<File> {
     let handle = open_path(path, flags)?;
     ensure!(handle.metadata()?.is_file(), "it is not a regular file");
     Ok(File::open(sys::path_of(&handle))?)
@@ -178,14 +183,15 @@ fn open_regular(path: &Path, flags: i32) -> Result<File> {
 fn open_mapped(tid: u32, mapping: &CodeMapping, path: &str) -> Result<File> {
     let mapped = format!("/proc/{tid}/map_files/{:x}-{:x}", mapping.start, mapping.end);
     let same_name = |link: PathBuf| link.to_string_lossy().starts_with(path);
-    let direct =
-        fs::read_link(&mapped).is_ok_and(same_name).then(|| open_regular(mapped.as_ref(), 0));
+    let direct = fs::read_link(&mapped)
+        .is_ok_and(same_name)
+        .then(|| open_regular(mapped.as_ref(), OFlags::empty()));
     if let Some(Ok(file)) = direct {
         return Ok(file);
     }
     [format!("/proc/{tid}/root{path}"), path.to_owned()]
         .iter()
-        .filter_map(|path| open_regular(path.as_ref(), 0).ok())
+        .filter_map(|path| open_regular(path.as_ref(), OFlags::empty()).ok())
         .find(|file| file.metadata().is_ok_and(|about| about.ino() == mapping.inode))
         .context("it could not be opened while it was mapped")
 }

@@ -3,9 +3,8 @@
 use super::debuginfod::Debuginfod;
 use crate::binary::Binary;
 use crate::binary::elf::{c_string, u32_at};
-use std::fs::{File, OpenOptions};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use rustix::fs::{Mode, OFlags};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 const SYSTEM_DIR: &str = "/usr/lib/debug";
@@ -137,11 +136,12 @@ pub fn hex(bytes: &[u8]) -> String {
 
 /// Opens only a regular file: a FIFO would block, and merely opening a device can act on it.
 fn open(path: &Path) -> Option<Binary> {
-    let handle = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path).ok()?;
+    let open = |path: &Path, flags| {
+        rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty()).map(File::from).ok()
+    };
+    let handle = open(path, OFlags::PATH)?;
     handle.metadata().ok()?.is_file().then_some(())?;
     // Nor may another process's lease on the file hold us up.
-    let mut options = OpenOptions::new();
-    let same = format!("/proc/self/fd/{}", handle.as_raw_fd());
-    let file: File = options.read(true).custom_flags(libc::O_NONBLOCK).open(same).ok()?;
+    let file = open(&crate::sys::path_of(&handle), OFlags::RDONLY | OFlags::NONBLOCK)?;
     Binary::open(file, &path.to_string_lossy()).ok()
 }

@@ -3,6 +3,7 @@
 use super::fixtures::open;
 use crate::binary::elf::u64_at;
 use crate::binary::{Binary, ElfAddress, FileOffset};
+use rustix::process::{Pid, WaitOptions, waitpid};
 use stalltrace_common::rule::rule_at;
 use stalltrace_common::unwind::{Arch, End, MAX_USER_FRAMES, Memory, Registers, step};
 use std::fs::{self, File};
@@ -36,9 +37,8 @@ fn ptrace(request: libc::c_uint, tid: i32, registers: Option<&mut libc::user_reg
 
 /// Whether the thread has stopped, and not ended.
 fn wait(tid: i32) -> bool {
-    let mut status = 0;
-    // SAFETY: `status` is valid for the call to write.
-    unsafe { libc::waitpid(tid, &mut status, libc::__WALL) == tid && libc::WIFSTOPPED(status) }
+    let any_thread = WaitOptions::from_bits_retain(libc::__WALL as u32);
+    matches!(waitpid(Pid::from_raw(tid), any_thread), Ok(Some((_, status))) if status.stopped())
 }
 
 fn all_registers(tid: i32) -> libc::user_regs_struct {
