@@ -1,53 +1,38 @@
 //! The map operations that aya lacks, or offers only to one thread.
 
-use super::check;
+use super::{check, new_fd};
+use aya_obj::generated::{BPF_F_MMAPABLE, bpf_attr, bpf_cmd, bpf_map_type};
 use bytemuck::Pod;
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 
-const CREATE: u32 = 0;
-const LOOKUP: u32 = 1;
-const UPDATE: u32 = 2;
-const DELETE: u32 = 3;
-const LOOKUP_BATCH: u32 = 24;
-const LOOKUP_AND_DELETE_BATCH: u32 = 25;
 const BATCH_ENTRIES: usize = 256;
 
-#[repr(C)]
-struct ElementRequest {
-    map: u64,
-    key: usize,
-    value: usize,
-    flags: u64,
-}
-
-#[repr(C)]
-struct BatchRequest {
-    from: usize,
-    next: usize,
-    keys: usize,
-    values: usize,
-    count: u32,
-    map: u32,
-    flags: [u64; 2],
+/// The kernel refuses a request unless all that its command does not use is zero.
+fn empty_request() -> bpf_attr {
+    // SAFETY: every member of the union holds only integers.
+    unsafe { std::mem::zeroed() }
 }
 
 /// # Safety
 /// The request must suit the command, and its pointers the map.
-unsafe fn bpf<T>(command: u32, request: &mut T) -> io::Result<i64> {
+unsafe fn bpf(command: bpf_cmd, request: &mut bpf_attr) -> io::Result<i64> {
+    let (command, request) = (command as u32, std::ptr::from_mut(request));
     // SAFETY: the caller vouches for it.
-    check(unsafe { libc::syscall(libc::SYS_bpf, command, request as *mut T, size_of::<T>()) })
+    check(unsafe { libc::syscall(libc::SYS_bpf, command, request, size_of::<bpf_attr>()) })
 }
 
 /// An array of one value, which can be mapped into memory.
 pub fn create_shared_value(bytes: usize) -> io::Result<OwnedFd> {
-    const ARRAY: u32 = 2;
-    const MMAPABLE: u32 = 1 << 10;
-    // The type, the sizes of key and value, the number of entries, and the flags.
-    let mut request = [ARRAY, 4, bytes as u32, 1, MMAPABLE];
-    // SAFETY: the request holds no pointers, and its result is a descriptor that nobody owns.
-    unsafe { Ok(OwnedFd::from_raw_fd(bpf(CREATE, &mut request)? as i32)) }
+    let mut request = empty_request();
+    request.__bindgen_anon_1.map_type = bpf_map_type::BPF_MAP_TYPE_ARRAY as u32;
+    request.__bindgen_anon_1.key_size = size_of::<u32>() as u32;
+    request.__bindgen_anon_1.value_size = bytes as u32;
+    request.__bindgen_anon_1.max_entries = 1;
+    request.__bindgen_anon_1.map_flags = BPF_F_MMAPABLE;
+    // SAFETY: the request holds no pointers.
+    new_fd(unsafe { bpf(bpf_cmd::BPF_MAP_CREATE, &mut request) }?)
 }
 
 pub struct HashMap<K, V> {
@@ -67,61 +52,60 @@ impl<K: Pod, V: Pod> HashMap<K, V> {
         Ok(HashMap { fd, types: PhantomData })
     }
 
-    fn element(&self, command: u32, key: &K, value: Option<&mut V>) -> io::Result<i64> {
-        let mut request = ElementRequest {
-            map: self.fd.as_raw_fd() as u64,
-            key: key as *const K as usize,
-            value: value.map_or(0, |value| value as *mut V as usize),
-            flags: 0,
-        };
+    fn element(&self, command: bpf_cmd, key: &K, value: Option<&mut V>) -> io::Result<i64> {
+        let mut request = empty_request();
+        request.__bindgen_anon_2.map_fd = self.fd.as_raw_fd() as u32;
+        request.__bindgen_anon_2.key = key as *const K as u64;
+        request.__bindgen_anon_2.__bindgen_anon_1.value =
+            value.map_or(0, |value| value as *mut V as u64);
         // SAFETY: `new` checked the sizes of keys and values.
         unsafe { bpf(command, &mut request) }
     }
 
     pub fn get(&self, key: &K) -> Option<V> {
         let mut value = V::zeroed();
-        self.element(LOOKUP, key, Some(&mut value)).ok().map(|_| value)
+        self.element(bpf_cmd::BPF_MAP_LOOKUP_ELEM, key, Some(&mut value)).ok().map(|_| value)
     }
 
     pub fn insert(&self, key: &K, mut value: V) -> io::Result<()> {
-        self.element(UPDATE, key, Some(&mut value)).map(drop)
+        self.element(bpf_cmd::BPF_MAP_UPDATE_ELEM, key, Some(&mut value)).map(drop)
     }
 
     pub fn remove(&self, key: &K) {
         // An absent key is the only error, and as good as a removal.
-        let _ = self.element(DELETE, key, None);
+        let _ = self.element(bpf_cmd::BPF_MAP_DELETE_ELEM, key, None);
     }
 
     pub fn for_each(&self, visit: impl FnMut(&K, &V)) -> io::Result<()> {
-        self.batches(LOOKUP_BATCH, visit)
+        self.batches(bpf_cmd::BPF_MAP_LOOKUP_BATCH, visit)
     }
 
     pub fn drain(&self, visit: impl FnMut(&K, &V)) -> io::Result<()> {
-        self.batches(LOOKUP_AND_DELETE_BATCH, visit)
+        self.batches(bpf_cmd::BPF_MAP_LOOKUP_AND_DELETE_BATCH, visit)
     }
 
-    fn batches(&self, command: u32, mut visit: impl FnMut(&K, &V)) -> io::Result<()> {
+    fn batches(&self, command: bpf_cmd, mut visit: impl FnMut(&K, &V)) -> io::Result<()> {
         let mut keys = vec![K::zeroed(); BATCH_ENTRIES];
         let mut values = vec![V::zeroed(); BATCH_ENTRIES];
         let (mut position, mut started) = (0u64, false);
         loop {
-            let next = &raw mut position as usize;
-            let mut request = BatchRequest {
-                from: if started { next } else { 0 },
-                next,
-                keys: keys.as_mut_ptr() as usize,
-                values: values.as_mut_ptr() as usize,
-                count: BATCH_ENTRIES as u32,
-                map: self.fd.as_raw_fd() as u32,
-                flags: [0; 2],
-            };
+            let next = &raw mut position as u64;
+            let mut request = empty_request();
+            request.batch.in_batch = if started { next } else { 0 };
+            request.batch.out_batch = next;
+            request.batch.keys = keys.as_mut_ptr() as u64;
+            request.batch.values = values.as_mut_ptr() as u64;
+            request.batch.count = BATCH_ENTRIES as u32;
+            request.batch.map_fd = self.fd.as_raw_fd() as u32;
             // SAFETY: both buffers have room for `count` entries of the map's sizes.
             let done = match unsafe { bpf(command, &mut request) } {
                 Ok(_) => false,
                 Err(error) if error.kind() == io::ErrorKind::NotFound => true,
                 Err(error) => return Err(error),
             };
-            keys.iter().zip(&values).take(request.count as usize).for_each(|(k, v)| visit(k, v));
+            // SAFETY: `batch` is the member that was written, here and by the kernel.
+            let count = unsafe { request.batch.count };
+            keys.iter().zip(&values).take(count as usize).for_each(|(k, v)| visit(k, v));
             if done {
                 return Ok(());
             }

@@ -2,63 +2,35 @@
 
 use super::shared::SharedMemory;
 use super::{check, new_fd, page_bytes};
+use perf_event_open_sys::bindings::{self as abi, perf_event_attr, perf_event_mmap_page};
+use perf_event_open_sys::{ioctls, perf_event_open};
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
 
-const SOFTWARE: u32 = 1;
-const TRACEPOINT: u32 = 2;
-
-const DISABLED: u64 = 1;
-const EXCLUDE_IDLE: u64 = 1 << 7;
-const MMAP: u64 = 1 << 8;
-const COMM: u64 = 1 << 9;
-const TASK: u64 = 1 << 13;
-const WATERMARK: u64 = 1 << 14;
-const SAMPLE_ID_ALL: u64 = 1 << 18;
-const MMAP2: u64 = 1 << 23;
-const COMM_EXEC: u64 = 1 << 24;
-const USE_CLOCKID: u64 = 1 << 25;
-const SAMPLE_TIME: u64 = 4;
-
-const SET_PERIOD: libc::Ioctl = 0x4008_2404;
-const SET_BPF: libc::Ioctl = 0x4004_2408;
-
-const HEAD_OFFSET: usize = 1024;
-const TAIL_OFFSET: usize = 1032;
-
-#[derive(Default)]
-#[repr(C)]
-struct Attributes {
-    kind: u32,
-    size: u32,
-    config: u64,
-    sample_period: u64,
-    sample_type: u64,
-    read_format: u64,
-    flags: u64,
-    wakeup: u32,
-    unused: [u32; 10],
-    clock: i32,
-}
+const HEAD_OFFSET: usize = offset_of!(perf_event_mmap_page, data_head);
+const TAIL_OFFSET: usize = offset_of!(perf_event_mmap_page, data_tail);
 
 #[derive(Clone, Copy)]
 pub enum Counter {
-    CpuClock = 0,
-    PageFaults = 2,
+    CpuClock,
+    PageFaults,
+}
+
+/// An older kernel accepts a longer structure than its own if the excess is all zeros.
+fn attributes(kind: abi::perf_type_id, config: u32) -> perf_event_attr {
+    let size = size_of::<perf_event_attr>() as u32;
+    perf_event_attr { type_: kind, size, config: config.into(), ..Default::default() }
 }
 
 pub struct Event(OwnedFd);
 
 impl Event {
-    fn open(mut attributes: Attributes, task: i32, cpu: i32) -> io::Result<Event> {
-        const CLOEXEC: u64 = 8;
-        attributes.size = size_of::<Attributes>() as u32;
-        let attributes = &raw const attributes;
+    fn open(mut attributes: perf_event_attr, task: i32, cpu: i32) -> io::Result<Event> {
+        let flags = abi::PERF_FLAG_FD_CLOEXEC.into();
         // SAFETY: the attributes are as long as they say.
-        let fd =
-            unsafe { libc::syscall(libc::SYS_perf_event_open, attributes, task, cpu, -1, CLOEXEC) };
-        new_fd(fd).map(Event)
+        new_fd(unsafe { perf_event_open(&mut attributes, task, cpu, -1, flags) }.into()).map(Event)
     }
 
     /// Sets a uprobe's breakpoints, in one task's address space or in all.
@@ -67,36 +39,33 @@ impl Event {
     /// the event is disabled and bound to one. Otherwise the kernel would stop and start each
     /// event at each switch of the task, which can halve its speed.
     pub fn uprobe(id: u32, task: Option<u32>) -> io::Result<Event> {
-        let attributes = Attributes {
-            kind: TRACEPOINT,
-            config: id.into(),
-            sample_period: 1,
-            flags: DISABLED,
-            ..Attributes::default()
-        };
+        let mut attributes = attributes(abi::PERF_TYPE_TRACEPOINT, id);
+        attributes.sample_period = 1;
+        attributes.set_disabled(1);
         Event::open(attributes, task.map_or(-1, |task| task as i32), 0)
     }
 
     pub fn sampler(counter: Counter, period: u64, cpu: u32) -> io::Result<Event> {
-        let (config, flags) = (counter as u64, EXCLUDE_IDLE);
-        let attributes = Attributes {
-            kind: SOFTWARE,
-            config,
-            sample_period: period,
-            flags,
-            ..Attributes::default()
+        let config = match counter {
+            Counter::CpuClock => abi::PERF_COUNT_SW_CPU_CLOCK,
+            Counter::PageFaults => abi::PERF_COUNT_SW_PAGE_FAULTS,
         };
+        let mut attributes = attributes(abi::PERF_TYPE_SOFTWARE, config);
+        attributes.sample_period = period;
+        attributes.set_exclude_idle(1);
         Event::open(attributes, -1, cpu as i32)
     }
 
     pub fn set_program(&self, program: BorrowedFd) -> io::Result<()> {
         // SAFETY: the argument is a descriptor, not a pointer.
-        check(unsafe { libc::ioctl(self.0.as_raw_fd(), SET_BPF, program.as_raw_fd()) }).map(drop)
+        check(unsafe { ioctls::SET_BPF(self.0.as_raw_fd(), program.as_raw_fd() as u32) }).map(drop)
     }
 
     pub fn set_period(&self, period: u64) -> io::Result<()> {
+        // The binding passes its number on as it is, and the kernel takes that for an address.
+        let address = (&raw const period).expose_provenance() as u64;
         // SAFETY: the argument points at the word that the kernel reads.
-        check(unsafe { libc::ioctl(self.0.as_raw_fd(), SET_PERIOD, &raw const period) }).map(drop)
+        check(unsafe { ioctls::PERIOD(self.0.as_raw_fd(), address) }).map(drop)
     }
 }
 
@@ -110,16 +79,20 @@ impl TaskRecords {
     const BYTES: usize = 256 << 10;
 
     pub fn open(cpu: u32) -> io::Result<TaskRecords> {
-        const DUMMY: u64 = 9;
-        let attributes = Attributes {
-            kind: SOFTWARE,
-            config: DUMMY,
-            sample_type: SAMPLE_TIME,
-            flags: MMAP | MMAP2 | COMM | COMM_EXEC | TASK | WATERMARK | SAMPLE_ID_ALL | USE_CLOCKID,
-            wakeup: 1,
-            clock: libc::CLOCK_MONOTONIC,
-            ..Attributes::default()
-        };
+        let mut attributes = attributes(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_DUMMY);
+        attributes.set_task(1);
+        attributes.set_comm(1);
+        attributes.set_comm_exec(1);
+        attributes.set_mmap(1);
+        attributes.set_mmap2(1);
+        // Each record carries a time, on the clock of the kernel programs.
+        attributes.set_sample_id_all(1);
+        attributes.sample_type = abi::PERF_SAMPLE_TIME.into();
+        attributes.set_use_clockid(1);
+        attributes.clockid = libc::CLOCK_MONOTONIC;
+        // The first byte wakes the reader.
+        attributes.set_watermark(1);
+        attributes.wakeup_watermark = 1;
         let event = Event::open(attributes, -1, cpu as i32)?;
         let memory = SharedMemory::map(event.0.as_fd(), page_bytes() + Self::BYTES)?;
         Ok(TaskRecords { event, memory })

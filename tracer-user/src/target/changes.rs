@@ -3,16 +3,13 @@
 use super::procfs::CodeMapping;
 use crate::sys::perf::TaskRecords;
 use anyhow::{Context, Result};
-use bytes::Buf;
+use byteorder::NativeEndian;
+use linux_perf_event_reader::constants::PERF_RECORD_MISC_MMAP_BUILD_ID;
+use linux_perf_event_reader::{
+    CommOrExecRecord, ForkOrExitRecord, Mmap2FileId, Mmap2Record, RawData, RecordType,
+};
+use perf_event_open_sys::bindings::perf_event_header;
 use std::os::fd::BorrowedFd;
-
-const LOST: u32 = 2;
-const COMM: u32 = 3;
-const EXIT: u32 = 4;
-const FORK: u32 = 7;
-const MMAP2: u32 = 10;
-const COMM_IS_EXEC: u16 = 1 << 13;
-const HEADER_BYTES: usize = 8;
 
 #[derive(Debug, PartialEq)]
 pub struct Change {
@@ -79,37 +76,106 @@ impl Feed {
 }
 
 fn next(records: &[u8]) -> Option<(Option<Change>, &[u8])> {
-    let mut header = records.get(..HEADER_BYTES)?;
-    let (kind, misc, size) = (header.get_u32_ne(), header.get_u16_ne(), header.get_u16_ne());
-    let (record, rest) = records.split_at_checked(size.into())?;
-    Some((parse(kind, misc, record.get(HEADER_BYTES..)?), rest))
+    let mut header = RawData::from(records);
+    let header = perf_event_header {
+        type_: header.read_u32::<NativeEndian>().ok()?,
+        misc: header.read_u16::<NativeEndian>().ok()?,
+        size: header.read_u16::<NativeEndian>().ok()?,
+    };
+    let (record, rest) = records.split_at_checked(header.size.into())?;
+    Some((parse(header, record.get(size_of_val(&header)..)?), rest))
 }
 
-fn parse(kind: u32, misc: u16, record: &[u8]) -> Option<Change> {
-    let (mut body, time) = record.split_last_chunk::<8>()?;
-    let (pid, mut tid) = (body.try_get_u32_ne().ok()?, body.try_get_u32_ne().ok()?);
-    let what = match kind {
-        LOST => What::Lost,
-        COMM if misc & COMM_IS_EXEC != 0 => What::Executed { name: text(body) },
-        COMM => What::Renamed { name: text(body) },
-        FORK | EXIT if body.len() >= 8 => {
-            let parent_pid = std::mem::replace(&mut tid, body.get_u32_ne());
-            let parent_tid = body.get_u32_ne();
-            if kind == FORK { What::Forked { parent_pid, parent_tid } } else { What::Exited }
+fn parse(header: perf_event_header, record: &[u8]) -> Option<Change> {
+    let (body, time) = record.split_last_chunk::<8>()?;
+    let body = RawData::from(body);
+    let (pid, tid, what) = match RecordType(header.type_) {
+        RecordType::LOST => (0, 0, What::Lost),
+        RecordType::COMM => {
+            let comm = CommOrExecRecord::parse::<NativeEndian>(body, header.misc).ok()?;
+            let name = text(comm.name);
+            let what =
+                if comm.is_execve { What::Executed { name } } else { What::Renamed { name } };
+            (comm.pid, comm.tid, what)
         }
-        MMAP2 if body.len() >= 56 => {
-            let (start, length, offset) = (body.get_u64_ne(), body.get_u64_ne(), body.get_u64_ne());
-            let (device, inode) = ((body.get_u32_ne(), body.get_u32_ne()), body.get_u64_ne());
-            // The inode's generation, the protection and the flags.
-            body.advance(16);
-            let (end, path) = (start.checked_add(length)?, text(body));
-            What::Mapped(CodeMapping { start, end, offset, device, inode, path })
+        RecordType::FORK => {
+            let fork = ForkOrExitRecord::parse::<NativeEndian>(body).ok()?;
+            let (parent_pid, parent_tid) = (fork.ppid as u32, fork.ptid as u32);
+            (fork.pid, fork.tid, What::Forked { parent_pid, parent_tid })
+        }
+        RecordType::EXIT => {
+            let exit = ForkOrExitRecord::parse::<NativeEndian>(body).ok()?;
+            (exit.pid, exit.tid, What::Exited)
+        }
+        RecordType::MMAP2 => {
+            // Our events ask for no build ids, so their records hold an inode whatever this flag
+            // says. The parser would trust the flag, and can panic on an inode read as an id.
+            let misc = header.misc & !PERF_RECORD_MISC_MMAP_BUILD_ID;
+            let map = Mmap2Record::parse::<NativeEndian>(body, misc).ok()?;
+            let Mmap2FileId::InodeAndVersion(file) = map.file_id else { return None };
+            let mapping = CodeMapping {
+                start: map.address,
+                end: map.address.checked_add(map.length)?,
+                offset: map.page_offset,
+                device: (file.major, file.minor),
+                inode: file.inode,
+                path: text(map.path),
+            };
+            (map.pid, map.tid, What::Mapped(mapping))
         }
         _ => return None,
     };
-    Some(Change { at_ns: u64::from_ne_bytes(*time), pid, tid, what })
+    Some(Change { at_ns: u64::from_ne_bytes(*time), pid: pid as u32, tid: tid as u32, what })
 }
 
-fn text(padded: &[u8]) -> String {
-    String::from_utf8_lossy(padded.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
+fn text(bytes: RawData) -> String {
+    String::from_utf8_lossy(&bytes.as_slice()).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A record at time 99. The numbers are those of `linux/perf_event.h`.
+    fn record(kind: u32, misc: u16, words: &[u32], text: &[u8]) -> Vec<u8> {
+        let body = [bytemuck::cast_slice(words), text, &99u64.to_ne_bytes()].concat();
+        let size = 8 + body.len() as u16;
+        [&kind.to_ne_bytes()[..], &misc.to_ne_bytes(), &size.to_ne_bytes(), &body].concat()
+    }
+
+    fn mapping(misc: u16) -> Vec<u8> {
+        let words = [1, 2, 0x1000, 0, 0x2000, 0, 0x3000, 0, 254, 3, 77, 0, 0, 0, 5, 2];
+        record(10, misc, &words, b"/bin/sh\0")
+    }
+
+    #[test]
+    fn each_kind_of_record_becomes_its_change() {
+        let mapped = || {
+            let (device, path) = ((254, 3), "/bin/sh".into());
+            let (start, end, offset) = (0x1000, 0x3000, 0x3000);
+            What::Mapped(CodeMapping { start, end, offset, device, inode: 77, path })
+        };
+        let name = b"sh\0\0\0\0\0\0";
+        let forked = What::Forked { parent_pid: 3, parent_tid: 4 };
+        for (record, (pid, tid), what) in [
+            (record(2, 0, &[8, 0, 5, 0], b""), (0, 0), What::Lost),
+            (record(3, 0, &[1, 2], name), (1, 2), What::Renamed { name: "sh".into() }),
+            (record(3, 1 << 13, &[1, 2], name), (1, 2), What::Executed { name: "sh".into() }),
+            (record(4, 0, &[1, 3, 2, 4, 98, 0], b""), (1, 2), What::Exited),
+            (record(7, 0, &[1, 3, 2, 4, 98, 0], b""), (1, 2), forked),
+            (mapping(0), (1, 2), mapped()),
+            (mapping(PERF_RECORD_MISC_MMAP_BUILD_ID), (1, 2), mapped()),
+        ] {
+            let change = Change { at_ns: 99, pid, tid, what };
+            assert_eq!(next(&record), Some((Some(change), &[][..])));
+        }
+    }
+
+    #[test]
+    fn an_unknown_record_is_passed_over_and_a_cut_one_ends_the_reading() {
+        let whole = mapping(0);
+        let records = [record(5, 0, &[0; 6], b""), whole.clone()].concat();
+        assert_eq!(next(&records), Some((None, &whole[..])));
+        assert!((0..whole.len()).all(|size_bytes| next(&whole[..size_bytes]).is_none()));
+    }
 }
