@@ -1,12 +1,13 @@
 //! Notes, and what tells one file from another.
 
-use super::{Elf, u32_at, u64_at};
-use object::elf;
+use super::{Elf, u64_at};
+use object::LittleEndian as LE;
+use object::elf::{self, FileHeader64};
+use object::read::elf::NoteIterator;
 
 const MAX_NOTES_BYTES: u64 = 1 << 16;
 const MAX_NOTE_AREAS: usize = 32;
 const FIRST_PAGE_BYTES: u64 = 4096;
-const GO_BUILD_ID: u32 = 4;
 /// Where the ELF header keeps the offset of the section headers.
 const SECTION_HEADERS_FIELD: u64 = 40;
 
@@ -42,7 +43,7 @@ impl Elf {
     }
 
     pub fn is_go(&self) -> bool {
-        self.section(".go.buildinfo").is_some() || self.note("Go", GO_BUILD_ID).is_some()
+        self.section(".go.buildinfo").is_some() || self.note("Go", elf::NT_GO_BUILD_ID).is_some()
     }
 
     /// An address in the first page and the word there. Without a build id, that is the place
@@ -52,21 +53,16 @@ impl Elf {
         let page = self.read(0, first.file_bytes.min(FIRST_PAGE_BYTES))?;
         let word = |offset| Some((first.address + offset, u64_at(&page, offset as usize)?));
         (self.build_id_note().and_then(|note| word(note.offset)))
-            .or_else(|| word(self.note("Go", GO_BUILD_ID)?.offset))
+            .or_else(|| word(self.note("Go", elf::NT_GO_BUILD_ID)?.offset))
             .or_else(|| word(SECTION_HEADERS_FIELD))
     }
 }
 
-fn find_note(bytes: &[u8], alignment: usize, owner: &str, kind: u32) -> Option<Note> {
-    let mut at = 0;
-    loop {
-        let name_end = at + 12 + u32_at(bytes, at)? as usize;
-        let start = name_end.next_multiple_of(alignment);
-        let end = start + u32_at(bytes, at + 4)? as usize;
-        let name = bytes.get(at + 12..name_end)?.split(|byte| *byte == 0).next()?;
-        if name == owner.as_bytes() && u32_at(bytes, at + 8)? == kind {
-            return Some(Note { offset: start as u64, contents: bytes.get(start..end)?.to_vec() });
-        }
-        at = end.next_multiple_of(alignment);
-    }
+/// Looks up to the first damaged note. The offset counts from the start of `bytes`.
+fn find_note(bytes: &[u8], alignment: u64, owner: &str, kind: u32) -> Option<Note> {
+    let notes = NoteIterator::<FileHeader64<LE>>::new(LE, alignment, bytes).ok()?;
+    let mut notes = notes.map_while(Result::ok);
+    let found = notes.find(|note| note.name() == owner.as_bytes() && note.n_type(LE) == kind)?;
+    let offset = found.desc().as_ptr().addr().checked_sub(bytes.as_ptr().addr())?;
+    Some(Note { offset: offset as u64, contents: found.desc().to_vec() })
 }
