@@ -31,12 +31,18 @@ pub fn debug_frame(elf: &Elf) -> Table {
     read(elf, &section, &BaseAddresses::default())
 }
 
-fn vendor(arch: Arch) -> Vendor {
+pub fn vendor(arch: Arch) -> Vendor {
     if arch == Arch::Arm64 { Vendor::AArch64 } else { Vendor::Default }
 }
 
+pub fn dialect(elf: &Elf) -> Dialect {
+    // The loader finds the frame of its lazy binding through `rbx`.
+    let follows_bx = elf.soname().is_some_and(|name| name.starts_with("ld-linux-x86-64"));
+    Dialect { arch: elf.arch, follows_bx }
+}
+
 /// A static program may lack the index, and any file may lack section headers.
-fn find_eh_frame(elf: &Elf) -> Option<(u64, Vec<u8>)> {
+pub fn find_eh_frame(elf: &Elf) -> Option<(u64, Vec<u8>)> {
     if let Some(section) = elf.section(".eh_frame") {
         return Some((section.address, elf.section_bytes(section)));
     }
@@ -50,9 +56,7 @@ fn find_eh_frame(elf: &Elf) -> Option<(u64, Vec<u8>)> {
 
 /// Reads up to the first damage that hides where the next entry starts.
 fn read<'a, S: UnwindSection<Bytes<'a>>>(elf: &Elf, section: &S, bases: &BaseAddresses) -> Table {
-    // The loader finds the frame of its lazy binding through `rbx`.
-    let follows_bx = elf.soname().is_some_and(|name| name.starts_with("ld-linux-x86-64"));
-    let dialect = Dialect { arch: elf.arch, follows_bx };
+    let dialect = dialect(elf);
     let mut table = Table::default();
     let mut common = FxHashMap::default();
     let mut entries = section.entries(bases);

@@ -1,5 +1,10 @@
 //! Runs the call frame instructions of one entry. It follows only the CFA, the frame pointer,
-//! the return address and `rbx`, which is several times faster than following every register.
+//! the return address and `rbx`, and runs a common entry's instructions once. gimli's rows follow
+//! every register and take 1.8 times as long, which start-up would wait for. The tests compare
+//! both, and `docs/unwinding.md` has the figures.
+
+#[cfg(test)]
+mod tests;
 
 use super::Span;
 use super::cfi::Bytes;
