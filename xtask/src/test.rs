@@ -10,15 +10,23 @@ use std::time::Instant;
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Stage {
+    /// Lint, unit and replay; needs no root
+    Quick,
     /// Formatters, linters and type checks, and whether the BPF objects are stale
     Lint,
     /// Tests inside the crates
     Unit,
-    /// Real recordings of real programs; needs root
+    /// Saved captures, read by a debug build
+    Replay,
+    /// Real recordings of real programs, and the replays, by the static binary; needs root
     E2e,
     /// Other kernels and arm64, under QEMU
     Vm,
 }
+
+const QUICK: &[Stage] = &[Stage::Lint, Stage::Unit, Stage::Replay];
+/// `E2e` includes the replays.
+const EVERYTHING: &[Stage] = &[Stage::Lint, Stage::Unit, Stage::E2e, Stage::Vm];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -26,9 +34,12 @@ pub struct Options {
     stages: Vec<Stage>,
 }
 
-/// A stage that fails does not stop the later ones, so that one run shows every fault.
 pub fn run(options: &Options) -> Result<()> {
-    let stages = if options.stages.is_empty() { Stage::value_variants() } else { &options.stages };
+    run_stages(if options.stages.is_empty() { EVERYTHING } else { &options.stages })
+}
+
+/// A stage that fails does not stop the later ones, so that one run shows every fault.
+fn run_stages(stages: &[Stage]) -> Result<()> {
     let mut failed = Vec::new();
     for stage in stages {
         let start = Instant::now();
@@ -47,8 +58,19 @@ pub fn run(options: &Options) -> Result<()> {
 
 fn run_stage(stage: Stage) -> Result<()> {
     match stage {
+        Stage::Quick => run_stages(QUICK),
         Stage::Lint => lint::run().and(ebpf::run(&ebpf::Options { check: true, arch: None })),
         Stage::Unit => runner(&["--workspace", "--exclude", "stalltrace-tests"], false).run(),
+        Stage::Replay => {
+            // Otherwise the first test builds it, out of sight, while the others wait.
+            shell::cargo().args(["build", "--locked", "--package", "stalltrace"]).run()?;
+            runner(
+                &["--package", "stalltrace-tests", "--test", "replay", "--test", "report"],
+                false,
+            )
+            .env("STALLTRACE", "target/debug/stalltrace")
+            .run()
+        }
         Stage::E2e => runner(&["--package", "stalltrace-tests"], true)
             .env("STALLTRACE", dist::build(Arch::X86_64)?)
             .run(),
@@ -61,13 +83,10 @@ pub fn runner(selection: &[&str], one_at_a_time: bool) -> Command {
     let has_nextest = shell::command("cargo-nextest").arg("--version").output().is_ok();
     let mut cargo = shell::cargo();
     cargo.args(if has_nextest { &["nextest", "run"][..] } else { &["test"] });
-    if has_nextest && one_at_a_time {
-        // These compare real times, which a stall of the whole machine can upset.
-        cargo.args(["--retries", "2"]);
-    }
     cargo.args(["--locked", "--no-fail-fast"]).args(selection).arg("--");
     if one_at_a_time {
-        cargo.envs([("NEXTEST_TEST_THREADS", "1"), ("RUST_TEST_THREADS", "1")]);
+        // For `cargo test`. nextest has the same rule in `.config/nextest.toml`.
+        cargo.env("RUST_TEST_THREADS", "1");
     }
     cargo
 }
