@@ -1,6 +1,6 @@
 //! A cgroup of the test's own. Declare it before its members, so that they end first.
 
-use crate::{command, run};
+use crate::{Truth, command, run};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -16,17 +16,38 @@ impl Cgroup {
 
     /// A group that may use a CPU for this part of each 100 ms.
     pub fn with_cpu_quota(quota_ms: u32) -> Self {
+        let group = Self::with_controller("cpu");
+        fs::write(group.file("cpu.max", "cpu.cfs_quota_us"), (quota_ms * 1000).to_string())
+            .unwrap();
+        group
+    }
+
+    /// A group in whichever hierarchy has this controller.
+    pub fn with_controller(controller: &str) -> Self {
         let unified = mount_point(&["-t", "cgroup2"]);
         let controllers = fs::read_to_string(unified.join("cgroup.controllers")).unwrap();
-        let (parent, setting) = if controllers.split_whitespace().any(|name| name == "cpu") {
-            fs::write(unified.join("cgroup.subtree_control"), "+cpu").unwrap();
-            (unified, "cpu.max")
+        if controllers.split_whitespace().any(|name| name == controller) {
+            fs::write(unified.join("cgroup.subtree_control"), format!("+{controller}")).unwrap();
+            Self::inside(&unified)
         } else {
-            (mount_point(&["-t", "cgroup", "-O", "cpu"]), "cpu.cfs_quota_us")
-        };
-        let group = Self::inside(&parent);
-        fs::write(group.path.join(setting), (quota_ms * 1000).to_string()).unwrap();
-        group
+            Self::inside(&mount_point(&["-t", "cgroup", "-O", controller]))
+        }
+    }
+
+    pub fn limit_memory(&self, mebibytes: u64) {
+        let limit = self.file("memory.max", "memory.limit_in_bytes");
+        fs::write(limit, (mebibytes << 20).to_string()).unwrap();
+    }
+
+    /// How many pages of files the group has had to read again after they were reclaimed.
+    pub fn refaults(&self) -> u64 {
+        Truth::parse(&fs::read_to_string(self.path.join("memory.stat")).unwrap())["workingset_refault_file"]
+    }
+
+    /// A control file, by its names in the two versions.
+    fn file(&self, version_2: &str, version_1: &str) -> PathBuf {
+        let is_unified = self.path.join("cgroup.controllers").exists();
+        self.path.join(if is_unified { version_2 } else { version_1 })
     }
 
     fn inside(parent: &Path) -> Self {

@@ -1,6 +1,8 @@
-//! Debian's MariaDB, PostgreSQL and Redis, each on a unix socket in a scratch directory.
+//! Debian's MariaDB, PostgreSQL and Redis, and conda-forge's MySQL and Valkey.
+//!
+//! Each listens on a unix socket in a scratch directory.
 
-use crate::{Lines, Process, command, lab, run, scratch, wait_until};
+use crate::{Lines, Process, command, lab, run, wait_until};
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -43,9 +45,14 @@ fn words(line: &str) -> Command {
 }
 
 fn scratch_of(user: &str) -> TempDir {
-    let dir = scratch();
+    let dir = lab::scratch_on_disk();
     run(command("chown", [user]).arg(dir.path()));
     dir
+}
+
+/// A wrapper that changes the user. A server that does so itself would outlive a killed test.
+pub fn as_user(user: &str) -> String {
+    format!("setpriv --reuid={user} --regid={user} --clear-groups --pdeathsig=keep")
 }
 
 /// One connection, which stays open between statements.
@@ -76,11 +83,17 @@ impl Session {
     }
 }
 
+/// MariaDB, or MySQL, which takes the same clients.
 pub struct MariaDb(pub Server);
 
 impl MariaDb {
     /// Starts it with sysbench's table. `wrapper` is a command to run the server under.
     pub fn start(wrapper: &[&str]) -> Self {
+        Self::start_with(wrapper, "")
+    }
+
+    /// The same, with further options of the server.
+    pub fn start_with(wrapper: &[&str], options: &str) -> Self {
         let dir = scratch_of("mysql");
         let path = dir.path().display();
         // A server that starts deletes the temporary tables in its tmpdir, whoever made them.
@@ -88,9 +101,30 @@ impl MariaDb {
         run(&mut words(&format!("mariadb-install-db {common} --skip-test-db")));
         let server = format!(
             "/usr/sbin/mariadbd {common} --socket={path}/s.sock --skip-networking \
+             --innodb-buffer-pool-size=256M {options}"
+        );
+        Self::with_table(Server::start(wrapper, &server, dir))
+    }
+
+    /// Starts MySQL with the same table. Its binary log is on, as by default.
+    pub fn start_mysql() -> Self {
+        let (base, dir) = (lab::conda_servers().display(), scratch_of("mysql"));
+        let path = dir.path().display();
+        let mysqld = format!(
+            "{} {base}/stripped/mysqld --no-defaults --basedir={base} --datadir={path}/data \
+             --tmpdir={path}",
+            as_user("mysql")
+        );
+        run(words(&mysqld).arg("--initialize-insecure").current_dir(&dir));
+        let server = format!(
+            "{mysqld} --socket={path}/s.sock --skip-networking --mysqlx=OFF \
              --innodb-buffer-pool-size=256M"
         );
-        let db = Self(Server::start(wrapper, &server, dir));
+        Self::with_table(Server::start(&[], &server, dir))
+    }
+
+    fn with_table(server: Server) -> Self {
+        let db = Self(server);
         db.0.await_answer(db.client(&["-e", "create database sbtest"]));
         run(db.sysbench("oltp_read_only").arg("prepare"));
         db
@@ -100,7 +134,7 @@ impl MariaDb {
         format!("{}/s.sock", self.0.dir().display())
     }
 
-    fn client(&self, args: &[&str]) -> Command {
+    pub fn client(&self, args: &[&str]) -> Command {
         let mut client = words("mariadb --no-defaults --batch --unbuffered --skip-column-names");
         client.args(["-S", &self.socket()]).args(args);
         client
@@ -131,19 +165,23 @@ pub struct Postgres(pub Server);
 impl Postgres {
     /// Starts it with pgbench's tables at scale 1.
     pub fn start(wrapper: &[&str]) -> Self {
+        Self::start_with(wrapper, "-c max_connections=520", 1)
+    }
+
+    /// The same, with further options of the server, and at any scale. Each unit of that is 15 MB.
+    pub fn start_with(wrapper: &[&str], options: &str, scale: u32) -> Self {
         let dir = scratch_of("postgres");
         let path = dir.path().display();
-        let as_owner = "setpriv --reuid=postgres --regid=postgres --clear-groups --pdeathsig=keep";
-        let bin = format!("{as_owner} {}", Self::programs().display());
+        let bin = format!("{} {}", as_user("postgres"), Self::programs().display());
         let init = format!("{bin}/initdb -D data -A trust --no-sync --locale=C");
         run(words(&init).current_dir(&dir));
         let server = format!(
             "{bin}/postgres -D data -k {path} -c listen_addresses= -c synchronous_commit=off \
-             -c max_connections=520"
+             {options}"
         );
         let db = Self(Server::start(wrapper, &server, dir));
         db.0.await_answer(db.client("pg_isready", ""));
-        run(&mut db.pgbench("-i -s 1"));
+        run(&mut db.pgbench(&format!("-i -s {scale}")));
         db
     }
 
@@ -153,7 +191,7 @@ impl Postgres {
         programs.filter(|bin| bin.join("postgres").exists()).max().expect("run scripts/setup")
     }
 
-    fn client(&self, program: &str, args: &str) -> Command {
+    pub fn client(&self, program: &str, args: &str) -> Command {
         let (bin, dir) = (Self::programs(), self.0.dir().display());
         let mut client = words(&format!("{}/{program} -h {dir} -U postgres {args}", bin.display()));
         client.env("PGDATABASE", "postgres");
@@ -177,13 +215,24 @@ impl Drop for Postgres {
     }
 }
 
+/// Redis, or Valkey, which takes the same clients.
 pub struct Redis(pub Server);
 
 impl Redis {
     pub fn start(wrapper: &[&str]) -> Self {
-        let dir = scratch();
-        std::fs::write(dir.path().join("conf"), "port 0\nunixsocket s.sock\nsave \"\"\n").unwrap();
-        let db = Self(Server::start(wrapper, "redis-server ./conf", dir));
+        Self::start_program(wrapper, "redis-server")
+    }
+
+    pub fn start_valkey() -> Self {
+        let program = format!("{}/stripped/valkey-server", lab::conda_servers().display());
+        Self::start_program(&[], &program)
+    }
+
+    fn start_program(wrapper: &[&str], program: &str) -> Self {
+        let dir = lab::scratch_on_disk();
+        let settings = "port 0\nunixsocket s.sock\nsave \"\"\nenable-debug-command local\n";
+        std::fs::write(dir.path().join("conf"), settings).unwrap();
+        let db = Self(Server::start(wrapper, &format!("{program} ./conf"), dir));
         db.0.await_answer(words(&format!("redis-cli -s {}/s.sock ping", db.0.dir().display())));
         db
     }

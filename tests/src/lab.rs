@@ -63,7 +63,19 @@ pub fn stalltrace_as_nobody(dir: &Path) -> Command {
 
 /// A directory that any user can enter, and that is removed when dropped.
 pub fn scratch() -> TempDir {
-    let dir = TempDir::with_prefix("stalltrace-test-").unwrap();
+    scratch_in(&env::temp_dir())
+}
+
+/// The same, where a flush reaches a disk. On many systems `/tmp` is in memory.
+pub fn scratch_on_disk() -> TempDir {
+    let dir = scratch_in(Path::new("/var/tmp"));
+    let filesystem = run(command("stat", ["-f", "-c", "%T"]).arg(dir.path()));
+    assert!(!["tmpfs", "ramfs"].contains(&filesystem.trim()), "/var/tmp is not on a disk");
+    dir
+}
+
+fn scratch_in(parent: &Path) -> TempDir {
+    let dir = TempDir::with_prefix_in("stalltrace-test-", parent).unwrap();
     fs::set_permissions(&dir, Permissions::from_mode(0o755)).unwrap();
     dir
 }
@@ -87,6 +99,19 @@ pub fn enter() {
             turn
         });
     });
+}
+
+/// The servers from conda-forge, at a path that any user can reach. A home directory is often closed.
+pub fn conda_servers() -> &'static Path {
+    enter();
+    let home_cache = || env::home_dir().expect("no home directory").join(".cache");
+    let cache = env::var_os("XDG_CACHE_HOME").map_or_else(home_cache, PathBuf::from);
+    let (installed, open) =
+        (cache.join("stalltrace/servers"), Path::new("/run/stalltrace-servers"));
+    assert!(installed.join("stripped").is_dir(), "run scripts/setup incidents");
+    fs::create_dir_all(open).unwrap();
+    run(command("mount", ["--bind", "-o", "ro"]).arg(installed).arg(open));
+    open
 }
 
 /// Lets this test see the debug packages again.
