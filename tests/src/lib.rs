@@ -7,6 +7,7 @@
 pub mod database;
 pub mod expect;
 pub mod guest;
+pub mod incidents;
 pub mod json;
 pub mod lab;
 

@@ -4,6 +4,7 @@ mod arch;
 mod bench;
 mod dist;
 mod ebpf;
+mod incidents;
 mod lint;
 mod shell;
 mod test;
@@ -23,6 +24,8 @@ enum Task {
     Vm(vm::Options),
     /// Measure what tracing costs, beside other tracers
     Bench(bench::Options),
+    /// Stage incidents on real servers and programs, and grade the diagnosis
+    Incidents(incidents::Options),
     /// Pack static binaries into dist/
     Dist(dist::Options),
 }
@@ -33,6 +36,7 @@ fn main() -> ExitCode {
         Task::Test(options) => test::run(&options),
         Task::Vm(options) => vm::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Incidents(options) => incidents::run(&options),
         Task::Dist(options) => dist::run(&options),
     };
     match outcome {

@@ -1,0 +1,51 @@
+//! Incidents, staged on real servers and programs, and the diagnosis that each must get.
+//!
+//! A staging makes the trouble, records it through a [`Run`], and panics unless the target's own
+//! counters show that it happened. [`Expectation::grade`] then judges the JSON report alone.
+
+mod expectation;
+mod grade;
+mod mysql;
+mod postgres;
+mod programs;
+mod redis;
+mod run;
+mod stage;
+mod table;
+mod threads;
+
+pub use expectation::Expectation;
+pub use grade::Diagnosis;
+pub use stage::{Outcome, Stage};
+pub use table::INCIDENTS;
+
+use crate::database::{MariaDb, Postgres, Redis};
+use run::{Run, Staged};
+
+pub struct Incident {
+    pub name: &'static str,
+    staging: Staging,
+    pub expectation: Expectation,
+    /// What the staging applies when its run is the remedied one.
+    pub remedy: Option<&'static str>,
+}
+
+/// What an incident runs on, and the function that stages it there.
+#[derive(Clone, Copy)]
+enum Staging {
+    MariaDb(fn(&MariaDb, &Run) -> Staged),
+    MySql(fn(&MariaDb, &Run) -> Staged),
+    Postgres(fn(&Postgres, &Run) -> Staged),
+    ConfinedPostgres(fn(&postgres::Confined, &Run) -> Staged),
+    Redis(fn(&Redis, &Run) -> Staged),
+    Valkey(fn(&Redis, &Run) -> Staged),
+    Program(fn(&Run) -> Staged),
+}
+
+impl Incident {
+    #[track_caller]
+    pub fn named(name: &str) -> &'static Self {
+        let incident = INCIDENTS.iter().find(|incident| incident.name == name);
+        incident.unwrap_or_else(|| panic!("no incident is named {name}"))
+    }
+}

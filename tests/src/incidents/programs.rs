@@ -1,0 +1,124 @@
+//! Incidents in the programs of `tests/programs`. Each program measures its own trouble.
+
+use super::run::{Run, Staged};
+use super::threads;
+use crate::{Fixture, Target, Truth, children_of, command, root, scratch, wait_until};
+use std::process::Command;
+
+/// Starts a program that is to work for a little longer than the recording, which so has no idle end.
+fn start(program: &mut Command, run: &Run) -> Target {
+    Target::spawn(program.arg(format!("{}.2", run.seconds())))
+}
+
+fn scenario(fixture: &Fixture, name: &str) -> Command {
+    command(fixture.build(), [name])
+}
+
+fn record(target: &mut Target, run: &Run) -> Truth {
+    run.record_while(target.pid(), run.seconds(), || target.work())
+}
+
+/// The program must have waited for at least this long in all.
+fn record_waits(program: &mut Command, run: &Run, floor_ms: u64) -> Staged {
+    let waited_ms = record(&mut start(program, run), run)["wait_ns"] / 1_000_000;
+    Staged::proven(waited_ms >= floor_ms, format!("its threads waited for {waited_ms} ms"))
+}
+
+fn start_stuck(name: &str, run: &Run) -> Target {
+    start(&mut scenario(&Fixture::new("stuck.c"), name), run)
+}
+
+fn still_stuck(truth: &Truth, expected: u64) -> Staged {
+    Staged::proven(truth["stuck"] == expected, format!("{} still stuck", truth["stuck"]))
+}
+
+pub fn forked_mutex(run: &Run) -> Staged {
+    still_stuck(&record(&mut start_stuck("child_logs", run), run), 1)
+}
+
+pub fn starved_writer(run: &Run) -> Staged {
+    still_stuck(&record(&mut start_stuck("repaint", run), run), 1)
+}
+
+pub fn timed_lock(run: &Run) -> Staged {
+    still_stuck(&record(&mut start_stuck("reload", run), run), 3)
+}
+
+/// After a stop, a timed wait goes on as `restart_syscall`.
+pub fn timed_lock_after_stop(run: &Run) -> Staged {
+    let mut target = start_stuck("reload", run);
+    target.process.signal(libc::SIGSTOP);
+    let mut status = 0;
+    // SAFETY: the pointer is to a local. The call returns once every thread has stopped.
+    unsafe { libc::waitpid(target.pid() as i32, &mut status, libc::WUNTRACED) };
+    assert!(libc::WIFSTOPPED(status));
+    target.process.signal(libc::SIGCONT);
+    wait_until("the waits resume", || {
+        let calls = threads::system_calls(target.pid());
+        calls.iter().filter(|call| call.number == libc::SYS_restart_syscall).count() == 3
+    });
+    still_stuck(&record(&mut target, run), 3)
+}
+
+/// Only the waiters are traced. Their parent holds the lock.
+pub fn inode_lock(run: &Run) -> Staged {
+    let mut target = start_stuck("append", run);
+    let waiters = children_of(target.pid());
+    wait_until("all wait in the kernel", || waiters.iter().all(|pid| threads::state(*pid) == 'D'));
+    let pids: Vec<_> = waiters.iter().map(u32::to_string).collect();
+    still_stuck(&run.record_while(pids.join(","), run.seconds(), || target.work()), 3)
+}
+
+pub fn heap_statistics(run: &Run) -> Staged {
+    record_waits(&mut scenario(&Fixture::new("held_arena.c"), "metrics"), run, 300)
+}
+
+pub fn heap_trim(run: &Run) -> Staged {
+    record_waits(&mut scenario(&Fixture::new("held_arena.c"), "tidy"), run, 50)
+}
+
+/// The threads do nothing but allocate, so each voluntary switch is a wait inside the allocator.
+fn record_sleeps(program: &mut Command, run: &Run) -> Staged {
+    let sleeps = record(&mut start(program, run), run)["sleeps"];
+    Staged::proven(run.is_remedied || sleeps > 500, format!("its threads slept {sleeps} times"))
+}
+
+pub fn jemalloc_one_arena(run: &Run) -> Staged {
+    let mut program = scenario(&Fixture::new("decoders.c").flags("-ljemalloc"), "decode");
+    let setting = if run.is_remedied { "narenas:16" } else { "narenas:1" };
+    record_sleeps(program.env("MALLOC_CONF", setting), run)
+}
+
+pub fn musl_heap(run: &Run) -> Staged {
+    record_sleeps(&mut scenario(&Fixture::new("decoders.c").compiler("musl-gcc"), "decode"), run)
+}
+
+pub fn many_small_locks(run: &Run) -> Staged {
+    record_waits(&mut scenario(&Fixture::new("rows.c"), "walk"), run, 800)
+}
+
+pub fn absl_mutex(run: &Run) -> Staged {
+    library_mutex("-DABSL -labsl_synchronization", run)
+}
+
+pub fn tbb_mutex(run: &Run) -> Staged {
+    library_mutex("-ltbb", run)
+}
+
+fn library_mutex(flags: &str, run: &Run) -> Staged {
+    let fixture = Fixture::new("libraries/ledger.cpp").flags(flags);
+    record_waits(&mut scenario(&fixture, "post"), run, 10_000)
+}
+
+/// Debian's interpreter, which is stripped. Another may come first in the path.
+pub fn python_gil(run: &Run) -> Staged {
+    let script = root().join("tests/programs/settings.py");
+    record_waits(&mut command("/usr/bin/python3", [script]), run, 6000)
+}
+
+pub fn java_monitor(run: &Run) -> Staged {
+    let (source, classes) = (root().join("tests/programs/Dates.java"), scratch());
+    crate::run(command("javac", ["-Xlint:all", "-Werror", "-d"]).arg(classes.path()).arg(source));
+    let mut java = command("java", ["-XX:-UsePerfData", "-cp"]);
+    record_waits(java.arg(classes.path()).arg("Dates"), run, 10_000)
+}

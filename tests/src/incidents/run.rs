@@ -1,0 +1,86 @@
+//! One recording of one incident, and the files that it leaves.
+
+use super::Diagnosis;
+use crate::{Process, Tracer, run, stalltrace};
+use std::fmt::Display;
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+pub struct Run {
+    /// The path of the files, without their extensions.
+    pub stem: PathBuf,
+    /// Whether the staging must apply the remedy before it records.
+    pub is_remedied: bool,
+}
+
+/// What a staging found out without the tracer.
+pub struct Staged {
+    /// The figures that show that the incident happened, or that the remedy worked.
+    pub evidence: String,
+    /// The process that the first finding must name.
+    pub culprit: Option<u32>,
+}
+
+impl Staged {
+    /// Panics unless `holds`, the staging's judgement of the evidence.
+    #[track_caller]
+    pub fn proven(holds: bool, evidence: String) -> Self {
+        assert!(holds, "it did not go as described: {evidence}");
+        Self { evidence, culprit: None }
+    }
+
+    pub fn blaming(self, pid: u32) -> Self {
+        Self { culprit: Some(pid), ..self }
+    }
+}
+
+impl Run {
+    /// The usual length of a recording.
+    pub fn seconds(&self) -> u64 {
+        if self.is_remedied { 3 } else { 4 }
+    }
+
+    pub fn record(&self, pid: u32) {
+        self.record_while(pid, self.seconds(), || ());
+    }
+
+    /// Records with default flags, and calls `act` as soon as the probes are live.
+    pub fn record_while<T>(&self, pids: impl Display, seconds: u64, act: impl FnOnce() -> T) -> T {
+        let mut tracer = stalltrace();
+        tracer.env("STALLTRACE_JOURNAL", self.file("journal"));
+        let (pids, seconds) = (pids.to_string(), seconds.to_string());
+        let tracer = Tracer::start_with(tracer, &["-p", &pids, "-d", &seconds]);
+        let result = act();
+        let recording = tracer.finish();
+        fs::copy(recording.capture(), self.file("stall")).unwrap();
+        fs::write(self.file("txt"), &recording.stdout).unwrap();
+        result
+    }
+
+    /// Saves the JSON report of the recording, and reads it.
+    pub fn diagnosis(&self) -> Diagnosis {
+        let json = run(stalltrace().arg("report").arg(self.file("stall")).args(["-f", "json"]));
+        fs::write(self.file("json"), &json).unwrap();
+        Diagnosis::parse(&json)
+    }
+
+    fn file(&self, extension: &str) -> PathBuf {
+        self.stem.with_added_extension(extension)
+    }
+}
+
+/// A client or a neighbour that runs until it is dropped.
+pub struct Load(Process);
+
+impl Load {
+    pub fn start(command: &mut Command) -> Self {
+        Self(Process::spawn(command.stdin(Stdio::null()).stdout(Stdio::null())))
+    }
+
+    /// Ends it. A load that had ended by itself would have left the recording empty.
+    #[track_caller]
+    pub fn stop(mut self) {
+        assert!(self.0.is_alive(), "the load ended early");
+    }
+}
