@@ -3,8 +3,11 @@
 #include "fixture.h"
 #include <sys/resource.h>
 
-/* The size is just over what jemalloc caches for each thread. */
-enum { BLOCKS = 64, SIZE_BYTES = 33000 };
+#ifndef SIZE_BYTES
+#define SIZE_BYTES 200
+#endif
+
+enum { BLOCKS = 64 };
 static uint64_t end_ns;
 
 SITE void decode_message(void) {

@@ -25,6 +25,9 @@ SITE void walk(void) {
     end_ns = deadline();
     Threads threads = {0};
     spawn(&threads, 2, worker);
+    /* On one CPU they would take turns, and never meet. */
+    pin(threads.ids[0], 0);
+    pin(threads.ids[1], 1);
     join(&threads);
     report("wait_ns", wait_ns);
 }

@@ -16,9 +16,10 @@ HELPER void release() { ledger_lock.unlock(); }
 
 static uint64_t end_ns, wait_ns;
 
+// The owner sleeps. If it spun, oneTBB's waiters would mostly yield their CPU and seldom sleep.
 SITE void post_entry() {
     TIMED(wait_ns, take());
-    spin_ns(2 * MS);
+    sleep_ns(2 * MS);
     release();
 }
 

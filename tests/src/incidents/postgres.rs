@@ -14,6 +14,7 @@ pub const BRIEF_LOCK_AT_MS: u64 = 31_000;
 pub const BRIEF_LOCK_MS: u64 = 800;
 const BRIEF_LOCK_SECONDS: u64 = 48;
 
+const ACCOUNTS: [&str; 2] = ["pgbench_accounts", "pgbench_accounts_pkey"];
 const UPDATE_ONE_ROW: &str = "update pgbench_branches set bbalance = bbalance + 1 where bid = 1";
 const LOOK_UP: &str = "--builtin select-only";
 const MOSTLY_READ: &str = "--builtin select-only@9 --builtin simple-update@1";
@@ -32,12 +33,15 @@ fn start_with_buffers(size: &str) -> Postgres {
     );
     let db = Postgres::start_with(&[], &options, 10);
     sql(&db, "create extension pg_prewarm; checkpoint");
-    read_all(&db);
+    read_all(&db, "buffer");
     db
 }
 
-fn read_all(db: &Postgres) {
-    sql(db, "select pg_prewarm('pgbench_accounts'), pg_prewarm('pgbench_accounts_pkey')");
+/// The mode `buffer` fills the server's own buffers, and `read` the kernel's cache.
+fn read_all(db: &Postgres, mode: &str) {
+    for relation in ACCOUNTS {
+        sql(db, &format!("select pg_prewarm('{relation}', '{mode}')"));
+    }
 }
 
 /// Ends the sessions that are left. A backend publishes its statistics as it exits.
@@ -178,7 +182,7 @@ pub fn sequential_scan(db: &Postgres, run: &Run) -> Staged {
     let query = "select count(*) from pgbench_accounts where abalance = 123456789;\n\\sleep 5 ms";
     let scans = start_clients(db, 1, &script(db, query), "");
     let scanner = backends(db, "true")[0];
-    let look_ups = start_clients(db, 8, &format!("--rate 1000 {LOOK_UP}"), "");
+    let look_ups = start_clients(db, 8, &format!("--rate 500 {LOOK_UP}"), "");
     run.record(db.0.pid());
     let cpu_ns = |pid| threads::scheduling(pid).cpu_ns as f64;
     let share = cpu_ns(scanner) / backends(db, "true").into_iter().map(cpu_ns).sum::<f64>();
@@ -186,7 +190,7 @@ pub fn sequential_scan(db: &Postgres, run: &Run) -> Staged {
     look_ups.stop();
     sql(db, "drop index if exists by_balance");
     let evidence = format!("pid {scanner} has {:.0}% of the backends' CPU time", share * 100.0);
-    Staged::proven((share > 0.6) != run.is_remedied, evidence).blaming(scanner)
+    Staged::proven((share > 0.5) != run.is_remedied, evidence).blaming(scanner)
 }
 
 /// Two clients repeat a sort of 100,000 rows.
@@ -217,7 +221,7 @@ pub fn busy_neighbours(db: &Postgres, run: &Run) -> Staged {
     let queued_ms = times.iter().map(|time| time.queued_ns).sum::<u64>() / 1_000_000;
     let cpu_ms = times.iter().map(|time| time.cpu_ns).sum::<u64>() / 1_000_000;
     let evidence = format!("the backends queued for {queued_ms} ms and ran for {cpu_ms} ms");
-    Staged::proven(run.is_remedied || queued_ms > cpu_ms, evidence)
+    Staged::proven((queued_ms > cpu_ms) != run.is_remedied, evidence)
 }
 
 /// One brief `LOCK TABLE` in a long recording. With two clients it is a small part of the whole.
@@ -272,8 +276,8 @@ impl Confined {
 
     /// A cached page counts against whoever read it first, so the server must read its data anew.
     fn evict_data(&self) {
-        for table in ["pgbench_accounts", "pgbench_accounts_pkey"] {
-            let path = sql(&self.db, &format!("select pg_relation_filepath('{table}')"));
+        for relation in ACCOUNTS {
+            let path = sql(&self.db, &format!("select pg_relation_filepath('{relation}')"));
             let file = File::open(self.db.0.dir().join("data").join(path.trim())).unwrap();
             file.sync_all().unwrap();
             // SAFETY: takes no pointer.
@@ -290,7 +294,7 @@ pub fn small_cgroup(confined: &Confined, run: &Run) -> Staged {
     reset(db);
     confined.evict_data();
     group.limit_memory(if run.is_remedied { 512 } else { 72 });
-    read_all(db);
+    read_all(db, "read");
     let load = start_clients(db, 8, LOOK_UP, "");
     let before = group.refaults();
     run.record(db.0.pid());

@@ -80,15 +80,18 @@ pub fn heap_trim(run: &Run) -> Staged {
 /// The threads do nothing but allocate, so each voluntary switch is a wait inside the allocator.
 fn record_sleeps(program: &mut Command, run: &Run) -> Staged {
     let sleeps = record(&mut start(program, run), run)["sleeps"];
-    Staged::proven(run.is_remedied || sleeps > 500, format!("its threads slept {sleeps} times"))
+    Staged::proven((sleeps > 500) != run.is_remedied, format!("its threads slept {sleeps} times"))
 }
 
+/// The blocks are just larger than those that jemalloc caches for each thread.
 pub fn jemalloc_one_arena(run: &Run) -> Staged {
-    let mut program = scenario(&Fixture::new("decoders.c").flags("-ljemalloc"), "decode");
+    let mut program =
+        scenario(&Fixture::new("decoders.c").flags("-DSIZE_BYTES=33000 -ljemalloc"), "decode");
     let setting = if run.is_remedied { "narenas:16" } else { "narenas:1" };
     record_sleeps(program.env("MALLOC_CONF", setting), run)
 }
 
+/// The blocks are small. musl releases the pages of large ones, and the mmap lock then leads.
 pub fn musl_heap(run: &Run) -> Staged {
     record_sleeps(&mut scenario(&Fixture::new("decoders.c").compiler("musl-gcc"), "decode"), run)
 }

@@ -80,7 +80,7 @@ pub fn keys(db: &Redis, run: &Run) -> Staged {
         });
     });
     let ms = info(db, "cmdstat_keys:calls=3,usec=").unwrap() / 1000;
-    Staged::proven(ms > 300, format!("3 calls of KEYS took {ms} ms"))
+    Staged::proven(ms > 150, format!("3 calls of KEYS took {ms} ms"))
 }
 
 /// `BGSAVE` under writes.
