@@ -1,10 +1,13 @@
-/* Eight threads meet at the lock of an allocator with one heap: musl's, or jemalloc with one arena.
+/* Threads meet at the lock of an allocator with one heap: musl's, or jemalloc with one arena.
  * The second argument is the number of seconds. */
 #include "fixture.h"
 #include <sys/resource.h>
 
 #ifndef SIZE_BYTES
-#define SIZE_BYTES 200
+#define SIZE_BYTES 33000
+#endif
+#ifndef THREADS
+#define THREADS 8
 #endif
 
 enum { BLOCKS = 64 };
@@ -31,7 +34,7 @@ SITE void decode(void) {
     ready();
     end_ns = deadline();
     Threads threads = {0};
-    spawn(&threads, 8, decoder);
+    spawn(&threads, THREADS, decoder);
     join(&threads);
     struct rusage usage;
     CHECK(getrusage(RUSAGE_SELF, &usage) == 0);

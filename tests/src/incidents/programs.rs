@@ -85,15 +85,17 @@ fn record_sleeps(program: &mut Command, run: &Run) -> Staged {
 
 /// The blocks are just larger than those that jemalloc caches for each thread.
 pub fn jemalloc_one_arena(run: &Run) -> Staged {
-    let mut program =
-        scenario(&Fixture::new("decoders.c").flags("-DSIZE_BYTES=33000 -ljemalloc"), "decode");
+    let mut program = scenario(&Fixture::new("decoders.c").flags("-ljemalloc"), "decode");
     let setting = if run.is_remedied { "narenas:16" } else { "narenas:1" };
     record_sleeps(program.env("MALLOC_CONF", setting), run)
 }
 
 /// The blocks are small. musl releases the pages of large ones, and the mmap lock then leads.
+/// Its waiters wake at once, so with more threads than CPUs nearly all their time is run queue.
 pub fn musl_heap(run: &Run) -> Staged {
-    record_sleeps(&mut scenario(&Fixture::new("decoders.c").compiler("musl-gcc"), "decode"), run)
+    let fixture =
+        Fixture::new("decoders.c").compiler("musl-gcc").flags("-DSIZE_BYTES=200 -DTHREADS=2");
+    record_sleeps(&mut scenario(&fixture, "decode"), run)
 }
 
 pub fn many_small_locks(run: &Run) -> Staged {

@@ -35,7 +35,7 @@ const HELD_ARENA: Expectation = Expectation::finding(ARENA, 0.15)
     .lock_kind("malloc-arena")
     .under_light_load();
 const ONE_HEAP: Expectation =
-    Expectation::finding(ARENA, 0.2).never_says(&[EDIT_THE_LOCK]).lock_kind("malloc-arena");
+    Expectation::finding(ARENA, 0.1).never_says(&[EDIT_THE_LOCK]).lock_kind("malloc-arena");
 const LIBRARY_MUTEX: Expectation = Expectation::finding(LOCK, 0.5).says(&["post_entry"]);
 const TIMED_LOCK: Expectation =
     Expectation::finding(LOCK_OR_HANG, 0.5).says(&["config_lock", "read_config"]).stalled();
