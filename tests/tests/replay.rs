@@ -1,5 +1,6 @@
 //! Saved recordings, replayed into snapshots. `tests/captures/README.md` says how each was made.
 
+use stalltrace_tests::incidents::{Diagnosis, INCIDENTS};
 use stalltrace_tests::*;
 use std::path::PathBuf;
 
@@ -8,7 +9,15 @@ fn capture(name: &str) -> PathBuf {
 }
 
 fn report(name: &str, args: &[&str]) -> String {
-    run(stalltrace().arg("report").arg(capture(name)).args(args))
+    run(stalltrace().env("TZ", "UTC").arg("report").arg(capture(name)).args(args))
+}
+
+/// Makes a capture of a journal, as the recording did, and reports on it.
+fn replay(name: &str, args: &[&str]) -> String {
+    let (dir, journal) = (scratch(), root().join(format!("tests/journals/{name}.journal")));
+    let capture = dir.path().join("replayed.stall");
+    run(stalltrace().arg("replay").arg(journal).arg("-o").arg(&capture));
+    run(stalltrace().env("TZ", "UTC").arg("report").arg(capture).args(args))
 }
 
 /// Keeps each snapshot beside its capture.
@@ -62,4 +71,28 @@ fn every_view_of_a_database_has_one_total_in_folded_and_json() {
             assert_eq!(folded.total(), figures.total, "{name} {view}");
         }
     }
+}
+
+#[test]
+fn journals_replay_to_their_summaries() {
+    for name in ["demo", "deadlock", "mariadb-healthy-flat-out", "postgres-slow-transaction"] {
+        insta::with_settings!({
+            snapshot_path => "../journals",
+            prepend_module_to_snapshot => false,
+            omit_expression => true,
+        }, { insta::assert_snapshot!(name, replay(name, &[])) });
+    }
+}
+
+#[test]
+fn the_journal_of_every_incident_gets_its_diagnosis() {
+    let faults = INCIDENTS.iter().flat_map(|incident| {
+        let diagnosis = Diagnosis::parse(&replay(incident.name, &["--format", "json"]));
+        incident
+            .expectation
+            .grade(&diagnosis)
+            .into_iter()
+            .map(|fault| format!("{}: {fault}", incident.name))
+    });
+    assert_eq!(faults.collect::<Vec<_>>(), [""; 0]);
 }

@@ -83,7 +83,10 @@ fn select(names: &[String]) -> Result<Vec<&'static Incident>> {
 fn describe(incident: &Incident) {
     let expectation = &incident.expectation;
     let nothing = expectation.is_healthy.then_some("no finding");
-    let findings: Vec<_> = nothing.into_iter().chain(expectation.ids.iter().copied()).collect();
+    let findings: Vec<_> = nothing
+        .into_iter()
+        .chain(expectation.ids.iter().chain(expectation.names).copied())
+        .collect();
     let remedy = incident.remedy.map(|remedy| format!("; remedy: {remedy}")).unwrap_or_default();
     println!("{:<29} {}{remedy}", incident.name, findings.join(" or "));
 }

@@ -23,6 +23,8 @@ pub struct Expectation {
     /// Whether the first finding must account for all the time spent on locks.
     pub covers_all_locks: bool,
     pub episode: Option<Span>,
+    /// If there are any, nothing else is asked but that the first finding or the verdict holds these.
+    pub names: Phrases,
 }
 
 #[derive(Clone, Copy)]
@@ -45,12 +47,17 @@ impl Expectation {
             lock_kind: None,
             covers_all_locks: false,
             episode: None,
+            names: &[],
         }
     }
 
     /// There is no finding, unless it has one of these ids.
     pub const fn nothing_but(ids: &'static [&'static str]) -> Self {
         Self { is_healthy: true, states: &["busy", "idle"], ..Self::finding(ids, 0.0) }
+    }
+
+    pub const fn naming(names: Phrases) -> Self {
+        Self { names, ..Self::finding(&[], 0.0) }
     }
 
     pub const fn says(self, says: Phrases) -> Self {

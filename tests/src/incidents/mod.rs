@@ -28,6 +28,7 @@ pub struct Incident {
     pub expectation: Expectation,
     /// What the staging applies when its run is the remedied one.
     pub remedy: Option<&'static str>,
+    pub without_tables: bool,
 }
 
 /// What an incident runs on, and the function that stages it there.

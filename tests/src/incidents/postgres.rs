@@ -209,7 +209,7 @@ pub fn busy_neighbours(db: &Postgres, run: &Run) -> Staged {
     let cpus = std::thread::available_parallelism().unwrap().get();
     let gzip = |_| {
         let noise = File::open("/dev/urandom").unwrap();
-        Process::spawn(command("gzip", ["-c"]).stdin(noise).stdout(Stdio::null()))
+        Process::spawn_in_own_session(command("gzip", ["-c"]).stdin(noise).stdout(Stdio::null()))
     };
     let count = if run.is_remedied { 0 } else { 3 * cpus };
     let _neighbours: Vec<_> = (0..count).map(gzip).collect();

@@ -12,6 +12,8 @@ pub struct Run {
     pub stem: PathBuf,
     /// Whether the staging must apply the remedy before it records.
     pub is_remedied: bool,
+    /// Whether the tracer must do without what it knows of particular programs.
+    pub without_tables: bool,
 }
 
 /// What a staging found out without the tracer.
@@ -48,9 +50,13 @@ impl Run {
     /// Records with default flags, and calls `act` as soon as the probes are live.
     pub fn record_while<T>(&self, pids: impl Display, seconds: u64, act: impl FnOnce() -> T) -> T {
         let mut tracer = stalltrace();
+        // The tracer overwrites no journal, and an earlier run may have left one.
+        fs::remove_file(self.file("journal")).ok();
         tracer.env("STALLTRACE_JOURNAL", self.file("journal"));
         let (pids, seconds) = (pids.to_string(), seconds.to_string());
-        let tracer = Tracer::start_with(tracer, &["-p", &pids, "-d", &seconds]);
+        let mut args = vec!["-p", &pids, "-d", &seconds];
+        args.extend(self.without_tables.then_some("--without-tables"));
+        let tracer = Tracer::start_with(tracer, &args);
         let result = act();
         let recording = tracer.finish();
         fs::copy(recording.capture(), self.file("stall")).unwrap();

@@ -36,14 +36,15 @@ impl Stage {
     /// and `STEM.remedied.*` for the recording after the remedy.
     pub fn play(&mut self, incident: &Incident, stem: &Path, with_remedy: bool) -> Outcome {
         lab::enter();
-        let run = Run { stem: stem.into(), is_remedied: false };
+        let run =
+            Run { stem: stem.into(), is_remedied: false, without_tables: incident.without_tables };
         let Staged { mut evidence, culprit } = self.stage(incident.staging, &run);
         let before = run.diagnosis();
         let mut faults = incident.expectation.grade(&before);
         faults.extend(culprit.and_then(|pid| before.fails_to_name(pid)));
 
         if with_remedy && incident.remedy.is_some() {
-            let run = Run { stem: stem.with_added_extension("remedied"), is_remedied: true };
+            let run = Run { stem: stem.with_added_extension("remedied"), is_remedied: true, ..run };
             evidence += &format!("; remedied: {}", self.stage(incident.staging, &run).evidence);
             faults.extend(incident.expectation.grade_remedy(&before, &run.diagnosis()));
         }

@@ -1,6 +1,7 @@
 //! Every incident. Those of one server stand together, so that it starts only once.
 
 use super::Staging::{self, ConfinedPostgres, MariaDb, MySql, Postgres, Program, Redis, Valkey};
+use super::expectation::Phrases;
 use super::postgres::{BRIEF_LOCK_AT_MS, BRIEF_LOCK_MS};
 use super::{Expectation, Incident, mysql, postgres, programs, redis};
 
@@ -41,7 +42,12 @@ const TIMED_LOCK: Expectation =
     Expectation::finding(LOCK_OR_HANG, 0.5).says(&["config_lock", "read_config"]).stalled();
 
 const fn incident(name: &'static str, staging: Staging, expectation: Expectation) -> Incident {
-    Incident { name, staging, expectation, remedy: None }
+    Incident { name, staging, expectation, remedy: None, without_tables: false }
+}
+
+/// With the tables of known programs switched off, the method alone must find the stack.
+const fn by_method(name: &'static str, staging: Staging, stack: Phrases) -> Incident {
+    Incident { without_tables: true, ..incident(name, staging, Expectation::naming(stack)) }
 }
 
 impl Incident {
@@ -70,6 +76,11 @@ pub static INCIDENTS: &[Incident] = &[
         "mariadb-latches",
         MariaDb(mysql::bulk_inserts),
         Expectation::finding(LOCK, 0.25).says(&["latch"]).never_says(&[EDIT_THE_LOCK]),
+    ),
+    by_method(
+        "mariadb-flush-no-tables",
+        MariaDb(mysql::flushed_commits),
+        &["flushes to disk", "ib_logfile0"],
     ),
     incident("mysql-healthy-paced", MySql(mysql::paced_reads), PACED),
     incident("mysql-healthy-flat-out", MySql(mysql::flat_out_reads), FLAT_OUT),
@@ -102,6 +113,16 @@ pub static INCIDENTS: &[Incident] = &[
             .never_says(&[ADD_CPUS, EDIT_THE_LOCK]),
     )
     .cured_by("innodb_flush_log_at_trx_commit = 2 and sync_binlog = 0"),
+    by_method(
+        "mysql-row-locks-no-tables",
+        MySql(mysql::open_transaction),
+        &["lock_wait_suspend_thread"],
+    ),
+    by_method(
+        "mysql-flush-no-tables",
+        MySql(mysql::flushed_commits),
+        &["flushes to disk", "binlog.|ib_redo"],
+    ),
     incident("postgres-healthy-paced", Postgres(postgres::paced_mix), PACED),
     incident("postgres-healthy-flat-out", Postgres(postgres::flat_out_mix), FLAT_OUT),
     incident(
@@ -132,6 +153,11 @@ pub static INCIDENTS: &[Incident] = &[
         Expectation::finding(DISK, 0.2).says(&[FLUSH, "WAL", LATENCY, "synchronous_commit", RISK]),
     )
     .cured_by("synchronous_commit = off"),
+    by_method(
+        "postgres-flush-no-tables",
+        Postgres(postgres::flushed_commits),
+        &["XLogWrite|issue_xlog_fsync|XLogFlush"],
+    ),
     incident(
         "postgres-sequential-scan",
         Postgres(postgres::sequential_scan),
@@ -171,6 +197,7 @@ pub static INCIDENTS: &[Incident] = &[
     .cured_by("a limit of 512 MiB"),
     incident("redis-healthy-paced", Redis(redis::paced_writes), PACED),
     incident("redis-keys", Redis(redis::keys), KEYS).cured_by("SCAN"),
+    by_method("redis-keys-no-tables", Redis(redis::keys), &["keysCommand"]),
     incident(
         "redis-bgsave",
         Redis(redis::background_save),

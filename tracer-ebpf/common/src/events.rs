@@ -12,6 +12,7 @@ pub mod kind {
     pub const CPU_SAMPLE: u64 = 5;
     pub const ENTRY: u64 = 6;
     pub const EXIT: u64 = 7;
+    pub const FILE_NAME: u64 = 8;
 }
 
 pub const MAX_KERNEL_FRAMES: usize = 48;
@@ -90,6 +91,24 @@ pub struct CpuSample {
     /// 1 if our windowed probes were slowing it.
     pub in_window: u32,
     pub period_ns: u64,
+    /// The file that its system call was for, or 0.
+    pub file: u64,
+    /// How often the thread has blocked in its life.
+    pub sleeps: u64,
+}
+
+pub const NAME_BYTES: usize = 64;
+
+/// A file seen for the first time.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct FileName {
+    pub kind: u64,
+    pub id: u64,
+    /// 0 once it has been deleted.
+    pub links: u64,
+    /// Its own name and its directory's. Each ends at its first 0.
+    pub names: [[u8; NAME_BYTES]; 2],
 }
 
 /// The entry or the exit of a probed function.

@@ -73,7 +73,7 @@ pub struct Mapping {
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(C)]
 pub struct WaitClass {
-    /// A futex address, a locked file's descriptor, or a server's wait event.
+    /// A futex address, a locked file's descriptor, a file's id, or a server's wait event.
     pub object: u64,
     /// The system call, or [`NO_CALL`].
     pub call: u32,
@@ -102,6 +102,8 @@ impl WaitClass {
 
     /// The wait event is one for a lock.
     pub const LOCK_EVENT: u32 = 256;
+    /// `object` is the id of a [`FileName`](crate::events::FileName).
+    pub const FILE: u32 = 512;
 
     /// The same wait, known by the event that its server published.
     #[inline(always)]
@@ -123,7 +125,7 @@ impl WaitClass {
     /// Whether it means the same in all processes that were forked from one.
     #[inline(always)]
     pub const fn is_common(&self) -> bool {
-        self.object == 0 || self.has(Self::SHARED | Self::WAIT_EVENT)
+        self.object == 0 || self.has(Self::SHARED | Self::WAIT_EVENT | Self::FILE)
     }
 
     #[inline(always)]
@@ -176,7 +178,10 @@ pub struct Thread {
     pub calls: u64,
     pub last_call: LastCall,
     pub bins: Bins,
-    padding: [u64; 2],
+    /// For a wait from before the attach: the outermost of the kernel functions that `/proc` leaves
+    /// out of its stack, or 0.
+    pub hidden_function: u64,
+    padding: u64,
 }
 
 const _: () = assert!(size_of::<Thread>().is_multiple_of(64));
@@ -269,6 +274,9 @@ pub mod sum_kind {
     pub const WAIT: u8 = 5;
     /// `count` samples of `value` faults.
     pub const PAGE_FAULT: u8 = 6;
+    /// `value` ns of one CPU, taken by a process that is not traced. `stack` and `class.object`
+    /// hold its name.
+    pub const NEIGHBOUR: u8 = 7;
 }
 
 /// Each key names one thread, and only that thread's events touch it, so sums need no atomics.

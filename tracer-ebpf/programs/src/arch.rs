@@ -2,8 +2,12 @@
 
 pub use this::*;
 
+/// The `futex_wait` of Linux 6.7, which has one number everywhere.
+pub const FUTEX2_WAIT: u32 = 455;
+
 #[cfg(bpf_target_arch = "x86_64")]
 mod this {
+    use crate::task::kernel;
     use stalltrace_common::unwind::Arch;
 
     pub const ARCH: Arch = Arch::X86_64;
@@ -23,10 +27,27 @@ mod this {
     pub const FUTEX: u32 = 202;
     pub const FCNTL: u32 = 72;
     pub const FLOCK: u32 = 73;
+    pub const RESTART: u32 = 219;
+
+    /// Whether a system call reads, writes, flushes or resizes the file of its first argument.
+    #[inline(always)]
+    pub const fn is_file_call(call: u32) -> bool {
+        matches!(call, 0 | 1 | 17..=20 | 74 | 75 | 77 | 277 | 285 | 295 | 296 | 327 | 328)
+    }
+
+    /// The function that the direct call which ends at an address calls.
+    #[inline(always)]
+    pub fn callee(return_address: u64) -> Option<u64> {
+        const CALL_RELATIVE: u8 = 0xe8;
+        let distance = kernel::<i32>(return_address - 4);
+        (kernel::<u8>(return_address - 5) == CALL_RELATIVE)
+            .then(|| return_address.wrapping_add_signed(distance.into()))
+    }
 }
 
 #[cfg(bpf_target_arch = "aarch64")]
 mod this {
+    use crate::task::kernel;
     use stalltrace_common::unwind::Arch;
 
     pub const ARCH: Arch = Arch::Arm64;
@@ -44,6 +65,20 @@ mod this {
     pub const FUTEX: u32 = 98;
     pub const FCNTL: u32 = 25;
     pub const FLOCK: u32 = 32;
+    pub const RESTART: u32 = 128;
+
+    #[inline(always)]
+    pub const fn is_file_call(call: u32) -> bool {
+        matches!(call, 46 | 47 | 63..=70 | 82..=84 | 286 | 287)
+    }
+
+    #[inline(always)]
+    pub fn callee(return_address: u64) -> Option<u64> {
+        const BRANCH_AND_LINK: u32 = 0b10_0101;
+        let word = kernel::<u32>(return_address - 4);
+        let distance = i64::from((word << 6) as i32 >> 4);
+        (word >> 26 == BRANCH_AND_LINK).then(|| (return_address - 4).wrapping_add_signed(distance))
+    }
 }
 
 use stalltrace_common::unwind::Registers;

@@ -31,23 +31,40 @@ fn classify(saved: &impl Saved, state: u32) -> WaitClass {
     let mut class = WaitClass { object: 0, call: saved.call(), flags: 0 };
     if state & TASK_UNINTERRUPTIBLE != 0 {
         class.flags = WaitClass::UNINTERRUPTIBLE;
-    } else if class.call == arch::FUTEX {
+    } else if class.call == arch::FUTEX2_WAIT {
+        (class.object, class.flags) =
+            (saved.word(object), WaitClass::FUTEX | value_flags(saved.word(operation)));
+    } else if class.call == arch::FUTEX || (class.call == arch::RESTART && is_futex_wait(saved)) {
         class.object = saved.word(object);
         class.flags = WaitClass::FUTEX;
         if saved.word(operation) & FUTEX_PRIVATE_FLAG == 0 {
             class.flags |= WaitClass::SHARED;
         }
-        let value = saved.word(expected) as u32;
-        if value == 2 || (value >> 30 != 0 && (1..1 << 16).contains(&(value << 2 >> 2))) {
-            class.flags |= WaitClass::LOCKED_VALUE;
-        }
-        if value < 4 {
-            class.flags |= WaitClass::SMALL_VALUE;
-        }
+        class.flags |= value_flags(saved.word(expected));
     } else if class.call == arch::FLOCK || class.call == arch::FCNTL {
         class.object = saved.word(object);
     }
     class
+}
+
+#[inline(always)]
+fn value_flags(expected: u64) -> u32 {
+    let value = expected as u32;
+    let is_locked = value == 2 || (value >> 30 != 0 && (1..1 << 16).contains(&(value << 2 >> 2)));
+    (u32::from(is_locked) * WaitClass::LOCKED_VALUE)
+        | (u32::from(value < 4) * WaitClass::SMALL_VALUE)
+}
+
+/// A timed wait that a stop interrupted goes on as `restart_syscall`, with its old arguments. Those
+/// of a sleep or a poll can pass for a futex's, so userspace checks the kernel's frames too.
+#[inline(always)]
+fn is_futex_wait(saved: &impl Saved) -> bool {
+    const OPERATION_MASK: u64 = !(FUTEX_PRIVATE_FLAG | 256);
+    const WAIT: u64 = 0;
+    const WAIT_BITSET: u64 = 9;
+    let [address, operation, _] = arch::CALL_ARGUMENTS;
+    saved.word(address) >= 4096
+        && matches!(saved.word(operation) & OPERATION_MASK, WAIT | WAIT_BITSET)
 }
 
 /// Whether to take this wait's stack. The odds follow the thread's recent rate of switches, so

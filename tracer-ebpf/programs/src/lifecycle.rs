@@ -2,6 +2,7 @@
 
 use crate::arch;
 use crate::classify::note_registers;
+use crate::files;
 use crate::maps::{self, PROCESSES, load, offset, store, watch_flag};
 use crate::off_cpu::sum_up;
 use crate::output;
@@ -9,10 +10,11 @@ use crate::saved::Copied;
 use crate::task::{Ids, Task, kernel, upid};
 use crate::walk::Walker;
 use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::generated::bpf_get_task_stack;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use stalltrace_common::control::Work;
-use stalltrace_common::records::{NO_STACK, Process};
+use stalltrace_common::records::{NO_STACK, Process, WaitClass};
 
 #[inline(always)]
 fn argument(context: &RawTracePointContext, index: usize) -> u64 {
@@ -109,14 +111,23 @@ extern "C" fn find_sleepers(context: *const u64) -> u32 {
     };
     // A trip through map memory turns the typed pointer into a plain address.
     store(&mut walker.scratch.salt, task);
-    let task = Task(load(&walker.scratch.salt));
+    let (typed, task) = (task, Task(load(&walker.scratch.salt)));
     let (ids, state) = (task.ids(), task.state());
     if state != 0
         && ids.process().is_some()
         && let Some(thread) = ids.thread_or_new(|| task)
         && load(&thread.last_switch_ns) == 0
     {
-        note_registers(thread, &Copied::of(thread.registers_at), state);
+        let argument = note_registers(thread, &Copied::of(thread.registers_at), state);
+        if thread.class.has(WaitClass::UNINTERRUPTIBLE) {
+            files::add_to(&mut thread.class, task, argument);
+            // A sleeping task's stack omits the scheduler's functions, and those of the kernel's
+            // locks count as such. The call that its innermost frame is in tells which it was.
+            let mut innermost = 0u64;
+            // SAFETY: the verifier checks the task's type, and the buffer's size.
+            unsafe { bpf_get_task_stack(typed as _, (&raw mut innermost).cast(), 8, 0) };
+            thread.hidden_function = arch::callee(innermost).unwrap_or(0);
+        }
         (thread.stack, thread.odds) = (NO_STACK, 1);
         if task.state() != 0 {
             store(&mut thread.since_ns, maps::now_ns());

@@ -9,6 +9,7 @@ mod arch;
 mod classify;
 mod fastbins;
 mod fetch;
+mod files;
 mod functions;
 mod lifecycle;
 mod maps;

@@ -1,17 +1,18 @@
 //! CPU samples and page faults, both from perf's software events.
 
-use crate::maps;
-use crate::output;
+use crate::maps::{self, offset};
 use crate::saved::{Copied, Saved};
-use crate::task::{Ids, Task};
+use crate::task::{Ids, Task, kernel};
 use crate::walk::{self, Walker};
+use crate::{arch, files, output};
 use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated::bpf_get_prandom_u32;
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use stalltrace_common::control::{Control, Work};
 use stalltrace_common::events::{CpuSample, kind};
-use stalltrace_common::records::{SumKey, WaitClass, sum_kind};
+use stalltrace_common::records::{SumKey, WaitClass, Who, sum_kind};
 
 /// A walker at the running thread's user registers, and its system call, if it is traced.
 #[inline(always)]
@@ -28,9 +29,8 @@ fn begin(control: &Control, context: u32) -> Option<(Walker, u32)> {
 #[perf_event]
 fn cpu_sample(context: PerfEventContext) -> u32 {
     let at_ns = maps::now_ns();
-    if let Some(control) = maps::recording()
-        && let Some((mut walker, call)) = begin(control, walk::INTERRUPTS_OFF)
-    {
+    let Some(control) = maps::recording() else { return 0 };
+    if let Some((mut walker, call)) = begin(control, walk::INTERRUPTS_OFF) {
         walker.add_kernel_frames(context.as_ptr());
         // An exiting thread may have lost its memory.
         let exiting = Task::current().is_exiting();
@@ -38,11 +38,49 @@ fn cpu_sample(context: PerfEventContext) -> u32 {
         let who = walker.scratch.stack.who;
         let (kind, period_ns) = (kind::CPU_SAMPLE, control.cpu_period_ns);
         let in_window = control.window_armed as u32;
-        output::send(&CpuSample { kind, who, stack, at_ns, call, in_window, period_ns });
+        let task = Task::current();
+        let descriptor = kernel(task.registers_at(control) + 8 * arch::CALL_ARGUMENTS[0] as u64);
+        let (file, sleeps) =
+            (files::of_call(task, call, descriptor), kernel(task.0 + offset!(task_sleeps)));
+        output::send(&CpuSample {
+            kind,
+            who,
+            stack,
+            at_ns,
+            call,
+            in_window,
+            period_ns,
+            file,
+            sleeps,
+        });
         if let Some(costs) = maps::element(&maps::COSTS, maps::cpu()) {
             output::note_running(&mut costs.activity, at_ns);
         }
         output::charge(Work::CpuSamples, maps::now_ns() - at_ns);
+    } else if bpf_get_current_pid_tgid() != 0 {
+        count_neighbour();
+    }
+    0
+}
+
+/// Adds a sample to the process that has this CPU. The CPU is in the key, so no other adds there.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn count_neighbour() -> u32 {
+    let leader: u64 = kernel(Task::current().0 + offset!(task_group_leader));
+    let name: [u64; 2] = kernel(leader + offset!(task_comm));
+    let mut key = SumKey {
+        who: Who { pid: (bpf_get_current_pid_tgid() >> 32) as u32, ..Who::default() },
+        stack: name[0],
+        class: WaitClass { object: name[1], ..WaitClass::default() },
+        window: 0,
+        cpu: maps::cpu() as u16,
+        kind: sum_kind::NEIGHBOUR,
+        bucket: 0,
+    };
+    let control = maps::control();
+    if let Some(sum) = output::sum(control, &mut key) {
+        sum.value += control.cpu_period_ns;
     }
     0
 }

@@ -4,6 +4,7 @@
 //! and the code that it touches. All that is rare is marked cold, which moves it out of the way.
 
 use crate::classify::{choose_for_stack, note_registers};
+use crate::files;
 use crate::maps::{self, COSTS, element, load, store};
 use crate::off_cpu::{note_queue, note_sleeper, switch_in};
 use crate::output;
@@ -98,7 +99,9 @@ fn switch_out(
         note_queue(control, thread, task);
     } else {
         if thread.class.has(WaitClass::UNINTERRUPTIBLE) {
+            cold_path();
             thread.class.flags |= control.patching as u32 * WaitClass::WHILE_PATCHING;
+            files::add_to(&mut thread.class, Task::current(), argument);
         } else if ids.may_have_wait_events()
             && let Some(event) = wait_events::event(control, ids, thread, argument, now_ns)
         {

@@ -41,6 +41,13 @@ impl<'a> Analysis<'a> {
         self.allocator_depths[stack.0 as usize].is_some()
     }
 
+    /// The allocator's entry point that a stack is in, such as `mallinfo2`.
+    pub(super) fn allocator_call(&self, stack: StackId) -> Option<&'a str> {
+        let capture = self.capture;
+        let frame = capture[stack].frames[self.allocator_depths[stack.0 as usize]? as usize];
+        Some(super::roles::bare(&capture[frame].name).trim_start_matches("libc_"))
+    }
+
     /// The index of the site among the stack's frames. `None` if it has none.
     pub fn site_depth(&self, view: View, stack: StackId) -> Option<usize> {
         self.charge(view, stack).map(|charge| charge.depth as usize)

@@ -7,10 +7,15 @@ use rustc_hash::FxHashMap;
 
 use super::quantity::{counted, time};
 use super::share;
-use crate::capture::{Capture, Cause, LockId, Sample, SlowPathId, StackId, Thread};
+use crate::capture::{Capture, Cause, LockId, Sample, SlowPathId, StackId, Thread, ThreadId};
+
+use crate::programs::is_listed;
 
 /// The kernel keeps this many bytes of a thread's name.
 const THREAD_NAME_BYTES: usize = 15;
+
+/// Why a table is empty that the recorder had filled.
+pub(super) const NOT_CHOSEN: &str = "none of it is in the chosen threads and time";
 
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
@@ -45,7 +50,7 @@ impl Filter {
                 .retain(|s| threads[s.thread.0 as usize] && (first..end).contains(&s.slice));
             table.samples.iter_mut().for_each(|sample| sample.slice -= first);
             if had_samples {
-                table.empty_because = Some("none of it is in the chosen threads and time".into());
+                table.empty_because = Some(NOT_CHOSEN.into());
             }
         }
         narrow_totals(capture, &before);
@@ -56,15 +61,17 @@ impl Filter {
         capture
             .deadlocks
             .retain(|d| d.cycle.iter().any(|member| threads[member.thread.0 as usize]));
-        if let Some(spans) = &mut capture.timeline {
-            spans.retain_mut(|span| {
-                let end_ns = (span.start_ns + span.duration_ns).min(range_ns.end);
-                let start_ns = span.start_ns.max(range_ns.start);
-                (span.start_ns, span.duration_ns) =
-                    (start_ns - range_ns.start, end_ns.saturating_sub(start_ns));
-                threads[span.thread.0 as usize] && start_ns <= end_ns
-            });
+        let clip = |thread: ThreadId, start_ns: &mut u64, duration_ns: &mut u64| {
+            let (from_ns, to_ns) =
+                ((*start_ns).max(range_ns.start), (*start_ns + *duration_ns).min(range_ns.end));
+            (*start_ns, *duration_ns) = (from_ns - range_ns.start, to_ns.saturating_sub(from_ns));
+            threads[thread.0 as usize] && from_ns <= to_ns
+        };
+        for spans in capture.timeline.iter_mut().chain([&mut capture.long_waits]) {
+            spans.retain_mut(|span| clip(span.thread, &mut span.start_ns, &mut span.duration_ns));
         }
+        capture.runs.retain_mut(|run| clip(run.thread, &mut run.start_ns, &mut run.duration_ns));
+
         let kept = threads.iter().filter(|&&kept| kept).count() as u64;
         let note = format!(
             "This shows {} from {} to {}. Longest times and histograms may reach beyond that.",
@@ -102,7 +109,7 @@ fn matching_threads(threads: &[Thread], typed: &str) -> anyhow::Result<Vec<bool>
         &|thread| typed.parse() == Ok(thread.tid),
         &|thread| thread.name.len() == THREAD_NAME_BYTES && typed.starts_with(&thread.name),
         &|thread| thread.name.to_lowercase() == lower,
-        &|thread| !typed.is_empty() && glob(&pattern, &thread.name.to_lowercase()),
+        &|thread| !typed.is_empty() && is_listed(&[&pattern], &thread.name.to_lowercase()),
     ];
     if let Some(reading) = readings.iter().find(|reading| threads.iter().any(reading)) {
         return Ok(threads.iter().map(reading).collect());
@@ -113,15 +120,6 @@ fn matching_threads(threads: &[Thread], typed: &str) -> anyhow::Result<Vec<bool>
     let more = if names.len() > 20 { ", …" } else { "" };
     names.truncate(20);
     bail!("no thread matches '{typed}'. Give a tid, or one of: {}{more}", names.join(", "))
-}
-
-fn glob(pattern: &str, name: &str) -> bool {
-    let mut parts = pattern.split('*');
-    let (first, last) = (parts.next().unwrap_or(""), parts.next_back().unwrap_or(""));
-    let middle = name.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
-    middle
-        .and_then(|middle| parts.try_fold(middle, |rest, part| Some(rest.split_once(part)?.1)))
-        .is_some()
 }
 
 #[derive(Default)]

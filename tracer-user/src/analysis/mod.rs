@@ -2,8 +2,11 @@
 
 mod charge;
 pub mod diff;
+mod episodes;
 mod filter;
 mod findings;
+mod knowledge;
+mod load;
 mod locks;
 mod names;
 mod profile;
@@ -13,17 +16,21 @@ mod site;
 mod slow_paths;
 #[cfg(test)]
 mod tests;
+mod verdict;
 mod view;
 mod waits;
 
+pub use episodes::Episode;
 pub use filter::Filter;
-pub use findings::Finding;
+pub use findings::{Diagnosis, Finding};
+pub use load::{Class, Part};
 pub use locks::{LockRow, Party};
 pub use names::shorten;
 pub use profile::{Profile, WeightedStack};
 pub use roles::without_suffix;
 pub use site::Site;
 pub use slow_paths::SlowPathRow;
+pub use verdict::{State, Verdict};
 pub use view::{Unit, View};
 
 use std::sync::OnceLock;
@@ -45,6 +52,8 @@ pub struct Analysis<'a> {
     allocator_depths: Vec<Option<u32>>,
     /// For each rule of charging that was asked for, the site of each stack.
     charges: [OnceLock<Vec<Option<Charge>>>; charge::RULES],
+    knowledge: knowledge::Knowledge,
+    load: OnceLock<load::Load>,
 }
 
 impl<'a> Analysis<'a> {
@@ -56,7 +65,8 @@ impl<'a> Analysis<'a> {
             .collect();
         let allocator_depths =
             capture.stacks.iter().map(|stack| charge::allocator_depth(&roles, stack)).collect();
-        Self { capture, roles, namesakes, allocator_depths, charges: Default::default() }
+        let (knowledge, (charges, load)) = (knowledge::Knowledge::of(capture), Default::default());
+        Self { capture, roles, namesakes, allocator_depths, charges, knowledge, load }
     }
 
     /// The same id for all frames of one name, so that stacks compare without their strings.

@@ -40,8 +40,11 @@ impl<'a> Analysis<'a> {
     /// The samples of a view, each with its weight in the view's unit. None weighs 0.
     pub fn samples(&self, view: View) -> impl Iterator<Item = (&'a Sample, u64)> {
         let counts = matches!(view.unit(), Unit::Calls | Unit::Faults);
-        let samples = view.table(self.capture).into_iter().flat_map(|table| &table.samples);
+        let table = view.table(self.capture).filter(|_| view != View::Load);
+        let load = (view == View::Load).then(|| self.load_items()).into_iter().flatten();
+        let samples = table.into_iter().flat_map(|table| &table.samples);
         samples
+            .chain(load.map(|item| item.sample))
             .filter(move |sample| match view {
                 View::LockWait => matches!(sample.cause, Cause::Lock(_)),
                 View::AllocTime => self.in_allocator(sample.stack),
@@ -58,6 +61,7 @@ impl<'a> Analysis<'a> {
     /// CPU time always comes from samples.
     pub fn estimated(&self, view: View) -> bool {
         matches!(view, View::Cpu | View::AllocTime)
+            || (view == View::Load && self.capture.tables.cpu.is_some())
             || view.table(self.capture).is_some_and(|table| table.estimated)
     }
 

@@ -1,7 +1,7 @@
 //! What a frame is to someone who looks for their own code: tables of names.
 
 use crate::capture::{Capture, Frame};
-use crate::programs::{self, Meaning, is_listed};
+use crate::programs::{Meaning, Tables, is_listed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -30,6 +30,7 @@ const ENTRY_POINTS: &[&str] = &[
     "malloc", "calloc", "realloc", "reallocarray", "free", "cfree", "free_sized",
     "free_aligned_sized", "memalign", "posix_memalign", "aligned_alloc", "valloc", "pvalloc",
     "malloc_trim", "mallopt", "malloc_usable_size", "mallinfo", "mallinfo2",
+    "malloc_info", "malloc_stats",
     "mallocx", "rallocx", "xallocx", "dallocx", "sdallocx", "nallocx",
 ];
 
@@ -55,7 +56,7 @@ const LOCKS: &[&str] = &[
     // C++
     "gthread_*", "glibcxx_rwlock_*", "std::mutex::*", "std::recursive_mutex::*", "std::timed_mutex::*",
     "std::shared_mutex::*", "std::__shared_mutex_pthread::*", "std::lock_guard<*", "std::unique_lock<*",
-    "std::shared_lock<*", "std::scoped_lock<*", "std::condition_variable*", "absl::Mutex*",
+    "std::shared_lock<*", "std::scoped_lock<*", "std::condition_variable*", 
     "boost::mutex::*", "folly::SharedMutex*",
     // Rust
     "std::sys::sync::*", "std::sys::pal::unix::futex::*", "std::sync::poison::*", "std::sync::mutex::*",
@@ -86,7 +87,8 @@ pub fn of(capture: &Capture, frame: &Frame) -> Role {
     let module = frame.module.map(|id| &capture[id]);
     let module_in = |table| module.is_some_and(|module| is_listed(table, &module.name));
     let name = bare(&frame.name);
-    let means = |wanted| programs::meanings(name).any(|meaning| meaning == wanted);
+    let meanings: Vec<_> = Tables::new(None, capture.without_tables).meanings(name).collect();
+    let means = |wanted| meanings.contains(&wanted);
     let unprefixed = ENTRY_PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix));
     // Debug information may call an inlined method just `free`.
     let is_entry = ENTRY_POINTS.contains(&unprefixed.unwrap_or(name))

@@ -96,7 +96,9 @@ fn a_time_range_keeps_whole_slices_and_drops_the_findings_outside_it() {
     assert_eq!(analysis.total(View::AllocCalls), 3 * 401_000);
     assert_eq!(analysis.sizes()["my_malloc"], [(6, 1_200_000)]);
     assert_eq!(capture.slow_paths[0].max_ns, 0);
-    assert!(analysis.findings().iter().all(|finding| finding.id != "fastbin-consolidation"));
+    assert!(
+        analysis.diagnose().findings.iter().all(|finding| finding.id != "fastbin-consolidation")
+    );
     assert_eq!(capture.timeline, Some(Vec::new()));
     assert!(filtered(None, Some(10_000), None).unwrap_err().to_string().contains("lasts 10.0 s"));
 }

@@ -22,6 +22,7 @@ pub enum View {
     Wakers,
     RunQueue,
     Cpu,
+    Load,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,11 +43,11 @@ struct Row {
 }
 
 impl View {
-    pub const ALL: [View; 14] = {
+    pub const ALL: [View; 15] = {
         use View::*;
         [
             AllocCalls, AllocBytes, FreeCalls, Temporary, LiveBytes, AllocTime, SlowPath,
-            PageFaults, OffCpu, LockWait, LockHolder, Wakers, RunQueue, Cpu,
+            PageFaults, OffCpu, LockWait, LockHolder, Wakers, RunQueue, Cpu, Load,
         ]
     };
 
@@ -86,6 +87,8 @@ impl View {
                 "Time runnable, but not on a CPU", "no thread waited for a CPU"),
             Self::Cpu => ("cpu", Nanoseconds, CPU,
                 "CPU time", "the target ran too little for a CPU sample to fall on it"),
+            Self::Load => ("load", Nanoseconds, "--only wait,cpu",
+                "Time of threads that had work: running, queued or blocked", "no thread had work"),
         };
         Row { name, unit, recorded_by, description, if_empty }
     }
@@ -127,6 +130,9 @@ impl View {
             Self::Wakers => &tables.wakers,
             Self::RunQueue => &tables.run_queue,
             Self::AllocTime | Self::Cpu => &tables.cpu,
+            // It draws on the run queue too.
+            Self::Load if tables.off_cpu.is_some() => &tables.off_cpu,
+            Self::Load => &tables.cpu,
         }
         .as_ref()
     }

@@ -43,6 +43,7 @@ impl Builder {
             name: name.into(),
             host: "host".into(),
             allocator,
+            server: None,
         });
         self.thread(pid, name)
     }

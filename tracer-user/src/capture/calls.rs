@@ -63,6 +63,8 @@ pub struct CallTree {
 pub enum CallReport {
     Tree(CallTree),
     Note(String),
+    /// These functions broke the budget, so their later calls are not seen.
+    Disarmed(String),
     /// An event that a tree was built from, as a line of JSON.
     Step(String),
 }

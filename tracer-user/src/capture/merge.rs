@@ -42,6 +42,7 @@ fn append(into: &mut Capture, mut from: Capture) {
 
     into.started_unix_ns = into.started_unix_ns.min(from.started_unix_ns);
     into.duration_ns = into.duration_ns.max(from.duration_ns);
+    into.cpus = into.cpus.max(from.cpus);
     into.partial |= from.partial;
     into.overhead.estimated = into.overhead.estimated.max(from.overhead.estimated);
     into.overhead.budget = into.overhead.budget.zip(from.overhead.budget).map(|(a, b)| a.max(b));
@@ -67,6 +68,9 @@ fn append(into: &mut Capture, mut from: Capture) {
     into.gauges.extend(from.gauges);
     into.sizes.extend(from.sizes);
     into.locks.extend(from.locks);
+    into.dependencies.extend(from.dependencies);
+    into.long_waits.extend(from.long_waits);
+    into.runs.extend(from.runs);
     into.deadlocks.extend(from.deadlocks);
     if let Some(spans) = from.timeline {
         into.timeline.get_or_insert_default().extend(spans);
@@ -112,7 +116,15 @@ fn renumber(from: &mut Capture, into: &Capture, paths: &[SlowPathId]) {
         stack(&mut member.stack);
         lock(&mut member.waits_for);
     }
-    for span in from.timeline.iter_mut().flatten() {
+    for Dependency { waiter, waker, blocked } in &mut from.dependencies {
+        [waiter, waker].into_iter().chain(&mut blocked.stack).for_each(stack);
+        cause(&mut blocked.cause);
+    }
+    for run in &mut from.runs {
+        thread(&mut run.thread);
+        stack(&mut run.stack);
+    }
+    for span in from.timeline.iter_mut().flatten().chain(&mut from.long_waits) {
         thread(&mut span.thread);
         span.waker.iter_mut().for_each(thread);
         span.stack.iter_mut().for_each(stack);

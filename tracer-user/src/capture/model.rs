@@ -41,6 +41,11 @@ pub struct Capture {
     pub slice_ns: u64,
     /// True for a checkpoint: the tracer was still running when it wrote this.
     pub partial: bool,
+    /// The CPUs that the targets may run on, or 0 if that is not known.
+    pub cpus: u32,
+    /// The tables of known programs were switched off, to test what the diagnosis finds without.
+    #[serde(skip_serializing_if = "is_default")]
+    pub without_tables: bool,
     pub overhead: Overhead,
     /// What the estimated overhead is made of.
     pub overhead_parts: std::collections::BTreeMap<String, f64>,
@@ -58,6 +63,12 @@ pub struct Capture {
     pub locks: Vec<Lock>,
     pub slow_paths: Vec<SlowPath>,
     pub deadlocks: Vec<Deadlock>,
+    /// What the wakers did meanwhile, for waits that are not for a lock.
+    pub dependencies: Vec<Dependency>,
+    /// The longest waits of each stack.
+    pub long_waits: Vec<Span>,
+    /// The longest times for which a thread neither slept nor left a call.
+    pub runs: Vec<Run>,
     /// Single events in order of their start. `None` without `--timeline`.
     pub timeline: Option<Vec<Span>>,
     pub warnings: Vec<String>,
@@ -81,6 +92,8 @@ pub struct Process {
     pub host: String,
     /// Such as `glibc 2.36` or `jemalloc`. `None` if no known allocator was found.
     pub allocator: Option<String>,
+    /// The name of the server that it runs, if that is a known one.
+    pub server: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -118,6 +131,9 @@ pub struct Frame {
     pub address: u64,
     pub file: Option<String>,
     pub line: Option<u32>,
+    /// What a function without a symbol was recognised as.
+    #[serde(skip_serializing_if = "is_default")]
+    pub known_as: Option<String>,
     pub inlined: bool,
     pub kernel: bool,
 }
@@ -131,9 +147,24 @@ pub struct Stack {
     pub incomplete: Option<String>,
 }
 
+impl Stack {
+    // What a holder's stack says in place of frames.
+    pub const HELD_BY_READERS: &str = "held by readers";
+    pub const HOLDER_EXITED: &str = "holder has exited";
+    pub const HOLDER_IN_PARENT: &str = "holder stayed in the parent";
+    pub const HOLDER_RUNNING: &str = "holder still running";
+}
+
 /// What a weight was for, beyond what its stack tells: names and their values.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Label(pub std::collections::BTreeMap<String, String>);
+
+impl Label {
+    /// The last two parts of the path of the file that was read, written or flushed.
+    pub const FILE: &str = "file";
+    /// Present if that file had been deleted.
+    pub const DELETED: &str = "deleted";
+}
 
 /// A value over time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -145,6 +176,28 @@ pub struct Gauge {
     pub subject: String,
     /// Each with its time, in order.
     pub readings: Vec<(u64, u64)>,
+}
+
+impl Gauge {
+    /// Since the start, of the processes of one name that are not traced, on the targets' CPUs.
+    pub const NEIGHBOUR_CPU_NS: &str = "neighbour_cpu_ns";
+    pub const NEIGHBOUR_PROCESSES: &str = "neighbour_processes";
+    /// These are of the cgroup with the lowest limit of memory above a target.
+    pub const MEMORY_LIMIT_BYTES: &str = "memory_limit_bytes";
+    pub const MEMORY_USED_BYTES: &str = "memory_used_bytes";
+    pub const RECLAIMED_BYTES: &str = "reclaimed_bytes";
+    /// Pages that were read again soon after they had been reclaimed.
+    pub const REFAULTED_BYTES: &str = "refaulted_bytes";
+
+    /// By how much a counter grew.
+    pub fn growth(&self) -> u64 {
+        let (first, last) = (self.readings.first(), self.readings.last());
+        first.zip(last).map_or(0, |(first, last)| last.1.saturating_sub(first.1))
+    }
+
+    pub fn latest(&self) -> u64 {
+        self.readings.last().map_or(0, |reading| reading.1)
+    }
 }
 
 /// Weights on stacks. A table that was not recorded is `None`.
@@ -304,6 +357,28 @@ pub struct HolderWait {
     pub stack: Option<StackId>,
     /// The part of the lock's waiting that this explains.
     pub wait_ns: u64,
+}
+
+/// Waiting at one stack that was ended from another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Dependency {
+    pub waiter: StackId,
+    pub waker: StackId,
+    /// What the waker was itself blocked on, and where. [`Cause::None`] for the rest of the time.
+    pub blocked: HolderWait,
+}
+
+/// A time in which all of a thread's CPU samples lay under one stack, with no sleep between them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Run {
+    pub thread: ThreadId,
+    /// Down to the call that did not return.
+    pub stack: StackId,
+    pub start_ns: u64,
+    pub duration_ns: u64,
+    pub samples: u32,
 }
 
 /// Each thread waits for a lock that the next one holds, and the last for the first's.

@@ -1,6 +1,6 @@
 //! What must hold before anything indexes a capture or adds up its weights.
 
-use super::{Capture, Cause, StackId};
+use super::{Capture, Cause, Dependency, StackId};
 
 /// Leaves room to add several sums, and to subtract them as signed numbers.
 const MAX_SUM: u64 = 1 << 60;
@@ -46,7 +46,17 @@ pub fn validate(capture: &Capture) -> Verdict {
     sum("the count of sizes", capture.sizes.iter().map(|size| size.calls))?;
     locks(&ids)?;
     slow_paths(&ids)?;
-    for span in capture.timeline.iter().flatten() {
+    for Dependency { waiter, waker, blocked } in &capture.dependencies {
+        ids.stacks([*waiter, *waker].into_iter().chain(blocked.stack))?;
+        ids.cause(blocked.cause)?;
+    }
+    sum("the dependencies' weight", capture.dependencies.iter().map(|d| d.blocked.wait_ns))?;
+    for run in &capture.runs {
+        ids.thread(run.thread.0)?;
+        ids.stacks([run.stack])?;
+    }
+    sum("the runs' length", capture.runs.iter().flat_map(|run| [run.start_ns, run.duration_ns]))?;
+    for span in capture.timeline.iter().flatten().chain(&capture.long_waits) {
         ids.thread(span.thread.0)?;
         span.waker.map_or(Ok(()), |waker| ids.thread(waker.0))?;
         ids.stacks(span.stack)?;

@@ -70,12 +70,18 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let printed = print(&recording.call_reports, steps);
     let capture = recording.finish()?;
     record::print_log(&recording);
-    if printed? == 0 {
+    if let Printed { trees: 0, disarmed } = printed? {
         let which = args
             .slower_than
             .map(|least| format!(" that took {least:?} or longer"))
             .unwrap_or_default();
-        say(format_args!("No call of those functions{which} was seen."));
+        match disarmed.is_empty() {
+            true => say(format_args!("No call of those functions{which} was seen.")),
+            false => say(format_args!(
+                "Whether there was a call{which} is not known, since {} was disarmed. Raise --budget, or use --exact.",
+                render::printable(&disarmed.join(", "))
+            )),
+        }
     }
     if let Some(files) = files {
         files.announce(files.save(&capture))?;
@@ -83,19 +89,30 @@ pub fn run(args: Args) -> Result<ExitCode> {
     record::end_with_command(&mut recording)
 }
 
-/// Prints reports until the recording is over, or the reader has left. Gives the count of trees.
-fn print(reports: &Receiver<CallReport>, mut steps: Option<File>) -> Result<u64> {
-    let mut trees = 0;
+#[derive(Default)]
+struct Printed {
+    trees: u64,
+    disarmed: Vec<String>,
+}
+
+/// Prints reports until the recording is over, or the reader has left.
+fn print(reports: &Receiver<CallReport>, mut steps: Option<File>) -> Result<Printed> {
+    let mut printed = Printed::default();
     to_stdout(|out| {
         while let Ok(first) = reports.recv() {
             for report in std::iter::once(first).chain(reports.try_iter()) {
                 match report {
                     CallReport::Tree(tree) => {
-                        trees += 1;
+                        printed.trees += 1;
                         render::calls::write(&tree, out)?;
                     }
                     CallReport::Step(line) => {
                         steps.iter_mut().try_for_each(|file| writeln!(file, "{line}"))?
+                    }
+                    CallReport::Disarmed(names) => {
+                        let note = "broke the budget, and was disarmed. Raise --budget to see it";
+                        writeln!(out, "Note: {} {note}\n", render::printable(&names))?;
+                        printed.disarmed.push(names);
                     }
                     CallReport::Note(note) => {
                         writeln!(out, "Note: {}\n", render::printable(&note))?
@@ -106,5 +123,5 @@ fn print(reports: &Receiver<CallReport>, mut steps: Option<File>) -> Result<u64>
         }
         Ok(())
     })?;
-    Ok(trees)
+    Ok(printed)
 }

@@ -4,6 +4,7 @@ use super::console::to_stdout;
 use crate::binary::Consolidate;
 use crate::collect;
 use crate::probes::kernel;
+use crate::programs;
 use crate::render::printable;
 use crate::target::{Code, Process, Selector, Tracker};
 use anyhow::Result;
@@ -113,12 +114,30 @@ fn check_process(report: &mut Report, pid: u32) {
     };
     let Some(tracker) = report.require("process", look(), describe) else { return };
     for process in tracker.live() {
+        check_server(report, process);
         check_allocator(report, process);
         check_modules(report, process);
     }
     for warning in &tracker.modules.warnings {
         report.add(Verdict::Limited, "modules", warning);
     }
+}
+
+fn check_server(report: &mut Report, process: &Process) {
+    let binaries = process.space.regions().iter().filter_map(|region| region.module.binary());
+    let Some(server) = binaries.into_iter().find_map(programs::recognise) else {
+        return report.add(
+            Verdict::Ok,
+            "server",
+            "none that is known; findings name its stacks, not its settings",
+        );
+    };
+    report.add(Verdict::Ok, "server", format!("{}; findings name its settings", server.name));
+    report.add(
+        Verdict::Limited,
+        "server",
+        format!("not seen in {}: {}", server.name, server.blind_to.join("; ")),
+    );
 }
 
 fn check_allocator(report: &mut Report, process: &Process) {

@@ -25,7 +25,7 @@ pub struct Args {
     /// What to write [default: by the extension of -o, else text]
     #[arg(short, long, ignore_case = true)]
     format: Option<Format>,
-    /// Which view to compare by function [default: alloc-calls, if both have it]
+    /// Which view to compare by function [default: the one that changed most; alloc-calls for JSON and --fail-over]
     #[arg(long, ignore_case = true)]
     view: Option<View>,
     /// Write to this file instead of standard output
@@ -65,7 +65,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let output = create_output(args.output.as_deref(), [&args.base, &args.new])?;
     let captures = [capture::read(&args.base)?, capture::read(&args.new)?];
     let [base, new] = captures.each_ref().map(Analysis::new);
-    let view = choose_view([(&args.base, &base), (&args.new, &new)], args.view)?;
+    // A script must get the same view whatever has changed.
+    let is_for_people = format != Format::Json && args.fail_over.is_none();
+    let asked =
+        args.view.or_else(|| is_for_people.then(|| Diff::most_changed(&base, &new, args.per))?);
+    let view = choose_view([(&args.base, &base), (&args.new, &new)], asked)?;
     let diff = Diff::new(&base, &new, view, args.per);
     emit(output.as_ref(), |out| match format {
         Format::Text => render::diff::text(&diff, out),

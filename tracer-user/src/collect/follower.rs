@@ -104,7 +104,7 @@ impl Follower {
             changes.renamed.iter().filter_map(|(pid, tid)| Some((tracker.latest(*pid)?, *tid)));
         let changed: Vec<_> =
             remapped.map(|process| (process, process.pid)).chain(renamed).collect();
-        translator.threads.refresh(&changed, &mut translator.out);
+        translator.threads.refresh(&changed, &mut translator.servers, &mut translator.out);
 
         let lost_host_thread = changes.regrouped && self.scoper.has_lost_host_thread(tracker);
         if lost_host_thread || (changes.forks > 0 && !self.scoper.host_wide) {

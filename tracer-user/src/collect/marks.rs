@@ -5,7 +5,7 @@ use crate::binary::{Binary, Consolidate, ElfAddress, Role};
 use crate::capture::Trigger;
 use crate::observation::{Code, Function, Mark, Place};
 use crate::probes::{probe_of, timed_functions};
-use crate::programs::{self, CLibrary, Meaning};
+use crate::programs::{CLibrary, Meaning, Tables};
 use crate::target::{ModuleIndex, Modules, memory};
 use stalltrace_common::control::Probe;
 
@@ -117,7 +117,7 @@ fn in_binary(binary: &Binary, address: ElfAddress) -> Option<Mark> {
         return Some(Mark::Inner);
     }
     let name = function.and_then(|function| function.name).unwrap_or_default();
-    let mut meanings = programs::meanings(name.trim_start_matches('_'));
+    let mut meanings = Tables::default().meanings(name);
     let inside = allocator?.dedicated
         || meanings.any(|m| matches!(m, Meaning::Allocator | Meaning::AllocatorInItsFile));
     inside.then_some(Mark::Allocator)

@@ -1,6 +1,7 @@
 //! All I/O with the kernel and with `/proc` during a recording. What is read leaves here as
 //! [`Observation`]s.
 
+mod files;
 mod follower;
 mod functions;
 mod marks;
@@ -14,6 +15,7 @@ mod snapshot;
 mod stacks;
 mod start;
 mod sums;
+mod surroundings;
 mod symbolize;
 mod system_calls;
 mod threads;
@@ -39,6 +41,7 @@ use stalltrace_common::records::Thread;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use sums::Sums;
+use surroundings::Surroundings;
 use translate::Translator;
 
 const HOUSEKEEPING_NS: u64 = 2_000_000_000;
@@ -58,6 +61,7 @@ pub struct Collector {
     translator: Translator,
     sleepers: Sleepers,
     sums: Sums,
+    surroundings: Surroundings,
     functions: Option<Functions>,
     settings: Settings,
     /// Those that have yet to be observed.
@@ -119,7 +123,8 @@ impl Collector {
     /// The locations from the `known`th on, and the modules that they lie in.
     pub fn new_code(&self, known: usize) -> NewCode {
         let locations = self.translator.stacks.locations()[known..].to_vec();
-        NewCode { locations, modules: self.tracker.modules.all().to_vec() }
+        let recognised = self.translator.servers.functions().collect();
+        NewCode { locations, recognised, modules: self.tracker.modules.all().to_vec() }
     }
 
     fn flush(&mut self, sink: &mut dyn Sink) {

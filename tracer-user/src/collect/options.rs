@@ -34,6 +34,8 @@ pub struct Options {
     pub allow_risky_kernel: bool,
     /// Print the kernel programs' log.
     pub verbose: bool,
+    /// Recognise no server, to test what the diagnosis finds by its method alone.
+    pub without_tables: bool,
     pub debug_dirs: Vec<PathBuf>,
     pub calls: Option<CallOptions>,
 }
@@ -50,6 +52,7 @@ impl Options {
             follow_children: true,
             allow_risky_kernel: false,
             verbose: false,
+            without_tables: false,
             debug_dirs: Vec::new(),
             calls: None,
         }

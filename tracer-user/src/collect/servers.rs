@@ -1,22 +1,33 @@
 //! Which of the modules are servers that we know, found out once for each.
 
+use crate::binary::ElfAddress;
 use crate::programs::{self, Server, WaitEvent};
 use crate::target::{Module, ModuleIndex, Process};
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::WaitEvents;
 
-#[derive(Default)]
-pub struct Servers(FxHashMap<ModuleIndex, Option<Server>>);
-
-impl FromIterator<(ModuleIndex, Option<Server>)> for Servers {
-    fn from_iter<T: IntoIterator<Item = (ModuleIndex, Option<Server>)>>(found: T) -> Servers {
-        Servers(found.into_iter().collect())
-    }
+pub struct Servers {
+    known: FxHashMap<ModuleIndex, Option<Server>>,
+    without_tables: bool,
 }
 
 impl Servers {
+    pub fn new(known: FxHashMap<ModuleIndex, Option<Server>>, without_tables: bool) -> Servers {
+        Servers { known, without_tables }
+    }
+
     pub fn of_module(&mut self, module: &Module) -> Option<&Server> {
-        self.0.entry(module.index).or_insert_with(|| programs::recognise(module.binary()?)).as_ref()
+        let recognise = || programs::recognise(module.binary().filter(|_| !self.without_tables)?);
+        self.known.entry(module.index).or_insert_with(recognise).as_ref()
+    }
+
+    /// The functions that were recognised by their code, by module and start.
+    pub fn functions(&self) -> impl Iterator<Item = ((ModuleIndex, ElfAddress), &'static str)> {
+        let servers =
+            self.known.iter().filter_map(|(module, server)| Some((*module, server.as_ref()?)));
+        servers.flat_map(|(module, server)| {
+            server.functions.iter().map(move |&(start, name)| ((module, start), name))
+        })
     }
 
     /// The server that a process runs, and where that is loaded.

@@ -115,14 +115,14 @@ pub fn abilities() -> Result<Vec<Ability>> {
 }
 
 /// Reads all that we need of the modules, several at a time.
-pub fn study(modules: &[Arc<Module>]) -> Servers {
+pub fn study(modules: &[Arc<Module>], without_tables: bool) -> Servers {
     let next = AtomicUsize::new(0);
     let work = || {
         let claimed = std::iter::from_fn(|| modules.get(next.fetch_add(1, Relaxed)));
         let studied = claimed.filter_map(|module| {
             let binary = module.binary()?;
             let _ = (binary.unwind_rows(), binary.allocator(), binary.system_calls());
-            Some((module.index, programs::recognise(binary)))
+            (!without_tables).then(|| (module.index, programs::recognise(binary)))
         });
         studied.collect::<Vec<_>>()
     };
@@ -130,10 +130,8 @@ pub fn study(modules: &[Arc<Module>]) -> Servers {
         std::thread::available_parallelism().map_or(1, usize::from).min(MOST_HELPER_THREADS);
     std::thread::scope(|scope| {
         let helpers: Vec<_> = (1..threads).map(|_| scope.spawn(work)).collect();
-        work()
-            .into_iter()
-            .chain(helpers.into_iter().flat_map(|helper| helper.join().unwrap_or_default()))
-            .collect()
+        let theirs = helpers.into_iter().flat_map(|helper| helper.join().unwrap_or_default());
+        Servers::new(work().into_iter().chain(theirs).collect(), without_tables)
     })
 }
 

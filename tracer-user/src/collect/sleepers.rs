@@ -136,7 +136,12 @@ impl Sleepers {
         let (mut places, mut memory) = (Vec::new(), Sleeping::new(who.tid));
         let end =
             memory::walk(&process.space, u64::MAX, thread.registers, &mut memory, &mut places);
-        let kernel = procfs::kernel_frames(who.tid);
+        let mut kernel = procfs::kernel_frames(who.tid);
+        if thread.last_switch_ns == 0
+            && let Some(name) = translator.stacks.kernel_name(thread.hidden_function)
+        {
+            kernel.insert(0, name.to_string());
+        }
         let class = published_class(thread, process, translator).unwrap_or(thread.class);
         if self.is_still_asleep(thread) {
             let Translator { stacks, servers, out, .. } = translator;

@@ -62,6 +62,9 @@ impl Collector {
             self.follower.tables.warnings.drain(..).chain(self.tracker.modules.warnings.drain(..));
         self.translator.out.extend(of_probes.chain(of_code).map(Observation::Warning));
         self.observe_costs();
+        if let Some(end_ns) = self.end_ns {
+            self.surroundings.read(end_ns, &mut self.translator.out);
+        }
 
         let (drain_gap_ns, slow_paths, losses) =
             (self.cadence.drain_ns(), self.slow_paths(), self.losses());

@@ -100,7 +100,7 @@ impl StackReader {
         Some(Walk { places, kernel, end, in_kernel: stack.kernel_frames > 0 })
     }
 
-    fn kernel_name(&mut self, address: u64) -> Option<Arc<str>> {
+    pub fn kernel_name(&mut self, address: u64) -> Option<Arc<str>> {
         let (symbols, names) = (&self.symbols, &mut self.names);
         let name = || symbols.name_at(address).map(|name| shared(names, name));
         self.by_address.entry(address).or_insert_with(name).clone()

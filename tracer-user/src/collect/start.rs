@@ -7,6 +7,7 @@ use super::setup::{self, CPU_CLOCK, PAGE_FAULTS, Probes, SCHEDULER, UPROBES};
 use super::sleepers::Sleepers;
 use super::stacks::StackReader;
 use super::sums::Sums;
+use super::surroundings::Surroundings;
 use super::translate::Translator;
 use super::{CallOptions, Collector, Options, Sink};
 use crate::budget::{Cadence, Costs, Settings};
@@ -39,7 +40,7 @@ impl Collector {
         }
         let scoper = Scoper::new(&options, &tracker);
         let modules = tracker.modules.all().to_vec();
-        let servers = setup::study(&modules);
+        let servers = setup::study(&modules, options.without_tables);
         let find = |calls: &CallOptions| Functions::find(&calls.patterns, &tracker.modules);
         let functions = options.calls.as_ref().map(find).transpose()?;
         let rows = modules
@@ -79,6 +80,7 @@ impl Collector {
             cadence: Cadence::new(options.budget.is_none()),
             sleepers: Sleepers::new(maps.clone(), options.budget),
             settings: Settings::initial(options.cpu_period().period_ns()),
+            surroundings: Surroundings::new(&tracker),
             functions: functions.map(|(functions, _)| functions),
             options,
             maps,
@@ -111,6 +113,7 @@ impl Collector {
             (start_ns, Sums::new(start_ns), start_ns);
         sink.take(Observation::Start(Box::new(self.describe())));
         self.find_sleepers(sink)?;
+        self.surroundings.read(start_ns, &mut self.translator.out);
         self.flush(sink);
         Ok(())
     }
@@ -123,6 +126,8 @@ impl Collector {
             at_ns: self.start_ns,
             unix_ns: unix_time.as_nanos() as u64,
             tool_version: env!("CARGO_PKG_VERSION").to_owned(),
+            cpus: self.surroundings.cpus(),
+            without_tables: self.options.without_tables,
             budget,
             allocations: self.probes.source(kinds.alloc, UPROBES),
             page_faults: self.probes.source(kinds.alloc, PAGE_FAULTS),

@@ -57,9 +57,13 @@ impl Collector {
     pub(super) fn observe_drained_sums(&mut self, sink: &mut dyn Sink) {
         let Some(until_ns) = self.sums.drained_until_ns.take() else { return };
         for (key, sum, at_ns) in std::mem::take(&mut self.sums.drained) {
-            self.translator.sum(&key, sum, at_ns, &mut self.tracker);
+            match key.kind {
+                sum_kind::NEIGHBOUR => self.surroundings.add_neighbour(&key, &sum),
+                _ => _ = self.translator.sum(&key, sum, at_ns, &mut self.tracker),
+            }
             self.flush(sink);
         }
+        self.surroundings.read_if_due(until_ns, &mut self.translator.out);
         self.observe_costs();
         self.translator.out.push(Observation::Drained { until_ns });
     }

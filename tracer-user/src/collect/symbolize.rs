@@ -22,7 +22,11 @@ pub enum Detail {
 pub struct NewCode {
     pub locations: Vec<observation::Code>,
     pub modules: Vec<Arc<Module>>,
+    pub recognised: Recognised,
 }
+
+/// Names for functions that were recognised by their code, by module and start.
+pub type Recognised = FxHashMap<(ModuleIndex, ElfAddress), &'static str>;
 
 pub struct Namer {
     detail: Detail,
@@ -45,14 +49,19 @@ impl Namer {
         self.symbols.locations.len()
     }
 
-    pub fn name(&mut self, NewCode { locations, modules }: NewCode) -> &Symbols {
-        self.learn(locations, &modules);
+    pub fn name(&mut self, NewCode { locations, modules, recognised }: NewCode) -> &Symbols {
+        self.learn(locations, &modules, &recognised);
         self.name_jit_frames(&modules);
         self.symbols.modules = modules.iter().map(|module| self.describe(module)).collect();
         &self.symbols
     }
 
-    fn learn(&mut self, locations: Vec<observation::Code>, modules: &[Arc<Module>]) {
+    fn learn(
+        &mut self,
+        locations: Vec<observation::Code>,
+        modules: &[Arc<Module>],
+        recognised: &Recognised,
+    ) {
         let mut named: Vec<Vec<Frame>> = vec![Vec::new(); locations.len()];
         let mut by_module: BTreeMap<ModuleIndex, (Vec<usize>, Vec<ElfAddress>)> = BTreeMap::new();
         for (at, location) in locations.into_iter().enumerate() {
@@ -94,7 +103,14 @@ impl Namer {
             {
                 self.packages.entry(index).or_insert_with(|| binary::debug_package(binary));
             }
-            for (at, mut frames) in positions.into_iter().zip(found) {
+            for ((at, address), mut frames) in positions.into_iter().zip(addresses).zip(found) {
+                let function = module.binary().and_then(|binary| binary.function_at(address));
+                let known_as =
+                    function.and_then(|function| recognised.get(&(index, function.start)));
+                frames
+                    .iter_mut()
+                    .take(1)
+                    .for_each(|frame| frame.known_as = known_as.map(|name| (*name).to_owned()));
                 frames.iter_mut().for_each(|frame| frame.module = Some(ModuleId(index.0)));
                 named[at] = frames;
             }

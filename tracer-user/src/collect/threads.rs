@@ -1,5 +1,6 @@
 //! Numbers the processes and threads, and announces each.
 
+use super::servers::Servers;
 use crate::capture::{self, ProcessId, ThreadId};
 use crate::observation::Observation;
 use crate::target::{Process, Serial, procfs};
@@ -53,12 +54,20 @@ impl ThreadTable {
         !self.by_serial.contains_key(&process.serial)
     }
 
-    fn announce(&mut self, id: ProcessId, process: &Process, out: &mut Vec<Observation>) {
+    fn announce(
+        &mut self,
+        id: ProcessId,
+        process: &Process,
+        servers: &mut Servers,
+        out: &mut Vec<Observation>,
+    ) {
         let allocator = process.allocator().map(|allocator| allocator.name.clone());
         self.allocators[id.0 as usize].clone_from(&allocator);
         let family = self.by_serial.get(&process.family).copied().unwrap_or(id);
         let pid = if self.is_merged(process) { 0 } else { process.pid };
+        let server = servers.of_process(process).map(|(server, _)| server.name.to_owned());
         let process = capture::Process {
+            server,
             pid,
             name: process.name.clone(),
             host: self.host.clone(),
@@ -71,11 +80,12 @@ impl ThreadTable {
         &mut self,
         process: &Process,
         mut tid: u32,
+        servers: &mut Servers,
         out: &mut Vec<Observation>,
     ) -> ThreadId {
         let (owner, is_new) = self.number(process);
         if is_new {
-            self.announce(owner, process, out);
+            self.announce(owner, process, servers, out);
         }
         if let Some(id) = self.by_tid.get(&(owner, tid)) {
             return *id;
@@ -92,12 +102,17 @@ impl ThreadTable {
     }
 
     /// Takes up the new names or allocators of processes, and the new name of one thread of each.
-    pub fn refresh(&mut self, changed: &[(&Process, u32)], out: &mut Vec<Observation>) {
+    pub fn refresh(
+        &mut self,
+        changed: &[(&Process, u32)],
+        servers: &mut Servers,
+        out: &mut Vec<Observation>,
+    ) {
         // A child may have a lower pid than the eldest of its family, which needs a number first.
         let numbered: Vec<_> = changed.iter().map(|(process, _)| self.number(process)).collect();
         for (&(process, tid), (owner, is_new)) in changed.iter().zip(numbered) {
             if is_new || !self.is_merged(process) {
-                self.announce(owner, process, out);
+                self.announce(owner, process, servers, out);
             }
             if let Some((id, name)) =
                 self.by_tid.get(&(owner, tid)).zip(process.thread_names.get(&tid))

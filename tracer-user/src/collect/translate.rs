@@ -1,5 +1,6 @@
 //! Turns the kernel's events and sums into observations.
 
+use super::files::Files;
 use super::servers::Servers;
 use super::sleepers::Sleepers;
 use super::stacks::StackReader;
@@ -23,6 +24,7 @@ pub struct Translator {
     pub stacks: StackReader,
     pub servers: Servers,
     pub objects: Objects,
+    pub files: Files,
     /// The kernel met code in these that it did not know.
     pub stale_processes: BTreeSet<u32>,
     pub steady: ProbeSet,
@@ -31,13 +33,14 @@ pub struct Translator {
 
 impl Translator {
     pub fn new(stacks: StackReader, servers: Servers) -> Translator {
-        let (out, objects, stale_processes, steady, traps_ns) = Default::default();
+        let (out, objects, files, stale_processes, steady, traps_ns) = Default::default();
         Translator {
             out,
             threads: ThreadTable::new(),
             stacks,
             servers,
             objects,
+            files,
             stale_processes,
             steady,
             traps_ns,
@@ -50,7 +53,7 @@ impl Translator {
 
     fn thread(&mut self, tracker: &mut Tracker, who: Who) -> Option<ThreadId> {
         tracker.catch_up_past(who.born_ns);
-        Some(self.threads.thread(tracker.process(who)?, who.tid, &mut self.out))
+        Some(self.threads.thread(tracker.process(who)?, who.tid, &mut self.servers, &mut self.out))
     }
 
     /// An event of a process that is no longer known is dropped.
@@ -64,6 +67,10 @@ impl Translator {
         let observation = match event {
             Event::StackBytes(bytes) => {
                 self.stacks.add_bytes(bytes);
+                return Some(());
+            }
+            Event::FileName(file) => {
+                self.files.add(file, &mut self.out);
                 return Some(());
             }
             Event::Stack(stack, addresses) => {
@@ -114,7 +121,8 @@ impl Translator {
             Event::CpuSample(sample) => Observation::CpuSample(CpuSample {
                 thread: self.thread(tracker, sample.who)?,
                 stack: sample.stack,
-                label: None,
+                label: self.files.label(sample.file),
+                sleeps: sample.sleeps,
                 at_ns: sample.at_ns,
                 period_ns: sample.period_ns,
                 in_window: sample.in_window != 0,

@@ -3,8 +3,8 @@
 use super::sleepers::Sleepers;
 use super::system_calls;
 use super::translate::Translator;
-use crate::capture::ThreadId;
-use crate::observation::{Object, OffCpu, OpenWait, StackKey, Waiter};
+
+use crate::observation::{Object, OffCpu, OpenWait, Owner, StackKey, Waiter};
 use crate::target::{Process, Serial, Tracker, memory, procfs};
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::{Thread, WaitClass, Who};
@@ -15,6 +15,7 @@ const MOST_OBJECTS_CACHED: usize = 100_000;
 const FOUND_WITHIN_NS: u64 = 100_000_000;
 /// glibc's mutex and rwlock keep their owner within this many words of those that threads sleep on.
 const OWNER_WORDS: usize = 7;
+const MUTEX_OWNER_OFFSET: u64 = 8;
 
 pub type Objects = FxHashMap<(Serial, WaitClass), Option<Arc<Object>>>;
 
@@ -30,9 +31,9 @@ impl Translator {
     ) -> Option<Waiter> {
         let process = tracker.process(who)?;
         Some(Waiter {
-            thread: self.threads.thread(process, who.tid, &mut self.out),
+            thread: self.threads.thread(process, who.tid, &mut self.servers, &mut self.out),
             stack,
-            label: None,
+            label: self.files.label(class.object).filter(|_| class.has(WaitClass::FILE)),
             class,
             call_reason: system_calls::wait_reason(class.call),
             object: self.object(process, who.tid, class),
@@ -86,7 +87,8 @@ impl Translator {
                 true => self.owners(
                     tracker.process(who)?,
                     who.tid,
-                    waiter.class.object,
+                    waiter.class,
+                    tracker,
                     &mut foreign_ids,
                 ),
                 false => Vec::new(),
@@ -97,26 +99,59 @@ impl Translator {
         waiting.iter().filter(|thread| thread.since_ns < end_ns).filter_map(open).collect()
     }
 
-    /// Only words that are ids of the process's threads are kept, so none of its data is.
+    /// Only what a word means as a thread's id is kept, so none of the target's data is.
     fn owners(
         &mut self,
         process: &Process,
         tid: u32,
-        futex: u64,
+        class: WaitClass,
+        tracker: &Tracker,
         foreign_ids: &mut ForeignIds,
-    ) -> Vec<(u64, ThreadId)> {
+    ) -> Vec<(u64, Owner)> {
         let foreign = foreign_ids.entry(process.serial).or_insert_with(|| {
             let ids = process.live_threads.iter().map(|tid| (procfs::own_id(*tid), *tid));
             (procfs::own_id(tid) != tid).then(|| ids.collect())
         });
+        // A lock that processes share may have its owner anywhere.
+        let is_private_lock = class.has(WaitClass::LOCKED_VALUE) && !class.has(WaitClass::SHARED);
         let owner = |(address, word): (u64, u32)| {
             let tid = match foreign {
                 Some(ids) => ids.get(&word),
                 None => process.live_threads.get(&word),
             };
-            Some((address, self.threads.thread(process, *tid?, &mut self.out)))
+            let owner = match tid {
+                Some(tid) => Owner::Thread(self.threads.thread(
+                    process,
+                    *tid,
+                    &mut self.servers,
+                    &mut self.out,
+                )),
+                None if address == class.object + MUTEX_OWNER_OFFSET
+                    && word != 0
+                    && is_private_lock =>
+                {
+                    stranger(process, word, tracker)
+                }
+                None => return None,
+            };
+            Some((address, owner))
         };
-        let words = memory::read::<[u32; OWNER_WORDS]>(tid, futex).unwrap_or_default();
-        (futex..).step_by(size_of::<u32>()).zip(words).filter_map(owner).collect()
+        let words = memory::read::<[u32; OWNER_WORDS]>(tid, class.object).unwrap_or_default();
+        (class.object..).step_by(size_of::<u32>()).zip(words).filter_map(owner).collect()
+    }
+}
+
+/// Who an owner is that is none of its process's threads.
+fn stranger(process: &Process, own_id: u32, tracker: &Tracker) -> Owner {
+    let parent = procfs::stat(process.pid).map(|stat| stat.parent);
+    let is_in_parent =
+        parent.into_iter().flat_map(procfs::tids).any(|tid| procfs::own_id(tid) == own_id);
+    // The owner may have ended since the fork. A child that has made no threads had none to lose.
+    let was_forked =
+        parent.and_then(|pid| tracker.current(pid)).is_some_and(|p| p.family == process.family);
+    if is_in_parent || (was_forked && process.thread_names.len() == 1) {
+        Owner::InParent
+    } else {
+        Owner::Exited
     }
 }

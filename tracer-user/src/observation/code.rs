@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 /// How many of the innermost user frames of a wait can belong to a lock's implementation. Those
 /// have their [`Function`] announced.
-pub const LOCK_DEPTH: usize = 6;
+pub const LOCK_DEPTH: usize = 8;
 
 /// A hash of a stack's frames.
 pub type StackKey = u64;

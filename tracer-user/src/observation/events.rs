@@ -84,9 +84,18 @@ impl OffCpu {
 pub struct OpenWait {
     pub waiter: Waiter,
     pub interval: OffCpu,
-    /// The words after its futex that hold a thread's id, each with its address. Which of them is
-    /// the lock's owner depends on the kind of lock.
-    pub owners: Vec<(u64, ThreadId)>,
+    /// The words after its futex that could be a thread's id, each with its address. Which of them
+    /// is the lock's owner depends on the kind of lock.
+    pub owners: Vec<(u64, Owner)>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Owner {
+    Thread(ThreadId),
+    /// A thread of the process that the waiter's was forked from.
+    InParent,
+    /// No thread has that id.
+    Exited,
 }
 
 /// The end of a wait that spanned a multiple of `gap_ns`.
@@ -112,6 +121,8 @@ pub struct CpuSample {
     pub in_window: bool,
     /// The slow path whose system call it was in.
     pub slow_call: Option<Probe>,
+    /// How often the thread has blocked in its life.
+    pub sleeps: u64,
     pub steady: ProbeSet,
 }
 

@@ -81,6 +81,9 @@ pub struct Start {
     pub at_ns: u64,
     pub unix_ns: u64,
     pub tool_version: String,
+    /// The CPUs that the targets may run on.
+    pub cpus: u32,
+    pub without_tables: bool,
     /// `None` under `--exact`.
     pub budget: Option<f64>,
     pub allocations: Source,

@@ -5,7 +5,9 @@ use aya::Ebpf;
 use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
 use bytemuck::Pod;
-use stalltrace_common::events::{Call, CpuSample, LongWait, Stack, StackBytes, Wake, kind};
+use stalltrace_common::events::{
+    Call, CpuSample, FileName, LongWait, Stack, StackBytes, Wake, kind,
+};
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
@@ -14,6 +16,7 @@ pub enum Event<'a> {
     /// With its code addresses, innermost first.
     Stack(&'a Stack, &'a [u64]),
     StackBytes(&'a StackBytes),
+    FileName(&'a FileName),
     LongWait(&'a LongWait),
     Wake(&'a Wake),
     CpuSample(&'a CpuSample),
@@ -66,6 +69,7 @@ fn decode(bytes: &[u8]) -> Option<Event<'_>> {
             bytemuck::try_cast_slice(&bytes[size_of::<Stack>()..]).ok()?,
         ),
         kind::STACK_BYTES => Event::StackBytes(front(bytes)?),
+        kind::FILE_NAME => Event::FileName(front(bytes)?),
         kind::LONG_WAIT => Event::LongWait(front(bytes)?),
         kind::WAKE => Event::Wake(front(bytes)?),
         kind::CPU_SAMPLE => Event::CpuSample(front(bytes)?),

@@ -4,7 +4,7 @@ use super::Profile;
 use super::allocator::{MOST_LIVE_BLOCKS, Tally, slow_path_cause};
 use super::epoch::Epoch;
 use super::stacks::MOST_STACKS;
-use super::waits::{Summary, Unfinished, Waiter};
+use super::waits::{Unfinished, WaitLists, WaitTables, Waiter};
 use super::weights::{MOST_SLICES, Weights};
 use crate::capture::*;
 use crate::observation::{Source, Symbols};
@@ -33,18 +33,19 @@ impl Profile {
     /// Everything up to the last snapshot.
     pub fn capture(&mut self) -> Unsymbolized {
         self.epochs.close();
-        Unsymbolized(self.assemble(self.epochs.closed()))
+        let mut runs = self.runs.open(&mut self.stacks);
+        runs.merge(&self.epochs.closed().runs);
+        Unsymbolized(self.assemble(self.epochs.closed(), runs.list()))
     }
 
-    fn assemble(&self, epoch: &Epoch) -> Capture {
+    fn assemble(&self, epoch: &Epoch, runs: Vec<Run>) -> Capture {
         let duration_ns = self.since_start(self.snapshot.at_ns).max(1);
         let mut timeline = self.timeline.spans.clone();
-        let mut waits = self.summarize_waits(epoch, timeline.as_mut());
+        let (waits, WaitLists { locks, deadlocks, dependencies, long_waits }) =
+            self.summarize_waits(epoch, timeline.as_mut());
         timeline
             .iter_mut()
             .for_each(|spans| spans.sort_by_key(|span| (span.start_ns, span.thread)));
-        let (locks, deadlocks) =
-            (std::mem::take(&mut waits.locks), std::mem::take(&mut waits.deadlocks));
         let tally = epoch.allocator.tally(epoch.costs.between_windows);
         let sizes = tally.sizes();
         let (tables, slice_ns) = self.tables(epoch, tally, waits, duration_ns);
@@ -60,6 +61,8 @@ impl Profile {
             duration_ns,
             slice_ns,
             partial: !self.stopped,
+            cpus: self.start.cpus,
+            without_tables: self.start.without_tables,
             overhead: Overhead {
                 budget: self.start.budget,
                 estimated: share(epoch.costs.total_ns()).min(1.0),
@@ -85,12 +88,19 @@ impl Profile {
             sizes,
             locks,
             deadlocks,
+            dependencies,
+            long_waits,
+            runs,
             timeline,
             warnings: self.warnings.iter().cloned().chain(self.losses()).collect(),
         }
     }
 
-    fn summarize_waits(&self, epoch: &Epoch, spans: Option<&mut Vec<Span>>) -> Summary {
+    fn summarize_waits(
+        &self,
+        epoch: &Epoch,
+        spans: Option<&mut Vec<Span>>,
+    ) -> (WaitTables, WaitLists) {
         let start_ns = self.start.at_ns;
         let open = self.snapshot.open_waits.iter().map(|open| Unfinished {
             waiter: Waiter::new(&open.waiter, &self.threads, &self.stacks),
@@ -110,7 +120,7 @@ impl Profile {
         &self,
         epoch: &Epoch,
         tally: Tally,
-        waits: Summary,
+        waits: WaitTables,
         duration_ns: u64,
     ) -> (Tables, u64) {
         // Samples inside windows were left out, and the others stand for them.

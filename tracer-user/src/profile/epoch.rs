@@ -5,9 +5,11 @@
 //! a long wait is observed at its end, and spread over the slices that it spanned.
 
 use super::allocator::AllocatorSums;
+use super::longest::Longest;
 use super::waits::WaitSums;
 use super::weights::Weights;
 use crate::budget::Costs;
+use crate::capture::Run;
 use std::collections::BTreeMap;
 
 const EPOCH_NS: u64 = 1_000_000_000;
@@ -19,6 +21,7 @@ pub struct Epoch {
     pub waits: WaitSums,
     pub allocator: AllocatorSums,
     pub cpu: Weights,
+    pub runs: Longest<Run>,
     pub page_faults: Weights,
     /// By name and subject.
     pub gauges: BTreeMap<(String, String), Vec<(u64, u64)>>,
@@ -30,6 +33,7 @@ impl Epoch {
         self.waits.merge(&later.waits);
         self.allocator.merge(&later.allocator);
         self.cpu.merge(&later.cpu, 1.0);
+        self.runs.merge(&later.runs);
         self.page_faults.merge(&later.page_faults, 1.0);
         self.costs.add(&later.costs);
         for (gauge, new) in later.gauges {

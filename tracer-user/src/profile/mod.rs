@@ -9,6 +9,8 @@ mod assemble;
 mod calls;
 mod epoch;
 mod hits;
+mod longest;
+mod runs;
 mod samples;
 mod stacks;
 #[cfg(test)]
@@ -26,6 +28,7 @@ use crate::observation::{Observation, Place, Snapshot, Start};
 use allocator::Allocator;
 use calls::{Calls, Context};
 use epoch::Epochs;
+use runs::Runs;
 use stacks::Stacks;
 use threads::Threads;
 use timeline::Timeline;
@@ -41,6 +44,7 @@ pub struct Profile {
     labels: Vec<Label>,
     waits: Waits,
     allocator: Allocator,
+    runs: Runs,
     calls: Option<Calls>,
     timeline: Timeline,
     epochs: Epochs,
@@ -111,6 +115,7 @@ impl Profile {
 
     fn begin(&mut self, mut start: Start) {
         self.allocator.lifetimes.keep_live = start.budget.is_none();
+        self.threads.without_tables = start.without_tables;
         self.timeline = Timeline::new(start.timeline);
         self.calls = start.calls.take().map(Calls::new);
         self.start = start;

@@ -2,6 +2,7 @@
 
 use super::Profile;
 use super::weights::{Key, Weight};
+use crate::capture::Run;
 use crate::observation::{CpuSample, PageFaults};
 use stalltrace_common::control::Probe;
 
@@ -24,6 +25,14 @@ impl Profile {
                 epoch.allocator.calibration.add_cpu_sample(in_allocator, period_ns);
             }
         }
+        let run = Run {
+            thread,
+            stack,
+            start_ns: at_ns.saturating_sub(period_ns / 2),
+            duration_ns: period_ns,
+            samples: 1,
+        };
+        self.runs.add_sample(run, sample.sleeps, &mut self.stacks, &mut epoch.runs);
         let mut slow = None;
         if in_allocator {
             slow = match self.stacks.slow_path_part(stack) {

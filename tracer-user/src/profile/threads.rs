@@ -1,12 +1,14 @@
 //! The processes and threads that have been announced.
 
 use crate::capture::{Process, ProcessId, Thread, ThreadId};
+use crate::programs::Tables;
 
 #[derive(Default)]
 pub struct Threads {
     pub processes: Vec<Process>,
     pub threads: Vec<Thread>,
     families: Vec<ProcessId>,
+    pub without_tables: bool,
 }
 
 fn set<T>(list: &mut Vec<T>, id: u32, value: T) {
@@ -28,6 +30,10 @@ impl Threads {
 
     pub fn process_of(&self, thread: ThreadId) -> ProcessId {
         self.threads[thread.0 as usize].process
+    }
+
+    pub fn tables(&self, process: ProcessId) -> Tables {
+        Tables::new(self.processes[process.0 as usize].server.as_deref(), self.without_tables)
     }
 
     pub fn family_of(&self, thread: ThreadId) -> ProcessId {

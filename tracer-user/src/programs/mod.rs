@@ -3,24 +3,33 @@
 
 mod allocators;
 mod mariadb;
+mod mysql;
 mod postgres;
+mod redis;
+mod runtimes;
+mod tables;
 #[cfg(test)]
 mod tests;
 
 pub use allocators::CLibrary;
+pub use tables::{Row, Tables, is_listed};
 
 use crate::binary::{Binary, ElfAddress};
 use crate::capture::{LockKind, WaitReason};
 use serde::{Deserialize, Serialize};
 
-const ALL: &[&dyn Program] = &[
-    &postgres::Postgres,
-    &mariadb::MariaDb,
+/// The tables of a server apply to the processes that run it.
+const SERVERS: &[&dyn Program] =
+    &[&postgres::Postgres, &mariadb::MariaDb, &mysql::MySql, &redis::REDIS, &redis::VALKEY];
+
+/// Those of a library apply to all.
+const LIBRARIES: &[&dyn Program] = &[
     &allocators::Glibc,
     &allocators::Musl,
     &allocators::Jemalloc,
     &allocators::Tcmalloc,
     &allocators::Mimalloc,
+    &runtimes::Runtimes,
 ];
 
 pub trait Program: Sync {
@@ -36,11 +45,21 @@ pub trait Program: Sync {
     /// Its telling functions.
     fn frames(&self) -> &'static [(Meaning, Patterns)];
 
+    /// What its users call a kind of lock. Locks with one title are one problem.
+    fn lock_title(&self, _kind: LockKind, _name: &str) -> Option<&'static str> {
+        None
+    }
+
+    /// The command that a function serves, if it is a command's.
+    fn command(&self, _function: &str) -> Option<String> {
+        None
+    }
+
     /// What its user can do about a problem, with the price or the risk.
     fn remedy(&self, problem: Problem) -> Option<String>;
 }
 
-/// Names of functions, without leading underscores. A `*` ends a prefix.
+/// Names of functions, without leading underscores. A `*` is any text, and `a;b` is `b` under `a`.
 pub type Patterns = &'static [&'static str];
 
 /// What a function on a stack says about that stack.
@@ -52,8 +71,25 @@ pub enum Meaning {
     Allocator,
     /// The same, but only in a file that holds an allocator: other code has such names too.
     AllocatorInItsFile,
-    /// A sleep on a condition under it is a wait for one of the locks of this kind and name.
+    /// A sleep under it, on a condition or a bare futex, is a wait for one of the locks of this kind
+    /// and name. The pattern may also name the variable that is slept on.
     Lock(LockKind, &'static str),
+    /// The same, for a mutex of which there is only one.
+    SingleLock(&'static str),
+    /// The same, for a mutex whose waiters sleep on words of their own. It is known by its taker.
+    ParkedLock,
+    /// A wait under it is for work. Of this and the next two, the innermost counts.
+    Idle,
+    /// It serves a client, so a wait under it holds that client up.
+    Work,
+    /// It does what no client waits for.
+    Background,
+    /// It serves all clients in turn.
+    EventLoop,
+    /// All time under it goes into data that did not fit in memory.
+    Temporary,
+    /// A wait under it is for another thread's flush, if there are flushes.
+    BehindFlush,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,11 +105,35 @@ pub enum Problem<'a> {
         block_bytes: u64,
     },
     Consolidation,
+    /// This function of the allocator keeps its lock for long.
+    ArenaHeldBy(&'a str),
+    Flush,
+    Reads,
+    Writes,
+    Temporary,
+    /// One session takes most of the CPU time.
+    HotThread {
+        pid: u32,
+        tid: u32,
+    },
+    /// This command or function keeps the event loop from turning.
+    Stall(&'a str),
+    /// Pages are copied after a fork.
+    CopyOnWrite,
+    /// The cgroup's limit is below what it uses.
+    MemoryLimit,
+    /// It has more busy threads than there are CPUs.
+    Crowding,
+    /// A wait inside the work that no table knows.
+    Wait,
 }
 
 /// What one build of a server offers.
 #[derive(Default)]
 pub struct Server {
+    pub name: &'static str,
+    /// What a recording of it cannot show.
+    pub blind_to: Vec<&'static str>,
     pub wait_events: Option<WaitEvents>,
     /// Names, for [`Program::frames`], of functions that were recognised by their code.
     pub functions: Vec<(ElfAddress, &'static str)>,
@@ -101,28 +161,7 @@ pub enum WaitEvent {
 }
 
 pub fn recognise(binary: &Binary) -> Option<Server> {
-    ALL.iter().find_map(|program| program.recognise(binary))
-}
-
-/// What the tables say about a function.
-pub fn meanings(function: &str) -> impl Iterator<Item = Meaning> {
-    let rows = ALL.iter().flat_map(|program| program.frames());
-    rows.filter(move |(_, patterns)| is_listed(patterns, function)).map(|(meaning, _)| *meaning)
-}
-
-pub fn is_listed(patterns: &[&str], name: &str) -> bool {
-    patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
-        Some(prefix) => name.starts_with(prefix),
-        None => name == *pattern,
-    })
-}
-
-/// The remedy of the program that a capture calls `name`.
-pub fn remedy(name: &str, problem: Problem) -> Option<String> {
-    ALL.iter().find(|program| name.starts_with(program.name()))?.remedy(problem)
-}
-
-/// The remedy for a kind of lock that only one program has.
-pub fn lock_remedy(kind: LockKind, name: &str) -> Option<String> {
-    ALL.iter().find_map(|program| program.remedy(Problem::Lock(kind, name)))
+    SERVERS
+        .iter()
+        .find_map(|program| Some(Server { name: program.name(), ..program.recognise(binary)? }))
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 /// Names the file that a recording writes its journal to.
@@ -28,9 +29,16 @@ pub struct Journal(io::Result<BufWriter<zstd::Encoder<'static, File>>>);
 impl Journal {
     pub fn if_asked_for() -> Result<Option<Journal>> {
         let Some(path) = std::env::var_os(VARIABLE) else { return Ok(None) };
-        let file = File::create(&path).with_context(|| {
-            format!("cannot write {}. Change or unset {VARIABLE}", path.display())
-        })?;
+        // It holds addresses in the target, so it is as private as a capture.
+        let file =
+            File::options().write(true).create_new(true).mode(0o600).open(&path).with_context(
+                || {
+                    format!(
+                        "cannot create {}. Set {VARIABLE} to a new file, or unset it",
+                        path.display()
+                    )
+                },
+            )?;
         let mut encoder = zstd::Encoder::new(file, zstd::DEFAULT_COMPRESSION_LEVEL)?;
         encoder.include_checksum(true)?;
         Ok(Some(Journal(Ok(BufWriter::new(encoder)))))

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::text::{WIDTH, clip, subject};
 use crate::analysis::diff::{Change, Diff, Per};
 use crate::analysis::quantity::{Trust, counted};
-use crate::analysis::{Unit, View, shorten};
+use crate::analysis::{Class, Unit, View, shorten};
 
 const MAX_ROWS: usize = 40;
 
@@ -27,6 +27,18 @@ pub fn text(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
         if other.as_ref().is_some_and(|other| other.functions.iter().any(|f| f.delta != 0.0)) {
             changed_views.push(view.name());
         }
+    }
+
+    let load = Diff::new(diff.base, diff.new, View::Load, diff.per);
+    let whole = load.total.base.max(load.total.new);
+    let mut parts = diff.load_parts();
+    parts.retain(|(.., change)| change.delta != 0.0 || change.base.max(change.new) >= 0.01 * whole);
+    if !parts.is_empty() {
+        writeln!(out)?;
+        heading(&format!("part of the load, {per}"), out)?;
+    }
+    for (class, name, change) in parts.iter().take(MAX_ROWS) {
+        row(&load, &Change { name: &format!("{}: {name}", class.name()), ..*change }, out)?;
     }
 
     let changed = diff.functions.iter().take_while(|change| change.delta != 0.0).count();
@@ -109,6 +121,11 @@ pub fn json(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
             "lower_bound": change.lower_bound.contains(&true),
         })
     };
+    let part = |(class, name, change): &(Class, String, Change)| {
+        let mut entry = function(&Change { name, ..*change });
+        entry["class"] = class.name().into();
+        entry
+    };
     let report = json!({
         "schema": 1,
         "view": diff.view.name(),
@@ -118,6 +135,7 @@ pub fn json(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
         "base_total": number(diff.total.base),
         "new_total": number(diff.total.new),
         "growth": diff.growth(),
+        "load_parts": diff.load_parts().iter().map(part).collect::<Value>(),
         "functions": diff.functions.iter().map(function).collect::<Value>(),
     });
     super::json::print(&report, out)

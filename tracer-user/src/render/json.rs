@@ -20,7 +20,7 @@ pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
     let locks = analysis.locks();
     let views: serde_json::Map<_, _> =
         View::recorded(capture).map(|v| (v.name().into(), view(analysis, v))).collect();
-    let run_queue = analysis.run_queue();
+    let (run_queue, diagnosis) = (analysis.run_queue(), analysis.diagnose());
     let report = json!({
         "schema": 1,
         "tool_version": capture.tool_version,
@@ -39,7 +39,12 @@ pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
         "deadlocks": list(&capture.deadlocks, |cycle| deadlock(analysis, cycle, &locks)),
         "waits": list(analysis.waits(), |(reason, ns)| json!({"reason": reason, "wait_ns": ns})),
         "run_queue": {"waiting_ns": run_queue.waiting_ns, "throttled_ns": run_queue.throttled_ns},
-        "findings": list(&analysis.findings(), |found| finding(found, &locks)),
+        "verdict": {"state": diagnosis.verdict.state.name(), "text": diagnosis.verdict.text},
+        "load": View::Load.table(capture).map(|_| load(analysis)),
+        "findings": list(&diagnosis.findings, |found| finding(found, &locks)),
+        "episodes": list(&diagnosis.episodes, |episode| json!({
+            "from_ns": episode.from_ns, "to_ns": episode.to_ns, "text": episode.text,
+        })),
         "unnamed_modules": list(analysis.modules_lacking_names(), |module| json!({
             "name": module.name, "build_id": module.build_id, "debug_package": module.debug_package,
         })),
@@ -71,7 +76,7 @@ fn processes(analysis: &Analysis) -> Value {
     let mut entries = list(&analysis.capture.processes, |process| {
         json!({
             "pid": process.pid, "name": process.name, "host": process.host,
-            "allocator": process.allocator, "totals": {},
+            "allocator": process.allocator, "server": process.server, "totals": {},
         })
     });
     for view in View::recorded(analysis.capture) {
@@ -80,6 +85,14 @@ fn processes(analysis: &Analysis) -> Value {
         }
     }
     entries
+}
+
+fn load(analysis: &Analysis) -> Value {
+    let parts = list(
+        analysis.load_parts().iter().take(MAX_SITES),
+        |part| json!({"class": part.class.name(), "name": part.name, "ns": part.ns, "share": part.share}),
+    );
+    json!({"busy_threads": analysis.busy_threads(), "parts": parts})
 }
 
 fn view(analysis: &Analysis, view: View) -> Value {
@@ -211,7 +224,7 @@ fn finding(finding: &Finding, locks: &[LockRow]) -> Value {
     let evidence = &finding.evidence;
     let lock = locks.iter().find(|row| Some(row.id) == evidence.lock).map(|row| &row.name);
     json!({
-        "id": finding.id, "text": finding.text, "advice": finding.advice,
+        "id": finding.id, "share": finding.share, "text": finding.text, "advice": finding.advice,
         "evidence": {"view": evidence.view.name(), "site": evidence.site, "lock": lock},
     })
 }

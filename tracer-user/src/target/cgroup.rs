@@ -36,23 +36,136 @@ pub fn members(directory: &Path) -> Vec<u32> {
     pids
 }
 
-/// Whether its cgroup or one above has a CPU quota, or cannot be seen from here.
-pub fn may_be_throttled(pid: u32) -> bool {
-    let text = procfs::read(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+/// A process's cgroup for one controller, and whether that is of version 1.
+fn controlling(pid: u32, controller: &str) -> Option<(PathBuf, bool)> {
+    let text = procfs::read(format!("/proc/{pid}/cgroup"))?;
     let groups: Vec<_> =
         text.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')).collect();
-    let old = groups.iter().find(|(controllers, _)| controllers.split(',').any(|c| c == "cpu"));
-    let (mount, file, unlimited) = match old {
-        Some(_) => ("/sys/fs/cgroup/cpu", "cpu.cfs_quota_us", "-1"),
-        None => ("/sys/fs/cgroup", "cpu.max", "max"),
-    };
-    let Some((_, path)) = old.or(groups.iter().find(|(controllers, _)| controllers.is_empty()))
-    else {
-        return false;
-    };
-    let own = Path::new(mount).join(path.trim_start_matches('/'));
+    let old =
+        groups.iter().find(|(controllers, _)| controllers.split(',').any(|c| c == controller));
+    let (_, path) = old.or(groups.iter().find(|(controllers, _)| controllers.is_empty()))?;
+    let mount = Path::new(MOUNTS[0]).join(if old.is_some() { controller } else { "" });
+    Some((mount.join(path.trim_start_matches('/')), old.is_some()))
+}
+
+/// Whether its cgroup or one above has a CPU quota, or cannot be seen from here.
+pub fn may_be_throttled(pid: u32) -> bool {
+    let Some((own, is_old)) = controlling(pid, "cpu") else { return false };
+    let (file, unlimited) = if is_old { ("cpu.cfs_quota_us", "-1") } else { ("cpu.max", "max") };
     let limited = |group: &Path| {
         procfs::read(group.join(file)).is_some_and(|quota| !quota.starts_with(unlimited))
     };
     !own.exists() || own.ancestors().any(limited)
+}
+
+/// A cgroup that limits memory.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct MemoryLimit {
+    pub directory: PathBuf,
+    is_old: bool,
+}
+
+/// The counters run since the cgroup was made. Some kernels lack some.
+#[derive(Debug, PartialEq)]
+pub struct MemoryUsage {
+    pub limit_bytes: Option<u64>,
+    pub used_bytes: Option<u64>,
+    pub reclaimed_bytes: Option<u64>,
+    pub refaulted_bytes: Option<u64>,
+}
+
+impl MemoryLimit {
+    /// The lowest limit on a process, if it has one.
+    pub fn of(pid: u32) -> Option<MemoryLimit> {
+        let (own, is_old) = controlling(pid, "memory")?;
+        let groups =
+            own.ancestors().map(|directory| MemoryLimit { directory: directory.into(), is_old });
+        groups.filter_map(|group| Some((group.limit_bytes()?, group))).min().map(|(_, group)| group)
+    }
+
+    fn number(&self, file: &str) -> Option<u64> {
+        procfs::read(self.directory.join(file))?.trim().parse().ok()
+    }
+
+    /// Version 1 spells "no limit" as a huge number.
+    fn limit_bytes(&self) -> Option<u64> {
+        let files: &[&str] =
+            if self.is_old { &["memory.limit_in_bytes"] } else { &["memory.max", "memory.high"] };
+        files.iter().filter_map(|file| self.number(file)).min().filter(|bytes| *bytes < 1 << 62)
+    }
+
+    pub fn read(&self) -> MemoryUsage {
+        let stat = procfs::read(self.directory.join("memory.stat")).unwrap_or_default();
+        let bytes = |prefix: &str| {
+            let rows = stat.lines().filter_map(|line| line.split_once(' '));
+            let own = rows.filter(|(name, _)| {
+                name.strip_prefix(prefix).is_some_and(|rest| ["", "_anon", "_file"].contains(&rest))
+            });
+            let pages = own
+                .filter_map(|(_, count)| count.parse::<u64>().ok())
+                .reduce(u64::saturating_add)?;
+            Some(pages.saturating_mul(crate::sys::page_bytes() as u64))
+        };
+        MemoryUsage {
+            limit_bytes: self.limit_bytes(),
+            used_bytes: self.number(if self.is_old {
+                "memory.usage_in_bytes"
+            } else {
+                "memory.current"
+            }),
+            // Version 1 counts only the pages that left the cgroup, whether reclaimed or freed.
+            reclaimed_bytes: bytes(if self.is_old { "total_pgpgout" } else { "pgsteal" }),
+            refaulted_bytes: bytes(if self.is_old {
+                "total_workingset_refault"
+            } else {
+                "workingset_refault"
+            }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn usage(is_old: bool, files: &[(&str, &str)]) -> MemoryUsage {
+        let directory = tempfile::tempdir().unwrap();
+        files.iter().for_each(|(name, text)| fs::write(directory.path().join(name), text).unwrap());
+        MemoryLimit { directory: directory.path().into(), is_old }.read()
+    }
+
+    #[test]
+    fn both_versions_give_the_same_figures() {
+        let old = [
+            ("memory.limit_in_bytes", "900\n"),
+            ("memory.usage_in_bytes", "800\n"),
+            (
+                "memory.stat",
+                "pgpgout 1\ntotal_workingset_refault_anon 2\ntotal_workingset_refault_file 3\ntotal_pgpgout 7\n",
+            ),
+        ];
+        let new = [
+            ("memory.max", "max\n"),
+            ("memory.high", "900\n"),
+            ("memory.current", "800\n"),
+            (
+                "memory.stat",
+                "workingset_refault_anon 2\nworkingset_refault_file 3\npgsteal 7\npgsteal_direct 7\n",
+            ),
+        ];
+        let [reclaimed_bytes, refaulted_bytes] =
+            [7, 5].map(|pages| Some(pages * crate::sys::page_bytes() as u64));
+        let expected = MemoryUsage {
+            limit_bytes: Some(900),
+            used_bytes: Some(800),
+            reclaimed_bytes,
+            refaulted_bytes,
+        };
+        assert_eq!(usage(true, &old), expected);
+        assert_eq!(usage(false, &new), expected);
+        assert_eq!(
+            usage(true, &[("memory.limit_in_bytes", "9223372036854771712\n")]).limit_bytes,
+            None
+        );
+    }
 }

@@ -66,6 +66,18 @@ pub fn switches(tid: u32) -> u64 {
     keys.into_iter().filter_map(|key| number_in::<u64>(&status, key)).sum()
 }
 
+/// The CPUs that a thread may run on.
+pub fn allowed_cpus(tid: u32) -> Vec<u32> {
+    let status = read(format!("/proc/{tid}/status")).unwrap_or_default();
+    let range = |range: &str| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some(first.parse::<u32>().ok()?..=last.parse().ok()?)
+    };
+    let online = aya::util::online_cpus().unwrap_or_default();
+    let ranges = word_in(&status, "Cpus_allowed_list").unwrap_or_default().split(',');
+    ranges.filter_map(range).flatten().filter(|cpu| online.contains(cpu)).collect()
+}
+
 /// A thread's id as its own pid namespace knows it.
 pub fn own_id(tid: u32) -> u32 {
     status_number(tid, "NSpid").unwrap_or(tid)

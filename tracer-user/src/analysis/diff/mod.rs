@@ -4,11 +4,15 @@ mod noise;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashMap;
 
-use super::{Analysis, View, roles};
+use super::{Analysis, Class, Unit, View, roles};
 use crate::capture::Frame;
 use noise::{Measure, Ruler};
+
+const MOST_PARTS: usize = 50;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Per {
@@ -80,6 +84,64 @@ impl<'a> Diff<'a> {
         let of_sites = || self.functions.iter().map(|change| change.delta).sum();
         let delta = if self.total.delta == 0.0 { of_sites() } else { self.total.delta };
         if delta == 0.0 { 0.0 } else { delta / self.total.base }
+    }
+
+    /// The view that changed most, if any changed. Of views that changed about as much, the most telling.
+    pub fn most_changed(base: &'a Analysis<'a>, new: &'a Analysis<'a>, per: Per) -> Option<View> {
+        use View::*;
+        // Counts come last, since they fall with the throughput whatever holds that back.
+        const CANDIDATES: [View; 9] =
+            [LockWait, SlowPath, RunQueue, AllocTime, Cpu, Load, AllocCalls, AllocBytes, LiveBytes];
+        let larger = |view: View| {
+            [base, new]
+                .map(|side| side.total(view) as f64 * per.scale(side))
+                .into_iter()
+                .fold(0.0, f64::max)
+        };
+        let score = |view: View| {
+            let changes: f64 = Diff::new(base, new, view, per)
+                .functions
+                .iter()
+                .map(|change| change.delta.abs())
+                .sum();
+            // All times are weighed against the load, so that a small one which doubles does not lead.
+            let whole = if view.unit() == Unit::Nanoseconds {
+                larger(Load).max(larger(view))
+            } else {
+                larger(view)
+            };
+            if changes > 0.0 { (changes / whole).min(1.0) } else { 0.0 }
+        };
+        let shared = CANDIDATES
+            .into_iter()
+            .filter(|view| [base, new].iter().all(|side| view.table(side.capture).is_some()));
+        let scores: Vec<(View, f64)> = shared.map(|view| (view, score(view))).collect();
+        let best = scores.iter().map(|(_, score)| *score).fold(0.0, f64::max);
+        scores.into_iter().find(|(_, score)| *score > 0.75 * best).map(|(view, _)| view)
+    }
+
+    /// Each part of the load of either capture, heaviest first. The changes have no names.
+    pub fn load_parts(&self) -> Vec<(Class, String, Change<'a>)> {
+        let sides = [self.base, self.new];
+        if sides.iter().any(|side| View::Load.table(side.capture).is_none()) {
+            return Vec::new();
+        }
+        let mut parts = BTreeMap::<(Class, String), [Measure; 2]>::new();
+        for (side, analysis) in sides.into_iter().enumerate() {
+            for part in analysis.load_parts().iter().take(MOST_PARTS) {
+                let sum = &mut parts.entry((part.class, part.name.clone())).or_default()[side];
+                *sum = sum.plus(Measure::of_part(analysis, part));
+            }
+        }
+        let totals = [0, 1]
+            .map(|side| parts.values().fold(Measure::default(), |sum, part| sum.plus(part[side])));
+        let change = |((class, name), measures): ((Class, String), _)| {
+            let view = if class == Class::RunQueue { View::RunQueue } else { View::Load };
+            (class, name, Ruler::new(sides, view, self.per, totals).change("", measures))
+        };
+        let mut changes: Vec<_> = parts.into_iter().map(change).collect();
+        changes.sort_by(|(.., a), (.., b)| b.base.max(b.new).total_cmp(&a.base.max(a.new)));
+        changes
     }
 
     /// Every stack of either capture.

@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 
 use super::{Change, Per};
-use crate::analysis::{Analysis, Unit, View};
-use crate::capture::Sample;
+use crate::analysis::{Analysis, Class, Part, Unit, View};
+use crate::capture::{Cause, Sample};
 
 /// Wide enough that one of a few hundred unchanged sites rarely passes it.
 const DEVIATIONS: f64 = 3.0;
 /// The relative variance between windows of a site that shows in all of them, as on MariaDB.
 const WINDOW_VARIANCE: f64 = 0.36;
+
+/// Totals that differ by more than this are not the same, however noisy they are.
+const SAME_TOTAL: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Measure {
@@ -59,6 +62,15 @@ impl Cell {
 }
 
 impl Measure {
+    /// A part of the load. Only its CPU time is sampled.
+    pub fn of_part(analysis: &Analysis, part: &Part) -> Self {
+        let is_sampled =
+            |sample: &Sample| part.class != Class::RunQueue && sample.cause == Cause::None;
+        let add =
+            |cell: Cell, sample: &Sample| cell.with((sample, sample.value), is_sampled(sample));
+        analysis.part_samples(part).fold(Cell::default(), add).measure(None)
+    }
+
     pub fn plus(self, other: Self) -> Self {
         Self {
             value: self.value + other.value,
@@ -149,8 +161,9 @@ impl Ruler {
         // The same work in a little more time has a lower rate, but is the same work.
         let stretch = (self.scales[0] / self.scales[1]).max(self.scales[1] / self.scales[0]);
         let (same_before, same_after, same_noise) = judge([self.scales[0]; 2]);
+        let gap = (same_after - same_before).abs();
         let same_work = (base.value == new.value && base.variance == 0.0)
-            || (stretch < 1.5 && (same_after - same_before).abs() <= same_noise);
+            || (stretch < 1.5 && gap <= same_noise.min(SAME_TOTAL * same_before.max(same_after)));
         let changed = (after - before).abs() > noise && !same_work;
         let delta = if changed { after - before } else { 0.0 };
         Change { name, base: before, new: after, delta, noise, lower_bound }

@@ -1,6 +1,6 @@
 use super::*;
 use crate::capture::builder::{Builder, MS, SECOND};
-use crate::capture::{Capture, Cause, WaitReason};
+use crate::capture::{Capture, Cause, LockKind, WaitReason};
 
 fn changes(base: &Capture, new: &Capture, view: View, per: Per) -> Vec<(String, f64)> {
     let (base, new) = (Analysis::new(base), Analysis::new(new));
@@ -103,4 +103,36 @@ fn growth_and_stacks_follow_the_changed_sites() {
         stacks,
         [("heavy", 10_000.0, 10_300.0, 0.0), ("x", 100.0, 200.0, 100.0), ("y", 0.0, 102.0, 102.0)]
     );
+}
+
+#[test]
+fn noisy_totals_that_are_far_apart_are_not_the_same_total() {
+    let counted = |seconds, calls| {
+        let mut capture = exact(seconds, &[("a", calls)]);
+        let table = capture.tables.allocations.as_mut().unwrap();
+        (table.estimated, table.samples[0].observations) = (true, 50);
+        capture
+    };
+    let (base, new) = (counted(14, 2_366_000), counted(10, 2_790_000));
+    assert_eq!(changes(&base, &new, View::AllocCalls, Per::Second), [("a".into(), 110_000.0)]);
+}
+
+#[test]
+fn a_stall_opens_on_its_lock_and_not_on_the_work_that_it_stopped() {
+    let server = |cpu_s: u64, lock_s: u64| {
+        let mut b = Builder::default();
+        let lock = b.lock(Some("table_lock"), LockKind::Mutex, MS);
+        b.cpu("main;serve", cpu_s * SECOND);
+        b.allocate("main;serve;malloc", cpu_s * 10_000, 8);
+        b.wait("main;serve;pthread_mutex_lock", lock, 100, lock_s * SECOND);
+        b.capture
+    };
+    let (well, stalled) = (server(20, 1), server(1, 80));
+    let (well, stalled) = (Analysis::new(&well), Analysis::new(&stalled));
+    assert_eq!(Diff::most_changed(&well, &stalled, Per::Total), Some(View::LockWait));
+    assert_eq!(Diff::most_changed(&well, &well, Per::Total), None);
+    let parts = Diff::new(&well, &stalled, View::Load, Per::Total).load_parts();
+    let parts: Vec<_> =
+        parts.iter().map(|(_, name, change)| (name.as_str(), change.delta)).collect();
+    assert_eq!(parts, [("table_lock", 79e9), ("running", -19e9)]);
 }

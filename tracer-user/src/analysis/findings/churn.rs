@@ -2,10 +2,10 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Evidence, Finding, Judge, MS, code};
+use super::{Evidence, Finding, Judge, MS, Rank, code, function};
 use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{self, Trust, percent};
-use crate::analysis::{Site, View, share, shorten};
+use crate::analysis::{Site, View, share};
 use crate::capture::{ProcessId, Sample};
 use crate::programs::Problem;
 
@@ -35,13 +35,18 @@ impl Program {
         let dense = rate >= 20_000.0 && (self.lower_bound || held_back);
         let costly = self.allocator_samples >= 20
             && self.allocator_ns >= (judge.duration_ns / 20).max(100 * MS)
-            && share(self.allocator_ns, self.cpu_ns) >= 0.15
+            && share(self.allocator_ns, judge.load_ns) >= 0.1
             && (rate >= 20_000.0 || capture.tables.allocations.is_none());
-        costly || (self.calls >= 50_000 && (frequent || dense))
+        // Probes on every call distort the CPU samples, so there the rates must tell.
+        match sampled_cpu && capture.overhead.budget.is_some() {
+            true => costly,
+            false => costly || (self.calls >= 50_000 && (frequent || dense)),
+        }
     }
 }
 
-pub fn find(judge: &Judge) -> Option<Finding> {
+/// `is_explained` says that another finding accounts for time in the allocator.
+pub fn find(judge: &Judge, is_explained: bool) -> Option<Finding> {
     let analysis = judge.analysis;
     let capture = analysis.capture;
     let name_of = |sample: &Sample| capture[capture[sample.thread].process].name.as_str();
@@ -68,26 +73,28 @@ pub fn find(judge: &Judge) -> Option<Finding> {
     let stacks = analysis.sum_stacks(analysis.samples(view).filter(|(s, _)| name_of(s) == name));
     let stacks = stacks.iter().map(|s| (s.stack, s.value, s.lower_bound));
     let site = analysis.sites_of(View::AllocCalls, stacks, 1).pop()?;
+    let pool = format!("Reuse or pool the memory that {} asks for.", function(&site));
+    let advice = format!(
+        "{} {}",
+        judge.if_own_code(program.process, pool),
+        judge.allocator_remedy(program.process, Problem::Churn)
+    );
+    let (text, evidence) =
+        (describe(judge, name, &program, &site), Evidence::at(view, Some(&site)));
+    let rank = if is_explained { Rank::Symptom } else { Rank::ByShare };
     Some(Finding {
-        id: "allocation-churn",
-        text: describe(judge, name, &program, &site),
-        advice: format!(
-            "Reuse or pool the memory that {} asks for. {}",
-            shorten(site.name),
-            judge.allocator_remedy(program.process, Problem::Churn)
-        ),
-        evidence: Evidence::at(view, Some(&site)),
-        cost_ns: program.allocator_ns,
+        rank,
+        ..Finding::new("allocation-churn", text, advice, evidence, program.allocator_ns)
     })
 }
 
 fn describe(judge: &Judge, name: &str, program: &Program, site: &Site) -> String {
     let analysis = judge.analysis;
-    let cpu_share = percent(share(program.allocator_ns, program.cpu_ns));
+    let load_share = judge.of_load(program.allocator_ns);
     if program.calls == 0 {
         let part = percent(share(site.value, program.allocator_ns));
         return format!(
-            "{name} spends about {cpu_share} of its CPU time in the allocator, {part} of that for {}.",
+            "{name} spends about {load_share} in the allocator, {part} of that for {}.",
             code(site)
         );
     }
@@ -96,7 +103,7 @@ fn describe(judge: &Judge, name: &str, program: &Program, site: &Site) -> String
     let mut text = format!("{name} allocates {rate} times a second");
     // Probes on every call distort the CPU profile.
     if program.allocator_samples >= 5 && analysis.capture.overhead.budget.is_some() {
-        text += &format!(" and spends about {cpu_share} of its CPU time in the allocator");
+        text += &format!(" and spends about {load_share} in the allocator");
     }
     let part = percent(share(site.value, program.calls));
     text += &format!(". {} makes {part} of the calls", code(site));

@@ -1,8 +1,8 @@
 //! `fastbin-consolidation`: glibc merges many small free chunks at once, with the arena locked.
 
-use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, MS, code};
+use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, MS, code, function};
 use crate::analysis::quantity::{counted, percent, time};
-use crate::analysis::{SlowPathRow, View, share, shorten};
+use crate::analysis::{SlowPathRow, View, share};
 use crate::capture::{SlowPathStatus, Trigger};
 use crate::programs::Problem;
 
@@ -41,17 +41,12 @@ pub fn find(judge: &Judge) -> Option<Finding> {
                          before the attach."
             .into(),
     };
-    let culprit = cause.as_ref().map_or("the code that frees them".into(), |c| shorten(c.0.name));
-    Some(Finding {
-        id: "fastbin-consolidation",
-        text,
-        advice: format!(
-            "{} Or pool the blocks in {culprit}.",
-            judge.allocator_remedy(row.stacks[0].process, Problem::Consolidation)
-        ),
-        evidence: Evidence::at(View::SlowPath, Some(&payer)),
-        cost_ns: row.total_ns,
-    })
+    let culprit = cause.as_ref().map_or("the code that frees them".into(), |c| function(&c.0));
+    let process = row.stacks[0].process;
+    let pool = judge.if_own_code(process, format!("Or pool the blocks in {culprit}."));
+    let advice = format!("{} {pool}", judge.allocator_remedy(process, Problem::Consolidation));
+    let evidence = Evidence::at(View::SlowPath, Some(&payer));
+    Some(Finding::new("fastbin-consolidation", text, advice, evidence, row.total_ns))
 }
 
 fn stalls(judge: &Judge, row: &SlowPathRow) -> bool {

@@ -1,181 +1,287 @@
-//! `deadlock`, `lock-contention` and `arena-contention`.
+//! `lock-contention`, `arena-contention`, and a `hang` on a lock that nobody can release.
 
-use std::cmp::Reverse;
-
-use rustc_hash::{FxHashMap, FxHashSet};
-
-use super::{Evidence, Finding, Judge, MS, code};
+use super::chains::Cost;
+use super::{Evidence, Finding, Judge, code, function};
+use crate::analysis::locks::HolderWaitRow;
 use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{counted, percent, time};
-use crate::analysis::{LockRow, Party, View, share, shorten};
-use crate::capture::{Cause, Deadlock, LockId, LockKind, WaitReason};
-use crate::programs;
+use crate::analysis::{LockRow, Party, Site, View, share, shorten};
+use crate::capture::{Cause, LockKind, ProcessId, Stack, WaitReason};
+use crate::programs::Problem;
 
-const MAX_LOCK_FINDINGS: usize = 3;
-
-pub fn find(judge: &Judge) -> Vec<Finding> {
-    let analysis = judge.analysis;
-    let deadlocks = &analysis.capture.deadlocks;
-    let rows = analysis.locks();
-    let names: FxHashMap<LockId, &str> = rows.iter().map(|row| (row.id, &*row.name)).collect();
-    let members = deadlocks.iter().flat_map(|deadlock| &deadlock.cycle);
-    let deadlocked: FxHashSet<LockId> = members.map(|member| member.waits_for).collect();
-
-    // A thousand row or bucket locks that one piece of code takes are one problem.
-    let mut families = FxHashMap::<(LockKind, &str), Vec<&LockRow>>::default();
-    for row in rows.iter().filter(|row| !row.idle && !deadlocked.contains(&row.id)) {
-        let family = match (&row.lock.name, row.lock.kind) {
-            (_, LockKind::MallocArena) => "",
-            (Some(name), _) => name.split("+0x").next().unwrap_or(name),
-            (None, _) => analysis.site(View::LockWait, row.waiters[0].stack),
-        };
-        families.entry((row.lock.kind, family)).or_default().push(row);
-    }
-    let found = families.values().filter_map(|family| contention(judge, family));
-    let mut findings: Vec<Finding> = found.collect();
-    findings.sort_by_key(|finding| (Reverse(finding.cost_ns), finding.evidence.lock));
-    let mut others = 0;
-    findings.retain(|finding| {
-        others += usize::from(finding.id == "lock-contention");
-        finding.id != "lock-contention" || others <= MAX_LOCK_FINDINGS
-    });
-    findings.extend(deadlocks.iter().filter_map(|cycle| deadlock(judge, cycle, &names)));
-    findings
+/// A group of locks, and who kept its waiters waiting.
+struct Contention<'j, 'a> {
+    judge: &'j Judge<'a>,
+    /// The heaviest lock.
+    row: &'j LockRow<'a>,
+    process: ProcessId,
+    /// These three are of the locks at the head of the queue, whose holders wait for no other of the group.
+    holders: Vec<Party>,
+    holder_waits: Vec<&'j HolderWaitRow>,
+    head_ns: u64,
 }
 
-/// `family` comes heaviest first.
-fn contention(judge: &Judge, family: &[&LockRow]) -> Option<Finding> {
-    let (analysis, row) = (judge.analysis, family[0]);
-    let wait_ns: u64 = family.iter().map(|row| row.wait_ns).sum();
-    let max_ns = family.iter().map(|row| row.lock.max_wait_ns).max()?;
-    let is_arena = row.lock.kind == LockKind::MallocArena;
-    // Where CPUs are short, holders are preempted and every lock is waited for a little.
-    let runnable_ns = judge.work_ns + judge.run_queue.waiting_ns;
-    let notable = is_arena || wait_ns >= runnable_ns / 20;
-    let of_work = if is_arena { 0.05 } else { 0.1 };
-    let heavy = notable && wait_ns >= 50 * MS && judge.matters(wait_ns, 0.05, of_work);
-    if !heavy && max_ns < 1000 * MS {
+pub fn find(judge: &Judge, cost: &Cost, group: u32) -> Option<Finding> {
+    let (analysis, rows) = (judge.analysis, judge.group(group));
+    let members = analysis.capture.deadlocks.iter().flat_map(|deadlock| &deadlock.cycle);
+    let deadlocked =
+        members.filter_map(|member| rows.iter().find(|row| row.id == member.waits_for));
+    if deadlocked.map(|row| row.wait_ns).sum::<u64>() > cost.own_ns / 2 {
         return None;
     }
+    let contention = Contention::of(judge, group, &rows);
+    let (row, process) = (contention.row, contention.process);
+    let waiters = rows.iter().flat_map(|row| &row.waiters).copied();
+    let waiter = contention.main_site(waiters);
+    let holder = contention.main_site(contention.holders.iter().copied());
+    let holder = holder.filter(|holder| share(holder.value, contention.head_ns) >= 0.05);
+
+    let wait_ns = rows.iter().map(|row| row.wait_ns).sum();
+    let subject =
+        match (analysis.load().lock_groups[group as usize].known_as, rows.len() as u64 - 1) {
+            (Some(title), _) => format!("{title} ({})", row.lock.kind.name()),
+            (None, 0) => format!("{} ({})", row.short_name(), row.lock.kind.name()),
+            (None, more) => format!(
+                "{} ({}) and {} like it",
+                row.short_name(),
+                row.lock.kind.name(),
+                counted(more, "lock")
+            ),
+        };
     let mut text = format!(
-        "Threads{} waited {} in {} for {} ({}){}: {}, the longest {}.",
-        judge.within(row.lock.process),
-        judge.time(View::LockWait, wait_ns),
-        judge.duration(),
-        row.short_name(),
-        row.lock.kind.name(),
-        match family.len() as u64 - 1 {
-            0 => String::new(),
-            more => format!(" and {} like it", counted(more, "lock")),
-        },
-        counted(family.iter().map(|row| row.waits).sum(), "wait"),
-        time(max_ns as f64),
+        "{} on {subject}: {}, the longest {}. {}",
+        judge.blocked(cost.topic, wait_ns),
+        counted(rows.iter().map(|row| row.waits).sum(), "wait"),
+        time(rows.iter().map(|row| row.lock.max_wait_ns).max()? as f64),
+        judge.share_of(cost),
     );
-    let waiter = analysis.party_sites(&row.waiters, 1).pop()?;
-    let holder = analysis.party_sites(&row.holders, 1).pop();
-    text += &format!(" {} waits most", code(&waiter));
-    text += &match &holder {
-        Some(holder) => {
-            let process_of = |party: &Party| analysis.capture[party.thread].process;
-            let by_process = heaviest_first(row.holders.iter().map(|h| (process_of(h), h.wait_ns)));
-            let (process, held_ns) = by_process[0];
-            let is_one_other = process != process_of(&row.waiters[0]) && held_ns > row.wait_ns / 2;
-            let pid = analysis.capture[process].pid;
-            let pid = if is_one_other { format!(" in pid {pid}") } else { String::new() };
-            let part = percent(share(holder.value, row.wait_ns).min(1.0));
-            format!("; {}{pid} held it for {part} of the waiting.", code(holder))
-        }
-        None if row.lock.kind == LockKind::Semaphore => ".".into(),
-        None => "; no holder was seen to release it.".into(),
-    };
-    let blocked = row.holder_blocked();
-    if let Some((wait, part)) = blocked {
-        text +=
-            &format!(" For {} of it the holder itself waited for {}.", percent(part), wait.what);
-    }
+    text.extend(waiter.iter().map(|waiter| format!(" {} waits most.", code(waiter))));
     let view = if holder.is_some() { View::LockHolder } else { View::LockWait };
-    let site = holder.as_ref().unwrap_or(&waiter);
-    Some(Finding {
-        id: if is_arena { "arena-contention" } else { "lock-contention" },
-        text,
-        advice: advise(row, &shorten(site.name), blocked.map(|(wait, _)| wait.cause)),
-        evidence: Evidence { lock: Some(row.id), ..Evidence::at(view, Some(site)) },
-        cost_ns: wait_ns,
-    })
-}
-
-fn advise(row: &LockRow, culprit: &str, holder_waited_for: Option<Cause>) -> String {
-    let name = row.lock.name.as_deref().unwrap_or_default();
-    if let Some(remedy) = programs::lock_remedy(row.lock.kind, name) {
-        return remedy;
+    let site = holder.as_ref().or(waiter.as_ref());
+    let evidence = Evidence { lock: Some(row.id), ..Evidence::at(view, site) };
+    let mut cost_ns = cost.total_ns();
+    if let Some((id, cause, advice)) = contention.without_holder() {
+        let advice =
+            judge.remedy(process, Problem::Lock(row.lock.kind, &row.name)).unwrap_or(advice.into());
+        return Some(Finding::new(id, format!("{text} {cause}"), advice, evidence, cost_ns));
     }
-    let advice = match (row.lock.kind, holder_waited_for) {
-        (LockKind::Semaphore, _) => {
-            "Post it sooner, or raise its count if what it guards can bear more users at once."
-        }
-        (LockKind::Kernel, _) => {
-            "The kernel frames of the lock-wait view name the resource. For the mmap lock, map and \
-             unmap less often, at the price of keeping more memory."
-        }
-        (_, Some(Cause::None | Cause::Throttled)) => {
-            "The holder lost its CPU with the lock held. Run fewer threads, or give them more CPU."
-        }
-        (_, Some(Cause::Lock(_))) => {
-            return format!(
-                "Ease the inner lock first, or do not take it in {culprit} while this one is held."
-            );
-        }
-        (_, Some(Cause::Wait(reason))) if reason != WaitReason::Tracer => {
-            return format!(
-                "Release the lock before {culprit} blocks. What it guards may then change \
-                 meanwhile, so check that again afterwards."
-            );
-        }
-        _ => {
-            return format!(
-                "Move work out of the critical section in {culprit}, or split the lock so that \
-                 threads share less. More threads only lengthen the queue."
-            );
-        }
-    };
-    advice.into()
+    text += &contention.describe_holder(holder.as_ref());
+    if row.lock.kind != LockKind::MallocArena {
+        let advice = contention.advise(&site.map_or("its holder".into(), function));
+        return Some(Finding::new("lock-contention", text, advice, evidence, cost_ns));
+    }
+    let mut advice = judge.allocator_remedy(process, Problem::Lock(row.lock.kind, &row.name));
+    if let Some((call, remedy)) = contention.heap_walker() {
+        text += &format!(" The holder was in {call}.");
+        advice = remedy;
+        let own = analysis
+            .samples(View::Cpu)
+            .filter(|(s, _)| analysis.allocator_call(s.stack) == Some(call));
+        cost_ns += own.map(|(_, ns)| ns).sum::<u64>();
+    }
+    if advice.is_empty() {
+        advice = "Allocate less often, or preload an allocator with a cache for each thread, which keeps more memory.".into();
+    }
+    Some(Finding::new("arena-contention", text, advice, evidence, cost_ns))
 }
 
-fn deadlock(
-    judge: &Judge,
-    deadlock: &Deadlock,
-    names: &FxHashMap<LockId, &str>,
-) -> Option<Finding> {
-    let (analysis, capture) = (judge.analysis, judge.analysis.capture);
-    let first = deadlock.cycle.first()?;
-    let holders = deadlock.cycle.iter().cycle().skip(1);
-    let steps = deadlock.cycle.iter().zip(holders).map(|(member, holder)| {
-        let thread = &capture[member.thread];
-        let own_name = || analysis.lock_name(&capture[member.waits_for], &[]);
-        format!(
-            "{} (tid {}) waits in {} for {}, which tid {} holds",
-            thread.name,
-            thread.tid,
-            analysis
-                .sites_of(View::LockWait, [(member.stack, 1, false)], 1)
+impl<'j, 'a> Contention<'j, 'a> {
+    fn of(judge: &'j Judge<'a>, group: u32, rows: &[&'j LockRow<'a>]) -> Self {
+        let groups = &judge.analysis.load().groups_of_locks;
+        let is_inside = |wait: &HolderWaitRow| matches!(wait.cause, Cause::Lock(lock) if groups.get(&lock) == Some(&group));
+        let inside_share = |row: &LockRow| {
+            share(
+                row.holder_waits
+                    .iter()
+                    .filter(|wait| is_inside(wait))
+                    .map(|wait| wait.wait_ns)
+                    .sum(),
+                row.wait_ns,
+            )
+        };
+        let least = rows.iter().map(|row| inside_share(row)).fold(f64::MAX, f64::min);
+        let heads = || rows.iter().filter(|row| inside_share(row) <= least + 0.25);
+        Self {
+            judge,
+            row: rows[0],
+            process: rows[0]
+                .waiters
+                .first()
+                .map_or(rows[0].lock.process, |w| judge.analysis.capture[w.thread].process),
+            holders: heads().flat_map(|row| &row.holders).copied().collect(),
+            holder_waits: heads()
+                .flat_map(|row| &row.holder_waits)
+                .filter(|wait| !is_inside(wait))
+                .collect(),
+            head_ns: heads().map(|row| row.wait_ns).sum(),
+        }
+    }
+
+    fn main_site(&self, parties: impl Iterator<Item = Party>) -> Option<Site<'a>> {
+        let analysis = self.judge.analysis;
+        let known: Vec<_> =
+            parties.filter(|party| !analysis.capture[party.stack].frames.is_empty()).collect();
+        analysis.party_sites(&known, 1).pop()
+    }
+
+    /// The heaviest holder that has this in place of a stack, if such holders caused most of the waiting.
+    fn marked(&self, mark: &str) -> Option<&Party> {
+        let capture = self.judge.analysis.capture;
+        let marked = || {
+            self.holders
                 .iter()
-                .map(code)
-                .collect::<String>(),
-            names.get(&member.waits_for).map_or_else(own_name, |name| name.to_string()),
-            capture[holder.thread].tid,
+                .filter(|party| capture[party.stack].incomplete.as_deref() == Some(mark))
+        };
+        let is_most = marked().map(|party| party.wait_ns).sum::<u64>() > self.head_ns / 2;
+        marked().max_by_key(|party| party.wait_ns).filter(|_| is_most)
+    }
+
+    /// The id, cause and advice for a lock that no one thread holds.
+    fn without_holder(&self) -> Option<(&'static str, &'static str, &'static str)> {
+        let cases = [
+            (
+                Stack::HOLDER_IN_PARENT,
+                (
+                    "hang",
+                    "fork copied it while it was locked, and its holder stayed in the parent, so nothing can release it.",
+                    "End this child. Then take the lock around fork with pthread_atfork, or have the child call exec at once.",
+                ),
+            ),
+            (
+                Stack::HOLDER_EXITED,
+                (
+                    "hang",
+                    "Its holder has exited, so nothing can release it.",
+                    "Only a restart frees them. Then unlock it on every way out of that thread, or make it a robust mutex.",
+                ),
+            ),
+            (
+                Stack::HELD_BY_READERS,
+                (
+                    "lock-contention",
+                    "Readers hold it without a break, and so starve the writer.",
+                    "Make it prefer writers (PTHREAD_RWLOCK_PREFER_WRITER_NONRECURSIVE_NP), which deadlocks a reader that \
+                 takes it twice, or shorten the reads.",
+                ),
+            ),
+        ];
+        cases.into_iter().find(|(mark, _)| self.marked(mark).is_some()).map(|(_, case)| case)
+    }
+
+    /// What the holder itself waited for, if that is a fifth of the waiting or more.
+    fn holder_blocked(&self) -> Option<(&'j HolderWaitRow, f64)> {
+        let (what, ns) = *heaviest_first(
+            self.holder_waits.iter().map(|wait| (wait.what.as_str(), wait.wait_ns)),
         )
-    });
-    Some(Finding {
-        id: "deadlock",
-        text: format!("These threads can never go on: {}.", steps.collect::<Vec<_>>().join("; ")),
-        advice: "Only a restart frees them, so keep this capture. Then take these locks in one \
-                 order everywhere, and none twice."
-            .into(),
-        evidence: Evidence {
-            view: View::LockWait,
-            site: Some(analysis.site(View::LockWait, first.stack).into()),
-            lock: Some(first.waits_for),
-        },
-        cost_ns: judge.duration_ns.saturating_mul(deadlock.cycle.len() as u64),
-    })
+        .first()?;
+        let part = share(ns, self.head_ns).min(1.0);
+        self.holder_waits
+            .iter()
+            .find(|wait| wait.what == what && part >= 0.2)
+            .map(|wait| (*wait, part))
+    }
+
+    fn describe_holder(&self, holder: Option<&Site>) -> String {
+        let (analysis, capture) = (self.judge.analysis, self.judge.analysis.capture);
+        let mut text = match (self.marked(Stack::HOLDER_RUNNING), holder) {
+            (Some(party), _) => {
+                let samples = analysis.samples(View::Cpu).map(|(sample, _)| sample);
+                let site =
+                    analysis.main_site(samples.filter(|sample| sample.thread == party.thread));
+                let (thread, place) =
+                    (&capture[party.thread], site.map(|site| format!(" in {}", code(&site))));
+                format!(
+                    " {} (tid {}) holds it, and runs{}.",
+                    thread.name,
+                    thread.tid,
+                    place.unwrap_or_default()
+                )
+            }
+            (_, Some(holder)) => {
+                let by_process = heaviest_first(
+                    self.holders.iter().map(|h| (capture[h.thread].process, h.wait_ns)),
+                );
+                let is_one_other = |(process, ns): &&(ProcessId, u64)| {
+                    *process != self.process && *ns > self.head_ns / 2
+                };
+                let pid = by_process
+                    .first()
+                    .filter(is_one_other)
+                    .map(|(process, _)| format!(" in pid {}", capture[*process].pid));
+                let part = percent(share(holder.value, self.head_ns).min(1.0));
+                format!(
+                    " {}{} held it for {part} of the waiting.",
+                    code(holder),
+                    pid.unwrap_or_default()
+                )
+            }
+            _ if self.row.lock.kind == LockKind::Semaphore => String::new(),
+            _ => " No holder was seen to release it.".into(),
+        };
+        if let Some((wait, part)) = self.holder_blocked() {
+            let is_input =
+                matches!(wait.cause, Cause::Wait(WaitReason::Poll | WaitReason::Network));
+            let what = if is_input && self.row.lock.kind.is_transactional() {
+                "its client"
+            } else {
+                &wait.what
+            };
+            text += &format!(" For {} of it the holder itself waited for {what}.", percent(part));
+        }
+        text
+    }
+
+    /// The call that kept the allocator's lock for long, if its allocator knows it as such, and the remedy.
+    fn heap_walker(&self) -> Option<(&'a str, String)> {
+        let calls = self.holders.iter().filter_map(|party| {
+            Some((self.judge.analysis.allocator_call(party.stack)?, party.wait_ns))
+        });
+        let large =
+            heaviest_first(calls).into_iter().filter(|(_, ns)| share(*ns, self.head_ns) >= 0.25);
+        let mut remedies = large.map(|(call, _)| {
+            (call, self.judge.allocator_remedy(self.process, Problem::ArenaHeldBy(call)))
+        });
+        remedies.find(|(_, remedy)| !remedy.is_empty())
+    }
+
+    fn advise(&self, culprit: &str) -> String {
+        let lock = self.row.lock;
+        let remedy = self.judge.remedy(
+            self.process,
+            Problem::Lock(lock.kind, lock.name.as_deref().unwrap_or_default()),
+        );
+        let holder_waited_for = self.holder_blocked().map(|(wait, _)| wait.cause);
+        let is_stuck = self
+            .holders
+            .iter()
+            .all(|party| self.judge.analysis.capture[party.stack].frames.is_empty());
+        match (lock.kind, remedy, holder_waited_for) {
+            (LockKind::Kernel, ..) if lock.name.as_deref() == Some("mmap_lock") => {
+                "Map and unmap memory less often, at the price of keeping more of it.".into()
+            }
+            (LockKind::Kernel, ..) => "The kernel frames of --view lock-wait name the resource, such as a file's inode. Its \
+                 holder may be another process: look for one that uses the same resource, in /proc/PID/stack."
+                .into(),
+            (_, Some(remedy), _) => remedy,
+            (LockKind::Semaphore, ..) => "Post it sooner, or raise its count if what it guards can bear more users at once.".into(),
+            (LockKind::File, ..) if is_stuck => format!("lslocks names the process that holds {}.", shorten(&self.row.name)),
+            (.., Some(Cause::None | Cause::Throttled)) => {
+                "The holder lost its CPU with the lock held. Run fewer threads, or give them more CPU.".into()
+            }
+            (.., Some(Cause::Lock(_))) => {
+                format!("Ease the inner lock first, or do not take it in {culprit} while this one is held.")
+            }
+            (.., Some(Cause::Wait(reason))) if reason != WaitReason::Tracer => format!(
+                "Release the lock before {culprit} blocks. What it guards may then change meanwhile, so check that \
+                 again afterwards."
+            ),
+            _ if is_stuck => "Look for the thread that holds it in --view load and --view off-cpu. A longer recording \
+                 shows its stack once it lets go."
+                .into(),
+            _ => format!(
+                "Move work out of the critical section in {culprit}, or split the lock so that threads share less. \
+                 More threads only lengthen the queue."
+            ),
+        }
+    }
 }

@@ -2,9 +2,17 @@
 //!
 //! `docs/findings.md` states each threshold.
 
+mod chains;
 mod churn;
 mod consolidation;
 mod contention;
+mod deadlock;
+mod disk;
+mod event_loop;
+mod hot_thread;
+mod judge;
+mod long_wait;
+mod memory;
 mod release;
 mod scheduling;
 #[cfg(test)]
@@ -12,15 +20,25 @@ mod tests;
 
 use std::cmp::Reverse;
 
-use super::quantity::{self, Trust};
-use super::waits::RunQueue;
-use super::{Analysis, Site, View, share, shorten};
-use crate::capture::{LockId, ProcessId};
-use crate::programs::{self, Problem};
+use super::load::Topic;
+use super::{Analysis, Episode, Site, Verdict, View, share, shorten};
+use crate::capture::LockId;
+use judge::Judge;
 
 const MS: u64 = 1_000_000;
 /// One pause of this length is an incident, however rare.
 const LONG_PAUSE_NS: u64 = 10 * MS;
+const MOST_OF_ONE_ID: usize = 3;
+const MOST_EPISODES: usize = 5;
+
+/// The answer, which every format gives alike.
+pub struct Diagnosis {
+    pub verdict: Verdict,
+    /// The cause comes first. A healthy process has none.
+    pub findings: Vec<Finding>,
+    /// The worst first.
+    pub episodes: Vec<Episode>,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
@@ -30,8 +48,36 @@ pub struct Finding {
     pub text: String,
     pub advice: String,
     pub evidence: Evidence,
-    /// The thread time that it cost.
-    pub cost_ns: u64,
+    /// Its share of the load, with what queues behind it. `None` if no load was recorded.
+    pub share: Option<f64>,
+    cost_ns: u64,
+    rank: Rank,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    /// It does not end by itself.
+    Stuck,
+    ByShare,
+    /// Another finding may well be its cause.
+    Symptom,
+}
+
+impl Finding {
+    fn new(
+        id: &'static str,
+        text: String,
+        advice: String,
+        evidence: Evidence,
+        cost_ns: u64,
+    ) -> Self {
+        let rank = if matches!(id, "deadlock" | "hang") { Rank::Stuck } else { Rank::ByShare };
+        Self { id, text, advice: advice.trim().into(), evidence, share: None, cost_ns, rank }
+    }
+
+    pub(super) fn is_stuck(&self) -> bool {
+        self.rank == Rank::Stuck
+    }
 }
 
 /// Where a report shows what a finding rests on.
@@ -50,73 +96,67 @@ impl Evidence {
 }
 
 impl Analysis<'_> {
-    /// Deadlocks, then stalls by cost, then what is merely wasteful. A healthy process has none.
-    pub fn findings(&self) -> Vec<Finding> {
-        let judge = Judge::new(self);
-        let mut stalls = contention::find(&judge);
-        stalls.extend(consolidation::find(&judge));
-        stalls.extend(release::find(&judge));
-        stalls.extend(scheduling::throttling(&judge));
-        stalls.sort_by_key(|finding| (finding.id != "deadlock", Reverse(finding.cost_ns)));
-        stalls
-            .into_iter()
-            .chain(churn::find(&judge))
-            .chain(scheduling::starvation(&judge))
-            .collect()
+    pub fn diagnose(&self) -> Diagnosis {
+        let mut episodes = self.episodes();
+        let judge = Judge::new(self, &episodes);
+        let stalls = event_loop::stalls(&judge);
+
+        let mut of_allocator: Vec<_> = release::find(&judge).collect();
+        let refaults_its_heap = !of_allocator.is_empty();
+        of_allocator.extend(consolidation::find(&judge));
+        let mut findings = deadlock::find(&judge);
+        for cost in judge.costs.iter().filter(|cost| judge.is_large(cost)) {
+            findings.extend(match cost.topic {
+                Topic::Lock(group) => contention::find(&judge, cost, group),
+                Topic::Disk(used) => disk::find(&judge, cost, used),
+                Topic::Reclaim => Some(memory::pressure(&judge, cost)),
+                Topic::Faults if !refaults_its_heap => Some(memory::faults(&judge, cost)),
+                Topic::Wait(_, reason) if !stalls.iter().any(|stall| stall.topic == cost.topic) => {
+                    Some(long_wait::find(&judge, cost, reason))
+                }
+                _ => None,
+            });
+        }
+        findings.extend(event_loop::find(&judge, &stalls));
+        findings.extend(hot_thread::find(&judge));
+        findings.extend(scheduling::throttling(&judge));
+        let is_explained = !of_allocator.is_empty()
+            || findings.iter().any(|finding| finding.id == "arena-contention");
+        findings.extend(of_allocator);
+        findings.extend(churn::find(&judge, is_explained));
+        findings.extend(scheduling::starvation(&judge));
+        let findings = ranked(findings, self.load().total_ns);
+
+        episodes.extend(stalls.iter().map(|stall| stall.episode(&judge)));
+        episodes.sort_by_key(|episode| (Reverse(episode.cost_ns), episode.from_ns));
+        episodes.truncate(MOST_EPISODES);
+        Diagnosis { verdict: self.verdict(&findings, &episodes), findings, episodes }
     }
 }
 
-/// What every finding weighs its evidence against.
-struct Judge<'a> {
-    analysis: &'a Analysis<'a>,
-    duration_ns: u64,
-    /// The CPU time of the targets. Without CPU samples, that of one busy thread.
-    work_ns: u64,
-    run_queue: RunQueue,
-}
-
-impl<'a> Judge<'a> {
-    fn new(analysis: &'a Analysis<'a>) -> Self {
-        let duration_ns = analysis.capture.duration_ns.max(1);
-        let sampled = analysis.capture.tables.cpu.is_some();
-        let work_ns = if sampled { analysis.total(View::Cpu) } else { duration_ns };
-        Self { analysis, duration_ns, work_ns, run_queue: analysis.run_queue() }
+fn ranked(mut findings: Vec<Finding>, load_ns: u64) -> Vec<Finding> {
+    findings.sort_by_key(|finding| (finding.rank, Reverse(finding.cost_ns)));
+    let mut kept: Vec<Finding> = Vec::new();
+    for finding in findings {
+        let earlier = kept.iter().filter(|other| other.id == finding.id).count();
+        if earlier < MOST_OF_ONE_ID || finding.id == "deadlock" {
+            let share = (load_ns > 0).then(|| share(finding.cost_ns, load_ns).min(1.0));
+            kept.push(Finding { share, ..finding });
+        }
     }
-
-    /// Whether `cost_ns` reaches both a share of the capture's length and a share of the work.
-    fn matters(&self, cost_ns: u64, of_duration: f64, of_work: f64) -> bool {
-        share(cost_ns, self.duration_ns) >= of_duration
-            && cost_ns as f64 >= of_work * self.work_ns as f64
-    }
-
-    /// A time that `view` measured, as in "about 1.20 s".
-    fn time(&self, view: View, ns: u64) -> String {
-        Trust::new(self.analysis.estimated(view), false).say(quantity::time(ns as f64))
-    }
-
-    fn duration(&self) -> String {
-        quantity::time(self.duration_ns as f64)
-    }
-
-    /// " in NAME", where the capture holds several programs.
-    fn within(&self, process: ProcessId) -> String {
-        let capture = self.analysis.capture;
-        let name = &capture[process].name;
-        let alone = capture.processes.iter().all(|other| other.name == *name);
-        if alone { String::new() } else { format!(" in {name}") }
-    }
-
-    /// What the allocator of a process offers against a problem, or nothing.
-    fn allocator_remedy(&self, process: ProcessId, problem: Problem) -> String {
-        let allocator = self.analysis.capture[process].allocator.as_deref();
-        allocator.and_then(|name| programs::remedy(name, problem)).unwrap_or_default()
-    }
+    kept
 }
 
 /// "my_malloc (from alloc_root)": with its caller, since a site may be a mere wrapper.
 fn code(site: &Site) -> String {
     match site.callers.first() {
+        _ if site.frame.is_none() => "code whose stack was not taken".into(),
         Some(caller) => format!("{} (from {})", shorten(site.name), shorten(caller)),
         None => shorten(site.name).into(),
     }
+}
+
+/// A site's name, where a sentence has already introduced it.
+fn function(site: &Site) -> String {
+    site.frame.map_or("that code".into(), |_| shorten(site.name).into())
 }

@@ -1,8 +1,10 @@
 //! `heap-trim` and `mmap-churn`: memory goes back to the kernel, only to be faulted in again.
 
-use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, code};
+use super::memory::fault_rate;
+use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, code, function};
+use crate::analysis::load::Topic;
 use crate::analysis::quantity::{self, Trust, counted, time};
-use crate::analysis::{Site, SlowPathRow, View, roles, shorten};
+use crate::analysis::{Site, SlowPathRow, View, roles};
 use crate::capture::{ProcessId, Sample};
 use crate::programs::Problem;
 
@@ -29,25 +31,25 @@ fn explicit_trim(judge: &Judge, row: &SlowPathRow) -> Option<Finding> {
     if row.path.max_ns < LONG_PAUSE_NS && !repeated && !trims.churn(judge) {
         return None;
     }
-    Some(Finding {
-        id: "heap-trim",
-        text: format!(
+    Some(Finding::new(
+        "heap-trim",
+        format!(
             "{} calls malloc_trim{}, which locks each arena while it returns memory: {}, up to {} \
              each.{}",
             code(&trims.site),
             judge.within(trims.process),
             trims.tally(),
             time(row.path.max_ns as f64),
-            faults(judge),
+            fault_rate(judge),
         ),
-        advice: format!(
+        format!(
             "Call malloc_trim less often in {}, away from threads that serve requests, and with a \
              pad such as 64 MiB. The process then keeps more memory between calls.",
-            shorten(trims.site.name)
+            function(&trims.site)
         ),
-        evidence: Evidence::at(View::SlowPath, Some(&trims.site)),
-        cost_ns: trims.total_ns,
-    })
+        Evidence::at(View::SlowPath, Some(&trims.site)),
+        trims.total_ns + faults_ns(judge),
+    ))
 }
 
 fn automatic_trim(
@@ -71,18 +73,20 @@ fn automatic_trim(
     let estimated = brk.iter().chain(&madvise).any(|row| row.trust() != Trust::Exact);
     let releases = samples(brk).filter(shrinks).chain(samples(madvise));
     let trims = Releases::of(judge, releases, Trust::new(estimated, false))?;
-    trims.churn(judge).then(|| Finding {
-        id: "heap-trim",
-        text: format!(
-            "The allocator{} keeps returning heap memory to the kernel: {}, mostly under {}.{}",
-            judge.within(trims.process),
-            trims.tally(),
-            code(&trims.site),
-            faults(judge),
-        ),
-        advice: judge.allocator_remedy(trims.process, Problem::Trimming),
-        evidence: Evidence::at(View::SlowPath, Some(&trims.site)),
-        cost_ns: trims.total_ns,
+    trims.churn(judge).then(|| {
+        Finding::new(
+            "heap-trim",
+            format!(
+                "The allocator{} keeps returning heap memory to the kernel: {}, mostly under {}.{}",
+                judge.within(trims.process),
+                trims.tally(),
+                code(&trims.site),
+                fault_rate(judge),
+            ),
+            judge.allocator_remedy(trims.process, Problem::Trimming),
+            Evidence::at(View::SlowPath, Some(&trims.site)),
+            trims.total_ns + faults_ns(judge),
+        )
     })
 }
 
@@ -98,30 +102,28 @@ fn mmap_churn(judge: &Judge, munmap: &SlowPathRow, mmap: Option<&SlowPathRow>) -
         bytes => format!(" of about {}", quantity::bytes(bytes as f64)),
     };
     let tuning = judge.allocator_remedy(unmaps.process, Problem::Mapping { block_bytes });
-    Some(Finding {
-        id: "mmap-churn",
-        text: format!(
+    Some(Finding::new(
+        "mmap-churn",
+        format!(
             "{} asks for blocks{size}{} that are mapped and unmapped every time: munmap took {}.{}",
             code(&maps.site),
             judge.within(maps.process),
             unmaps.tally(),
-            faults(judge),
+            fault_rate(judge),
         ),
-        advice: format!("Reuse the block in {}. {tuning}", shorten(maps.site.name)),
-        evidence: Evidence::at(View::SlowPath, Some(&maps.site)),
-        cost_ns: unmaps.total_ns + maps.total_ns,
-    })
+        format!(
+            "{} {tuning}",
+            judge
+                .if_own_code(maps.process, format!("Reuse the block in {}.", function(&maps.site)))
+        ),
+        Evidence::at(View::SlowPath, Some(&maps.site)),
+        unmaps.total_ns + maps.total_ns + faults_ns(judge),
+    ))
 }
 
-/// The page faults, in which most of the cost shows.
-fn faults(judge: &Judge) -> String {
-    let analysis = judge.analysis;
-    let rate = analysis.per_second(analysis.total(View::PageFaults));
-    if rate < 1000.0 {
-        return String::new();
-    }
-    let trust = Trust::new(analysis.estimated(View::PageFaults), false);
-    format!(" Page faults run at {} a second.", trust.say(trust.rate(rate)))
+/// Most of the cost shows in the page faults that follow.
+fn faults_ns(judge: &Judge) -> u64 {
+    judge.cost(Topic::Faults).map_or(0, |cost| cost.total_ns())
 }
 
 impl<'a> Releases<'a> {

@@ -1,36 +1,122 @@
 //! `cpu-starvation` and `cpu-throttling`: threads are ready to run, and may not.
 
-use super::{Evidence, Finding, Judge, MS, code};
-use crate::analysis::quantity::{percent, time};
-use crate::analysis::{Site, View, share};
+use super::{Evidence, Finding, Judge, MS, Rank, code};
+use crate::analysis::load::Topic;
+use crate::analysis::quantity::{counted, percent, time};
+use crate::analysis::{View, share};
+use crate::capture::Gauge;
+use crate::programs::Problem;
+
+const MOST_NEIGHBOURS: usize = 3;
 
 pub fn starvation(judge: &Judge) -> Option<Finding> {
-    let wait_ns = judge.run_queue.waiting_ns;
+    // The queue after the waits of another finding is that finding's.
+    let explained =
+        judge.costs.iter().filter(|cost| judge.is_large(cost)).map(|cost| cost.queued_ns);
+    let wait_ns = judge.run_queue.waiting_ns.saturating_sub(explained.sum());
+    // Threads queue for a moment even beside idle CPUs, so the fuller those are, the less it takes.
+    let of_duration = match judge.cpus_used() {
+        Some(0.85..) => 0.1,
+        Some(0.7..) | None => 0.3,
+        Some(_) => 1.0,
+    };
+    let of_work = if judge.is_crowded_out() { 0.2 } else { 0.4 };
+    let is_episode = judge.cost(Topic::Queue).is_some_and(|cost| cost.is_episode);
     // Throttled threads are all let go at once, and then queue behind each other.
     let throttled = judge.run_queue.throttled_ns >= wait_ns;
-    if throttled || wait_ns < 200 * MS || !judge.matters(wait_ns, 0.3, 0.4) {
+    if throttled
+        || wait_ns < 200 * MS
+        || !(is_episode || judge.matters(wait_ns, of_duration, of_work))
+    {
         return None;
     }
     let text = format!(
-        "Threads were ready to run but had no CPU for {} in {} ({:.1} in the queue on average).",
-        judge.time(View::RunQueue, wait_ns),
-        judge.duration(),
+        "{:.1} threads on average were ready to run but had no CPU ({} in all), which is {}.{}",
         share(wait_ns, judge.duration_ns),
+        judge.time(View::RunQueue, wait_ns),
+        judge.of_load(wait_ns),
+        takers(judge),
     );
-    let advice = "Look in top for other busy processes, and at the CPU affinity. Then add CPUs, or \
-                  run no more busy threads than there are CPUs, which makes requests queue instead.";
-    Some(finding(judge, "cpu-starvation", text, advice.into(), wait_ns))
+    let (rank, advice) = match judge.neighbours.first().filter(|_| judge.is_crowded_out()) {
+        Some((name, _)) => (
+            Rank::ByShare,
+            format!(
+                "Stop {name}, or lower its priority with renice or its cgroup's cpu.weight. It then takes longer."
+            ),
+        ),
+        None => {
+            let crowding = judge.remedy(judge.process_of(Topic::Queue), Problem::Crowding);
+            let general = "Or run no more busy threads than there are CPUs, which makes requests queue instead.";
+            (
+                Rank::Symptom,
+                format!(
+                    "Add CPUs, or widen the CPU affinity. {}",
+                    crowding.unwrap_or(general.into())
+                ),
+            )
+        }
+    };
+    let text = if rank == Rank::Symptom { text + &own_work(judge) } else { text };
+    Some(Finding {
+        rank,
+        ..Finding::new("cpu-starvation", text, advice, Evidence::at(View::RunQueue, None), wait_ns)
+    })
+}
+
+/// Who had the CPUs.
+fn takers(judge: &Judge) -> String {
+    let capture = judge.analysis.capture;
+    let capacity_ns = judge.duration_ns.saturating_mul(capture.cpus.into());
+    if capacity_ns == 0 || capture.tables.cpu.is_none() {
+        return String::new();
+    }
+    let processes = |name: &str| {
+        let own = capture
+            .gauges
+            .iter()
+            .filter(|gauge| gauge.name == Gauge::NEIGHBOUR_PROCESSES && gauge.subject == name);
+        own.map(Gauge::latest).max().filter(|count| *count > 1)
+    };
+    let large = judge
+        .neighbours
+        .iter()
+        .take(MOST_NEIGHBOURS)
+        .filter(|(_, ns)| share(*ns, capacity_ns) >= 0.05);
+    let mut takers: Vec<(u64, String)> = large
+        .map(|(name, ns)| {
+            (
+                *ns,
+                processes(name).map_or(name.to_string(), |count| {
+                    format!("{name} ({})", counted(count, "process"))
+                }),
+            )
+        })
+        .chain([(judge.work_ns, "its own threads".into())])
+        .collect();
+    takers.sort_by_key(|(ns, _)| std::cmp::Reverse(*ns));
+    let entries: Vec<_> = takers
+        .iter()
+        .map(|(ns, name)| format!("{} to {name}", percent(share(*ns, capacity_ns).min(1.0))))
+        .collect();
+    format!(
+        " Of its {}, {}.",
+        counted(capture.cpus.into(), "CPU"),
+        entries.join(", ").replacen(" to ", " went to ", 1)
+    )
 }
 
 pub fn throttling(judge: &Judge) -> Option<Finding> {
     let wait_ns = judge.run_queue.throttled_ns;
-    if wait_ns < 50 * MS || !judge.matters(wait_ns, 0.05, 0.02) {
+    let is_episode = judge.cost(Topic::Throttled).is_some_and(|cost| cost.is_episode);
+    if wait_ns < 50 * MS || !(is_episode || judge.matters(wait_ns, 0.05, 0.02)) {
         return None;
     }
     let text = format!(
-        "The cgroup used up its CPU quota, and its threads were held back for {} in {}.",
+        "The cgroup used up its CPU quota, and held back {:.1} threads on average ({} in all), which is {}.{}",
+        share(wait_ns, judge.duration_ns),
         judge.time(View::RunQueue, wait_ns),
-        judge.duration(),
+        judge.of_load(wait_ns),
+        own_work(judge),
     );
     let demand = match judge.analysis.capture.tables.cpu {
         Some(_) => {
@@ -43,25 +129,22 @@ pub fn throttling(judge: &Judge) -> Option<Finding> {
         "Raise cpu.max (the container's CPU limit){demand}, or run fewer threads. It takes \
          effect at once, and leaves less CPU for the neighbours."
     );
-    Some(finding(judge, "cpu-throttling", text, advice, wait_ns))
+    Some(Finding::new("cpu-throttling", text, advice, Evidence::at(View::RunQueue, None), wait_ns))
 }
 
-fn finding(
-    judge: &Judge,
-    id: &'static str,
-    mut text: String,
-    advice: String,
-    cost_ns: u64,
-) -> Finding {
-    let busiest: Option<Site> = judge.analysis.callers(View::Cpu, 1).pop();
+fn own_work(judge: &Judge) -> String {
     // Under --exact most CPU time goes to the probes, and is in no sample.
-    if let Some(site) = busiest.filter(|_| judge.analysis.capture.overhead.budget.is_some()) {
-        text += &format!(
-            " They ran for about {}, {} of it in {}.",
+    let busiest = judge
+        .analysis
+        .callers(View::Cpu, 1)
+        .pop()
+        .filter(|_| judge.analysis.capture.overhead.budget.is_some());
+    busiest.map_or(String::new(), |site| {
+        let part = percent(share(site.value, judge.work_ns));
+        format!(
+            " They ran for about {}, {part} of it in {}.",
             time(judge.work_ns as f64),
-            percent(share(site.value, judge.work_ns)),
             code(&site)
-        );
-    }
-    Finding { id, text, advice, evidence: Evidence::at(View::RunQueue, None), cost_ns }
+        )
+    })
 }

@@ -11,13 +11,13 @@ fn busy(cpus: u64) -> Builder {
 }
 
 fn ids(b: &Builder) -> Vec<&'static str> {
-    Analysis::new(&b.capture).findings().iter().map(|finding| finding.id).collect()
+    Analysis::new(&b.capture).diagnose().findings.iter().map(|finding| finding.id).collect()
 }
 
 #[track_caller]
 fn only(b: &Builder, id: &str, words: &[&str]) -> Finding {
     assert_eq!(ids(b), [id]);
-    let finding = Analysis::new(&b.capture).findings().remove(0);
+    let finding = Analysis::new(&b.capture).diagnose().findings.remove(0);
     let all = format!("{} {}", finding.text, finding.advice);
     words.iter().for_each(|word| assert!(all.contains(word), "no {word:?} in {all}"));
     finding
@@ -118,7 +118,7 @@ fn unmapping_is_churn_only_if_blocks_are_mapped_again() {
 
 #[test]
 fn contention_names_the_holder_and_what_it_waited_for() {
-    let findings = Analysis::new(&troubled()).findings();
+    let findings = Analysis::new(&troubled()).diagnose().findings;
     assert_eq!(findings[0].id, "lock-contention");
     assert_eq!(findings[0].evidence.lock, Some(LockId(0)));
     for words in [

@@ -73,6 +73,9 @@ pub struct Args {
     /// Print the rare failures of the kernel programs
     #[arg(long)]
     verbose: bool,
+    /// Use no knowledge of particular programs
+    #[arg(long, hide = true)]
+    without_tables: bool,
     #[command(flatten)]
     target: TargetArgs,
 }
@@ -100,6 +103,7 @@ impl Args {
             follow_children: !self.no_children,
             allow_risky_kernel: self.allow_risky_kernel,
             verbose: self.verbose,
+            without_tables: self.without_tables,
             debug_dirs: self.debug_dir.clone(),
             calls: None,
         })

@@ -74,10 +74,7 @@ impl Calls {
         self.costs_ns.retain(|function, _| !functions.contains(function));
         let removed = functions.iter().filter_map(|start| self.functions.remove(start));
         let names: Vec<String> = removed.map(|function| function.name).collect();
-        self.reports.push(CallReport::Note(format!(
-            "{} broke the budget, and was disarmed. Raise --budget to see it",
-            names.join(", ")
-        )));
+        self.reports.push(CallReport::Disarmed(names.join(", ")));
     }
 
     /// Takes the number of each event from a probe, which shows those that were lost.

@@ -16,7 +16,18 @@ pub const LOST: StackId = StackId(0);
 pub const NOT_SAMPLED: StackId = StackId(1);
 pub const HOLDER_UNKNOWN: StackId = StackId(2);
 pub const HOLDER_RUNNING: StackId = StackId(3);
-const ABSENCES: [&str; 4] = ["stack lost", "not sampled", "holder unknown", "holder still running"];
+pub const HELD_BY_READERS: StackId = StackId(4);
+pub const HOLDER_EXITED: StackId = StackId(5);
+pub const HOLDER_IN_PARENT: StackId = StackId(6);
+const ABSENCES: [&str; 7] = [
+    "stack lost",
+    "not sampled",
+    "holder unknown",
+    capture::Stack::HOLDER_RUNNING,
+    capture::Stack::HELD_BY_READERS,
+    capture::Stack::HOLDER_EXITED,
+    capture::Stack::HOLDER_IN_PARENT,
+];
 
 const MOST_KEYS: usize = 3_000_000;
 

@@ -125,6 +125,7 @@ fn cpu_samples_stand_in_for_frees_that_every_window_missed() {
             period_ns,
             in_window: false,
             slow_call: None,
+            sleeps: 0,
             steady,
         };
         script.observe(Observation::CpuSample(sample));

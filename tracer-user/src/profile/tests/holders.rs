@@ -70,7 +70,7 @@ fn owner_fields_give_the_holders_of_open_waits_and_their_cycle() {
         // The word after the futex counts recursions, and only happens to equal a thread's id.
         let (waiter, owners) = (
             script.on_mutex(thread, site, address),
-            vec![(address + 4, THIRD), (address + 8, owner)],
+            vec![(address + 4, Owner::Thread(THIRD)), (address + 8, Owner::Thread(owner))],
         );
         script.open_waits.push(OpenWait { waiter, interval: interval(0, 500), owners });
     }

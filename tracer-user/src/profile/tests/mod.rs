@@ -45,7 +45,12 @@ impl Script {
         };
         script.observe(Observation::Start(Box::new(start)));
         let (id, allocator) = (ProcessId(0), Some("glibc 2.36".into()));
-        let process = capture::Process { pid: 100, allocator, ..Default::default() };
+        let process = capture::Process {
+            pid: 100,
+            allocator,
+            server: Some("MariaDB".into()),
+            ..Default::default()
+        };
         script.observe(Observation::Process { id, family: id, process });
         for thread in [WORKER, OTHER, THIRD] {
             let listed = capture::Thread { tid: 100 + thread.0, ..Default::default() };

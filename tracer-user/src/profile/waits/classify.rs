@@ -6,7 +6,7 @@ use crate::observation::{self, LOCK_DEPTH, Object, Place};
 use crate::profile::stacks::{Frame, Stacks};
 use crate::profile::threads::Threads;
 use crate::profile::weights::Key;
-use crate::programs::{self, CLibrary, Meaning, WaitEvent};
+use crate::programs::{CLibrary, Meaning, Tables, WaitEvent};
 use stalltrace_common::records::WaitClass;
 
 /// glibc aligns each arena but the first to this, and puts a header of 0x20 or 0x30 before it.
@@ -21,6 +21,7 @@ pub struct Waiter<'a> {
     pub class: WaitClass,
     pub stack: StackId,
     stacks: &'a Stacks,
+    tables: Tables,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -48,7 +49,16 @@ impl<'a> Waiter<'a> {
     pub fn new(seen: &'a observation::Waiter, threads: &Threads, stacks: &'a Stacks) -> Waiter<'a> {
         let observation::Waiter { thread, class, .. } = *seen;
         let (process, family) = (threads.process_of(thread), threads.family_of(thread));
-        Waiter { seen, thread, process, family, class, stack: stacks.id(seen.stack), stacks }
+        Waiter {
+            seen,
+            thread,
+            process,
+            family,
+            class,
+            stack: stacks.id(seen.stack),
+            stacks,
+            tables: threads.tables(process),
+        }
     }
 
     pub fn key(&self, cause: Cause) -> Key {
@@ -58,6 +68,11 @@ impl<'a> Waiter<'a> {
     /// The innermost user frames of a stack.
     pub fn functions(&self, stack: StackId) -> Vec<Frame<'a>> {
         self.stacks.user_frames(stack).take(LOCK_DEPTH).collect()
+    }
+
+    /// Whether a frame is part of a lock that the tables know.
+    pub fn is_lock_code(&self, frame: &Frame) -> bool {
+        self.tables.meanings(frame.name()).any(|meaning| meaning == Meaning::Wrapper)
     }
 
     /// Such as `cache_lock` or `pool+0x40`, for an address at or a little before the futex.
@@ -112,7 +127,7 @@ pub fn classify(waiter: &Waiter) -> Result<Found, WaitReason> {
             Some(Object::Event(WaitEvent::Other(reason))) => return Err(*reason),
             _ => {}
         }
-    } else if class.has(WaitClass::FUTEX) {
+    } else if class.has(WaitClass::FUTEX) && (kernel.is_empty() || has("futex")) {
         return futex(waiter);
     } else if !class.has(WaitClass::UNINTERRUPTIBLE)
         && patterns::FILE_LOCKS.iter().any(|text| has(text))
@@ -134,28 +149,35 @@ fn futex(waiter: &Waiter) -> Result<Found, WaitReason> {
     let (glibc, in_musl) = (library == Some(CLibrary::Glibc), library == Some(CLibrary::Musl));
     let first = functions.iter().enumerate().find_map(|(depth, f)| Some((depth, primitive(f)?)));
 
-    // A program's own locks sleep on conditions, so they are known by the frames further out.
-    if matches!(first, Some((_, Primitive::Idle(WaitReason::Condition)))) {
-        for meaning in functions.iter().flat_map(|frame| programs::meanings(frame.name())) {
-            if let Meaning::Lock(kind, name) = meaning {
-                return Ok(named(kind, name.to_owned(), false, false));
-            }
+    let bare = first.is_none() && functions.first().is_some_and(|frame| frame.name() == "syscall");
+    if bare
+        || matches!(first, Some((_, Primitive::Idle(WaitReason::Condition))))
+        || (functions.is_empty() && !class.has(WaitClass::LOCKED_VALUE))
+    {
+        if let Some(found) = listed_lock(waiter, &functions) {
+            return Ok(found);
         }
     }
-    let module = |frame: &Frame| frame.place().map(|place| place.module);
-    let in_allocator =
-        |f: &Frame| f.location.mark.is_allocator() && module(f) == module(&functions[0]);
-    let for_arena = glibc && functions.iter().take(4).any(in_allocator);
-    match first {
-        None | Some((_, Primitive::Private | Primitive::Mutex)) if for_arena => {
-            let secondary = matches!(address % HEAP_BYTES, 0x20 | 0x30);
-            let name = if secondary {
+    let allocator = functions.iter().find(|frame| frame.location.mark.is_allocator());
+    // An allocator's own threads idle on conditions.
+    let allocator = allocator
+        .filter(|_| matches!(first, None | Some((_, Primitive::Private | Primitive::Mutex))));
+    if let Some(frame) = allocator {
+        let found = waiter.at(LockKind::MallocArena, address, None);
+        let name = match frame.function.and_then(|function| function.library) {
+            Some(CLibrary::Glibc) if matches!(address % HEAP_BYTES, 0x20 | 0x30) => {
                 format!("malloc arena {address:#x}")
-            } else {
+            }
+            Some(CLibrary::Glibc)
+                if !functions.iter().any(|frame| frame.name().starts_with("pthread_")) =>
+            {
                 "main_arena".to_owned()
-            };
-            Ok(Found { name: Some(name), ..waiter.at(LockKind::MallocArena, address, None) })
-        }
+            }
+            _ => format!("allocator lock {address:#x}"),
+        };
+        return Ok(Found { name: Some(name), ..found });
+    }
+    match first {
         Some((_, Primitive::Mutex)) => {
             let pthread = functions.iter().any(|function| function.name().contains("pthread_"));
 
@@ -186,6 +208,10 @@ fn futex(waiter: &Waiter) -> Result<Found, WaitReason> {
         Some((_, Primitive::Private)) => Ok(waiter.at(LockKind::Futex, address, None)),
         Some((_, Primitive::Semaphore)) => Ok(waiter.at(LockKind::Semaphore, address, None)),
         Some((_, Primitive::Idle(reason))) => Err(reason),
+        // `pthread_mutex_timedlock` jumps to a function that a stripped file does not name.
+        _ if glibc && class.has(WaitClass::LOCKED_VALUE) && functions[0].name().is_empty() => {
+            Ok(waiter.at(LockKind::Mutex, address, Some(8)))
+        }
         _ if class.has(WaitClass::LOCKED_VALUE) => Ok(waiter.at(LockKind::Futex, address, None)),
         // glibc's `sem_wait` and `pthread_join` jump to functions that a stripped file does not
         // name. The one waits for 0, the other for a thread's id.
@@ -195,4 +221,31 @@ fn futex(waiter: &Waiter) -> Result<Found, WaitReason> {
         },
         _ => Err(WaitReason::Condition),
     }
+}
+
+/// A program's own locks sleep on conditions or on bare futexes, so they are known by the frames
+/// further out, or by the variable that they lie in.
+fn listed_lock(waiter: &Waiter, functions: &[Frame]) -> Option<Found> {
+    let variable = match waiter.seen.object.as_deref() {
+        Some(Object::Variable { name, .. }) => Some(name.as_str()),
+        _ => None,
+    };
+    let names = functions.iter().map(Frame::name).chain(variable);
+    names.flat_map(|name| waiter.tables.meanings(name)).find_map(|meaning| match meaning {
+        Meaning::Lock(kind, name) => Some(named(kind, name.to_owned(), false, false)),
+        Meaning::SingleLock(name) => Some(named(LockKind::Mutex, name.to_owned(), true, false)),
+        Meaning::ParkedLock => {
+            let outermost = functions.iter().rposition(|frame| waiter.is_lock_code(frame))?;
+            let taker = functions.get(outermost + 1).or(functions.last())?;
+            let identity = Identity::Site(taker.place()?);
+            Some(Found {
+                kind: LockKind::Mutex,
+                identity,
+                shared: false,
+                name: None,
+                owner_at: None,
+            })
+        }
+        _ => None,
+    })
 }

@@ -9,7 +9,7 @@
 //! holders are scaled to its exact waiting time.
 
 use super::locks::Locks;
-use crate::capture::{Cause, HolderWait, LockId, LockKind, StackId, ThreadId};
+use crate::capture::{Cause, Dependency, HolderWait, LockId, LockKind, StackId, ThreadId};
 use crate::profile::stacks::HOLDER_UNKNOWN;
 use crate::profile::weights::{Key, Weight, Weights};
 use rustc_hash::FxHashMap;
@@ -19,6 +19,7 @@ use std::collections::VecDeque;
 const RELEASES_KEPT: usize = 512;
 const WAITS_KEPT: usize = 64;
 const UNCLAIMED_KEPT: usize = 1024;
+const MOST_DEPENDENCIES: usize = 20_000;
 /// A lock that was waited for less than this many sampling gaps may well have had no sample.
 const MISSABLE_GAPS: f64 = 8.0;
 
@@ -91,13 +92,33 @@ pub struct Charges {
     widest_gap_ns: u64,
     weights: Weights,
     blocked: FxHashMap<(Cause, Cause, Option<StackId>), f64>,
+    /// For other waits than a lock's: by the waiter's stack, the waker's, and what that was blocked on.
+    dependencies: FxHashMap<(StackId, StackId, Cause, Option<StackId>), f64>,
 }
 
 impl Charges {
     pub fn merge(&mut self, other: &Charges) {
         self.widest_gap_ns = self.widest_gap_ns.max(other.widest_gap_ns);
         self.weights.merge(&other.weights, 1.0);
+        other.dependencies.iter().for_each(|(key, ns)| self.depend(*key, *ns));
         other.blocked.iter().for_each(|(key, ns)| *self.blocked.entry(*key).or_default() += ns);
+    }
+
+    fn depend(&mut self, key: (StackId, StackId, Cause, Option<StackId>), wait_ns: f64) {
+        if self.dependencies.len() < MOST_DEPENDENCIES || self.dependencies.contains_key(&key) {
+            *self.dependencies.entry(key).or_default() += wait_ns;
+        }
+    }
+
+    pub fn dependencies(&self) -> Vec<Dependency> {
+        let mut all: Vec<_> = self.dependencies.iter().filter(|(_, ns)| **ns >= 1.0).collect();
+        all.sort_by_key(|(key, _)| **key);
+        let dependency = |(&(waiter, waker, cause, stack), ns): (_, &f64)| Dependency {
+            waiter,
+            waker,
+            blocked: HolderWait { cause, stack, wait_ns: *ns as u64 },
+        };
+        all.into_iter().map(dependency).collect()
     }
 
     fn add(&mut self, release: &Release, piece: Interval) {
@@ -136,6 +157,25 @@ impl Holders {
         recent.push_back(wait);
     }
 
+    /// Notes what the thread that ended a wait at `stack` was doing meanwhile.
+    pub fn add_dependency(
+        &self,
+        charges: &mut Charges,
+        stack: StackId,
+        interval: Interval,
+        waker: Waker,
+    ) {
+        let Some(thread) = waker.thread else { return };
+        let mut shares = blocked_shares(self.recent_waits.get(&thread), interval, |_| true);
+        shares.push((Cause::None, None, 1.0 - shares.iter().map(|(.., share)| share).sum::<f64>()));
+        for (cause, blocked_at, share) in shares {
+            charges.depend(
+                (stack, waker.stack, cause, blocked_at),
+                share * interval.weight_ns() as f64,
+            );
+        }
+    }
+
     pub fn add_lock_wait(
         &mut self,
         charges: &mut Charges,
@@ -170,7 +210,8 @@ impl Holders {
         {
             let (thread, piece) = unclaimed.remove(at);
             let since_ns = pieces.iter().map(|piece| piece.since_ns).min().unwrap_or(0);
-            if since_ns.saturating_sub(piece.until_ns) < super::RESUMED_WITHIN_NS {
+            // Of a wait in short pieces, only those that span an instant of the grid are seen.
+            if since_ns.saturating_sub(piece.until_ns) < super::RESUMED_WITHIN_NS + rest.gap_ns {
                 pieces.push(piece);
             } else {
                 charges.add_unknown(lock, (thread, piece));

@@ -3,7 +3,7 @@
 use super::classify::{Found, Identity, Waiter};
 use super::holders::Waker;
 
-use crate::capture::{HolderWait, Lock, LockId, LockKind, ProcessId, ThreadId};
+use crate::capture::{Cause, HolderWait, Lock, LockId, LockKind, ProcessId, ThreadId};
 use crate::observation::Place;
 use rustc_hash::FxHashMap;
 
@@ -119,6 +119,23 @@ impl Locks {
         self.entry(lock).single
     }
 
+    /// Threads wait for work on these kinds too.
+    pub fn may_be_idle(&self, lock: LockId) -> bool {
+        matches!(self.kind(lock), LockKind::Semaphore | LockKind::Futex)
+    }
+
+    /// Whether a cause is a lock that is known by its address, and so no other address's.
+    pub fn has_address(&self, cause: Cause) -> bool {
+        matches!(cause, Cause::Lock(lock) if self.entry(lock).lock.address.is_some())
+    }
+
+    /// A lock that no stack has told the kind of is taken for one like another.
+    pub fn liken(&mut self, lock: LockId, to: LockId) {
+        if self.kind(lock) == LockKind::Futex {
+            self.entry_mut(lock).lock.kind = self.kind(to);
+        }
+    }
+
     pub fn was_posted(&self, lock: LockId) -> bool {
         self.entry(lock).posted
     }
@@ -148,8 +165,9 @@ impl Locks {
             return;
         }
         let mut functions = waiter.functions(waker.stack).into_iter();
-        let releaser =
-            functions.find(|f| f.name() != "syscall" && !f.name().contains("parking_lot"));
+        let releaser = functions.find(|f| {
+            f.name() != "syscall" && !f.name().contains("parking_lot") && !waiter.is_lock_code(f)
+        });
         let only_site = self.entries.iter().filter(|entry| entry.taker == taker).count() == 1;
         if only_site && releaser.and_then(|function| function.function_start()) == taker {
             self.entry_mut(ours.max(theirs)).same_as = ours.min(theirs);

@@ -11,10 +11,12 @@ mod stackless;
 pub use classify::Waiter;
 pub use open::Unfinished;
 
+use super::longest::Longest;
 use super::stacks::{LOST, NOT_SAMPLED};
 use super::weights::{Key, Weight, Weights};
 use crate::capture::{
-    Cause, Deadlock, Lock, LockId, LockKind, ProcessId, Span, StackId, ThreadId, WaitReason,
+    Cause, Deadlock, Dependency, Lock, LockId, LockKind, ProcessId, Span, StackId, ThreadId,
+    WaitReason,
 };
 use crate::observation::OffCpu;
 use holders::{Charges, Holders, Reported};
@@ -22,7 +24,7 @@ pub use holders::{Interval, Waker};
 use locks::{Durations, Locks};
 use rustc_hash::FxHashMap;
 use stackless::{Stackless, StacklessSums};
-use stalltrace_common::records::{Sum, WaitClass, wait_bucket};
+use stalltrace_common::records::{LONG_WAIT_NS, Sum, WaitClass, wait_bucket};
 
 const MOST_CAUSES_CACHED: usize = 100_000;
 /// A database wakes its waiters to check for deadlocks. A wait that resumes within this goes on.
@@ -46,6 +48,7 @@ pub struct WaitSums {
     run_queue: Weights,
     wakers: Weights,
     holders: Charges,
+    long_waits: Longest<Span>,
     stackless: StacklessSums,
     durations: FxHashMap<LockId, Durations>,
 }
@@ -56,6 +59,7 @@ impl WaitSums {
         self.run_queue.merge(&other.run_queue, 1.0);
         self.wakers.merge(&other.wakers, 1.0);
         self.holders.merge(&other.holders);
+        self.long_waits.merge(&other.long_waits);
         self.stackless.merge(&other.stackless);
         for (lock, durations) in &other.durations {
             self.durations.entry(*lock).or_default().merge(durations);
@@ -87,13 +91,18 @@ pub struct Waits {
     pieces: FxHashMap<ThreadId, Pieces>,
 }
 
-pub struct Summary {
+pub struct WaitTables {
     pub off_cpu: Weights,
     pub run_queue: Weights,
     pub wakers: Weights,
     pub holders: Weights,
+}
+
+pub struct WaitLists {
     pub locks: Vec<Lock>,
     pub deadlocks: Vec<Deadlock>,
+    pub dependencies: Vec<Dependency>,
+    pub long_waits: Vec<Span>,
 }
 
 fn is_taken(stack: StackId) -> bool {
@@ -106,7 +115,8 @@ impl Waits {
         if waiter.class.has(WaitClass::PREEMPTED) {
             return Cause::None;
         }
-        if let Some(cause) = self.stackless.usual_cause(waiter).filter(|_| !is_taken(waiter.stack))
+        if let Some(cause) =
+            self.stackless.usual_cause(waiter, &self.locks).filter(|_| !is_taken(waiter.stack))
         {
             return cause;
         }
@@ -179,6 +189,18 @@ impl Waits {
         let OffCpu { since_ns, woken_ns, running_ns, throttled_ns } = interval;
         let (cause, blocked_ns) = (self.cause(waiter), woken_ns - since_ns);
         let mut key = waiter.key(cause);
+        if blocked_ns >= LONG_WAIT_NS && is_taken(key.stack) {
+            let (thread, stack) = (key.thread, Some(key.stack));
+            let span = Span {
+                thread,
+                start_ns: since_ns,
+                duration_ns: blocked_ns,
+                cause,
+                stack,
+                ..Span::default()
+            };
+            sums.long_waits.add(key.stack, blocked_ns, span);
+        }
         let earlier =
             self.pieces.get(&key.thread).filter(|pieces| Cause::Lock(pieces.lock) == cause);
         let earlier =
@@ -242,7 +264,13 @@ impl Waits {
                 self.note_piece(thread, lock, (from_ns, to_ns), waker.thread.is_some());
             }
         }
-        let wait = Reported { thread, cause, stack, interval };
+        let likely_stack = stack.or_else(|| self.stackless.usual_stack(waiter));
+        if !matches!(cause, Cause::Lock(lock) if !self.locks.may_be_idle(lock))
+            && let Some(stack) = likely_stack
+        {
+            self.holders.add_dependency(&mut sums.holders, stack, interval, waker);
+        }
+        let wait = Reported { thread, cause, stack: likely_stack, interval };
         self.holders.remember(wait);
         self.holders.add_lock_wait(&mut sums.holders, &self.locks, wait, waker);
         Span {
@@ -282,9 +310,10 @@ impl Waits {
         open: &[Unfinished],
         start_ns: u64,
         spans: Option<&mut Vec<Span>>,
-    ) -> Summary {
+    ) -> (WaitTables, WaitLists) {
         let (mut deadlocks, open_spans) = self.close(&mut sums, open, start_ns);
-        self.stackless.share_out(&mut sums);
+        self.stackless.share_out(&mut sums, &mut self.locks);
+        let mut dependencies = sums.holders.dependencies();
         let mut waited_ns: FxHashMap<LockId, f64> = FxHashMap::default();
         for (key, _, weight) in sums.off_cpu.rows() {
             if let Cause::Lock(lock) = key.cause {
@@ -319,6 +348,10 @@ impl Waits {
         let holders = renumbered(&holders)
             .map(|key, weight| matches!(key.cause, Cause::Lock(_)).then_some((key, weight)));
         let (off_cpu, wakers) = (renumbered(&sums.off_cpu), renumbered(&sums.wakers));
-        Summary { off_cpu, run_queue: sums.run_queue, wakers, holders, locks, deadlocks }
+        dependencies.iter_mut().for_each(|d| d.blocked.cause = renumber(d.blocked.cause));
+        let mut long_waits = sums.long_waits.list();
+        long_waits.iter_mut().for_each(|span| span.cause = renumber(span.cause));
+        let tables = WaitTables { off_cpu, run_queue: sums.run_queue, wakers, holders };
+        (tables, WaitLists { locks, deadlocks, dependencies, long_waits })
     }
 }

@@ -3,10 +3,13 @@
 use super::classify::Waiter;
 use super::holders::{Interval, Reported, Waker};
 use super::{WaitSums, Waits, is_taken};
-use crate::capture::{Cause, Deadlock, DeadlockedThread, Span, ThreadId};
-use crate::observation::OffCpu;
-use crate::profile::stacks::{HOLDER_RUNNING, HOLDER_UNKNOWN};
+use crate::capture::{Cause, Deadlock, DeadlockedThread, LockKind, Span, ThreadId};
+use crate::observation::{OffCpu, Owner};
+use crate::profile::stacks::{
+    HELD_BY_READERS, HOLDER_EXITED, HOLDER_IN_PARENT, HOLDER_RUNNING, HOLDER_UNKNOWN,
+};
 use rustc_hash::FxHashMap;
+use stalltrace_common::records::WaitClass;
 
 /// Threads are read one after another, so a cycle of younger waits may never have existed.
 const DEADLOCK_AGE_NS: u64 = 100_000_000;
@@ -15,7 +18,7 @@ const DEADLOCK_AGE_NS: u64 = 100_000_000;
 pub struct Unfinished<'a> {
     pub waiter: Waiter<'a>,
     pub interval: OffCpu,
-    pub owners: &'a [(u64, ThreadId)],
+    pub owners: &'a [(u64, Owner)],
 }
 
 impl Waits {
@@ -71,16 +74,30 @@ impl Waits {
             let owner_at = self.locks.owner_at(lock);
             let owner =
                 owners.iter().find(|(at, _)| Some(*at) == owner_at).map(|(_, owner)| *owner);
-            let stack = owner.map_or(HOLDER_UNKNOWN, |owner| {
-                blocked.get(&owner).and_then(|wait| wait.stack).unwrap_or(HOLDER_RUNNING)
-            });
+            // A lock that is being passed on has no owner for a moment, so only one that is stuck tells.
+            let is_stuck = age_ns >= DEADLOCK_AGE_NS && owner_at.is_some();
+            let (holder, stack) = match owner {
+                Some(Owner::Thread(owner)) => (
+                    Some(owner),
+                    blocked.get(&owner).and_then(|wait| wait.stack).unwrap_or(HOLDER_RUNNING),
+                ),
+                Some(Owner::InParent) if is_stuck => (Some(waiter.thread), HOLDER_IN_PARENT),
+                Some(Owner::Exited) if is_stuck => (Some(waiter.thread), HOLDER_EXITED),
+                None if is_stuck
+                    && self.locks.kind(lock) == LockKind::Rwlock
+                    && !waiter.class.has(WaitClass::SHARED) =>
+                {
+                    (Some(waiter.thread), HELD_BY_READERS)
+                }
+                _ => (None, HOLDER_UNKNOWN),
+            };
             self.holders.add_lock_wait(
                 &mut sums.holders,
                 &self.locks,
                 wait,
-                Waker { thread: owner, stack },
+                Waker { thread: holder, stack },
             );
-            if let Some(owner) = owner.filter(|_| age_ns >= DEADLOCK_AGE_NS) {
+            if let Some(Owner::Thread(owner)) = owner.filter(|_| age_ns >= DEADLOCK_AGE_NS) {
                 let stuck = DeadlockedThread {
                     thread: waiter.thread,
                     stack: waiter.stack,

@@ -3,7 +3,7 @@
 
 use super::WaitSums;
 use super::classify::Waiter;
-use super::locks::Durations;
+use super::locks::{Durations, Locks};
 use super::shares::{Claim, Examples, Row, Share, deal, shares};
 use crate::capture::{Cause, ProcessId, StackId, ThreadId};
 use crate::profile::stacks::{LOST, NOT_SAMPLED};
@@ -21,7 +21,8 @@ struct Class {
     id: StackId,
     /// The cause of its latest example, or failing that what the registers alone suggest.
     cause: Cause,
-    has_example: bool,
+    /// The stack of its latest example.
+    example: Option<StackId>,
 }
 
 /// Long waits are a class of their own, since they are sampled differently.
@@ -72,27 +73,45 @@ fn class_key(waiter: &Waiter, long: bool) -> ClassKey {
     (if waiter.class.is_common() { waiter.family } else { waiter.process }, waiter.class, long)
 }
 
+/// The class of the like waits on any futex. Among thousands of small locks most never have a stack
+/// taken, but the same code takes them all.
+fn on_any_futex(&(process, class, long): &ClassKey) -> Option<ClassKey> {
+    class.has(WaitClass::FUTEX).then_some((process, WaitClass { object: 0, ..class }, long))
+}
+
 impl Stackless {
-    pub fn usual_cause(&self, waiter: &Waiter) -> Option<Cause> {
-        let cause = |long| {
-            let class = self.classes.get(&class_key(waiter, long))?;
-            class.has_example.then_some(class.cause)
-        };
-        cause(false).or_else(|| cause(true))
+    /// A class that has an example: this one, or else its twin of the other length.
+    fn exemplified(&self, key: ClassKey) -> Option<&Class> {
+        [key, (key.0, key.1, !key.2)]
+            .iter()
+            .filter_map(|key| self.classes.get(key))
+            .find(|class| class.example.is_some())
     }
 
-    fn class(&mut self, waiter: &Waiter, long: bool, cause: Cause) -> &mut Class {
-        let mut key = class_key(waiter, long);
+    pub fn usual_cause(&self, waiter: &Waiter, locks: &Locks) -> Option<Cause> {
+        let key = class_key(waiter, false);
+        let of_any = || {
+            Some(self.exemplified(on_any_futex(&key)?)?.cause)
+                .filter(|cause| !locks.has_address(*cause))
+        };
+        self.exemplified(key).map(|class| class.cause).or_else(of_any)
+    }
+
+    pub fn usual_stack(&self, waiter: &Waiter) -> Option<StackId> {
+        self.exemplified(class_key(waiter, false))?.example
+    }
+
+    fn class(&mut self, mut key: ClassKey, cause: Cause) -> &mut Class {
         if self.classes.len() >= MOST_CLASSES && !self.classes.contains_key(&key) {
-            key = (ProcessId(u32::MAX), WaitClass { object: 0, ..key.1 }, long);
+            key = (ProcessId(u32::MAX), WaitClass { object: 0, ..key.1 }, key.2);
         }
         let id = StackId(self.classes.len() as u32);
-        self.classes.entry(key).or_insert(Class { id, cause, has_example: false })
+        self.classes.entry(key).or_insert(Class { id, cause, example: None })
     }
 
     /// Where a wait without a stack is kept until it is shared out.
     pub fn key(&mut self, waiter: &Waiter, long: bool, cause: Cause) -> Key {
-        Key { stack: self.class(waiter, long, cause).id, ..waiter.key(Cause::None) }
+        Key { stack: self.class(class_key(waiter, long), cause).id, ..waiter.key(Cause::None) }
     }
 
     pub fn add_example(
@@ -106,32 +125,42 @@ impl Stackless {
         if waiter.stack == LOST {
             return;
         }
-        let class = self.class(waiter, long, cause);
-        (class.cause, class.has_example) = (cause, true);
+
         let claim = Claim {
             value: [sum.value_passed_over as f64, sum.value as f64],
             count: [sum.count_passed_over as f64, sum.count as f64],
         };
-        for thread in [None, Some(waiter.thread)] {
-            sums.claim((class.id, thread), (waiter.stack, cause), &claim);
+        let key = class_key(waiter, long);
+        for key in std::iter::once(key).chain(on_any_futex(&key)) {
+            let class = self.class(key, cause);
+            (class.cause, class.example) = (cause, Some(waiter.stack));
+            // The locks of all addresses are one example, or each would take a share of the others' waits.
+            let first = sums.examples.get(&(class.id, None)).and_then(|examples| {
+                examples.keys().find(|(stack, _)| {
+                    key.1.has(WaitClass::FUTEX) && key.1.object == 0 && *stack == waiter.stack
+                })
+            });
+            let example = first.copied().unwrap_or((waiter.stack, cause));
+            for thread in [None, Some(waiter.thread)] {
+                sums.claim((class.id, thread), example, &claim);
+            }
         }
     }
 
     /// The examples that are nearest to a thread's waits of one class.
-    fn lender(
-        &self,
-        sums: &StacklessSums,
-        key: &ClassKey,
-        id: StackId,
-        thread: ThreadId,
-    ) -> Option<Lender> {
-        let twin = self.classes.get(&(key.0, key.1, !key.2)).map_or(id, |twin| twin.id);
-        let nearest = [(id, Some(thread)), (twin, Some(thread)), (id, None), (twin, None)];
-        nearest.into_iter().find(|lender| sums.examples.contains_key(lender))
+    fn lender(&self, sums: &StacklessSums, key: &ClassKey, thread: ThreadId) -> Option<Lender> {
+        std::iter::once(*key).chain(on_any_futex(key)).find_map(|key| {
+            let ids = [key, (key.0, key.1, !key.2)]
+                .map(|key| self.classes.get(&key).map(|class| class.id));
+            let mut nearest = [Some(thread), None]
+                .into_iter()
+                .flat_map(|thread| ids.into_iter().flatten().map(move |id| (id, thread)));
+            nearest.find(|lender| sums.examples.contains_key(lender))
+        })
     }
 
     /// Moves all the weight without a stack into the tables proper.
-    pub fn share_out(&self, all: &mut WaitSums) {
+    pub fn share_out(&self, all: &mut WaitSums, locks: &mut Locks) {
         let sums = std::mem::take(&mut all.stackless);
         let by_id: FxHashMap<StackId, _> =
             self.classes.iter().map(|(key, class)| (class.id, (key, class))).collect();
@@ -142,7 +171,7 @@ impl Stackless {
             let mut borrowers: FxHashMap<_, Vec<Row>> = FxHashMap::default();
             for row @ (key, ..) in from.rows() {
                 if let Some(&(class_key, class)) = by_id.get(&key.stack) {
-                    let lender = self.lender(&sums, class_key, class.id, key.thread);
+                    let lender = self.lender(&sums, class_key, key.thread);
                     borrowers.entry((class.id, lender)).or_default().push(row);
                 }
             }
@@ -151,8 +180,20 @@ impl Stackless {
                     Share { stack: NOT_SAMPLED, cause: by_id[&id].1.cause, value: 1.0, count: 1.0 };
                 let mut shares =
                     lender.map_or(vec![alone], |lender| shares(&sums.examples[&lender]));
-                if !blocked {
-                    shares.iter_mut().for_each(|share| share.value = share.count);
+                // Another futex lends its stack and its kind, but the lock is this one.
+                let own = by_id[&id].1.cause;
+                let is_borrowed = lender.is_some_and(|(id, _)| by_id[&id].0.1.object == 0);
+                for share in &mut shares {
+                    if let (Cause::Lock(own), Cause::Lock(other)) = (own, share.cause)
+                        && is_borrowed
+                        && locks.has_address(share.cause)
+                    {
+                        locks.liken(own, other);
+                        share.cause = Cause::Lock(own);
+                    }
+                    if !blocked {
+                        share.value = share.count;
+                    }
                 }
                 deal(&rows, &shares, |(key, at_ns, _), share, weight| {
                     let cause = if blocked { share.cause } else { key.cause };

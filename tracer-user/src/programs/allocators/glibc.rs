@@ -35,6 +35,15 @@ impl Program for Glibc {
                  Each needs a restart and uses more memory."
                     .into()
             }
+            Problem::ArenaHeldBy("malloc_trim") => {
+                "Call malloc_trim less often, and with a pad such as 64 MiB. The process then keeps \
+                 more memory. More arenas do not help, since it locks each in turn."
+                    .into()
+            }
+            Problem::ArenaHeldBy(function @ ("mallinfo" | "mallinfo2" | "malloc_info" | "malloc_stats")) => format!(
+                "Call {function} less often or not at all: it walks every free block with the arena \
+                 locked, so more arenas do not help. /proc/self/statm gives the size for free."
+            ),
             Problem::Churn => {
                 "Without a rebuild, try GLIBC_TUNABLES=glibc.malloc.tcache_count=1024 or preloading \
                  jemalloc; both need a restart and keep more memory in each thread."

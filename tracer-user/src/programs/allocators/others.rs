@@ -1,5 +1,6 @@
 //! The allocators that can take the place of glibc's.
 
+use crate::capture::LockKind;
 use crate::programs::{Meaning, Patterns, Problem, Program};
 
 const CACHES_ALREADY: &str = "This allocator already caches by thread, so tuning it gains little.";
@@ -20,8 +21,12 @@ impl Program for Musl {
 
     fn remedy(&self, problem: Problem) -> Option<String> {
         let remedy = match problem {
+            Problem::Lock(LockKind::MallocArena, _) => {
+                "musl's allocator has one lock for all threads, and no setting. Preload or link \
+                 mimalloc or jemalloc, which needs a restart and keeps more memory."
+            }
             Problem::Churn => {
-                "Or link mimalloc or jemalloc, which are faster than musl's allocator but keep \
+                "Without a rebuild, preload mimalloc or jemalloc, which are faster than musl's allocator but keep \
                  more memory."
             }
             Problem::Trimming | Problem::Mapping { .. } => {
@@ -53,6 +58,10 @@ impl Program for Jemalloc {
     fn remedy(&self, problem: Problem) -> Option<String> {
         let remedy = match problem {
             Problem::Churn => CACHES_ALREADY,
+            Problem::Lock(LockKind::MallocArena, _) => {
+                "Restart with MALLOC_CONF=narenas:N, for N as large as the number of busy threads, \
+                 and with tcache_max above the size of the blocks. Both keep more memory."
+            }
             Problem::Trimming | Problem::Mapping { .. } => {
                 "Restart with MALLOC_CONF=background_thread:true,dirty_decay_ms:30000,\
                  oversize_threshold:0 and expect freed memory to stay for 30 s."
@@ -81,6 +90,9 @@ impl Program for Tcmalloc {
     fn remedy(&self, problem: Problem) -> Option<String> {
         let remedy = match problem {
             Problem::Churn => CACHES_ALREADY,
+            Problem::Lock(LockKind::MallocArena, _) => {
+                "Restart with a larger TCMALLOC_MAX_TOTAL_THREAD_CACHE_BYTES, which keeps more memory."
+            }
             Problem::Trimming | Problem::Mapping { .. } => {
                 "Restart with TCMALLOC_RELEASE_RATE=0 and expect memory to stay at its peak."
             }

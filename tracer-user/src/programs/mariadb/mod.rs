@@ -2,8 +2,10 @@
 
 mod row_locks;
 
+use super::mysql::shared_remedy;
 use super::{Meaning, Patterns, Problem, Program, Server};
-use crate::binary::Binary;
+use crate::binary::code::Callee;
+use crate::binary::{Binary, ElfAddress};
 use crate::capture::LockKind;
 
 pub struct MariaDb;
@@ -11,10 +13,24 @@ pub struct MariaDb;
 /// Stands for the function that [`row_locks`] finds, whatever its symbol.
 const ROW_LOCK_WAIT: &str = "InnoDB lock wait";
 
+const ARIA_WRITE: &str = "Aria write";
+
 #[rustfmt::skip]
 const FRAMES: &[(Meaning, Patterns)] = &[
     (Meaning::Lock(LockKind::Metadata, "metadata lock"), &["MDL_wait::timed_wait"]),
     (Meaning::Lock(LockKind::InnodbRow, "InnoDB row lock"), &[ROW_LOCK_WAIT]),
+    // InnoDB's latches are all that sleeps on a bare futex, and a stripped server names none of them.
+    (Meaning::Lock(LockKind::Rwlock, "InnoDB latch"), &["syscall"]),
+    (Meaning::Work, &["dispatch_command"]),
+    (Meaning::Idle, &["mysql_binlog_send", "MYSQL_BIN_LOG::wait_for_update*"]),
+    // A commit does not wait for the log itself: its answer to the client does.
+    (Meaning::BehindFlush, &[
+        "net_real_write;pthread_cond_wait", "log_write_up_to", "MYSQL_BIN_LOG::write_transaction_to*",
+    ]),
+    (Meaning::Temporary, &[
+        "create_internal_tmp_table_from_heap", "handler::ha_*_tmp_row;Aria write",
+        "handler::ha_*_tmp_row;ha_maria::*", "merge_buffers", "merge_many_buff",
+    ]),
     (Meaning::Wrapper, &[
         "MDL_wait::*", "MDL_lock::*", "MDL_context::acquire_lock*", "MDL_context::release_*",
         "MDL_context::upgrade_shared_lock", "inline_mysql_mutex_*", "inline_mysql_cond_*",
@@ -30,26 +46,46 @@ impl Program for MariaDb {
     }
 
     fn recognise(&self, binary: &Binary) -> Option<Server> {
-        let functions = row_locks::find(binary)?.into_iter().map(|start| (start, ROW_LOCK_WAIT));
-        Some(Server { functions: functions.collect(), ..Server::default() })
+        // MySQL has no such function.
+        binary.symbol_address("thd_query_string")?;
+        let row_lock_waits = row_locks::find(binary)?;
+        let mut blind_to = vec!["statements", "who took a lock before the attach"];
+        if row_lock_waits.is_empty() {
+            blind_to.push("InnoDB's row locks, whose code was not found");
+        }
+        let functions = row_lock_waits.into_iter().map(|start| (start, ROW_LOCK_WAIT));
+        let functions = functions.chain(aria_writers(binary).map(|start| (start, ARIA_WRITE)));
+        Some(Server { functions: functions.collect(), blind_to, ..Server::default() })
     }
 
     fn frames(&self) -> &'static [(Meaning, Patterns)] {
         FRAMES
     }
 
-    fn remedy(&self, problem: Problem) -> Option<String> {
-        let remedy = match problem {
-            Problem::Lock(LockKind::InnodbRow, _) => {
-                "Find the blocker in information_schema.INNODB_TRX, and commit sooner or index the \
-                 rows that it scans. innodb_lock_wait_timeout = 2 bounds the wait, but fails the statement."
-            }
-            Problem::Lock(LockKind::Metadata, _) => {
-                "End the open transaction or the DDL statement that SHOW PROCESSLIST has on the table. \
-                 lock_wait_timeout = 2 bounds the wait, but fails the statement."
-            }
-            _ => return None,
-        };
-        Some(remedy.into())
+    fn lock_title(&self, kind: LockKind, name: &str) -> Option<&'static str> {
+        super::mysql::MySql.lock_title(kind, name)
     }
+
+    fn remedy(&self, problem: Problem) -> Option<String> {
+        match problem {
+            Problem::Temporary => Some(
+                "Raise both tmp_table_size and max_heap_table_size (sort_buffer_size for a sort), or \
+                 index the GROUP BY. Every session may then take that much memory. A TEXT or BLOB \
+                 column sends a temporary table to disk at any size."
+                    .into(),
+            ),
+            _ => shared_remedy(problem),
+        }
+    }
+}
+
+/// Aria holds the temporary tables that go to disk. Its exported methods jump to functions that a
+/// stripped server does not name, and so leave no frame.
+fn aria_writers(binary: &Binary) -> impl Iterator<Item = ElfAddress> {
+    let methods = ["_ZN8ha_maria9write_rowEPKh", "_ZN8ha_maria10update_rowEPKhS1_"];
+    let bodies = methods.into_iter().filter_map(|name| binary.body(binary.symbol_address(name)?.0));
+    let callees = bodies.flat_map(|body| binary.callees(&body).collect::<Vec<_>>());
+    callees.filter_map(|callee| {
+        if let Callee::Local(start) = callee { Some(ElfAddress(start)) } else { None }
+    })
 }

@@ -17,6 +17,10 @@ const FRAMES: &[(Meaning, Patterns)] = &[
         "LockBuffer", "UnlockReleaseBuffer", "LockRelation*", "UnlockRelation*",
         "ResourceOwnerRelease*", "ConditionVariable*", "s_lock", "perform_spin_delay",
     ]),
+    (Meaning::Work, &["PostgresMain", "ParallelWorkerMain"]),
+    (Meaning::Idle, &["secure_read", "pq_getbyte", "exec_replication_command"]),
+    (Meaning::BehindFlush, &["XLogFlush"]),
+    (Meaning::Temporary, &["BufFile*", "LogicalTape*", "OpenTemporaryFile"]),
 ];
 
 impl Program for Postgres {
@@ -25,29 +29,83 @@ impl Program for Postgres {
     }
 
     fn recognise(&self, binary: &Binary) -> Option<Server> {
-        Some(Server { wait_events: Some(wait_events::find(binary)?), ..Server::default() })
+        binary.symbol_address("PostgresMain")?;
+        let (wait_events, mut blind_to) =
+            (wait_events::find(binary), vec!["statements", "who took a lock before the attach"]);
+        if wait_events.is_none() {
+            blind_to.push("its locks, which versions before 14 do not publish");
+        }
+        Some(Server { wait_events, blind_to, ..Server::default() })
     }
 
     fn frames(&self) -> &'static [(Meaning, Patterns)] {
         FRAMES
     }
 
+    fn lock_title(&self, kind: LockKind, name: &str) -> Option<&'static str> {
+        Some(match (kind, name) {
+            (LockKind::PostgresLock, "transactionid" | "tuple") => "row locks",
+            (LockKind::PostgresLock, "relation") => "a table lock",
+            _ => return None,
+        })
+    }
+
     fn remedy(&self, problem: Problem) -> Option<String> {
         let remedy = match problem {
+            Problem::Lock(LockKind::PostgresLock, "transactionid" | "tuple") => {
+                "Find the blocker with pg_blocking_pids(), and commit its transaction sooner, or end \
+                 it with pg_terminate_backend(), which rolls it back. \
+                 idle_in_transaction_session_timeout and lock_timeout bound such waits, but fail \
+                 transactions."
+            }
+            Problem::Lock(LockKind::PostgresLock, "relation") => {
+                "Find the head of the queue with pg_blocking_pids(): a LOCK TABLE, or an ALTER TABLE \
+                 behind a long query. pg_cancel_backend() on either frees the rest, and fails that \
+                 statement. Run such DDL under lock_timeout = '2s'."
+            }
             Problem::Lock(LockKind::PostgresLock, _) => {
-                "Find the blocker with pg_blocking_pids(), and commit sooner or spread the updates \
-                 over more rows. lock_timeout = '2s' bounds the wait, but fails the waiting statement."
+                "Find the blocker with pg_blocking_pids(). lock_timeout = '2s' bounds the wait, but \
+                 fails the waiting statement."
             }
-            Problem::Lock(LockKind::PostgresLwlock, name) if name.starts_with("WAL") => {
-                "Commit in larger batches, or put the WAL on a faster disk. synchronous_commit = off \
-                 ends the wait for the flush, but a crash then loses the last commits."
-            }
-            Problem::Lock(LockKind::PostgresLwlock, _) => {
+            Problem::Lock(LockKind::PostgresLwlock, name) if name.starts_with("WAL") => FLUSH,
+            Problem::Lock(..) => {
                 "Look this name up among PostgreSQL's wait events. Fewer active connections (a pool \
                  of about twice the CPUs) eases most of them, but makes clients queue."
+            }
+            Problem::Flush => FLUSH,
+            Problem::Reads => {
+                "Raise shared_buffers (a restart) or the host's memory, or index the queries that \
+                 read most blocks, which pg_stat_statements lists."
+            }
+            Problem::Writes => {
+                "Backends write pages out themselves. Raise shared_buffers or bgwriter_lru_maxpages, \
+                 which costs memory or background writes."
+            }
+            Problem::Temporary => {
+                "Raise work_mem for these queries; every sort or hash of every session may then take \
+                 that much memory. log_temp_files = 0 logs the queries and their sizes."
+            }
+            Problem::HotThread { pid, .. } => {
+                return Some(format!(
+                    "See its query with SELECT query FROM pg_stat_activity WHERE pid = {pid}, and \
+                     EXPLAIN it: a sequential scan wants an index. pg_cancel_backend({pid}) stops it, \
+                     and fails that query."
+                ));
+            }
+            Problem::MemoryLimit => {
+                "Or lower shared_buffers and work_mem, which leaves more for the page cache."
+            }
+            Problem::Crowding => {
+                "A connection pool of about twice the CPUs makes clients queue outside instead."
+            }
+            Problem::Wait => {
+                "pg_stat_activity has the wait event and the query of each waiting backend."
             }
             _ => return None,
         };
         Some(remedy.into())
     }
 }
+
+const FLUSH: &str = "Commit in larger batches, or put the WAL on a faster disk. synchronous_commit = \
+                     off ends the wait for the flush, but a crash then loses the last commits.";

@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 
 use super::columns::Columns;
 use super::document::{Page, list, page_files};
-use crate::analysis::{Analysis, Finding, LockRow, Party, Profile, SlowPathRow, View, quantity};
+use crate::analysis::{
+    Analysis, Diagnosis, Finding, LockRow, Party, Profile, SlowPathRow, State, View, quantity,
+};
 use crate::capture::{Capture, Cause, Deadlock, Sample, StackId};
 use crate::render::captions::{self, CauseNames};
 use crate::render::interner::Interner;
@@ -42,7 +44,8 @@ pub fn write_opening_on(
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let analysis = Analysis::new(capture);
-    let (mut locks, findings) = (analysis.locks(), analysis.findings());
+    let (mut locks, Diagnosis { verdict, findings, episodes }) =
+        (analysis.locks(), analysis.diagnose());
     locks.sort_by_key(|row| row.idle);
     let names = CauseNames::new(capture, &locks);
     let mut paths = Paths::default();
@@ -60,6 +63,9 @@ pub fn write_opening_on(
     let data = json!({
         "title": captions::title(capture),
         "facts": facts(capture),
+        "verdict": verdict.headline(),
+        "is_known": verdict.state != State::Unknown,
+        "episodes": list(&episodes, |episode| episode.text.clone().into()),
         "warnings": notes(&analysis),
         "duration_ns": capture.duration_ns,
         "slice_ns": capture.slice_ns,

@@ -32,11 +32,19 @@ impl Screen {
         }
         // Wrapping at words leaves about a tenth of each line empty.
         let per_line = usize::from(frame.area().width) * 9 / 10 + 1;
-        let wrapped = contents.alert.chars().count().div_ceil(per_line).min(3) as u16;
-        let alert_lines = if self.opened.is_some() { 0 } else { wrapped };
-        let [head, alert, body, foot] =
-            Layout::vertical([Length(1), Length(alert_lines), Fill(1), Length(1)])
-                .areas(frame.area());
+        let lines = |text: &str, most: usize| match self.opened {
+            Some(_) => 0,
+            None => text.chars().count().div_ceil(per_line).min(most) as u16,
+        };
+        let (verdict_lines, alert_lines) = (lines(&contents.verdict, 2), lines(&contents.alert, 3));
+        let [head, verdict, alert, body, foot] = Layout::vertical([
+            Length(1),
+            Length(verdict_lines),
+            Length(alert_lines),
+            Fill(1),
+            Length(1),
+        ])
+        .areas(frame.area());
 
         let mode = match self {
             Self { ended: true, .. } => " ended ".reversed(),
@@ -45,6 +53,10 @@ impl Screen {
         };
         let title = format!(" {} ", contents.title).bold().cyan();
         frame.render_widget(Line::from(vec![mode, title, contents.status.as_str().into()]), head);
+        frame.render_widget(
+            Paragraph::new(contents.verdict.as_str()).bold().wrap(Wrap { trim: true }),
+            verdict,
+        );
         let finding = Paragraph::new(contents.alert.as_str()).yellow().wrap(Wrap { trim: true });
         frame.render_widget(finding, alert);
         match &self.opened {
@@ -55,15 +67,15 @@ impl Screen {
     }
 
     fn draw_panes(&self, frame: &mut Frame, area: Rect) {
-        // Borders, headings and a row; and one table, a share of what the others leave.
-        let most = (area.height / 3).max(4);
-        let needed = |pane: &Pane| (pane.rows.len().max(1) as u16 + 3).min(most);
-        let [_, locks, slow_paths] = &self.contents.panes;
-        let heights = match self.pane {
-            1 => [Fill(1), Fill(1), Length(needed(slow_paths))],
-            _ => [Fill(1), Length(needed(locks)), Length(needed(slow_paths))],
-        };
-        let areas: [Rect; 3] = Layout::vertical(heights).areas(area);
+        // Each table gets its borders, its headings and a row. The chosen one has what the others leave.
+        let most = (area.height / 4).max(4);
+        let panes = self.contents.panes.iter().enumerate();
+        let heights = panes.map(|(index, pane)| match pane.rows.len() as u16 {
+            _ if index == self.pane => Fill(1),
+            0 => Length(3),
+            rows => Length((rows + 3).min(most)),
+        });
+        let areas: [Rect; 4] = Layout::vertical(heights).areas(area);
         for (index, (pane, area)) in self.contents.panes.iter().zip(areas).enumerate() {
             draw_pane(frame, pane, (index == self.pane).then_some(self.row), area);
         }

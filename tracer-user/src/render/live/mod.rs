@@ -87,7 +87,7 @@ impl Screen {
         match code {
             KeyCode::Tab => self.focus((self.pane + 1) % panes),
             KeyCode::BackTab => self.focus((self.pane + panes - 1) % panes),
-            KeyCode::Char(digit @ '1'..='3') => self.focus(digit as usize - '1' as usize),
+            KeyCode::Char(digit @ '1'..='4') => self.focus(digit as usize - '1' as usize),
             KeyCode::Char('p' | ' ') => self.paused = !self.paused,
             KeyCode::Char('a') => {
                 self.whole = !self.whole;

@@ -6,11 +6,12 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use crate::analysis::quantity::{self, Trust};
-use crate::analysis::{Analysis, Unit, View, share};
+use crate::analysis::{Analysis, Diagnosis, Part, Unit, View, share};
 use crate::capture::{Capture, Cause, Sample, SlowPathId, StackId};
 use crate::render::{captions, paths, printable};
 
 const ROWS_KEPT: usize = 100;
+const PARTS_KEPT: usize = 12;
 const STACKS_KEPT: usize = 20;
 const RECENT_NS: u64 = 5_000_000_000;
 /// The newest events of a running recording are still in the kernel, so rates leave them out.
@@ -20,9 +21,10 @@ const SETTLING_NS: u64 = 1_000_000_000;
 pub struct Contents {
     pub title: String,
     pub status: String,
+    pub verdict: String,
     /// The most pressing finding or warning.
     pub alert: String,
-    pub panes: [Pane; 3],
+    pub panes: [Pane; 4],
 }
 
 #[derive(Default)]
@@ -59,7 +61,7 @@ impl Contents {
         let (slices, length_ns) =
             if whole { (0..u64::MAX, capture.duration_ns) } else { recent_slices(capture) };
         let period = Period { analysis: Analysis::new(capture), slices, length_ns };
-        let findings = period.analysis.findings();
+        let Diagnosis { verdict, findings, .. } = period.analysis.diagnose();
         let alert = findings.first().map(|finding| &finding.text).or(capture.warnings.first());
         let status = format!(
             "{} s traced · overhead ~{} · rates {}",
@@ -73,8 +75,9 @@ impl Contents {
         Self {
             title: text(&captions::title(capture)),
             status,
+            verdict: text(&verdict.headline()),
             alert: alert.map(|alert| text(alert)).unwrap_or_default(),
-            panes: [period.allocations(), period.locks(), period.slow_paths()],
+            panes: [period.load(), period.locks(), period.slow_paths(), period.allocations()],
         }
     }
 }
@@ -188,6 +191,30 @@ impl Period<'_> {
             None => "not recorded".into(),
             Some(None) => "none lately; a shows all since the start".into(),
             Some(Some(reason)) => text(&reason),
+        }
+    }
+
+    fn load(&self) -> Pane {
+        let view = View::Load;
+        let is_recent = |sample: &Sample| self.slices.contains(&sample.slice.into());
+        let row = |part: &Part| {
+            let mut group = Group::default();
+            for sample in self.analysis.part_samples(part).filter(|sample| is_recent(sample)) {
+                *group.stacks.entry(sample.stack).or_default() += sample.value;
+            }
+            let threads = format!("{:.2}", share(part.ns, self.length_ns));
+            Row {
+                figures: [threads, quantity::percent(part.share), part.class.name().into()],
+                name: text(&part.name),
+                context: text(&format!("  in {}", self.main_site(view, &group).join(" ← "))),
+                stacks: self.stack_rows("thread", view, &group, part.ns),
+            }
+        };
+        Pane {
+            title: "Load",
+            headings: ["THREADS", "SHARE", "CLASS", "PART"],
+            rows: self.analysis.parts_where(is_recent).iter().take(PARTS_KEPT).map(row).collect(),
+            if_empty: self.if_empty(view),
         }
     }
 

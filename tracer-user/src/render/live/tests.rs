@@ -40,9 +40,21 @@ fn the_tables_and_a_locks_stacks_fit_a_small_terminal() {
 }
 
 #[test]
+fn it_opens_on_the_load() {
+    let screen = showing(troubled(), &[Char('a')]);
+    let first = &screen.rows()[0];
+    assert_eq!((first.name.as_str(), first.figures[0].as_str()), ("cache_lock", "0.80"));
+    assert!(
+        screen.contents.verdict.starts_with("Stalled: 1.1 threads"),
+        "{}",
+        screen.contents.verdict
+    );
+}
+
+#[test]
 fn rates_are_recent_unless_all_are_asked_for() {
-    let rates = |keys| {
-        let screen = showing(two_sites(7000, 300), keys);
+    let rates = |keys: &[KeyCode]| {
+        let screen = showing(two_sites(7000, 300), &[keys, &[Char('4')]].concat());
         screen.rows().iter().map(|r| format!("{} {}", r.name, r.figures[0])).collect::<Vec<_>>()
     };
     assert_eq!(rates(&[]), ["steady 300"]);
@@ -52,12 +64,12 @@ fn rates_are_recent_unless_all_are_asked_for() {
 #[test]
 fn rates_leave_out_the_second_that_a_running_recording_has_yet_to_deliver() {
     let running = Capture { partial: true, duration_ns: 11_000_000_000, ..two_sites(1, 300) };
-    assert_eq!(showing(running, &[]).rows()[0].figures[0], "300");
+    assert_eq!(showing(running, &[Char('4')]).rows()[0].figures[0], "300");
 }
 
 #[test]
 fn the_cursor_follows_its_row_and_a_pause_holds_the_figures() {
-    let mut screen = showing(two_sites(7000, 300), &[Char('a'), Down]);
+    let mut screen = showing(two_sites(7000, 300), &[Char('a'), Char('4'), Down]);
     screen.update(two_sites(7000, 900));
     assert_eq!((screen.row, screen.rows()[0].name.as_str()), (0, "steady"));
     screen.press(Char('p').into());
@@ -86,7 +98,7 @@ fn hostile_names_stay_text_at_any_size() {
 #[test]
 fn an_empty_capture_says_so_and_still_takes_keys() {
     let mut screen = showing(Capture::default(), &[Down, Enter, Tab, Esc]);
-    assert_eq!(picture(&screen, 80, 24).to_string().matches("not recorded").count(), 3);
+    assert_eq!(picture(&screen, 80, 24).to_string().matches("not recorded").count(), 4);
     assert_eq!(screen.press(Char('s').into()), Some(Request::Save));
     assert_eq!(screen.press(Char('q').into()), Some(Request::Quit));
 }

@@ -2,7 +2,9 @@
 
 use super::layout::{WIDTH, clip, width, wrap};
 use crate::analysis::quantity::{self, Trust, counted, percent, time};
-use crate::analysis::{Analysis, Finding, LockRow, Site, SlowPathRow, View, share, shorten};
+use crate::analysis::{
+    Analysis, Class, Finding, LockRow, Part, Site, SlowPathRow, View, share, shorten,
+};
 
 /// What stands before the name in a row, and so before the lines that continue it.
 pub const INDENT: &str = "                        ";
@@ -36,6 +38,24 @@ pub fn finding(number: usize, finding: &Finding) -> (Vec<String>, Vec<String>) {
     let lead = format!("{number}. ");
     let advice = wrap(&format!("{}→ ", " ".repeat(lead.len())), &finding.advice);
     (wrap(&lead, &format!("{}: {}", finding.id, finding.text)), advice)
+}
+
+/// `2.10 threads  26%  lock: cache_lock, in lookup < serve`
+pub fn load_part(analysis: &Analysis, part: &Part) -> String {
+    let threads = share(part.ns, analysis.capture.duration_ns);
+    let start = row(&format!("{threads:.2} threads"), part.share, &part.title());
+    let site = analysis.part_site(part).filter(|_| part.class != Class::RunQueue);
+    let room = WIDTH.saturating_sub(width(&start) + width(", most in "));
+    match site {
+        Some(site) if site.name == part.name => {
+            let callers = chain(&site, room + width(&shorten(site.name)));
+            format!("{start}{}", &callers[shorten(site.name).len()..])
+        }
+        Some(site) if site.value >= part.ns / 2 => {
+            format!("{start}, most in {}", chain(&site, room))
+        }
+        _ => start,
+    }
 }
 
 pub fn lock(analysis: &Analysis, lock: &LockRow, total_ns: u64) -> String {

@@ -1,4 +1,4 @@
-//! The whole capture on one screen: findings, then the figures behind them.
+//! The whole capture on one screen: the verdict, the findings, then the figures behind them.
 
 use std::io::{self, Write};
 
@@ -7,12 +7,12 @@ use rustc_hash::FxHashMap;
 use super::layout::{Screen, WIDTH, clip, fit, wrap_within};
 use super::{rows, subject};
 use crate::analysis::quantity::{self, Trust, counted, percent, time};
-use crate::analysis::{Analysis, Profile, View, share};
+use crate::analysis::{Analysis, Diagnosis, Episode, Profile, State, View, share};
 use crate::capture::Capture;
 
 /// Leaves `record` room to name its files within 40 lines.
 const MAX_LINES: usize = 37;
-const MAX_FINDING_LINES: usize = 19;
+const MAX_FINDING_LINES: usize = 17;
 const TITLE_WIDTH: usize = 13;
 const MAX_NOTES: usize = 2;
 /// Rows below this share of their view are not worth a line.
@@ -22,8 +22,12 @@ const MIN_SLOW_PATH_NS: u64 = 1_000_000;
 
 pub fn summary(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
     let mut summary = Summary { analysis: &Analysis::new(capture), screen: Screen::default() };
+    let diagnosis = summary.analysis.diagnose();
+    summary.screen.add(0, wrap_within("", &diagnosis.verdict.headline(), 3));
     summary.title();
-    summary.findings();
+    summary.findings(&diagnosis);
+    summary.episodes(&diagnosis.episodes);
+    summary.load();
     summary.locks();
     summary.allocations();
     summary.slow_paths();
@@ -62,11 +66,16 @@ impl Summary<'_> {
     }
 
     /// In full while there is room, then one line each.
-    fn findings(&mut self) {
-        let findings = self.analysis.findings();
+    fn findings(&mut self, diagnosis: &Diagnosis) {
+        let findings = &diagnosis.findings;
         if findings.is_empty() {
-            self.screen
-                .add(0, ["No findings: nothing that was recorded looks like a stall.".into()]);
+            let text = match diagnosis.verdict.state {
+                State::Unknown => {
+                    "No findings, but that is no all-clear: a part of the time is not known."
+                }
+                _ => "No findings: nothing that was recorded looks like a stall.",
+            };
+            self.screen.add(0, [text.into()]);
         }
         let mut room = MAX_FINDING_LINES;
         for (index, finding) in findings.iter().enumerate() {
@@ -93,6 +102,29 @@ impl Summary<'_> {
             self.screen.add(0, lines);
         }
         self.screen.add(0, [String::new()]);
+    }
+
+    fn episodes(&mut self, episodes: &[Episode]) {
+        for (episode, index) in episodes.iter().take(3).zip(0..) {
+            let title = if index == 0 { "Episodes" } else { "" };
+            let line = format!("{title:<TITLE_WIDTH$}{}", episode.text);
+            self.screen.add(if index == 0 { 0 } else { 2 + index }, [clip(&line, WIDTH)]);
+        }
+    }
+
+    fn load(&mut self) {
+        let analysis = self.analysis;
+        self.section("Load", View::Load, |profile| {
+            format!(
+                "{} busy threads",
+                profile.trust().mark(format!("{:.2}", analysis.busy_threads()))
+            )
+        });
+        for (part, index) in analysis.load_parts().iter().take(5).zip(0..) {
+            if part.share >= MIN_SHARE && share(part.ns, analysis.capture.duration_ns) >= 0.005 {
+                self.screen.add(1 + 2 * index, [rows::load_part(analysis, part)]);
+            }
+        }
     }
 
     /// Starts a section, unless its view was not recorded or is empty, which it then says.
@@ -226,14 +258,6 @@ impl Summary<'_> {
     fn blocked(&mut self) {
         let analysis = self.analysis;
         self.section("Blocked", View::OffCpu, |_| rows::waits(analysis, WIDTH - TITLE_WIDTH));
-        // Idle threads fill this view, so its sites show only for waits that hold up work.
-        if let Some((site, reason)) = analysis.busiest_wait() {
-            let total_ns = analysis.total(View::OffCpu);
-            self.screen.add(
-                5,
-                [rows::site_row(analysis, View::OffCpu, &site, total_ns, &format!("  ({reason})"))],
-            );
-        }
         self.section("Run queue", View::RunQueue, |_| rows::run_queue(analysis));
     }
 

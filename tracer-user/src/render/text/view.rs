@@ -29,6 +29,19 @@ pub fn view(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()
             section("Deadlocks", deadlocks(analysis));
             section("Locks", locks(analysis));
         }
+        View::Load => {
+            let diagnosis = analysis.diagnose();
+            section("Verdict", wrap("  ", &diagnosis.verdict.headline()));
+            section(
+                "Episodes",
+                diagnosis.episodes.iter().flat_map(|episode| wrap("- ", &episode.text)).collect(),
+            );
+            let parts = analysis.load_parts();
+            section(
+                "Parts",
+                parts.iter().take(MAX_SITES).map(|part| rows::load_part(analysis, part)).collect(),
+            );
+        }
         View::SlowPath => section("Slow paths", slow_paths(analysis, profile.total)),
         View::OffCpu => section("Reasons", wrap("  ", &rows::waits(analysis, usize::MAX))),
         View::RunQueue => section("Reasons", wrap("  ", &rows::run_queue(analysis))),
@@ -49,9 +62,11 @@ pub fn view(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()
 
 fn findings(analysis: &Analysis, view: View) -> Vec<String> {
     let of_locks = |view| matches!(view, View::LockWait | View::LockHolder);
-    let findings = analysis.findings();
+    let findings = analysis.diagnose().findings;
     let related = findings.iter().zip(1..).filter(|(finding, _)| {
-        finding.evidence.view == view || (of_locks(finding.evidence.view) && of_locks(view))
+        view == View::Load
+            || finding.evidence.view == view
+            || (of_locks(finding.evidence.view) && of_locks(view))
     });
     let lines = related.map(|(finding, number)| rows::finding(number, finding));
     lines.flat_map(|(text, advice)| text.into_iter().chain(advice)).collect()

@@ -32,12 +32,17 @@ function findingRow({ id, text, advice, target, state }) {
 }
 
 function findingSection() {
+  const verdict = el("p", { class: "verdict" }, ...withCode(report.verdict));
+  const episodes = report.episodes.map((text) => el("p", { class: "episode" }, ...withCode(text)));
   if (!report.findings.length) {
-    const none = el("p", { class: "card quiet" }, "Nothing stands out in what was recorded.");
-    return section("findings", "Findings", "", none);
+    const text = report.is_known
+      ? "Nothing stands out in what was recorded."
+      : "Nothing stands out, but a part of the time is not known.";
+    return section("findings", "Findings", "", verdict, el("p", { class: "card quiet" }, text));
   }
   const card = el("div", { class: "card findings" }, ...report.findings.map(findingRow));
-  return section("findings", "Findings", "The costliest first, each with a remedy.", card);
+  const about = "The cause first, each with a remedy.";
+  return section("findings", "Findings", about, verdict, card, ...episodes);
 }
 
 showPage(

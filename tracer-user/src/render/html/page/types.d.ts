@@ -105,6 +105,9 @@ interface ReportData extends PageData {
   sites: string[];
   views: ViewData[];
   first_view: string;
+  verdict: string;
+  is_known: boolean;
+  episodes: string[];
   findings: FindingData[];
   locks: LockData[];
   locks_left_out: number;

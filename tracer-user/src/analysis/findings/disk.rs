@@ -1,0 +1,112 @@
+//! `disk-wait`: reads, writes, flushes and temporary files, each apart.
+
+use super::chains::Cost;
+use super::{Evidence, Finding, Judge, code};
+use crate::analysis::load::{DiskUse, Topic};
+use crate::analysis::profile::heaviest_first;
+use crate::analysis::quantity::{percent, time};
+use crate::analysis::{View, share};
+use crate::capture::{Cause, Label, Sample, WaitReason};
+use crate::programs::Problem;
+use rustc_hash::FxHashMap;
+
+const MOST_FILES: usize = 2;
+
+pub fn find(judge: &Judge, cost: &Cost, used: DiskUse) -> Option<Finding> {
+    let analysis = judge.analysis;
+    let (problem, general) = match used {
+        DiskUse::Background => return None,
+        DiskUse::Flush => (
+            Problem::Flush,
+            "Flush once for many writes, or use a faster disk. What is not yet flushed is lost in a crash.",
+        ),
+        DiskUse::Read => (
+            Problem::Reads,
+            "Give the page cache more memory, read less, or use a faster disk. `iostat -x 1` shows whether others use it.",
+        ),
+        DiskUse::Write => (
+            Problem::Writes,
+            "Write less or from another thread, or use a faster disk. `iostat -x 1` shows whether others use it.",
+        ),
+        DiskUse::Temporary => (
+            Problem::Temporary,
+            "Give the work that spills more memory, or put its directory on a tmpfs. Both cost memory.",
+        ),
+    };
+    // Threads that others wait for may do the same in the background.
+    let for_others = judge.waits_of(Topic::Disk(DiskUse::Background));
+    let for_others = for_others
+        .filter(|sample| cost.behind_ns() > cost.own_ns && analysis.disk_use(sample.stack) == used);
+    let samples: Vec<&Sample> =
+        analysis.items_of(cost.topic).map(|item| item.sample).chain(for_others).collect();
+    let process = analysis.capture[samples.first()?.thread].process;
+    let site = analysis.main_site(samples.iter().copied());
+    let mut text = match used {
+        DiskUse::Temporary => format!(
+            "Data that did not fit in memory went to temporary files, which took {} in {}, CPU time included.",
+            judge.time(View::Load, cost.own_ns),
+            judge.duration(),
+        ),
+        _ => format!("{} on {}.", judge.blocked(cost.topic, cost.direct_ns()), used.phrase()),
+    };
+    text += &format!(" {}{}", judge.share_of(cost), files(judge, &samples, used));
+    text.extend(site.iter().map(|site| format!(" Most of it is in {}.", code(site))));
+    let advice = judge.remedy(process, problem).unwrap_or(general.into());
+    Some(Finding::new(
+        "disk-wait",
+        text,
+        advice,
+        Evidence::at(View::Load, site.as_ref()),
+        cost.total_ns(),
+    ))
+}
+
+/// The heaviest files, each with the mean time that a call was blocked.
+fn files(judge: &Judge, samples: &[&Sample], used: DiskUse) -> String {
+    let capture = judge.analysis.capture;
+    let file_of = |sample: &Sample| {
+        sample.label.and_then(|label| capture[label].0.get(Label::FILE)).map(String::as_str)
+    };
+    let by_file = heaviest_first(samples.iter().map(|sample| (file_of(sample), sample.value)));
+    let total_ns: u64 = by_file.iter().map(|(_, ns)| ns).sum();
+    let named = by_file.iter().filter(|(file, _)| file.is_some());
+    let shown = named.enumerate().take_while(|(rank, (_, ns))| {
+        *rank == 0 || (*rank < MOST_FILES && share(*ns, total_ns) >= 0.1)
+    });
+    let entries: Vec<String> = shown
+        .map(|(_, &(file, ns))| {
+            let latency =
+                latency_ns(judge, samples.iter().copied().filter(|sample| file_of(sample) == file));
+            let latency = latency
+                .filter(|_| used != DiskUse::Temporary)
+                .map(|ns| format!(", about {} a call", time(ns)));
+            format!(
+                "{} ({}{})",
+                file.unwrap_or_default(),
+                percent(share(ns, total_ns)),
+                latency.unwrap_or_default()
+            )
+        })
+        .collect();
+    match (&entries[..], latency_ns(judge, samples.iter().copied())) {
+        ([], Some(ns)) => format!(" A call takes about {}.", time(ns)),
+        ([], None) => String::new(),
+        ([only], _) => format!(" The file is {only}."),
+        _ => format!(" The files are {}.", entries.join(" and ")),
+    }
+}
+
+/// One call may sleep at several places in the kernel, as a flush does for the data, the journal
+/// and the disk's cache. The most frequent of them counts the calls.
+fn latency_ns<'a>(judge: &Judge, samples: impl Iterator<Item = &'a Sample>) -> Option<f64> {
+    let capture = judge.analysis.capture;
+    let (mut total_ns, mut waits) = (0, FxHashMap::<_, FxHashMap<_, u64>>::default());
+    for sample in samples.filter(|sample| sample.cause == Cause::Wait(WaitReason::Disk)) {
+        let frames = &capture[sample.stack].frames;
+        let call = &frames[..frames.iter().take_while(|frame| !capture[**frame].kernel).count()];
+        *waits.entry(call).or_default().entry(sample.stack).or_default() += sample.count;
+        total_ns += sample.value;
+    }
+    let calls: u64 = waits.values().filter_map(|places| places.values().max()).sum();
+    (calls > 0).then(|| total_ns as f64 / calls as f64)
+}

@@ -1,0 +1,77 @@
+//! `long-wait` and `hang`: a wait inside the work that no other finding knows.
+
+use super::chains::{self, Cost};
+use super::{Evidence, Finding, Judge, code, function};
+use crate::analysis::quantity::{counted, percent, time};
+use crate::analysis::{View, share};
+use crate::capture::{Sample, WaitReason};
+use crate::programs::Problem;
+use rustc_hash::FxHashSet;
+
+pub fn find(judge: &Judge, cost: &Cost, reason: WaitReason) -> Finding {
+    let (analysis, process) = (judge.analysis, judge.process_of(cost.topic));
+    let samples: Vec<&Sample> = judge.waits_of(cost.topic).collect();
+    let site = analysis.main_site(samples.iter().copied());
+    let waits = samples.iter().map(|sample| sample.count).sum::<u64>().max(1);
+    let stuck = analysis.blocked_throughout(cost.topic);
+    // A timer ends by itself.
+    let is_hang = waits <= stuck && reason != WaitReason::Sleep;
+    let lengths = match is_hang {
+        true => "nothing woke them".into(),
+        false => format!(
+            "{}, of {} on average",
+            counted(waits, "wait"),
+            time(cost.own_ns as f64 / waits as f64)
+        ),
+    };
+    let mut text = format!(
+        "{} {}, in the middle of their work: {lengths}. {}",
+        judge.blocked(cost.topic, cost.own_ns),
+        analysis.phrase(cost.topic),
+        judge.share_of(cost),
+    );
+    let stacks: FxHashSet<_> = samples.iter().map(|sample| sample.stack).collect();
+    let own = analysis
+        .capture
+        .dependencies
+        .iter()
+        .filter(|dependency| stacks.contains(&dependency.waiter));
+    let wakers = own.map(|dependency| (dependency.waker, dependency.blocked.wait_ns, false));
+    let waker = analysis
+        .sites_of(View::OffCpu, wakers, 1)
+        .pop()
+        .filter(|waker| waker.value >= cost.own_ns / 4);
+    text.extend(waker.iter().map(|waker| format!(" {} ends these waits.", code(waker))));
+    let awaited = samples
+        .first()
+        .map(|sample| chains::awaited(judge, cost.topic, sample.thread))
+        .unwrap_or_default();
+    if let Some(&(topic, ns)) = awaited.first().filter(|(_, ns)| *ns >= cost.own_ns / 4) {
+        let part = percent(share(ns, cost.own_ns).min(1.0));
+        text +=
+            &format!(" For {part} of the time it was itself blocked {}.", analysis.phrase(topic));
+    }
+    let waiter = site.as_ref().map_or("the waiter".into(), function);
+    let general = match (reason, &waker) {
+        (WaitReason::Sleep, _) => {
+            format!(
+                "Look at why {waiter} sleeps: a retry, a rate limit or a poll. Shorten the sleep, or mend what it waits out."
+            )
+        }
+        (WaitReason::Network | WaitReason::Poll | WaitReason::Pipe, None) => format!(
+            "The other end is slow, so trace that next: `ss -tpx` and `lsof -p {}` show who it is. A timeout in {waiter} \
+             bounds the wait.",
+            analysis.capture[process].pid
+        ),
+        (_, Some(waker)) => format!(
+            "Speed up what leads to {}, or give it more threads or a larger pool.",
+            function(waker)
+        ),
+        _ => format!(
+            "Find what {waiter} expects to wake it: --view off-cpu has the stacks of the other threads."
+        ),
+    };
+    let advice = judge.remedy(process, Problem::Wait).unwrap_or(general);
+    let id = if is_hang { "hang" } else { "long-wait" };
+    Finding::new(id, text, advice, Evidence::at(View::Load, site.as_ref()), cost.total_ns())
+}

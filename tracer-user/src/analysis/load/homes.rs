@@ -1,0 +1,350 @@
+//! Tells waiting for work from waiting inside it, in any program.
+//!
+//! A thread waits for work at its *home*, the wait in its outer loop. Threads that wait at the same
+//! place have one *role*, and pool their evidence. A wait that the evidence does not settle is
+//! unexplained, and never taken for idle.
+
+use super::paths::Path;
+use crate::analysis::{Analysis, View, share};
+use crate::capture::{Cause, FrameId, LockId, Sample, StackId, ThreadId, WaitReason};
+use crate::programs::Meaning;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::cmp::Reverse;
+
+/// A loop has turned if its threads waited this often each.
+const RECURRING: u64 = 4;
+/// Only so many of the heaviest waits are held against another, to bound the time.
+const MOST_COMPARED: usize = 64;
+/// A wait for input that comes this much oftener than the home is an inner loop's home, as the read
+/// of the next request is under the wait for the next connection.
+const INNER_LOOP_RATIO: u64 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Standing {
+    Idle,
+    Busy,
+    Unexplained,
+}
+
+/// All waiting at one path.
+struct Place {
+    path: Path,
+    reason: WaitReason,
+    threads: FxHashSet<ThreadId>,
+    stacks: FxHashSet<StackId>,
+    waits: u64,
+    wait_ns: u64,
+}
+
+impl Place {
+    fn recurs(&self) -> bool {
+        self.waits >= RECURRING * self.threads.len() as u64
+    }
+
+    /// Its own frames past the first `common`.
+    fn past(&self, common: usize) -> &[FrameId] {
+        self.path.frames.get(common..self.path.own).unwrap_or_default()
+    }
+}
+
+#[derive(Default)]
+pub struct Homes {
+    standings: FxHashMap<(StackId, WaitReason), Standing>,
+    /// Threads that a timer alone sets to work, beside others that have work.
+    by_the_clock: FxHashSet<ThreadId>,
+}
+
+/// A lock that is only a place to sleep in counts as a condition.
+pub fn reason_of(cause: Cause) -> WaitReason {
+    if let Cause::Wait(reason) = cause { reason } else { WaitReason::Condition }
+}
+
+impl Homes {
+    pub fn standing(&self, analysis: &Analysis, sample: &Sample) -> Standing {
+        let by_method = || self.standings.get(&(sample.stack, reason_of(sample.cause))).copied();
+        by_tables(analysis, sample).or_else(by_method).unwrap_or(Standing::Unexplained)
+    }
+
+    pub fn works_by_the_clock(&self, thread: ThreadId) -> bool {
+        self.by_the_clock.contains(&thread)
+    }
+
+    /// `locks` has the locks that are not places to idle in.
+    pub fn find(analysis: &Analysis, locks: &FxHashMap<LockId, u32>) -> Homes {
+        let is_work = |sample: &Sample| match sample.cause {
+            Cause::Lock(lock) => locks.contains_key(&lock),
+            Cause::Wait(reason) => {
+                matches!(reason, WaitReason::Disk | WaitReason::PageFault | WaitReason::Tracer)
+            }
+            _ => false,
+        };
+        let waits = || analysis.samples(View::OffCpu).map(|(sample, _)| sample);
+        let places =
+            places(analysis, waits().filter(|s| !is_work(s) && by_tables(analysis, s).is_none()));
+        let work = || {
+            analysis
+                .samples(View::Cpu)
+                .map(|(sample, _)| sample)
+                .chain(waits().filter(|s| is_work(s)))
+        };
+        let evidence = Evidence::gather(analysis, &places, work());
+
+        let mut homes = Homes::default();
+        let mut with_other_homes = FxHashSet::default();
+        for place in &places {
+            let standing = evidence.judge(place, locks);
+            homes
+                .standings
+                .extend(place.stacks.iter().map(|stack| ((*stack, place.reason), standing)));
+            if standing == Standing::Idle {
+                let threads = if place.reason == WaitReason::Sleep {
+                    &mut homes.by_the_clock
+                } else {
+                    &mut with_other_homes
+                };
+                threads.extend(&place.threads);
+            }
+        }
+        homes.by_the_clock.retain(|thread| !with_other_homes.contains(thread));
+        if work().all(|sample| homes.by_the_clock.contains(&sample.thread)) {
+            homes.by_the_clock.clear();
+        }
+        homes
+    }
+}
+
+fn by_tables(analysis: &Analysis, sample: &Sample) -> Option<Standing> {
+    match analysis.purpose(sample.thread, sample.stack) {
+        Some(Meaning::Work) => Some(Standing::Busy),
+        Some(_) => Some(Standing::Idle),
+        // Nearly all of a server's other waits are for its clients, and these have no stack to say more.
+        None if analysis.capture[sample.stack].frames.is_empty() => {
+            let is_server = analysis.tables(analysis.capture[sample.thread].process).is_server();
+            let is_input =
+                matches!(reason_of(sample.cause), WaitReason::Poll | WaitReason::Network);
+            (is_server && is_input).then_some(Standing::Idle)
+        }
+        None => None,
+    }
+}
+
+/// Heaviest first.
+fn places<'a>(analysis: &Analysis, waits: impl Iterator<Item = &'a Sample>) -> Vec<Place> {
+    let (mut places, mut by_path, mut by_stack) =
+        (Vec::new(), FxHashMap::default(), FxHashMap::default());
+    for sample in waits {
+        let reason = reason_of(sample.cause);
+        let index = *by_stack.entry((sample.stack, reason)).or_insert_with(|| {
+            let path = analysis.path(sample.stack);
+            *by_path.entry((path.clone(), reason)).or_insert_with(|| {
+                let (threads, stacks) = Default::default();
+                places.push(Place { path, reason, threads, stacks, waits: 0, wait_ns: 0 });
+                places.len() - 1
+            })
+        });
+        let place = &mut places[index];
+        place.threads.insert(sample.thread);
+        place.stacks.insert(sample.stack);
+        place.waits += sample.count;
+        place.wait_ns += sample.value;
+    }
+    places.sort_by_key(|place| Reverse(place.wait_ns));
+    places
+}
+
+struct Evidence<'a> {
+    analysis: &'a Analysis<'a>,
+    places: &'a [Place],
+    /// For each thread, the first thread of its role.
+    roles: Vec<ThreadId>,
+    by_role: FxHashMap<ThreadId, Vec<&'a Place>>,
+    /// A tree of each role's functions, as far as its waits lie under them: from a parent and a
+    /// function to a node, and each node's work.
+    children: FxHashMap<(Node, FrameId), Node>,
+    work_ns: FxHashMap<Node, u64>,
+    /// Calls that start different functions in different roles.
+    launchers: FxHashSet<FrameId>,
+}
+
+/// A role's root has the number of its first thread.
+type Node = u32;
+
+impl<'a> Evidence<'a> {
+    fn gather<'s>(
+        analysis: &'a Analysis<'a>,
+        places: &'a [Place],
+        work: impl Iterator<Item = &'s Sample>,
+    ) -> Self {
+        let roles = roles(analysis.capture.threads.len(), places);
+        let (by_role, children, work_ns, launchers) = Default::default();
+        let mut evidence =
+            Evidence { analysis, places, roles, by_role, children, work_ns, launchers };
+        let mut callees = FxHashMap::default();
+        for place in places {
+            let (role, frames) = (evidence.role(place), &place.path.frames);
+            evidence.by_role.entry(role).or_default().push(place);
+            frames.iter().fold(role.0, |parent, frame| {
+                let next = (evidence.roles.len() + evidence.children.len()) as Node;
+                *evidence.children.entry((parent, analysis.namesake(*frame))).or_insert(next)
+            });
+            for pair in frames.windows(2) {
+                let (first_role, callee) =
+                    *callees.entry(pair[0]).or_insert((role, analysis.namesake(pair[1])));
+                if first_role != role && callee != analysis.namesake(pair[1]) {
+                    evidence.launchers.insert(pair[0]);
+                }
+            }
+        }
+        for sample in work {
+            let root = evidence.roles[sample.thread.0 as usize].0;
+            let mut frames =
+                analysis.application_frames(sample.stack).map(|frame| analysis.namesake(frame));
+            let nodes = std::iter::successors(Some(root), |parent| {
+                evidence.children.get(&(*parent, frames.next()?)).copied()
+            });
+            nodes.for_each(|node| *evidence.work_ns.entry(node).or_default() += sample.value);
+        }
+        evidence
+    }
+
+    fn role(&self, place: &Place) -> ThreadId {
+        place.threads.iter().next().map_or(ThreadId(0), |thread| self.roles[thread.0 as usize])
+    }
+
+    /// The role's work under the first `depth` frames of a wait, less what the waiting itself takes.
+    fn work_under(&self, place: &Place, depth: usize) -> u64 {
+        let all_under = |depth: usize| {
+            let mut frames = place.path.frames.get(..depth)?.iter();
+            let node = frames.try_fold(self.role(place).0, |parent, frame| {
+                self.children.get(&(parent, self.analysis.namesake(*frame))).copied()
+            })?;
+            self.work_ns.get(&node).copied()
+        };
+        all_under(depth).unwrap_or(0).saturating_sub(all_under(place.path.own + 1).unwrap_or(0))
+    }
+
+    fn judge(&self, place: &Place, locks: &FxHashMap<LockId, u32>) -> Standing {
+        if self.holds_a_lock(place, locks) {
+            return Standing::Busy;
+        }
+        let kernel_frames =
+            place.stacks.iter().flat_map(|stack| self.analysis.names(*stack).rev().take(8));
+        let takes_input = |name: &str| {
+            ["accept", "sigtimedwait", "sigsuspend", "pause"]
+                .iter()
+                .any(|call| name.ends_with(call) || name.ends_with(&format!("{call}4")))
+        };
+        // Those that it joins count for themselves.
+        if place.reason == WaitReason::Join || kernel_frames.into_iter().any(takes_input) {
+            return Standing::Idle;
+        }
+        let own_role = &self.by_role[&self.role(place)];
+        if own_role.iter().take(MOST_COMPARED).any(|home| self.is_below_home(place, home))
+            || self.is_amid_work(place)
+        {
+            return Standing::Busy;
+        }
+        // With no other evidence, a wait near its thread's function is in the outer loop. The less
+        // its kind is used inside work, and the more its loop is seen to turn, the deeper it may lie.
+        let deepest = match place.reason {
+            WaitReason::Poll => 2,
+            WaitReason::Sleep => 1,
+            _ => usize::from(place.recurs()),
+        };
+        let is_known = !place.path.frames.is_empty()
+            || place.stacks.iter().all(|stack| self.analysis.capture[*stack].incomplete.is_none());
+        if self.analysis.depth(&place.path, |frame| self.launchers.contains(&frame)) <= deepest
+            && (is_known || place.reason == WaitReason::Poll)
+        {
+            Standing::Idle
+        } else if self
+            .places
+            .iter()
+            .take(MOST_COMPARED)
+            .any(|home| self.is_below_siblings_home(place, home))
+            || self.is_taken_in_turns(place)
+        {
+            Standing::Busy
+        } else {
+            Standing::Unexplained
+        }
+    }
+
+    /// Others wait for a lock while its holder waits here.
+    fn holds_a_lock(&self, place: &Place, locks: &FxHashMap<LockId, u32>) -> bool {
+        let holder_waits = locks.keys().flat_map(|lock| &self.analysis.capture[*lock].holder_waits);
+        let here = holder_waits
+            .filter(|wait| wait.stack.is_some_and(|stack| place.stacks.contains(&stack)));
+        share(here.map(|wait| wait.wait_ns).fold(0, u64::saturating_add), place.wait_ns) >= 0.25
+    }
+
+    /// The same threads also wait further out, and this wait lies where they go from there: under
+    /// the frames that have their work, or past a home that they keep coming back to.
+    fn is_below_home(&self, place: &Place, home: &Place) -> bool {
+        let common = self.analysis.common(&place.path.frames, &home.path.frames);
+        let (ours, theirs) = (place.past(common), home.past(common));
+        let is_input =
+            matches!(place.reason, WaitReason::Poll | WaitReason::Network | WaitReason::Pipe);
+        let is_inner_loop =
+            place.waits > INNER_LOOP_RATIO * home.waits && (is_input || !home.recurs());
+        let has_the_work =
+            share(self.work_under(place, common + 1), self.work_under(place, 0)) > 0.5;
+        let is_plainly_past = home.recurs()
+            && theirs.is_empty()
+            && ours.iter().any(|frame| self.analysis.is_named(*frame));
+        ours.len() > theirs.len() && !is_inner_loop && (has_the_work || is_plainly_past)
+    }
+
+    /// The function that waits also works, and its threads work outside it too, so it is not their loop.
+    fn is_amid_work(&self, place: &Place) -> bool {
+        const LEAST_WORK_NS: u64 = 50_000_000;
+        let (inside_ns, all_ns) =
+            (self.work_under(place, place.path.own), self.work_under(place, 0));
+        let least_ns = (all_ns / 10).max(LEAST_WORK_NS);
+        let is_named = place.past(0).last().is_some_and(|frame| self.analysis.is_named(*frame));
+        is_named
+            && place.reason != WaitReason::Poll
+            && inside_ns >= least_ns
+            && all_ns - inside_ns >= least_ns
+    }
+
+    /// Other threads are at home in a function that these have left by another call, and gone far
+    /// from. That tells threads which were frozen throughout.
+    fn is_below_siblings_home(&self, place: &Place, home: &Place) -> bool {
+        let common = self.analysis.common(&place.path.frames, &home.path.frames);
+        let forks_inside =
+            common > 0 && place.path.frames[common - 1] != home.path.frames[common - 1];
+        forks_inside && home.past(common).is_empty() && place.past(common).len() >= 3
+    }
+
+    /// Those who end the wait come through the function that waits, as with a pool of connections.
+    fn is_taken_in_turns(&self, place: &Place) -> bool {
+        let own =
+            self.analysis.capture.dependencies.iter().filter(|d| place.stacks.contains(&d.waiter));
+        let in_turn = own.filter(|dependency| {
+            let waker: Vec<_> = self.analysis.application_frames(dependency.waker).collect();
+            self.analysis.common(&place.path.frames, &waker) + 1 >= place.path.own.max(3)
+        });
+        share(in_turn.map(|dependency| dependency.blocked.wait_ns).sum(), place.wait_ns) > 0.5
+    }
+}
+
+/// Joins the threads that wait at one place, and gives each the first of those it is joined to.
+fn roles(threads: usize, places: &[Place]) -> Vec<ThreadId> {
+    let mut firsts: Vec<usize> = (0..threads).collect();
+    let first_of = |firsts: &mut [usize], mut thread: usize| {
+        while firsts[thread] != thread {
+            firsts[thread] = firsts[firsts[thread]];
+            thread = firsts[thread];
+        }
+        thread
+    };
+    // Waits without a stack say nothing of their threads' roles.
+    for place in places.iter().filter(|place| !place.path.frames.is_empty()) {
+        let own: Vec<usize> =
+            place.threads.iter().map(|thread| first_of(&mut firsts, thread.0 as usize)).collect();
+        let first = own.iter().copied().min().unwrap_or(0);
+        own.into_iter().for_each(|thread| firsts[thread] = first);
+    }
+    (0..threads).map(|thread| ThreadId(first_of(&mut firsts, thread) as u32)).collect()
+}

@@ -1,0 +1,44 @@
+//! A label for each file that the kernel programs have named.
+
+use crate::capture::{Label, LabelId};
+use crate::observation::Observation;
+use rustc_hash::FxHashMap;
+use stalltrace_common::events::FileName;
+
+/// Past the first, files are labelled by their directory alone, and past the second not at all.
+const MOST_NAMED: usize = 2000;
+const MOST_LABELS: usize = 4000;
+const MOST_IDS: usize = 200_000;
+
+#[derive(Default)]
+pub struct Files {
+    by_id: FxHashMap<u64, LabelId>,
+    labels: FxHashMap<Label, LabelId>,
+}
+
+impl Files {
+    pub fn label(&self, id: u64) -> Option<LabelId> {
+        self.by_id.get(&id).copied()
+    }
+
+    pub fn add(&mut self, file: &FileName, out: &mut Vec<Observation>) {
+        let [name, directory] = file.names.each_ref().map(|padded| {
+            String::from_utf8_lossy(padded.split(|byte| *byte == 0).next().unwrap_or_default())
+        });
+        let name = if self.labels.len() < MOST_NAMED { &name } else { "*" };
+        let mut label = Label::default();
+        label.0.insert(Label::FILE.into(), format!("{}/{name}", directory.trim_end_matches('/')));
+        label.0.extend((file.links == 0).then(|| (Label::DELETED.into(), String::new())));
+
+        let next = LabelId(self.labels.len() as u32);
+        if self.labels.len() < MOST_LABELS && !self.labels.contains_key(&label) {
+            out.push(Observation::Label(label.clone()));
+            self.labels.insert(label.clone(), next);
+        }
+        // Such a flood is of files that come and go, and the lasting ones were named first.
+        if self.by_id.len() >= MOST_IDS {
+            self.by_id.retain(|_, label| (label.0 as usize) < MOST_NAMED);
+        }
+        self.by_id.extend(self.labels.get(&label).map(|label| (file.id, *label)));
+    }
+}

@@ -1,0 +1,106 @@
+//! Gauges of what the targets share with others: their CPUs, and their cgroups' memory.
+
+use crate::capture::Gauge;
+use crate::observation::Observation;
+use crate::target::cgroup::MemoryLimit;
+use crate::target::{Tracker, procfs};
+use rustc_hash::FxHashSet;
+use stalltrace_common::records::{LOST_STACK, Sum, SumKey};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// The kernel sums a cgroup's counters up when they are read, so that is done no oftener.
+const READING_GAP_NS: u64 = 1_000_000_000;
+/// The processes whose CPUs and cgroups are looked up. Their children have the same, as a rule.
+const MOST_SURVEYED: usize = 16;
+const MOST_NEIGHBOURS: usize = 200;
+const MOST_PIDS: usize = 1000;
+const OTHERS: &str = "other processes";
+
+#[derive(Default)]
+struct Neighbour {
+    cpu_ns: u64,
+    pids: FxHashSet<u32>,
+    /// What `cpu_ns` was at its last reading.
+    reported_ns: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Surroundings {
+    /// Those that a target may run on.
+    cpus: BTreeSet<u32>,
+    limits: BTreeSet<MemoryLimit>,
+    neighbours: BTreeMap<String, Neighbour>,
+    read_ns: u64,
+}
+
+impl Surroundings {
+    pub fn new(tracker: &Tracker) -> Surroundings {
+        let pids = tracker.live().map(|process| process.pid).chain(tracker.awaited());
+        let pids: Vec<u32> = pids.take(MOST_SURVEYED).collect();
+        Surroundings {
+            cpus: pids.iter().flat_map(|pid| procfs::allowed_cpus(*pid)).collect(),
+            limits: pids.iter().filter_map(|pid| MemoryLimit::of(*pid)).collect(),
+            ..Surroundings::default()
+        }
+    }
+
+    pub fn cpus(&self) -> u32 {
+        self.cpus.len() as u32
+    }
+
+    pub fn add_neighbour(&mut self, key: &SumKey, sum: &Sum) {
+        if !self.cpus.contains(&key.cpu.into()) {
+            return;
+        }
+        let padded = [key.stack, key.class.object].map(u64::to_ne_bytes).concat();
+        let mut name =
+            String::from_utf8_lossy(padded.split(|byte| *byte == 0).next().unwrap_or_default())
+                .into_owned();
+        if key.stack == LOST_STACK
+            || (self.neighbours.len() >= MOST_NEIGHBOURS && !self.neighbours.contains_key(&name))
+        {
+            name = OTHERS.to_owned();
+        }
+        let neighbour = self.neighbours.entry(name).or_default();
+        neighbour.cpu_ns += sum.value;
+        neighbour.pids.extend((neighbour.pids.len() < MOST_PIDS).then_some(key.who.pid));
+    }
+
+    pub fn read_if_due(&mut self, at_ns: u64, out: &mut Vec<Observation>) {
+        if at_ns >= self.read_ns + READING_GAP_NS {
+            self.read(at_ns, out);
+        }
+    }
+
+    pub fn read(&mut self, at_ns: u64, out: &mut Vec<Observation>) {
+        let before_ns = std::mem::replace(&mut self.read_ns, at_ns);
+        let mut report = |name: &str, subject: &str, at_ns, value| {
+            out.push(Observation::Gauge {
+                name: name.into(),
+                subject: subject.into(),
+                at_ns,
+                value,
+            });
+        };
+        for (name, neighbour) in &mut self.neighbours {
+            match neighbour.reported_ns.replace(neighbour.cpu_ns) {
+                Some(cpu_ns) if cpu_ns == neighbour.cpu_ns => continue,
+                Some(_) => {}
+                None => report(Gauge::NEIGHBOUR_CPU_NS, name, before_ns, 0),
+            }
+            report(Gauge::NEIGHBOUR_CPU_NS, name, at_ns, neighbour.cpu_ns);
+            report(Gauge::NEIGHBOUR_PROCESSES, name, at_ns, neighbour.pids.len() as u64);
+        }
+        for limit in &self.limits {
+            let (usage, path) = (limit.read(), limit.directory.to_string_lossy());
+            for (name, value) in [
+                (Gauge::MEMORY_LIMIT_BYTES, usage.limit_bytes),
+                (Gauge::MEMORY_USED_BYTES, usage.used_bytes),
+                (Gauge::RECLAIMED_BYTES, usage.reclaimed_bytes),
+                (Gauge::REFAULTED_BYTES, usage.refaulted_bytes),
+            ] {
+                value.into_iter().for_each(|value| report(name, &path, at_ns, value));
+            }
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Looks functions and problems up in the tables of the programs.
+
+use super::{LIBRARIES, Meaning, Problem, Program, SERVERS};
+use crate::capture::LockKind;
+
+/// The tables that apply to one process.
+#[derive(Clone, Copy, Default)]
+pub struct Tables {
+    server: Option<&'static dyn Program>,
+    /// Only what it takes to tell an allocator's frames is left.
+    switched_off: bool,
+}
+
+/// A row that matches a function.
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub meaning: Meaning,
+    /// It holds only under a function that matches this.
+    pub under: Option<&'static str>,
+}
+
+impl Tables {
+    pub fn new(server: Option<&str>, switched_off: bool) -> Tables {
+        let server = SERVERS.iter().copied().find(|program| Some(program.name()) == server);
+        Tables { server: server.filter(|_| !switched_off), switched_off }
+    }
+
+    /// Whether it runs a known server, whose code is not the reader's to change.
+    pub fn is_server(self) -> bool {
+        self.server.is_some()
+    }
+
+    /// Any server may be meant where none is named, as in a capture of the first release.
+    fn likely_servers(self) -> impl Iterator<Item = &'static dyn Program> {
+        let is_open = self.server.is_none() && !self.switched_off;
+        self.server.into_iter().chain(SERVERS.iter().copied().filter(move |_| is_open))
+    }
+
+    pub fn rows(self, function: &str) -> impl Iterator<Item = Row> {
+        let function = function.trim_start_matches('_');
+        let is_kept = move |meaning| {
+            !self.switched_off
+                || matches!(meaning, Meaning::Allocator | Meaning::AllocatorInItsFile)
+        };
+        let libraries = LIBRARIES
+            .iter()
+            .flat_map(|program| program.frames())
+            .filter(move |(meaning, _)| is_kept(*meaning));
+        let servers = self.likely_servers().flat_map(|program| program.frames());
+        let servers =
+            servers.filter(move |(meaning, _)| self.is_server() || *meaning == Meaning::Wrapper);
+        servers.chain(libraries).flat_map(move |&(meaning, patterns)| {
+            patterns.iter().filter_map(move |pattern| {
+                let (under, own) =
+                    pattern.split_once(';').map_or((None, *pattern), |(a, b)| (Some(a), b));
+                matches(own, function).then_some(Row { meaning, under })
+            })
+        })
+    }
+
+    /// What a function means wherever it stands.
+    pub fn meanings(self, function: &str) -> impl Iterator<Item = Meaning> {
+        self.rows(function).filter(|row| row.under.is_none()).map(|row| row.meaning)
+    }
+
+    /// The programs that may speak for a kind of lock.
+    fn lock_owners(self, kind: LockKind) -> impl Iterator<Item = &'static dyn Program> {
+        let is_a_servers = kind.is_transactional() || kind == LockKind::PostgresLwlock;
+        let servers = self.likely_servers().filter(move |_| self.is_server() || is_a_servers);
+        let runtimes: &dyn Program = &super::runtimes::Runtimes;
+        Some(runtimes).filter(|_| !self.switched_off).into_iter().chain(servers)
+    }
+
+    pub fn lock_title(self, kind: LockKind, name: &str) -> Option<&'static str> {
+        self.lock_owners(kind).find_map(|program| program.lock_title(kind, name))
+    }
+
+    pub fn command(self, function: &str) -> Option<String> {
+        self.server?.command(function)
+    }
+
+    pub fn remedy(self, problem: Problem) -> Option<String> {
+        match problem {
+            Problem::Lock(kind, _) => {
+                self.lock_owners(kind).find_map(|program| program.remedy(problem))
+            }
+            _ => self.server?.remedy(problem),
+        }
+    }
+
+    /// The remedy of the allocator that a capture calls `name`.
+    pub fn allocator_remedy(name: &str, problem: Problem) -> Option<String> {
+        LIBRARIES.iter().find(|program| name.starts_with(program.name()))?.remedy(problem)
+    }
+}
+
+pub fn is_listed(patterns: &[&str], name: &str) -> bool {
+    patterns.iter().any(|pattern| matches(pattern, name))
+}
+
+fn matches(pattern: &str, name: &str) -> bool {
+    // Nearly every name differs at once, and this runs for every frame of a capture.
+    if pattern.as_bytes().first() != name.as_bytes().first() && !pattern.starts_with('*') {
+        return false;
+    }
+    let Some((first, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = name.strip_prefix(first).and_then(|name| name.strip_suffix(last));
+    inner
+        .and_then(|inner| {
+            middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))
+        })
+        .is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_star_is_any_text() {
+        let pattern = ["absl::*Mutex::Lock*"];
+        assert!(
+            ["absl::Mutex::Lock", "absl::v3::Mutex::LockSlow"]
+                .iter()
+                .all(|name| is_listed(&pattern, name))
+        );
+        assert!(
+            !["absl::CondVar::Wait", "my::absl::Mutex::Lock"]
+                .iter()
+                .any(|name| is_listed(&pattern, name))
+        );
+    }
+
+    #[test]
+    fn a_servers_table_is_for_that_server_alone() {
+        let has_latches =
+            |tables: Tables| tables.meanings("syscall").any(|m| matches!(m, Meaning::Lock(..)));
+        let of = |server, switched_off| has_latches(Tables::new(server, switched_off));
+        assert_eq!(
+            [
+                of(Some("MariaDB"), false),
+                of(Some("MariaDB"), true),
+                of(Some("Redis"), false),
+                of(None, false)
+            ],
+            [true, false, false, false]
+        );
+    }
+}
