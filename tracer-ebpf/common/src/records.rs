@@ -181,7 +181,8 @@ pub struct Thread {
     /// For a wait from before the attach: the outermost of the kernel functions that `/proc` leaves
     /// out of its stack, or 0.
     pub hidden_function: u64,
-    padding: u64,
+    /// Since when its futex waits have timed out, each followed at once by the next. Otherwise 0.
+    pub timeouts_since_ns: u64,
 }
 
 const _: () = assert!(size_of::<Thread>().is_multiple_of(64));

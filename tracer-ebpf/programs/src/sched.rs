@@ -3,13 +3,14 @@
 //! Between two switches a server empties the caches, so the price of the usual path is the memory
 //! and the code that it touches. All that is rare is marked cold, which moves it out of the way.
 
+use crate::arch;
 use crate::classify::{choose_for_stack, note_registers};
 use crate::files;
 use crate::maps::{self, COSTS, element, load, store};
 use crate::off_cpu::{note_queue, note_sleeper, switch_in};
 use crate::output;
 use crate::saved::Copied;
-use crate::task::{Ids, Task, TaskArgument};
+use crate::task::{Ids, Task, TaskArgument, kernel};
 use crate::wait_events;
 use crate::walk::{self, Walker};
 use aya_ebpf::EbpfContext;
@@ -18,11 +19,12 @@ use aya_ebpf::programs::BtfTracePointContext;
 use core::hint::cold_path;
 use stalltrace_common::control::{Activity, Control, Work};
 use stalltrace_common::events::{Wake, kind};
-use stalltrace_common::records::{Image, NO_STACK, WIDEST_LOCK_GAP_NS, WaitClass, Who};
+use stalltrace_common::records::{Image, NO_STACK, Thread, WIDEST_LOCK_GAP_NS, WaitClass, Who};
 
 /// Reading the clock costs a good part of a switch's budget, so only one in this many is timed.
 /// It is odd, so as not to fall into step with two threads that take turns.
 const TIMED_SWITCHES: u64 = 63;
+const SHORTEST_TIMEOUT_NS: u64 = 1_000_000;
 
 #[btf_tracepoint(function = "sched_switch")]
 fn sched_switch(context: BtfTracePointContext) -> u32 {
@@ -148,7 +150,12 @@ fn waking(context: &BtfTracePointContext) -> Option<()> {
         return None;
     }
     let at_ns = at_ns.max(since_ns);
-    store(&mut thread.woken_ns, at_ns);
+    let mut length_ns = at_ns - since_ns;
+if thread.class.has(WaitClass::FUTEX) && length_ns >= SHORTEST_TIMEOUT_NS {
+    cold_path();
+    length_ns = at_ns - start_of_pieces(control, thread, since_ns);
+}
+store(&mut thread.woken_ns, at_ns);
     note_queue(control, thread, task);
     // All threads share one grid of instants. So for each instant userspace learns of every
     // thread that waited then, and of the wake-up that came next, which is the holder's.
@@ -158,7 +165,7 @@ fn waking(context: &BtfTracePointContext) -> Option<()> {
     {
         gap_ns = WIDEST_LOCK_GAP_NS;
     }
-    if at_ns % gap_ns >= at_ns - since_ns {
+    if at_ns % gap_ns >= length_ns {
         return None;
     }
     cold_path();
@@ -190,4 +197,16 @@ fn waking(context: &BtfTracePointContext) -> Option<()> {
     });
     output::charge(Work::WakerStacks, maps::now_ns() - at_ns);
     Some(())
+}
+
+/// Some locks are waited for in short pieces that time out, as Python's GIL is. The release must be
+/// as likely to be reported as that of one long wait, so for it the pieces count together.
+#[inline(always)]
+fn start_of_pieces(control: &Control, thread: &mut Thread, since_ns: u64) -> u64 {
+    let goes_on = thread.timeouts_since_ns != 0 && since_ns - thread.woken_ns < SHORTEST_TIMEOUT_NS;
+    let first_ns = if goes_on { thread.timeouts_since_ns } else { since_ns };
+    let is_release = Ids::current().watched()
+        && kernel::<u32>(Task::current().registers_at(control) + 8 * arch::CALL as u64) == arch::FUTEX;
+    thread.timeouts_since_ns = if is_release { 0 } else { first_ns };
+    if is_release { first_ns } else { since_ns }
 }

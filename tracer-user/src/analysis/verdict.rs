@@ -100,6 +100,7 @@ impl Analysis<'_> {
             State::Busy
         };
         let mut text = self.describe_load(&parts, threads);
+        text.extend(episodes.first().map(|worst| format!(" {}", worst.text)));
         if is_opaque {
             text += &format!(
                 " For {} of it, the stacks do not tell work from idling.",
@@ -119,7 +120,7 @@ impl Analysis<'_> {
         let Some(first) = parts.first() else { return "No thread had work.".into() };
         let stuck = self.blocked_throughout(first.topic);
         if stuck > 0 && stuck as f64 >= 0.8 * first.share * threads && first.share >= 0.5 {
-            let all = counted((threads.round() as u64).max(stuck), "busy thread");
+            let all = (threads.round() as u64).max(stuck);
             let verb = if stuck == 1 { "was" } else { "were" };
             return match first.class {
                 Class::Unexplained => format!(
@@ -127,8 +128,12 @@ impl Analysis<'_> {
                     counted(stuck, "thread"),
                     self.phrase(first.topic)
                 ),
+                _ if all == 1 => format!(
+                    "The one busy thread was blocked throughout, {}.",
+                    self.phrase(first.topic)
+                ),
                 _ => format!(
-                    "{stuck} of {all} {verb} blocked throughout, {}.",
+                    "{stuck} of {all} busy threads {verb} blocked throughout, {}.",
                     self.phrase(first.topic)
                 ),
             };

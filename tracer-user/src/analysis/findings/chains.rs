@@ -4,9 +4,8 @@
 use super::{Judge, memory};
 use crate::analysis::load::{DiskUse, Phase, Topic};
 use crate::analysis::profile::heaviest_first;
-use crate::analysis::{Episode, View, share};
-use crate::capture::{Cause, HolderWait, ThreadId, WaitReason};
-use crate::programs::Meaning;
+use crate::analysis::{Episode, share};
+use crate::capture::{Cause, Dependency, HolderWait, ThreadId, WaitReason};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// A part that waits for another for this share of its time is that one's symptom.
@@ -42,11 +41,6 @@ impl Cost {
 pub fn follow(judge: &Judge, episodes: &[Episode]) -> Vec<Cost> {
     let analysis = judge.analysis;
     let steps = steps(judge);
-    let mut flushes = analysis.samples(View::OffCpu).map(|(sample, _)| sample);
-    let has_flushes = flushes.any(|sample| {
-        sample.cause == Cause::Wait(WaitReason::Disk)
-            && analysis.disk_use(sample.stack) == DiskUse::Flush
-    });
     let mut costs = FxHashMap::<Topic, Cost>::default();
     let mut by_stack = FxHashMap::default();
     // The run queue comes last, when the waits that it follows are known.
@@ -56,11 +50,10 @@ pub fn follow(judge: &Judge, episodes: &[Episode]) -> Vec<Cost> {
     for item in items(false).chain(items(true)) {
         let sample = item.sample;
         let is_behind_flush = || {
-            let may_be =
-                matches!(item.topic, Topic::Lock(_) | Topic::Wait(..) | Topic::Unexplained(_));
-            may_be
-                && has_flushes
-                && analysis.means(sample.thread, sample.stack, Meaning::BehindFlush)
+            let is_server = analysis.tables(analysis.capture[sample.thread].process).is_server();
+            matches!(item.topic, Topic::Lock(_))
+                && is_server
+                && analysis.load().flushes.hold_up(analysis, sample)
         };
         let woke_from = by_stack.get(&(sample.thread, sample.stack)).copied();
         let root = match woke_from.filter(|_| item.topic == Topic::Queue && !judge.is_crowded_out())
@@ -118,13 +111,23 @@ fn steps(judge: &Judge) -> FxHashMap<Topic, Topic> {
         let is_server = analysis.tables(analysis.capture[thread].process).is_server();
         let awaited = awaited(judge, topic, thread);
         let main = awaited.first().filter(|(_, awaited_ns)| share(*awaited_ns, ns) >= MOSTLY);
-        match (topic, main.map(|(topic, _)| *topic)) {
-            (Topic::Lock(_), Some(inner @ Topic::Lock(_))) => steps.insert(topic, inner),
+        let flushing = awaited.first().filter(|(root, own_ns)| {
+            *root == FLUSH
+                && share(*own_ns, ns) >= MOSTLY / 2.0
+                && analysis.load().flushes.can_explain(analysis, ns)
+        });
+        let root = match (topic, main.or(flushing).map(|(topic, _)| *topic)) {
+            (Topic::Lock(_), Some(inner @ Topic::Lock(_))) => Some(inner),
             // In the reader's own code, holding the lock meanwhile is the fault to mend.
             (Topic::Lock(_), _) if !is_server => None,
-            (_, Some(root @ (Topic::Disk(_) | Topic::Reclaim))) => steps.insert(topic, root),
+            (_, Some(root @ (Topic::Disk(_) | Topic::Reclaim))) => Some(root),
+            // Threads that wait for one that is short of a CPU are in the run queue in all but name.
+            (Topic::Wait(_, WaitReason::Condition), None) if is_short_of_cpu(judge, topic, ns) => {
+                Some(Topic::Queue)
+            }
             _ => None,
         };
+        steps.extend(root.map(|root| (topic, root)));
         // A lock's finding says what its holder waited for, so that wait needs none of its own.
         let holders_wait =
             main.filter(|(wait, _)| matches!((topic, wait), (Topic::Lock(_), Topic::Wait(..))));
@@ -137,6 +140,29 @@ fn steps(judge: &Judge) -> FxHashMap<Topic, Topic> {
     steps
 }
 
+fn is_short_of_cpu(judge: &Judge, topic: Topic, wait_ns: u64) -> bool {
+    let runnable =
+        dependencies(judge, topic).filter(|dependency| dependency.blocked.cause == Cause::None);
+    let runnable_ns =
+        runnable.map(|dependency| dependency.blocked.wait_ns).fold(0, u64::saturating_add);
+    let all_ns = dependencies(judge, topic)
+        .map(|dependency| dependency.blocked.wait_ns)
+        .fold(0, u64::saturating_add);
+    share(runnable_ns, all_ns) >= MOSTLY
+        && share(judge.run_queue.waiting_ns, wait_ns.max(judge.work_ns)) >= MOSTLY
+}
+
+/// Who ended a topic's waits, where that was a traced thread.
+pub fn dependencies<'a>(judge: &Judge<'a>, topic: Topic) -> impl Iterator<Item = &'a Dependency> {
+    let stacks: FxHashSet<_> = judge.waits_of(topic).map(|sample| sample.stack).collect();
+    judge
+        .analysis
+        .capture
+        .dependencies
+        .iter()
+        .filter(move |dependency| stacks.contains(&dependency.waiter))
+}
+
 /// What those who ended a topic's waits were themselves blocked on, heaviest first.
 pub fn awaited(judge: &Judge, topic: Topic, thread: ThreadId) -> Vec<(Topic, u64)> {
     let analysis = judge.analysis;
@@ -145,9 +171,7 @@ pub fn awaited(judge: &Judge, topic: Topic, thread: ThreadId) -> Vec<(Topic, u64
             judge.group(group).iter().flat_map(|row| &row.lock.holder_waits).collect()
         }
         Topic::Wait(..) | Topic::Unexplained(_) => {
-            let stacks: FxHashSet<_> = judge.waits_of(topic).map(|sample| sample.stack).collect();
-            let own = analysis.capture.dependencies.iter().filter(|d| stacks.contains(&d.waiter));
-            own.map(|dependency| &dependency.blocked).collect()
+            dependencies(judge, topic).map(|d| &d.blocked).collect()
         }
         _ => Vec::new(),
     };

@@ -40,6 +40,9 @@ pub fn find(judge: &Judge, cost: &Cost, group: u32) -> Option<Finding> {
     let subject =
         match (analysis.load().lock_groups[group as usize].known_as, rows.len() as u64 - 1) {
             (Some(title), _) => format!("{title} ({})", row.lock.kind.name()),
+            (None, _) if row.lock.kind == LockKind::Kernel && row.name.starts_with("kernel") => {
+                format!("a {}", row.name)
+            }
             (None, 0) => format!("{} ({})", row.short_name(), row.lock.kind.name()),
             (None, more) => format!(
                 "{} ({}) and {} like it",
@@ -113,7 +116,8 @@ impl<'j, 'a> Contention<'j, 'a> {
                 .flat_map(|row| &row.holder_waits)
                 .filter(|wait| !is_inside(wait))
                 .collect(),
-            head_ns: heads().map(|row| row.wait_ns).sum(),
+            // A lock that was seldom waited for may have had no release sampled.
+            head_ns: heads().filter(|row| !row.holders.is_empty()).map(|row| row.wait_ns).sum(),
         }
     }
 

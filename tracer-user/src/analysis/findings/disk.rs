@@ -33,13 +33,20 @@ pub fn find(judge: &Judge, cost: &Cost, used: DiskUse) -> Option<Finding> {
             "Give the work that spills more memory, or put its directory on a tmpfs. Both cost memory.",
         ),
     };
-    // Threads that others wait for may do the same in the background.
-    let for_others = judge.waits_of(Topic::Disk(DiskUse::Background));
-    let for_others = for_others
-        .filter(|sample| cost.behind_ns() > cost.own_ns && analysis.disk_use(sample.stack) == used);
-    let samples: Vec<&Sample> =
-        analysis.items_of(cost.topic).map(|item| item.sample).chain(for_others).collect();
-    let process = analysis.capture[samples.first()?.thread].process;
+    let is_behind =
+        |sample: &&Sample| !matches!(sample.cause, Cause::None | Cause::Wait(WaitReason::Disk));
+    let (behind, mut samples): (Vec<&Sample>, Vec<_>) =
+        analysis.items_of(cost.topic).map(|item| item.sample).partition(is_behind);
+    let behind_ns: u64 = behind.iter().map(|sample| sample.value).sum();
+    if behind_ns + cost.behind_ns() > cost.own_ns / 2 {
+        // The thread that they wait for may be one of the background.
+        samples.extend(
+            judge
+                .waits_of(Topic::Disk(DiskUse::Background))
+                .filter(|sample| analysis.disk_use(sample.stack) == used),
+        );
+    }
+    let process = analysis.capture[samples.first().or(behind.first())?.thread].process;
     let site = analysis.main_site(samples.iter().copied());
     let mut text = match used {
         DiskUse::Temporary => format!(
@@ -47,10 +54,24 @@ pub fn find(judge: &Judge, cost: &Cost, used: DiskUse) -> Option<Finding> {
             judge.time(View::Load, cost.own_ns),
             judge.duration(),
         ),
-        _ => format!("{} on {}.", judge.blocked(cost.topic, cost.direct_ns()), used.phrase()),
+        _ => {
+            let queue =
+                analysis.main_site(behind.into_iter()).filter(|_| behind_ns > cost.own_ns / 2);
+            let queue = queue.map(|site| {
+                format!(", most of them in {}, behind the thread that flushes", code(&site))
+            });
+            format!(
+                "{} on {}{}.",
+                judge.blocked(cost.topic, cost.own_ns),
+                used.phrase(),
+                queue.unwrap_or_default()
+            )
+        }
     };
     text += &format!(" {}{}", judge.share_of(cost), files(judge, &samples, used));
-    text.extend(site.iter().map(|site| format!(" Most of it is in {}.", code(site))));
+    let lead =
+        if used == DiskUse::Temporary { "Most of the time is in" } else { "Most calls come from" };
+    text.extend(site.iter().map(|site| format!(" {lead} {}.", code(site))));
     let advice = judge.remedy(process, problem).unwrap_or(general.into());
     Some(Finding::new(
         "disk-wait",
@@ -69,7 +90,12 @@ fn files(judge: &Judge, samples: &[&Sample], used: DiskUse) -> String {
     };
     let by_file = heaviest_first(samples.iter().map(|sample| (file_of(sample), sample.value)));
     let total_ns: u64 = by_file.iter().map(|(_, ns)| ns).sum();
-    let named = by_file.iter().filter(|(file, _)| file.is_some());
+    let mut named = by_file.iter().filter(|(file, _)| file.is_some());
+    if used == DiskUse::Temporary {
+        return named
+            .next()
+            .map_or(String::new(), |(file, _)| format!(" One is {}.", file.unwrap_or_default()));
+    }
     let shown = named.enumerate().take_while(|(rank, (_, ns))| {
         *rank == 0 || (*rank < MOST_FILES && share(*ns, total_ns) >= 0.1)
     });
@@ -77,9 +103,7 @@ fn files(judge: &Judge, samples: &[&Sample], used: DiskUse) -> String {
         .map(|(_, &(file, ns))| {
             let latency =
                 latency_ns(judge, samples.iter().copied().filter(|sample| file_of(sample) == file));
-            let latency = latency
-                .filter(|_| used != DiskUse::Temporary)
-                .map(|ns| format!(", about {} a call", time(ns)));
+            let latency = latency.map(|ns| format!(", blocked for about {} a call", time(ns)));
             format!(
                 "{} ({}{})",
                 file.unwrap_or_default(),
@@ -89,7 +113,7 @@ fn files(judge: &Judge, samples: &[&Sample], used: DiskUse) -> String {
         })
         .collect();
     match (&entries[..], latency_ns(judge, samples.iter().copied())) {
-        ([], Some(ns)) => format!(" A call takes about {}.", time(ns)),
+        ([], Some(ns)) => format!(" A call is blocked for about {}.", time(ns)),
         ([], None) => String::new(),
         ([only], _) => format!(" The file is {only}."),
         _ => format!(" The files are {}.", entries.join(" and ")),

@@ -81,15 +81,13 @@ impl<'a> Judge<'a> {
     pub fn is_large(&self, cost: &Cost) -> bool {
         let locks =
             if let Topic::Lock(group) = cost.topic { self.group(group) } else { Vec::new() };
-        // An allocator's lock costs more in spinning than in sleeping.
+        // An allocator's lock and reclaim also burn CPU time, so the run queue is partly theirs.
         let is_arena = locks.iter().any(|row| row.lock.kind == LockKind::MallocArena);
-        let (of_work, of_load) = if is_arena { (0.02, 0.05) } else { (0.05, 0.1) };
-        // A long run queue dilutes every share, so it is left out of the stricter one.
-        let queue_ns = self.cost(Topic::Queue).map_or(0, Cost::total_ns);
-        let is_heavy = cost.direct_ns() >= 50 * MS
-            && self.matters(cost.direct_ns(), 0.05, of_work)
-            && share(cost.total_ns(), self.load_ns) >= of_load / 2.0
-            && share(cost.total_ns(), self.load_ns.saturating_sub(queue_ns)) >= of_load;
+        let least_ns = match is_arena || cost.topic == Topic::Reclaim {
+            true => self.load_ns.saturating_sub(self.run_queue.waiting_ns) / 25,
+            false => self.load_ns / 10,
+        };
+        let is_heavy = cost.direct_ns() >= least_ns.max(self.duration_ns / 20).max(50 * MS);
         is_heavy || cost.is_episode || locks.iter().any(|row| row.lock.max_wait_ns >= 1000 * MS)
     }
 
@@ -136,7 +134,15 @@ impl<'a> Judge<'a> {
     pub fn share_of(&self, cost: &Cost) -> String {
         let is_worth_saying = |ns: u64| ns > cost.total_ns() / 20;
         let behind = cost.followers.first().filter(|_| is_worth_saying(cost.behind_ns()));
-        let behind = behind.map(|(topic, _)| format!("the time {}", self.analysis.phrase(*topic)));
+        let behind = behind.map(|&(topic, _)| match topic {
+            Topic::Wait(..) if matches!(cost.topic, Topic::Lock(_)) => {
+                "its holder's own wait".into()
+            }
+            Topic::Lock(_) | Topic::Wait(..) | Topic::Unexplained(_) => {
+                format!("those who queue behind it {}", self.analysis.phrase(topic))
+            }
+            _ => format!("the time {}", self.analysis.phrase(topic)),
+        });
         let queued =
             is_worth_saying(cost.queued_ns).then(|| "the wait for a CPU after each".into());
         let added: Vec<String> = behind.into_iter().chain(queued).collect();

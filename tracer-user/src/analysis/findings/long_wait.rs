@@ -6,7 +6,6 @@ use crate::analysis::quantity::{counted, percent, time};
 use crate::analysis::{View, share};
 use crate::capture::{Sample, WaitReason};
 use crate::programs::Problem;
-use rustc_hash::FxHashSet;
 
 pub fn find(judge: &Judge, cost: &Cost, reason: WaitReason) -> Finding {
     let (analysis, process) = (judge.analysis, judge.process_of(cost.topic));
@@ -30,12 +29,7 @@ pub fn find(judge: &Judge, cost: &Cost, reason: WaitReason) -> Finding {
         analysis.phrase(cost.topic),
         judge.share_of(cost),
     );
-    let stacks: FxHashSet<_> = samples.iter().map(|sample| sample.stack).collect();
-    let own = analysis
-        .capture
-        .dependencies
-        .iter()
-        .filter(|dependency| stacks.contains(&dependency.waiter));
+    let own = chains::dependencies(judge, cost.topic);
     let wakers = own.map(|dependency| (dependency.waker, dependency.blocked.wait_ns, false));
     let waker = analysis
         .sites_of(View::OffCpu, wakers, 1)

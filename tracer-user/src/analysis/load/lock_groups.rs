@@ -1,6 +1,7 @@
 //! A thousand row or bucket locks that one piece of code takes are one problem.
 
-use crate::analysis::{Analysis, LockRow, View};
+use crate::analysis::quantity::counted;
+use crate::analysis::{Analysis, LockRow, View, shorten};
 use crate::capture::{LockId, LockKind};
 use rustc_hash::FxHashMap;
 
@@ -14,8 +15,17 @@ pub struct LockGroup {
 }
 
 impl LockGroup {
-    pub fn title(&self) -> &str {
-        self.known_as.unwrap_or(&self.name)
+    /// Completes "blocked on".
+    pub fn title(&self) -> String {
+        let name = shorten(&self.name);
+        match (self.known_as, self.locks.len() as u64 - 1) {
+            (Some(title), _) => title.into(),
+            _ if name.starts_with("lock in ") || name.starts_with("kernel lock in ") => {
+                format!("a {name}")
+            }
+            (None, 0) => name.into(),
+            (None, more) => format!("{name} and {} like it", counted(more, "lock")),
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The load: all time of threads that had work. `docs/findings.md` states the rules.
 
+mod flushes;
 mod homes;
 mod lock_groups;
 mod paths;
@@ -11,6 +12,7 @@ pub use topics::{DiskUse, Topic};
 use super::profile::heaviest_first;
 use super::{Analysis, Site, View, share, shorten};
 use crate::capture::{Cause, LockId, Sample, StackId, Table, ThreadId, WaitReason};
+use flushes::Flushes;
 use homes::Homes;
 use rustc_hash::FxHashMap;
 
@@ -85,6 +87,7 @@ pub(super) struct Load {
     /// For each lock that is not a place to idle in, its group.
     pub groups_of_locks: FxHashMap<LockId, u32>,
     pub homes: Homes,
+    pub flushes: Flushes,
 }
 
 fn samples_of(table: &Option<Table>) -> &[Sample] {
@@ -113,6 +116,7 @@ impl<'a> Analysis<'a> {
                 lock_groups,
                 groups_of_locks,
                 homes,
+                flushes: Flushes::find(self),
             };
             for (phase, samples) in self.phases() {
                 // Samples come in order of their stacks, and differ mostly in their slices.
@@ -215,7 +219,7 @@ impl<'a> Analysis<'a> {
     pub(super) fn phrase(&self, topic: Topic) -> String {
         let place = || {
             let site = self.main_site(self.items_of(topic).map(|item| item.sample));
-            site.map_or(String::new(), |site| format!(" in {}", site.chain(2)))
+            site.map_or(String::new(), |site| format!(" in {}", site.chain(3)))
         };
         match topic {
             Topic::Cpu => "on the CPU".into(),
@@ -223,7 +227,7 @@ impl<'a> Analysis<'a> {
             Topic::Queue => "waiting for a CPU".into(),
             Topic::Throttled => "on the cgroup's CPU quota".into(),
             Topic::Lock(group) => {
-                format!("on {}", shorten(self.load().lock_groups[group as usize].title()))
+                format!("on {}", self.load().lock_groups[group as usize].title())
             }
             Topic::Disk(used) => format!("on {}", used.phrase()),
             Topic::Faults => "on page faults".into(),

@@ -110,6 +110,7 @@ impl Analysis<'_> {
             },
             _ => match load.homes.standing(self, sample) {
                 Standing::Idle => return None,
+                _ if load.flushes.hold_up(self, sample) => Topic::Disk(DiskUse::Flush),
                 Standing::Busy => Topic::Wait(site(), super::homes::reason_of(cause)),
                 Standing::Unexplained => Topic::Unexplained(site()),
             },

@@ -147,6 +147,8 @@ impl Charges {
 pub struct Holders {
     histories: FxHashMap<LockId, History>,
     recent_waits: FxHashMap<ThreadId, VecDeque<Reported>>,
+    /// For each thread's latest wait for one of many locks of a name: its end, and who caused most of it.
+    causes: FxHashMap<ThreadId, (LockId, u64, Release)>,
 }
 
 impl Holders {
@@ -217,8 +219,12 @@ impl Holders {
                 charges.add_unknown(lock, (thread, piece));
             }
         }
-        let hold =
+        // While the holder itself waited for another lock of this name, that one's holder is the cause.
+        let upstream = self.causes.get(&holder).filter(|(own, ..)| *own == lock).cloned();
+        let held_from_ns = upstream.as_ref().map_or(0, |(_, until_ns, _)| *until_ns);
+        let whole =
             Interval { since_ns: pieces.iter().map(|p| p.since_ns).min().unwrap_or(0), ..rest };
+        let hold = whole.within(held_from_ns, u64::MAX);
         let release = Release {
             at_ns: rest.until_ns,
             holder: Key { cause: Cause::Lock(lock), ..Key::plain(holder, waker.stack) },
@@ -228,7 +234,18 @@ impl Holders {
                 _ => true,
             }),
         };
-        pieces.into_iter().for_each(|piece| charges.add(&release, piece));
+        for piece in pieces {
+            upstream
+                .iter()
+                .for_each(|(.., cause)| charges.add(cause, piece.within(0, held_from_ns)));
+            charges.add(&release, piece.within(held_from_ns, u64::MAX));
+        }
+        if !single {
+            let is_upstream = held_from_ns > whole.since_ns.midpoint(whole.until_ns);
+            let cause =
+                upstream.filter(|_| is_upstream).map_or(release.clone(), |(.., cause)| cause);
+            self.causes.insert(wait.thread, (lock, rest.until_ns, cause));
+        }
         if single && releases.back().is_none_or(|last| last.at_ns < release.at_ns) {
             releases.drain(..releases.len().saturating_sub(RELEASES_KEPT - 1));
             releases.push_back(release);

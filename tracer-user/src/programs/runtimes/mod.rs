@@ -17,7 +17,8 @@ const FRAMES: &[(Meaning, Patterns)] = &[
     (Meaning::ParkedLock, &["absl::*Mutex::LockSlow", "tbb::detail::r1::wait_on_address"]),
     (Meaning::Wrapper, &[
         "absl::*Mutex*", "absl::*synchronization_internal::*", "AbslInternalPerThreadSem*",
-        "tbb::detail::r1::*_address*", "tbb::detail::d1::*mutex*", "ObjectMonitor::*",
+        "tbb::detail::r1::*_address*", "tbb::detail::d1::*mutex*", "tbb::detail::d1::*wait*",
+        "ObjectMonitor::*",
         "ObjectSynchronizer::*", "SharedRuntime::*monitor*", "InterpreterRuntime::monitor*",
         "os::PlatformEvent::*", "PlatformEvent::*", "take_gil", "drop_gil",
     ]),

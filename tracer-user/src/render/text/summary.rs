@@ -26,7 +26,8 @@ pub fn summary(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
     summary.screen.add(0, wrap_within("", &diagnosis.verdict.headline(), 3));
     summary.title();
     summary.findings(&diagnosis);
-    summary.episodes(&diagnosis.episodes);
+    // The verdict has the worst.
+    summary.episodes(diagnosis.episodes.get(1..).unwrap_or_default());
     summary.load();
     summary.locks();
     summary.allocations();
@@ -106,9 +107,9 @@ impl Summary<'_> {
 
     fn episodes(&mut self, episodes: &[Episode]) {
         for (episode, index) in episodes.iter().take(3).zip(0..) {
-            let title = if index == 0 { "Episodes" } else { "" };
+            let title = if index == 0 { "Also" } else { "" };
             let line = format!("{title:<TITLE_WIDTH$}{}", episode.text);
-            self.screen.add(if index == 0 { 0 } else { 2 + index }, [clip(&line, WIDTH)]);
+            self.screen.add(2 + 2 * index, [clip(&line, WIDTH)]);
         }
     }
 

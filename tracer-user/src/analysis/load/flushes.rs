@@ -1,0 +1,73 @@
+//! Commits are flushed in groups: one thread flushes, and the others wait for it on a condition or a
+//! lock. Their time belongs to the flush.
+
+use super::DiskUse;
+use crate::analysis::profile::heaviest_first;
+use crate::analysis::{Analysis, View, share};
+use crate::capture::{Cause, HolderWait, Sample, StackId, WaitReason};
+use crate::programs::Meaning;
+use rustc_hash::FxHashMap;
+
+/// On a fast disk a flush runs and queues for longer than it sleeps, and only its sleep is seen
+/// from the waiter's side. So a waker that sleeps in flushes at all is taken to flush.
+const SEEN_FLUSHING: f64 = 0.02;
+/// Flushes must be under way for this share of the time that others are said to wait for them.
+const UNDER_WAY: f64 = 0.25;
+
+#[derive(Default)]
+pub struct Flushes {
+    /// All time inside flushes: blocked, running and queued.
+    total_ns: u64,
+    /// For each stack of waits: their time, and whether their wakers flush.
+    waits: FxHashMap<StackId, (u64, bool)>,
+}
+
+impl Flushes {
+    pub fn find(analysis: &Analysis) -> Flushes {
+        let capture = analysis.capture;
+        let by_stack =
+            |view| heaviest_first(analysis.samples(view).map(|(sample, ns)| (sample.stack, ns)));
+        let is_flush = |stack| analysis.disk_use(stack) == DiskUse::Flush;
+        let all = [View::OffCpu, View::RunQueue, View::Cpu].into_iter().flat_map(by_stack);
+        let total_ns = all.filter(|(stack, _)| is_flush(*stack)).map(|(_, ns)| ns).sum();
+        if total_ns == 0 {
+            return Flushes::default();
+        }
+        let mut seen = FxHashMap::<StackId, [u64; 2]>::default();
+        for dependency in &capture.dependencies {
+            let [all_ns, flush_ns] = seen.entry(dependency.waiter).or_default();
+            *all_ns = all_ns.saturating_add(dependency.blocked.wait_ns);
+            *flush_ns = flush_ns.saturating_add(flushing_ns(analysis, &dependency.blocked));
+        }
+        let wait = |(stack, ns)| {
+            (
+                stack,
+                (
+                    ns,
+                    seen.get(&stack).is_some_and(|[all_ns, flush_ns]| {
+                        share(*flush_ns, *all_ns) >= SEEN_FLUSHING
+                    }),
+                ),
+            )
+        };
+        Flushes { total_ns, waits: by_stack(View::OffCpu).into_iter().map(wait).collect() }
+    }
+
+    /// Whether flushes can account for so much waiting.
+    pub fn can_explain(&self, analysis: &Analysis, wait_ns: u64) -> bool {
+        share(self.total_ns, wait_ns.min(analysis.capture.duration_ns)) >= UNDER_WAY
+    }
+
+    /// Whether a wait that is not idle is for another thread's flush.
+    pub fn hold_up(&self, analysis: &Analysis, sample: &Sample) -> bool {
+        self.waits.get(&sample.stack).is_some_and(|&(wait_ns, wakers_flush)| {
+            let is_listed = || analysis.means(sample.thread, sample.stack, Meaning::BehindFlush);
+            self.can_explain(analysis, wait_ns) && (wakers_flush || is_listed())
+        })
+    }
+}
+
+fn flushing_ns(analysis: &Analysis, wait: &HolderWait) -> u64 {
+    let is_flush = wait.stack.is_some_and(|stack| analysis.disk_use(stack) == DiskUse::Flush);
+    if wait.cause == Cause::Wait(WaitReason::Disk) && is_flush { wait.wait_ns } else { 0 }
+}
