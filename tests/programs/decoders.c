@@ -6,9 +6,7 @@
 #ifndef SIZE_BYTES
 #define SIZE_BYTES 33000
 #endif
-#ifndef THREADS
 #define THREADS 8
-#endif
 
 enum { BLOCKS = 64 };
 static uint64_t end_ns;

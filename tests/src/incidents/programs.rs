@@ -90,11 +90,9 @@ pub fn jemalloc_one_arena(run: &Run) -> Staged {
     record_sleeps(program.env("MALLOC_CONF", setting), run)
 }
 
-/// The blocks are small. musl releases the pages of large ones, and the mmap lock then leads.
-/// Its waiters wake at once, so with more threads than CPUs nearly all their time is run queue.
+/// The blocks are small. musl releases the pages of large ones, and that then leads.
 pub fn musl_heap(run: &Run) -> Staged {
-    let fixture =
-        Fixture::new("decoders.c").compiler("musl-gcc").flags("-DSIZE_BYTES=200 -DTHREADS=2");
+    let fixture = Fixture::new("decoders.c").compiler("musl-gcc").flags("-DSIZE_BYTES=200");
     record_sleeps(&mut scenario(&fixture, "decode"), run)
 }
 

@@ -93,7 +93,8 @@ pub fn of(capture: &Capture, frame: &Frame) -> Role {
     // Debug information may call an inlined method just `free`.
     let is_entry = ENTRY_POINTS.contains(&unprefixed.unwrap_or(name))
         && (!frame.inlined || module_in(C_LIBRARIES));
-    if is_entry || module.is_some_and(|m| m.is_allocator) || means(Meaning::Allocator) {
+    let is_inner = !frame.named && frame.known_as.as_deref() == Some(Frame::ALLOCATOR);
+    if is_entry || is_inner || module.is_some_and(|m| m.is_allocator) || means(Meaning::Allocator) {
         Role::Allocator
     } else if name == "restore_rt" || name == "kernel_rt_sigreturn" {
         Role::SignalReturn

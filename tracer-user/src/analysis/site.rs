@@ -21,14 +21,6 @@ pub struct Site<'a> {
     pub callers: Vec<&'a str>,
 }
 
-impl Site<'_> {
-    /// `site < caller`, with at most so many callers.
-    pub fn chain(&self, callers: usize) -> String {
-        let names = std::iter::once(&self.name).chain(self.callers.iter().take(callers));
-        names.map(|name| super::shorten(name)).collect::<Vec<_>>().join(" < ")
-    }
-}
-
 struct Part {
     key: Option<FrameId>,
     stack: StackId,

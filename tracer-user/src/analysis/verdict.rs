@@ -146,6 +146,7 @@ impl Analysis<'_> {
         let decimals = if threads < 0.995 { 2 } else { 1 };
         let amount =
             if threads < 0.005 { "Under 0.01".into() } else { format!("{threads:.decimals$}") };
-        format!("{amount} threads had work on average: {}.", entries.join(", "))
+        let had = if first.class == Class::Unexplained { "may have had" } else { "had" };
+        format!("{amount} threads {had} work on average: {}.", entries.join(", "))
     }
 }

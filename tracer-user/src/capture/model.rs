@@ -138,6 +138,11 @@ pub struct Frame {
     pub kernel: bool,
 }
 
+impl Frame {
+    /// What the inner functions of a stripped allocator are known as.
+    pub const ALLOCATOR: &str = "allocator";
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Stack {

@@ -107,6 +107,14 @@ impl Namer {
                 let function = module.binary().and_then(|binary| binary.function_at(address));
                 let known_as =
                     function.and_then(|function| recognised.get(&(index, function.start)));
+                let mut inner_code = module
+                    .binary()
+                    .and_then(|b| b.allocator())
+                    .into_iter()
+                    .flat_map(|a| &a.inner_code);
+                let known_as = known_as.or(inner_code
+                    .any(|range| range.contains(&address))
+                    .then_some(&Frame::ALLOCATOR));
                 frames
                     .iter_mut()
                     .take(1)

@@ -3,6 +3,7 @@
 
 mod allocators;
 mod mariadb;
+mod mongodb;
 mod mysql;
 mod postgres;
 mod redis;
@@ -30,6 +31,7 @@ const LIBRARIES: &[&dyn Program] = &[
     &allocators::Tcmalloc,
     &allocators::Mimalloc,
     &runtimes::Runtimes,
+    &mongodb::MongoDb,
 ];
 
 pub trait Program: Sync {

@@ -5,7 +5,7 @@ use crate::analysis::load::Topic;
 use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{counted, time};
 use crate::analysis::roles::bare;
-use crate::analysis::{Episode, View, shorten};
+use crate::analysis::{Episode, View};
 use crate::capture::{Cause, FrameId, Run, Sample, StackId, ThreadId, WaitReason};
 use crate::programs::{Meaning, Problem, is_listed};
 use rustc_hash::FxHashMap;
@@ -213,12 +213,9 @@ pub fn find(judge: &Judge, stalls: &[Stall]) -> Option<Finding> {
     let named =
         longest.path.iter().rev().find(|frame| capture[**frame].named).or(longest.path.last());
     let function = named.map(|frame| capture[*frame].name.as_str());
-    let advice = judge
-        .remedy(thread.process, Problem::Stall(command.as_deref().or(function)?))
-        .unwrap_or(format!(
-            "Split the work of {} into short turns, or hand it to another thread.",
-            shorten(function?)
-        ));
+    let advice = judge.remedy(thread.process, Problem::Stall(command.as_deref().or(function)?));
+    let advice =
+        advice.unwrap_or("Split that work into short turns, or hand it to another thread.".into());
     let evidence = Evidence { site: function.map(Into::into), ..Evidence::at(View::Load, None) };
     Some(Finding::new("event-loop-stall", text, advice, evidence, total_ns))
 }

@@ -12,6 +12,9 @@ use crate::programs::{Problem, Tables};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 
+/// CPUs that are used for this share of the time are full. Samples miss the tracer and interrupts.
+pub const FULL: f64 = 0.8;
+
 pub struct Judge<'a> {
     pub analysis: &'a Analysis<'a>,
     pub duration_ns: u64,
@@ -83,12 +86,23 @@ impl<'a> Judge<'a> {
             if let Topic::Lock(group) = cost.topic { self.group(group) } else { Vec::new() };
         // An allocator's lock and reclaim also burn CPU time, so the run queue is partly theirs.
         let is_arena = locks.iter().any(|row| row.lock.kind == LockKind::MallocArena);
-        let least_ns = match is_arena || cost.topic == Topic::Reclaim {
-            true => self.load_ns.saturating_sub(self.run_queue.waiting_ns) / 25,
-            false => self.load_ns / 10,
+        let (least_ns, least_threads) = match cost.topic {
+            _ if is_arena => (self.load_ns.saturating_sub(self.run_queue.waiting_ns) / 25, 0.02),
+            Topic::Reclaim => (self.load_ns.saturating_sub(self.run_queue.waiting_ns) / 25, 0.05),
+            // A server that is well has the disk to wait for too.
+            Topic::Disk(_) => (self.least_wait_ns(), 0.15),
+            _ => (self.least_wait_ns(), 0.05),
         };
-        let is_heavy = cost.direct_ns() >= least_ns.max(self.duration_ns / 20).max(50 * MS);
+        let is_heavy = cost.direct_ns() >= least_ns.max(50 * MS)
+            && share(cost.direct_ns(), self.duration_ns) >= least_threads;
         is_heavy || cost.is_episode || locks.iter().any(|row| row.lock.max_wait_ns >= 1000 * MS)
+    }
+
+    /// While the CPUs are full, to end a small wait would only lengthen the queue for them.
+    fn least_wait_ns(&self) -> u64 {
+        let is_full = self.cpus_used().is_some_and(|used| used >= FULL)
+            && self.run_queue.waiting_ns >= self.work_ns;
+        self.load_ns / if is_full { 5 } else { 10 }
     }
 
     /// Whether `cost_ns` reaches both a share of the capture's length and a share of the work.

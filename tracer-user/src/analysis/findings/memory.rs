@@ -4,10 +4,12 @@ use super::chains::Cost;
 use super::{Evidence, Finding, Judge, code};
 use crate::analysis::View;
 use crate::analysis::load::{DiskUse, Topic};
+use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{Trust, bytes};
 use crate::capture::{Gauge, Sample};
 use crate::programs::Problem;
 
+const MANY_PROCESSES: usize = 50;
 const PAGE_BYTES: u64 = 4096;
 const COPIES: &[&str] = &["do_wp_page", "wp_page_copy", "do_huge_pmd_wp_page"];
 const SWAPS: &[&str] = &["do_swap_page"];
@@ -105,7 +107,17 @@ pub fn faults(judge: &Judge, cost: &Cost) -> Finding {
     text += &fault_rate(judge);
     text.extend(site.iter().map(|site| format!(" Most are in {}.", code(site))));
     let blocked_ns: u64 = judge.waits_of(cost.topic).map(|sample| sample.value).sum();
-    let (cause, problem, general) = if is_mostly(judge, &samples, COPIES) {
+    let by_process =
+        heaviest_first(samples.iter().map(|s| (analysis.capture[s.thread].process, s.value)));
+    let (cause, problem, general) = if by_process.len() >= MANY_PROCESSES
+        && by_process[0].1 < cost.own_ns / 10
+    {
+        (
+            " They are spread over many processes, each of which maps or copies its pages anew.",
+            None,
+            "Keep processes for longer, as a pool of workers or of connections does.",
+        )
+    } else if is_mostly(judge, &samples, COPIES) {
         (
             " They copy pages that change after a fork.",
             Some(Problem::CopyOnWrite),

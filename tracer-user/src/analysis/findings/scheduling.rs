@@ -1,5 +1,6 @@
 //! `cpu-starvation` and `cpu-throttling`: threads are ready to run, and may not.
 
+use super::judge::FULL;
 use super::{Evidence, Finding, Judge, MS, Rank, code};
 use crate::analysis::load::Topic;
 use crate::analysis::quantity::{counted, percent, time};
@@ -16,7 +17,7 @@ pub fn starvation(judge: &Judge) -> Option<Finding> {
     let wait_ns = judge.run_queue.waiting_ns.saturating_sub(explained.sum());
     // Threads queue for a moment even beside idle CPUs, so the fuller those are, the less it takes.
     let of_duration = match judge.cpus_used() {
-        Some(0.85..) => 0.1,
+        Some(FULL..) => 0.1,
         Some(0.7..) | None => 0.3,
         Some(_) => 1.0,
     };

@@ -235,7 +235,10 @@ impl<'a> Evidence<'a> {
                 .any(|call| name.ends_with(call) || name.ends_with(&format!("{call}4")))
         };
         // Those that it joins count for themselves.
-        if place.reason == WaitReason::Join || kernel_frames.into_iter().any(takes_input) {
+        if place.reason == WaitReason::Join
+            || place.path.asks_for_work
+            || kernel_frames.into_iter().any(takes_input)
+        {
             return Standing::Idle;
         }
         let own_role = &self.by_role[&self.role(place)];

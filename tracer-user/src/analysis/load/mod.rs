@@ -218,8 +218,8 @@ impl<'a> Analysis<'a> {
     /// Completes "they spent it" or "they were blocked".
     pub(super) fn phrase(&self, topic: Topic) -> String {
         let place = || {
-            let site = self.main_site(self.items_of(topic).map(|item| item.sample));
-            site.map_or(String::new(), |site| format!(" in {}", site.chain(3)))
+            let place = self.place_of(self.items_of(topic).map(|item| item.sample));
+            place.map_or(String::new(), |place| format!(" in {place}"))
         };
         match topic {
             Topic::Cpu => "on the CPU".into(),

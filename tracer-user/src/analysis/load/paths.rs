@@ -17,12 +17,18 @@ const WAITING_WORDS: &[&str] = &[
     "queue", "channel", "cond", "futex", "sem", "join", "delay",
 ];
 
+/// One that also ends in such a word, as `read_request` does, waits for work.
+const WORK_WORDS: &[&str] = &["request", "command", "job", "task", "work"];
+
 /// One whose name has such a word only leads to a thread's loop, or is that loop.
 #[rustfmt::skip]
 const STRUCTURAL_WORDS: &[&str] = &[
     "main", "thread", "start", "spawn", "launch", "entry", "routine", "run", "loop", "work", "invoke",
     "call", "vectorcall", "eval", "closure", "schedul", "pool", "serve", "daemon",
 ];
+
+/// A function that waits for work has no more frames than this below it.
+const DEEPEST_ASKER: usize = 10;
 
 /// As the sign of a deep stack, this many frames without names count for one with a name.
 const NAMELESS_PER_NAMED: usize = 3;
@@ -34,6 +40,8 @@ pub struct Path {
     pub frames: Vec<FrameId>,
     /// How many of them come before those that only do the waiting.
     pub own: usize,
+    /// The first of those others says by its name that it waits for work.
+    pub asks_for_work: bool,
 }
 
 /// `Pool::getTask` has the words `pool`, `get` and `task`.
@@ -113,11 +121,36 @@ impl Analysis<'_> {
 
     pub(super) fn path(&self, stack: StackId) -> Path {
         let frames: Vec<FrameId> = self.application_frames(stack).collect();
-        // A frame without a name does the waiting if a function further out does.
+        let asks = |frame: &FrameId| {
+            let last = words(&self.capture[*frame].name).last();
+            self.has_word(*frame, WAITING_WORDS)
+                && last.is_some_and(|word| WORK_WORDS.contains(&word.as_str()))
+        };
+        let asker =
+            frames.iter().rposition(asks).filter(|depth| frames.len() - depth <= DEEPEST_ASKER);
+        let own = asker.unwrap_or(frames.len()).min(self.first_waiting(&frames, &[]));
+        Path { frames, own, asks_for_work: asker.is_some() }
+    }
+
+    /// The depth of the outermost frame of those at the end that do the waiting. Frames without a name,
+    /// or with one of the words in `between`, do so if one further out does.
+    fn first_waiting(&self, frames: &[FrameId], between: &[&str]) -> usize {
         let inward = frames.iter().enumerate().rev().filter(|(_, frame)| self.is_named(**frame));
-        let waiting = inward.take_while(|(_, frame)| self.has_word(**frame, WAITING_WORDS));
-        let own = waiting.last().map_or(frames.len(), |(depth, _)| depth);
-        Path { frames, own }
+        let waits = |frame: &FrameId| self.has_word(*frame, WAITING_WORDS);
+        let run = inward.take_while(|(_, frame)| waits(frame) || self.has_word(**frame, between));
+        run.filter(|(_, frame)| waits(frame)).last().map_or(frames.len(), |(depth, _)| depth)
+    }
+
+    /// Where some waits are, without the layers that only carry out the waiting.
+    pub(in crate::analysis) fn place_of<'s>(
+        &self,
+        samples: impl Iterator<Item = &'s Sample>,
+    ) -> Option<String> {
+        let (stack, _) =
+            *heaviest_first(samples.map(|sample| (sample.stack, sample.value))).first()?;
+        let frames = self.functions(stack);
+        let end = frames.len().min(self.first_waiting(&frames, STRUCTURAL_WORDS) + 1);
+        (end > 0).then(|| self.chain_of(&frames[..end]))
     }
 
     /// How far a wait lies below its thread's function.
