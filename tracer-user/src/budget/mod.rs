@@ -127,6 +127,8 @@ impl Budget {
     pub fn account(&mut self, now_ns: u64, elapsed_ns: f64, costs: &Costs, sleepers_ns: f64) {
         let (thinning, settings) = (self.plan.thinning(), &mut self.settings);
         let earning_ns = elapsed_ns / thinning as f64;
+        // When reading sleepers' stacks costs too much, they must sleep longer first. Waits that are
+        // not for a lock must then be longer to be reported on their own, or they would lack a stack.
         let extra_age_ns = self.sleepers.account(earning_ns, sleepers_ns);
         let late_ns = cadence::tick_ns(thinning) - cadence::tick_ns(1);
         settings.sleeper_age_ns = YOUNGEST_SLEEPER_NS + extra_age_ns;

@@ -1,4 +1,8 @@
 //! How far all sampling gives way to the work that cannot be sampled.
+//!
+//! Every switch must be timed, or the totals would not be exact. So samples are taken half as often
+//! once switches take about a third of the budget. They are also halved, down to [`THINNEST`], for
+//! as long as all work but uprobes takes more than [`CROWDED`].
 
 /// At this factor the recorder also wakes less often, and uprobes give up part of their floor.
 pub const THINNEST: u64 = 4;

@@ -87,6 +87,7 @@ pub struct Scoper {
 
 impl Scoper {
     pub fn new(options: &Options, tracker: &Tracker) -> Scoper {
+        // `--exact` must see a forked child's first allocation, which comes before we hear of it.
         let host_wide = (options.budget.is_none() && options.follow_children)
             || matches!(options.selector, Selector::All);
         Scoper {

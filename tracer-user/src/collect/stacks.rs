@@ -71,7 +71,8 @@ impl StackReader {
     }
 
     /// Takes a new stack, which was walked in `seen`. If it met code that the kernel did not yet
-    /// know, the walk goes on here.
+    /// know, the walk goes on here, over a copy of the stack's memory and by the mappings of that
+    /// moment. The copy holds the target's data, so only the frames found in it are passed on.
     pub fn read(
         &mut self,
         stack: &Stack,

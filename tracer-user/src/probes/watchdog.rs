@@ -58,7 +58,8 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// Unless it is `guarded`, the probes stay armed while the tracer is stopped.
+    /// Unless it is `guarded`, the probes stay armed while the tracer is stopped. `--exact` needs
+    /// that, since it may miss no call.
     pub fn start(guarded: bool) -> Result<Watchdog> {
         let (socket, theirs) = UnixStream::pair()?;
         let child = Command::new("/proc/self/exe")

@@ -17,6 +17,8 @@ use std::time::Duration;
 const TICK_NS: u64 = 25_000_000;
 /// Lets a thread that we displaced get back onto its CPU before the window opens.
 const SETTLE_NS: u64 = 40_000;
+/// A trap's cost differs between processes by up to a factor of two. So one window in this many
+/// measures it in the target, with a second probe a few instructions after the first.
 const WINDOWS_PER_ECHO: u32 = 4;
 
 pub struct ArmingLoop {

@@ -2,6 +2,9 @@
 //!
 //! The kernel programs keep, for each thread and size, a count of frees less allocations. The tcache
 //! takes seven. A free beyond that goes to a fastbin, and an allocation beyond that takes one back.
+//!
+//! Windows can miss a burst of frees. If those that they saw are too few to explain the longest
+//! consolidation, CPU samples in `free` stand in.
 
 use super::{Counted, Scaled};
 use crate::capture::{FreedBy, StackId, ThreadId};

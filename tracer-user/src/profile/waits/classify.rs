@@ -1,4 +1,9 @@
 //! Why a thread waits: for which lock, or for what else.
+//!
+//! Most locks are known by their futex's address, and their kind by the function that sleeps. One
+//! whose waiters sleep on words of their own, as parking_lot's do, is known by the call that takes
+//! it. File and kernel locks are known by kernel frames, and a server's own by its wait event or by
+//! its table of frames.
 
 use super::patterns::{self, Primitive};
 use crate::capture::{Cause, LockKind, ProcessId, StackId, ThreadId, WaitReason};

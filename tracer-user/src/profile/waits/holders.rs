@@ -3,10 +3,14 @@
 //! Whoever wakes a waiter is releasing the lock, and has held it since the release before. So a
 //! wait is cut at every release of its lock, and each piece goes to the release that ends it.
 //! One slow holder then gets the time of all who queued behind it, not only of the first.
+//! This needs no owner field. Of an rwlock's readers only the last wakes anybody, so it is the holder.
 //!
 //! Past the budget, a wake-up is reported only if its wait spans an instant of a grid that all
 //! threads share. For each instant we then know every waiter and the next release, and each lock's
 //! holders are scaled to its exact waiting time.
+//!
+//! The instants are at most 200 ms apart for locks, and for waits longer than that. Shorter waits of
+//! other kinds may get a grid of up to 8 s, so they are undercounted in what a holder waited for.
 
 use super::locks::Locks;
 use crate::capture::{Cause, Dependency, HolderWait, LockId, LockKind, StackId, ThreadId};
