@@ -1,4 +1,4 @@
-//! Under default flags the governor keeps to its budget, and says which figures are estimates.
+//! Under default flags a recording keeps to its budget, and says which figures are estimates.
 
 use stalltrace_tests::*;
 

@@ -35,8 +35,9 @@ fn code(directory: &Path) -> Vec<(PathBuf, String)> {
 /// The words that follow `root::`, or that stand in the braces after it.
 fn used<'a>(text: &'a str, root: &str) -> Vec<&'a str> {
     let is_apart = |c: char| !c.is_alphanumeric() && c != '_';
-    let after =
-        text.match_indices(root).filter_map(|(at, _)| text[at + root.len()..].strip_prefix("::"));
+    // A path that begins a string is the name of a target's function.
+    let in_code = text.match_indices(root).filter(|(at, _)| !text[..*at].ends_with('"'));
+    let after = in_code.filter_map(|(at, _)| text[at + root.len()..].strip_prefix("::"));
     let names = |rest: &'a str| match rest.strip_prefix('{') {
         Some(list) => list.split(';').next().unwrap().split(is_apart).collect(),
         None => vec![rest.split(is_apart).next().unwrap()],

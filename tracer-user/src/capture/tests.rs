@@ -18,6 +18,22 @@ fn a_capture_reads_back_as_it_was_written() {
 }
 
 #[test]
+fn labels_and_gauges_read_back() {
+    let mut capture = troubled();
+    capture.labels.push(Label([(Label::FILE.into(), "db/wal".into())].into()));
+    capture.tables.off_cpu.as_mut().unwrap().samples[0].label = Some(LabelId(0));
+    let (name, readings) = (Gauge::MEMORY_USED_BYTES.into(), vec![(0, 5), (SECOND, 7)]);
+    capture.gauges.push(Gauge { name, subject: "/db".into(), readings });
+    assert_eq!(decode(&encoded(&capture)), Ok(capture));
+}
+
+#[test]
+fn a_later_releases_kinds_of_lock_and_wait_are_unknown_and_no_damage() {
+    assert_eq!(serde_json::from_str::<LockKind>("\"ticket\"").unwrap(), LockKind::Unknown);
+    assert_eq!(serde_json::from_str::<WaitReason>("\"gpu\"").unwrap(), WaitReason::Other);
+}
+
+#[test]
 fn a_file_cut_at_any_byte_is_truncated() {
     let bytes = encoded(&troubled());
     for length in 1..bytes.len() {

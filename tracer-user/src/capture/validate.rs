@@ -51,6 +51,7 @@ pub fn validate(capture: &Capture) -> Verdict {
         ids.cause(blocked.cause)?;
     }
     sum("the dependencies' weight", capture.dependencies.iter().map(|d| d.blocked.wait_ns))?;
+    sum("the gauges' growth", capture.gauges.iter().map(|gauge| gauge.growth()))?;
     for run in &capture.runs {
         ids.thread(run.thread.0)?;
         ids.stacks([run.stack])?;
@@ -68,11 +69,15 @@ pub fn validate(capture: &Capture) -> Verdict {
 
 fn locks(ids: &Ids) -> Verdict {
     let Capture { locks, deadlocks, .. } = ids.0;
+    sum(
+        "the holders' waits",
+        locks.iter().flat_map(|lock| &lock.holder_waits).map(|wait| wait.wait_ns),
+    )?;
     for lock in locks {
         ids.process(lock.process.0)?;
         require(lock.histogram.len() <= MAX_HISTOGRAM_BUCKETS, "a histogram's length")?;
         sum("a lock's waits", lock.histogram.iter().copied().chain([lock.max_wait_ns]))?;
-        sum("a holder's waits", lock.holder_waits.iter().map(|wait| wait.wait_ns))?;
+
         for wait in &lock.holder_waits {
             ids.cause(wait.cause)?;
             ids.stacks(wait.stack)?;

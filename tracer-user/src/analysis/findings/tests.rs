@@ -1,5 +1,5 @@
 use super::Finding;
-use crate::analysis::Analysis;
+use crate::analysis::{Analysis, State};
 use crate::capture::builder::{Builder, MS, SECOND, troubled};
 use crate::capture::*;
 
@@ -41,12 +41,15 @@ fn a_healthy_server_has_none() {
 }
 
 #[test]
-fn churn_shows_by_rate_by_density_and_by_cpu_share() {
-    let mut steady = busy(1);
+fn churn_takes_a_tenth_of_the_load_and_goes_by_rate_only_without_samples() {
+    let mut steady = Builder::default();
     steady.allocate("main;parse;malloc", 3_000_000, 48);
     only(&steady, "allocation-churn", &["300,000 times", "parse (from main)", "64 B"]);
+    steady.cpu("main;serve", 10 * SECOND);
+    steady.cpu("main;parse;malloc", SECOND);
+    assert_eq!(ids(&steady), [""; 0]);
 
-    let mut tight = busy(1);
+    let mut tight = Builder::default();
     tight.allocate("main;spin;malloc", 900_000, 48).lower_bound = true;
     only(&tight, "allocation-churn", &["at least 90,000"]);
 
@@ -204,4 +207,181 @@ fn starvation_and_throttling_are_told_apart() {
         b.add(|t| &mut t.run_queue, "main;serve", cause, 5000, 60 * SECOND);
         only(&b, id, &["60.0 s", "serve"]);
     }
+}
+
+const DISK: Cause = Cause::Wait(WaitReason::Disk);
+const CONDITION: Cause = Cause::Wait(WaitReason::Condition);
+
+fn gauge(b: &mut Builder, name: &str, subject: &str, from: u64, to: u64) {
+    let readings = vec![(0, from), (10 * SECOND, to)];
+    b.capture.gauges.push(Gauge { name: name.into(), subject: subject.into(), readings });
+}
+
+#[test]
+fn those_who_wait_for_a_flusher_wait_for_the_flush() {
+    let mut b = busy(1);
+    let flush = "main;serve;commit;libc.so.6!fdatasync;io_schedule_[k]";
+    b.capture.labels.push(Label([(Label::FILE.into(), "db/wal".into())].into()));
+    b.wait(flush, DISK, 4000, 8 * SECOND).label = Some(LabelId(0));
+    let stack = Some(b.stack(flush));
+    let waker = b.stack("main;serve;commit;libc.so.6!pthread_cond_broadcast");
+    b.thread(101, "follower");
+    let waiter = b
+        .wait("main;serve;commit;follow;libc.so.6!pthread_cond_wait", CONDITION, 4000, 9 * SECOND)
+        .stack;
+    b.capture.dependencies.push(Dependency {
+        waiter,
+        waker,
+        blocked: HolderWait { cause: DISK, stack, wait_ns: 8 * SECOND },
+    });
+    let finding =
+        only(&b, "disk-wait", &["1.7 threads", "flushes", "db/wal", "2.00 ms", "follow", "crash"]);
+    assert_eq!(finding.share, Some(17.0 / 27.0));
+}
+
+#[test]
+fn a_background_threads_writes_are_no_finding() {
+    let mut b = busy(1);
+    b.thread(101, "checkpointer");
+    b.wait(
+        "start_thread;checkpoints;libc.so.6!nanosleep",
+        Cause::Wait(WaitReason::Sleep),
+        10,
+        2 * SECOND,
+    );
+    b.wait("start_thread;checkpoints;save;libc.so.6!fsync;io_schedule_[k]", DISK, 10, 8 * SECOND);
+    assert_eq!(ids(&b), [""; 0]);
+}
+
+#[test]
+fn a_wait_inside_the_work_is_a_finding_with_no_table_for_it() {
+    let mut b = Builder::default();
+    b.wait("main;serve;libc.so.6!accept", Cause::Wait(WaitReason::Network), 100, SECOND);
+    b.cpu("main;serve;handle;render", SECOND);
+    b.wait(
+        "main;serve;handle;ask_billing;libc.so.6!recv",
+        Cause::Wait(WaitReason::Network),
+        100,
+        8 * SECOND,
+    );
+    only(&b, "long-wait", &["the network in ask_billing < handle", "80.0 ms", "other end"]);
+}
+
+#[test]
+fn threads_frozen_far_from_their_siblings_home_hang_and_alone_are_unexplained() {
+    let mut b = Builder::default();
+    b.wait(
+        "start_thread;session;handle;update;row_gate;libc.so.6!pthread_cond_wait",
+        CONDITION,
+        1,
+        10 * SECOND,
+    );
+    let alone = Analysis::new(&b.capture).diagnose();
+    assert_eq!((alone.verdict.state, alone.findings.len()), (State::Unknown, 0));
+    assert!(alone.verdict.text.contains("row_gate < update"), "{}", alone.verdict.text);
+    b.thread(101, "sibling");
+    b.wait(
+        "start_thread;libc.so.6+0x10;session;read_request;libc.so.6!recv",
+        Cause::Wait(WaitReason::Network),
+        1,
+        10 * SECOND,
+    );
+    // A real stack leaves the function by another instruction, and so by another frame.
+    let sibling = b.capture.stacks.len() - 1;
+    b.capture.frames.push(b.capture[b.capture.stacks[sibling].frames[2]].clone());
+    b.capture.stacks[sibling].frames[2] = FrameId(b.capture.frames.len() as u32 - 1);
+    only(&b, "hang", &["1 thread was blocked throughout", "row_gate"]);
+}
+
+#[test]
+fn a_long_call_stalls_an_event_loop_but_a_frequent_one_does_not() {
+    let stalled = |brief_ns| {
+        let mut b = Builder::default();
+        b.wait("main;turn;libc.so.6!epoll_wait", Cause::Wait(WaitReason::Poll), 1000, SECOND);
+        b.cpu("main;turn;reply", 500 * MS);
+        let stack = b.cpu("main;turn;dispatch;list_all", 300 * MS + brief_ns).stack;
+        b.capture.runs.push(Run {
+            thread: b.thread,
+            stack,
+            start_ns: 0,
+            duration_ns: 300 * MS,
+            samples: 30,
+        });
+        b
+    };
+    only(&stalled(0), "event-loop-stall", &["300 ms", "list_all < dispatch"]);
+    assert_eq!(ids(&stalled(8 * SECOND)), [""; 0]);
+}
+
+#[test]
+fn a_brief_freeze_is_an_episode_and_a_finding_however_small_its_share() {
+    let mut b = Builder::default();
+    let lock = b.lock(Some("table_lock"), LockKind::Mutex, 800 * MS);
+    (b.capture.duration_ns, b.capture.slice_ns) = (100 * SECOND, SECOND);
+    for slice in (0..100).filter(|slice| *slice != 31) {
+        b.slice = slice;
+        b.cpu("main;serve", SECOND);
+    }
+    b.slice = 31;
+    let stack = Some(b.wait("main;serve;pthread_mutex_lock", lock, 1, 800 * MS).stack);
+    let (start_ns, duration_ns) = (31_100 * MS, 800 * MS);
+    b.capture.long_waits.push(Span {
+        start_ns,
+        duration_ns,
+        cause: lock,
+        stack,
+        ..Span::default()
+    });
+    only(&b, "lock-contention", &["table_lock"]);
+    let episodes = Analysis::new(&b.capture).diagnose().episodes;
+    assert_eq!(
+        episodes.iter().map(|e| (e.from_ns, e.to_ns)).collect::<Vec<_>>(),
+        [(31_100 * MS, 31_900 * MS)]
+    );
+}
+
+#[test]
+fn reads_are_a_memory_limits_fault_only_if_its_pages_come_back() {
+    let limited = |refaulted_bytes| {
+        let mut b = busy(1);
+        b.wait("main;serve;load;libc.so.6!pread;io_schedule_[k]", DISK, 10_000, 9 * SECOND);
+        gauge(&mut b, Gauge::MEMORY_LIMIT_BYTES, "/db", 72 << 20, 72 << 20);
+        gauge(&mut b, Gauge::MEMORY_USED_BYTES, "/db", 71 << 20, 72 << 20);
+        gauge(&mut b, Gauge::REFAULTED_BYTES, "/db", 0, refaulted_bytes);
+        b
+    };
+    only(&limited(80 << 20), "memory-pressure", &["/db", "72.0 MiB", "8.00 MiB refaults"]);
+    only(&limited(0), "disk-wait", &["reads from disk", "900 µs"]);
+}
+
+#[test]
+fn page_faults_say_whether_they_copy() {
+    let mut b = busy(1);
+    b.cpu("main;serve;put;exc_page_fault_[k];do_wp_page_[k]", 5 * SECOND);
+    only(&b, "page-faults", &["put (from serve)", "after a fork"]);
+}
+
+#[test]
+fn starvation_names_the_neighbours_that_took_the_cpus() {
+    let mut b = Builder::default();
+    b.capture.cpus = 2;
+    b.cpu("main;serve", 2 * SECOND);
+    for slice in 0..10 {
+        b.slice = slice;
+        b.add(|t| &mut t.run_queue, "main;serve", Cause::None, 500, 600 * MS);
+    }
+    assert_eq!(ids(&b), [""; 0], "the CPUs are idle");
+    gauge(&mut b, Gauge::NEIGHBOUR_CPU_NS, "gzip", 0, 17 * SECOND);
+    gauge(&mut b, Gauge::NEIGHBOUR_PROCESSES, "gzip", 6, 6);
+    only(&b, "cpu-starvation", &["85% went to gzip (6 processes)", "Stop gzip"]);
+}
+
+#[test]
+fn a_part_that_could_not_be_recorded_is_no_all_clear() {
+    let mut b = busy(1);
+    let state = |b: &Builder| Analysis::new(&b.capture).diagnose().verdict.state;
+    assert_eq!(state(&b), State::Busy);
+    b.capture.tables.off_cpu =
+        Some(Table { empty_because: Some("no hook".into()), ..Table::default() });
+    assert_eq!(state(&b), State::Unknown);
 }

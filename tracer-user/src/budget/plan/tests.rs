@@ -29,7 +29,7 @@ fn a_rate_that_fits_stays_exact() {
 }
 
 #[test]
-fn a_hot_lane_uses_most_of_the_budget_and_its_windows_cover_all_the_time() {
+fn a_hot_probe_uses_most_of_the_budget_and_its_windows_cover_all_the_time() {
     for seed in 0..20 {
         let (plan, overhead, covered_ns) = simulate(seed, |_| 1.0);
         assert!((0.014..0.02).contains(&overhead), "{overhead}");
@@ -39,13 +39,13 @@ fn a_hot_lane_uses_most_of_the_budget_and_its_windows_cover_all_the_time() {
 }
 
 #[test]
-fn a_lane_that_cools_is_armed_for_good_again() {
+fn a_probe_that_cools_is_armed_for_good_again() {
     let (plan, _, _) = simulate(1, |now_ns| if now_ns < 1_000_000_000 { 1.0 } else { 0.001 });
     assert!(plan.is_steady(Probe::Malloc) && plan.is_steady(Probe::Free));
 }
 
 #[test]
-fn a_lane_that_is_barely_too_hot_gets_long_windows() {
+fn a_probe_that_is_barely_too_hot_gets_long_windows() {
     let (plan, overhead, _) = simulate(1, |_| 0.04);
     assert!(plan.window_ns() > 10_000_000 && overhead < 0.02, "{} {overhead}", plan.window_ns());
 }

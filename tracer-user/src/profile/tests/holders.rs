@@ -82,3 +82,18 @@ fn owner_fields_give_the_holders_of_open_waits_and_their_cycle() {
         [("credit", 0, 500 * MS), ("debit", 0, 500 * MS)]
     );
 }
+
+#[test]
+fn among_locks_of_one_name_the_queue_is_charged_to_its_head() {
+    let mut script = Script::new();
+    let waits = "update;ObjectMonitor::enter;pthread_cond_wait";
+    let [first, second] =
+        [OTHER, THIRD].map(|thread| script.waiter(thread, waits, WaitClass::FUTEX, 64));
+    script.woken(&first, (0, 100), WORKER, "commit;pthread_cond_signal");
+    script.woken(&second, (10, 101), OTHER, "update;pthread_cond_signal");
+    let capture = script.finish(200);
+    assert_eq!(
+        totals(&capture, &capture.tables.holders),
+        [("commit", 0, 190 * MS), ("update", 0, MS)]
+    );
+}
