@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 pub enum Mode {
     /// stalltrace with default flags
     Default,
+    /// The stalltrace that $STALLTRACE_BASELINE names, such as the last release
+    Baseline,
     /// stalltrace --budget 5
     #[value(name = "budget-5")]
     Budget5,
@@ -58,7 +60,7 @@ impl Mode {
     /// The flags of `stalltrace record`, unless this is a peer.
     pub fn flags(self) -> Option<&'static str> {
         match self {
-            Self::Default => Some(""),
+            Self::Default | Self::Baseline => Some(""),
             Self::Budget5 => Some("--budget 5"),
             Self::Budget20 => Some("--budget 20"),
             Self::Exact => Some("--exact"),
@@ -69,6 +71,7 @@ impl Mode {
 
     pub fn label(self) -> String {
         match self.flags() {
+            Some(_) if self == Self::Baseline => "baseline".to_owned(),
             Some(flags) => format!("stalltrace {flags}").trim().to_owned(),
             None => format!("{self:?}").to_lowercase(),
         }
@@ -79,7 +82,7 @@ impl Mode {
     pub fn can_trace(self, workload: Workload) -> bool {
         match self {
             Self::Heaptrack | Self::Offcputime if workload.is_postgres() => false,
-            Self::Default | Self::Offcputime => true,
+            Self::Default | Self::Baseline | Self::Offcputime => true,
             _ => workload != Workload::Bystander,
         }
     }
@@ -148,7 +151,13 @@ impl Mode {
 
     fn command(self, pid: u32, allocator: &Path) -> Command {
         let Some(flags) = self.flags() else { return peers::command(self, pid, allocator) };
-        let mut record = stalltrace();
+        let mut record = match self {
+            Self::Baseline => Command::new(
+                std::env::var_os("STALLTRACE_BASELINE")
+                    .expect("set STALLTRACE_BASELINE to a binary"),
+            ),
+            _ => stalltrace(),
+        };
         record.args(["record", "-p", &pid.to_string(), "-o", Recording::FILE_NAME]);
         record.args(flags.split_whitespace());
         record
