@@ -9,7 +9,9 @@ pub struct Report {
     pub duration_ns: u64,
     pub processes: Vec<Process>,
     pub views: BTreeMap<String, View>,
+    pub counted_bytes: Option<u64>,
     pub overhead: Overhead,
+    pub overhead_parts: BTreeMap<String, f64>,
     pub slow_paths: Vec<SlowPath>,
     pub locks: Vec<Lock>,
     pub waits: Vec<Wait>,
@@ -29,6 +31,7 @@ pub struct Process {
 pub struct View {
     pub unit: String,
     pub total: u64,
+    pub interval: Interval,
     pub estimated: bool,
     pub lower_bound: bool,
     pub complete_share: f64,
@@ -41,6 +44,8 @@ pub struct Site {
     pub name: String,
     pub file: Option<String>,
     pub line: Option<usize>,
+    pub value: u64,
+    pub interval: Interval,
     pub lower_bound: bool,
     #[serde(default)]
     pub sizes: Vec<SizeBucket>,
@@ -201,5 +206,14 @@ impl View {
     #[track_caller]
     pub fn site(&self, name: &str) -> &Site {
         find(&self.sites, name, |site| &site.name)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub struct Interval(pub u64, pub Option<u64>);
+
+impl Interval {
+    pub fn holds(self, truth: u64) -> bool {
+        (self.0..=self.1.unwrap_or(u64::MAX)).contains(&truth)
     }
 }

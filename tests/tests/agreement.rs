@@ -93,7 +93,8 @@ fn assert_agreement(server: u32, least_threads: usize) {
 
 #[test]
 fn on_mariadb() {
-    let db = MariaDb::start(&[]);
+    // eu-stack fails on the workers of io_uring, which have no user stack.
+    let db = MariaDb::start_with(&[], "--innodb-use-native-aio=0");
     let mut idle_connection = db.session();
     idle_connection.query("select 1");
     assert_agreement(db.0.pid(), 5);

@@ -7,8 +7,7 @@ use std::process::Stdio;
 struct Calls {
     process: Process,
     stdout: Lines,
-    /// Kept open, so that the tracer can write to it.
-    _stderr: Lines,
+    stderr: Lines,
 }
 
 impl Calls {
@@ -19,13 +18,14 @@ impl Calls {
         let stdout = Lines::of(process.child.stdout.take().unwrap());
         let mut stderr = Lines::of(process.child.stderr.take().unwrap());
         stderr.until("Tracing");
-        Calls { process, stdout, _stderr: stderr }
+        Calls { process, stdout, stderr }
     }
 
+    /// What it printed: the trees, and then its own remarks.
     fn stop(mut self) -> String {
         self.process.signal(libc::SIGINT);
         assert!(self.process.wait().success());
-        let text = self.stdout.finish();
+        let text = self.stdout.finish() + &self.stderr.finish();
         println!("{}", text.lines().take(200).collect::<Vec<_>>().join("\n"));
         text
     }
@@ -152,6 +152,13 @@ fn recursion_deeper_than_a_stack_is_kept_still_nests() {
 fn a_function_that_breaks_the_budget_is_disarmed_and_the_rest_go_on() {
     let (text, _) = run_fixture(&["hot"], &["--slower-than", "10ms"]);
     assert_mentions(&text, &["step_hot broke the budget, and was disarmed", "<- step_target"]);
+}
+
+#[test]
+fn no_all_clear_is_given_for_a_function_that_was_disarmed() {
+    let (text, _) = run_fixture(&["hot"], &["--slower-than", "5s"]);
+    assert_mentions(&text, &["is not known, since step_hot was disarmed"]);
+    assert!(!text.contains("No call"), "{text}");
 }
 
 #[test]

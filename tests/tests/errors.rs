@@ -114,7 +114,9 @@ fn unable_to_mount() -> Command {
 fn without_uprobes_the_rest_is_recorded() {
     let mut target = Target::fixture("waits.c", &["known"]);
     lab::mount_tmpfs(Path::new("/sys/kernel/tracing"), "4k");
-    let tracer = Tracer::start_with(unable_to_mount(), &["-p", &target.pid().to_string()]);
+    // With that flag the probes are perf events on every kernel, and those need tracefs.
+    let args = ["-p", &target.pid().to_string(), "--no-children"];
+    let tracer = Tracer::start_with(unable_to_mount(), &args);
     let truth = target.work();
     let recording = tracer.stop();
     assert_mentions(&recording.json().warnings.concat(), &["alloc"]);

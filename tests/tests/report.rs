@@ -29,7 +29,7 @@ fn the_extension_chooses_the_format_unless_a_flag_does() {
         ("a.html", &[], "<!doctype html"),
         ("a.folded", &["--view", "Lock-Wait"], "locks;"),
         ("a.tree", &["--view", "lock-wait"], "# lock-wait"),
-        ("a.json", &["--format", "text"], "locks (pid"),
+        ("a.json", &["--format", "text"], "stalled: "),
     ] {
         let path = dir.path().join(file);
         assert_eq!(run(report("chain", flags).arg("-o").arg(&path)), "");

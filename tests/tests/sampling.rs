@@ -12,9 +12,11 @@ fn a_steady_load_is_estimated_closely() {
     let view = &report.views["alloc-calls"];
     assert_within("calls", view.total, truth["calls"], 0.25);
     assert!(view.estimated && !view.lower_bound, "{view:?}");
+    let json::Interval(low, Some(high)) = view.interval else { panic!("{view:?}") };
+    assert!(low < view.total && view.total < high && high < 2 * low, "{view:?}");
     assert_eq!(report.overhead.budget, Some(0.02));
     assert_at_most("stated overhead", report.overhead.estimated, 0.02);
-    assert_mentions(&recording.stdout, &["six_tenths", "estimate"]);
+    assert_mentions(&recording.stdout, &["six_tenths", "estimate", "±"]);
 }
 
 #[test]
@@ -29,6 +31,25 @@ fn a_tight_loop_ranks_first_as_a_lower_bound_and_is_slowed_within_the_budget() {
     assert_mentions(&finding.text, &["hot_loop"]);
     assert!(!finding.advice.is_empty());
     assert_at_most("time lost to probes", share_probed(&truth), 0.02);
+}
+
+#[test]
+fn a_tight_loop_that_takes_little_of_the_time_still_ranks_first() {
+    let (recording, _) = trace(&mut Target::fixture("rates.c", &["dense_and_sparse", "10"]), &[]);
+    let sites = &recording.json().views["alloc-calls"].sites;
+    assert!(sites[0].name == "hot_loop" && sites[0].interval.1.is_none(), "{sites:#?}");
+}
+
+#[test]
+fn jemallocs_own_count_of_bytes_is_exact_beside_the_estimate() {
+    for library in ["-ljemalloc", "-l:libjemalloc_pic.a -lm"] {
+        let program = Fixture::new("rates.c").flags(library).build();
+        let (recording, truth) = trace(&mut Target::start(&program, &["steady", "1"]), &[]);
+        // 64, 200 and 500 bytes fall into the classes of 64, 224 and 512.
+        let bytes = truth["calls"] / 10 * (6 * 64 + 3 * 224 + 512);
+        assert_eq!(recording.json().counted_bytes, Some(bytes), "{library}");
+        assert_mentions(&recording.stdout, &["jemalloc's exact count"]);
+    }
 }
 
 #[test]

@@ -44,10 +44,10 @@ fn recording(files: &TempDir, name: &str) -> (Recording, Truth) {
     (Recording { stdout: String::new(), stderr: String::new(), dir }, truth)
 }
 
-/// Exact counts with whole stacks, a lock with its holder, and a consolidation with its payer.
+/// Exact counts with whole stacks, a lock with its holder, a census, and a consolidation.
 fn assert_traces(kernel: &str, arm64: bool) {
     let guest = guest(kernel, arm64);
-    for source in ["counts.c", "locks.c", "heap.c"] {
+    for source in ["counts.c", "locks.c", "heap.c", "switches.c"] {
         let mut fixture = Fixture::new(source);
         if arm64 {
             fixture =
@@ -57,7 +57,8 @@ fn assert_traces(kernel: &str, arm64: bool) {
     }
     let script = "attach counts --exact counts
                   attach locks '' locks mutex_convoy 3
-                  attach heap '' heap freed_earlier";
+                  attach heap '' heap freed_earlier
+                  attach census '' switches lesser_lock 3";
     let files = guest.run(&format!("{ATTACH}{script}")).expect("the guest's script failed");
 
     let (counts, truth) = recording(&files, "counts");
@@ -69,6 +70,14 @@ fn assert_traces(kernel: &str, arm64: bool) {
     assert!(lock.holders[0].stack.has("evict"), "{lock:#?}");
     locks.folded("lock-wait").assert_has("reader;lookup");
     locks.folded("off-cpu").assert_has("idle_worker");
+
+    let (census, _) = recording(&files, "census");
+    let report = census.json();
+    assert!(report.views["off-cpu"].estimated, "the hooks never left");
+    let times = ["off-cpu", "run-queue"].map(|view| report.views[view].total);
+    // Four of its six threads share one CPU, and the other two mostly sleep.
+    assert_within("time off the CPU", times.iter().sum(), 5 * 3_000_000_000, 0.25);
+    census.folded("off-cpu").assert_has("rally;pass_turn");
 
     let (heap, _) = recording(&files, "heap");
     heap.folded("slow-path")

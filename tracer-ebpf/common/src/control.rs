@@ -15,7 +15,16 @@ pub struct KernelLayout {
     pub task_group_leader: u64,
     pub task_thread_pointer: u64,
     pub task_comm: u64,
+    /// The count of preemptions follows it directly.
     pub task_sleeps: u64,
+    pub task_ran: u64,
+    /// What `task_ran` was when it last got a CPU.
+    pub task_ran_before: u64,
+    /// Absent if the kernel keeps no statistics of its queues. A census then has nothing to go by.
+    pub task_sched_info: u64,
+    /// The time of its last arrival on a CPU. That of its last entry into a queue follows directly.
+    pub task_arrived: u64,
+    pub task_on_cpu: u64,
     pub task_files: u64,
     pub files_table: u64,
     pub table_length: u64,
@@ -160,8 +169,9 @@ impl Probe {
 #[repr(C)]
 pub struct Control {
     pub recording: u64,
-    /// 1 once another wait event has come with the registers of the usual one.
-    pub guessed_wrong: u64,
+    /// 0 while the scheduler's hooks stand. In a window of theirs, how many like wake-ups each one
+    /// stands for.
+    pub hook_window_weight: u64,
     /// Without this, switches only keep each thread's total time off the CPU.
     pub report_waits: u64,
     /// Some target has a CPU quota.
@@ -190,6 +200,12 @@ pub struct Control {
     pub window_armed: u64,
     /// 1 while breakpoints are being set or cleared, which locks the target's address space.
     pub patching: u64,
+    /// 1 if the next census is to hand each thread over to the hooks, and 0 if it takes it over.
+    pub hooked: u64,
+    /// Added to the scheduler's clock, it gives that of the programs. The drift between the two is
+    /// measured again whenever userspace sets the flag.
+    pub clock_shift_ns: u64,
+    pub clock_is_stale: u64,
     pub follow_children: u64,
     /// Report each allocator call as an event, besides summing it.
     pub report_calls: u64,
@@ -219,18 +235,20 @@ pub struct Cost {
     pub program_ns: u64,
 }
 
-/// What traced threads have done on one CPU, by which windows are compared with other times.
+/// What traced threads have done, by which the windows of uprobes are compared with other times.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Activity {
-    /// Since when one has been running, or 0. That time is not yet in the totals.
-    pub running_since_ns: u64,
+    /// Their time on any CPU, and the times that they blocked, as a census on this one found them.
     pub busy_ns: u64,
-    /// Times that one blocked.
     pub sleeps: u64,
-    /// The parts of those two that lay inside a window.
+    /// The same on this CPU, inside windows. The time since its last switch is not yet in it.
     pub window_busy_ns: u64,
     pub window_sleeps: u64,
+    /// Its last switch that was seen.
+    pub switched_ns: u64,
+    /// When a traced thread was last known to have it, or 0 if another has had it since.
+    pub traced_ns: u64,
 }
 
 /// Running totals of one CPU.
@@ -239,6 +257,8 @@ pub struct Activity {
 pub struct CpuCosts {
     pub work: [Cost; WORKS],
     pub activity: Activity,
+    /// Calls of the scheduler's hooks, for any process.
+    pub hook_calls: u64,
     /// Every hit, those of untraced processes too.
     pub all: [Cost; PROBES],
     /// The hits that counted for a window.
@@ -256,7 +276,7 @@ pub struct CpuCosts {
     /// Page faults that the next one's stack will stand for.
     pub stackless_faults: u64,
     // Keeps two CPUs off one cache line.
-    padding: [u64; 11],
+    padding: [u64; 9],
 }
 
 const _: () = assert!(size_of::<CpuCosts>().is_multiple_of(64));

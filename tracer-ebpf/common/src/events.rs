@@ -13,6 +13,7 @@ pub mod kind {
     pub const ENTRY: u64 = 6;
     pub const EXIT: u64 = 7;
     pub const FILE_NAME: u64 = 8;
+    pub const GLIMPSE: u64 = 9;
 }
 
 pub const MAX_KERNEL_FRAMES: usize = 48;
@@ -74,9 +75,20 @@ pub struct Wake {
     pub at_ns: u64,
     /// [`Control::wake_gap_ns`](crate::control::Control) at the time.
     pub gap_ns: u64,
+    /// [`Control::hook_window_weight`](crate::control::Control) at the time.
+    pub window_weight: u64,
     /// All zero if the running task is not traced.
     pub waker: Who,
     pub waker_stack: u64,
+}
+
+/// A census found a thread blocked, for [`YOUNG_WAIT_NS`](crate::records::YOUNG_WAIT_NS) or more. Its
+/// record has the rest.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Glimpse {
+    pub kind: u64,
+    pub who: Who,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -121,7 +133,9 @@ pub struct Call {
     pub sequence: u64,
     /// For an entry, when our program ended; for an exit, when it began.
     pub at_ns: u64,
+    /// All its time off the CPU that the hooks have seen, and all its time in a queue.
     pub off_cpu_ns: u64,
+    pub queued_ns: u64,
     /// The generation of the probe's arming, or 0 in a window.
     pub generation: u64,
     pub window: u32,

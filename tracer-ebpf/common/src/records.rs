@@ -33,10 +33,8 @@ pub struct Process {
 pub struct WaitEvents {
     /// The address of a pointer to the 32-bit number, or 0 if the process publishes none.
     pub pointer: u64,
-    /// The most frequent event, which may be guessed from the registers.
-    pub usual: u32,
     /// A bit for each class whose events are waits for locks.
-    pub lock_classes: u32,
+    pub lock_classes: u64,
 }
 
 /// A layout of code in memory: a run of [`Mapping`]s, sorted by address.
@@ -107,8 +105,8 @@ impl WaitClass {
 
     /// The same wait, known by the event that its server published.
     #[inline(always)]
-    pub const fn with_event(self, event: u32, lock_classes: u32) -> WaitClass {
-        let is_lock = lock_classes >> (event >> 24 & 31) & 1;
+    pub const fn with_event(self, event: u32, lock_classes: u64) -> WaitClass {
+        let is_lock = (lock_classes >> (event >> 24 & 63) & 1) as u32;
         let flags = Self::WAIT_EVENT | (is_lock * Self::LOCK_EVENT);
         WaitClass { object: event as u64, call: self.call, flags }
     }
@@ -147,13 +145,16 @@ pub struct Thread {
     pub class: WaitClass,
     /// [`NO_STACK`] unless this wait was chosen, with a chance of one in `odds`.
     pub stack: u64,
-    /// All its time off the CPU so far, which slow paths leave out of theirs.
+    /// 1 while censuses keep its time, and the hooks leave it alone.
+    pub unhooked: u64,
+    /// All its time off the CPU that the hooks have seen, which slow paths leave out of theirs.
     pub off_cpu_ns: u64,
     pub last_switch_ns: u64,
     /// The queue that it waits in, while throttling is watched.
     pub cfs_rq: u64,
     /// For waits in which it blocked, and for those in which it was preempted.
     pub unsummed: [Unsummed; 2],
+    /// 0 if a census found the wait, so that no hook saw its start.
     pub odds: u64,
     pub mean_switch_gap_ns: u64,
     /// When it last had a stack taken only because its wait was of a new class.
@@ -167,22 +168,42 @@ pub struct Thread {
     pub wait_event_call: u32,
     /// The times that it has left the CPU.
     pub switches: u32,
-    /// A hash of its registers at its last usual event.
-    pub usual_event_registers: u64,
-    /// Copies from its process's [`WaitEvents`], which would take a lookup.
-    pub usual_event: u32,
+    /// A copy from its process's [`WaitEvents`], which would take a lookup.
     pub lock_classes: u32,
+    /// The mean length of its waits between two censuses, when none of them was long.
+    pub usual_wait_ns: u32,
     /// How long its queue had been throttled when it joined.
     pub throttled_before_ns: u64,
     /// Counts its entries and exits that were reported.
     pub calls: u64,
     pub last_call: LastCall,
     pub bins: Bins,
-    /// For a wait from before the attach: the outermost of the kernel functions that `/proc` leaves
+    /// For a wait that a census found: the outermost of the kernel functions that `/proc` leaves
     /// out of its stack, or 0.
     pub hidden_function: u64,
     /// Since when its futex waits have timed out, each followed at once by the next. Otherwise 0.
     pub timeouts_since_ns: u64,
+    pub counters: Counters,
+    /// When a census last saw it, or 0.
+    pub seen_ns: u64,
+    /// Where its thread-local variables were at that census.
+    pub thread_pointer: u64,
+    /// How long its queue had been throttled at that census, or 0.
+    pub throttled_seen_ns: u64,
+}
+
+/// The kernel's own totals for a thread, up to the start of the interval off the CPU that it is in,
+/// or else up to the census that read them.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Counters {
+    pub until_ns: u64,
+    pub ran_ns: u64,
+    pub queued_ns: u64,
+    /// Its waits that have ended.
+    pub sleeps: u64,
+    /// The times that it has got a CPU.
+    pub arrivals: u64,
 }
 
 const _: () = assert!(size_of::<Thread>().is_multiple_of(64));
@@ -278,6 +299,9 @@ pub mod sum_kind {
     /// `value` ns of one CPU, taken by a process that is not traced. `stack` and `class.object`
     /// hold its name.
     pub const NEIGHBOUR: u8 = 7;
+    /// What the hooks did not see of a thread: `count` waits of `value` ns, and `count_passed_over`
+    /// preemptions.
+    pub const UNSEEN: u8 = 8;
 }
 
 /// Each key names one thread, and only that thread's events touch it, so sums need no atomics.
@@ -288,7 +312,7 @@ pub struct SumKey {
     pub stack: u64,
     /// For a uprobe's hits, `call` is the probe.
     pub class: WaitClass,
-    /// 0 outside windows, and then `cpu` is 0 too.
+    /// 0 outside windows, and then `cpu` is 0 too. All windows of the scheduler's hooks are 1.
     pub window: u32,
     pub cpu: u16,
     pub kind: u8,
@@ -311,6 +335,10 @@ pub struct Sum {
 
 /// A wait this long is reported on its own, and has its stack even if it was not chosen.
 pub const LONG_WAIT_NS: u64 = 60_000_000;
+
+/// A census disturbs the threads that it looks at, so it tells nothing of waits younger than this.
+/// It is the upper end of a [`wait_bucket`].
+pub const YOUNG_WAIT_NS: u64 = 1_024_000;
 
 /// Locks and long waits have their wake-ups sampled at least this often, whatever that costs.
 /// Fewer instants could all miss the true holder.

@@ -1,20 +1,14 @@
 //! Keeping the tables of processes and threads true, from the attach on.
 
-use crate::arch;
-use crate::classify::note_registers;
-use crate::files;
-use crate::maps::{self, PROCESSES, load, offset, store, watch_flag};
+use crate::maps::{self, PROCESSES, offset, watch_flag};
 use crate::off_cpu::sum_up;
-use crate::output;
-use crate::saved::Copied;
 use crate::task::{Ids, Task, kernel, upid};
-use crate::walk::Walker;
+use crate::{arch, census, output};
 use aya_ebpf::EbpfContext;
-use aya_ebpf::helpers::generated::bpf_get_task_stack;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use stalltrace_common::control::Work;
-use stalltrace_common::records::{NO_STACK, Process, WaitClass};
+use stalltrace_common::records::Process;
 
 #[inline(always)]
 fn argument(context: &RawTracePointContext, index: usize) -> u64 {
@@ -40,15 +34,14 @@ fn calibrate(context: RawTracePointContext) -> u32 {
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn sched_process_fork(context: RawTracePointContext) -> u32 {
     let control = maps::control();
-    let child = Task(argument(&context, 1)).ids();
+    let task = Task(argument(&context, 1));
+    let child = task.ids();
     let parent = Ids::current().process();
     if parent.is_some() {
         output::charge(Work::Forks, 0);
     }
-    if child.tid != child.pid {
-        return 0;
-    }
     match parent.filter(|_| control.follow_children != 0) {
+        _ if child.tid != child.pid => {}
         Some(parent) => {
             let process = Process { born_ns: maps::now_ns(), ..*parent };
             if PROCESSES.insert(child.pid, process, 0).is_err() {
@@ -64,12 +57,14 @@ fn sched_process_fork(context: RawTracePointContext) -> u32 {
         None if child.watched() => drop(PROCESSES.remove(child.pid)),
         None => {}
     }
+    census::begin_thread(child, task);
     0
 }
 
 #[inline(always)]
 fn end_thread(ids: Ids) {
     if let (Some(control), Some(thread)) = (maps::recording(), ids.thread()) {
+        census::end_thread(ids);
         sum_up(control, thread.who, &mut thread.unsummed[0]);
         sum_up(control, thread.who, &mut thread.unsummed[1]);
     }
@@ -93,46 +88,5 @@ fn sched_process_exit(_: RawTracePointContext) -> u32 {
     if ids.watched() {
         end_thread(ids);
     }
-    0
-}
-
-/// Begins a wait for each traced thread that is asleep at the attach, and saves its registers.
-#[unsafe(no_mangle)]
-#[unsafe(link_section = "iter/task")]
-extern "C" fn find_sleepers(context: *const u64) -> u32 {
-    // SAFETY: the context is a `bpf_iter__task`, whose second member is the task or null.
-    let task = unsafe { context.add(1).read_volatile() };
-    if task == 0 || maps::recording().is_none() {
-        return 0;
-    }
-    let Some(walker) = Walker::claim(u32::MAX) else {
-        aya_log_ebpf::warn!(&context, "no free work area: a sleeping thread may be missed");
-        return 0;
-    };
-    // A trip through map memory turns the typed pointer into a plain address.
-    store(&mut walker.scratch.salt, task);
-    let (typed, task) = (task, Task(load(&walker.scratch.salt)));
-    let (ids, state) = (task.ids(), task.state());
-    if state != 0
-        && ids.process().is_some()
-        && let Some(thread) = ids.thread_or_new(|| task)
-        && load(&thread.last_switch_ns) == 0
-    {
-        let argument = note_registers(thread, &Copied::of(thread.registers_at), state);
-        if thread.class.has(WaitClass::UNINTERRUPTIBLE) {
-            files::add_to(&mut thread.class, task, argument);
-            // A sleeping task's stack omits the scheduler's functions, and those of the kernel's
-            // locks count as such. The call that its innermost frame is in tells which it was.
-            let mut innermost = 0u64;
-            // SAFETY: the verifier checks the task's type, and the buffer's size.
-            unsafe { bpf_get_task_stack(typed as _, (&raw mut innermost).cast(), 8, 0) };
-            thread.hidden_function = arch::callee(innermost).unwrap_or(0);
-        }
-        (thread.stack, thread.odds) = (NO_STACK, 1);
-        if task.state() != 0 {
-            store(&mut thread.since_ns, maps::now_ns());
-        }
-    }
-    walker.release();
     0
 }

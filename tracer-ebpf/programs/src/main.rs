@@ -6,6 +6,7 @@
 
 mod allocator;
 mod arch;
+mod census;
 mod classify;
 mod fastbins;
 mod fetch;
@@ -13,9 +14,8 @@ mod files;
 mod functions;
 mod lifecycle;
 mod maps;
-mod output;
-
 mod off_cpu;
+mod output;
 mod probe;
 mod rules;
 mod samples;
@@ -25,6 +25,7 @@ mod slow_paths;
 mod task;
 mod wait_events;
 mod walk;
+mod window;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

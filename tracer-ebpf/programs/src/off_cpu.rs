@@ -14,13 +14,11 @@ use stalltrace_common::shared::SLEEPER_TIME_SHIFT;
 /// In place of `throttled_before_ns`: the queue was throttled when the thread joined it.
 const THROTTLED_THROUGHOUT: u64 = u64::MAX;
 
-/// Tells userspace to look at the thread, unless it has been told within this grain of time.
+/// Tells userspace to look at the thread, if it is still off the CPU in a while.
 #[inline(always)]
-pub fn note_sleeper(thread: &Thread, now_ns: u64) {
-    if (now_ns ^ thread.last_switch_ns) >> SLEEPER_TIME_SHIFT != 0 {
-        *maps::sleeper_slot(thread.who.tid) =
-            u64::from(thread.who.tid) << 32 | u64::from((now_ns >> SLEEPER_TIME_SHIFT) as u32);
-    }
+pub fn note_sleeper(thread: &Thread, since_ns: u64) {
+    *maps::sleeper_slot(thread.who.tid) =
+        u64::from(thread.who.tid) << 32 | u64::from((since_ns >> SLEEPER_TIME_SHIFT) as u32);
 }
 
 #[inline(always)]
@@ -63,8 +61,9 @@ pub fn switch_in(control: &Control, thread: &mut Thread, now_ns: u64) {
         return;
     }
     let woken_ns = woken_ns(thread, since_ns, now_ns);
-    let plain =
-        thread.stack | thread.cfs_rq == 0 && !is_reported_alone(control, thread, now_ns - since_ns);
+    let plain = thread.stack | thread.cfs_rq | control.hook_window_weight == 0
+        && thread.odds != 0
+        && !is_reported_alone(control, thread, now_ns - since_ns);
     let class = thread.class;
     let run = run_of(thread);
     if plain && run.class == class && run.sums == control.active_sums as u32 {
@@ -82,7 +81,7 @@ fn woken_ns(thread: &Thread, since_ns: u64, now_ns: u64) -> u64 {
 
 /// A wait from before the attach has its stack in userspace, as a long one may.
 #[inline(always)]
-fn is_reported_alone(control: &Control, thread: &Thread, length_ns: u64) -> bool {
+pub fn is_reported_alone(control: &Control, thread: &Thread, length_ns: u64) -> bool {
     let is_long = length_ns >= LONG_WAIT_NS
         && (thread.class.may_be_lock() || length_ns - LONG_WAIT_NS >= control.longer_wait_ns);
     is_long || thread.last_switch_ns == 0
@@ -110,7 +109,23 @@ extern "C" fn book_interval(tid: u32, pid: u32, since_ns: u64, now_ns: u64) -> u
         }
     }
     let blocked_ns = woken_ns - since_ns;
-    if stack == NO_STACK && throttled_ns == 0 && !class.may_be_lock() {
+    if thread.odds == 0 {
+        // Only userspace can know what it was for, from a census's glimpse of it.
+        let mut key = SumKey { who, kind: sum_kind::UNSEEN, ..SumKey::default() };
+        if let Some(sum) = output::sum(control, &mut key) {
+            let is_preemption = u64::from(class.has(WaitClass::PREEMPTED));
+            sum.count += 1 - is_preemption;
+            sum.count_passed_over += is_preemption;
+            sum.value += blocked_ns;
+            sum.queued_ns += now_ns - woken_ns - throttled_ns;
+            sum.throttled_ns += throttled_ns;
+        }
+        return 0;
+    }
+    // The waits of a window are examples for those that the hooks miss, so their lengths matter.
+    let window = u32::from(control.hook_window_weight != 0);
+    let has_bucket = window != 0 || class.may_be_lock();
+    if stack == NO_STACK && throttled_ns == 0 && !has_bucket {
         let run = run_of(thread);
         let sums = control.active_sums as u32;
         if run.class != class || run.sums != sums {
@@ -120,9 +135,8 @@ extern "C" fn book_interval(tid: u32, pid: u32, since_ns: u64, now_ns: u64) -> u
         run.add(blocked_ns, now_ns - woken_ns);
         return 0;
     }
-    let (kind, bucket) =
-        (sum_kind::WAIT, if class.may_be_lock() { wait_bucket(blocked_ns) } else { 0 });
-    let mut key = SumKey { who, stack, class, window: 0, cpu: 0, kind, bucket };
+    let (kind, bucket) = (sum_kind::WAIT, if has_bucket { wait_bucket(blocked_ns) } else { 0 });
+    let mut key = SumKey { who, stack, class, window, cpu: 0, kind, bucket };
     if let Some(sum) = output::sum(control, &mut key) {
         sum.count += 1;
         sum.value += blocked_ns;

@@ -4,7 +4,7 @@ use crate::maps::{self, COSTS, EVENTS, SPILL_0, SPILL_1, SUMS_0, SUMS_1, element
 use aya_ebpf::bindings::{BPF_NOEXIST, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated;
 use aya_ebpf::maps::HashMap;
-use stalltrace_common::control::{Activity, Control, Cost, Work};
+use stalltrace_common::control::{Control, Cost, Work};
 use stalltrace_common::records::{LOST_STACK, Sum, SumKey};
 
 /// Userspace polls. It is woken only once this much waits for it.
@@ -65,14 +65,6 @@ pub fn send<T>(event: &T) -> bool {
 pub fn add_cost(cost: &mut Cost, program_ns: u64) {
     cost.hits += 1;
     cost.program_ns += program_ns.min(LONGEST_PROGRAM_NS);
-}
-
-/// A traced thread is on this CPU. No switch says so if it has been there since the attach.
-#[inline(always)]
-pub fn note_running(activity: &mut Activity, now_ns: u64) {
-    if activity.running_since_ns == 0 {
-        activity.running_since_ns = now_ns;
-    }
 }
 
 #[inline(always)]

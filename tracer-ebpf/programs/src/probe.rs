@@ -75,6 +75,7 @@ impl Hit<'_> {
             who: self.thread.who,
             at_ns,
             off_cpu_ns: self.thread.off_cpu_ns,
+            queued_ns: Task::current().sched_info().queued_ns,
             generation: load(&self.control.steady[self.probe as usize]),
             window: self.window,
             cpu: maps::cpu() as u16,
@@ -151,7 +152,13 @@ pub fn on_entry(context: &ProbeContext, probe: Probe, job: impl FnOnce(&mut Hit)
 
 #[inline(always)]
 pub fn on_exit(context: &ProbeContext, probe: Probe) -> u32 {
-    run(context, probe, true, |hit, at_ns| hit.report_exit(at_ns, hit.register(arch::RESULT)))
+    run(
+        context,
+        probe,
+        true,
+        #[inline(always)]
+        |hit, at_ns| hit.report_exit(at_ns, hit.register(arch::RESULT)),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -169,7 +176,7 @@ extern "C" fn charge_probe(probe: u32, exits: u64, window: u32, began_ns: u64) -
     all.exits += exits;
     if window != 0 {
         output::add_cost(windowed, program_ns);
-        output::note_running(&mut costs.activity, began_ns);
+        costs.activity.traced_ns = began_ns;
         windowed.exits += exits;
     }
     0

@@ -53,14 +53,20 @@ fn cpu_sample(context: PerfEventContext) -> u32 {
             file,
             sleeps,
         });
-        if let Some(costs) = maps::element(&maps::COSTS, maps::cpu()) {
-            output::note_running(&mut costs.activity, at_ns);
-        }
+        note_traced(at_ns);
         output::charge(Work::CpuSamples, maps::now_ns() - at_ns);
     } else if bpf_get_current_pid_tgid() != 0 {
+        note_traced(0);
         count_neighbour();
     }
     0
+}
+
+#[inline(always)]
+fn note_traced(at_ns: u64) {
+    if let Some(costs) = maps::element(&maps::COSTS, maps::cpu()) {
+        costs.activity.traced_ns = at_ns;
+    }
 }
 
 /// Adds a sample to the process that has this CPU. The CPU is in the key, so no other adds there.

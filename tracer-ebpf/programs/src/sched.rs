@@ -1,4 +1,5 @@
-//! Time off the CPU. Every switch of a traced thread is timed; stacks are taken for a sample.
+//! The scheduler's hooks. While they are attached, every switch of a traced thread is timed, and
+//! stacks are taken for a sample. `census.rs` keeps the time otherwise.
 //!
 //! Between two switches a server empties the caches, so the price of the usual path is the memory
 //! and the code that it touches. All that is rare is marked cold, which moves it out of the way.
@@ -17,9 +18,12 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::btf_tracepoint;
 use aya_ebpf::programs::BtfTracePointContext;
 use core::hint::cold_path;
-use stalltrace_common::control::{Activity, Control, Work};
+use stalltrace_common::control::{Control, Work};
 use stalltrace_common::events::{Wake, kind};
-use stalltrace_common::records::{Image, NO_STACK, Thread, WIDEST_LOCK_GAP_NS, WaitClass, Who};
+use stalltrace_common::records::{
+    Image, LONG_WAIT_NS, NO_STACK, Thread, WIDEST_LOCK_GAP_NS, WaitClass, Who,
+};
+use stalltrace_common::shared::SLEEPER_TIME_SHIFT;
 
 /// Reading the clock costs a good part of a switch's budget, so only one in this many is timed.
 /// It is odd, so as not to fall into step with two threads that take turns.
@@ -28,6 +32,8 @@ const SHORTEST_TIMEOUT_NS: u64 = 1_000_000;
 
 #[btf_tracepoint(function = "sched_switch")]
 fn sched_switch(context: BtfTracePointContext) -> u32 {
+    let Some(costs) = element(&COSTS, maps::cpu()) else { return 0 };
+    costs.hook_calls += 1;
     let (previous, next) =
         (TaskArgument::of::<1>(&context).ids(), TaskArgument::of::<2>(&context).ids());
     let (leaves, comes) = (previous.watched(), next.watched());
@@ -35,44 +41,30 @@ fn sched_switch(context: BtfTracePointContext) -> u32 {
         return 0;
     }
     let Some(control) = maps::recording() else { return 0 };
-    let Some(costs) = element(&COSTS, maps::cpu()) else { return 0 };
     let cost = &mut costs.work[Work::Switches as usize];
     cost.hits += 1;
     let began_ns = if cost.hits % TIMED_SWITCHES == 0 { maps::now_ns() } else { 0 };
     let now_ns = maps::now_ns();
-    if comes && let Some(thread) = next.watched_thread() {
+    if comes
+        && let Some(thread) = next.watched_thread()
+        && thread.unhooked == 0
+    {
         switch_in(control, thread, now_ns);
     }
-    let (mut state, mut stack_ns) = (0, 0);
+    let mut stack_ns = 0;
     if leaves {
+        let mut state = 0;
         // A task that is preempted on its way to sleep has its state set already.
         if context.arg::<u64>(0) as u8 == 0 {
             state = TaskArgument::of::<1>(&context).state();
         }
         stack_ns = switch_out(&context, control, (previous, state), now_ns).unwrap_or(0);
     }
-    note_activity(&mut costs.activity, control, state != 0, now_ns);
-    costs.activity.running_since_ns = if comes { now_ns } else { 0 };
     if began_ns != 0 {
         cold_path();
         cost.program_ns += TIMED_SWITCHES * (maps::now_ns() - began_ns - stack_ns).min(5_000);
     }
     0
-}
-
-#[inline(always)]
-fn note_activity(activity: &mut Activity, control: &Control, sleeps: bool, now_ns: u64) {
-    let since_ns = activity.running_since_ns;
-    if since_ns != 0 {
-        activity.busy_ns += now_ns - since_ns;
-        activity.sleeps += u64::from(sleeps);
-        let (open_ns, close_ns) = (load(&control.window_open_ns), load(&control.window_close_ns));
-        if since_ns < close_ns && now_ns > open_ns {
-            cold_path();
-            activity.window_busy_ns += now_ns.min(close_ns).saturating_sub(since_ns.max(open_ns));
-            activity.window_sleeps += u64::from(sleeps && now_ns < close_ns);
-        }
-    }
 }
 
 /// Begins an interval off the CPU, and gives the time spent on its stack.
@@ -88,6 +80,9 @@ fn switch_out(
         #[inline(always)]
         || task.task(),
     )?;
+    if thread.unhooked != 0 {
+        return None;
+    }
     thread.switches = thread.switches.wrapping_add(1);
     if control.report_waits == 0 {
         thread.since_ns = now_ns;
@@ -105,12 +100,15 @@ fn switch_out(
             thread.class.flags |= control.patching as u32 * WaitClass::WHILE_PATCHING;
             files::add_to(&mut thread.class, Task::current(), argument);
         } else if ids.may_have_wait_events()
-            && let Some(event) = wait_events::event(control, ids, thread, argument, now_ns)
+            && let Some(event) = wait_events::event(ids, thread)
         {
-            thread.class = thread.class.with_event(event, thread.lock_classes);
+            thread.class = thread.class.with_event(event, thread.lock_classes.into());
         }
     }
-    note_sleeper(thread, now_ns);
+    // Userspace has been told already if the thread left within the same grain of time.
+    if (now_ns ^ thread.last_switch_ns) >> SLEEPER_TIME_SHIFT != 0 {
+        note_sleeper(thread, now_ns);
+    }
     thread.stack = NO_STACK;
     let mut stack_ns = 0;
     if choose_for_stack(control, thread, now_ns) {
@@ -139,23 +137,31 @@ fn sched_waking(context: BtfTracePointContext) -> u32 {
 
 #[inline(always)]
 fn waking(context: &BtfTracePointContext) -> Option<()> {
+    element(&COSTS, maps::cpu())?.hook_calls += 1;
     let task = TaskArgument::of::<0>(context);
     let ids = Some(task.ids()).filter(|ids| ids.watched())?;
     let control = maps::recording()?;
-    // Read first, or it would wait for the thread's record, which is seldom in the cache.
-    let at_ns = maps::now_ns();
     let thread = ids.watched_thread()?;
     let since_ns = load(&thread.since_ns);
     if since_ns == 0 || thread.class.has(WaitClass::PREEMPTED) {
         return None;
     }
-    let at_ns = at_ns.max(since_ns);
+    // This hook may be attached alone, for the end of a long wait that a census has found.
+    let is_alone = thread.unhooked != 0;
+    if is_alone && (thread.woken_ns >= since_ns || task.task().switches().all() != thread.switches)
+    {
+        return None;
+    }
+    let at_ns = maps::now_ns().max(since_ns);
     let mut length_ns = at_ns - since_ns;
-if thread.class.has(WaitClass::FUTEX) && length_ns >= SHORTEST_TIMEOUT_NS {
-    cold_path();
-    length_ns = at_ns - start_of_pieces(control, thread, since_ns);
-}
-store(&mut thread.woken_ns, at_ns);
+    if thread.class.has(WaitClass::FUTEX) && length_ns >= SHORTEST_TIMEOUT_NS && !is_alone {
+        cold_path();
+        length_ns = at_ns - start_of_pieces(control, thread, since_ns);
+    }
+    store(&mut thread.woken_ns, at_ns);
+    if is_alone && length_ns < LONG_WAIT_NS / 2 {
+        return None;
+    }
     note_queue(control, thread, task);
     // All threads share one grid of instants. So for each instant userspace learns of every
     // thread that waited then, and of the wake-up that came next, which is the holder's.
@@ -165,7 +171,16 @@ store(&mut thread.woken_ns, at_ns);
     {
         gap_ns = WIDEST_LOCK_GAP_NS;
     }
-    if at_ns % gap_ns >= length_ns {
+    let window_weight = control.hook_window_weight;
+    let is_census_time = is_alone || window_weight != 0;
+    if length_ns >= LONG_WAIT_NS && is_census_time {
+        gap_ns = 1;
+    } else if is_alone {
+        gap_ns = u64::MAX;
+    }
+    // Ahead of a long wait in a lock's queue may be one that is a little shorter. That has no weight
+    // off the grid, but tells who the real holder was.
+    if at_ns % gap_ns >= length_ns && !(is_census_time && length_ns >= LONG_WAIT_NS / 2) {
         return None;
     }
     cold_path();
@@ -192,6 +207,7 @@ store(&mut thread.woken_ns, at_ns);
         since_ns,
         at_ns,
         gap_ns,
+        window_weight,
         waker: walker.scratch.stack.who,
         waker_stack,
     });
@@ -206,7 +222,8 @@ fn start_of_pieces(control: &Control, thread: &mut Thread, since_ns: u64) -> u64
     let goes_on = thread.timeouts_since_ns != 0 && since_ns - thread.woken_ns < SHORTEST_TIMEOUT_NS;
     let first_ns = if goes_on { thread.timeouts_since_ns } else { since_ns };
     let is_release = Ids::current().watched()
-        && kernel::<u32>(Task::current().registers_at(control) + 8 * arch::CALL as u64) == arch::FUTEX;
+        && kernel::<u32>(Task::current().registers_at(control) + 8 * arch::CALL as u64)
+            == arch::FUTEX;
     thread.timeouts_since_ns = if is_release { 0 } else { first_ns };
     if is_release { first_ns } else { since_ns }
 }

@@ -5,6 +5,7 @@ use crate::maps::{
 };
 use crate::saved::Typed;
 use aya_ebpf::EbpfContext;
+use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers::{self, generated};
 use core::hint::cold_path;
 use stalltrace_common::control::Control;
@@ -140,7 +141,8 @@ extern "C" fn add_thread(tid: u32, pid: u32, born_ns: u64, task: u64) -> u32 {
     match (thread, element(&COSTS, maps::cpu())) {
         (Some(thread), _) => {
             (thread.who, thread.registers_at) =
-                (Who { born_ns, tid, pid }, task.registers_at(control))
+                (Who { born_ns, tid, pid }, task.registers_at(control));
+            thread.unhooked = u64::from(control.hooked == 0);
         }
         (None, Some(costs)) => {
             // A thread without a record comes here at each of its switches, so few are logged.
@@ -178,6 +180,32 @@ pub fn upid(pid: u64, level: u64) -> u64 {
     pid + offset!(pid_numbers) + level * UPID_BYTES
 }
 
+/// How often a task has left the CPU.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Switches {
+    pub sleeps: u64,
+    preemptions: u64,
+}
+
+impl Switches {
+    #[inline(always)]
+    pub fn all(self) -> u32 {
+        (self.sleeps + self.preemptions) as u32
+    }
+}
+
+/// From a `struct sched_info`. Its times are on the scheduler's clock.
+#[derive(Clone, Copy, Default)]
+pub struct SchedInfo {
+    pub arrivals: u64,
+    /// Without the wait that it is in now.
+    pub queued_ns: u64,
+    pub arrived_ns: u64,
+    /// 0 unless it is in a queue.
+    pub queued_since_ns: u64,
+}
+
 /// The address of a `task_struct`.
 #[derive(Clone, Copy)]
 pub struct Task(pub u64);
@@ -201,6 +229,24 @@ impl Task {
     #[inline(always)]
     pub fn state(self) -> u32 {
         kernel(self.0 + offset!(task_state))
+    }
+
+    #[inline(always)]
+    pub fn switches(self) -> Switches {
+        kernel(self.0 + offset!(task_sleeps))
+    }
+
+    /// All zero if the kernel keeps none.
+    #[inline(always)]
+    pub fn sched_info(self) -> SchedInfo {
+        match offset!(task_sched_info) {
+            0 => SchedInfo::default(),
+            at => {
+                let [arrivals, queued_ns] = kernel(self.0 + at);
+                let [arrived_ns, queued_since_ns] = kernel(self.0 + offset!(task_arrived));
+                SchedInfo { arrivals, queued_ns, arrived_ns, queued_since_ns }
+            }
+        }
     }
 
     #[inline(always)]
@@ -245,6 +291,12 @@ impl TaskArgument {
             core::arch::asm!("{0} = *(u64 *)({1} + {2})", out(reg) typed, in(reg) context, const 8 * INDEX);
         }
         TaskArgument { typed, at: context + 8 * INDEX }
+    }
+
+    /// An iterator's task is null at its end.
+    #[inline(always)]
+    pub fn typed(self) -> Option<*mut c_void> {
+        (self.typed != 0).then_some(self.typed as _)
     }
 
     #[inline(always)]

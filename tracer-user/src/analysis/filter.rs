@@ -7,7 +7,9 @@ use rustc_hash::FxHashMap;
 
 use super::quantity::{counted, time};
 use super::share;
-use crate::capture::{Capture, Cause, LockId, Sample, SlowPathId, StackId, Thread, ThreadId};
+use crate::capture::{
+    Capture, Cause, Gauge, LockId, Sample, SlowPathId, StackId, Thread, ThreadId,
+};
 
 use crate::programs::is_listed;
 
@@ -49,11 +51,14 @@ impl Filter {
                 .samples
                 .retain(|s| threads[s.thread.0 as usize] && (first..end).contains(&s.slice));
             table.samples.iter_mut().for_each(|sample| sample.slice -= first);
-            if had_samples {
+            table.unsampled.retain(|slice| (first..end).contains(slice));
+            table.unsampled.iter_mut().for_each(|slice| *slice -= first);
+            if had_samples && table.unsampled.is_empty() {
                 table.empty_because = Some(NOT_CHOSEN.into());
             }
         }
         narrow_totals(capture, &before);
+        capture.gauges.retain(|gauge| gauge.name != Gauge::ALLOCATED_BYTES);
         for gauge in &mut capture.gauges {
             gauge.readings.retain(|(at_ns, _)| (range_ns.start..=range_ns.end).contains(at_ns));
             gauge.readings.iter_mut().for_each(|(at_ns, _)| *at_ns -= range_ns.start);

@@ -5,14 +5,17 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 
 use super::quantity::Trust;
-use super::{Analysis, Unit, View, share};
-use crate::capture::{Cause, ProcessId, Sample, StackId};
+use super::{Analysis, Interval, Unit, View, share};
+use crate::capture::{Cause, Gauge, ProcessId, Sample, StackId};
+
+const NOT_SAMPLED: &str = "not sampled: some of this time had no window of the probes";
 
 /// A view's total, and how far to trust it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
     pub view: View,
     pub total: u64,
+    pub interval: Interval,
     pub estimated: bool,
     pub lower_bound: bool,
     /// The share of the weight whose stack reached the root. 1 for an empty view.
@@ -58,6 +61,14 @@ impl<'a> Analysis<'a> {
         self.samples(view).map(|(_, weight)| weight).sum()
     }
 
+    /// The bytes allocated by the allocator's own count, if every process has one.
+    pub fn counted_bytes(&self) -> Option<u64> {
+        let counts =
+            self.capture.gauges.iter().filter(|gauge| gauge.name == Gauge::ALLOCATED_BYTES);
+        let all = counts.clone().count() == self.capture.processes.len().max(1);
+        all.then(|| counts.map(Gauge::growth).fold(0, u64::saturating_add))
+    }
+
     /// CPU time always comes from samples.
     pub fn estimated(&self, view: View) -> bool {
         matches!(view, View::Cpu | View::AllocTime)
@@ -77,14 +88,16 @@ impl<'a> Analysis<'a> {
             }
         }
         let known_cause = table.empty_because.as_deref().filter(|_| table.samples.is_empty());
+        let if_empty = if self.is_unsampled(view) { NOT_SAMPLED } else { view.if_empty() };
         Some(Profile {
             view,
             total,
+            interval: self.interval(view),
             estimated: self.estimated(view),
             lower_bound,
             complete_share: 1.0 - share(incomplete, total),
             lost: table.lost,
-            empty_because: (total == 0).then(|| known_cause.unwrap_or(view.if_empty()).into()),
+            empty_because: (total == 0).then(|| known_cause.unwrap_or(if_empty).into()),
         })
     }
 

@@ -1,4 +1,4 @@
-//! Numbers as people read them: about three digits, a unit, and how far to trust them.
+//! Numbers as people read them: a few digits, a unit, and how far to trust them.
 
 use super::Unit;
 
@@ -19,9 +19,9 @@ impl Trust {
         }
     }
 
-    /// An estimate keeps three digits, since more would be made up.
+    /// An estimate keeps two digits, since more would be made up.
     pub fn round(self, amount: u64) -> u64 {
-        let step = 10u64.pow(amount.max(1).ilog10().saturating_sub(2));
+        let step = 10u64.pow(amount.max(1).ilog10().saturating_sub(1));
         match self {
             Self::Exact => amount,
             Self::Estimate => amount.saturating_add(step / 2) / step * step,
@@ -40,13 +40,13 @@ impl Trust {
 
     /// A figure for a table, rounded and marked.
     pub fn figure(self, unit: Unit, amount: u64) -> String {
-        self.mark(unit.format(self.round(amount) as f64))
+        self.mark(unit.format(amount as f64))
     }
 
     /// For tables: `~12 ms`.
     pub fn mark(self, figure: String) -> String {
         match self {
-            Self::Estimate => format!("~{figure}"),
+            Self::Estimate => format!("~{}", with_digits(&figure, 2, f64::round)),
             _ => self.say(figure),
         }
     }
@@ -55,9 +55,28 @@ impl Trust {
     pub fn say(self, figure: String) -> String {
         match self {
             Self::Exact => figure,
-            Self::Estimate => format!("about {figure}"),
-            Self::LowerBound => format!("at least {figure}"),
+            Self::Estimate => format!("about {}", with_digits(&figure, 2, f64::round)),
+            Self::LowerBound => format!("at least {}", with_digits(&figure, 2, f64::floor)),
         }
+    }
+}
+
+/// Rounds the number that a figure begins with.
+pub fn with_digits(figure: &str, digits: i32, round: fn(f64) -> f64) -> String {
+    let rest = figure.trim_start_matches(|c: char| c.is_ascii_digit() || ",.".contains(c));
+    let number = &figure[..figure.len() - rest.len()];
+    let Some(amount) = number.replace(',', "").parse().ok().filter(|amount: &f64| *amount > 0.0)
+    else {
+        return figure.into();
+    };
+    let had = number.split_once('.').map_or(0, |(_, decimals)| decimals.len() as i32);
+    let decimals = had.min(digits - 1 - amount.log10().floor() as i32);
+    // In whole numbers, so that a figure which has no more digits stays as it is.
+    let steps = round((amount * 10f64.powi(had)).round() / 10f64.powi(had - decimals));
+    let amount = steps * 10f64.powi(-decimals);
+    match decimals {
+        1.. => format!("{amount:.0$}{rest}", decimals as usize),
+        _ => count(amount.round()) + rest,
     }
 }
 
@@ -140,8 +159,11 @@ mod tests {
     #[test]
     fn only_exact_figures_keep_all_their_digits() {
         let trusts = [Trust::Exact, Trust::Estimate, Trust::LowerBound];
-        let figures = trusts.map(|trust| trust.figure(Unit::Calls, 401_789));
-        assert_eq!(figures, ["401,789", "~402,000", "at least 401,000"]);
+        let figures = trusts.map(|trust| trust.figure(Unit::Calls, 406_789));
+        assert_eq!(figures, ["406,789", "~410,000", "at least 400,000"]);
+        let marked = ["1.26 s", "48.0 ms", "0.05 threads", "5.12M", "7 calls", "<0.1%"]
+            .map(|figure| Trust::Estimate.mark(figure.into()));
+        assert_eq!(marked, ["~1.3 s", "~48 ms", "~0.05 threads", "~5.1M", "~7 calls", "~<0.1%"]);
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 
+use super::interval::{Evidence, Interval};
 use super::profile::heaviest_first;
 use super::roles::Role;
 use super::{Analysis, View};
@@ -15,6 +16,8 @@ pub struct Site<'a> {
     pub name: &'a str,
     pub value: u64,
     pub lower_bound: bool,
+    /// Only the sites of a whole view have one.
+    pub interval: Option<Interval>,
     /// Its frame in its heaviest stack, for file and line.
     pub frame: Option<&'a Frame>,
     /// Its nearest named callers, innermost first, as far as most of its weight comes through them.
@@ -31,20 +34,28 @@ struct Part {
 impl<'a> Analysis<'a> {
     /// The heaviest `limit` sites of a view.
     pub fn sites(&self, view: View, limit: usize) -> Vec<Site<'a>> {
-        self.sites_of(
-            view,
-            self.samples(view).map(|(s, weight)| (s.stack, weight, s.lower_bound)),
-            limit,
-        )
+        self.sites_with_intervals(view, view, limit)
     }
 
     /// For a view of CPU samples, the application's functions that they fell in or under.
     pub fn callers(&self, view: View, limit: usize) -> Vec<Site<'a>> {
-        self.sites_of(
-            View::OffCpu,
-            self.samples(view).map(|(s, weight)| (s.stack, weight, s.lower_bound)),
-            limit,
-        )
+        self.sites_with_intervals(view, View::OffCpu, limit)
+    }
+
+    fn sites_with_intervals(&self, view: View, rule: View, limit: usize) -> Vec<Site<'a>> {
+        let weights = self.samples(view).map(|(s, weight)| (s.stack, weight, s.lower_bound));
+        let (mut sites, sampling) = (self.sites_of(rule, weights, limit), self.sampling(view));
+        let mut evidence: FxHashMap<&str, Evidence> =
+            sites.iter().map(|site| (site.name, Evidence::default())).collect();
+        for (sample, weight) in self.samples(view) {
+            if let Some(evidence) = evidence.get_mut(self.site(rule, sample.stack)) {
+                sampling.add(evidence, sample, weight);
+            }
+        }
+        sites
+            .iter_mut()
+            .for_each(|site| site.interval = Some(sampling.interval(&evidence[site.name])));
+        sites
     }
 
     /// The heaviest `limit` sites, by the rule of `view`, of weights that may be lower bounds.
@@ -72,6 +83,7 @@ impl<'a> Analysis<'a> {
                 name: self.site_name(parts[0].key),
                 value,
                 lower_bound: parts.iter().any(|part| part.lower_bound),
+                interval: None,
                 frame: heaviest.and_then(|part| self.site_frame(view, part.stack)),
                 callers: self.main_callers(view, parts, value),
             }

@@ -8,7 +8,7 @@ use super::bucket::Bucket;
 pub const FIRST_SLICE_NS: u64 = 250_000_000;
 
 /// Sleepers without a stack must be looked for this often, if no long wait is to be missed.
-const TICK_NS: u64 = 42_000_000;
+pub(super) const TICK_NS: u64 = 42_000_000;
 /// How far apart drains may be: in any recording, and in one that holds [`FEWEST_DRAINS`] of those.
 const LONGEST_DRAIN_NS: [u64; 2] = [4 * FIRST_SLICE_NS, 16 * FIRST_SLICE_NS];
 const FEWEST_DRAINS: u64 = 6;

@@ -18,8 +18,9 @@ pub struct Costs {
     pub arming_ns: f64,
     /// The time for which windows were armed.
     pub armed_ns: u64,
-    /// What the targets did between windows, while `malloc` needed windows.
-    pub between_windows: Activity,
+    /// What the targets did while `malloc` needed windows.
+    #[serde(alias = "between_windows")]
+    pub activity: Activity,
     /// Some page faults went by without a stack of their own.
     pub faults_estimated: bool,
 }
@@ -44,7 +45,7 @@ impl Costs {
         self.own_ns += later.own_ns;
         self.arming_ns += later.arming_ns;
         self.armed_ns += later.armed_ns;
-        self.between_windows.add(later.between_windows);
+        self.activity.add(later.activity);
         self.faults_estimated |= later.faults_estimated;
     }
 

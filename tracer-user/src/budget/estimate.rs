@@ -30,6 +30,14 @@ impl Activity {
         self.busy_ns += other.busy_ns;
         self.sleeps += other.sleeps;
     }
+
+    pub fn since(self, earlier: Activity) -> Activity {
+        Activity {
+            wall_ns: self.wall_ns - earlier.wall_ns,
+            busy_ns: self.busy_ns - earlier.busy_ns,
+            sleeps: self.sleeps - earlier.sleeps,
+        }
+    }
 }
 
 /// What traced threads did on one CPU during a window.

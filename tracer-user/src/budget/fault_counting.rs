@@ -2,12 +2,11 @@
 //! are sampled, so past its share it runs for one window in each cycle, at a random place.
 
 use super::bucket::Bucket;
+use super::parts;
 
 /// As long as the finest slice of a capture, so that each has its window.
 const CYCLE_NS: u64 = 250_000_000;
 const MOST_CYCLE_PER_WINDOW: f64 = 32.0;
-/// The part of the budget that counting gets, before thinning.
-const SHARE_OF_BUDGET: f64 = 0.2;
 /// A burst is counted whole until it has taken the entire budget of this long.
 const SAVED_NS: f64 = 400e6;
 /// Costs are averaged over about this long.
@@ -43,7 +42,7 @@ impl FaultCounting {
     pub fn new(budget: f64, seed: u64) -> FaultCounting {
         FaultCounting {
             budget,
-            allowed: SHARE_OF_BUDGET * budget,
+            allowed: parts::FAULT_COUNTING * budget,
             credit: Bucket::full(budget * SAVED_NS),
             recent_ns: (0.0, 0.0),
             counting: Counting::Always,
@@ -59,6 +58,14 @@ impl FaultCounting {
         self.due_ns
     }
 
+    pub fn skip(&mut self, paused_ns: u64) -> Counting {
+        self.due_ns.iter_mut().chain([&mut self.covered_ns]).for_each(|at_ns| *at_ns += paused_ns);
+        if let Counting::Window { until_ns, .. } = &mut self.counting {
+            *until_ns += paused_ns;
+        }
+        self.counting
+    }
+
     /// Books what counting has cost in the last `elapsed_ns`, and says how to go on.
     pub fn account(
         &mut self,
@@ -67,7 +74,7 @@ impl FaultCounting {
         cost_ns: f64,
         thinning: u64,
     ) -> Counting {
-        self.allowed = SHARE_OF_BUDGET * self.budget / thinning as f64;
+        self.allowed = parts::FAULT_COUNTING * self.budget / thinning as f64;
         self.credit.spend(cost_ns);
         self.credit.earn(self.allowed * elapsed_ns);
         let kept = 1.0 - (elapsed_ns / MEMORY_NS).min(1.0);

@@ -8,8 +8,12 @@ mod cpu_period;
 mod estimate;
 mod fault_counting;
 mod functions;
+mod hooking;
 mod pacer;
+mod parts;
 mod plan;
+#[cfg(test)]
+mod tests;
 mod thinning;
 
 pub use cadence::{Cadence, FIRST_SLICE_NS};
@@ -18,6 +22,7 @@ pub use cpu_period::CpuPeriod;
 pub use estimate::{Activity, CpuWindow, Observed, TrapCosts, Window};
 pub use fault_counting::Counting;
 pub use functions::FunctionBudget;
+pub use hooking::{HookCosts, Hooked, Hooking};
 pub use plan::{Plan, SHORTEST_WINDOW_NS};
 pub use thinning::THINNEST;
 
@@ -90,16 +95,19 @@ impl Budget {
     /// `share` is the allowed slowdown, or `None` for no limit.
     pub fn new(share: Option<f64>, pair_calls: bool, cpu_period_ns: u64, seed: u64) -> Budget {
         let pacers = |share: f64| Pacers {
-            wait_stacks: Pacer::new(0.08 * share, (100_000, 32_000_000_000)),
-            waker_stacks: Pacer::new(0.06 * share, (100_000, 8_000_000_000)),
-            page_faults: Pacer::new(0.04 * share, (4, 1 << 16)),
+            wait_stacks: Pacer::new(parts::WAIT_STACKS * share, (100_000, 32_000_000_000)),
+            waker_stacks: Pacer::new(parts::WAKER_STACKS * share, (100_000, 8_000_000_000)),
+            page_faults: Pacer::new(parts::FAULT_STACKS * share, (4, 1 << 16)),
             fault_counting: FaultCounting::new(share, !seed),
         };
         Budget {
             plan: Plan::new(share.unwrap_or(f64::INFINITY), pair_calls, seed),
             cpu_period_ns,
             pacers: share.map(pacers),
-            sleepers: Pacer::new(0.1 * share.unwrap_or(1.0), (10_000_000, 2_000_000_000)),
+            sleepers: Pacer::new(
+                parts::SLEEPERS * share.unwrap_or(1.0),
+                (10_000_000, 2_000_000_000),
+            ),
             settings: Settings::initial(cpu_period_ns),
         }
     }
@@ -122,6 +130,14 @@ impl Budget {
             .min()
     }
 
+    /// Leaves out a time in which the tracer was paused.
+    pub fn skip(&mut self, paused_ns: u64) {
+        self.plan.skip(paused_ns);
+        if let Some(pacers) = &mut self.pacers {
+            self.settings.fault_counting = pacers.fault_counting.skip(paused_ns);
+        }
+    }
+
     /// Books the costs of the last `elapsed_ns`. `sleepers_ns` is the part of the tracer's own
     /// time that went into long waits.
     pub fn account(&mut self, now_ns: u64, elapsed_ns: f64, costs: &Costs, sleepers_ns: f64) {
@@ -129,15 +145,14 @@ impl Budget {
         let earning_ns = elapsed_ns / thinning as f64;
         // When reading sleepers' stacks costs too much, they must sleep longer first. Waits that are
         // not for a lock must then be longer to be reported on their own, or they would lack a stack.
-        let extra_age_ns = self.sleepers.account(earning_ns, sleepers_ns);
+        let extra_age_ns = self.sleepers.account(elapsed_ns, sleepers_ns);
         let late_ns = cadence::tick_ns(thinning) - cadence::tick_ns(1);
         settings.sleeper_age_ns = YOUNGEST_SLEEPER_NS + extra_age_ns;
         settings.longer_wait_ns = (extra_age_ns + late_ns).min(LONGEST_SUMMED_NS);
 
         let Some(pacers) = &mut self.pacers else { return };
         self.plan.charge_arming(costs.arming_ns);
-        let switches_ns = costs.of(Work::Switches);
-        self.plan.account(now_ns, elapsed_ns, &costs.probes_ns, costs.other_ns(), switches_ns);
+        self.plan.account(now_ns, elapsed_ns, &costs.probes_ns, costs.other_ns());
         settings.thinning = thinning;
         settings.cpu_period_ns = self.cpu_period_ns * thinning;
         settings.stack_gap_ns = pacers.wait_stacks.account(earning_ns, costs.of(Work::WaitStacks));

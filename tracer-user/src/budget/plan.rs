@@ -2,6 +2,7 @@
 
 use super::ProbeCosts;
 use super::bucket::Bucket;
+use super::parts::{LEAST_FOR_UPROBES, PLANNED};
 use super::thinning::{THINNEST, Thinning};
 use stalltrace_common::control::{PROBES, Probe};
 
@@ -16,12 +17,6 @@ const LONGEST_PERIOD_NS: f64 = 15e9;
 const SAVED_NS: f64 = 1e9;
 /// Rates are averaged over about this long.
 const MEMORY_NS: f64 = 500e6;
-/// The part of the budget that is planned with. The rest covers costs that nothing measures,
-/// such as the caches that a trap disturbs.
-const PLANNED: f64 = 0.85;
-/// Uprobes get this part of the budget even if the other work takes it all, and the second when
-/// thinning can do no more.
-const LEAST_FOR_UPROBES: [f64; 2] = [0.25, 0.1];
 /// The most that steady probes may take of the uprobes' part while others need windows.
 const STEADY_BESIDE_WINDOWS: f64 = 0.6;
 /// A target that takes this many budgets in every tick from the start, for this long, is not in a
@@ -130,15 +125,8 @@ impl Plan {
     }
 
     /// Books the costs of the last `elapsed_ns`, and moves probes between steady and windowed.
-    /// `other_ns` is all work but uprobes, and `switches_ns` the part of it that timed switches.
-    pub fn account(
-        &mut self,
-        now_ns: u64,
-        elapsed_ns: f64,
-        probes_ns: &ProbeCosts,
-        other_ns: f64,
-        switches_ns: f64,
-    ) {
+    /// `other_ns` is all work but uprobes.
+    pub fn account(&mut self, now_ns: u64, elapsed_ns: f64, probes_ns: &ProbeCosts, other_ns: f64) {
         let fresh = (elapsed_ns / MEMORY_NS).min(1.0);
         let mut steady_ns = 0.0;
         // Half of a tree of calls is worth nothing, so those have a budget of their own.
@@ -149,7 +137,7 @@ impl Plan {
             state.recent_cost_ns = state.recent_cost_ns * (1.0 - fresh) + cost_ns;
         }
         self.peak_share = (self.peak_share * (1.0 - fresh)).max(steady_ns / elapsed_ns);
-        self.thinning.account(elapsed_ns, other_ns, switches_ns);
+        self.thinning.account(elapsed_ns, other_ns);
         self.other_share += fresh * (other_ns / elapsed_ns - self.other_share);
         let share = self.uprobe_share();
         let allowed = share * if self.period.is_some() { STEADY_BESIDE_WINDOWS } else { 1.0 };
@@ -173,6 +161,15 @@ impl Plan {
             self.promote(now_ns);
             self.begin_period(now_ns);
         }
+    }
+
+    pub(super) fn skip(&mut self, paused_ns: u64) {
+        let period = self
+            .period
+            .iter_mut()
+            .flat_map(|period| period.window_at_ns.iter_mut().chain([&mut period.end_ns]));
+        let trials = self.probes.iter_mut().flat_map(|state| &mut state.windowed);
+        period.chain(trials.map(|trial| &mut trial.began_ns)).for_each(|at_ns| *at_ns += paused_ns);
     }
 
     /// The first ticks, which are to be short.

@@ -159,6 +159,7 @@ impl Builder {
             count,
             value,
             observations,
+            inferred_percent: 0,
             lower_bound: false,
         });
         samples.last_mut().unwrap()

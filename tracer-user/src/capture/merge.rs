@@ -8,11 +8,12 @@ use super::*;
 /// The result lasts as long as the longest capture, so its rates are those of all hosts together.
 pub fn merge(captures: Vec<Capture>) -> anyhow::Result<Capture> {
     let slice_ns = captures.iter().map(|capture| capture.slice_ns).max().unwrap_or(1).max(1);
+    if captures.len() <= 1 {
+        return Ok(captures.into_iter().next().unwrap_or_default());
+    }
     let mut captures = captures.into_iter().map(|capture| resliced(capture, slice_ns));
     let mut merged = captures.next().unwrap_or_default();
-    if captures.len() == 0 {
-        return Ok(merged);
-    }
+
     captures.for_each(|capture| append(&mut merged, capture));
     if let Some(timeline) = &mut merged.timeline {
         timeline.sort_by_key(|span| span.start_ns);
@@ -22,8 +23,16 @@ pub fn merge(captures: Vec<Capture>) -> anyhow::Result<Capture> {
 }
 
 fn resliced(mut capture: Capture, slice_ns: u64) -> Capture {
-    for sample in capture.tables.slots_mut().flatten().flat_map(|table| &mut table.samples) {
-        sample.slice = (u64::from(sample.slice) * capture.slice_ns / slice_ns) as u32;
+    let reslice =
+        |slice: &mut u32| *slice = (u64::from(*slice) * capture.slice_ns / slice_ns) as u32;
+    for table in capture.tables.slots_mut().flatten() {
+        table.samples.iter_mut().for_each(|sample| reslice(&mut sample.slice));
+        table.unsampled.iter_mut().for_each(reslice);
+        table.unsampled.dedup();
+        // Beside another capture's samples, these must say for themselves that they are estimates.
+        if table.estimated && table.samples.iter().all(|sample| sample.inferred_percent == 0) {
+            table.samples.iter_mut().for_each(|sample| sample.inferred_percent = 100);
+        }
     }
     Capture { slice_ns, ..capture }
 }
@@ -53,6 +62,9 @@ fn append(into: &mut Capture, mut from: Capture) {
         let ours = ours.get_or_insert_default();
         ours.samples.extend(theirs.samples);
         ours.estimated |= theirs.estimated;
+        ours.unsampled.extend(theirs.unsampled);
+        ours.unsampled.sort_unstable();
+        ours.unsampled.dedup();
         ours.lost = ours.lost.saturating_add(theirs.lost);
         ours.empty_because = ours.empty_because.take().or(theirs.empty_because);
     }

@@ -187,6 +187,8 @@ impl Gauge {
     /// Since the start, of the processes of one name that are not traced, on the targets' CPUs.
     pub const NEIGHBOUR_CPU_NS: &str = "neighbour_cpu_ns";
     pub const NEIGHBOUR_PROCESSES: &str = "neighbour_processes";
+    /// Since the start, by the allocator's own count for one process. It rounds each request up.
+    pub const ALLOCATED_BYTES: &str = "allocated_bytes";
     /// These are of the cgroup with the lowest limit of memory above a target.
     pub const MEMORY_LIMIT_BYTES: &str = "memory_limit_bytes";
     pub const MEMORY_USED_BYTES: &str = "memory_used_bytes";
@@ -244,6 +246,9 @@ pub struct Table {
     pub lost: u64,
     /// What the recorder knows about why the table is empty.
     pub empty_because: Option<String>,
+    /// The slices, in order, that needed a window and had none. Their weights are a neighbour's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unsampled: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -263,6 +268,10 @@ pub struct Sample {
     /// The independent observations behind the weight: events, or arming windows if it is
     /// scaled up from those. Sampling noise goes by this.
     pub observations: u32,
+    /// How much of the weight was scaled up or shared out, and not seen here. In an estimated table
+    /// where no sample has this, all may have been.
+    #[serde(skip_serializing_if = "is_default")]
+    pub inferred_percent: u8,
     /// The calls were too dense to estimate.
     #[serde(skip_serializing_if = "is_default")]
     pub lower_bound: bool,

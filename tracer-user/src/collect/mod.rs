@@ -1,12 +1,15 @@
 //! All I/O with the kernel and with `/proc` during a recording. What is read leaves here as
 //! [`Observation`]s.
 
+mod byte_counts;
+mod census;
 mod files;
 mod follower;
 mod functions;
 mod marks;
 mod options;
 mod pattern;
+mod pause;
 mod scope;
 mod servers;
 mod setup;
@@ -28,14 +31,16 @@ pub use setup::abilities;
 pub use symbolize::{Detail, Namer, NewCode};
 
 use crate::budget::{Cadence, Costs, Settings};
-use crate::observation::{Observation, Place, ProbeSet};
+use crate::observation::{Observation, Place, ProbeSet, Waiter};
 use crate::probes::{Maps, Notice, Order};
 use crate::sys;
 use crate::target::Tracker;
 use anyhow::Result;
+use byte_counts::ByteCounts;
+use census::Census;
 use follower::Follower;
 use functions::Functions;
-use setup::{Probes, SCHEDULER, TASK_ITERATOR};
+use setup::Probes;
 use sleepers::{CROWD_AGE_NS, Sleepers};
 use stalltrace_common::records::Thread;
 use std::os::fd::BorrowedFd;
@@ -50,6 +55,9 @@ const EVENTS_PER_TURN: usize = 2000;
 
 pub trait Sink {
     fn take(&mut self, observation: Observation);
+
+    /// Whether a wait, whose stack has been taken in, is for a lock that a thread holds.
+    fn is_for_lock(&self, waiter: &Waiter) -> bool;
 }
 
 pub struct Collector {
@@ -60,6 +68,8 @@ pub struct Collector {
     follower: Follower,
     translator: Translator,
     sleepers: Sleepers,
+    census: Census,
+    byte_counts: ByteCounts,
     sums: Sums,
     surroundings: Surroundings,
     functions: Option<Functions>,
@@ -113,7 +123,7 @@ impl Collector {
     }
 
     pub fn next_tick_ns(&self, now_ns: u64) -> u64 {
-        self.next_drain_ns().min(now_ns + self.cadence.tick_ns())
+        self.next_drain_ns().min(self.census.due_ns().unwrap_or(now_ns + self.cadence.tick_ns()))
     }
 
     pub fn set_cpu_period(&self, period_ns: u64) {
@@ -195,14 +205,6 @@ impl Collector {
         self.translator.out.push(Observation::Costs(Box::new(std::mem::take(&mut self.costs))));
     }
 
-    pub fn look_for_sleepers(&mut self) {
-        if self.options.kinds.wait {
-            let age_ns = self.settings.sleeper_age_ns;
-            let cost_ns = self.sleepers.look(age_ns, &self.tracker, &mut self.translator);
-            self.probes.driver.charge_sleepers(cost_ns);
-        }
-    }
-
     /// Does the work that is not done at every tick. True if the sums were drained.
     pub fn tend(&mut self, now_ns: u64, sink: &mut dyn Sink) -> Result<bool> {
         let drained = self.drain_sums_if_due();
@@ -240,11 +242,8 @@ impl Collector {
 
     /// Begins a wait for each thread that was asleep before it was traced.
     fn find_sleepers(&mut self, sink: &mut dyn Sink) -> Result<()> {
-        if self.probes.can(SCHEDULER)
-            && self.probes.can(TASK_ITERATOR)
-            && self.tracker.live().next().is_some()
-        {
-            self.probes.programs.find_sleepers()?;
+        if self.tracker.live().next().is_some() {
+            self.take_census(sink)?;
             self.catch_sleepers(CROWD_AGE_NS, sink)?;
         }
         Ok(())

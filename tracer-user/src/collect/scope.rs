@@ -1,6 +1,6 @@
 //! Whose address spaces get the breakpoints.
 //!
-//! The kernel finds a process by one of its threads, the *host thread*, and each switch of that thread
+//! A link names a process. A perf event names one of its threads, the *host thread*, each of whose switches
 //! then takes a microsecond longer. A part of that stays after it has been relieved. So a thread that
 //! mostly sleeps is to host the probes, from the start if possible.
 
@@ -51,6 +51,10 @@ impl HostThread {
     }
 }
 
+fn has_lost_first_thread(process: &Process) -> bool {
+    !process.live_threads.is_empty() && !process.live_threads.contains(&process.pid)
+}
+
 fn candidates(tids: &FxHashSet<u32>) -> impl Iterator<Item = u32> {
     let mut tids: Vec<u32> = tids.iter().copied().collect();
     tids.sort_unstable();
@@ -79,6 +83,8 @@ impl Survey {
 pub struct Scoper {
     budget: Option<f64>,
     pub host_wide: bool,
+    /// The probes are armed by links, so each process's first thread hosts them at no cost.
+    pub by_process: bool,
     forks: u32,
     host_threads: FxHashMap<Serial, HostThread>,
     scope: Option<Scope>,
@@ -93,6 +99,7 @@ impl Scoper {
         Scoper {
             budget: options.budget,
             host_wide,
+            by_process: false,
             forks: 0,
             host_threads: FxHashMap::default(),
             scope: None,
@@ -120,7 +127,9 @@ impl Scoper {
     }
 
     fn relieve(&mut self, tracker: &Tracker, elapsed_ns: u64, switches: impl Fn(u32) -> u32) {
-        let Some(budget) = self.budget.filter(|_| !self.host_wide) else { return };
+        let Some(budget) = self.budget.filter(|_| !self.host_wide && !self.by_process) else {
+            return;
+        };
         let most = SWITCHES_PER_PERCENT * 100.0 * budget * elapsed_ns as f64 / 1e9;
         for process in tracker.live() {
             if let Some(host_thread) = self.host_threads.get_mut(&process.serial) {
@@ -133,13 +142,16 @@ impl Scoper {
     pub fn rescope(&mut self, tracker: &Tracker) -> Option<Scope> {
         self.host_wide = self.host_wide
             || self.forks > MOST_SCOPED_FORKS
-            || tracker.live().count() > MOST_SCOPED_PROCESSES;
+            || tracker.live().count() > MOST_SCOPED_PROCESSES
+            || (self.by_process && tracker.live().any(has_lost_first_thread));
         if !self.host_wide {
             self.appoint(tracker);
         }
         if let Some(survey) = self.survey.take() {
             self.relieve(tracker, sys::now_ns() - survey.at_ns, |tid| survey.switches_since(tid));
-            self.host_threads.values_mut().for_each(|host_thread| host_thread.switches = 0);
+            for host_thread in self.host_threads.values_mut() {
+                host_thread.switches = procfs::switches(host_thread.tid) as u32;
+            }
         }
         let scope = if self.host_wide { Scope::Host } else { Scope::Tasks(self.tasks(tracker)) };
         (self.scope.replace(scope.clone()).as_ref() != Some(&scope)).then_some(scope)

@@ -39,9 +39,11 @@ impl Servers {
 
     pub fn wait_events(&mut self, process: &Process) -> Option<WaitEvents> {
         let (server, bias) = self.of_process(process)?;
-        let programs::WaitEvents { pointer, usual, lock_classes, .. } =
-            *server.wait_events.as_ref()?;
-        Some(WaitEvents { pointer: pointer.0.wrapping_add(bias), usual, lock_classes })
+        let programs::WaitEvents { pointer, lock_classes, .. } = *server.wait_events.as_ref()?;
+        Some(WaitEvents {
+            pointer: pointer.0.wrapping_add(bias),
+            lock_classes: lock_classes.into(),
+        })
     }
 
     pub fn describe(&mut self, process: &Process, event: u32) -> Option<WaitEvent> {

@@ -6,7 +6,7 @@ use crate::binary::KernelSymbols;
 use crate::budget::{Budget, TrapCosts};
 use crate::observation::Source;
 use crate::probes::watchdog::Watchdog;
-use crate::probes::{Capacity, Driver, Events, Programs, Samplers, Uprobes, kernel};
+use crate::probes::{Capacity, Driver, Events, Hook, Hooks, Programs, Samplers, Uprobes, kernel};
 use crate::target::{Module, Selector, Tracker};
 use crate::{programs, sys};
 use anyhow::Result;
@@ -27,6 +27,9 @@ pub struct Ability {
 /// In the order in which they are taken down: removing uprobes is slow, so they go last.
 pub struct Probes {
     pub driver: Driver,
+    pub hooks: Option<Hooks>,
+    /// What a trap cost at the start.
+    pub traps: TrapCosts,
     pub programs: Programs,
     pub events: Events,
     pub uprobes: Option<Uprobes>,
@@ -35,7 +38,7 @@ pub struct Probes {
 
 pub const UPROBES: &str = "uprobes";
 pub const SCHEDULER: &str = "scheduler tracepoints";
-pub const TASK_ITERATOR: &str = "task iterator";
+const TASK_ITERATOR: &str = "task iterator";
 pub const CPU_CLOCK: &str = "cpu-clock events";
 pub const PAGE_FAULTS: &str = "page-fault events";
 
@@ -58,22 +61,28 @@ impl Probes {
             };
 
         attempt(kinds.alloc, UPROBES, "allocations and slow paths", &mut |programs| {
-            let mut working = Uprobes::new()?;
-            traps = working.measure_traps(programs)?;
+            // A link leaves its breakpoints in a forked child, so that must be traced too. And it
+            // reaches one process alone, where `--exact` must see a child's first call.
+            let may_link = options.budget.is_some() && options.follow_children;
+            let working;
+            (working, traps) = Uprobes::new(programs, may_link)?;
             uprobes = Some(working);
             Ok(())
         });
+        let (mut hooks, mut window_hook) = (None, None);
         // Slow paths are timed net of their time off the CPU.
         attempt(kinds.wait || kinds.alloc, SCHEDULER, "waits and locks", &mut |programs| {
-            kinds.wait.then(|| programs.attach_typed("sched_waking")).transpose()?;
-            programs.attach_typed("sched_switch")
+            hooks = Some(Hooks::attach(programs, kinds.wait)?);
+            let has_windows = kinds.alloc && options.budget.is_some();
+            window_hook = has_windows
+                .then(|| Hook::load(programs, "window_switch", "sched_switch"))
+                .transpose()?;
+            Ok(())
         });
-        attempt(
-            kinds.wait,
-            TASK_ITERATOR,
-            "waits that began before the attach",
-            &mut Programs::load_sleeper_search,
-        );
+        if let Some(hooks) = &mut hooks {
+            let serves = "waits that began before the attach";
+            attempt(true, TASK_ITERATOR, serves, &mut |programs| hooks.load_census(programs));
+        }
         // Samples also time the slow paths that are too frequent to probe.
         attempt(
             kinds.cpu || (kinds.alloc && options.budget.is_some()),
@@ -87,8 +96,9 @@ impl Probes {
         programs.forget_types();
         let budget =
             Budget::new(options.budget, options.lifetimes, cpu_period_ns, fastrand::u64(..));
-        let driver = Driver::start(programs.maps.clone(), watchdog, samplers, budget, traps);
-        Ok(Probes { driver, programs, events, uprobes, abilities })
+        let maps = programs.maps.clone();
+        let driver = Driver::start(maps, watchdog, samplers, window_hook, budget, traps);
+        Ok(Probes { driver, hooks, traps, programs, events, uprobes, abilities })
     }
 
     pub fn source(&self, asked: bool, name: &str) -> Source {
@@ -99,10 +109,6 @@ impl Probes {
             None => Source::Recorded,
         }
     }
-
-    pub fn can(&self, name: &str) -> bool {
-        self.abilities.iter().any(|ability| ability.name == name && ability.failure.is_none())
-    }
 }
 
 /// Tries every kind of probe, on no process.
@@ -111,7 +117,9 @@ pub fn abilities() -> Result<Vec<Ability>> {
     kernel::check_proc()?;
     let options = Options::new(Selector::Pids(Vec::new()));
     let capacity = capacity(&options, &Tracker::new(false)?, 0);
-    Ok(std::mem::take(&mut Probes::load(&options, capacity)?.abilities))
+    // A recording does not load them in the first thread either, where they can behave differently.
+    let load = move || Ok(std::mem::take(&mut Probes::load(&options, capacity)?.abilities));
+    std::thread::spawn(load).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 /// Reads all that we need of the modules, several at a time.

@@ -35,6 +35,8 @@ pub struct Sleepers {
     /// The waits of a crowd that were too young, by thread and start.
     put_off: Vec<(u32, u64)>,
     long_waits_ns: u64,
+    /// Those that were found asleep for a while, with their stacks, since this was last taken.
+    pub lasting: Vec<Thread>,
 }
 
 impl Sleepers {
@@ -47,6 +49,7 @@ impl Sleepers {
             at_once,
             put_off: Vec::new(),
             long_waits_ns: 0,
+            lasting: Vec::new(),
         }
     }
 
@@ -75,12 +78,14 @@ impl Sleepers {
             .filter_map(|(tid, since_ns)| maps.thread(tid).filter(|now| now.since_ns == since_ns))
             .collect();
         asleep.iter().for_each(|thread| self.catch(thread, tracker, translator));
+        self.lasting.extend(asleep);
 
         let (cpu_ns, mut caught_some) = (sys::thread_cpu_ns(), false);
         for tid in maps.take_sleepers(now_ns.saturating_sub(age_ns)) {
-            maps.thread(tid)
-                .into_iter()
-                .for_each(|thread| self.catch(&thread, tracker, translator));
+            if let Some(thread) = maps.thread(tid).filter(|thread| thread.since_ns != 0) {
+                self.catch(&thread, tracker, translator);
+                self.lasting.push(thread);
+            }
             caught_some = true;
         }
         let catching_ns = if caught_some { sys::thread_cpu_ns() - cpu_ns } else { 0 };
@@ -100,6 +105,7 @@ impl Sleepers {
         translator: &mut Translator,
     ) {
         threads.retain(|thread| self.lacks_stack(thread));
+        self.lasting.extend(&threads);
         threads.sort_by_key(|thread| !thread.class.may_be_lock());
         self.put_off.clear();
         let now_ns = sys::now_ns();
@@ -111,24 +117,29 @@ impl Sleepers {
             }
             self.put_off.push((who.tid, since_ns));
             // It can share only the stacks of its own class, so that must be right.
-            if !thread.class.has(WaitClass::WAIT_EVENT)
-                && let Some(process) = tracker.process(who)
-                && let Some(class) = published_class(thread, process, translator)
-                && self.is_still_asleep(thread)
-            {
-                self.caught.insert(who.tid, Caught { since_ns, class, stack: NO_STACK });
-            }
+            self.classify(thread, tracker, translator);
         }
     }
 
-    fn lacks_stack(&self, &Thread { who, since_ns, class, stack, .. }: &Thread) -> bool {
+    /// Finds the class of a wait whose server's event the kernel has not read.
+    pub fn classify(&mut self, thread: &Thread, tracker: &Tracker, translator: &mut Translator) {
+        let Thread { who, since_ns, stack, .. } = *thread;
+        if self.caught.get(&who.tid).is_none_or(|caught| caught.since_ns != since_ns)
+            && let Some(process) = tracker.process(who)
+            && let Some(class) = published_class(thread, process, translator)
+        {
+            self.caught.insert(who.tid, Caught { since_ns, class, stack });
+        }
+    }
+
+    pub fn lacks_stack(&self, &Thread { who, since_ns, class, stack, .. }: &Thread) -> bool {
         since_ns != 0
             && stack == NO_STACK
             && self.caught_or(who, since_ns, (class, stack)).1 == NO_STACK
     }
 
     /// Takes the stack of a thread that is off the CPU, unless it has one.
-    fn catch(&mut self, thread: &Thread, tracker: &Tracker, translator: &mut Translator) {
+    pub fn catch(&mut self, thread: &Thread, tracker: &Tracker, translator: &mut Translator) {
         let Thread { who, since_ns, .. } = *thread;
         let Some(process) = tracker.process(who).filter(|_| self.lacks_stack(thread)) else {
             return;
@@ -137,7 +148,8 @@ impl Sleepers {
         let end =
             memory::walk(&process.space, u64::MAX, thread.registers, &mut memory, &mut places);
         let mut kernel = procfs::kernel_frames(who.tid);
-        if thread.last_switch_ns == 0
+        if thread.class.has(WaitClass::UNINTERRUPTIBLE)
+            && (thread.last_switch_ns == 0 || thread.unhooked != 0)
             && let Some(name) = translator.stacks.kernel_name(thread.hidden_function)
         {
             kernel.insert(0, name.to_string());
@@ -153,22 +165,25 @@ impl Sleepers {
     }
 
     fn is_still_asleep(&self, thread: &Thread) -> bool {
-        self.maps.thread(thread.who.tid).is_some_and(|now| now.since_ns == thread.since_ns)
+        let tid = thread.who.tid;
+        // Without the hooks, its record is only as new as the last census.
+        self.maps.thread(tid).is_some_and(|now| {
+            now.since_ns == thread.since_ns
+                && (now.unhooked == 0 || procfs::arrivals(tid) == Some(now.counters.arrivals))
+        })
     }
 }
 
-/// The class by the server's wait event. The kernel cannot read that for a thread that slept before
-/// the attach, and may have guessed the usual one.
+/// The class by the server's wait event, which the kernel can read only as the thread falls asleep.
 fn published_class(
     &Thread { who, class, .. }: &Thread,
     process: &Process,
     translator: &mut Translator,
 ) -> Option<WaitClass> {
-    let events = translator.servers.wait_events(process)?;
-    let was_read = class.has(WaitClass::WAIT_EVENT) && class.object != u64::from(events.usual);
-    if was_read || class.has(WaitClass::PREEMPTED | WaitClass::UNINTERRUPTIBLE) {
+    if class.has(WaitClass::WAIT_EVENT | WaitClass::PREEMPTED | WaitClass::UNINTERRUPTIBLE) {
         return None;
     }
+    let events = translator.servers.wait_events(process)?;
     let at = memory::read(who.tid, events.pointer)?;
     let event = memory::read::<u32>(who.tid, at).filter(|event| *event != 0)?;
     Some(class.with_event(event, events.lock_classes))

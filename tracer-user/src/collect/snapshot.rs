@@ -24,15 +24,19 @@ impl Collector {
     /// Stops the programs, disarms the probes, and reads all that is left.
     pub fn stop(&mut self, sink: &mut dyn Sink) {
         // Once the programs have stopped, nothing tells whether a thread is still asleep.
-        let caught = self.catch_open_waits(sink);
+        let caught = self.catch_open_waits(sink).and_then(|()| self.take_census(sink));
         self.maps.control.set_recording(false);
         let end_ns = sys::now_ns();
+        self.follow();
+        self.observe_byte_counts(end_ns);
+        self.probes.hooks = None;
         self.probes.driver.stop();
         self.follow();
         self.end_ns = Some(end_ns);
         if let Err(error) = self.observe_last_sums(end_ns, sink).and(caught) {
             self.translator.warn(format!("the last events could not be read: {error:#}"));
         }
+        self.census.release_until(u64::MAX, &mut self.translator.out);
         self.translator.out.push(Observation::Stop { at_ns: end_ns, steady: self.steady() });
         self.observe_snapshot(sink);
     }
@@ -40,6 +44,7 @@ impl Collector {
     /// Takes the stacks of the open waits, but for a crowd of those that are less than a tenth of
     /// the recording.
     fn catch_open_waits(&mut self, sink: &mut dyn Sink) -> Result<()> {
+        self.take_census(sink)?;
         self.catch_sleepers(CROWD_AGE_NS.min(self.since_start(sys::now_ns()) / 10), sink)
     }
 

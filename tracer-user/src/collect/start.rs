@@ -1,5 +1,7 @@
 //! From the options to a recording that runs.
 
+use super::byte_counts::ByteCounts;
+use super::census::Census;
 use super::follower::Follower;
 use super::functions::Functions;
 use super::scope::Scoper;
@@ -38,7 +40,7 @@ impl Collector {
         if let (Selector::Command(words), Some(pid)) = (&options.selector, command_pid) {
             tracker.await_command(pid, words);
         }
-        let scoper = Scoper::new(&options, &tracker);
+        let mut scoper = Scoper::new(&options, &tracker);
         let modules = tracker.modules.all().to_vec();
         let servers = setup::study(&modules, options.without_tables);
         let find = |calls: &CallOptions| Functions::find(&calls.patterns, &tracker.modules);
@@ -58,6 +60,7 @@ impl Collector {
             "{}. See `stalltrace check`",
             failures.join("; ")
         );
+        scoper.by_process = probes.uprobes.as_ref().is_some_and(|uprobes| uprobes.are_links());
         let maps = probes.programs.maps.clone();
         let stacks = StackReader::new(symbols.join().unwrap_or_default(), functions.is_some());
         let mut translator = Translator::new(stacks, servers);
@@ -88,6 +91,8 @@ impl Collector {
             follower,
             translator,
             probes,
+            census: Census::new(None, 0),
+            byte_counts: ByteCounts::default(),
             sums: Sums::default(),
             costs: Costs::default(),
             overhead_ns: 0.0,
@@ -111,8 +116,14 @@ impl Collector {
         self.maps.control.set_recording(true);
         (self.start_ns, self.sums, self.housekeeping_ns) =
             (start_ns, Sums::new(start_ns), start_ns);
+        // A tree of calls shows each wait inside it.
+        let may_leave = self.options.calls.is_none()
+            && self.probes.hooks.as_ref().is_some_and(|hooks| hooks.can_leave());
+        self.census = Census::new(self.options.budget.filter(|_| may_leave), start_ns);
+        self.probes.hooks.iter_mut().for_each(|hooks| _ = hooks.take_cost_ns(self.probes.traps));
         sink.take(Observation::Start(Box::new(self.describe())));
         self.find_sleepers(sink)?;
+        self.begin_byte_counts();
         self.surroundings.read(start_ns, &mut self.translator.out);
         self.flush(sink);
         Ok(())

@@ -20,6 +20,10 @@ impl Sums {
         Sums { idle_ns: (start_ns, start_ns), ..Sums::default() }
     }
 
+    pub fn skip(&mut self, paused_ns: u64) {
+        self.idle_ns = (self.idle_ns.0 + paused_ns, self.idle_ns.1 + paused_ns);
+    }
+
     /// The time between the last two drains.
     pub fn last_gap_ns(&self) -> u64 {
         self.idle_ns.1 - self.idle_ns.0
@@ -38,7 +42,11 @@ impl Collector {
         if is_due {
             self.drain_sums(now_ns);
             let drained = &self.sums.drained;
-            let wait_sums = drained.iter().filter(|(key, ..)| key.kind == sum_kind::WAIT).count();
+            // The sums of a window are few in the capture, however many their lengths make them here.
+            let is_of_a_thread = |key: &SumKey| {
+                key.kind == sum_kind::UNSEEN || (key.kind == sum_kind::WAIT && key.window == 0)
+            };
+            let wait_sums = drained.iter().filter(|(key, ..)| is_of_a_thread(key)).count();
             let filled_share = drained.len() as f64 / f64::from(self.maps.capacity.sums);
             self.cadence.note_drain(self.since_start(now_ns), wait_sums, filled_share);
         }
@@ -63,6 +71,7 @@ impl Collector {
             }
             self.flush(sink);
         }
+        self.census.release_until(until_ns, &mut self.translator.out);
         self.surroundings.read_if_due(until_ns, &mut self.translator.out);
         self.observe_costs();
         self.translator.out.push(Observation::Drained { until_ns });

@@ -27,6 +27,10 @@ pub struct Translator {
     pub files: Files,
     /// The kernel met code in these that it did not know.
     pub stale_processes: BTreeSet<u32>,
+    /// The threads that the last census found in short waits.
+    pub glimpsed: Vec<u32>,
+    /// The threads and starts of the waits that have been reported on their own since then.
+    pub long_waits: Vec<(u32, u64)>,
     pub steady: ProbeSet,
     pub traps_ns: TrapsNs,
 }
@@ -42,6 +46,8 @@ impl Translator {
             objects,
             files,
             stale_processes,
+            glimpsed: Vec::new(),
+            long_waits: Vec::new(),
             steady,
             traps_ns,
         }
@@ -67,6 +73,10 @@ impl Translator {
         let observation = match event {
             Event::StackBytes(bytes) => {
                 self.stacks.add_bytes(bytes);
+                return Some(());
+            }
+            Event::Glimpse(glimpse) => {
+                self.glimpsed.push(glimpse.who.tid);
                 return Some(());
             }
             Event::FileName(file) => {
@@ -96,6 +106,7 @@ impl Translator {
                 let events::LongWait { who, since_ns, woken_ns, running_ns, throttled_ns, .. } =
                     *wait;
                 sleepers.note_long_wait(wait.class);
+                self.long_waits.push((who.tid, since_ns));
                 tracker.catch_up_past(who.born_ns);
                 let waiter = self.waiter(
                     who,
@@ -108,7 +119,9 @@ impl Translator {
                 })
             }
             Event::Wake(wake) => {
-                let events::Wake { who, since_ns, at_ns, gap_ns, waker_stack, .. } = *wake;
+                let events::Wake {
+                    who, since_ns, at_ns, gap_ns, window_weight, waker_stack, ..
+                } = *wake;
                 let waker = self.thread(tracker, wake.waker);
                 tracker.catch_up_past(who.born_ns);
                 let waiter = self.waiter(
@@ -116,7 +129,15 @@ impl Translator {
                     sleepers.caught_or(who, since_ns, (wake.class, wake.stack)),
                     tracker,
                 )?;
-                Observation::Wake(Wake { waiter, since_ns, at_ns, gap_ns, waker, waker_stack })
+                Observation::Wake(Wake {
+                    waiter,
+                    since_ns,
+                    at_ns,
+                    gap_ns,
+                    window_weight,
+                    waker,
+                    waker_stack,
+                })
             }
             Event::CpuSample(sample) => Observation::CpuSample(CpuSample {
                 thread: self.thread(tracker, sample.who)?,
@@ -147,6 +168,7 @@ impl Translator {
             sequence: call.sequence,
             at_ns: call.at_ns,
             off_cpu_ns: call.off_cpu_ns,
+            queued_ns: call.queued_ns,
             generation: call.generation,
             window: call.window,
             cpu: call.cpu,
@@ -178,8 +200,21 @@ impl Translator {
         let observation = match key.kind {
             sum_kind::WAIT => {
                 let waiter = self.waiter(who, (class, stack), tracker)?;
-                Observation::Wait(Wait { waiter, extent: Extent::Summed { at_ns, bucket, sum } })
+                let extent = match window {
+                    0 => Extent::Summed { at_ns, bucket, sum },
+                    _ => Extent::Windowed { at_ns, bucket, sum },
+                };
+                Observation::Wait(Wait { waiter, extent })
             }
+            sum_kind::UNSEEN => Observation::Unseen(Unseen {
+                thread,
+                at_ns,
+                sleeps: count,
+                preemptions: sum.count_passed_over,
+                blocked_ns: value,
+                queued_ns: sum.queued_ns,
+                throttled_ns: sum.throttled_ns,
+            }),
             sum_kind::PAGE_FAULT => Observation::PageFaults(PageFaults {
                 thread,
                 stack,

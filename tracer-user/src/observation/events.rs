@@ -47,7 +47,36 @@ pub enum Extent {
         bucket: u8,
         sum: Sum,
     },
+    /// The same from a window of the hooks. They are examples for the [`Unseen`] too.
+    Windowed {
+        at_ns: u64,
+        bucket: u8,
+        sum: Sum,
+    },
     Single(OffCpu),
+}
+
+/// A thread's short times off the CPU while the hooks were away, by the kernel's counters.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Unseen {
+    pub thread: ThreadId,
+    pub at_ns: u64,
+    pub sleeps: u64,
+    pub preemptions: u64,
+    pub blocked_ns: u64,
+    pub queued_ns: u64,
+    pub throttled_ns: u64,
+}
+
+/// A short wait that censuses found open. It is an example for the [`Unseen`], and no time of its own.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Glimpse {
+    pub waiter: Waiter,
+    pub censuses: u32,
+    /// At the last of them.
+    pub age_ns: u64,
+    /// The length of the window of the hooks in which it ended, or 0.
+    pub window_ns: u64,
 }
 
 /// One interval off the CPU: blocked until it was woken, and then queued until it ran.
@@ -105,6 +134,9 @@ pub struct Wake {
     pub since_ns: u64,
     pub at_ns: u64,
     pub gap_ns: u64,
+    /// In a window of the hooks, how many like wake-ups it stands for. Otherwise 0.
+    #[serde(default)]
+    pub window_weight: u64,
     /// The running task, if that is traced.
     pub waker: Option<ThreadId>,
     pub waker_stack: StackKey,
@@ -178,6 +210,8 @@ pub struct Call {
     pub sequence: u64,
     pub at_ns: u64,
     pub off_cpu_ns: u64,
+    #[serde(default)]
+    pub queued_ns: u64,
     pub generation: u64,
     pub window: u32,
     pub cpu: u16,
@@ -186,4 +220,13 @@ pub struct Call {
     pub pointer: u64,
     /// What a trap costs at this probe's entry and at its exit.
     pub traps_ns: [u32; 2],
+}
+
+impl Call {
+    /// Its thread's time off the CPU since an earlier call. Where the hooks were away, only the
+    /// time in a queue is known.
+    pub fn off_cpu_since(&self, earlier: &Call) -> u64 {
+        let seen_ns = self.off_cpu_ns.saturating_sub(earlier.off_cpu_ns);
+        seen_ns.max(self.queued_ns.saturating_sub(earlier.queued_ns))
+    }
 }

@@ -35,6 +35,14 @@ pub enum Observation {
 
     Wait(Wait),
     Wake(Wake),
+    Unseen(Unseen),
+    Glimpse(Glimpse),
+    /// A census that could have glimpses.
+    Census,
+    /// A window of the hooks.
+    HookWindow {
+        length_ns: u64,
+    },
     CpuSample(CpuSample),
     PageFaults(PageFaults),
     Hits(Hits),

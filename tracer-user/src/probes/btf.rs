@@ -102,7 +102,11 @@ pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
     let needed = |paths: &[&str]| any(paths).with_context(|| format!("its BTF lacks {}", paths[0]));
     let task_pid = needed(&["task_struct.pid"])?;
     anyhow::ensure!(needed(&["task_struct.tgid"])? == task_pid + 4, "its structures are shuffled");
+    let (sched_info, on_cpu) = (any(&["task_struct.sched_info"]), any(&["task_struct.on_cpu"]));
+    // Later kernels have put more between the members, so the second pair is found on its own.
+    let is_as_we_read_it = on_cpu.is_some() && any(&["sched_info.run_delay"]) == Some(8);
     Ok(KernelLayout {
+        task_arrived: any(&["task_struct.sched_info.last_arrival"]).unwrap_or(0),
         task_state: needed(&["task_struct.__state", "task_struct.state"])?,
         task_flags: needed(&["task_struct.flags"])?,
         task_stack: needed(&["task_struct.stack"])?,
@@ -115,6 +119,10 @@ pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
         ])?,
         task_comm: needed(&["task_struct.comm"])?,
         task_sleeps: needed(&["task_struct.nvcsw"])?,
+        task_ran: needed(&["task_struct.se.sum_exec_runtime"])?,
+        task_ran_before: needed(&["task_struct.se.prev_sum_exec_runtime"])?,
+        task_sched_info: sched_info.filter(|_| is_as_we_read_it).unwrap_or(0),
+        task_on_cpu: on_cpu.unwrap_or(0),
         task_files: needed(&["task_struct.files"])?,
         files_table: needed(&["files_struct.fdt"])?,
         table_length: needed(&["fdtable.max_fds"])?,

@@ -38,10 +38,15 @@ impl Control {
         self.0.word(field).store(value.into(), SeqCst);
     }
 
+    pub fn set_report_waits(&self, report: bool) {
+        self.set(field!(report_waits), report);
+    }
+
     pub fn configure(&self, follow_children: bool, report_waits: bool, report_calls: bool) {
         self.set(field!(follow_children), follow_children);
-        self.set(field!(report_waits), report_waits);
+        self.set_report_waits(report_waits);
         self.set(field!(report_calls), report_calls);
+        self.set(field!(hooked), true);
     }
 
     pub fn is_recording(&self) -> bool {
@@ -63,6 +68,15 @@ impl Control {
     /// Whether all of a probe's sites are armed, and not just for a window.
     pub fn is_steady(&self, probe: Probe) -> bool {
         self.get(steady_field(probe)) != 0
+    }
+
+    /// What the next census does with each thread. `weight` is 0 unless the hooks have a window.
+    pub(super) fn prepare_census(&self, hooked: bool, weight: u64) {
+        self.set(field!(hooked), hooked);
+        self.set(field!(clock_is_stale), true);
+        if hooked {
+            self.set(field!(hook_window_weight), weight);
+        }
     }
 
     pub(super) fn active_sums(&self) -> u64 {

@@ -6,7 +6,7 @@ use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
 use bytemuck::Pod;
 use stalltrace_common::events::{
-    Call, CpuSample, FileName, LongWait, Stack, StackBytes, Wake, kind,
+    Call, CpuSample, FileName, Glimpse, LongWait, Stack, StackBytes, Wake, kind,
 };
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -19,6 +19,7 @@ pub enum Event<'a> {
     FileName(&'a FileName),
     LongWait(&'a LongWait),
     Wake(&'a Wake),
+    Glimpse(&'a Glimpse),
     CpuSample(&'a CpuSample),
     Entry(&'a Call),
     Exit(&'a Call),
@@ -72,6 +73,7 @@ fn decode(bytes: &[u8]) -> Option<Event<'_>> {
         kind::FILE_NAME => Event::FileName(front(bytes)?),
         kind::LONG_WAIT => Event::LongWait(front(bytes)?),
         kind::WAKE => Event::Wake(front(bytes)?),
+        kind::GLIMPSE => Event::Glimpse(front(bytes)?),
         kind::CPU_SAMPLE => Event::CpuSample(front(bytes)?),
         kind::ENTRY => Event::Entry(front(bytes)?),
         kind::EXIT => Event::Exit(front(bytes)?),

@@ -2,12 +2,12 @@
 
 use super::programs::Maps;
 use super::uprobes::Definition;
-use crate::budget::{Activity, Costs, CpuWindow, Observed, ProbeCosts, TrapCosts};
+use crate::budget::{Costs, CpuWindow, Observed, ProbeCosts, TrapCosts};
 use stalltrace_common::control::{Cost, CpuCosts, PROBES, Probe, Work};
 
-/// A switch also has its wake-up, and two tracepoints to call, none of which is timed. That costs
-/// about this part of a trap, by the kernel's own count and by the throughput of a ping-pong.
-const TRAPS_PER_SWITCH: f64 = 0.25;
+/// Calling a hook of the scheduler's, for any process, costs about this part of a trap: by the
+/// kernel's own count on a database, and by the throughput of a ping-pong.
+const TRAPS_PER_HOOK: f64 = 0.125;
 /// A timer interrupt costs about as much as this many traps, on bare metal and in guests alike.
 const TRAPS_PER_INTERRUPT: f64 = 3.0;
 /// The kernel takes this long to count a page fault, and as long again if it calls our program.
@@ -21,7 +21,12 @@ pub(super) struct Meter {
     /// For each probe, whether its entry and its exit are single-stepped.
     stepped: [[bool; 2]; PROBES],
     last: Vec<CpuCosts>,
-    last_activity: Activity,
+}
+
+/// All that the scheduler's hooks have cost one CPU, but for the stacks that they took.
+pub(super) fn hooks_ns(cpu: &CpuCosts, traps: TrapCosts) -> f64 {
+    cpu.hook_calls as f64 * TRAPS_PER_HOOK * traps.emulated_ns
+        + cpu.work[Work::Switches as usize].program_ns as f64
 }
 
 fn since(now: Cost, then: Cost) -> Cost {
@@ -34,12 +39,7 @@ fn since(now: Cost, then: Cost) -> Cost {
 
 impl Meter {
     pub fn new(maps: &Maps, traps: TrapCosts) -> Meter {
-        Meter {
-            traps,
-            stepped: [[false; 2]; PROBES],
-            last: maps.costs(),
-            last_activity: Activity::default(),
-        }
+        Meter { traps, stepped: [[false; 2]; PROBES], last: maps.costs() }
     }
 
     pub fn add(&mut self, Definition { probe, exit, stepped, .. }: Definition) {
@@ -57,19 +57,9 @@ impl Meter {
         traps_ns + cost.program_ns as f64
     }
 
-    /// The mean cost of a switch since the last reading. Few are timed, so the CPUs are pooled:
-    /// else the worst would be the one with the worst luck.
-    fn switch_ns(&self, now: &[CpuCosts]) -> f64 {
-        let work = Work::Switches as usize;
-        let costs =
-            now.iter().zip(&self.last).map(|(now, then)| since(now.work[work], then.work[work]));
-        let (hits, timed_ns) = costs.fold((0, 0), |sum, c| (sum.0 + c.hits, sum.1 + c.program_ns));
-        timed_ns as f64 / hits.max(1) as f64 + TRAPS_PER_SWITCH * self.traps.emulated_ns
-    }
-
     /// Each cost since the last reading, on the CPU where that was highest.
     pub fn read(&mut self, now: Vec<CpuCosts>, fault_period: u64) -> Costs {
-        let (mut worst, switch_ns) = (Costs::default(), self.switch_ns(&now));
+        let mut worst = Costs::default();
         let raise = |worst: &mut f64, cost_ns: f64| *worst = worst.max(cost_ns);
         for (now, then) in now.iter().zip(&self.last) {
             for probe in Probe::ALL {
@@ -79,7 +69,7 @@ impl Meter {
             let cost = |work: Work| since(now.work[work as usize], then.work[work as usize]);
             raise(
                 &mut worst.work_ns[Work::Switches as usize],
-                cost(Work::Switches).hits as f64 * switch_ns,
+                hooks_ns(now, self.traps) - hooks_ns(then, self.traps),
             );
             for (work, traps) in [
                 (Work::WaitStacks, 0.0),
@@ -111,22 +101,27 @@ impl Meter {
     }
 
     /// Judges the window that lay between two readings of the counters. Also gives the share of
-    /// a CPU that each probe would take if it stayed armed.
+    /// a CPU that each probe would take if it stayed armed. `running_since_ns` is how recently a
+    /// traced thread must have been seen on a CPU to be taken for running still, or `None` if
+    /// switches were not watched.
     pub fn window(
         &mut self,
         before: &[CpuCosts],
         after: &[CpuCosts],
         (open_ns, close_ns): (u64, u64),
+        running_since_ns: Option<u64>,
     ) -> (Vec<CpuWindow>, ProbeCosts) {
         self.hear_echoes(before, after);
         let mut shares: ProbeCosts = [0.0; PROBES];
         let judge = |(then, now): (&CpuCosts, &CpuCosts)| {
             let (hits, probes_ns) = self.windowed(then, now);
             let (old, new) = (then.activity, now.activity);
-            let running_ns = Some(new.running_since_ns).filter(|ns| *ns != 0);
-            let running_ns = running_ns.map_or(0, |ns| close_ns.saturating_sub(ns.max(open_ns)));
-            let busy_ns = (new.window_busy_ns - old.window_busy_ns + running_ns)
-                .min(close_ns - open_ns) as f64;
+            let busy_ns = running_since_ns.map_or(u64::MAX, |since_ns| {
+                let is_running = new.traced_ns != 0 && new.traced_ns >= since_ns;
+                let last_run_ns = close_ns.saturating_sub(new.switched_ns.max(open_ns));
+                new.window_busy_ns - old.window_busy_ns + u64::from(is_running) * last_run_ns
+            });
+            let busy_ns = busy_ns.min(close_ns - open_ns) as f64;
             let seen = Observed {
                 hits,
                 probes_ns,
@@ -147,22 +142,6 @@ impl Meter {
             cpu
         };
         (before.iter().zip(after).map(judge).collect(), shares)
-    }
-
-    /// What traced threads have done since the last call.
-    pub fn activity(&mut self, cpus: &[CpuCosts], now_ns: u64) -> Activity {
-        let mut total = Activity { wall_ns: now_ns as f64, ..Activity::default() };
-        for CpuCosts { activity, .. } in cpus {
-            let since_ns = Some(activity.running_since_ns).filter(|ns| *ns != 0).unwrap_or(now_ns);
-            total.busy_ns += (activity.busy_ns + now_ns.saturating_sub(since_ns)) as f64;
-            total.sleeps += activity.sleeps as f64;
-        }
-        let last = std::mem::replace(&mut self.last_activity, total);
-        Activity {
-            wall_ns: total.wall_ns - last.wall_ns,
-            busy_ns: total.busy_ns - last.busy_ns,
-            sleeps: total.sleeps - last.sleeps,
-        }
     }
 
     /// A trap costs the target more or less than it cost us, by what it finds in the caches.

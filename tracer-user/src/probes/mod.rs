@@ -4,8 +4,10 @@ mod btf;
 mod control;
 mod driver;
 mod events;
-
+mod holders;
+mod hooks;
 pub mod kernel;
+mod links;
 mod meter;
 mod object;
 mod programs;
@@ -17,6 +19,7 @@ pub mod watchdog;
 
 pub use driver::{Driver, Notice, Order, Scope, TrapsNs};
 pub use events::{Event, Events};
+pub use hooks::{Hook, Hooks};
 pub use programs::{Capacity, Maps, Programs};
 pub use samplers::Samplers;
 pub use tables::Tables;

@@ -6,13 +6,12 @@ use super::{btf, kernel, object};
 use crate::sys::{self, bpf::HashMap, shared::SharedMemory};
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::maps::{Map, MapData};
-use aya::programs::{BtfTracePoint, Iter, Program, ProgramError, RawTracePoint, iter::IterLink};
+use aya::programs::{BtfTracePoint, Iter, Program, ProgramError, RawTracePoint};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness, VerifierLogLevel};
 use stalltrace_common::control::CpuCosts;
 use stalltrace_common::records::{self, Mapping, Process, Sum, SumKey, Thread};
 use stalltrace_common::rule::Row;
 use stalltrace_common::shared::{SLEEPER_TIME_SHIFT, SLEEPERS, Shared, THREAD_SLOTS, WATCHED};
-use std::io::Read;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -113,6 +112,10 @@ pub struct Programs {
     btf: Option<Btf>,
     pub maps: Arc<Maps>,
     pub can_see_throttling: bool,
+    /// The kernel keeps the counters that a census goes by.
+    pub(super) can_count: bool,
+    /// The object as it was loaded, and its maps by name.
+    pub(super) object: (Vec<u64>, Vec<(String, OwnedFd)>),
 }
 
 impl Programs {
@@ -167,6 +170,13 @@ impl Programs {
             costs: mapped("COSTS", cpus * size_of::<CpuCosts>())?,
             cpus,
         };
+        let descriptor = |(name, map): (&str, &Map)| match map {
+            Map::Array(data) | Map::HashMap(data) | Map::RingBuf(data) => {
+                Ok((name.to_owned(), data.fd().as_fd().try_clone_to_owned()?))
+            }
+            _ => Err(anyhow!("the map {name} is of an unknown kind")),
+        };
+        let descriptors = ebpf.maps().map(descriptor).collect::<Result<_>>()?;
         let events = Events::new(&mut ebpf)?;
         let can_see_throttling = layout.task_cfs_rq != 0 && layout.cfs_rq_throttle_count != 0;
         let mut programs = Programs {
@@ -175,6 +185,8 @@ impl Programs {
             btf: None,
             maps: Arc::new(maps),
             can_see_throttling,
+            can_count: layout.task_sched_info != 0,
+            object: (object, descriptors),
         };
         programs.calibrate()?;
         Ok((programs, events, sampling))
@@ -247,30 +259,17 @@ impl Programs {
         self.btf = None;
     }
 
-    pub fn attach_typed(&mut self, name: &str) -> Result<()> {
+    /// A program for a tracepoint, or with `None` for the iterator over tasks.
+    pub(super) fn load_typed(&mut self, name: &str, tracepoint: Option<&str>) -> Result<OwnedFd> {
         let (program, btf) = self.typed(name)?;
-        let program: &mut BtfTracePoint = program.try_into()?;
-        program.load(name, btf).map_err(|error| refused(name, error))?;
-        program.attach().map(drop).with_context(|| format!("cannot attach to {name}"))
-    }
-
-    pub fn load_sleeper_search(&mut self) -> Result<()> {
-        let (program, btf) = self.typed("find_sleepers")?;
-        let program: &mut Iter = program.try_into()?;
-        program.load("task", btf).map_err(|error| refused("find_sleepers", error))
-    }
-
-    /// Begins a wait for every traced thread that is asleep and has none.
-    pub fn find_sleepers(&mut self) -> Result<()> {
-        let program: &mut Iter = self.program("find_sleepers")?.try_into()?;
-        let link = program.attach()?;
-        let link: IterLink = program.take_link(link)?;
-        let mut tasks = link.into_file()?;
-        // The kernel gives up its turn after a million tasks that print nothing.
-        while tasks.read(&mut [0; 8]).is_err_and(|error| error.raw_os_error() == Some(libc::EAGAIN))
-        {
+        match tracepoint {
+            Some(tracepoint) => {
+                <&mut BtfTracePoint>::try_from(&mut *program)?.load(tracepoint, btf)
+            }
+            None => <&mut Iter>::try_from(&mut *program)?.load("task", btf),
         }
-        Ok(())
+        .map_err(|error| refused(name, error))?;
+        Ok(Program::fd(program)?.as_fd().try_clone_to_owned()?)
     }
 }
 

@@ -68,6 +68,14 @@ impl Samplers {
         self.faults.as_ref().map_or(1, |faults| faults.period)
     }
 
+    /// After a pause, page faults are counted again once settings are applied.
+    pub(super) fn set_paused(&mut self, paused: bool) {
+        self.cpu.iter().for_each(|event| _ = event.set_enabled(!paused));
+        if let Some(faults) = self.faults.as_mut().filter(|_| paused) {
+            _ = faults.steer(&mut self.control, Counting::Paused, faults.spacing);
+        }
+    }
+
     /// Fails only if page faults cannot be counted.
     pub(super) fn apply(&mut self, settings: &Settings) -> Result<()> {
         self.control.space_waits(settings);

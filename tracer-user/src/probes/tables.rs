@@ -29,6 +29,8 @@ pub struct Tables {
     rows_used: u32,
     /// Processes with the same layout share an image, and with it the kernel's caches.
     by_layout: FxHashMap<Layout, u32>,
+    /// The files of the last process, and those of them that can never be unloaded.
+    permanent: (Vec<ModuleIndex>, Vec<ModuleIndex>),
     /// By the address of a [`Published::space`], which a forked child shares.
     by_space: FxHashMap<usize, u32>,
     published: FxHashMap<u32, Published>,
@@ -51,6 +53,7 @@ impl Tables {
             rows: FxHashMap::default(),
             rows_used: 1,
             by_layout: FxHashMap::default(),
+            permanent: Default::default(),
             by_space: FxHashMap::default(),
             published: FxHashMap::default(),
             last_id: 0,
@@ -131,8 +134,14 @@ impl Tables {
     }
 
     fn layout(&mut self, process: &Process) -> Layout {
-        let permanent: Vec<ModuleIndex> =
-            process.permanent_modules().iter().map(|m| m.index).collect();
+        let mapped = process.space.regions().iter().map(|region| &region.module);
+        let files: Vec<_> =
+            process.program.iter().chain(mapped).map(|module| module.index).collect();
+        // Hundreds of a server's processes come one after another, with the same files.
+        if self.permanent.0 != files {
+            self.permanent = (files, process.permanent_modules().iter().map(|m| m.index).collect());
+        }
+        let permanent = self.permanent.1.clone();
         let regions = process.space.regions().iter().take(1 << MAPPING_SEARCH_STEPS);
         regions
             .map(|region| {

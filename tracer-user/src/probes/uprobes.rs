@@ -1,9 +1,11 @@
 //! The uprobes of each module: defined, and tied to their programs, but not armed.
 //!
-//! Attaching a uprobe is quick, but taking its last event away waits for grace periods. So each
-//! probe has an *anchor* for the whole run, an event scoped to the watchdog, which never runs the
+//! Where the kernel can, they are armed by links. Elsewhere they are perf events on definitions in
+//! tracefs. Attaching one of those is quick, but taking its last event away waits for grace periods.
+//! So each has an *anchor* for the whole run, an event scoped to the watchdog, which never runs the
 //! probed code. Arming is a second event on the same probe, and can come and go in microseconds.
 
+use super::links::{Links, Sites};
 use super::programs::Programs;
 use super::tracefs::Tracefs;
 use crate::binary::{Binary, Consolidate, FileOffset, ProbeSite, Role, TimedFunction};
@@ -23,6 +25,7 @@ const MOST_MODULES: usize = 12;
 #[derive(Clone, Copy, Debug)]
 pub struct Definition {
     pub id: u32,
+    pub is_link: bool,
     pub probe: Probe,
     pub exit: bool,
     /// The kernel single-steps its busiest instruction, at several times the cost.
@@ -35,25 +38,38 @@ pub struct Wanted {
     pub echoes: bool,
 }
 
+/// How probes are armed.
+enum Way {
+    Links(Box<Links>),
+    // The anchors come first, since a definition can be removed only once its anchor has gone.
+    Events { anchors: Vec<Event>, tracefs: Tracefs },
+}
+
 pub struct Uprobes {
-    // Before `tracefs`, which can remove a definition only once its anchor has gone.
-    anchors: Vec<Event>,
-    tracefs: Tracefs,
+    way: Way,
     seen: FxHashSet<ModuleIndex>,
     probed_modules: usize,
     pub warnings: Vec<String>,
 }
 
 impl Uprobes {
-    pub fn new() -> Result<Uprobes> {
-        let tracefs = Tracefs::open()?;
-        Ok(Uprobes {
-            anchors: Vec::new(),
-            tracefs,
-            seen: FxHashSet::default(),
-            probed_modules: 0,
-            warnings: Vec::new(),
-        })
+    /// Takes the first way in which probes on our own code fire, and gives what they cost.
+    pub fn new(programs: &mut Programs, may_link: bool) -> Result<(Uprobes, TrapCosts)> {
+        let mut attempt = |way: fn(&Programs) -> Result<Way>| {
+            let (seen, warnings) = Default::default();
+            let mut uprobes = Uprobes { way: way(programs)?, seen, probed_modules: 0, warnings };
+            uprobes.measure_traps(programs).map(|traps| (uprobes, traps))
+        };
+        let linked = may_link.then(|| attempt(|all| Ok(Way::Links(Box::new(Links::new(all)?)))));
+        // Opening tracefs sweeps up after killed tracers, whose probes may have been perf events.
+        linked.and_then(Result::ok).inspect(|_| drop(Tracefs::open())).map_or_else(
+            || attempt(|_| Ok(Way::Events { anchors: Vec::new(), tracefs: Tracefs::open()? })),
+            Ok,
+        )
+    }
+
+    pub fn are_links(&self) -> bool {
+        matches!(self.way, Way::Links(_))
     }
 
     /// Defines a module's probes, unless it has been seen. Failures become warnings.
@@ -102,16 +118,18 @@ impl Uprobes {
     ) -> Result<Definition> {
         let offsets = sites.iter().map(|site| site.offset).collect();
         let id =
-            self.anchor(programs, binary.file(), &offsets, &program_name(probe, exit), watchdog)?;
+            self.register(programs, binary.file(), &offsets, &program_name(probe, exit), watchdog)?;
         Ok(Definition {
             id,
+            is_link: self.are_links(),
             probe,
             exit,
             stepped: sites.first().is_some_and(|site| !site.emulated),
         })
     }
 
-    fn anchor(
+    /// `task` is one that an anchor may be bound to.
+    fn register(
         &mut self,
         programs: &mut Programs,
         file: &File,
@@ -119,20 +137,25 @@ impl Uprobes {
         program: &str,
         task: u32,
     ) -> Result<u32> {
+        let (anchors, tracefs) = match &mut self.way {
+            Way::Links(links) => return links.define(file, offsets, program),
+            Way::Events { anchors, tracefs } => (anchors, tracefs),
+        };
         let program = programs.fd(program)?;
         let mut attempt = || -> std::io::Result<(u32, Event)> {
-            let id = self.tracefs.define(file, offsets)?;
+            let id = tracefs.define(file, offsets)?;
             Ok((id, Event::uprobe(id, Some(task))?))
         };
         // Another tracer's sweep can take a definition before it has its anchor.
         let (id, anchor) = attempt().or_else(|_| attempt())?;
         anchor.set_program(program)?;
-        self.anchors.push(anchor);
+        anchors.push(anchor);
         Ok(id)
     }
 
-    /// Times probes on two functions of our own, which also proves that uprobes work here.
-    pub fn measure_traps(&mut self, programs: &mut Programs) -> Result<TrapCosts> {
+    /// Times probes on two functions of our own, which also proves that uprobes work here. Early
+    /// links fire only in a process's first thread, so this must not be called there.
+    fn measure_traps(&mut self, programs: &mut Programs) -> Result<TrapCosts> {
         let functions: [extern "C" fn(); 2] = [trap::emulated, trap::stepped];
         let mappings = procfs::code_mappings(std::process::id());
         let offset = |function: extern "C" fn()| {
@@ -143,8 +166,13 @@ impl Uprobes {
         let offsets = functions.into_iter().map(offset).collect::<Option<_>>();
         let (own_file, program) = (File::open("/proc/self/exe")?, program_name(Probe::Echo, false));
         let offsets = offsets.context("our own code is not mapped from a file")?;
-        self.anchor(programs, &own_file, &offsets, &program, sys::process::thread_id())?;
+        let id =
+            self.register(programs, &own_file, &offsets, &program, sys::process::thread_id())?;
+        let pid = std::process::id();
+        let link = self.are_links().then(|| Sites::of(pid, id)?.arm(pid)).transpose()?;
         let [emulated_ns, stepped_ns] = functions.map(median_call_ns);
+        // Closing it waits for grace periods.
+        std::thread::spawn(move || drop(link));
         let hits: u64 =
             programs.maps.costs().iter().map(|cpu| cpu.all[Probe::Echo as usize].hits).sum();
         ensure!(hits > 0, "uprobes do not fire on this kernel");

@@ -1,9 +1,10 @@
 //! The child process that holds the armed probes.
 //!
-//! A tracer that is stopped cannot disarm anything. So the events that set breakpoints belong to
+//! A tracer that is stopped cannot disarm anything. So the events and links that set breakpoints belong to
 //! a small child, with a timer that kills it unless the tracer keeps in touch. Its death closes
 //! them, and the kernel takes the breakpoints out.
 
+use super::holders::{Holder, Holders};
 use crate::sys::perf::Event;
 use crate::sys::{self, process::KillTimer};
 use anyhow::{Context, Result};
@@ -31,6 +32,8 @@ const HEARTBEAT: u32 = u32::MAX;
 pub(super) struct Armed {
     pub probe: u32,
     pub task: u32,
+    /// 1 if it is armed by a link, and then the task is a process.
+    pub is_link: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -45,7 +48,7 @@ struct Request {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Reply {
-    /// The CPU time that the request took.
+    /// Its CPU time since the last reply.
     pub cpu_ns: u64,
     /// The `errno` of a probe that could not be armed, or 0.
     pub error: i64,
@@ -115,6 +118,19 @@ fn receive<T: Pod>(socket: &mut impl Read) -> io::Result<T> {
     socket.read_exact(bytemuck::bytes_of_mut(&mut value)).map(|()| value)
 }
 
+/// What keeps a probe armed.
+enum Hold {
+    Event(Event),
+    Link(Holder),
+}
+
+fn arm(Armed { probe, task, is_link }: Armed, holders: &mut Holders) -> io::Result<Hold> {
+    match is_link {
+        0 => Event::uprobe(probe, Some(task).filter(|task| *task != 0)).map(Hold::Event),
+        _ => holders.arm(probe, task).map(Hold::Link),
+    }
+}
+
 /// The watchdog's own life. It ends when the tracer's end of the socket closes.
 pub fn serve() -> io::Result<()> {
     sys::process::leave_session();
@@ -122,13 +138,12 @@ pub fn serve() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut requests = io::BufReader::new(&socket);
     let timer = KillTimer::new()?;
-    let mut held: BTreeMap<Armed, Event> = BTreeMap::new();
+    let (mut held, mut holders, mut cpu_ns) = (BTreeMap::new(), Holders::default(), 0);
     // Its own calls of the allocator would hit the anchors' breakpoints, so buffers are reused.
     let mut wanted: Vec<Armed> = Vec::new();
     while let Ok(Request { count, timeout_ms }) = receive(&mut requests) {
         let guarded = u32::from(timeout_ms != 0);
         if count != HEARTBEAT {
-            let began_ns = sys::thread_cpu_ns();
             wanted.resize(count as usize, Armed::zeroed());
             requests.read_exact(bytemuck::cast_slice_mut(&mut wanted))?;
             let mut error = 0;
@@ -137,15 +152,23 @@ pub fn serve() -> io::Result<()> {
                     continue;
                 }
                 timer.set(guarded * ARMING_MS);
-                match Event::uprobe(armed.probe, Some(armed.task).filter(|task| *task != 0)) {
-                    Ok(event) => held.extend([(*armed, event)]),
+                match arm(*armed, &mut holders) {
+                    Ok(hold) => held.extend([(*armed, hold)]),
                     Err(failure) if failure.raw_os_error() == Some(libc::ESRCH) => {}
                     Err(failure) => error = failure.raw_os_error().unwrap_or(libc::EIO).into(),
                 }
             }
             timer.set(guarded * ARMING_MS);
-            held.retain(|armed, _| wanted.contains(armed));
-            let reply = Reply { cpu_ns: sys::thread_cpu_ns() - began_ns, error };
+            let mut links = Vec::new();
+            for (_, hold) in held.extract_if(.., |armed, _| !wanted.contains(armed)) {
+                match hold {
+                    Hold::Event(event) => drop(event),
+                    Hold::Link(holder) => links.push(holder),
+                }
+            }
+            holders.disarm(links);
+            let before_ns = std::mem::replace(&mut cpu_ns, sys::process_cpu_ns());
+            let reply = Reply { cpu_ns: cpu_ns - before_ns, error };
             (&socket).write_all(bytemuck::bytes_of(&reply))?;
         }
         timer.set(if held.is_empty() { 0 } else { timeout_ms });

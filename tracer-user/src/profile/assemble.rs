@@ -32,7 +32,7 @@ impl Unsymbolized {
 impl Profile {
     /// Everything up to the last snapshot.
     pub fn capture(&mut self) -> Unsymbolized {
-        self.epochs.close();
+        self.close_epoch();
         let mut runs = self.runs.open(&mut self.stacks);
         runs.merge(&self.epochs.closed().runs);
         Unsymbolized(self.assemble(self.epochs.closed(), runs.list()))
@@ -46,7 +46,7 @@ impl Profile {
         timeline
             .iter_mut()
             .for_each(|spans| spans.sort_by_key(|span| (span.start_ns, span.thread)));
-        let tally = epoch.allocator.tally(epoch.costs.between_windows);
+        let tally = epoch.allocator.tally(epoch.costs.activity);
         let sizes = tally.sizes();
         let (tables, slice_ns) = self.tables(epoch, tally, waits, duration_ns);
         let share = |cost_ns: f64| cost_ns / duration_ns as f64;
@@ -127,6 +127,7 @@ impl Profile {
         let outside_ns = duration_ns.saturating_sub(epoch.costs.armed_ns).max(duration_ns / 2);
         let mut cpu = Weights::default();
         cpu.merge(&epoch.cpu, duration_ns as f64 / outside_ns.max(1) as f64);
+        cpu = cpu.map(|key, weight| Some((key, weight.inferred())));
         cpu.estimated = true;
         let mut page_faults = epoch.page_faults.clone();
         page_faults.estimated = epoch.costs.faults_estimated;
@@ -170,6 +171,9 @@ impl Profile {
                 table.empty_because = Some(why.clone());
             }
         }
+        let unsampled = epoch.allocator.coverage.unsampled_slices(slice_ns, last_slice);
+        let windowed = [&mut tables.allocations, &mut tables.frees, &mut tables.temporary];
+        windowed.into_iter().flatten().for_each(|table| table.unsampled = unsampled.clone());
         (tables, slice_ns)
     }
 

@@ -56,12 +56,13 @@ pub struct Epochs {
 }
 
 impl Epochs {
-    /// Closes the current epoch if it is due.
-    pub fn advance(&mut self, now_ns: u64) {
-        if now_ns >= self.began_ns + EPOCH_NS {
+    /// True if the current epoch is due to be closed.
+    pub fn begin_next(&mut self, now_ns: u64) -> bool {
+        let is_due = now_ns >= self.began_ns + EPOCH_NS;
+        if is_due {
             self.began_ns = now_ns;
-            self.close();
         }
+        is_due
     }
 
     pub fn close(&mut self) {

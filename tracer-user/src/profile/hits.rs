@@ -87,6 +87,10 @@ impl Profile {
         let (windows, sums) = (&mut self.allocator.windows, &mut self.epochs.current.allocator);
         let (start_ns, end_ns) = (self.start.at_ns, last_steady.map(|_| until_ns));
         while let Some(window) = windows.settle(start_ns, until_ns, end_ns) {
+            if window.span_ns > 0 {
+                sums.calibration.note_inside(&window.cpus);
+                sums.coverage.add_window(window.held_ns);
+            }
             sums.add_window(&window);
         }
         if let Some(steady) = last_steady {

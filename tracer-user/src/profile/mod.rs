@@ -17,6 +17,7 @@ mod stacks;
 mod tests;
 mod threads;
 mod timeline;
+mod unseen;
 mod waiting;
 mod waits;
 mod weights;
@@ -24,7 +25,7 @@ mod weights;
 pub use assemble::Unsymbolized;
 
 use crate::capture::{CallReport, Label};
-use crate::observation::{Observation, Place, Snapshot, Start};
+use crate::observation::{Observation, Place, Snapshot, Start, Unseen};
 use allocator::Allocator;
 use calls::{Calls, Context};
 use epoch::Epochs;
@@ -32,6 +33,7 @@ use runs::Runs;
 use stacks::Stacks;
 use threads::Threads;
 use timeline::Timeline;
+use unseen::UnseenTime;
 use waits::Waits;
 
 const MOST_WARNINGS: usize = 40;
@@ -43,6 +45,7 @@ pub struct Profile {
     stacks: Stacks,
     labels: Vec<Label>,
     waits: Waits,
+    unseen: UnseenTime,
     allocator: Allocator,
     runs: Runs,
     calls: Option<Calls>,
@@ -78,6 +81,12 @@ impl Profile {
 
             Observation::Wait(wait) => self.add_wait(&wait),
             Observation::Wake(wake) => self.add_wake(&wake),
+            Observation::Unseen(unseen) => {
+                self.unseen.add(Unseen { at_ns: self.since_start(unseen.at_ns), ..unseen })
+            }
+            Observation::Glimpse(glimpse) => self.add_glimpse(&glimpse),
+            Observation::Census => self.unseen.note_census(),
+            Observation::HookWindow { length_ns } => self.unseen.note_window(length_ns),
             Observation::CpuSample(sample) => self.add_cpu_sample(sample),
             Observation::PageFaults(faults) => self.add_page_faults(faults),
             Observation::Hits(hits) => self.add_hits(hits),
@@ -97,7 +106,10 @@ impl Profile {
             Observation::Costs(costs) => self.epochs.current.costs.add(&costs),
             Observation::Drained { until_ns } => {
                 self.settle_windows(until_ns, None);
-                self.epochs.advance(self.since_start(until_ns));
+                if self.epochs.begin_next(self.since_start(until_ns)) {
+                    self.close_epoch();
+                    self.unseen.fade(&self.threads);
+                }
             }
             Observation::Warning(warning) => {
                 if self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning) {
@@ -119,6 +131,12 @@ impl Profile {
         self.timeline = Timeline::new(start.timeline);
         self.calls = start.calls.take().map(Calls::new);
         self.start = start;
+    }
+
+    fn close_epoch(&mut self) {
+        let tables = (&mut self.waits, &mut self.epochs.current.waits);
+        self.unseen.share_out(tables, &self.threads, &self.stacks);
+        self.epochs.close();
     }
 
     fn note_snapshot(&mut self, snapshot: Snapshot) {

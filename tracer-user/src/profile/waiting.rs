@@ -4,21 +4,49 @@ use super::Profile;
 use super::waits::{Interval, Waiter, Waker};
 use super::weights::Key;
 use crate::capture::{Cause, Happening};
-use crate::observation::{Extent, OpenWait, Wait, Wake};
+use crate::observation::{self, Extent, Glimpse, OpenWait, Wait, Wake};
+use stalltrace_common::records::{LONG_WAIT_NS, WaitClass};
 
 impl Profile {
     pub(super) fn add_wait(&mut self, wait: &Wait) {
         let waiter = Waiter::new(&wait.waiter, &self.threads, &self.stacks);
         match wait.extent {
-            Extent::Summed { at_ns, bucket, sum } => {
+            Extent::Summed { at_ns, bucket, sum } | Extent::Windowed { at_ns, bucket, sum } => {
+                if matches!(wait.extent, Extent::Windowed { .. }) && self.is_typical(&wait.waiter) {
+                    self.unseen.add_windowed(&wait.waiter, bucket, &sum, &self.threads);
+                }
                 let at_ns = self.since_start(at_ns);
-                self.waits.add_sum(&mut self.epochs.current.waits, &waiter, &sum, bucket, at_ns);
+                self.waits.add_sum(
+                    &mut self.epochs.current.waits,
+                    &waiter,
+                    (&sum, bucket),
+                    at_ns,
+                    None,
+                );
             }
             Extent::Single(interval) => {
+                self.unseen.note_long_wait(&wait.waiter);
                 let interval = interval.counted_from(self.start.at_ns);
                 self.waits.add_interval(&mut self.epochs.current.waits, &waiter, interval);
             }
         }
+    }
+
+    pub(super) fn add_glimpse(&mut self, glimpse: &Glimpse) {
+        if self.is_typical(&glimpse.waiter) {
+            self.unseen.add_glimpse(glimpse, &self.threads);
+        }
+    }
+
+    /// A wait inside our own probes is no example of what its thread does at other times.
+    fn is_typical(&self, waiter: &observation::Waiter) -> bool {
+        let stack = Waiter::new(waiter, &self.threads, &self.stacks).stack;
+        !waiter.class.has(WaitClass::WHILE_PATCHING) && !self.stacks.is_in_uprobe(stack)
+    }
+
+    /// Whether a wait is for a lock that some thread holds.
+    pub fn is_for_lock(&self, waiter: &observation::Waiter) -> bool {
+        Waiter::new(waiter, &self.threads, &self.stacks).is_for_lock()
     }
 
     pub(super) fn add_wake(&mut self, wake: &Wake) {
@@ -33,6 +61,12 @@ impl Profile {
             since_ns,
             until_ns: at_ns.max(since_ns),
             gap_ns,
+            // Long waits are watched for outside the windows too.
+            times: if at_ns.saturating_sub(since_ns) < LONG_WAIT_NS {
+                wake.window_weight.max(1)
+            } else {
+                1
+            },
             start_ns: self.start.at_ns,
         };
         let waiter = Waiter::new(&wake.waiter, &self.threads, &self.stacks);

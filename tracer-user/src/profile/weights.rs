@@ -30,6 +30,8 @@ impl Key {
 pub struct Weight {
     pub count: f64,
     pub value: f64,
+    /// The part of `count + value` that was not seen where it is booked.
+    pub inferred: f64,
     pub observations: u32,
     pub lower_bound: bool,
 }
@@ -38,16 +40,27 @@ impl Weight {
     /// Events that were each seen.
     pub fn seen(count: u64, value: u64) -> Weight {
         let observations = count.try_into().unwrap_or(u32::MAX);
-        Weight { count: count as f64, value: value as f64, observations, lower_bound: false }
+        Weight { count: count as f64, value: value as f64, observations, ..Weight::default() }
     }
 
     pub fn times(self, factor: f64) -> Weight {
-        Weight { count: self.count * factor, value: self.value * factor, ..self }
+        Weight {
+            count: self.count * factor,
+            value: self.value * factor,
+            inferred: self.inferred * factor,
+            ..self
+        }
+    }
+
+    /// The same, as an estimate.
+    pub fn inferred(self) -> Weight {
+        Weight { inferred: self.count + self.value, ..self }
     }
 
     fn add(&mut self, other: Weight) {
         self.count += other.count;
         self.value += other.value;
+        self.inferred += other.inferred;
         self.observations = self.observations.saturating_add(other.observations);
         self.lower_bound |= other.lower_bound;
     }
@@ -156,7 +169,8 @@ impl Weights {
         };
         let mut samples = Vec::with_capacity(rows.len());
         for ((Key { thread, stack, cause, label }, slice), weight) in rows {
-            let Weight { count, value, observations, lower_bound } = weight;
+            let Weight { count, value, inferred, observations, lower_bound } = weight;
+            let inferred_percent = (100.0 * inferred / (count + value)).ceil().min(100.0) as u8;
             let (count, value) = (round(0, count), round(1, value));
             if count > 0 || value > 0 {
                 samples.push(Sample {
@@ -168,12 +182,13 @@ impl Weights {
                     count,
                     value,
                     observations,
+                    inferred_percent,
                     lower_bound,
                 });
             }
         }
         let lost = samples.iter().filter(|sample| sample.stack == LOST).map(|s| s.count).sum();
-        Table { samples, estimated: self.estimated, lost, empty_because: None }
+        Table { samples, estimated: self.estimated, lost, ..Table::default() }
     }
 }
 

@@ -145,7 +145,6 @@ pub struct Server {
 /// programs' record of this name.
 pub struct WaitEvents {
     pub pointer: ElfAddress,
-    pub usual: u32,
     pub lock_classes: u32,
     pub describe: Box<dyn Fn(u32) -> Option<WaitEvent> + Send + Sync>,
 }

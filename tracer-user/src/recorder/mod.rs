@@ -1,6 +1,7 @@
 //! Runs a recording: what `collect` observes goes to `profile`, and captures come out.
 
 mod journal;
+mod pauses;
 mod service;
 mod session;
 mod signals;

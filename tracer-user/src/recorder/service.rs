@@ -1,6 +1,7 @@
 //! The recorder's thread: the loop that drives a session, and its channels to the caller.
 
 use super::Started;
+use super::pauses::Pauses;
 use super::session::{Reply, Session};
 use super::signals::{self, Signals};
 use crate::capture::CallReport;
@@ -109,6 +110,8 @@ impl Service {
         let duration_ns = duration.and_then(|duration| duration.as_nanos().try_into().ok());
         let deadline_ns =
             session.collector.start_ns().saturating_add(duration_ns.unwrap_or(u64::MAX));
+        let pauses = Pauses::if_asked_for()?;
+        let pause_asked: Vec<_> = pauses.iter().map(Pauses::watch).collect::<Result<_>>()?;
         let mut tick_ns = 0;
         loop {
             let now_ns = sys::now_ns();
@@ -136,6 +139,9 @@ impl Service {
                 () = tokio::time::sleep(pause) => {}
                 () = any_readable(&ring) => {}
                 () = any_readable(&news) => session.collector.cadence.note_news(),
+                () = any_readable(&pause_asked) => if let Some(pauses) = &pauses {
+                    tick_ns += pauses.sit_out(session)?;
+                },
                 signal = signals.next() => {
                     self.status.signal.store(signal, Relaxed);
                     return Ok(None);

@@ -4,7 +4,7 @@ use super::journal::Journal;
 use crate::budget::{CpuPeriod, FunctionBudget};
 use crate::capture::CallReport;
 use crate::collect::{Collector, NewCode, Options, Sink};
-use crate::observation::{Observation, Place};
+use crate::observation::{Observation, Place, Waiter};
 use crate::profile::{Profile, Unsymbolized};
 use anyhow::Result;
 use std::sync::mpsc::SyncSender;
@@ -38,6 +38,10 @@ impl Sink for Output {
         self.journal.iter_mut().for_each(|journal| journal.add(&observation));
         self.profile.observe(observation);
         self.profile.take_call_reports().into_iter().for_each(|report| self.send(report));
+    }
+
+    fn is_for_lock(&self, waiter: &Waiter) -> bool {
+        self.profile.is_for_lock(waiter)
     }
 }
 
@@ -75,7 +79,7 @@ impl Session {
 
     /// Does what is due, and gives the time of the next tick.
     pub fn tick(&mut self, now_ns: u64) -> Result<u64> {
-        self.collector.look_for_sleepers();
+        self.collector.take_turn(now_ns, &mut self.output)?;
         let (costs_ns, at_ns) =
             (self.output.profile.take_function_costs(), self.collector.since_start(now_ns));
         let costly = self.function_budget.account(at_ns, costs_ns);

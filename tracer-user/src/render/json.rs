@@ -29,6 +29,7 @@ pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
         "partial": capture.partial,
         "processes": processes(analysis),
         "views": views,
+        "counted_bytes": analysis.counted_bytes(),
         "overhead": capture.overhead,
         "overhead_parts": capture.overhead_parts,
         "slow_paths": list(&analysis.slow_paths(), |row| slow_path(analysis, row)),
@@ -102,7 +103,7 @@ fn view(analysis: &Analysis, view: View) -> Value {
     let site = |site: Site| {
         let mut entry = json!({
             "name": site.name, "value": site.value, "lower_bound": site.lower_bound,
-            "callers": site.callers,
+            "interval": site.interval, "callers": site.callers,
             "file": site.frame.and_then(|frame| frame.file.as_ref()),
             "line": site.frame.and_then(|frame| frame.line),
         });
@@ -117,6 +118,7 @@ fn view(analysis: &Analysis, view: View) -> Value {
     let mut entry = json!({
         "unit": view.unit().name(),
         "total": profile.total,
+        "interval": profile.interval,
         "estimated": profile.estimated,
         "lower_bound": profile.lower_bound,
         "complete_share": profile.complete_share,

@@ -1,4 +1,4 @@
-//! The map operations that aya lacks, or offers only to one thread.
+//! The map operations that aya lacks, or offers only to one thread. `link.rs` has those on programs.
 
 use super::{check, new_fd};
 use aya_obj::generated::{BPF_F_MMAPABLE, bpf_attr, bpf_cmd, bpf_map_type};
@@ -10,14 +10,14 @@ use std::os::fd::{AsRawFd, OwnedFd};
 const BATCH_ENTRIES: usize = 256;
 
 /// The kernel refuses a request unless all that its command does not use is zero.
-fn empty_request() -> bpf_attr {
+pub(super) fn empty_request() -> bpf_attr {
     // SAFETY: every member of the union holds only integers.
     unsafe { std::mem::zeroed() }
 }
 
 /// # Safety
 /// The request must suit the command, and its pointers the map.
-unsafe fn bpf(command: bpf_cmd, request: &mut bpf_attr) -> io::Result<i64> {
+pub(super) unsafe fn bpf(command: bpf_cmd, request: &mut bpf_attr) -> io::Result<i64> {
     let (command, request) = (command as u32, std::ptr::from_mut(request));
     // SAFETY: the caller vouches for it.
     check(unsafe { libc::syscall(libc::SYS_bpf, command, request, size_of::<bpf_attr>()) })

@@ -4,6 +4,7 @@
 //! calls that rustix does not have.
 
 pub mod bpf;
+pub mod link;
 pub mod perf;
 pub mod process;
 pub mod shared;

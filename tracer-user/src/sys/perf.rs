@@ -61,6 +61,12 @@ impl Event {
         check(unsafe { ioctls::SET_BPF(self.0.as_raw_fd(), program.as_raw_fd() as u32) }).map(drop)
     }
 
+    pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
+        let request = if enabled { ioctls::ENABLE } else { ioctls::DISABLE };
+        // SAFETY: the argument is a set of flags, not a pointer.
+        check(unsafe { request(self.0.as_raw_fd(), 0) }).map(drop)
+    }
+
     pub fn set_period(&self, period: u64) -> io::Result<()> {
         // The binding passes its number on as it is, and the kernel takes that for an address.
         let address = (&raw const period).expose_provenance() as u64;

@@ -44,6 +44,16 @@ pub fn make_thread_urgent() {
     }
 }
 
+/// Gives this thread a copy of the table of descriptors. What it opens from now on is closed at its
+/// own end, and not one after another with the rest.
+///
+/// # Safety
+/// No descriptor may pass between this thread and another afterwards.
+pub unsafe fn keep_descriptors_apart() -> io::Result<()> {
+    // SAFETY: the caller vouches for it.
+    Ok(unsafe { thread::unshare_unsafe(thread::UnshareFlags::FILES) }?)
+}
+
 /// A refusal only leaves the priority as it was.
 pub fn set_thread_nice(nice: i32) {
     let _ = process::setpriority_process(Some(thread::gettid()), nice);

@@ -23,6 +23,8 @@ pub struct Process {
     pub space: Arc<Space>,
     pub program: Option<Arc<Module>>,
     pub live_threads: FxHashSet<u32>,
+    /// One has ended since it was adopted.
+    pub has_lost_threads: bool,
     /// Those that have exited are kept for a while.
     pub thread_names: FxHashMap<u32, String>,
 }

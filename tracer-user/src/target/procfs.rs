@@ -66,6 +66,11 @@ pub fn switches(tid: u32) -> u64 {
     keys.into_iter().filter_map(|key| number_in::<u64>(&status, key)).sum()
 }
 
+/// How often a thread has got a CPU.
+pub fn arrivals(tid: u32) -> Option<u64> {
+    read(format!("/proc/{tid}/schedstat"))?.split_whitespace().nth(2)?.parse().ok()
+}
+
 /// The CPUs that a thread may run on.
 pub fn allowed_cpus(tid: u32) -> Vec<u32> {
     let status = read(format!("/proc/{tid}/status")).unwrap_or_default();

@@ -242,7 +242,7 @@ impl Tracker {
 
     fn exit(&mut self, pid: u32, tid: u32, at_ns: u64) {
         let Some(process) = self.current_mut(pid) else { return };
-        process.live_threads.remove(&tid);
+        process.has_lost_threads |= process.live_threads.remove(&tid);
         if process.live_threads.is_empty() {
             self.end(pid, at_ns);
         }
@@ -277,6 +277,7 @@ impl Tracker {
             space: Arc::default(),
             program: None,
             live_threads: [pid].into_iter().collect(),
+            has_lost_threads: false,
         })
     }
 

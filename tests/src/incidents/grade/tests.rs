@@ -104,6 +104,9 @@ fn every_incident_has_its_own_name_and_fails_a_false_alarm() {
     for (index, incident) in INCIDENTS.iter().enumerate() {
         assert!(INCIDENTS[..index].iter().all(|earlier| earlier.name != incident.name));
         let faults = incident.expectation.grade(&false_alarm);
-        assert!(faults[0].contains("allocation-churn"), "{}: {faults:?}", incident.name);
+        // Without tables only the stack is graded, whatever the finding is called.
+        let fault =
+            if incident.name.ends_with("-no-tables") { "lacks" } else { "allocation-churn" };
+        assert!(faults[0].contains(fault), "{}: {faults:?}", incident.name);
     }
 }

@@ -34,6 +34,10 @@ impl<'a> Judge<'a> {
         let capture = analysis.capture;
         let duration_ns = capture.duration_ns.max(1);
         let sampled = capture.tables.cpu.is_some();
+        // Unexplained threads may well be idle, and must not hide what holds the others back.
+        let explained =
+            analysis.load_items().filter(|item| !matches!(item.topic, Topic::Unexplained(_)));
+        let explained_ns: u64 = explained.map(|item| item.sample.value).sum();
         let work_ns = if sampled { analysis.total(View::Cpu) } else { duration_ns };
         let neighbours =
             capture.gauges.iter().filter(|gauge| gauge.name == Gauge::NEIGHBOUR_CPU_NS);
@@ -41,7 +45,7 @@ impl<'a> Judge<'a> {
             analysis,
             duration_ns,
             work_ns,
-            load_ns: analysis.load().total_ns + if sampled { 0 } else { work_ns },
+            load_ns: explained_ns + if sampled { 0 } else { work_ns },
             run_queue: analysis.run_queue(),
             locks: analysis.locks().into_iter().map(|row| (row.id, row)).collect(),
             neighbours: heaviest_first(

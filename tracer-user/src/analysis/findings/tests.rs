@@ -88,7 +88,7 @@ fn a_lone_cpu_sample_is_no_pause_but_a_run_of_them_is() {
     assert_eq!(ids(&b), [""; 0]);
     b.capture.slow_paths[0].max_ns = 50 * MS;
     b.capture.slow_paths[0].max_stack = Some(b.stack("main;once;malloc;malloc_consolidate"));
-    only(&b, "fastbin-consolidation", &["about 50.0 ms", "once (from main) pays"]);
+    only(&b, "fastbin-consolidation", &["about 50 ms", "once (from main) pays"]);
 }
 
 #[test]
@@ -291,6 +291,18 @@ fn threads_frozen_far_from_their_siblings_home_hang_and_alone_are_unexplained() 
     b.capture.frames.push(b.capture[b.capture.stacks[sibling].frames[2]].clone());
     b.capture.stacks[sibling].frames[2] = FrameId(b.capture.frames.len() as u32 - 1);
     only(&b, "hang", &["1 thread was blocked throughout", "row_gate"]);
+}
+
+#[test]
+fn a_crowd_of_unexplained_threads_hides_no_finding() {
+    let mut b = busy(1);
+    b.wait("main;serve;commit;libc.so.6!fdatasync;io_schedule_[k]", DISK, 4000, 9 * SECOND);
+    for tid in 101..150 {
+        b.thread(tid, "spare");
+        b.wait("start_thread;run;park;rest;libc.so.6!pthread_cond_wait", CONDITION, 1, 10 * SECOND);
+    }
+    only(&b, "disk-wait", &["flushes to disk"]);
+    assert_eq!(Analysis::new(&b.capture).diagnose().verdict.state, State::Unknown);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The allocator that a file holds, and the probes that see its work.
 
+mod counter;
 mod find;
 mod system_calls;
 mod table;

@@ -17,7 +17,7 @@ fn simulate(seed: u64, load: impl Fn(u64) -> f64) -> (Plan, f64, u64) {
             costs[Probe::Malloc as usize] = load(now_ns) * plan.window_ns() as f64 + 300e3;
         }
         spent_ns += costs[Probe::Malloc as usize];
-        plan.account(now_ns, 1e6, &costs, 0.0, 0.0);
+        plan.account(now_ns, 1e6, &costs, 0.0);
     }
     (plan, spent_ns / 20e9, covered_ns)
 }
@@ -29,10 +29,10 @@ fn a_rate_that_fits_stays_exact() {
 }
 
 #[test]
-fn a_hot_probe_uses_most_of_the_budget_and_its_windows_cover_all_the_time() {
+fn a_hot_probe_uses_what_is_planned_and_its_windows_cover_all_the_time() {
     for seed in 0..20 {
         let (plan, overhead, covered_ns) = simulate(seed, |_| 1.0);
-        assert!((0.014..0.02).contains(&overhead), "{overhead}");
+        assert!((PLANNED..0.7).contains(&(overhead / 0.02)), "{overhead}");
         assert!(covered_ns.abs_diff(20_000_000_000) < 200_000_000, "{covered_ns}");
         assert!(plan.is_windowed(Probe::Free) && plan.is_steady(Probe::Consolidate));
     }
@@ -58,7 +58,7 @@ fn a_burst_is_paid_from_savings_unless_it_was_there_from_the_start() {
         for ms in 0..50 {
             let mut costs = [0.0; PROBES];
             costs[Probe::Malloc as usize] = if burst_ms.contains(&ms) { 300e3 } else { 0.0 };
-            plan.account((ms + 1) * 1_000_000, 1e6, &costs, 0.0, 0.0);
+            plan.account((ms + 1) * 1_000_000, 1e6, &costs, 0.0);
         }
         plan.is_steady(Probe::Malloc)
     };
@@ -79,10 +79,10 @@ fn windows_that_are_dear_to_arm_keep_to_the_budget_from_the_first_seconds() {
                 costs[Probe::Malloc as usize] = 30e6;
             }
             spent_ns += costs[Probe::Malloc as usize];
-            plan.account(now_ns, 1e6, &costs, 0.0, 0.0);
+            plan.account(now_ns, 1e6, &costs, 0.0);
         }
         spent_ns
     };
     let overhead = (0..20).map(spent_ns).sum::<f64>() / 20.0 / 10e9;
-    assert!((0.015..0.02).contains(&overhead), "{overhead}");
+    assert!((PLANNED..0.7).contains(&(overhead / 0.02)), "{overhead}");
 }

@@ -48,7 +48,7 @@ pub struct Args {
     /// Record only these kinds of event
     #[arg(long, value_name = "KINDS", value_delimiter = ',', ignore_case = true)]
     only: Vec<Kind>,
-    /// Slow the target by no more than this, and estimate what does not fit [default: 2%]
+    /// Aim to slow the target and other processes by no more than this, and estimate what does not fit [default: 2%]
     #[arg(long, value_name = "PERCENT", value_parser = budget, conflicts_with = "exact")]
     budget: Option<f64>,
     /// Record every event, whatever that costs. Without --no-children, this also slows the

@@ -68,7 +68,13 @@ impl Arming {
         // The hottest probes come first, and are to trap no longer than they must.
         let probes = self.probes.iter().rev().filter(|probe| self.allowed && wanted(probe));
         let wanted: Vec<Armed> = probes
-            .flat_map(|probe| tasks.iter().map(|&task| Armed { probe: probe.id, task }))
+            .flat_map(|probe| {
+                tasks.iter().map(|&task| Armed {
+                    probe: probe.id,
+                    task,
+                    is_link: probe.is_link.into(),
+                })
+            })
             .collect();
         // Each message wakes the watchdog, so it gets one only when a third of its timeout is gone.
         let (now_ns, promised) = (sys::now_ns(), self.promised);

@@ -3,6 +3,7 @@
 use super::arming::Arming;
 use super::{Notice, Order};
 use crate::budget::{Budget, Costs, Counting, SHORTEST_WINDOW_NS, THINNEST, TrapCosts, Window};
+use crate::probes::hooks::Hook;
 use crate::probes::meter::Meter;
 use crate::probes::programs::Maps;
 use crate::probes::samplers::Samplers;
@@ -27,6 +28,8 @@ pub struct ArmingLoop {
     meter: Meter,
     arming: Arming,
     samplers: Samplers,
+    /// Tells how busy the targets were in a window.
+    switches: Option<Hook>,
     sleepers_ns: Arc<AtomicU64>,
     cpus: f64,
     generations: u64,
@@ -47,6 +50,7 @@ impl ArmingLoop {
         maps: Arc<Maps>,
         arming: Arming,
         samplers: Samplers,
+        switches: Option<Hook>,
         budget: Budget,
         traps: TrapCosts,
         sleepers_ns: Arc<AtomicU64>,
@@ -58,6 +62,7 @@ impl ArmingLoop {
             budget,
             arming,
             samplers,
+            switches,
             sleepers_ns,
             generations: 0,
             windows: 0,
@@ -80,6 +85,7 @@ impl ArmingLoop {
             let order = inbox.recv_timeout(Duration::from_nanos(pause_ns));
             woke_cpu_ns = sys::thread_cpu_ns();
             match order {
+                Ok(Order::Pause) => self.pause(inbox),
                 Ok(order) => self.obey(order),
                 Err(mpsc::RecvTimeoutError::Timeout) => {}
                 Err(mpsc::RecvTimeoutError::Disconnected) => break,
@@ -95,9 +101,37 @@ impl ArmingLoop {
         self.arming.hold(&mut self.samplers.control, 0, |_| false);
     }
 
+    /// What it costs to stop and to go on is no part of the overhead.
+    fn pause(&mut self, inbox: &mpsc::Receiver<Order>) {
+        self.account();
+        self.obey(Order::Pause);
+        self.samplers.set_paused(true);
+        while !self.arming.allowed
+            && let Ok(order) = inbox.recv()
+        {
+            match order {
+                Order::Confirm(done) => _ = done.send(()),
+                order => self.obey(order),
+            }
+        }
+        let paused_ns = sys::now_ns() - self.accounted_ns;
+        self.budget.skip(paused_ns);
+        self.accounted_ns += paused_ns;
+        self.samplers.set_paused(false);
+        self.apply_settings();
+        self.measure();
+    }
+
+    fn apply_settings(&mut self) {
+        if let Err(error) = self.samplers.apply(&self.budget.settings()) {
+            self.arming.notify(Notice::Warning(format!("some page faults are missing: {error:#}")));
+        }
+    }
+
     fn obey(&mut self, order: Order) {
         match order {
-            Order::Arm => self.arming.allowed = true,
+            Order::Arm | Order::Resume => self.arming.allowed = true,
+            Order::Pause => self.arming.allowed = false,
             Order::Add(definitions) => {
                 for definition in &definitions {
                     self.budget.plan.add(definition.probe);
@@ -162,10 +196,12 @@ impl ArmingLoop {
 
     fn hold_window(&mut self) {
         self.windows += 1;
+        let has_malloc = self.budget.plan.is_windowed(Probe::Malloc);
+        // Attaching can take longer than a wary watchdog waits.
+        let is_watched = has_malloc && !self.is_wary() && self.watch_switches(true);
         let (id, began_ns) = (self.windows, sys::now_ns());
-        let echo = id % WINDOWS_PER_ECHO == 1 && self.budget.plan.is_windowed(Probe::Malloc);
+        let echo = id % WINDOWS_PER_ECHO == 1 && has_malloc;
         let before = self.maps.costs();
-        self.note_activity(&before);
 
         let (control, plan) = (&mut self.samplers.control, &self.budget.plan);
         control.set_window_armed(true);
@@ -184,8 +220,15 @@ impl ArmingLoop {
         let after = self.maps.costs();
         self.samplers.control.set_window(id, closed_ns, closed_ns);
 
-        self.meter.activity(&after, sys::now_ns());
-        let (cpus, steady_shares) = self.meter.window(&before, &after, (open_ns, closed_ns));
+        self.watch_switches(false);
+        // A thread that has not switched since then would have had a CPU sample.
+        let since_ns = began_ns.saturating_sub(2 * self.budget.settings().cpu_period_ns);
+        let (cpus, steady_shares) = self.meter.window(
+            &before,
+            &after,
+            (open_ns, closed_ns),
+            is_watched.then_some(since_ns),
+        );
         let (probes, until_ns) = self.budget.plan.window_held(sys::now_ns(), &steady_shares);
         if whole {
             self.unbooked.armed_ns += sys::now_ns() - began_ns;
@@ -207,17 +250,20 @@ impl ArmingLoop {
         close_ns
     }
 
-    fn note_activity(&mut self, cpus: &[CpuCosts]) {
-        let activity = self.meter.activity(cpus, sys::now_ns());
-        if self.budget.plan.is_windowed(Probe::Malloc) {
-            self.unbooked.between_windows.add(activity);
-        }
+    /// False if that failed.
+    fn watch_switches(&mut self, watch: bool) -> bool {
+        let began_ns = sys::thread_cpu_ns();
+        let is_done = self.switches.as_mut().is_some_and(|hook| hook.set_attached(watch).is_ok());
+        // It is a part of the window's price, and so not of our own time.
+        let cost_ns = sys::thread_cpu_ns() - began_ns;
+        self.arming.cpu_ns += cost_ns;
+        self.own_cpu_ns += cost_ns;
+        is_done
     }
 
     /// The costs since the last call.
     fn measure(&mut self) -> Costs {
         let (own_cpu_ns, cpus) = (sys::process_cpu_ns(), self.maps.costs());
-        self.note_activity(&cpus);
         let mut costs = self.meter.read(cpus, self.samplers.fault_period());
         costs.add(&std::mem::take(&mut self.unbooked));
         costs.own_ns =
@@ -234,22 +280,15 @@ impl ArmingLoop {
         let mut costs = self.measure();
         if self.maps.control.is_recording() {
             self.recorded_ns += elapsed_ns;
-            let sleepers_ns = self.sleepers_ns.swap(0, Relaxed) as f64;
+            let sleepers_ns = self.sleepers_ns.swap(0, Relaxed) as f64 / self.cpus;
             self.budget.account(now_ns, elapsed_ns as f64, &costs, sleepers_ns);
             let settings = self.budget.settings();
             costs.faults_estimated =
                 settings.fault_counting != Counting::Always || settings.fault_spacing != 0;
-            if let Err(error) = self.samplers.apply(&settings) {
-                self.arming
-                    .notify(Notice::Warning(format!("some page faults are missing: {error:#}")));
-            }
+            self.apply_settings();
         } else {
             // The start and the end are no overhead, but the last windows still need their measure.
-            costs = Costs {
-                armed_ns: costs.armed_ns,
-                between_windows: costs.between_windows,
-                ..Costs::default()
-            };
+            costs = Costs { armed_ns: costs.armed_ns, ..Costs::default() };
         }
         self.hold_steady();
         let traps_ns = Probe::ALL

@@ -4,6 +4,7 @@
 mod arming;
 mod arming_loop;
 
+use super::hooks::Hook;
 use super::programs::Maps;
 use super::samplers::Samplers;
 use super::uprobes::Definition;
@@ -32,6 +33,9 @@ pub enum Order {
     Remove(Probe),
     Scope(Scope),
     CpuPeriodNs(u64),
+    /// Nothing is armed or sampled from the one to the other.
+    Pause,
+    Resume,
     /// Answered once all earlier orders are carried out.
     Confirm(mpsc::Sender<()>),
 }
@@ -64,6 +68,7 @@ impl Driver {
         maps: Arc<Maps>,
         watchdog: Watchdog,
         samplers: Samplers,
+        switches: Option<Hook>,
         budget: Budget,
         traps: TrapCosts,
     ) -> Driver {
@@ -72,7 +77,7 @@ impl Driver {
         let arming = Arming::new(watchdog, watchdog_pid.clone(), outbox);
         let sleepers_ns = Arc::new(AtomicU64::new(0));
         let arming_loop =
-            ArmingLoop::new(maps, arming, samplers, budget, traps, sleepers_ns.clone());
+            ArmingLoop::new(maps, arming, samplers, switches, budget, traps, sleepers_ns.clone());
         Driver {
             orders,
             notices,

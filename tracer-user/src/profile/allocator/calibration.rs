@@ -16,6 +16,8 @@ const LEAST_SAMPLES: f64 = 200.0;
 #[derive(Default)]
 pub struct Calibration {
     estimated: Activity,
+    /// What the target did inside the windows, the probes' cost included.
+    inside: Activity,
     /// Estimated hits: all, those in crowded windows, and of those the ones between sleeps.
     hits: [f64; 3],
     /// The same with no allowance for the probes' cost, which is certainly not too many.
@@ -27,9 +29,19 @@ pub struct Calibration {
 impl Calibration {
     pub fn merge(&mut self, other: &Calibration) {
         self.estimated.add(other.estimated);
+        self.inside.add(other.inside);
         self.unslowed_hits += other.unslowed_hits;
         let sums = self.hits.iter_mut().chain(&mut self.samples);
         sums.zip(other.hits.iter().chain(&other.samples)).for_each(|(sum, part)| *sum += part);
+    }
+
+    /// Once for each window, however many spans it stands for.
+    pub fn note_inside(&mut self, cpus: &[CpuWindow]) {
+        self.inside.wall_ns += cpus.first().map_or(0.0, |cpu| cpu.length_ns);
+        for cpu in cpus {
+            self.inside.busy_ns += cpu.busy_ns + cpu.length_ns - cpu.free_ns;
+            self.inside.sleeps += cpu.sleeps as f64;
+        }
     }
 
     pub fn add_window(&mut self, cpus: &[CpuWindow], span_ns: f64) {
@@ -53,9 +65,10 @@ impl Calibration {
             (*all + 1.0, *inside + f64::from(in_allocator), *all_ns + period_ns as f64);
     }
 
-    /// What to multiply the estimates by, given the activity between windows. And whether the
+    /// What to multiply the estimates by, given all of the target's activity. And whether the
     /// result is only a lower bound.
-    pub fn factor(&self, between: Activity) -> (f64, bool) {
+    pub fn factor(&self, all: Activity) -> (f64, bool) {
+        let between = all.since(self.inside);
         let [hits, crowded, between_sleeps] = self.hits;
         // CPU time is the better measure, unless it is lost in the error of the trap's cost.
         let (actual, estimated) = match crowded > hits / 2.0 && between_sleeps > crowded / 2.0 {
@@ -63,7 +76,8 @@ impl Calibration {
             false => (between.busy_ns, self.estimated.busy_ns),
         };
         let factor = (actual / between.wall_ns) / (estimated / self.estimated.wall_ns);
-        let factor = if factor > 0.0 { factor.min(GREATEST_FACTOR) } else { 1.0 };
+        let factor =
+            if factor > 0.0 && between.wall_ns > 0.0 { factor.min(GREATEST_FACTOR) } else { 1.0 };
         // A loop that spins until a deadline looks slowed and is not. It shows when the allocator
         // cannot have served that many calls in the time that samples find it running.
         let [all, inside, all_ns] = self.samples;

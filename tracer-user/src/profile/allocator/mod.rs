@@ -1,6 +1,8 @@
 //! Allocations, frees and slow paths, from steady probes and from windows.
 
 mod calibration;
+mod coverage;
+mod dense;
 mod fastbins;
 mod lifetimes;
 mod slow_paths;
@@ -11,6 +13,8 @@ use crate::budget::Activity;
 use crate::capture::{SizeCount, StackId};
 use crate::observation::HitKind;
 use calibration::Calibration;
+use coverage::Coverage;
+use dense::FastPaths;
 use fastbins::Fastbins;
 use lifetimes::Lifetimes;
 pub use lifetimes::MOST_LIVE_BLOCKS;
@@ -92,6 +96,8 @@ pub struct AllocatorSums {
     /// Kept apart, because all of it is calibrated by one factor that improves to the end.
     scaled: Tally,
     pub calibration: Calibration,
+    pub coverage: Coverage,
+    pub fast_paths: FastPaths,
     pub fastbins: Fastbins,
     pub slow_paths: SlowPathSums,
 }
@@ -101,6 +107,8 @@ impl AllocatorSums {
         self.counted.merge(&other.counted, 1.0);
         self.scaled.merge(&other.scaled, 1.0);
         self.calibration.merge(&other.calibration);
+        self.coverage.merge(&other.coverage);
+        self.fast_paths.merge(&other.fast_paths);
         self.fastbins.merge(&other.fastbins);
         self.slow_paths.merge(&other.slow_paths);
     }
@@ -112,6 +120,7 @@ impl AllocatorSums {
 
     pub fn add_window(&mut self, window: &Settled) {
         self.fastbins.add_window(&window.hits);
+        self.coverage.add_period(window.from_ns, window.from_ns + window.span_ns);
         self.calibration.add_window(&window.cpus, window.span_ns as f64);
         for Scaled { hits, factor, span_ns, dense, is_new } in &window.hits {
             self.mark_estimated(hits.probe);
@@ -140,12 +149,18 @@ impl AllocatorSums {
     }
 
     /// All calls, counted and estimated.
-    pub fn tally(&self, between_windows: Activity) -> Tally {
-        let (factor, bounded) = self.calibration.factor(between_windows);
+    pub fn tally(&self, activity: Activity) -> Tally {
+        let (factor, bounded) = self.calibration.factor(activity);
         // Windows began, and yet all missed the calls that had brought them about.
         let bounded = bounded || (self.fastbins.windowed && self.scaled.sizes.is_empty());
         let mut all = self.counted.clone();
-        all.merge(&self.scaled, factor);
+        let mut scaled = Tally::default();
+        scaled.merge(&self.scaled, factor);
+        self.fast_paths.raise_bounds(&mut scaled.allocations);
+        for table in scaled.tables() {
+            *table = table.map(|key, weight| Some((key, weight.inferred())));
+        }
+        all.merge(&scaled, 1.0);
         for table in all.tables().into_iter().filter(|_| bounded) {
             *table = table.map(|key, weight| Some((key, Weight { lower_bound: true, ..weight })));
         }

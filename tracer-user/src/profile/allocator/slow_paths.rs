@@ -94,7 +94,7 @@ impl SlowPaths {
             return None;
         }
         let wall_ns = exit.at_ns.saturating_sub(call.at_ns);
-        let on_cpu_ns = wall_ns.saturating_sub(exit.off_cpu_ns.saturating_sub(call.off_cpu_ns));
+        let on_cpu_ns = wall_ns.saturating_sub(exit.off_cpu_since(&call));
         if let Some(outer) = open.last_mut() {
             outer.inner_ns += on_cpu_ns + u64::from(exit.traps_ns[1]);
         }
@@ -139,7 +139,11 @@ impl SlowPaths {
             Run { key, samples: samples + 1, length_ns: length_ns + period_ns, last_ns: at_ns };
         self.runs.insert(thread, run);
         sampled.add(1, run);
-        sums.weights.add(key, at_ns, Weight { count: 0.0, ..Weight::seen(1, period_ns) });
+        sums.weights.add(
+            key,
+            at_ns,
+            Weight { count: 0.0, ..Weight::seen(1, period_ns) }.inferred(),
+        );
         sums.mark_sampled(probe);
     }
 }
@@ -184,7 +188,7 @@ impl SlowPathSums {
             with_cause(hits.key, hits.probe),
             from_ns,
             to_ns,
-            Weight { value: 0.0, ..weight },
+            Weight { value: 0.0, ..weight }.inferred(),
         );
     }
 

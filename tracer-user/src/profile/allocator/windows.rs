@@ -21,6 +21,9 @@ pub struct Scaled {
 pub struct Settled {
     pub hits: Vec<Scaled>,
     pub cpus: Vec<CpuWindow>,
+    /// From the start of the recording.
+    pub from_ns: u64,
+    pub held_ns: u64,
     pub span_ns: u64,
 }
 
@@ -55,7 +58,13 @@ impl Pending {
         let malloc = window.probes.iter().find(|(probe, _)| *probe == Probe::Malloc);
         let (from_ns, to_ns) = malloc.map_or((0, 0), |(probe, from_ns)| span(*probe, *from_ns));
         let hits = self.hits.iter().filter_map(scale).collect();
-        Settled { hits, cpus: window.cpus.clone(), span_ns: to_ns.saturating_sub(from_ns) }
+        Settled {
+            hits,
+            cpus: window.cpus.clone(),
+            from_ns: from_ns.saturating_sub(start_ns),
+            held_ns: window.closed_ns.saturating_sub(start_ns),
+            span_ns: to_ns.saturating_sub(from_ns),
+        }
     }
 }
 

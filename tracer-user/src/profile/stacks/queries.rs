@@ -23,6 +23,13 @@ impl Stacks {
         self.inner_frames(stack).any(|frame| frame.location.mark.is_allocator())
     }
 
+    /// In `malloc` itself, and in nothing that it calls.
+    pub fn is_in_fast_path(&self, stack: StackId) -> bool {
+        self.frames(stack)
+            .next()
+            .is_some_and(|leaf| leaf.location.mark.probe() == Some(Probe::Malloc))
+    }
+
     pub fn is_in_uprobe(&self, stack: StackId) -> bool {
         self.kernel_frames(stack).any(|frame| frame.location.mark == Mark::Uprobe)
     }

@@ -49,6 +49,7 @@ impl Script {
             sequence: 1,
             at_ns: START_NS,
             off_cpu_ns: 0,
+            queued_ns: 0,
             generation: 1,
             window: 0,
             cpu: 0,
@@ -144,8 +145,10 @@ fn windowed(busy: f64, crowded: bool) -> Capture {
         script.hits(site, HitKind::Allocation(6), id, 100, 6400);
         script.window(id, crowded);
     }
-    let between_windows = Activity { wall_ns: 2e9, busy_ns: busy * 2e9, sleeps: 0.0 };
-    script.observe(Observation::Costs(Box::new(Costs { between_windows, ..Costs::default() })));
+    let in_windows_ns = 4e6;
+    let busy_ns = in_windows_ns + busy * (2e9 - in_windows_ns);
+    let activity = Activity { wall_ns: 2e9, busy_ns, sleeps: 0.0 };
+    script.observe(Observation::Costs(Box::new(Costs { activity, ..Costs::default() })));
     script.finish(2500)
 }
 

@@ -3,6 +3,7 @@
 mod allocator;
 mod epochs;
 mod holders;
+mod unseen;
 mod wait_classes;
 
 use super::Profile;
@@ -119,6 +120,7 @@ impl Script {
             since_ns,
             at_ns,
             gap_ns: 1,
+            window_weight: 0,
             waker,
             waker_stack,
         }));

@@ -70,6 +70,11 @@ impl<'a> Waiter<'a> {
         Key { thread: self.thread, stack: self.stack, cause, label: self.seen.label }
     }
 
+    /// A semaphore may be a place to idle in, and has no holder.
+    pub fn is_for_lock(&self) -> bool {
+        classify(self).is_ok_and(|found| found.kind != LockKind::Semaphore)
+    }
+
     /// The innermost user frames of a stack.
     pub fn functions(&self, stack: StackId) -> Vec<Frame<'a>> {
         self.stacks.user_frames(stack).take(LOCK_DEPTH).collect()
@@ -155,13 +160,11 @@ fn futex(waiter: &Waiter) -> Result<Found, WaitReason> {
     let first = functions.iter().enumerate().find_map(|(depth, f)| Some((depth, primitive(f)?)));
 
     let bare = first.is_none() && functions.first().is_some_and(|frame| frame.name() == "syscall");
-    if bare
+    let may_be_listed = bare
         || matches!(first, Some((_, Primitive::Idle(WaitReason::Condition))))
-        || (functions.is_empty() && !class.has(WaitClass::LOCKED_VALUE))
-    {
-        if let Some(found) = listed_lock(waiter, &functions) {
-            return Ok(found);
-        }
+        || (functions.is_empty() && !class.has(WaitClass::LOCKED_VALUE));
+    if may_be_listed && let Some(found) = listed_lock(waiter, &functions) {
+        return Ok(found);
     }
     let allocator = functions.iter().find(|frame| frame.location.mark.is_allocator());
     // An allocator's own threads idle on conditions.

@@ -33,13 +33,15 @@ pub struct Interval {
     pub since_ns: u64,
     pub until_ns: u64,
     pub gap_ns: u64,
+    /// In a window of the hooks, the like waits that it stands for. Otherwise 1.
+    pub times: u64,
     /// The start of the recording, on the same clock.
     pub start_ns: u64,
 }
 
 impl Interval {
     pub fn is_sampled(&self) -> bool {
-        self.gap_ns > 1
+        self.gap_ns > 1 || self.times > 1
     }
 
     /// From the start of the recording.
@@ -48,7 +50,9 @@ impl Interval {
     }
 
     pub fn weight_ns(&self) -> u64 {
-        (self.until_ns / self.gap_ns).saturating_sub(self.since_ns / self.gap_ns) * self.gap_ns
+        (self.until_ns / self.gap_ns).saturating_sub(self.since_ns / self.gap_ns)
+            * self.gap_ns
+            * self.times
     }
 
     fn within(&self, from_ns: u64, to_ns: u64) -> Interval {
@@ -112,6 +116,11 @@ impl Charges {
         if self.dependencies.len() < MOST_DEPENDENCIES || self.dependencies.contains_key(&key) {
             *self.dependencies.entry(key).or_default() += wait_ns;
         }
+    }
+
+    /// Some wake-ups went by while the hooks were away.
+    pub fn note_missed_wakes(&mut self) {
+        self.widest_gap_ns = WIDEST_LOCK_GAP_NS;
     }
 
     pub fn dependencies(&self) -> Vec<Dependency> {

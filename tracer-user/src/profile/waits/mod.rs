@@ -66,6 +66,13 @@ impl WaitSums {
         }
     }
 
+    fn note_unseen(&mut self) {
+        for weights in [&mut self.off_cpu, &mut self.run_queue, &mut self.wakers] {
+            weights.estimated = true;
+        }
+        self.holders.note_missed_wakes();
+    }
+
     /// Only locks keep the lengths of their waits.
     fn durations_of(&mut self, cause: Cause) -> Option<&mut Durations> {
         let Cause::Lock(lock) = cause else { return None };
@@ -139,15 +146,23 @@ impl Waits {
         }
     }
 
-    /// Takes the kernel's sum of short waits.
+    /// Takes a sum of short waits. If it is a share of unseen time, `glimpses` is how many of those
+    /// are behind it.
     pub fn add_sum(
         &mut self,
         sums: &mut WaitSums,
         waiter: &Waiter,
-        sum: &Sum,
-        bucket: u8,
+        (sum, bucket): (&Sum, u8),
         at_ns: u64,
+        glimpses: Option<u32>,
     ) {
+        if glimpses.is_some() {
+            sums.note_unseen();
+        }
+        let weight = |count, value| match glimpses {
+            Some(observations) => Weight { observations, ..Weight::seen(count, value).inferred() },
+            None => Weight::seen(count, value),
+        };
         let mut key = waiter.key(self.cause(waiter));
         let durations = if waiter.stack == NOT_SAMPLED {
             key = self.stackless.key(waiter, false, key.cause);
@@ -163,18 +178,14 @@ impl Waits {
             .for_each(|durations| durations.add(bucket, sum.count as i64, sum.max));
         let (off_cpu, run_queue) = sums.tables(waiter);
         if !waiter.class.has(WaitClass::PREEMPTED) {
-            off_cpu.add(key, at_ns, Weight::seen(sum.count, sum.value));
+            off_cpu.add(key, at_ns, weight(sum.count, sum.value));
         }
-        run_queue.add(
-            Key::plain(key.thread, key.stack),
-            at_ns,
-            Weight::seen(sum.count, sum.queued_ns),
-        );
+        run_queue.add(Key::plain(key.thread, key.stack), at_ns, weight(sum.count, sum.queued_ns));
         if sum.throttled_ns > 0 {
             run_queue.add(
                 Key { cause: Cause::Throttled, label: None, ..key },
                 at_ns,
-                Weight::seen(0, sum.throttled_ns),
+                weight(0, sum.throttled_ns),
             );
         }
     }

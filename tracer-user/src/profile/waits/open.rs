@@ -42,7 +42,7 @@ impl Waits {
             if off_cpu.is_still_blocked() && cause != Cause::None {
                 let (since_ns, until_ns) =
                     (start_ns + off_cpu.since_ns, start_ns + off_cpu.woken_ns);
-                let interval = Interval { since_ns, until_ns, gap_ns: 1, start_ns };
+                let interval = Interval { since_ns, until_ns, gap_ns: 1, times: 1, start_ns };
                 blocked.insert(thread, Reported { thread, cause, stack, interval });
                 self.holders.remember(blocked[&thread]);
                 let (start_ns, duration_ns) = (off_cpu.since_ns, until_ns - since_ns);

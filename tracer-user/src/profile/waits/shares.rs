@@ -54,7 +54,7 @@ pub fn deal(rows: &[Row], shares: &[Share], mut give: impl FnMut(&Row, &Share, W
         let parts = counts.deal(row.2.count).iter().zip(values.deal(row.2.value));
         for (share, (&count, &value)) in shares.iter().zip(parts) {
             if count > 0.0 || value > 0.0 {
-                give(row, share, Weight { count, value, ..Weight::default() });
+                give(row, share, Weight { count, value, ..Weight::default() }.inferred());
             }
         }
     }

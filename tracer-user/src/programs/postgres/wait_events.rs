@@ -19,7 +19,6 @@ const LOCK: u32 = 3;
 const ACTIVITY: u32 = 5;
 const CLIENT: u32 = 6;
 const IO: u32 = 10;
-const CLIENT_READ: u32 = CLIENT << 24;
 
 /// By number. The tranches count on from the single locks.
 struct Names {
@@ -32,12 +31,7 @@ pub fn find(binary: &Binary) -> Option<WaitEvents> {
     let pointer = binary.symbol_address("my_wait_event_info")?;
     let names = Names::read(binary);
     let describe = Box::new(move |event| names.describe(event));
-    Some(WaitEvents {
-        pointer,
-        usual: CLIENT_READ,
-        lock_classes: 1 << LWLOCK | 1 << LOCK,
-        describe,
-    })
+    Some(WaitEvents { pointer, lock_classes: 1 << LWLOCK | 1 << LOCK, describe })
 }
 
 impl Names {

@@ -102,6 +102,7 @@ impl Report<'_, '_> {
         let samples = || samples.iter();
         let path = samples().map(|s| paths.path(Some(capture[s.thread].process), s.stack));
         let site = samples().map(|s| sites.id(analysis.site(view, s.stack)));
+        let listed = analysis.sites(view, SITES_LISTED);
         json!({
             "name": view.name(),
             "unit": view.unit().name(),
@@ -112,7 +113,12 @@ impl Report<'_, '_> {
             "complete_share": profile.complete_share,
             "lost": profile.lost,
             "empty_because": profile.empty_because,
-            "callers": list(analysis.sites(view, SITES_LISTED), |site| json!([site.name, site.callers])),
+            "interval": profile.interval.remark(view.unit()).trim(),
+            "unsampled": view.table(capture).map(|table| &table.unsampled),
+            "callers": list(&listed, |site| json!([site.name, site.callers])),
+            "figures": list(&listed, |site| {
+                json!([site.name, site.interval.map(|of| of.figure(view.unit(), site.value))])
+            }),
             "samples": {
                 "path": columns.add(path),
                 "site": columns.add(site),

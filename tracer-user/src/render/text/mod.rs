@@ -41,10 +41,11 @@ pub fn describe_view(analysis: &Analysis, profile: &Profile) -> String {
         return format!("{view} is empty: {}", super::printable(reason));
     }
     let unit = view.unit();
-    let mut text = format!("{view}: {}", trust.say(unit.format(trust.round(profile.total) as f64)));
+    let mut text = format!("{view}: {}", trust.say(unit.format(profile.total as f64)));
     if matches!(unit, Unit::Calls | Unit::Faults) {
         text += &format!(" {}", unit.name());
     }
+    text += &profile.interval.remark(unit);
     text += &format!(" in {}", quantity::time(analysis.capture.duration_ns as f64));
     text += &format!(", {} with complete stacks", percent(profile.complete_share));
     if profile.lost > 0 {

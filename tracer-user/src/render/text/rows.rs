@@ -28,8 +28,12 @@ pub fn chain(site: &Site, room: usize) -> String {
 
 /// A site with its figure and share, and `remark` at the end.
 pub fn site_row(analysis: &Analysis, view: View, site: &Site, total: u64, remark: &str) -> String {
-    let trust = Trust::new(analysis.estimated(view), site.lower_bound);
-    let figure = trust.figure(view.unit(), site.value);
+    let figure = match site.interval {
+        Some(interval) => interval.figure(view.unit(), site.value),
+        None => {
+            Trust::new(analysis.estimated(view), site.lower_bound).figure(view.unit(), site.value)
+        }
+    };
     let start = row(&figure, share(site.value, total), "");
     format!("{start}{}{remark}", chain(site, WIDTH.saturating_sub(width(&start) + width(remark))))
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::layout::{Screen, WIDTH, clip, fit, wrap_within};
 use super::{rows, subject};
 use crate::analysis::quantity::{self, Trust, counted, percent, time};
-use crate::analysis::{Analysis, Diagnosis, Episode, Profile, State, View, share};
+use crate::analysis::{Analysis, Diagnosis, Episode, Profile, State, Unit, View, share};
 use crate::capture::Capture;
 
 /// Leaves `record` room to name its files within 40 lines.
@@ -136,10 +136,12 @@ impl Summary<'_> {
         text: impl FnOnce(&Profile) -> String,
     ) -> Option<Profile> {
         let profile = self.analysis.profile(view)?;
-        let text = profile
-            .empty_because
-            .as_ref()
-            .map_or_else(|| text(&profile), |why| format!("none: {why}"));
+        let text = profile.empty_because.as_ref().map_or_else(
+            || text(&profile),
+            |why| {
+                if profile.interval.high.is_some() { format!("none: {why}") } else { why.clone() }
+            },
+        );
         self.screen.add(0, wrap_within(&format!("{title:<TITLE_WIDTH$}"), &text, 2));
         Some(profile).filter(|profile| profile.total > 0)
     }
@@ -171,8 +173,8 @@ impl Summary<'_> {
         let Some(profile) = self.section("Allocations", View::AllocCalls, |profile| {
             let (trust, bytes) = (profile.trust(), analysis.total(View::AllocBytes));
             let mut text = format!(
-                "{} ({}/s) for {}",
-                trust.mark(counted(trust.round(profile.total), "call")),
+                "{} calls ({}/s) for {}",
+                profile.interval.figure(Unit::Calls, profile.total),
                 trust.rate(analysis.per_second(profile.total)),
                 trust.mark(quantity::bytes(bytes as f64)),
             );
@@ -190,6 +192,15 @@ impl Summary<'_> {
         }) else {
             return;
         };
+        if let Some(bytes) = analysis.counted_bytes().filter(|_| profile.trust() != Trust::Exact) {
+            let bytes = quantity::bytes(bytes as f64);
+            self.screen.add(
+                2,
+                [format!(
+                    "{bytes:>16}        in all by jemalloc's exact count, in its size classes"
+                )],
+            );
+        }
         let sizes = analysis.sizes();
         for (site, index) in analysis.sites(View::AllocCalls, 5).iter().zip(0..) {
             let size = sizes.get(site.name).and_then(|classes| rows::typical_size(classes));
@@ -205,12 +216,12 @@ impl Summary<'_> {
         let analysis = self.analysis;
         let faults = analysis.profile(View::PageFaults).filter(|faults| faults.total > 0);
         let Some(profile) = self.section("Slow paths", View::SlowPath, |profile| {
-            let total = profile.trust().mark(time(profile.total as f64));
+            let total = profile.interval.figure(Unit::Nanoseconds, profile.total);
             match &faults {
                 Some(f) => {
                     format!(
-                        "{total}, beside {}",
-                        f.trust().mark(counted(f.trust().round(f.total), "page fault"))
+                        "{total}, beside {} page faults",
+                        f.interval.figure(Unit::Faults, f.total)
                     )
                 }
                 None => total,
@@ -242,7 +253,8 @@ impl Summary<'_> {
                 0 => "no sample".into(),
                 ns => format!("~{} of it", percent(share(ns, profile.total))),
             };
-            format!("~{} {extent}, {allocator} in the allocator", time(profile.total as f64))
+            let total = profile.interval.figure(Unit::Nanoseconds, profile.total);
+            format!("{total} {extent}, {allocator} in the allocator")
         }) else {
             return;
         };

@@ -54,9 +54,11 @@ function drawChart(canvas, range) {
   bySlice.forEach((weight, slice) => {
     const height = weight && Math.max(1, (weight / most) * plotPx);
     pen.fillStyle = slice >= first && slice <= last ? inside : outside;
+    pen.globalAlpha = view.unsampled.includes(slice) ? 0.35 : 1;
     pen.fillRect(slice * step, PLOT_BOTTOM_PX - height, step > 4 ? step - 1.5 : step, height);
   });
 
+  pen.globalAlpha = 1;
   pen.font = `11px ${themed("sans")}`;
   pen.fillStyle = themed("muted");
   const peak = figure(most, view.unit, view.estimated, view.lower_bound);
@@ -107,7 +109,9 @@ export function timeChart() {
       draw();
     }
     const view = currentView();
-    const weight = figure(selection().bySlice[slice], view.unit, view.estimated, view.lower_bound);
+    const weight = view.unsampled.includes(slice)
+      ? "not sampled"
+      : figure(selection().bySlice[slice], view.unit, view.estimated, view.lower_bound);
     showTooltip(
       event.clientX,
       event.clientY,

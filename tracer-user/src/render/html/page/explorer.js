@@ -55,6 +55,8 @@ function trust() {
       view.estimated
         ? badge("estimated", "Scaled up from a sample of the events", "caution")
         : badge("exact", "Every event was counted", "good"),
+      view.interval !== "" &&
+        badge(`total ${view.interval}`, "It holds the truth 95 times in 100", "caution"),
       view.lower_bound && badge("lower bound", "Some calls were too dense to estimate", "caution"),
       badge(whole, "By weight", view.complete_share < 0.99 ? "caution" : "good"),
       view.lost > 0 &&
@@ -73,6 +75,7 @@ function siteTable() {
     const view = currentView();
     // Under a filter, the callers of the whole capture could be the wrong ones.
     const callers = new Map(total === view.total ? view.callers : []);
+    const figures = new Map(total === view.total && view.estimated ? view.figures : []);
     const rows = heaviest(bySite, SITES_SHOWN).map(([site, weight]) => {
       const name = report.sites[site];
 
@@ -83,7 +86,10 @@ function siteTable() {
         "tr",
         {},
         el("td", { class: "name" }, link),
-        numberCell(figure(weight, view.unit, view.estimated, lowerBoundBySite[site] > 0)),
+        numberCell(
+          figures.get(name) ??
+            figure(weight, view.unit, view.estimated, lowerBoundBySite[site] > 0),
+        ),
         el("td", {}, meter(weight / total)),
         numberCell(percent(weight / total)),
       );

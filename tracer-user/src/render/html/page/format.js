@@ -41,14 +41,24 @@ export function percent(share) {
     : `${(share < 1 ? Math.min(99.9, 100 * share) : 100 * share).toFixed(1)}%`;
 }
 
-/** An amount, marked if it is not exact. Then it keeps three digits, since more would be made up.
+/** Rounds the number that a figure begins with.
+ * @param {string} text @param {(value: number) => number} round */
+function withTwoDigits(text, round) {
+  return text.replace(/^[\d,.]+/, (number) => {
+    const value = Number(number.replaceAll(",", ""));
+    const had = number.split(".")[1]?.length ?? 0;
+    const decimals = value ? Math.min(had, 1 - Math.floor(Math.log10(value))) : 0;
+    const rounded = round(Math.round(value * 10 ** had) / 10 ** (had - decimals)) / 10 ** decimals;
+    return decimals > 0 ? rounded.toFixed(decimals) : Math.round(rounded).toLocaleString("en-US");
+  });
+}
+
+/** An amount, marked if it is not exact. Then it keeps two digits, since more would be made up.
  * @param {number} value @param {Unit} unit @param {boolean} estimated */
 export function figure(value, unit, estimated, lowerBound = false) {
-  if (!value || !(estimated || lowerBound)) return amount(value, unit);
-  const step = 10 ** (Math.floor(Math.log10(value)) - 2);
-  const rounded =
-    step < 1 || unit === "ns" || unit === "bytes"
-      ? value
-      : (lowerBound ? Math.floor : Math.round)(value / step) * step;
-  return (lowerBound ? "at least " : "~") + amount(rounded, unit);
+  const text = amount(value, unit);
+  if (!value || !(estimated || lowerBound)) return text;
+  return lowerBound
+    ? `at least ${withTwoDigits(text, Math.floor)}`
+    : `~${withTwoDigits(text, Math.round)}`;
 }

@@ -37,6 +37,12 @@ interface ViewData {
   empty_because: string | null;
   /** The heaviest sites over the whole capture, each with its main callers. */
   callers: [string, string[]][];
+  /** The same, each with its weight and the interval of that, as text. */
+  figures: [string, string][];
+  /** That of the total, in brackets, or nothing if it is exact. */
+  interval: string;
+  /** The slices that had no window. */
+  unsampled: number[];
   samples: Record<
     "path" | "site" | "thread" | "slice" | "cause" | "weight" | "lower_bound",
     Column

@@ -1,0 +1,289 @@
+//! How far the truth may lie from an estimate. `docs/overhead.md` has the method.
+
+use super::quantity::{self, Trust};
+use super::{Analysis, Unit, View};
+use crate::capture::Sample;
+
+/// What no number of samples removes, as a share of the estimate: mostly that a target which is being
+/// looked at runs a little differently.
+const BIAS: f64 = 0.09;
+const BIAS_OF_CPU_SAMPLES: f64 = 0.03;
+/// A second's waits share their examples, so blocks that are to be independent have this many slices.
+const SLICES_PER_BLOCK: f64 = 4.0;
+const FEWEST_BLOCKS: usize = 3;
+/// A short recording has this many blocks, even if they share some.
+const WANTED_BLOCKS: f64 = 5.0;
+/// The logarithm of the greatest factor between an estimate and an end of its interval.
+const WIDEST_SPREAD: f64 = 3.0;
+const FASTEST_CALL_NS: f64 = 8.0;
+/// An allocation and its release, outside a tight loop.
+const USUAL_CALL_NS: f64 = 40.0;
+
+/// It holds the truth 95 times in 100. A lower bound has no upper end.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Interval {
+    pub low: u64,
+    pub high: Option<u64>,
+}
+
+impl serde::Serialize for Interval {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.low, self.high).serialize(serializer)
+    }
+}
+
+impl Interval {
+    /// For a table: `12,345`, `~1.2 s ±12%`, `100 ms–2.0 s` or `at least 5.1M`.
+    pub fn figure(self, unit: Unit, value: u64) -> String {
+        let Some(high) = self.high else { return Trust::LowerBound.figure(unit, self.low) };
+        let margin = (high - value).max(value - self.low) as f64 / value.max(1) as f64;
+        match margin {
+            0.0 => Trust::Exact.figure(unit, value),
+            ..0.5 => {
+                format!("{} ±{}%", Trust::Estimate.figure(unit, value), (100.0 * margin).ceil())
+            }
+            _ => self.ends(unit).join("–"),
+        }
+    }
+
+    /// For a sentence, after the estimate itself. Empty unless it has two different ends.
+    pub fn remark(self, unit: Unit) -> String {
+        match self.high {
+            Some(high) if high > self.low => format!(" ({})", self.ends(unit).join(" to ")),
+            _ => String::new(),
+        }
+    }
+
+    fn ends(self, unit: Unit) -> [String; 2] {
+        let high = self.high.unwrap_or(self.low);
+        let digits = if high / 4 > self.low { 1 } else { 2 };
+        [(self.low, f64::floor as fn(f64) -> f64), (high, f64::ceil)]
+            .map(|(end, round)| quantity::with_digits(&unit.format(end as f64), digits, round))
+    }
+}
+
+/// Sums that the interval of some of a view's samples takes.
+#[derive(Clone, Default)]
+pub(super) struct Evidence {
+    total: u64,
+    /// The inferred weight in each block of slices.
+    inferred: Vec<f64>,
+    /// Blocks' weights and allocator's times, in the same unit as the view.
+    weights: Vec<f64>,
+    observations: f64,
+    lower_bound: bool,
+}
+
+/// What is common to all the intervals of a view.
+pub(super) struct Sampling {
+    view: View,
+    is_estimated: bool,
+    /// The samples say how much of each was inferred.
+    is_marked: bool,
+    slices_per_block: usize,
+    /// The length of each block in slices, or 0 if it had no window. The last has the remainder too.
+    blocks: Vec<f64>,
+    /// In each block, the time that CPU samples found in the allocator, and that of one sample.
+    allocator_ns: Vec<f64>,
+    sample_ns: f64,
+    /// The view's weight for each call.
+    per_call: f64,
+    /// The weight that windows are likely to have missed altogether, as a share of the view's.
+    missed_share: f64,
+    /// The same for a burst that is too slight for CPU samples to show.
+    unseen_share: f64,
+}
+
+impl Analysis<'_> {
+    pub(super) fn sampling(&self, view: View) -> Sampling {
+        let capture = self.capture;
+        let slices = capture.duration_ns as f64 / capture.slice_ns.max(1) as f64;
+        // Each window is independent of the others, and is found in the slice in which it was held.
+        let wanted = if has_windows(view) { 1.0 } else { SLICES_PER_BLOCK };
+        let slices_per_block = wanted.min(slices / WANTED_BLOCKS).max(1.0) as usize;
+        let count = (slices as usize / slices_per_block).clamp(1, u16::MAX.into());
+        let mut blocks = vec![slices_per_block as f64; count];
+        blocks[count - 1] = slices - ((count - 1) * slices_per_block) as f64;
+        let unsampled = view.table(capture).into_iter().flat_map(|table| &table.unsampled);
+        for slice in unsampled {
+            blocks.get_mut(*slice as usize).into_iter().for_each(|length| *length = 0.0);
+        }
+        let is_estimated = self.estimated(view);
+        let mut sampling = Sampling {
+            view,
+            is_estimated,
+            is_marked: is_estimated
+                && self.samples(view).any(|(sample, _)| sample.inferred_percent > 0),
+            slices_per_block,
+            allocator_ns: vec![0.0; count],
+            blocks,
+            sample_ns: 0.0,
+            per_call: 1.0,
+            missed_share: 0.0,
+            unseen_share: 0.0,
+        };
+        if is_estimated && has_windows(view) {
+            for (sample, time_ns) in self.samples(View::AllocTime) {
+                let block = sampling.block(sample);
+                sampling.allocator_ns[block] += time_ns as f64;
+                let each_ns = time_ns as f64 / f64::from(sample.observations.max(1));
+                sampling.sample_ns = sampling.sample_ns.max(each_ns);
+            }
+            let mut all = Evidence::default();
+            self.samples(view).for_each(|(sample, weight)| sampling.add(&mut all, sample, weight));
+            let calls: u64 = self.samples(view).map(|(sample, _)| sample.count).sum();
+            sampling.per_call = all.total as f64 / calls.max(1) as f64;
+            sampling.missed_share = sampling.missed(&all) / all.total.max(1) as f64;
+            let call_ns = sampling.allocator_ns.iter().sum::<f64>() / calls.max(1) as f64;
+            let hidden_calls = self.cpu_period_ns() / call_ns.max(USUAL_CALL_NS);
+            sampling.unseen_share = hidden_calls / calls.max(1) as f64;
+        }
+        sampling
+    }
+
+    fn cpu_period_ns(&self) -> f64 {
+        let samples: f64 = self.samples(View::Cpu).map(|(s, _)| f64::from(s.observations)).sum();
+        self.total(View::Cpu) as f64 / samples.max(1.0)
+    }
+
+    /// The interval of a view's total.
+    pub(super) fn interval(&self, view: View) -> Interval {
+        let (sampling, mut all) = (self.sampling(view), Evidence::default());
+        self.samples(view).for_each(|(sample, weight)| sampling.add(&mut all, sample, weight));
+        match view {
+            // The kernel's counters give these totals, however they are shared out.
+            View::OffCpu | View::RunQueue => Interval { low: all.total, high: Some(all.total) },
+            _ if all.total == 0 && self.is_unsampled(view) => Interval { low: 0, high: None },
+            _ => sampling.interval(&all),
+        }
+    }
+
+    /// Some of the time needed a window and had none.
+    pub(super) fn is_unsampled(&self, view: View) -> bool {
+        view.table(self.capture).is_some_and(|table| !table.unsampled.is_empty())
+    }
+}
+
+fn has_windows(view: View) -> bool {
+    matches!(view, View::AllocCalls | View::AllocBytes | View::FreeCalls | View::Temporary)
+}
+
+impl Sampling {
+    fn block(&self, sample: &Sample) -> usize {
+        (sample.slice as usize / self.slices_per_block).min(self.blocks.len() - 1)
+    }
+
+    pub fn add(&self, evidence: &mut Evidence, sample: &Sample, weight: u64) {
+        evidence.total += weight;
+        evidence.lower_bound |= sample.lower_bound;
+        if self.is_estimated {
+            let percent = if self.is_marked { sample.inferred_percent.min(100) } else { 100 };
+            evidence.inferred.resize(self.blocks.len(), 0.0);
+            evidence.weights.resize(self.blocks.len(), 0.0);
+            evidence.inferred[self.block(sample)] += weight as f64 * f64::from(percent) / 100.0;
+            evidence.weights[self.block(sample)] += weight as f64;
+            if percent > 0 || !has_windows(self.view) {
+                evidence.observations += f64::from(sample.observations);
+            }
+        }
+    }
+
+    pub fn interval(&self, evidence: &Evidence) -> Interval {
+        let (total, inferred) = (evidence.total as f64, evidence.inferred.iter().sum::<f64>());
+        let by_chance = 1.96 / evidence.observations.max(1.0).sqrt();
+        let (noise, bias) = match (self.view, self.unevenness(&evidence.inferred)) {
+            // Each of these falls where it does regardless of the others.
+            (View::Cpu | View::AllocTime, _) => (by_chance, BIAS_OF_CPU_SAMPLES),
+            // A window is one observation of many calls, and so no measure of chance.
+            (_, uneven) if has_windows(self.view) => (uneven.unwrap_or(WIDEST_SPREAD), BIAS),
+            (_, None) => (by_chance, BIAS),
+            (_, Some(uneven)) => (uneven.max(by_chance), BIAS),
+        };
+        // An estimate errs by a factor, so its interval reaches further up than down.
+        let factor = noise.hypot(bias).min(WIDEST_SPREAD).exp();
+        let unseen = self.unseen_share * inferred;
+        let high = total + (inferred * (factor - 1.0)).hypot(unseen) + self.missed_share * total;
+        let less = (inferred * (1.0 - 1.0 / factor)) as u64;
+        let more = (high - total).ceil() as u64;
+        Interval {
+            low: evidence.total.saturating_sub(less),
+            high: (!evidence.lower_bound).then(|| evidence.total.saturating_add(more)),
+        }
+    }
+
+    /// The margin of a sum, as a share of it, by how much each block differs from the next. A slow
+    /// change of the true rate adds little to that.
+    fn unevenness(&self, by_block: &[f64]) -> Option<f64> {
+        let sampled = by_block.iter().zip(&self.blocks).filter(|(_, slices)| **slices > 0.0);
+        let rates: Vec<f64> = sampled.map(|(sum, slices)| sum / slices).collect();
+        let (blocks, sum) = (rates.len() as f64, rates.iter().sum::<f64>());
+        // The last is followed by the first, so that a burst at either end counts in full.
+        let pairs = rates.iter().zip(rates.iter().cycle().skip(1));
+        let squares: f64 = pairs.map(|(rate, next)| (next - rate).powi(2)).sum();
+        let student_t = 1.96 + 2.4 / (blocks - 1.0) + 4.6 / (blocks - 1.0).powi(2);
+        (rates.len() >= FEWEST_BLOCKS && sum > 0.0)
+            .then(|| student_t * (blocks * squares / (2.0 * (blocks - 1.0))).sqrt() / sum)
+    }
+
+    /// The most weight that can lie in surges which CPU samples saw in the allocator, and windows did
+    /// not: blocks with far more time there than their calls take in the others.
+    fn missed(&self, all: &Evidence) -> f64 {
+        let blocks = || all.weights.iter().zip(&self.allocator_ns);
+        let ns_per_weight = |(weight, time_ns): (f64, f64)| time_ns / weight.max(1.0);
+        let sum =
+            |sums: (f64, f64), (weight, time_ns): (&f64, &f64)| (sums.0 + weight, sums.1 + time_ns);
+        let overall = ns_per_weight(blocks().fold((0.0, 0.0), sum));
+        let is_surge = |&(weight, time_ns): &(&f64, &f64)| {
+            let usual_ns = weight * overall;
+            *time_ns > usual_ns + 3.0 * (usual_ns * self.sample_ns).sqrt() + 2.0 * self.sample_ns
+        };
+        let calm = ns_per_weight(blocks().filter(|block| !is_surge(block)).fold((0.0, 0.0), sum));
+        let (weight, time_ns) = blocks().filter(is_surge).fold((0.0, 0.0), sum);
+        // Calls in a burst find the caches warm.
+        let fastest = (calm / 4.0).max(FASTEST_CALL_NS / self.per_call.max(1.0));
+        (time_ns / fastest - weight).max(0.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::capture::builder::{Builder, MS};
+
+    /// Ten slices, each with these calls from windows and these CPU samples in the allocator.
+    fn interval_of(slices: [(u64, u32); 10]) -> (u64, u64) {
+        let mut builder = Builder::default();
+        for (slice, (calls, samples)) in (0..).zip(slices) {
+            builder.slice = slice;
+            builder.allocate("main;parse;malloc", calls, 8).inferred_percent = 100;
+            builder.cpu("main;parse;malloc", u64::from(samples) * 5 * MS).observations = samples;
+        }
+        builder.capture.tables.allocations.as_mut().unwrap().estimated = true;
+        let Interval { low, high } = Analysis::new(&builder.capture).interval(View::AllocCalls);
+        (low / 10_000, high.unwrap() / 10_000)
+    }
+
+    #[test]
+    fn an_even_rate_has_a_narrow_interval_and_an_uneven_one_a_wide() {
+        assert_eq!(interval_of([(100_000, 1); 10]), (91, 113));
+        let uneven = std::array::from_fn(|slice| ([20_000, 220_000][slice % 2], 1));
+        let (low, high) = interval_of(uneven);
+        assert!(low < 60 && high > 240, "{low} {high}");
+    }
+
+    #[test]
+    fn a_surge_that_only_cpu_samples_saw_raises_the_upper_end() {
+        let mut slices = [(100_000, 1); 10];
+        slices[4].1 = 30;
+        let (low, high) = interval_of(slices);
+        assert!(low == 91 && high > 400, "{low} {high}");
+    }
+
+    #[test]
+    fn a_figure_has_no_more_digits_than_its_interval_supports() {
+        let figure = |low, high| Interval { low, high }.figure(Unit::Nanoseconds, 1_234 * MS);
+        assert_eq!(figure(1_100 * MS, Some(1_380 * MS)), "~1.2 s ±12%");
+        assert_eq!(figure(345 * MS, Some(4_321 * MS)), "300 ms–5 s");
+        assert!(figure(1_100 * MS, None).starts_with("at least 1.1"));
+    }
+}
