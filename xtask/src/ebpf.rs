@@ -76,6 +76,10 @@ fn build(arch: Arch) -> Result<PathBuf> {
     let stripped = linked.with_extension("o");
     // This drops DWARF, and keeps .BTF and .BTF.ext.
     shell::command("llvm-objcopy-22").arg("--strip-debug").arg(&linked).arg(&stripped).run()?;
+    // A mangled name is a panic, or a function that the compiler chose not to inline.
+    let symbols = shell::command("llvm-nm-22").arg(&stripped).read()?;
+    let stray = symbols.lines().find(|symbol| symbol.to_lowercase().contains(" t _r"));
+    ensure!(stray.is_none(), "the verifier would refuse this function: {stray:?}");
     Ok(stripped)
 }
 

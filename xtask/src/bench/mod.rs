@@ -1,6 +1,9 @@
 //! Benchmarks. They measure the static release binary, need root, and want a quiet machine.
 
+mod budget;
 mod gauge;
+mod intervals;
+mod journal;
 mod load;
 mod memory;
 mod mode;
@@ -28,11 +31,15 @@ pub struct Options {
     #[command(subcommand)]
     other: Option<Other>,
     #[command(flatten)]
-    overhead: overhead::Options,
+    budget: budget::Options,
 }
 
 #[derive(clap::Subcommand)]
 enum Other {
+    /// Fresh tracers, ours and others, with their memory and their times to start and stop
+    Peers(overhead::Options),
+    /// How often the interval of an estimate holds the truth
+    Intervals(intervals::Options),
     /// The tracer's memory late in a long recording of MariaDB, against early
     Memory {
         #[arg(long, default_value_t = 10.0)]
@@ -55,10 +62,12 @@ pub fn run(options: &Options) -> Result<()> {
         unsafe { env::set_var("STALLTRACE", binary) };
     }
     lab::enter();
-    match options.other {
-        None => overhead::run(&options.overhead),
-        Some(Other::Memory { minutes }) => publish("memory.md", &memory::run(minutes)),
-        Some(Other::Report { stacks }) => publish("report.md", &report::run(stacks)?),
+    match &options.other {
+        None => budget::run(&options.budget),
+        Some(Other::Peers(options)) => overhead::run(options),
+        Some(Other::Intervals(options)) => publish("intervals.md", &intervals::run(options)),
+        Some(Other::Memory { minutes }) => publish("memory.md", &memory::run(*minutes)),
+        Some(Other::Report { stacks }) => publish("report.md", &report::run(*stacks)?),
         Some(Other::Unwind) => publish("unwind.md", &unwind::run()?),
     }
 }

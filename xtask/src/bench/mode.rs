@@ -50,7 +50,8 @@ pub struct Cost {
     pub stated_overhead: Option<f64>,
     pub output_mb: Option<f64>,
     pub start_s: Option<f64>,
-    pub report_s: Option<f64>,
+    /// From the signal until the process has ended.
+    pub exit_s: Option<f64>,
 }
 
 /// Lets a tracer's start-up, or the pause of a load, drain out of the figures.
@@ -115,21 +116,20 @@ impl Mode {
 
         // The peak may come while the report is written.
         let (maps_mb, mut resident_mb) = (usage::maps_mb(&pids), 0f64);
-        let (stopped, mut reported) = (Instant::now(), None);
+        let stopped = Instant::now();
         tracer.signal(libc::SIGINT);
         wait_until("the tracer ends", || {
             resident_mb = resident_mb.max(usage::peak_resident_mb(&pids));
-            if self.flags().is_some() && size_mb(&stdout) > 0.0 {
-                reported.get_or_insert_with(Instant::now);
-            }
+
             !tracer.is_alive()
         });
         slice.cost.start_s = Some(start_s);
+        let exit_s = stopped.elapsed().as_secs_f64();
         slice.cost.memory_mb = slice.cost.memory_mb.map(|mb| mb.max(maps_mb + resident_mb));
 
         if self.flags().is_some() {
             assert!(tracer.wait().success(), "{}", read(&stderr));
-            reported.get_or_insert_with(Instant::now);
+
             let recording = Recording { stdout: read(&stdout), stderr: read(&stderr), dir };
             let report = recording.json();
             for (name, _) in report.views.iter().filter(|(_, view)| view.complete_share < 0.99) {
@@ -145,7 +145,8 @@ impl Mode {
         } else {
             peers::read_output(self, dir.path(), &mut slice.cost);
         }
-        slice.cost.report_s = Some((reported.unwrap_or_else(Instant::now) - stopped).as_secs_f64());
+        // A peer has no result before its output has been read.
+        slice.cost.exit_s = Some(self.flags().map_or(stopped.elapsed().as_secs_f64(), |_| exit_s));
         slice
     }
 

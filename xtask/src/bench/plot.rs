@@ -20,7 +20,7 @@ fn text(x: f64, y: f64, attributes: &str, content: &str) -> String {
 pub fn throughput(rows: &[Row]) -> String {
     let (mut bars, mut y) = (String::new(), TOP);
     for group in rows.chunk_by(|a, b| a.workload == b.workload) {
-        bars += &text(16.0, y + 14.0, "font-weight='bold'", &group[0].workload_name());
+        bars += &text(16.0, y + 14.0, "font-weight='bold'", &group[0].workload.name());
         for row in group {
             y += ROW;
             bars += &bar(row, y);

@@ -3,7 +3,6 @@
 use super::mode::Cost;
 use super::row::Row;
 use super::stats::{mean, quantile};
-use clap::ValueEnum;
 
 pub fn markdown(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let line = |cells: String| format!("| {cells} |\n");
@@ -12,17 +11,13 @@ pub fn markdown(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) ->
 }
 
 impl Row {
-    pub fn workload_name(&self) -> String {
-        self.workload.to_possible_value().expect("none is hidden").get_name().to_owned()
-    }
-
     fn cells(&self) -> Vec<String> {
         let pairs = || self.pairs.iter();
         let costs = |pick: fn(&Cost) -> Option<f64>| pairs().filter_map(move |p| pick(&p.0.cost));
         let percent = |share: Option<f64>| share.map(|share| format!("{:.1}%", share * 100.0));
         let seconds = |times| quantile(times, 0.5).map(|time_s| format!("{time_s:.2} s"));
         let cells = [
-            Some(self.workload_name()),
+            Some(self.workload.name()),
             Some(self.mode.label()),
             Some(self.pairs.len().to_string()),
             self.throughput().map(|ratio| ratio.to_string()),
@@ -35,7 +30,7 @@ impl Row {
             quantile(costs(|cost| cost.memory_mb), 1.0).map(|mb| format!("{mb:.0} MB")),
             mean(costs(|cost| cost.output_mb)).map(|mb| format!("{mb:.2} MB")),
             seconds(costs(|cost| cost.start_s).collect::<Vec<_>>()),
-            seconds(costs(|cost| cost.report_s).collect()),
+            seconds(costs(|cost| cost.exit_s).collect()),
         ];
         cells.into_iter().map(Option::unwrap_or_default).collect()
     }
@@ -56,7 +51,7 @@ pub fn overhead(rows: &[Row]) -> String {
         "peak memory",
         "output",
         "start",
-        "report",
+        "stop",
     ];
     markdown(&header, rows.iter().map(Row::cells))
 }

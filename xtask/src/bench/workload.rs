@@ -1,6 +1,7 @@
 //! The programs that are traced, each with its load.
 
 use super::gauge;
+use super::journal::Operations;
 use super::load::{Load, Speed};
 use stalltrace_tests::database::{MariaDb, Postgres, Redis};
 use stalltrace_tests::{Fixture, Target, command, sleep_ms};
@@ -48,6 +49,60 @@ pub struct Measured {
 }
 
 impl Workload {
+    pub fn name(self) -> String {
+        clap::ValueEnum::to_possible_value(&self).expect("none is hidden").get_name().to_owned()
+    }
+
+    fn pgbench_options(self) -> &'static str {
+        match self {
+            Self::Postgres500 => "-c 500 --select-only",
+            Self::PostgresConnect => "-c 8 --connect",
+            _ => "-c 8",
+        }
+    }
+
+    /// The source and the scenario of a test program.
+    fn scenario(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Alloc => ("rates.c", "tight"),
+            Self::Consolidate => ("heap.c", "storm"),
+            _ => ("rates.c", "ping_pong"),
+        }
+    }
+
+    fn warm_up(self) {
+        sleep_ms(if self == Self::Postgres500 { 8000 } else { 2000 });
+    }
+
+    /// Its load, the process to trace, and what keeps that running.
+    pub fn start_journaled(self) -> (Operations, u32, Box<dyn Any>) {
+        let started: (Operations, u32, Box<dyn Any>) = match self {
+            Self::Mariadb => {
+                let db = MariaDb::start(&[]);
+                (Operations::sysbench(|script| db.sysbench(script)), db.0.pid(), Box::new(db))
+            }
+            Self::Postgres | Self::Postgres500 | Self::PostgresConnect => {
+                let db = Postgres::start(&[]);
+                (Operations::pgbench(db.pgbench(self.pgbench_options())), db.0.pid(), Box::new(db))
+            }
+            Self::Redis => {
+                let db = Redis::start(&[]);
+                (Operations::redis(&db.0.dir().join("s.sock")), db.0.pid(), Box::new(db))
+            }
+            Self::Alloc | Self::PingPong | Self::Consolidate => {
+                let program = program(&[], self.scenario());
+                let pid = program.pid();
+                (Operations::counted(program), pid, Box::new(()))
+            }
+            Self::Bystander => {
+                let traced = drowsy(&[]);
+                (Operations::counted(program(&[], self.scenario())), traced.pid(), Box::new(traced))
+            }
+        };
+        self.warm_up();
+        started
+    }
+
     pub fn is_postgres(self) -> bool {
         matches!(self, Self::Postgres | Self::Postgres500 | Self::PostgresConnect)
     }
@@ -66,25 +121,24 @@ impl Workload {
                 let db = MariaDb::start(wrapper);
                 Instance::new(Load::sysbench(db.sysbench("oltp_read_only")), db.0.pid(), db)
             }
-            Self::Postgres => postgres(wrapper, "-c 8"),
-            Self::Postgres500 => postgres(wrapper, "-c 500 --select-only"),
-            Self::PostgresConnect => postgres(wrapper, "-c 8 --connect"),
+            Self::Postgres | Self::Postgres500 | Self::PostgresConnect => {
+                let db = Postgres::start(wrapper);
+                Instance::new(Load::pgbench(db.pgbench(self.pgbench_options())), db.0.pid(), db)
+            }
             Self::Redis => {
                 let db = Redis::start(wrapper);
                 Instance::new(Load::redis(&db.benchmark(20_000)), db.0.pid(), db)
             }
             // One unit of its progress is 32 allocations.
-            Self::Alloc => counting(program(wrapper, "rates.c", "tight"), 32.0),
-            Self::PingPong => counting(program(wrapper, "rates.c", "ping_pong"), 1.0),
-            Self::Consolidate => counting(program(wrapper, "heap.c", "storm"), 1.0),
+            Self::Alloc => counting(program(wrapper, self.scenario()), 32.0),
+            Self::PingPong | Self::Consolidate => counting(program(wrapper, self.scenario()), 1.0),
             Self::Bystander => {
-                let mut traced = program(wrapper, "rates.c", "drowsy");
-                traced.go();
-                let load = Load::counting(program(&[], "rates.c", "ping_pong"), 1.0);
+                let traced = drowsy(wrapper);
+                let load = Load::counting(program(&[], self.scenario()), 1.0);
                 Instance::new(load, traced.pid(), traced)
             }
         };
-        sleep_ms(if self == Self::Postgres500 { 8000 } else { 2000 });
+        self.warm_up();
         instance
     }
 }
@@ -101,13 +155,14 @@ impl Instance {
     }
 }
 
-fn postgres(wrapper: &[&str], clients: &str) -> Instance {
-    let db = Postgres::start(wrapper);
-    Instance::new(Load::pgbench(db.pgbench(clients)), db.0.pid(), db)
+fn drowsy(wrapper: &[&str]) -> Target {
+    let mut target = program(wrapper, ("rates.c", "drowsy"));
+    target.go();
+    target
 }
 
 /// The test programs keep to the first CPU, so that its gauge speaks for them.
-fn program(wrapper: &[&str], source: &str, scenario: &str) -> Target {
+fn program(wrapper: &[&str], (source, scenario): (&str, &str)) -> Target {
     let mut program = command("taskset", ["-c", "0"]);
     Target::spawn(
         program.args(wrapper).arg(Fixture::new(source).build()).args([scenario, "1000000"]),
