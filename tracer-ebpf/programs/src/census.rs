@@ -61,7 +61,7 @@ pub fn begin_thread(ids: Ids, task: Task) {
 
 #[inline(always)]
 pub fn end_thread(ids: Ids) {
-    visit(ids.tid, ids.pid, Task::current().0);
+    visit_current(ids.tid, ids.pid);
 }
 
 /// Where a task is, by the kernel's account.
@@ -69,14 +69,12 @@ struct Sighting {
     /// If it is off the CPU, `until_ns` is when it left, or joined its queue.
     counters: Counters,
     switches: u32,
-    is_running: bool,
     /// 0 if it is runnable.
     state: u32,
 }
 
 #[inline(always)]
-fn sight(control: &Control, task: Task, now_ns: u64) -> Sighting {
-    let is_running = kernel::<u8>(task.0 + offset!(task_on_cpu)) != 0;
+fn sight(control: &Control, task: Task, is_running: bool, now_ns: u64) -> Sighting {
     let (state, info, switches) = (task.state(), task.sched_info(), task.switches());
     let mut ran_ns: u64 = kernel(task.0 + offset!(task_ran));
     let ran_before_ns: u64 = kernel(task.0 + offset!(task_ran_before));
@@ -99,16 +97,28 @@ fn sight(control: &Control, task: Task, now_ns: u64) -> Sighting {
         sleeps: switches.sleeps,
         arrivals: info.arrivals,
     };
-    Sighting { counters, switches: switches.all(), is_running, state }
+    Sighting { counters, switches: switches.all(), state }
 }
 
-/// Brings a thread's record up to date. 1 if it has found a new interval off the CPU.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn visit(tid: u32, pid: u32, task: u64) -> u32 {
-    let Some(thread) = (Ids { tid, pid }).watched_thread() else { return 0 };
+    update(Ids { tid, pid }, task, kernel::<u8>(task + offset!(task_on_cpu)) != 0)
+}
+
+/// It begins no interval, and so fits into what stack its callers have left.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn visit_current(tid: u32, pid: u32) -> u32 {
+    update(Ids { tid, pid }, Task::current().0, true)
+}
+
+/// Brings a thread's record up to date. 1 if it has found a new interval off the CPU.
+#[inline(always)]
+fn update(ids: Ids, task: u64, is_running: bool) -> u32 {
+    let Some(thread) = ids.watched_thread() else { return 0 };
     let (control, now_ns) = (maps::control(), maps::now_ns());
-    let Sighting { mut counters, switches, is_running, state } = sight(control, Task(task), now_ns);
+    let Sighting { mut counters, switches, state } = sight(control, Task(task), is_running, now_ns);
     let (is_first, was_unhooked) = (thread.seen_ns == 0, thread.unhooked != 0);
     let has_interval = load(&thread.since_ns) != 0;
     // The hooks may be at work on the record, unless they are to leave it alone.
@@ -131,17 +141,18 @@ extern "C" fn visit(tid: u32, pid: u32, task: u64) -> u32 {
     }
     counters.sleeps = counters.sleeps.saturating_sub(is_blocked.into());
 
-    if !is_first && !(goes_on && was_unhooked) {
+    let has_moved = !(goes_on && was_unhooked);
+    if has_moved && !is_first {
         note_activity(&thread.counters, &counters);
         if was_unhooked {
             book_unseen(control, thread, &counters, Task(task));
         }
     }
-    if !(goes_on && was_unhooked) || is_first {
+    if has_moved || is_first {
         thread.counters = counters;
     }
     if begins {
-        begin_interval(tid, pid, task, state);
+        begin_interval(ids.tid, ids.pid, task, state);
         // Only a wait from before the attach has no switch to its name.
         if !is_first {
             note_sleeper(thread, counters.until_ns);
@@ -213,8 +224,8 @@ fn book_unseen(control: &mut Control, thread: &mut Thread, new: &Counters, task:
         report_long_wait(thread.who.tid, thread.who.pid, wait_ns, turn_ns);
         (sleeps, queued_ns) = (sleeps.saturating_sub(1), queued_ns - turn_ns);
         blocked_ns = blocked_ns.saturating_sub(wait_ns);
-    } else if sleeps > 0 {
-        thread.usual_wait_ns = (blocked_ns / sleeps).min(u32::MAX.into()) as u32;
+    } else if let Some(mean_ns) = blocked_ns.checked_div(sleeps) {
+        thread.usual_wait_ns = mean_ns.min(u32::MAX.into()) as u32;
     }
     if blocked_ns | queued_ns == 0 {
         return;
