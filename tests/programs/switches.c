@@ -77,15 +77,17 @@ SITE void update(void) {
     pthread_mutex_unlock(&index_lock);
 }
 
+HELPER int last_cpu(void) { return sysconf(_SC_NPROCESSORS_ONLN) - 1; }
+
 SITE void *updater(void *unused) {
-    for (pin(pthread_self(), 1); !stopping; sleep_ns(200 * US)) {
+    for (pin(pthread_self(), last_cpu()); !stopping; sleep_ns(200 * US)) {
         update();
     }
     return unused;
 }
 
 SITE void *searcher(void *unused) {
-    for (pin(pthread_self(), 1); !stopping; sleep_ns(rand() % MS)) {
+    for (pin(pthread_self(), last_cpu()); !stopping; sleep_ns(rand() % MS)) {
         search();
     }
     return unused;

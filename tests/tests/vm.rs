@@ -75,7 +75,7 @@ fn assert_traces(kernel: &str, arm64: bool) {
     let report = census.json();
     assert!(report.views["off-cpu"].estimated, "the hooks never left");
     let times = ["off-cpu", "run-queue"].map(|view| report.views[view].total);
-    // Four of its six threads share one CPU, and the other two mostly sleep.
+    // Its six threads keep about one CPU busy.
     assert_within("time off the CPU", times.iter().sum(), 5 * 3_000_000_000, 0.25);
     census.folded("off-cpu").assert_has("rally;pass_turn");
 
