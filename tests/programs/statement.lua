@@ -3,9 +3,10 @@
 sysbench.cmdline.options = {
     statement = { "the SQL", "" },
     range = { "the largest number", 1000 },
+    prepared = { "prepare it once, and bind its one `?`", false },
 }
 
-local connection
+local connection, prepared, parameter
 
 local function random_number()
     return sysbench.rand.uniform(1, sysbench.opt.range)
@@ -13,8 +14,18 @@ end
 
 function thread_init()
     connection = sysbench.sql.driver():connect()
+    if sysbench.opt.prepared then
+        prepared = connection:prepare(sysbench.opt.statement)
+        parameter = prepared:bind_create(sysbench.sql.type.INT)
+        prepared:bind_param(parameter)
+    end
 end
 
 function event()
-    connection:query((sysbench.opt.statement:gsub("%?", random_number)))
+    if prepared then
+        parameter:set(random_number())
+        prepared:execute()
+    else
+        connection:query((sysbench.opt.statement:gsub("%?", random_number)))
+    end
 end

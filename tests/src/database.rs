@@ -1,8 +1,9 @@
-//! Debian's MariaDB, PostgreSQL and Redis, and conda-forge's MySQL and Valkey.
+//! Debian's MariaDB, PostgreSQL and Redis, and conda-forge's MySQL, Valkey and other versions of
+//! PostgreSQL.
 //!
 //! Each listens on a unix socket in a scratch directory.
 
-use crate::{Lines, Process, command, lab, run, wait_until};
+use crate::{Lines, Process, command, lab, root, run, wait_until};
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -70,6 +71,11 @@ impl Session {
     /// Sends statements, and does not wait for them.
     pub fn send(&mut self, sql: &str) {
         writeln!(self.client.child.stdin.as_ref().unwrap(), "{sql}; select 'answered';").unwrap();
+    }
+
+    /// The same, with nothing after them. There is then no telling when they have been answered.
+    pub fn send_alone(&mut self, sql: &str) {
+        writeln!(self.client.child.stdin.as_ref().unwrap(), "{sql};").unwrap();
     }
 
     /// The rows of what was sent last.
@@ -152,6 +158,17 @@ impl MariaDb {
         ))
     }
 
+    /// Sysbench, set to repeat a statement with a number up to `range` for each `?`.
+    pub fn repeating(&self, statement: &str, range: u32) -> Command {
+        let mut sysbench = command("sysbench", [root().join("tests/programs/statement.lua")]);
+        sysbench.args(["--db-driver=mysql", "--mysql-user=root"]).args([
+            format!("--mysql-socket={}", self.socket()),
+            format!("--statement={statement}"),
+            format!("--range={range}"),
+        ]);
+        sysbench
+    }
+
     /// Eight clients that repeat one query until they are killed.
     pub fn repeat(&self, query: &str) -> Command {
         let mut slap = words("mariadb-slap --no-defaults --create-schema=sbtest --concurrency=8");
@@ -170,9 +187,22 @@ impl Postgres {
 
     /// The same, with further options of the server, and at any scale. Each unit of that is 15 MB.
     pub fn start_with(wrapper: &[&str], options: &str, scale: u32) -> Self {
+        Self::start_from(&Self::programs(), wrapper, options, scale)
+    }
+
+    /// Debian's for 15, and else conda-forge's. The clients are Debian's.
+    pub fn start_version(version: u32, options: &str) -> Self {
+        let programs = match version {
+            15 => Self::programs(),
+            _ => lab::conda_servers().join(format!("postgres-{version}/bin")),
+        };
+        Self::start_from(&programs, &[], options, 1)
+    }
+
+    fn start_from(programs: &Path, wrapper: &[&str], options: &str, scale: u32) -> Self {
         let dir = scratch_of("postgres");
         let path = dir.path().display();
-        let bin = format!("{} {}", as_user("postgres"), Self::programs().display());
+        let bin = format!("{} {}", as_user("postgres"), programs.display());
         let init = format!("{bin}/initdb -D data -A trust --no-sync --locale=C");
         run(words(&init).current_dir(&dir));
         let server = format!(
@@ -235,6 +265,10 @@ impl Redis {
         let db = Self(Server::start(wrapper, &format!("{program} ./conf"), dir));
         db.0.await_answer(words(&format!("redis-cli -s {}/s.sock ping", db.0.dir().display())));
         db
+    }
+
+    pub fn client(&self, args: &str) -> Command {
+        words(&format!("redis-cli -s {}/s.sock {args}", self.0.dir().display()))
     }
 
     pub fn benchmark(&self, requests: u32) -> Command {

@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 
 #[derive(Debug, Deserialize)]
 pub struct Report {
+    pub statements: Vec<Statement>,
+    pub sessions: Vec<Session>,
+    pub blockers: Vec<Blocker>,
     pub schema: u32,
     pub duration_ns: u64,
     pub processes: Vec<Process>,
@@ -29,6 +32,7 @@ pub struct Process {
 
 #[derive(Debug, Deserialize)]
 pub struct View {
+    pub statements: Vec<StatementWeight>,
     pub unit: String,
     pub total: u64,
     pub interval: Interval,
@@ -216,4 +220,42 @@ impl Interval {
     pub fn holds(self, truth: u64) -> bool {
         (self.0..=self.1.unwrap_or(u64::MAX)).contains(&truth)
     }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Statement {
+    pub text: String,
+    pub share: f64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct StatementWeight {
+    pub text: String,
+    pub value: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Session {
+    pub session: u32,
+    pub user: Option<String>,
+    pub database: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Blocker {
+    pub session: u32,
+    pub state: String,
+    pub statement: Option<String>,
+    pub transaction_age_ns: Option<u64>,
+    pub object: Option<String>,
+    pub blocked: u32,
+    pub certain: bool,
+    pub stack: Option<Frames>,
+    pub queue: Vec<Queued>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Queued {
+    pub session: u32,
+    pub blocked_by: Vec<u32>,
 }

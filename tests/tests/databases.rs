@@ -41,7 +41,7 @@ fn block_for_two_seconds(
 fn mariadb_under_sysbench_has_whole_stacks() {
     let db = MariaDb::start(&[]);
     let checked = run(stalltrace().args(["check", "-p", &db.0.pid().to_string()]));
-    assert_mentions(&checked, &["not seen in MariaDB: statements"]);
+    assert_mentions(&checked, &["not seen in MariaDB: who took a lock"]);
     let mut load = db.sysbench("oltp_read_only");
     let recording = record_under(load.args(["--threads=8", "--time=0", "run"]), db.0.pid(), "10");
     recording.assert_complete(0.99);

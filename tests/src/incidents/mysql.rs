@@ -3,7 +3,7 @@
 use super::run::{Load, Run, Staged};
 use super::threads;
 use crate::database::{MariaDb, as_user};
-use crate::{command, root, run, sleep_ms, wait_until};
+use crate::{run, sleep_ms, wait_until};
 use std::process::{Command, Stdio};
 
 /// Aria caches the temporary tables that are "on disk". Only one that outgrows it reaches its file.
@@ -65,22 +65,12 @@ fn start_clients(db: &MariaDb, mut sysbench: Command, clients: usize, rate: u32)
     load
 }
 
-/// Sysbench, set to repeat a statement with a number up to `range` for each `?`.
-fn repeating(db: &MariaDb, statement: &str, range: u32) -> Command {
-    let mut sysbench = command("sysbench", [root().join("tests/programs/statement.lua")]);
-    sysbench.args(["--db-driver=mysql", "--mysql-user=root"]).args([
-        format!("--mysql-socket={}/s.sock", db.0.dir().display()),
-        format!("--statement={statement}"),
-        format!("--range={range}"),
-    ]);
-    sysbench
-}
-
 /// A transaction updates 20,000 rows and stays open, and eight clients want them.
 pub fn open_transaction(db: &MariaDb, run: &Run) -> Staged {
     let mut blocker = db.session();
+    let id = blocker.query("select connection_id()").remove(0);
     blocker.query("begin; update sbtest1 set pad = uuid() where id <= 20000");
-    let update = repeating(db, "update sbtest1 set pad = '?' where id = ?", 20_000);
+    let update = db.repeating("update sbtest1 set pad = '?' where id = ?", 20_000);
     let load = start_clients(db, update, 8, 400);
     let waiting = || status(db, "Innodb_row_lock_current_waits");
     wait_until("all clients wait for rows", || waiting() == 8);
@@ -94,13 +84,14 @@ pub fn open_transaction(db: &MariaDb, run: &Run) -> Staged {
     load.stop();
     let holds = if run.is_remedied { updates > 100 } else { waiting == 8 && updates == 0 };
     Staged::proven(holds, format!("{waiting} clients wait for rows, {updates} updates"))
+        .naming(format!("connection {id}"))
 }
 
 /// 32 clients insert 200 rows a statement into one table with an index.
 pub fn bulk_inserts(db: &MariaDb, run: &Run) -> Staged {
     const SAMPLES: usize = 20;
     let insert = format!("insert into events (k, note) values {}", ["(?, 'note')"; 200].join(","));
-    let load = start_clients(db, repeating(db, &insert, 1_000_000_000), 32, 0);
+    let load = start_clients(db, db.repeating(&insert, 1_000_000_000), 32, 0);
     // MariaDB counts no waits for latches. They are plain futex waits, as those of glibc's mutexes
     // are, but a mutex always sleeps on the value 2.
     let is_latch = |call: &threads::SystemCall| {
@@ -121,7 +112,7 @@ pub fn bulk_inserts(db: &MariaDb, run: &Run) -> Staged {
 /// `ALTER TABLE` waits for a long `SELECT`, and eight clients wait for the `ALTER`.
 pub fn alter_behind_select(db: &MariaDb, run: &Run) -> Staged {
     let load =
-        start_clients(db, repeating(db, "select c from sbtest1 where id = ?", 100_000), 8, 400);
+        start_clients(db, db.repeating("select c from sbtest1 where id = ?", 100_000), 8, 400);
     let submit = |sql| Load::start(db.client(&["sbtest", "-e", sql]).stderr(Stdio::null()));
     let _select = submit("select count(*) from sbtest1 a, sbtest1 b where a.c < b.pad");
     let selects = || connections(db, "info like 'select count%'");
@@ -130,8 +121,9 @@ pub fn alter_behind_select(db: &MariaDb, run: &Run) -> Staged {
     let _alter = submit("alter table sbtest1 comment 'altered'");
     let waiting = || connections(db, "state = 'Waiting for table metadata lock'").len();
     wait_until("all wait for the table", || waiting() == 9);
+    let (select, alter) = (selects()[0], connections(db, "info like 'alter%'")[0]);
     if run.is_remedied {
-        sql(db, &format!("kill query {}", selects()[0]));
+        sql(db, &format!("kill query {select}"));
         wait_until("the clients go on", || waiting() == 0);
         sleep_ms(300);
     }
@@ -140,13 +132,15 @@ pub fn alter_behind_select(db: &MariaDb, run: &Run) -> Staged {
     load.stop();
     let expected = if run.is_remedied { 0 } else { 9 };
     Staged::proven(waiting == expected, format!("{waiting} connections wait for the table"))
+        .naming(format!("connection {select}"))
+        .naming(format!("connection {alter}"))
 }
 
 /// Eight clients commit single rows, and each commit flushes the logs.
 pub fn flushed_commits(db: &MariaDb, run: &Run) -> Staged {
     let (redo, binary) = if run.is_remedied { (2, 0) } else { (1, 1) };
     sql(db, &format!("set global innodb_flush_log_at_trx_commit = {redo}, sync_binlog = {binary}"));
-    let insert = repeating(db, "insert into events (k, note) values (?, 'note')", 1000);
+    let insert = db.repeating("insert into events (k, note) values (?, 'note')", 1000);
     let load = start_clients(db, insert, 8, 0);
     let [flushes, commits] = record_counting(db, run, ["Innodb_data_fsyncs", "Com_insert"]);
     load.stop();
@@ -161,7 +155,7 @@ pub fn large_group_by(db: &MariaDb, run: &Run) -> Staged {
     let bytes = if run.is_remedied { 512 << 20 } else { 1 << 20 };
     sql(db, &format!("set global tmp_table_size = {bytes}, max_heap_table_size = {bytes}"));
     let query = "select c, count(*) n from sbtest1 group by c order by n desc limit 1";
-    let load = start_clients(db, repeating(db, query, 1), 2, 0);
+    let load = start_clients(db, db.repeating(query, 1), 2, 0);
     let [on_disk] = record_counting(db, run, ["Created_tmp_disk_tables"]);
     load.stop();
     Staged::proven((on_disk == 0) == run.is_remedied, format!("{on_disk} temporary tables on disk"))

@@ -114,10 +114,11 @@ fn record_queue(db: &Postgres, run: &Run, length: usize, release: impl FnOnce())
 pub fn idle_in_transaction(db: &Postgres, run: &Run) -> Staged {
     let load = update_one_row(db);
     let mut blocker = db.session();
-    blocker.query(&format!("begin; {UPDATE_ONE_ROW}"));
+    let pid = blocker.query("select pg_backend_pid()")[0].parse().unwrap();
+    blocker.send_alone(&format!("begin; {UPDATE_ONE_ROW}"));
     let staged = record_queue(db, run, 8, || drop(blocker.query("commit")));
     load.stop();
-    staged
+    staged.blaming(pid)
 }
 
 /// The same, begun and committed during the recording.
@@ -148,10 +149,13 @@ pub fn alter_behind_select(db: &Postgres, run: &Run) -> Staged {
     wait_until("the SELECT runs", || !selects().is_empty());
     sleep_ms(100);
     let _alter = submit("alter table pgbench_tellers alter tbalance set default 0");
-    let cancel = || drop(sql(db, &format!("select pg_cancel_backend({})", selects()[0])));
+    let alters = || backends(db, "query like 'alter%'");
+    wait_until("the ALTER runs", || !alters().is_empty());
+    let (select, alter) = (selects()[0], alters()[0]);
+    let cancel = || drop(sql(db, &format!("select pg_cancel_backend({select})")));
     let staged = record_queue(db, run, 9, cancel);
     load.stop();
-    staged
+    staged.blaming(select).blaming(alter)
 }
 
 /// By how much a statistic grows over a recording of the load that `start` starts.

@@ -20,8 +20,8 @@ pub struct Run {
 pub struct Staged {
     /// The figures that show that the incident happened, or that the remedy worked.
     pub evidence: String,
-    /// The process that the first finding must name.
-    pub culprit: Option<u32>,
+    /// The processes and connections that the first finding must name.
+    pub culprits: Vec<String>,
 }
 
 impl Staged {
@@ -29,11 +29,16 @@ impl Staged {
     #[track_caller]
     pub fn proven(holds: bool, evidence: String) -> Self {
         assert!(holds, "it did not go as described: {evidence}");
-        Self { evidence, culprit: None }
+        Self { evidence, culprits: Vec::new() }
     }
 
     pub fn blaming(self, pid: u32) -> Self {
-        Self { culprit: Some(pid), ..self }
+        self.naming(pid.to_string())
+    }
+
+    pub fn naming(mut self, culprit: String) -> Self {
+        self.culprits.push(culprit);
+        self
     }
 }
 

@@ -38,10 +38,10 @@ impl Stage {
         lab::enter();
         let run =
             Run { stem: stem.into(), is_remedied: false, without_tables: incident.without_tables };
-        let Staged { mut evidence, culprit } = self.stage(incident.staging, &run);
+        let Staged { mut evidence, culprits } = self.stage(incident.staging, &run);
         let before = run.diagnosis();
         let mut faults = incident.expectation.grade(&before);
-        faults.extend(culprit.and_then(|pid| before.fails_to_name(pid)));
+        faults.extend(culprits.iter().filter_map(|culprit| before.fails_to_name(culprit)));
 
         if with_remedy && incident.remedy.is_some() {
             let run = Run { stem: stem.with_added_extension("remedied"), is_remedied: true, ..run };

@@ -22,11 +22,14 @@ const MORE_ARENAS: &str = "raise MALLOC_ARENA_MAX";
 const PACED: Expectation = Expectation::nothing_but(&[]);
 const FLAT_OUT: Expectation = Expectation::nothing_but(&["cpu-starvation"]).states(&["busy"]);
 const METADATA_LOCK: Expectation = Expectation::finding(LOCK_OR_HANG, 0.7)
-    .says(&["metadata"])
+    .says(&["metadata", "alter table sbtest1", "on table sbtest1", "select count(*)", "KILL QUERY"])
     .never_says(&[EDIT_THE_LOCK])
     .stalled();
-const TEMPORARY_TABLE: Expectation =
-    Expectation::finding(DISK, 0.1).says(&["temporary", "tmp_table_size"]);
+const TEMPORARY_TABLE: Expectation = Expectation::finding(DISK, 0.1).says(&[
+    "temporary",
+    "tmp_table_size",
+    "from sbtest1 group by c",
+]);
 const KEYS: Expectation = Expectation::finding(&["event-loop-stall"], 0.3)
     .says(&["KEYS", "SCAN"])
     .never_says(&["pool"])
@@ -92,7 +95,7 @@ pub static INCIDENTS: &[Incident] = &[
         "mysql-row-locks",
         MySql(mysql::open_transaction),
         Expectation::finding(LOCK_OR_HANG, 0.8)
-            .says(&["row"])
+            .says(&["row", "candidate", "idle in transaction"])
             .never_says(&[EDIT_THE_LOCK])
             .stalled()
             .verdict_says(&["8", "throughout"]),
@@ -128,7 +131,15 @@ pub static INCIDENTS: &[Incident] = &[
     incident(
         "postgres-idle-in-transaction",
         Postgres(postgres::idle_in_transaction),
-        Expectation::finding(LOCK_OR_HANG, 0.8).says(&["row|transactionid"]).stalled(),
+        Expectation::finding(LOCK_OR_HANG, 0.8)
+            .says(&[
+                "row|transactionid",
+                "idle in transaction",
+                "last statement was `update pgbench_branches",
+                "on table pgbench_branches",
+                "pg_terminate_backend",
+            ])
+            .stalled(),
     )
     .cured_by("COMMIT of the open transaction"),
     incident(
@@ -142,7 +153,12 @@ pub static INCIDENTS: &[Incident] = &[
         "postgres-table-lock",
         Postgres(postgres::alter_behind_select),
         Expectation::finding(LOCK_OR_HANG, 0.7)
-            .says(&["table"])
+            .says(&[
+                "table pgbench_tellers",
+                "select count(*)",
+                "alter table",
+                "8 sessions in `select tbalance",
+            ])
             .never_says(&["spread the updates|more rows"])
             .stalled(),
     )
@@ -161,7 +177,8 @@ pub static INCIDENTS: &[Incident] = &[
     incident(
         "postgres-sequential-scan",
         Postgres(postgres::sequential_scan),
-        Expectation::finding(&["hot-thread"], 0.4).says(&["CPU"]),
+        Expectation::finding(&["hot-thread"], 0.4)
+            .says(&["CPU", "from pgbench_accounts where abalance = ?"]),
     )
     .cured_by("CREATE INDEX"),
     incident(

@@ -1,6 +1,7 @@
 //! What the ring buffer carries. Each event begins with its kind.
 
 use crate::records::{WaitClass, Who};
+use crate::requests::{Located, TEXT_BYTES};
 use crate::unwind::{MAX_USER_FRAMES, Registers};
 use bytemuck::{Pod, Zeroable};
 
@@ -14,6 +15,7 @@ pub mod kind {
     pub const EXIT: u64 = 7;
     pub const FILE_NAME: u64 = 8;
     pub const GLIMPSE: u64 = 9;
+    pub const REQUEST: u64 = 10;
 }
 
 pub const MAX_KERNEL_FRAMES: usize = 48;
@@ -58,6 +60,7 @@ pub struct LongWait {
     pub who: Who,
     pub class: WaitClass,
     pub stack: u64,
+    pub request: u64,
     pub since_ns: u64,
     pub woken_ns: u64,
     pub running_ns: u64,
@@ -71,6 +74,7 @@ pub struct Wake {
     pub who: Who,
     pub class: WaitClass,
     pub stack: u64,
+    pub request: u64,
     pub since_ns: u64,
     pub at_ns: u64,
     /// [`Control::wake_gap_ns`](crate::control::Control) at the time.
@@ -80,6 +84,7 @@ pub struct Wake {
     /// All zero if the running task is not traced.
     pub waker: Who,
     pub waker_stack: u64,
+    pub waker_request: u64,
 }
 
 /// A census found a thread blocked, for [`YOUNG_WAIT_NS`](crate::records::YOUNG_WAIT_NS) or more. Its
@@ -97,6 +102,7 @@ pub struct CpuSample {
     pub kind: u64,
     pub who: Who,
     pub stack: u64,
+    pub request: u64,
     pub at_ns: u64,
     /// The system call that it was in, or [`NO_CALL`](crate::records::NO_CALL).
     pub call: u32,
@@ -108,6 +114,20 @@ pub struct CpuSample {
     /// How often the thread has blocked in its life.
     pub sleeps: u64,
 }
+
+/// A statement that a session is seen to run for the first time. Its text follows, if it has one.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Request {
+    pub kind: u64,
+    pub id: u64,
+    pub who: Who,
+    pub located: Located,
+}
+
+/// The event, with room for its text.
+#[repr(C)]
+pub struct RequestWithText(pub Request, pub [u8; TEXT_BYTES]);
 
 pub const NAME_BYTES: usize = 64;
 
@@ -143,6 +163,7 @@ pub struct Call {
     pub probe: u16,
     /// For an entry, and for any hit of `Probe::Function`.
     pub stack: u64,
+    pub request: u64,
     /// The caller's stack pointer, or 0 if unknown. An exit has it right only on a `ret`.
     pub frame: u64,
     pub size_bytes: u64,

@@ -4,7 +4,9 @@
 
 pub mod control;
 pub mod events;
+pub mod fingerprint;
 pub mod records;
+pub mod requests;
 pub mod rule;
 pub mod shared;
 pub mod unwind;

@@ -1,5 +1,6 @@
 //! The keys and values of the maps.
 
+use crate::requests::{NO_REQUEST, SessionLayout};
 use crate::shared::WATCH_WAIT_EVENTS;
 use crate::unwind::Registers;
 use bytemuck::{Pod, Zeroable};
@@ -21,6 +22,7 @@ pub struct Process {
     /// 0 for a launched command, which is not traced before its `exec`.
     pub born_ns: u64,
     pub wait_events: WaitEvents,
+    pub sessions: SessionLayout,
     pub image: Image,
     /// 1 if its allocator is a glibc that has fastbins.
     pub fastbins: u32,
@@ -33,8 +35,10 @@ pub struct Process {
 pub struct WaitEvents {
     /// The address of a pointer to the 32-bit number, or 0 if the process publishes none.
     pub pointer: u64,
+    /// From where that points to the number.
+    pub offset: u32,
     /// A bit for each class whose events are waits for locks.
-    pub lock_classes: u64,
+    pub lock_classes: u32,
 }
 
 /// A layout of code in memory: a run of [`Mapping`]s, sorted by address.
@@ -186,10 +190,20 @@ pub struct Thread {
     pub counters: Counters,
     /// When a census last saw it, or 0.
     pub seen_ns: u64,
-    /// Where its thread-local variables were at that census.
+    /// Where its thread-local variables are.
     pub thread_pointer: u64,
     /// How long its queue had been throttled at that census, or 0.
     pub throttled_seen_ns: u64,
+    /// That of its wait, if the wait has a stack.
+    pub request: u64,
+    padding: [u64; 7],
+}
+
+impl Thread {
+    #[inline(always)]
+    pub const fn request(&self) -> u64 {
+        if self.stack == NO_STACK { NO_REQUEST } else { self.request }
+    }
 }
 
 /// The kernel's own totals for a thread, up to the start of the interval off the CPU that it is in,
@@ -234,6 +248,7 @@ impl Unsummed {
         SumKey {
             who,
             stack: NO_STACK,
+            request: NO_REQUEST,
             class: self.class,
             window: 0,
             cpu: 0,
@@ -310,6 +325,7 @@ pub mod sum_kind {
 pub struct SumKey {
     pub who: Who,
     pub stack: u64,
+    pub request: u64,
     /// For a uprobe's hits, `call` is the probe.
     pub class: WaitClass,
     /// 0 outside windows, and then `cpu` is 0 too. All windows of the scheduler's hooks are 1.

@@ -275,6 +275,7 @@ extern "C" fn report_long_wait(tid: u32, pid: u32, blocked_ns: u64, queued_ns: u
         who: thread.who,
         class: thread.class,
         stack: thread.stack,
+        request: thread.request(),
         since_ns: thread.since_ns,
         woken_ns,
         running_ns: woken_ns + queued_ns,

@@ -17,6 +17,7 @@ mod maps;
 mod off_cpu;
 mod output;
 mod probe;
+mod requests;
 mod rules;
 mod samples;
 mod saved;

@@ -102,8 +102,17 @@ extern "C" fn book_interval(tid: u32, pid: u32, since_ns: u64, now_ns: u64) -> u
     let throttled_ns = throttled_ns(thread, now_ns - woken_ns);
     if is_reported_alone(control, thread, now_ns - since_ns) {
         let (kind, running_ns) = (kind::LONG_WAIT, now_ns);
-        let wait =
-            LongWait { kind, who, class, stack, since_ns, woken_ns, running_ns, throttled_ns };
+        let wait = LongWait {
+            kind,
+            who,
+            class,
+            stack,
+            request: thread.request(),
+            since_ns,
+            woken_ns,
+            running_ns,
+            throttled_ns,
+        };
         if output::send(&wait) {
             return 0;
         }
@@ -136,7 +145,8 @@ extern "C" fn book_interval(tid: u32, pid: u32, since_ns: u64, now_ns: u64) -> u
         return 0;
     }
     let (kind, bucket) = (sum_kind::WAIT, if has_bucket { wait_bucket(blocked_ns) } else { 0 });
-    let mut key = SumKey { who, stack, class, window, cpu: 0, kind, bucket };
+    let mut key =
+        SumKey { who, stack, request: thread.request(), class, window, cpu: 0, kind, bucket };
     if let Some(sum) = output::sum(control, &mut key) {
         sum.count += 1;
         sum.value += blocked_ns;

@@ -6,6 +6,7 @@ use aya_ebpf::helpers::generated;
 use aya_ebpf::maps::HashMap;
 use stalltrace_common::control::{Control, Cost, Work};
 use stalltrace_common::records::{LOST_STACK, Sum, SumKey};
+use stalltrace_common::requests::NO_REQUEST;
 
 /// Userspace polls. It is woken only once this much waits for it.
 const WAKE_BYTES: u64 = 1 << 19;
@@ -25,7 +26,7 @@ pub fn sum(control: &mut Control, key: &mut SumKey) -> Option<&'static mut Sum> 
     }
     control.spilled = 1;
     key.stack = LOST_STACK;
-    key.class.object = 0;
+    (key.class.object, key.request) = (0, NO_REQUEST);
     if first { entry_or_new(&SPILL_0, key) } else { entry_or_new(&SPILL_1, key) }
 }
 

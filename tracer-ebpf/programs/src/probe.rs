@@ -9,6 +9,7 @@ use aya_ebpf::programs::ProbeContext;
 use stalltrace_common::control::{Control, Probe};
 use stalltrace_common::events::{Call, kind};
 use stalltrace_common::records::{LOST_STACK, Process, SumKey, Thread, WaitClass};
+use stalltrace_common::requests::NO_REQUEST;
 
 /// A hit that counts: in a traced process, on a probe that is steady or inside its window.
 pub struct Hit<'a> {
@@ -18,6 +19,8 @@ pub struct Hit<'a> {
     pub thread: &'static mut Thread,
     pub probe: Probe,
     pub window: u32,
+    /// Read with the stack.
+    request: u64,
 }
 
 /// The stack of a hit, and the call that its function is serving.
@@ -41,7 +44,7 @@ impl Hit<'_> {
     }
 
     #[inline(always)]
-    pub fn take_stack(&self) -> Taken {
+    pub fn take_stack(&mut self) -> Taken {
         let Some(mut walker) = Walker::claim(self.thread.who.tid) else {
             return Taken { stack: LOST_STACK, frame: 0, caller: 0 };
         };
@@ -50,6 +53,7 @@ impl Hit<'_> {
         let stack = walker.finish();
         let frame = walker.scratch.caller_sp;
         let caller = mix(frame, walker.scratch.caller_pc);
+        self.request = walker.request(self.process);
         walker.release();
         Taken { stack, frame, caller }
     }
@@ -59,7 +63,8 @@ impl Hit<'_> {
         let cpu = if self.window == 0 { 0 } else { maps::cpu() as u16 };
         let class = WaitClass { object: 0, call: self.probe as u32, flags: 0 };
         let (who, window) = (self.thread.who, self.window);
-        let mut key = SumKey { who, stack, class, window, cpu, kind, bucket };
+        let mut key =
+            SumKey { who, stack, request: self.request, class, window, cpu, kind, bucket };
         if let Some(sum) = output::sum(self.control, &mut key) {
             sum.count += 1;
             sum.value += value;
@@ -81,6 +86,7 @@ impl Hit<'_> {
             cpu: maps::cpu() as u16,
             probe: self.probe as u16,
             stack: taken.stack,
+            request: self.request,
             frame: taken.frame,
             size_bytes,
             pointer,
@@ -118,7 +124,7 @@ fn admit(context: &ProbeContext, probe: Probe, now_ns: u64) -> Option<Hit<'_>> {
     let ids = Ids::current();
     let process = ids.process()?;
     let thread = ids.thread_or_new(Task::current)?;
-    Some(Hit { context, control, process, thread, probe, window })
+    Some(Hit { context, control, process, thread, probe, window, request: NO_REQUEST })
 }
 
 /// Runs `job` if the hit counts. The result of 0 keeps perf from making a sample of it.

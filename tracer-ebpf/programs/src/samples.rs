@@ -12,29 +12,31 @@ use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use stalltrace_common::control::{Control, Work};
 use stalltrace_common::events::{CpuSample, kind};
-use stalltrace_common::records::{SumKey, WaitClass, Who, sum_kind};
+use stalltrace_common::records::{Process, SumKey, WaitClass, Who, sum_kind};
+use stalltrace_common::requests::NO_REQUEST;
 
-/// A walker at the running thread's user registers, and its system call, if it is traced.
+/// A walker at the running thread's user registers, its process and its system call, if it is traced.
 #[inline(always)]
-fn begin(control: &Control, context: u32) -> Option<(Walker, u32)> {
+fn begin(control: &Control, context: u32) -> Option<(Walker, &'static Process, u32)> {
     let ids = Ids::current();
     let process = ids.process()?;
     let mut walker = Walker::of(context)?;
     walker.begin(ids.who(process), process.image);
     let saved = Copied::of(Task::current().registers_at(control));
     walker.scratch.stack.registers = saved.registers();
-    Some((walker, saved.call()))
+    Some((walker, process, saved.call()))
 }
 
 #[perf_event]
 fn cpu_sample(context: PerfEventContext) -> u32 {
     let at_ns = maps::now_ns();
     let Some(control) = maps::recording() else { return 0 };
-    if let Some((mut walker, call)) = begin(control, walk::INTERRUPTS_OFF) {
+    if let Some((mut walker, process, call)) = begin(control, walk::INTERRUPTS_OFF) {
         walker.add_kernel_frames(context.as_ptr());
         // An exiting thread may have lost its memory.
         let exiting = Task::current().is_exiting();
         let stack = if exiting { walker.finish_without_user_frames() } else { walker.finish() };
+        let request = walker.request(process);
         let who = walker.scratch.stack.who;
         let (kind, period_ns) = (kind::CPU_SAMPLE, control.cpu_period_ns);
         let in_window = control.window_armed as u32;
@@ -46,6 +48,7 @@ fn cpu_sample(context: PerfEventContext) -> u32 {
             kind,
             who,
             stack,
+            request,
             at_ns,
             call,
             in_window,
@@ -78,6 +81,7 @@ extern "C" fn count_neighbour() -> u32 {
     let mut key = SumKey {
         who: Who { pid: (bpf_get_current_pid_tgid() >> 32) as u32, ..Who::default() },
         stack: name[0],
+        request: NO_REQUEST,
         class: WaitClass { object: name[1], ..WaitClass::default() },
         window: 0,
         cpu: maps::cpu() as u16,
@@ -123,12 +127,13 @@ fn page_fault(context: PerfEventContext) -> u32 {
     let began_ns = maps::now_ns();
     let Some(control) = maps::recording() else { return 0 };
     let Some(faults) = count_fault(control, began_ns) else { return 0 };
-    if let Some((mut walker, _)) = begin(control, walk::PAGE_FAULT)
+    if let Some((mut walker, process, _)) = begin(control, walk::PAGE_FAULT)
         && !is_ours(&context, control, walker.scratch.stack.registers.pc, began_ns)
     {
         let mut key = SumKey {
             who: walker.scratch.stack.who,
             stack: walker.finish(),
+            request: walker.request(process),
             class: WaitClass::default(),
             window: 0,
             cpu: 0,

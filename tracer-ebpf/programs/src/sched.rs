@@ -23,6 +23,7 @@ use stalltrace_common::events::{Wake, kind};
 use stalltrace_common::records::{
     Image, LONG_WAIT_NS, NO_STACK, Thread, WIDEST_LOCK_GAP_NS, WaitClass, Who,
 };
+use stalltrace_common::requests::NO_REQUEST;
 use stalltrace_common::shared::SLEEPER_TIME_SHIFT;
 
 /// Reading the clock costs a good part of a switch's budget, so only one in this many is timed.
@@ -121,6 +122,7 @@ fn switch_out(
             walker.add_kernel_frames(context.as_ptr());
             walker.scratch.stack.registers = thread.registers;
             thread.stack = walker.finish();
+            thread.request = walker.request(process);
             stack_ns = maps::now_ns() - began_ns;
             output::charge(Work::WaitStacks, stack_ns);
         }
@@ -186,17 +188,17 @@ fn waking(context: &BtfTracePointContext) -> Option<()> {
     cold_path();
     let mut walker = Walker::of(walk::INTERRUPTS_OFF)?;
     let (ids, running) = (Ids::current(), Task::current());
-    let waker_stack = match ids.process().filter(|_| !running.is_exiting()) {
+    let (waker_stack, waker_request) = match ids.process().filter(|_| !running.is_exiting()) {
         Some(process) => {
             walker.begin(ids.who(process), process.image);
             walker.add_kernel_frames(context.as_ptr());
             walker.start_from_saved_registers(running.registers_at(control));
-            walker.finish()
+            (walker.finish(), walker.request(process))
         }
         None => {
             walker.begin(Who::default(), Image::default());
             walker.add_kernel_frames(context.as_ptr());
-            walker.finish_without_user_frames()
+            (walker.finish_without_user_frames(), NO_REQUEST)
         }
     };
     output::send(&Wake {
@@ -204,12 +206,14 @@ fn waking(context: &BtfTracePointContext) -> Option<()> {
         who: thread.who,
         class: thread.class,
         stack: thread.stack,
+        request: thread.request(),
         since_ns,
         at_ns,
         gap_ns,
         window_weight,
         waker: walker.scratch.stack.who,
         waker_stack,
+        waker_request,
     });
     output::charge(Work::WakerStacks, maps::now_ns() - at_ns);
     Some(())

@@ -143,6 +143,7 @@ extern "C" fn add_thread(tid: u32, pid: u32, born_ns: u64, task: u64) -> u32 {
             (thread.who, thread.registers_at) =
                 (Who { born_ns, tid, pid }, task.registers_at(control));
             thread.unhooked = u64::from(control.hooked == 0);
+            thread.thread_pointer = task.thread_pointer();
         }
         (None, Some(costs)) => {
             // A thread without a record comes here at each of its switches, so few are logged.

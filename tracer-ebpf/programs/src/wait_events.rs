@@ -16,7 +16,8 @@ pub fn event(ids: Ids, thread: &mut Thread) -> Option<u32> {
     }
     cold_path();
     let events = Some(ids.process()?.wait_events).filter(|events| events.pointer != 0)?;
-    thread.lock_classes = events.lock_classes as u32;
-    (thread.wait_event_at, thread.wait_event_call) = (user(events.pointer)?, thread.class.call);
+    thread.lock_classes = events.lock_classes;
+    thread.wait_event_at = user::<u64>(events.pointer)? + u64::from(events.offset);
+    thread.wait_event_call = thread.class.call;
     read(thread.wait_event_at)
 }

@@ -8,6 +8,7 @@ use crate::arch::ARCH;
 use crate::fetch::{Fetched, Fetching};
 use crate::maps::{self, EVENTS, SCRATCH, SEEN, SEEN_ENTRIES, element, load, opaque, store};
 use crate::output;
+use crate::requests::{RequestScratch, read_request};
 use crate::rules::{self, NO_RULE};
 use crate::saved::{Copied, Saved};
 use crate::task::Task;
@@ -15,7 +16,8 @@ use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE};
 use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers::generated;
 use stalltrace_common::events::{self, BLOCK_BYTES, MAX_FRAMES, MAX_KERNEL_FRAMES, kind};
-use stalltrace_common::records::{Image, LOST_STACK, SCRATCH_PER_CPU, Who};
+use stalltrace_common::records::{Image, LOST_STACK, Process, SCRATCH_PER_CPU, Who};
+use stalltrace_common::requests::NO_REQUEST;
 use stalltrace_common::rule::{Rule, RuleKind};
 use stalltrace_common::unwind::{self, End, MAX_USER_FRAMES};
 
@@ -46,6 +48,7 @@ pub struct Scratch {
     pub caller_sp: u64,
     pub caller_pc: u64,
     pub fetched: Fetched,
+    pub request: RequestScratch,
 }
 
 impl Scratch {
@@ -122,6 +125,16 @@ impl Walker {
     #[inline(always)]
     pub fn finish(&mut self) -> u64 {
         walk_stack(self.slot, 1)
+    }
+
+    /// The id of what the running thread is doing for whom.
+    #[inline(always)]
+    pub fn request(&mut self, process: &Process) -> u64 {
+        if process.sessions.pointer == 0 {
+            return NO_REQUEST;
+        }
+        self.scratch.request.layout = process.sessions;
+        read_request(self.slot)
     }
 
     #[inline(always)]

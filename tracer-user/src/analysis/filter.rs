@@ -1,14 +1,15 @@
-//! Narrows a capture to some threads, or to a range of time.
+//! Narrows a capture to some threads, statements or sessions, or to a range of time.
 
 use std::ops::Range;
 
 use anyhow::{bail, ensure};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::chosen::Chosen;
 use super::quantity::{counted, time};
 use super::share;
 use crate::capture::{
-    Capture, Cause, Gauge, LockId, Sample, SlowPathId, StackId, Thread, ThreadId,
+    Capture, Cause, Gauge, LockId, Request, Sample, SlowPathId, StackId, Thread, ThreadId,
 };
 
 use crate::programs::is_listed;
@@ -19,10 +20,15 @@ const THREAD_NAME_BYTES: usize = 15;
 /// Why a table is empty that the recorder had filled.
 pub(super) const NOT_CHOSEN: &str = "none of it is in the chosen threads and time";
 
+const NOT_SERVED: &str = "none of it is of the chosen statements and sessions";
+
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
     /// A name, a tid, a part of a name, or a pattern with `*`.
     pub thread: Option<String>,
+    /// A part of its text.
+    pub statement: Option<String>,
+    pub session: Option<String>,
     pub from_ns: Option<u64>,
     pub to_ns: Option<u64>,
 }
@@ -31,7 +37,12 @@ impl Filter {
     /// Afterwards the capture's times count from the start of the range, and a warning says
     /// what was kept.
     pub fn apply(&self, capture: &mut Capture) -> anyhow::Result<()> {
-        if self.thread.is_none() && self.from_ns.is_none() && self.to_ns.is_none() {
+        let chosen = Chosen::of(capture, self.statement.as_deref(), self.session.as_deref())?;
+        if chosen.is_all()
+            && self.thread.is_none()
+            && self.from_ns.is_none()
+            && self.to_ns.is_none()
+        {
             return Ok(());
         }
         let threads = match &self.thread {
@@ -47,14 +58,17 @@ impl Filter {
         let before = Sums::of(capture);
         for table in capture.tables.slots_mut().flatten() {
             let had_samples = !table.samples.is_empty();
-            table
-                .samples
-                .retain(|s| threads[s.thread.0 as usize] && (first..end).contains(&s.slice));
+            table.samples.retain(|s| {
+                threads[s.thread.0 as usize]
+                    && (first..end).contains(&s.slice)
+                    && chosen.has(s.request)
+            });
             table.samples.iter_mut().for_each(|sample| sample.slice -= first);
             table.unsampled.retain(|slice| (first..end).contains(slice));
             table.unsampled.iter_mut().for_each(|slice| *slice -= first);
             if had_samples && table.unsampled.is_empty() {
-                table.empty_because = Some(NOT_CHOSEN.into());
+                table.empty_because =
+                    Some(if chosen.is_all() { NOT_CHOSEN } else { NOT_SERVED }.into());
             }
         }
         narrow_totals(capture, &before);
@@ -77,9 +91,16 @@ impl Filter {
         }
         capture.runs.retain_mut(|run| clip(run.thread, &mut run.start_ns, &mut run.duration_ns));
 
+        narrow_blockers(capture, &chosen, &range_ns);
+        if !chosen.is_all() {
+            narrow_events(capture);
+        }
+
+        let served: String =
+            chosen.counts().map(|(count, noun)| format!("{} of ", counted(count, noun))).collect();
         let kept = threads.iter().filter(|&&kept| kept).count() as u64;
         let note = format!(
-            "This shows {} from {} to {}. Longest times and histograms may reach beyond that.",
+            "This shows {served}{} from {} to {}. Longest times and histograms may reach beyond that.",
             if self.thread.is_some() { counted(kept, "thread") } else { "all threads".into() },
             if first == 0 { "the start".into() } else { time(range_ns.start as f64) },
             if to_the_end { "the end".into() } else { time(range_ns.end as f64) },
@@ -125,6 +146,41 @@ fn matching_threads(threads: &[Thread], typed: &str) -> anyhow::Result<Vec<bool>
     let more = if names.len() > 20 { ", …" } else { "" };
     names.truncate(20);
     bail!("no thread matches '{typed}'. Give a tid, or one of: {}{more}", names.join(", "))
+}
+
+/// A tree is kept whole if one of its members was chosen. Its time is taken to be spread evenly.
+fn narrow_blockers(capture: &mut Capture, chosen: &Chosen, range_ns: &Range<u64>) {
+    capture.blockers.retain_mut(|blocker| {
+        let (from_ns, to_ns) =
+            (blocker.from_ns.max(range_ns.start), blocker.to_ns.min(range_ns.end));
+        let part =
+            share(to_ns.saturating_sub(from_ns), blocker.to_ns.saturating_sub(blocker.from_ns));
+        blocker.wait_ns = (blocker.wait_ns as f64 * part) as u64;
+        (blocker.from_ns, blocker.to_ns) =
+            (from_ns - range_ns.start, to_ns.saturating_sub(range_ns.start));
+        let queue = blocker.queue.iter().map(|queued| (queued.statement, queued.session));
+        let mut members = queue.chain([(blocker.statement, blocker.session)]);
+        blocker.wait_ns > 0
+            && members.any(|(statement, id)| chosen.has(Request { statement, session: Some(id) }))
+    });
+}
+
+/// Single events have no request, so those are kept whose thread and stack still have weight.
+fn narrow_events(capture: &mut Capture) {
+    let Capture { tables, stacks, timeline, long_waits, runs, deadlocks, .. } = capture;
+    let samples = tables.recorded().flat_map(|table| &table.samples);
+    let kept: FxHashSet<_> = samples.map(|sample| (sample.thread, sample.stack)).collect();
+    for spans in timeline.iter_mut().chain([long_waits]) {
+        spans.retain(|span| span.stack.is_some_and(|stack| kept.contains(&(span.thread, stack))));
+    }
+    let frames = |stack: StackId| &stacks[stack.0 as usize].frames;
+    runs.retain(|run| {
+        kept.iter().any(|&(thread, stack)| {
+            thread == run.thread && frames(stack).starts_with(frames(run.stack))
+        })
+    });
+    deadlocks
+        .retain(|d| d.cycle.iter().any(|member| kept.contains(&(member.thread, member.stack))));
 }
 
 #[derive(Default)]

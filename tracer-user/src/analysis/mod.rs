@@ -1,6 +1,7 @@
 //! Views, locks, findings and diffs, as pure functions of a capture.
 
 mod charge;
+mod chosen;
 pub mod diff;
 mod episodes;
 mod filter;
@@ -12,6 +13,7 @@ mod locks;
 mod names;
 mod profile;
 pub mod quantity;
+mod requests;
 mod roles;
 mod site;
 mod slow_paths;
@@ -29,6 +31,7 @@ pub use load::{Class, Part};
 pub use locks::{LockRow, Party};
 pub use names::shorten;
 pub use profile::{Profile, WeightedStack};
+pub use requests::Served;
 pub use roles::without_suffix;
 pub use site::Site;
 pub use slow_paths::SlowPathRow;

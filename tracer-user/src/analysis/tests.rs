@@ -84,7 +84,8 @@ fn filtered(
 ) -> anyhow::Result<Capture> {
     let mut capture = troubled();
     let (from_ns, to_ns) = (from_ms.map(|ms| ms * MS), to_ms.map(|ms| ms * MS));
-    Filter { thread: thread.map(Into::into), from_ns, to_ns }.apply(&mut capture)?;
+    Filter { statement: None, session: None, thread: thread.map(Into::into), from_ns, to_ns }
+        .apply(&mut capture)?;
     Ok(capture)
 }
 

@@ -151,6 +151,7 @@ impl Builder {
         let observations = u32::try_from(count).unwrap_or(u32::MAX);
         let samples = &mut table(&mut self.capture.tables).get_or_insert_default().samples;
         samples.push(Sample {
+            request: Default::default(),
             thread,
             stack,
             slice,

@@ -56,6 +56,9 @@ pub struct CallTree {
     pub pid: u32,
     pub tid: u32,
     pub thread_name: String,
+    /// The session and the statement that the call served.
+    pub session: Option<String>,
+    pub statement: Option<String>,
     pub lines: Vec<CallLine>,
 }
 

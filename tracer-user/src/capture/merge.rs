@@ -1,6 +1,7 @@
 //! Several captures as one, laid side by side from a common start.
 
 use anyhow::anyhow;
+use rustc_hash::FxHashMap;
 
 use super::validate::validate;
 use super::*;
@@ -48,6 +49,7 @@ fn append(into: &mut Capture, mut from: Capture) {
         join_paths(&mut into.slow_paths[place.0 as usize], path, totals_ns);
     }
     renumber(&mut from, into, &places);
+    let new_statements = renumber_requests(&mut from, into);
 
     into.started_unix_ns = into.started_unix_ns.min(from.started_unix_ns);
     into.duration_ns = into.duration_ns.max(from.duration_ns);
@@ -77,6 +79,10 @@ fn append(into: &mut Capture, mut from: Capture) {
     into.frames.extend(from.frames);
     into.stacks.extend(from.stacks);
     into.labels.extend(from.labels);
+    into.statements.extend(new_statements);
+    into.sessions.extend(from.sessions);
+    into.blockers.extend(from.blockers);
+    into.blockers.sort_by_key(|blocker| std::cmp::Reverse(blocker.wait_ns));
     into.gauges.extend(from.gauges);
     into.sizes.extend(from.sizes);
     into.locks.extend(from.locks);
@@ -142,6 +148,36 @@ fn renumber(from: &mut Capture, into: &Capture, paths: &[SlowPathId]) {
         span.stack.iter_mut().for_each(stack);
         cause(&mut span.cause);
     }
+}
+
+/// A statement is the same on every host. Gives those that `into` lacks.
+fn renumber_requests(from: &mut Capture, into: &Capture) -> Vec<String> {
+    let known: FxHashMap<&String, u32> = into.statements.iter().zip(0..).collect();
+    let mut new = Vec::new();
+    let place = |text: String| {
+        known.get(&text).copied().unwrap_or_else(|| {
+            new.push(text);
+            (into.statements.len() + new.len() - 1) as u32
+        })
+    };
+    let places: Vec<u32> = std::mem::take(&mut from.statements).into_iter().map(place).collect();
+    let statement = |id: &mut StatementId| id.0 = places[id.0 as usize];
+    let session = |id: &mut SessionId| id.0 += into.sessions.len() as u32;
+    for sample in from.tables.slots_mut().flatten().flat_map(|table| &mut table.samples) {
+        sample.request.statement.iter_mut().for_each(statement);
+        sample.request.session.iter_mut().for_each(session);
+    }
+    from.sessions.iter_mut().for_each(|session| session.process.0 += into.processes.len() as u32);
+    for blocker in &mut from.blockers {
+        blocker.thread.iter_mut().for_each(|thread| thread.0 += into.threads.len() as u32);
+        blocker.statement.iter_mut().for_each(statement);
+        blocker.blocked_by.iter_mut().chain([&mut blocker.session]).for_each(session);
+        for queued in &mut blocker.queue {
+            queued.statement.iter_mut().for_each(statement);
+            queued.blocked_by.iter_mut().chain([&mut queued.session]).for_each(session);
+        }
+    }
+    new
 }
 
 fn place_of(into: &mut Capture, path: &SlowPath) -> SlowPathId {

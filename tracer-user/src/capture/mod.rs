@@ -8,6 +8,7 @@ mod merge;
 mod model;
 mod names;
 mod output;
+mod sessions;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -17,6 +18,7 @@ pub use file::{read, write};
 pub use merge::merge;
 pub use model::*;
 pub use output::Output;
+pub use sessions::{Blocker, Queued, Request, Session};
 
 impl Tables {
     /// The tables that were recorded.

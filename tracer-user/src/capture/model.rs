@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::file::{is_default, number_or_zero};
+use super::{Blocker, Request, Session};
 
 macro_rules! ids {
     ($($name:ident => $list:ident: $item:ty),* $(,)?) => {$(
@@ -28,6 +29,8 @@ ids! {
     StackId => stacks: Stack,
     LockId => locks: Lock,
     LabelId => labels: Label,
+    StatementId => statements: String,
+    SessionId => sessions: Session,
     SlowPathId => slow_paths: SlowPath,
 }
 
@@ -56,6 +59,14 @@ pub struct Capture {
     pub stacks: Vec<Stack>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<Label>,
+    /// Their shapes, which hold no literal.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub statements: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sessions: Vec<Session>,
+    /// Heaviest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub blockers: Vec<Blocker>,
     pub tables: Tables,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gauges: Vec<Gauge>,
@@ -262,6 +273,8 @@ pub struct Sample {
     pub cause: Cause,
     #[serde(skip_serializing_if = "is_default")]
     pub label: Option<LabelId>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub request: Request,
     pub count: u64,
     #[serde(skip_serializing_if = "is_default")]
     pub value: u64,

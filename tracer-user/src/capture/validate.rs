@@ -1,6 +1,6 @@
 //! What must hold before anything indexes a capture or adds up its weights.
 
-use super::{Capture, Cause, Dependency, StackId};
+use super::{Capture, Cause, Dependency, SessionId, StackId, StatementId};
 
 /// Leaves room to add several sums, and to subtract them as signed numbers.
 const MAX_SUM: u64 = 1 << 60;
@@ -34,6 +34,7 @@ pub fn validate(capture: &Capture) -> Verdict {
             ids.stacks([sample.stack])?;
             ids.cause(sample.cause)?;
             sample.label.map_or(Ok(()), |label| exists("label", label.0, capture.labels.len()))?;
+            ids.request(sample.request.statement, sample.request.session)?;
             let slice = u64::from(sample.slice);
             require(slice <= MAX_SLICES && slice <= MAX_SUM / slice_ns, "a time slice")?;
         }
@@ -46,6 +47,7 @@ pub fn validate(capture: &Capture) -> Verdict {
     sum("the count of sizes", capture.sizes.iter().map(|size| size.calls))?;
     locks(&ids)?;
     slow_paths(&ids)?;
+    blockers(&ids)?;
     for Dependency { waiter, waker, blocked } in &capture.dependencies {
         ids.stacks([*waiter, *waker].into_iter().chain(blocked.stack))?;
         ids.cause(blocked.cause)?;
@@ -91,6 +93,21 @@ fn locks(ids: &Ids) -> Verdict {
     Ok(())
 }
 
+fn blockers(ids: &Ids) -> Verdict {
+    let Capture { sessions, blockers, .. } = ids.0;
+    sessions.iter().try_for_each(|session| ids.process(session.process.0))?;
+    for blocker in blockers {
+        blocker.thread.map_or(Ok(()), |thread| ids.thread(thread.0))?;
+        let queue = blocker.queue.iter().map(|q| (q.statement, q.session, &q.blocked_by));
+        for (statement, session, blocked_by) in
+            queue.chain([(blocker.statement, blocker.session, &blocker.blocked_by)])
+        {
+            ids.request(statement, blocked_by.iter().copied().chain([session]))?;
+        }
+    }
+    sum("the blockers' weight", blockers.iter().flat_map(|b| [b.wait_ns, b.from_ns, b.to_ns]))
+}
+
 fn slow_paths(ids: &Ids) -> Verdict {
     let paths = &ids.0.slow_paths;
     for path in paths {
@@ -113,6 +130,15 @@ impl Ids<'_> {
 
     fn stacks(&self, ids: impl IntoIterator<Item = StackId>) -> Verdict {
         ids.into_iter().try_for_each(|id| exists("stack", id.0, self.0.stacks.len()))
+    }
+
+    fn request(
+        &self,
+        statement: Option<StatementId>,
+        sessions: impl IntoIterator<Item = SessionId>,
+    ) -> Verdict {
+        statement.map_or(Ok(()), |id| exists("statement", id.0, self.0.statements.len()))?;
+        sessions.into_iter().try_for_each(|id| exists("session", id.0, self.0.sessions.len()))
     }
 
     fn cause(&self, cause: Cause) -> Verdict {

@@ -39,6 +39,9 @@ pub struct Args {
     /// Leave out the target's child processes
     #[arg(long)]
     no_children: bool,
+    /// Read no statements or sessions from a database's memory
+    #[arg(long)]
+    no_statements: bool,
     /// Print the rare failures of the kernel programs
     #[arg(long)]
     verbose: bool,
@@ -57,6 +60,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         budget: (!args.exact).then(|| args.budget.unwrap_or(DEFAULT_BUDGET)),
         timeline: files.is_some(),
         follow_children: !args.no_children,
+        statements: !args.no_statements,
         verbose: args.verbose,
         ..Options::new(args.target.selector())
     };

@@ -32,6 +32,12 @@ pub struct Args {
     /// Only these threads: a name or a part of one, a pattern with *, or a tid
     #[arg(long, value_name = "NAME")]
     thread: Option<String>,
+    /// Only the statements that have this text in them
+    #[arg(long, value_name = "TEXT")]
+    statement: Option<String>,
+    /// Only this session: a connection's id, or a backend's pid
+    #[arg(long, value_name = "ID")]
+    session: Option<String>,
     /// Only from this time on, counted from the start of the capture
     #[arg(long, value_name = "TIME", value_parser = units::offset, allow_negative_numbers = true)]
     from: Option<Duration>,
@@ -134,7 +140,9 @@ fn load(args: &Args) -> anyhow::Result<Capture> {
     let mut capture = capture::merge(captures.collect::<anyhow::Result<_>>()?)?;
     let nanoseconds = |time: Duration| time.as_nanos() as u64;
     let (from_ns, to_ns) = (args.from.map(nanoseconds), args.to.map(nanoseconds));
-    Filter { thread: args.thread.clone(), from_ns, to_ns }.apply(&mut capture)?;
+    let (statement, session) = (args.statement.clone(), args.session.clone());
+    Filter { thread: args.thread.clone(), statement, session, from_ns, to_ns }
+        .apply(&mut capture)?;
     binary::resymbolize(&mut capture, &args.debug_dir);
     Ok(capture)
 }

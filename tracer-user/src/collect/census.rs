@@ -2,6 +2,7 @@
 
 use super::{Collector, Sink};
 use crate::budget::{Activity, HookCosts, Hooked, Hooking};
+use crate::capture::LockKind;
 use crate::observation::{Glimpse, Observation};
 use crate::sys;
 use anyhow::Result;
@@ -102,7 +103,7 @@ impl Collector {
         self.census.turn_ns =
             (census_ns + sys::thread_cpu_ns() - began_ns) as f64 / self.census.cpus;
         self.translator.long_waits.clear();
-        Ok(())
+        self.look_at_queues_if_due(now_ns, sink)
     }
 
     fn has_windows(&self) -> bool {
@@ -162,12 +163,11 @@ impl Collector {
             maps.thread(*tid).is_none_or(|now| now.since_ns != seen.thread.since_ns)
         };
         for (_, Glimpsed { thread, censuses, age_ns }) in census.glimpsed.extract_if(has_ended) {
-            let Thread { who, since_ns, class, stack, .. } = thread;
-            let caught = sleepers.caught_or(who, since_ns, (class, stack));
+            let (who, caught) = (thread.who, sleepers.sleep(&thread));
             // A server's wait that ended before its event could be read tells nothing.
             let mut has_events = |process| translator.servers.wait_events(process).is_some();
-            if caught.1 == NO_STACK
-                && !caught.0.has(WaitClass::WAIT_EVENT | WaitClass::UNINTERRUPTIBLE)
+            if caught.stack == NO_STACK
+                && !caught.class.has(WaitClass::WAIT_EVENT | WaitClass::UNINTERRUPTIBLE)
                 && tracker.process(who).is_some_and(&mut has_events)
             {
                 continue;
@@ -197,10 +197,8 @@ impl Collector {
         threads.retain(|thread| sleepers.lacks_stack(thread));
         fastrand::shuffle(&mut threads);
         let mut novel = 0;
-        for (place, thread @ &Thread { who, since_ns, class, stack, .. }) in
-            threads.iter().enumerate()
-        {
-            let class = sleepers.caught_or(who, since_ns, (class, stack)).0;
+        for (place, thread) in threads.iter().enumerate() {
+            let (who, class) = (thread.who, sleepers.sleep(thread).class);
             let key = (if class.has(WaitClass::WAIT_EVENT) { 0 } else { who.tid }, class);
             if place == 0 || (novel < MOST_NOVEL_STACKS && !census.known_classes.contains(&key)) {
                 novel += usize::from(place > 0);
@@ -210,22 +208,27 @@ impl Collector {
         }
     }
 
+    pub(super) fn awaited_lock(
+        &mut self,
+        thread: &Thread,
+        sink: &mut dyn Sink,
+    ) -> Option<LockKind> {
+        let sleep = Some(self.sleepers.sleep(thread)).filter(|sleep| sleep.class.may_be_lock())?;
+        let waiter = self.translator.waiter(thread.who, sleep, &self.tracker)?;
+        self.flush(sink);
+        sink.awaited_lock(&waiter)
+    }
+
     /// Only a hook can tell who ends a wait for a lock, so one stays while such a wait lasts.
     fn watch_stalls(&mut self, sink: &mut dyn Sink) -> Result<()> {
-        let lasting = std::mem::take(&mut self.sleepers.lasting);
+        for thread in std::mem::take(&mut self.sleepers.lasting) {
+            if let Some(kind) = self.awaited_lock(&thread, sink) {
+                self.census.stalled.insert(thread.who.tid, thread.since_ns);
+                self.looks.is_wanted |= kind.is_transactional();
+            }
+        }
         if self.options.budget.is_none() {
             return Ok(());
-        }
-        for Thread { who, since_ns, class, stack, .. } in lasting {
-            let caught = self.sleepers.caught_or(who, since_ns, (class, stack));
-            if caught.0.may_be_lock()
-                && let Some(waiter) = self.translator.waiter(who, caught, &self.tracker)
-            {
-                self.flush(sink);
-                self.census
-                    .stalled
-                    .extend(sink.is_for_lock(&waiter).then_some((who.tid, since_ns)));
-            }
         }
         let Collector { census, maps, probes, .. } = self;
         census.stalled.retain(|tid, since_ns| {

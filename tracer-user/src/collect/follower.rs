@@ -72,7 +72,9 @@ impl Follower {
             {
                 let born_ns = born_ns.unwrap_or(0).max(process.started_ns);
                 let wait_events = translator.servers.wait_events(process).unwrap_or_default();
-                let record = records::Process { born_ns, wait_events, ..record };
+                let sessions = translator.servers.sessions(process);
+                let sessions = sessions.map(|(of, bias)| of.layout(bias)).unwrap_or_default();
+                let record = records::Process { born_ns, wait_events, sessions, ..record };
                 if old != Some(record) && maps.trace(process.pid, record).is_err() {
                     translator.warn("too many processes: some are not traced");
                 }
@@ -87,6 +89,10 @@ impl Follower {
             }
             if adopted {
                 translator.out.extend(unprobed_text(process).into_iter().map(Observation::Warning));
+            }
+            if adopted || process.family == process.serial {
+                let note = translator.servers.note_on_sessions(process);
+                translator.out.extend(note.map(Observation::Warning));
             }
             for region in process.space.regions().iter().filter(|_| !is_prepared) {
                 if self.prepare(&region.module, probes) && recording {

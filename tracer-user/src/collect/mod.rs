@@ -10,6 +10,8 @@ mod marks;
 mod options;
 mod pattern;
 mod pause;
+mod queues;
+mod requests;
 mod scope;
 mod servers;
 mod setup;
@@ -31,6 +33,7 @@ pub use setup::abilities;
 pub use symbolize::{Detail, Namer, NewCode};
 
 use crate::budget::{Cadence, Costs, Settings};
+use crate::capture::LockKind;
 use crate::observation::{Observation, Place, ProbeSet, Waiter};
 use crate::probes::{Maps, Notice, Order};
 use crate::sys;
@@ -40,6 +43,7 @@ use byte_counts::ByteCounts;
 use census::Census;
 use follower::Follower;
 use functions::Functions;
+use queues::Looks;
 use setup::Probes;
 use sleepers::{CROWD_AGE_NS, Sleepers};
 use stalltrace_common::records::Thread;
@@ -56,8 +60,8 @@ const EVENTS_PER_TURN: usize = 2000;
 pub trait Sink {
     fn take(&mut self, observation: Observation);
 
-    /// Whether a wait, whose stack has been taken in, is for a lock that a thread holds.
-    fn is_for_lock(&self, waiter: &Waiter) -> bool;
+    /// For a wait whose stack has been taken in: the kind of its lock, if a thread holds that.
+    fn awaited_lock(&self, waiter: &Waiter) -> Option<LockKind>;
 }
 
 pub struct Collector {
@@ -70,6 +74,7 @@ pub struct Collector {
     sleepers: Sleepers,
     census: Census,
     byte_counts: ByteCounts,
+    looks: Looks,
     sums: Sums,
     surroundings: Surroundings,
     functions: Option<Functions>,

@@ -31,6 +31,8 @@ pub struct Options {
     pub lifetimes: bool,
     pub timeline: bool,
     pub follow_children: bool,
+    /// Read the statements and sessions of known servers.
+    pub statements: bool,
     pub allow_risky_kernel: bool,
     /// Print the kernel programs' log.
     pub verbose: bool,
@@ -50,6 +52,7 @@ impl Options {
             lifetimes: false,
             timeline: false,
             follow_children: true,
+            statements: true,
             allow_risky_kernel: false,
             verbose: false,
             without_tables: false,

@@ -1,19 +1,21 @@
 //! Which of the modules are servers that we know, found out once for each.
 
 use crate::binary::ElfAddress;
-use crate::programs::{self, Server, WaitEvent};
+use crate::programs::{self, Server, Sessions, WaitEvent};
 use crate::target::{Module, ModuleIndex, Process};
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::WaitEvents;
+use std::sync::Arc;
 
 pub struct Servers {
     known: FxHashMap<ModuleIndex, Option<Server>>,
     without_tables: bool,
+    pub reads_sessions: bool,
 }
 
 impl Servers {
     pub fn new(known: FxHashMap<ModuleIndex, Option<Server>>, without_tables: bool) -> Servers {
-        Servers { known, without_tables }
+        Servers { known, without_tables, reads_sessions: false }
     }
 
     pub fn of_module(&mut self, module: &Module) -> Option<&Server> {
@@ -39,10 +41,24 @@ impl Servers {
 
     pub fn wait_events(&mut self, process: &Process) -> Option<WaitEvents> {
         let (server, bias) = self.of_process(process)?;
-        let programs::WaitEvents { pointer, lock_classes, .. } = *server.wait_events.as_ref()?;
-        Some(WaitEvents {
-            pointer: pointer.0.wrapping_add(bias),
-            lock_classes: lock_classes.into(),
+        let programs::WaitEvents { pointer, offset, lock_classes, .. } =
+            *server.wait_events.as_ref()?;
+        Some(WaitEvents { pointer: pointer.0.wrapping_add(bias), offset, lock_classes })
+    }
+
+    /// The sessions of the server that a process runs, and where that is loaded.
+    pub fn sessions(&mut self, process: &Process) -> Option<(Arc<dyn Sessions>, u64)> {
+        let is_wanted = self.reads_sessions;
+        let (server, bias) = self.of_process(process).filter(|_| is_wanted)?;
+        Some((server.sessions.clone()?, bias))
+    }
+
+    /// What to tell the user of a server whose sessions were asked for, and cannot be read.
+    pub fn note_on_sessions(&mut self, process: &Process) -> Option<String> {
+        let is_wanted = self.reads_sessions;
+        let (Server { name, sessions, .. }, _) = self.of_process(process)?;
+        (is_wanted && sessions.is_none()).then(|| {
+            format!("this build of {name} hides its statements and sessions, so none is named")
         })
     }
 

@@ -10,6 +10,7 @@ use crate::target::memory::{self, Sleeping};
 use crate::target::{Process, Tracker, procfs};
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::{NO_STACK, Thread, WaitClass, Who};
+use stalltrace_common::requests::NO_REQUEST;
 use std::sync::Arc;
 
 /// At the attach and at a snapshot, hundreds may be asleep without a stack. This many of such a
@@ -21,16 +22,18 @@ pub const CROWD_AGE_NS: u64 = 250_000_000;
 const LONG_WAIT_COST_NS: u64 = 10_000;
 const MOST_REMEMBERED: usize = 200_000;
 
+/// What is known of a wait.
 #[derive(Clone, Copy)]
-struct Caught {
-    since_ns: u64,
-    class: WaitClass,
-    stack: StackKey,
+pub struct Sleep {
+    pub class: WaitClass,
+    pub stack: StackKey,
+    pub request: u64,
 }
 
 pub struct Sleepers {
     maps: Arc<Maps>,
-    caught: FxHashMap<u32, Caught>,
+    /// By thread, each with its start.
+    caught: FxHashMap<u32, (u64, Sleep)>,
     at_once: usize,
     /// The waits of a crowd that were too young, by thread and start.
     put_off: Vec<(u32, u64)>,
@@ -53,15 +56,16 @@ impl Sleepers {
         }
     }
 
-    /// The class and the stack of a wait: ours if we took them, or else the kernel's.
-    pub fn caught_or(
-        &self,
-        who: Who,
-        since_ns: u64,
-        kernels: (WaitClass, StackKey),
-    ) -> (WaitClass, StackKey) {
-        let caught = self.caught.get(&who.tid).filter(|caught| caught.since_ns == since_ns);
-        caught.map_or(kernels, |caught| (caught.class, caught.stack))
+    /// A wait as we caught it, or else as the kernel did.
+    pub fn caught_or(&self, who: Who, since_ns: u64, kernels: Sleep) -> Sleep {
+        let caught = self.caught.get(&who.tid).filter(|caught| caught.0 == since_ns);
+        caught.map_or(kernels, |caught| caught.1)
+    }
+
+    /// The wait that a thread is in.
+    pub fn sleep(&self, thread: &Thread) -> Sleep {
+        let Thread { who, since_ns, class, stack, .. } = *thread;
+        self.caught_or(who, since_ns, Sleep { class, stack, request: thread.request() })
     }
 
     /// Waits for locks are reported whatever that costs, so only the others count.
@@ -124,18 +128,17 @@ impl Sleepers {
     /// Finds the class of a wait whose server's event the kernel has not read.
     pub fn classify(&mut self, thread: &Thread, tracker: &Tracker, translator: &mut Translator) {
         let Thread { who, since_ns, stack, .. } = *thread;
-        if self.caught.get(&who.tid).is_none_or(|caught| caught.since_ns != since_ns)
+        if self.caught.get(&who.tid).is_none_or(|caught| caught.0 != since_ns)
             && let Some(process) = tracker.process(who)
             && let Some(class) = published_class(thread, process, translator)
         {
-            self.caught.insert(who.tid, Caught { since_ns, class, stack });
+            self.caught
+                .insert(who.tid, (since_ns, Sleep { class, stack, request: thread.request() }));
         }
     }
 
-    pub fn lacks_stack(&self, &Thread { who, since_ns, class, stack, .. }: &Thread) -> bool {
-        since_ns != 0
-            && stack == NO_STACK
-            && self.caught_or(who, since_ns, (class, stack)).1 == NO_STACK
+    pub fn lacks_stack(&self, thread: &Thread) -> bool {
+        thread.since_ns != 0 && thread.stack == NO_STACK && self.sleep(thread).stack == NO_STACK
     }
 
     /// Takes the stack of a thread that is off the CPU, unless it has one.
@@ -155,12 +158,15 @@ impl Sleepers {
             kernel.insert(0, name.to_string());
         }
         let class = published_class(thread, process, translator).unwrap_or(thread.class);
+        let seen = translator.see(process, thread);
         if self.is_still_asleep(thread) {
+            let request =
+                seen.map_or(NO_REQUEST, |seen| translator.add_seen(process, who.tid, seen));
             let Translator { stacks, servers, out, .. } = translator;
             let walk = stacks.walked(places, end, &kernel);
             let stack = walk.key();
             stacks.announce(stack, walk, &tracker.modules, servers, out);
-            self.caught.insert(who.tid, Caught { since_ns, class, stack });
+            self.caught.insert(who.tid, (since_ns, Sleep { class, stack, request }));
         }
     }
 
@@ -184,7 +190,7 @@ fn published_class(
         return None;
     }
     let events = translator.servers.wait_events(process)?;
-    let at = memory::read(who.tid, events.pointer)?;
+    let at = memory::read::<u64>(who.tid, events.pointer)?.wrapping_add(events.offset.into());
     let event = memory::read::<u32>(who.tid, at).filter(|event| *event != 0)?;
-    Some(class.with_event(event, events.lock_classes))
+    Some(class.with_event(event, events.lock_classes.into()))
 }

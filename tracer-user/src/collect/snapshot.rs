@@ -45,7 +45,8 @@ impl Collector {
     /// the recording.
     fn catch_open_waits(&mut self, sink: &mut dyn Sink) -> Result<()> {
         self.take_census(sink)?;
-        self.catch_sleepers(CROWD_AGE_NS.min(self.since_start(sys::now_ns()) / 10), sink)
+        self.catch_sleepers(CROWD_AGE_NS.min(self.since_start(sys::now_ns()) / 10), sink)?;
+        self.look_at_queues(sink)
     }
 
     /// Called after the events have been read, so that no wait is both among them and still open.

@@ -4,6 +4,7 @@ use super::byte_counts::ByteCounts;
 use super::census::Census;
 use super::follower::Follower;
 use super::functions::Functions;
+use super::queues::Looks;
 use super::scope::Scoper;
 use super::setup::{self, CPU_CLOCK, PAGE_FAULTS, Probes, SCHEDULER, UPROBES};
 use super::sleepers::Sleepers;
@@ -42,7 +43,8 @@ impl Collector {
         }
         let mut scoper = Scoper::new(&options, &tracker);
         let modules = tracker.modules.all().to_vec();
-        let servers = setup::study(&modules, options.without_tables);
+        let mut servers = setup::study(&modules, options.without_tables);
+        servers.reads_sessions = options.statements;
         let find = |calls: &CallOptions| Functions::find(&calls.patterns, &tracker.modules);
         let functions = options.calls.as_ref().map(find).transpose()?;
         let rows = modules
@@ -93,6 +95,7 @@ impl Collector {
             probes,
             census: Census::new(None, 0),
             byte_counts: ByteCounts::default(),
+            looks: Looks::default(),
             sums: Sums::default(),
             costs: Costs::default(),
             overhead_ns: 0.0,

@@ -18,14 +18,16 @@ pub struct ThreadTable {
     by_tid: FxHashMap<(ProcessId, u32), ThreadId>,
     /// For each process, the name of its allocator.
     allocators: Vec<Option<String>>,
+    /// The jobs by which some of a server's processes go.
+    roles: FxHashMap<ProcessId, &'static str>,
     pub merged_some: bool,
 }
 
 impl ThreadTable {
     pub fn new() -> ThreadTable {
         let host = procfs::read("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned();
-        let (by_serial, by_name, by_tid, allocators) = Default::default();
-        ThreadTable { host, by_serial, by_name, by_tid, allocators, merged_some: false }
+        let (by_serial, by_name, by_tid, allocators, roles) = Default::default();
+        ThreadTable { host, by_serial, by_name, by_tid, allocators, roles, merged_some: false }
     }
 
     /// The names of the allocators in use.
@@ -54,6 +56,28 @@ impl ThreadTable {
         !self.by_serial.contains_key(&process.serial)
     }
 
+    fn name(&self, process: ProcessId, own: &str) -> String {
+        self.roles.get(&process).copied().unwrap_or(own).to_owned()
+    }
+
+    /// The number of a process that has been announced.
+    pub fn process(&mut self, process: &Process) -> ProcessId {
+        self.number(process).0
+    }
+
+    pub fn set_role(
+        &mut self,
+        process: &Process,
+        role: &'static str,
+        servers: &mut Servers,
+        out: &mut Vec<Observation>,
+    ) {
+        let id = self.process(process);
+        if !self.is_merged(process) && self.roles.insert(id, role).is_none() {
+            self.refresh(&[(process, process.pid)], servers, out);
+        }
+    }
+
     fn announce(
         &mut self,
         id: ProcessId,
@@ -69,7 +93,7 @@ impl ThreadTable {
         let process = capture::Process {
             server,
             pid,
-            name: process.name.clone(),
+            name: self.name(id, &process.name),
             host: self.host.clone(),
             allocator,
         };
@@ -94,8 +118,8 @@ impl ThreadTable {
             (tid, self.merged_some) = (0, true);
         }
         let next = ThreadId(self.by_tid.len() as u32);
+        let name = self.name(owner, process.thread_names.get(&tid).unwrap_or(&process.name));
         *self.by_tid.entry((owner, tid)).or_insert_with(|| {
-            let name = process.thread_names.get(&tid).unwrap_or(&process.name).clone();
             out.push(Observation::Thread(next, capture::Thread { process: owner, tid, name }));
             next
         })
@@ -117,7 +141,7 @@ impl ThreadTable {
             if let Some((id, name)) =
                 self.by_tid.get(&(owner, tid)).zip(process.thread_names.get(&tid))
             {
-                let name = name.clone();
+                let name = self.name(owner, name);
                 out.push(Observation::Thread(*id, capture::Thread { process: owner, tid, name }));
             }
         }

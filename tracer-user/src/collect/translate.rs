@@ -1,8 +1,9 @@
 //! Turns the kernel's events and sums into observations.
 
 use super::files::Files;
+use super::requests::Requests;
 use super::servers::Servers;
-use super::sleepers::Sleepers;
+use super::sleepers::{Sleep, Sleepers};
 use super::stacks::StackReader;
 use super::system_calls;
 use super::threads::ThreadTable;
@@ -25,6 +26,7 @@ pub struct Translator {
     pub servers: Servers,
     pub objects: Objects,
     pub files: Files,
+    pub requests: Requests,
     /// The kernel met code in these that it did not know.
     pub stale_processes: BTreeSet<u32>,
     /// The threads that the last census found in short waits.
@@ -45,6 +47,7 @@ impl Translator {
             servers,
             objects,
             files,
+            requests: Requests::default(),
             stale_processes,
             glimpsed: Vec::new(),
             long_waits: Vec::new(),
@@ -83,6 +86,10 @@ impl Translator {
                 self.files.add(file, &mut self.out);
                 return Some(());
             }
+            Event::Request(request, text) => {
+                tracker.catch_up_past(request.who.born_ns);
+                return self.add_request(tracker.process(request.who)?, request, text);
+            }
             Event::Stack(stack, addresses) => {
                 if stack.end == End::UnknownCode as u32 {
                     tracker.catch_up_past(stack.at_ns);
@@ -110,7 +117,11 @@ impl Translator {
                 tracker.catch_up_past(who.born_ns);
                 let waiter = self.waiter(
                     who,
-                    sleepers.caught_or(who, since_ns, (wait.class, wait.stack)),
+                    sleepers.caught_or(
+                        who,
+                        since_ns,
+                        Sleep { class: wait.class, stack: wait.stack, request: wait.request },
+                    ),
                     tracker,
                 )?;
                 Observation::Wait(Wait {
@@ -126,7 +137,11 @@ impl Translator {
                 tracker.catch_up_past(who.born_ns);
                 let waiter = self.waiter(
                     who,
-                    sleepers.caught_or(who, since_ns, (wake.class, wake.stack)),
+                    sleepers.caught_or(
+                        who,
+                        since_ns,
+                        Sleep { class: wake.class, stack: wake.stack, request: wake.request },
+                    ),
                     tracker,
                 )?;
                 Observation::Wake(Wake {
@@ -137,11 +152,13 @@ impl Translator {
                     window_weight,
                     waker,
                     waker_stack,
+                    waker_request: self.requests.get(wake.waker_request),
                 })
             }
             Event::CpuSample(sample) => Observation::CpuSample(CpuSample {
                 thread: self.thread(tracker, sample.who)?,
                 stack: sample.stack,
+                request: self.requests.get(sample.request),
                 label: self.files.label(sample.file),
                 sleeps: sample.sleeps,
                 at_ns: sample.at_ns,
@@ -163,6 +180,7 @@ impl Translator {
             thread: self.thread(tracker, call.who)?,
             address_space: tracker.process(call.who)?.serial.0,
             stack: call.stack,
+            request: self.requests.get(call.request),
             probe,
             exit,
             sequence: call.sequence,
@@ -183,11 +201,13 @@ impl Translator {
     pub fn sum(&mut self, key: &SumKey, sum: Sum, at_ns: u64, tracker: &mut Tracker) -> Option<()> {
         let SumKey { who, stack, class, window, cpu, bucket, .. } = *key;
         let (thread, Sum { count, value, .. }) = (self.thread(tracker, who)?, sum);
+        let request = self.requests.get(key.request);
         let hits = |kind| {
             let probe = *Probe::ALL.get(class.call as usize)?;
             Some(Observation::Hits(Hits {
                 thread,
                 stack,
+                request,
                 probe,
                 kind,
                 at_ns,
@@ -199,7 +219,8 @@ impl Translator {
         };
         let observation = match key.kind {
             sum_kind::WAIT => {
-                let waiter = self.waiter(who, (class, stack), tracker)?;
+                let waiter =
+                    self.waiter(who, Sleep { class, stack, request: key.request }, tracker)?;
                 let extent = match window {
                     0 => Extent::Summed { at_ns, bucket, sum },
                     _ => Extent::Windowed { at_ns, bucket, sum },
@@ -218,6 +239,7 @@ impl Translator {
             sum_kind::PAGE_FAULT => Observation::PageFaults(PageFaults {
                 thread,
                 stack,
+                request,
                 at_ns,
                 samples: count,
                 faults: value,

@@ -1,10 +1,10 @@
 //! Finds out what a wait's registers point at: a variable, a file, a server's event, a lock's owner.
 
-use super::sleepers::Sleepers;
+use super::sleepers::{Sleep, Sleepers};
 use super::system_calls;
 use super::translate::Translator;
 
-use crate::observation::{Object, OffCpu, OpenWait, Owner, StackKey, Waiter};
+use crate::observation::{Object, OffCpu, OpenWait, Owner, Waiter};
 use crate::target::{Process, Serial, Tracker, memory, procfs};
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::{Thread, WaitClass, Who};
@@ -26,13 +26,14 @@ impl Translator {
     pub fn waiter(
         &mut self,
         who: Who,
-        (class, stack): (WaitClass, StackKey),
+        Sleep { class, stack, request }: Sleep,
         tracker: &Tracker,
     ) -> Option<Waiter> {
         let process = tracker.process(who)?;
         Some(Waiter {
             thread: self.threads.thread(process, who.tid, &mut self.servers, &mut self.out),
             stack,
+            request: self.requests.get(request),
             label: self.files.label(class.object).filter(|_| class.has(WaitClass::FILE)),
             class,
             call_reason: system_calls::wait_reason(class.call),
@@ -74,11 +75,7 @@ impl Translator {
         let mut foreign_ids = ForeignIds::default();
         let open = |thread: &Thread| {
             let Thread { who, since_ns, .. } = *thread;
-            let waiter = self.waiter(
-                who,
-                sleepers.caught_or(who, since_ns, (thread.class, thread.stack)),
-                tracker,
-            )?;
+            let waiter = self.waiter(who, sleepers.sleep(thread), tracker)?;
             let blocked = thread.woken_ns < since_ns && !thread.class.has(WaitClass::PREEMPTED);
             let woken_ns = if blocked { end_ns } else { thread.woken_ns.clamp(since_ns, end_ns) };
             let slept_before = thread.last_switch_ns == 0 && since_ns - start_ns < FOUND_WITHIN_NS;

@@ -1,7 +1,7 @@
 //! What the traced threads did.
 
 use super::{ProbeSet, StackKey};
-use crate::capture::{LabelId, ThreadId, WaitReason};
+use crate::capture::{LabelId, Request, SessionId, StatementId, ThreadId, WaitReason};
 use crate::programs::WaitEvent;
 use serde::{Deserialize, Serialize};
 use stalltrace_common::control::Probe;
@@ -13,6 +13,8 @@ use std::sync::Arc;
 pub struct Waiter {
     pub thread: ThreadId,
     pub stack: StackKey,
+    #[serde(default, skip_serializing_if = "Request::is_none")]
+    pub request: Request,
     pub label: Option<LabelId>,
     pub class: WaitClass,
     /// What its system call suggests. Their numbers differ between architectures.
@@ -127,6 +129,32 @@ pub enum Owner {
     Exited,
 }
 
+/// One look at who waits behind whom in a server.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Queues {
+    pub at_ns: u64,
+    /// False if those in front are only candidates.
+    pub certain: bool,
+    pub members: Vec<Member>,
+}
+
+/// A session that waits for a lock, or that others wait behind.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Member {
+    pub session: SessionId,
+    pub thread: Option<ThreadId>,
+    pub state: String,
+    /// If it is idle, its last.
+    pub statement: Option<StatementId>,
+    pub transaction_age_ns: Option<u64>,
+    /// Since the last look.
+    pub waited_ns: u64,
+    /// Those in front of it, by their places among the members.
+    pub behind: Vec<usize>,
+    /// The table that it waits for.
+    pub object: Option<String>,
+}
+
 /// The end of a wait that spanned a multiple of `gap_ns`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Wake {
@@ -140,12 +168,16 @@ pub struct Wake {
     /// The running task, if that is traced.
     pub waker: Option<ThreadId>,
     pub waker_stack: StackKey,
+    #[serde(default, skip_serializing_if = "Request::is_none")]
+    pub waker_request: Request,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CpuSample {
     pub thread: ThreadId,
     pub stack: StackKey,
+    #[serde(default, skip_serializing_if = "Request::is_none")]
+    pub request: Request,
     pub label: Option<LabelId>,
     pub at_ns: u64,
     pub period_ns: u64,
@@ -163,6 +195,8 @@ pub struct CpuSample {
 pub struct PageFaults {
     pub thread: ThreadId,
     pub stack: StackKey,
+    #[serde(default, skip_serializing_if = "Request::is_none")]
+    pub request: Request,
     pub at_ns: u64,
     pub samples: u64,
     pub faults: u64,
@@ -188,6 +222,8 @@ pub enum HitKind {
 pub struct Hits {
     pub thread: ThreadId,
     pub stack: StackKey,
+    #[serde(default, skip_serializing_if = "Request::is_none")]
+    pub request: Request,
     pub probe: Probe,
     pub kind: HitKind,
     pub at_ns: u64,
@@ -205,6 +241,8 @@ pub struct Call {
     /// Tells address spaces apart, even where their processes are listed as one.
     pub address_space: u32,
     pub stack: StackKey,
+    #[serde(default, skip_serializing_if = "Request::is_none")]
+    pub request: Request,
     pub probe: Probe,
     pub exit: bool,
     pub sequence: u64,

@@ -10,7 +10,7 @@ pub use code::*;
 pub use events::*;
 
 use crate::budget::{Costs, Window};
-use crate::capture::{self, Label, ProcessId, SlowPathStatus, ThreadId};
+use crate::capture::{self, Label, ProcessId, Session, SessionId, SlowPathStatus, ThreadId};
 use serde::{Deserialize, Serialize};
 use stalltrace_common::control::Probe;
 
@@ -32,9 +32,14 @@ pub enum Observation {
     Stack(Stack),
     /// The next label.
     Label(Label),
+    /// The next statement's shape.
+    Statement(String),
+    /// A new session, or a change to one.
+    Session(SessionId, Session),
 
     Wait(Wait),
     Wake(Wake),
+    Queues(Queues),
     Unseen(Unseen),
     Glimpse(Glimpse),
     /// A census that could have glimpses.

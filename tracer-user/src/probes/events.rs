@@ -6,7 +6,7 @@ use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
 use bytemuck::Pod;
 use stalltrace_common::events::{
-    Call, CpuSample, FileName, Glimpse, LongWait, Stack, StackBytes, Wake, kind,
+    Call, CpuSample, FileName, Glimpse, LongWait, Request, Stack, StackBytes, Wake, kind,
 };
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -17,6 +17,8 @@ pub enum Event<'a> {
     Stack(&'a Stack, &'a [u64]),
     StackBytes(&'a StackBytes),
     FileName(&'a FileName),
+    /// With its text.
+    Request(&'a Request, &'a [u8]),
     LongWait(&'a LongWait),
     Wake(&'a Wake),
     Glimpse(&'a Glimpse),
@@ -71,6 +73,7 @@ fn decode(bytes: &[u8]) -> Option<Event<'_>> {
         ),
         kind::STACK_BYTES => Event::StackBytes(front(bytes)?),
         kind::FILE_NAME => Event::FileName(front(bytes)?),
+        kind::REQUEST => Event::Request(front(bytes)?, &bytes[size_of::<Request>()..]),
         kind::LONG_WAIT => Event::LongWait(front(bytes)?),
         kind::WAKE => Event::Wake(front(bytes)?),
         kind::GLIMPSE => Event::Glimpse(front(bytes)?),

@@ -7,6 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use stalltrace_common::records::{
     self, Image, MAPPING_SEARCH_STEPS, Mapping, ROW_SEARCH_STEPS, WaitEvents,
 };
+use stalltrace_common::requests::SessionLayout;
 use stalltrace_common::rule::{Row, Rule};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -122,6 +123,7 @@ impl Tables {
         let consolidate = process.allocator().map(|allocator| &allocator.consolidate);
         let record = records::Process {
             born_ns: 0,
+            sessions: SessionLayout::default(),
             wait_events: WaitEvents::default(),
             image: Image { id: self.last_id, first_mapping, mappings: mappings.len() as u32 },
             fastbins: matches!(consolidate, Some(Consolidate::Found { .. })).into(),

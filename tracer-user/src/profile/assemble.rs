@@ -3,6 +3,7 @@
 use super::Profile;
 use super::allocator::{MOST_LIVE_BLOCKS, Tally, slow_path_cause};
 use super::epoch::Epoch;
+use super::requests::restore_sessions;
 use super::stacks::MOST_STACKS;
 use super::waits::{Unfinished, WaitLists, WaitTables, Waiter};
 use super::weights::{MOST_SLICES, Weights};
@@ -48,7 +49,8 @@ impl Profile {
             .for_each(|spans| spans.sort_by_key(|span| (span.start_ns, span.thread)));
         let tally = epoch.allocator.tally(epoch.costs.activity);
         let sizes = tally.sizes();
-        let (tables, slice_ns) = self.tables(epoch, tally, waits, duration_ns);
+        let (mut tables, slice_ns) = self.tables(epoch, tally, waits, duration_ns);
+        restore_sessions(&mut tables);
         let share = |cost_ns: f64| cost_ns / duration_ns as f64;
         let gauge = |((name, subject), readings): (&(String, String), &Vec<_>)| Gauge {
             name: name.clone(),
@@ -78,6 +80,9 @@ impl Profile {
             frames: Vec::new(),
             stacks: self.stacks.unsymbolized(),
             labels: self.labels.clone(),
+            statements: self.requests.statements.clone(),
+            sessions: self.requests.sessions.clone(),
+            blockers: epoch.blockers.list(),
             gauges: epoch.gauges.iter().map(gauge).collect(),
             slow_paths: tables
                 .slow_paths
@@ -106,6 +111,7 @@ impl Profile {
             waiter: Waiter::new(&open.waiter, &self.threads, &self.stacks),
             interval: open.interval.counted_from(start_ns),
             owners: &open.owners,
+            blocker: self.roots.get(&open.waiter.thread).copied(),
         });
         self.waits.clone().summarize(
             epoch.waits.clone(),

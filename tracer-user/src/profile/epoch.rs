@@ -5,6 +5,7 @@
 //! a long wait is observed at its end, and spread over the slices that it spanned.
 
 use super::allocator::AllocatorSums;
+use super::blockers::Blockers;
 use super::longest::Longest;
 use super::waits::WaitSums;
 use super::weights::Weights;
@@ -19,6 +20,7 @@ const MOST_READINGS: usize = 1024;
 #[derive(Default)]
 pub struct Epoch {
     pub waits: WaitSums,
+    pub blockers: Blockers,
     pub allocator: AllocatorSums,
     pub cpu: Weights,
     pub runs: Longest<Run>,
@@ -31,6 +33,7 @@ pub struct Epoch {
 impl Epoch {
     pub fn merge(&mut self, later: Epoch) {
         self.waits.merge(&later.waits);
+        self.blockers.merge(later.blockers);
         self.allocator.merge(&later.allocator);
         self.cpu.merge(&later.cpu, 1.0);
         self.runs.merge(&later.runs);

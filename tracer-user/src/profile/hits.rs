@@ -20,7 +20,7 @@ impl Profile {
 
     pub(super) fn add_hits(&mut self, hits: Hits) {
         let Hits { thread, probe, kind, count, value, .. } = hits;
-        let key = Key::plain(thread, self.stacks.id(hits.stack));
+        let key = Key::plain(thread, self.stacks.id(hits.stack)).serving(hits.request);
         if self.counts(probe, key.stack) {
             let counted = Counted { key, probe, kind, count, value };
             self.add_counted(counted, hits.window, hits.cpu, self.since_start(hits.at_ns));
@@ -37,7 +37,7 @@ impl Profile {
     pub(super) fn add_call(&mut self, call: &Call) {
         let Call { thread, probe, exit, .. } = *call;
         let (stack, at_ns) = (self.stacks.id(call.stack), self.since_start(call.at_ns));
-        let key = Key::plain(thread, stack);
+        let key = Key::plain(thread, stack).serving(call.request);
         self.with_calls(|calls, context| calls.count(call, at_ns, context));
         if probe == Probe::Function {
             self.with_calls(|calls, context| calls.hit(call, stack, at_ns, context));

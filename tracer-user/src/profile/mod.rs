@@ -6,10 +6,12 @@
 
 mod allocator;
 mod assemble;
+mod blockers;
 mod calls;
 mod epoch;
 mod hits;
 mod longest;
+mod requests;
 mod runs;
 mod samples;
 mod stacks;
@@ -29,6 +31,7 @@ use crate::observation::{Observation, Place, Snapshot, Start, Unseen};
 use allocator::Allocator;
 use calls::{Calls, Context};
 use epoch::Epochs;
+use requests::Requests;
 use runs::Runs;
 use stacks::Stacks;
 use threads::Threads;
@@ -44,6 +47,9 @@ pub struct Profile {
     threads: Threads,
     stacks: Stacks,
     labels: Vec<Label>,
+    requests: Requests,
+    /// As of the latest look.
+    roots: blockers::Roots,
     waits: Waits,
     unseen: UnseenTime,
     allocator: Allocator,
@@ -78,9 +84,15 @@ impl Profile {
             }
             Observation::Stack(stack) => self.stacks.add(stack),
             Observation::Label(label) => self.labels.push(label),
+            Observation::Statement(shape) => self.requests.statements.push(shape),
+            Observation::Session(id, session) => self.requests.set_session(id, session),
 
             Observation::Wait(wait) => self.add_wait(&wait),
             Observation::Wake(wake) => self.add_wake(&wake),
+            Observation::Queues(queues) => {
+                let at_ns = self.since_start(queues.at_ns);
+                self.roots = self.epochs.current.blockers.add(&queues, at_ns);
+            }
             Observation::Unseen(unseen) => {
                 self.unseen.add(Unseen { at_ns: self.since_start(unseen.at_ns), ..unseen })
             }
@@ -153,9 +165,9 @@ impl Profile {
 
     /// Runs `work` if calls are being traced.
     fn with_calls(&mut self, work: impl FnOnce(&mut Calls, &mut Context)) {
-        let Profile { calls, stacks, threads, timeline, .. } = self;
+        let Profile { calls, stacks, threads, requests, timeline, .. } = self;
         if let Some(calls) = calls {
-            work(calls, &mut Context { stacks, threads, timeline });
+            work(calls, &mut Context { stacks, threads, requests, timeline });
         }
     }
 

@@ -8,7 +8,7 @@ use stalltrace_common::control::Probe;
 
 impl Profile {
     pub(super) fn add_cpu_sample(&mut self, sample: CpuSample) {
-        let CpuSample { thread, label, period_ns, steady, .. } = sample;
+        let CpuSample { thread, label, request, period_ns, steady, .. } = sample;
         let (stack, at_ns) = (self.stacks.id(sample.stack), self.since_start(sample.at_ns));
         if self.stacks.is_probe_cost(stack) {
             return;
@@ -17,7 +17,7 @@ impl Profile {
         // Inside a window the probes distort where the time goes, so the other samples stand in.
         if !sample.in_window {
             epoch.cpu.add(
-                Key { label, ..Key::plain(thread, stack) },
+                Key { label, request, ..Key::plain(thread, stack) },
                 at_ns,
                 Weight::seen(1, period_ns),
             );
@@ -50,18 +50,25 @@ impl Profile {
         self.sample_counts.all += 1;
         self.sample_counts.slow += u32::from(slow.is_some());
         let sums = &mut epoch.allocator.slow_paths;
-        self.allocator.slow_paths.add_cpu_sample(sums, thread, slow, at_ns, period_ns);
-        self.with_calls(|calls, context| calls.happened(thread, stack, at_ns, None, context));
+        self.allocator.slow_paths.add_cpu_sample(sums, (thread, request), slow, at_ns, period_ns);
+        self.with_calls(|calls, context| {
+            calls.happened(thread, stack, at_ns, None, context);
+            calls.serve(thread, request);
+        });
     }
 
     pub(super) fn add_page_faults(
         &mut self,
-        PageFaults { thread, stack, at_ns, samples, faults }: PageFaults,
+        PageFaults { thread, stack, request, at_ns, samples, faults }: PageFaults,
     ) {
         let (stack, at_ns) = (self.stacks.id(stack), self.since_start(at_ns));
         if !self.stacks.is_probe_cost(stack) {
             let weight = Weight { count: faults as f64, ..Weight::seen(samples, 0) };
-            self.epochs.current.page_faults.add(Key::plain(thread, stack), at_ns, weight);
+            self.epochs.current.page_faults.add(
+                Key::plain(thread, stack).serving(request),
+                at_ns,
+                weight,
+            );
         }
     }
 }

@@ -7,7 +7,7 @@
 use super::stacks::Stacks;
 use super::threads::Threads;
 use super::waits::{self, WaitSums, Waits};
-use crate::capture::{LabelId, ProcessId, ThreadId};
+use crate::capture::{LabelId, ProcessId, Request, ThreadId};
 use crate::observation::{Glimpse, StackKey, Unseen, Waiter};
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::{
@@ -46,7 +46,7 @@ struct Example {
 
 #[derive(Default)]
 struct Examples {
-    all: FxHashMap<(WaitClass, StackKey, Option<LabelId>, u8), Example>,
+    all: FxHashMap<(WaitClass, StackKey, Option<LabelId>, Request, u8), Example>,
     idle_epochs: u32,
 }
 
@@ -108,10 +108,10 @@ impl Example {
 
 impl Examples {
     fn add(&mut self, example: &Example) {
-        let Waiter { class, stack, label, .. } = example.waiter;
+        let Waiter { class, stack, label, request, .. } = example.waiter;
         // Only locks keep the lengths of their waits.
         let bucket = if class.may_be_lock() { example.bucket } else { 0 };
-        let entry = self.all.entry((class, stack, label, bucket));
+        let entry = self.all.entry((class, stack, label, request, bucket));
         entry.or_insert_with(|| Example::new(&example.waiter, bucket)).add(example);
         self.idle_epochs = 0;
     }
@@ -188,7 +188,9 @@ impl UnseenTime {
         if thread.0 >= self.first_newcomer && !example.is_preemption() {
             let family = self.newcomers.entry(threads.family_of(thread)).or_default();
             if family.all.len() < MOST_NEWCOMERS_EXAMPLES {
-                family.add(&Example { fresh: 0, ..example.clone() });
+                let mut shared = Example { fresh: 0, ..example.clone() };
+                shared.waiter.request.session = None;
+                family.add(&shared);
             }
         }
     }
@@ -256,8 +258,8 @@ impl UnseenTime {
 /// An example of which nothing is known.
 fn bare(thread: ThreadId, flags: u32) -> Example {
     let class = WaitClass { object: 0, call: NO_CALL, flags };
-    let (label, call_reason, object) = Default::default();
-    Example::new(&Waiter { thread, stack: NO_STACK, label, class, call_reason, object }, 0)
+    let (label, request, call_reason, object) = Default::default();
+    Example::new(&Waiter { thread, stack: NO_STACK, label, request, class, call_reason, object }, 0)
 }
 
 /// Each example's part. The last example is a preemption, for time that fits no other.

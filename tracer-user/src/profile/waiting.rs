@@ -3,7 +3,7 @@
 use super::Profile;
 use super::waits::{Interval, Waiter, Waker};
 use super::weights::Key;
-use crate::capture::{Cause, Happening};
+use crate::capture::{Cause, Happening, LockKind, Request};
 use crate::observation::{self, Extent, Glimpse, OpenWait, Wait, Wake};
 use stalltrace_common::records::{LONG_WAIT_NS, WaitClass};
 
@@ -44,17 +44,17 @@ impl Profile {
         !waiter.class.has(WaitClass::WHILE_PATCHING) && !self.stacks.is_in_uprobe(stack)
     }
 
-    /// Whether a wait is for a lock that some thread holds.
-    pub fn is_for_lock(&self, waiter: &observation::Waiter) -> bool {
-        Waiter::new(waiter, &self.threads, &self.stacks).is_for_lock()
+    /// The kind of lock that a wait is for, if some thread holds that.
+    pub fn awaited_lock(&self, waiter: &observation::Waiter) -> Option<LockKind> {
+        Waiter::new(waiter, &self.threads, &self.stacks).awaited_lock()
     }
 
     pub(super) fn add_wake(&mut self, wake: &Wake) {
         let stack = self.stacks.id(wake.waker_stack);
         // The task that an interrupt happens to land on has no part in the wake-up.
         let waker = match self.stacks.interrupt_part(stack) {
-            Some(stack) => Waker { thread: None, stack },
-            None => Waker { thread: wake.waker, stack },
+            Some(stack) => Waker { thread: None, stack, request: Request::default() },
+            None => Waker { thread: wake.waker, stack, request: wake.waker_request },
         };
         let Wake { since_ns, at_ns, gap_ns, .. } = *wake;
         let interval = Interval {
@@ -89,7 +89,7 @@ impl Profile {
 
     fn show_wait(
         &mut self,
-        Key { thread, stack, cause, .. }: Key,
+        Key { thread, stack, cause, request, .. }: Key,
         start_ns: u64,
         duration_ns: u64,
     ) {
@@ -97,7 +97,8 @@ impl Profile {
             let what =
                 Some(Happening::Wait { cause, awaited: self.waits.awaited(cause), duration_ns });
             self.with_calls(|calls, context| {
-                calls.happened(thread, stack, start_ns + duration_ns, what, context)
+                calls.happened(thread, stack, start_ns + duration_ns, what, context);
+                calls.serve(thread, request);
             });
         }
     }

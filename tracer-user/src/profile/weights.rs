@@ -1,8 +1,8 @@
-//! Weights by thread, stack, cause, label and slice of time, in bounded memory.
+//! Weights by thread, stack, cause, label, request and slice of time, in bounded memory.
 
 use super::stacks::LOST;
 use crate::budget::FIRST_SLICE_NS;
-use crate::capture::{Cause, LabelId, Sample, StackId, Table, ThreadId};
+use crate::capture::{Cause, LabelId, Request, Sample, StackId, Table, ThreadId};
 use rustc_hash::FxHashMap;
 
 pub const MOST_SLICES: u64 = 256;
@@ -18,11 +18,16 @@ pub struct Key {
     pub stack: StackId,
     pub cause: Cause,
     pub label: Option<LabelId>,
+    pub request: Request,
 }
 
 impl Key {
     pub fn plain(thread: ThreadId, stack: StackId) -> Key {
-        Key { thread, stack, cause: Cause::None, label: None }
+        Key { thread, stack, cause: Cause::None, label: None, request: Request::default() }
+    }
+
+    pub fn serving(self, request: Request) -> Key {
+        Key { request, ..self }
     }
 }
 
@@ -95,7 +100,7 @@ impl Weights {
         }
         let slice = (at_ns / self.slice_ns) as u32;
         if self.rows.len() >= MOST_ROWS && !self.rows.contains_key(&(key, slice)) {
-            key.stack = LOST;
+            (key.stack, key.request.session) = (LOST, None);
         }
         self.rows.entry((key, slice)).or_default().add(weight);
     }
@@ -159,7 +164,7 @@ impl Weights {
         self.coarsen(slice_ns);
         let mut rows: Vec<_> = self.rows.into_iter().collect();
         rows.sort_unstable_by_key(|((key, slice), _)| {
-            (key.stack, key.cause, key.label, key.thread, *slice)
+            (key.stack, key.cause, key.label, key.thread, key.request, *slice)
         });
         let mut carried = [0.0; 2];
         let mut round = |which: usize, exact: f64| {
@@ -168,7 +173,7 @@ impl Weights {
             rounded as u64
         };
         let mut samples = Vec::with_capacity(rows.len());
-        for ((Key { thread, stack, cause, label }, slice), weight) in rows {
+        for ((Key { thread, stack, cause, label, request }, slice), weight) in rows {
             let Weight { count, value, inferred, observations, lower_bound } = weight;
             let inferred_percent = (100.0 * inferred / (count + value)).ceil().min(100.0) as u8;
             let (count, value) = (round(0, count), round(1, value));
@@ -179,6 +184,7 @@ impl Weights {
                     slice,
                     cause,
                     label,
+                    request,
                     count,
                     value,
                     observations,

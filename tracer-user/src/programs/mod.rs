@@ -8,16 +8,20 @@ mod mysql;
 mod postgres;
 mod redis;
 mod runtimes;
+mod sessions;
+pub mod sql;
 mod tables;
 #[cfg(test)]
 mod tests;
 
 pub use allocators::CLibrary;
+pub use sessions::{Details, Queue, Reader, Seat, Sessions, Standing};
 pub use tables::{Row, Tables, is_listed};
 
 use crate::binary::{Binary, ElfAddress};
 use crate::capture::{LockKind, WaitReason};
 use serde::{Deserialize, Serialize};
+use std::sync::Arc;
 
 /// The tables of a server apply to the processes that run it.
 const SERVERS: &[&dyn Program] =
@@ -98,6 +102,13 @@ pub enum Meaning {
 pub enum Problem<'a> {
     /// With the lock's name.
     Lock(LockKind, &'a str),
+    /// This session keeps others waiting.
+    Blocker {
+        id: u32,
+        is_idle: bool,
+        /// The session right behind it, if the others wait only for that one's statement.
+        link: Option<u32>,
+    },
     /// Allocating takes much of the time.
     Churn,
     /// `free` keeps returning heap memory to the kernel.
@@ -117,6 +128,7 @@ pub enum Problem<'a> {
     HotThread {
         pid: u32,
         tid: u32,
+        session: Option<u32>,
     },
     /// This command or function keeps the event loop from turning.
     Stall(&'a str),
@@ -137,6 +149,8 @@ pub struct Server {
     /// What a recording of it cannot show.
     pub blind_to: Vec<&'static str>,
     pub wait_events: Option<WaitEvents>,
+    /// `None` for a build whose sessions cannot be read.
+    pub sessions: Option<Arc<dyn Sessions>>,
     /// Names, for [`Program::frames`], of functions that were recognised by their code.
     pub functions: Vec<(ElfAddress, &'static str)>,
 }
@@ -145,6 +159,7 @@ pub struct Server {
 /// programs' record of this name.
 pub struct WaitEvents {
     pub pointer: ElfAddress,
+    pub offset: u32,
     pub lock_classes: u32,
     pub describe: Box<dyn Fn(u32) -> Option<WaitEvent> + Send + Sync>,
 }
@@ -162,7 +177,11 @@ pub enum WaitEvent {
 }
 
 pub fn recognise(binary: &Binary) -> Option<Server> {
-    SERVERS
-        .iter()
-        .find_map(|program| Some(Server { name: program.name(), ..program.recognise(binary)? }))
+    SERVERS.iter().find_map(|program| {
+        let mut server = Server { name: program.name(), ..program.recognise(binary)? };
+        if server.sessions.is_none() {
+            server.blind_to.insert(0, "statements and sessions, which this build hides");
+        }
+        Some(server)
+    })
 }

@@ -40,8 +40,8 @@ impl Sink for Output {
         self.profile.take_call_reports().into_iter().for_each(|report| self.send(report));
     }
 
-    fn is_for_lock(&self, waiter: &Waiter) -> bool {
-        self.profile.is_for_lock(waiter)
+    fn awaited_lock(&self, waiter: &Waiter) -> Option<crate::capture::LockKind> {
+        self.profile.awaited_lock(waiter)
     }
 }
 

@@ -10,6 +10,9 @@ const DEEPEST_INDENT: usize = 40;
 
 pub fn write(tree: &CallTree, out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "{} (pid {}, thread {})", printable(&tree.thread_name), tree.pid, tree.tid)?;
+    if let Some((session, statement)) = tree.session.as_ref().zip(tree.statement.as_ref()) {
+        writeln!(out, "{session}: {}", printable(statement))?;
+    }
     write_lines(&tree.lines, out)?;
     writeln!(out)
 }

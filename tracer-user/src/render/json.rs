@@ -5,12 +5,13 @@ use std::io::{self, Write};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
-use crate::analysis::{Analysis, Finding, LockRow, Party, Site, SlowPathRow, View};
-use crate::capture::{Capture, Deadlock, StackId};
+use crate::analysis::{Analysis, Finding, LockRow, Part, Party, Site, SlowPathRow, View};
+use crate::capture::{Blocker, Capture, Deadlock, Session, SessionId, StackId};
 
 /// Lists are cut to their heaviest entries; `folded` and `pprof` hold every stack.
 const MAX_SITES: usize = 50;
 const MAX_STACKS: usize = 50;
+const MAX_STATEMENTS: usize = 500;
 const MAX_LOCKS: usize = 500;
 /// Later locks get a tenth of the stacks.
 const DETAILED_LOCKS: usize = 50;
@@ -46,6 +47,17 @@ pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
         "episodes": list(&diagnosis.episodes, |episode| json!({
             "from_ns": episode.from_ns, "to_ns": episode.to_ns, "text": episode.text,
         })),
+        "statements": list(analysis.statements().iter().take(MAX_STATEMENTS), |row| json!({
+            "text": capture[row.key], "ns": row.ns, "share": row.share, "parts": parts(&row.parts),
+        })),
+        "sessions": list(analysis.sessions().iter().take(MAX_STATEMENTS), |row| {
+            let Session { id, pid, user, database, state, .. } = &capture[row.key];
+            json!({
+                "session": id, "pid": pid, "user": user, "database": database, "state": state,
+                "ns": row.ns, "share": row.share,
+            })
+        }),
+        "blockers": list(&capture.blockers, |found| blocker(analysis, found)),
         "unnamed_modules": list(analysis.modules_lacking_names(), |module| json!({
             "name": module.name, "build_id": module.build_id, "debug_package": module.debug_package,
         })),
@@ -88,12 +100,33 @@ fn processes(analysis: &Analysis) -> Value {
     entries
 }
 
-fn load(analysis: &Analysis) -> Value {
-    let parts = list(
-        analysis.load_parts().iter().take(MAX_SITES),
+fn parts(parts: &[Part]) -> Value {
+    list(
+        parts.iter().take(MAX_SITES),
         |part| json!({"class": part.class.name(), "name": part.name, "ns": part.ns, "share": part.share}),
-    );
-    json!({"busy_threads": analysis.busy_threads(), "parts": parts})
+    )
+}
+
+fn load(analysis: &Analysis) -> Value {
+    json!({"busy_threads": analysis.busy_threads(), "parts": parts(&analysis.load_parts())})
+}
+
+fn blocker(analysis: &Analysis, blocker: &Blocker) -> Value {
+    let (capture, session) = (analysis.capture, &analysis.capture[blocker.session]);
+    let ids = |sessions: &[SessionId]| list(sessions, |session| capture[*session].id.into());
+    let sample = blocker.blocked_by.is_empty().then(|| analysis.blocker_sample(blocker)).flatten();
+    json!({
+        "pid": session.pid, "session": session.id, "user": session.user, "database": session.database,
+        "state": blocker.state, "statement": blocker.statement.map(|id| &capture[id]),
+        "transaction_age_ns": blocker.transaction_age_ns, "object": blocker.object,
+        "blocked": blocker.blocked, "wait_ns": blocker.wait_ns, "certain": blocker.certain,
+        "blocked_by": ids(&blocker.blocked_by),
+        "stack": sample.map(|sample| names(analysis, sample.stack)),
+        "queue": list(&blocker.queue, |queued| json!({
+            "session": capture[queued.session].id, "blocked_by": ids(&queued.blocked_by),
+            "statement": queued.statement.map(|id| &capture[id]),
+        })),
+    })
 }
 
 fn view(analysis: &Analysis, view: View) -> Value {
@@ -125,6 +158,9 @@ fn view(analysis: &Analysis, view: View) -> Value {
         "lost": profile.lost,
         "empty_because": profile.empty_because,
         "sites": list(analysis.sites(view, MAX_SITES), site),
+        "statements": list(analysis.by_statement(view).into_iter().take(MAX_SITES), |(id, value)| {
+            json!({"text": analysis.capture[id], "value": value})
+        }),
     });
     if view == View::AllocTime {
         entry["callers"] = list(analysis.callers(view, MAX_SITES), site);

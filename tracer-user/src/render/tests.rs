@@ -154,9 +154,15 @@ fn whatever_can_be_read_can_be_reported() {
         };
         if random.bool() {
             capture = capture::merge(vec![troubled(), capture]).unwrap();
-            Filter { thread: None, from_ns: Some(SECOND), to_ns: None }
-                .apply(&mut capture)
-                .unwrap();
+            Filter {
+                statement: None,
+                session: None,
+                thread: None,
+                from_ns: Some(SECOND),
+                to_ns: None,
+            }
+            .apply(&mut capture)
+            .unwrap();
         }
         assert!(all_text(&capture, &[View::ALL[random.usize(..14)]]).contains("\"schema\": 1"));
         accepted += 1;

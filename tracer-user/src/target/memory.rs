@@ -22,6 +22,49 @@ pub fn read<T: bytemuck::Pod>(tid: u32, address: u64) -> Option<T> {
     (read == size_of::<T>()).then_some(value)
 }
 
+/// The memory of a process that runs on, through one of its threads.
+#[derive(Clone, Copy)]
+pub struct Live(pub u32);
+
+impl Live {
+    pub fn int(self, address: u64) -> Option<u32> {
+        read(self.0, address)
+    }
+
+    /// `None` for a null pointer too.
+    pub fn pointer(self, address: u64) -> Option<u64> {
+        read(self.0, address).filter(|pointer| *pointer != 0)
+    }
+
+    /// Up to its first 0, which counts among the `most_bytes`.
+    pub fn text(self, address: u64, most_bytes: usize) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; most_bytes.checked_sub(1)?];
+        // The text may end just before a page that cannot be read.
+        let in_page = bytes.len().min(4096 - address as usize % 4096);
+        let (first, rest) = bytes.split_at_mut(in_page);
+        sys::process::read_memory(self.0, address, first).ok()?;
+        if !first.contains(&0) && !rest.is_empty() {
+            sys::process::read_memory(self.0, address.wrapping_add(in_page as u64), rest).ok()?;
+        }
+        bytes.truncate(memchr::memchr(0, &bytes).unwrap_or(bytes.len()));
+        Some(bytes)
+    }
+
+    /// A short text that is whole and printable.
+    pub fn name(self, address: u64) -> Option<String> {
+        const MOST_BYTES: usize = 256;
+        let name = String::from_utf8(self.text(address, MOST_BYTES)?).ok()?;
+        let is_whole = (1..MOST_BYTES - 1).contains(&name.len());
+        (is_whole && !name.contains(char::is_control)).then_some(name)
+    }
+}
+
+impl Memory for Live {
+    fn word(&mut self, address: u64) -> Option<u64> {
+        read(self.0, address)
+    }
+}
+
 /// Copied runs of words, each with its address.
 #[derive(Default)]
 pub struct Copied(pub Vec<(u64, Vec<u64>)>);

@@ -64,9 +64,9 @@ impl Diagnosis {
     }
 
     /// The fault, if there is a first finding and it does not name this process.
-    pub fn fails_to_name(&self, pid: u32) -> Option<String> {
-        let is_named = mentions(&self.findings.first()?.sentences(), &pid.to_string());
-        (!is_named).then(|| format!("the finding does not name pid {pid}"))
+    pub fn fails_to_name(&self, culprit: &str) -> Option<String> {
+        let is_named = mentions(&self.findings.first()?.sentences(), culprit);
+        (!is_named).then(|| format!("the finding does not name {culprit}"))
     }
 
     fn episodes(&self) -> impl Iterator<Item = &Episode> {

@@ -94,8 +94,8 @@ fn a_remedy_must_end_the_finding_or_halve_its_share() {
 #[test]
 fn the_culprits_pid_must_be_named_whole() {
     let diagnosis = with_findings(&[finding("hang", 1.0)]);
-    assert!(diagnosis.fails_to_name(812).is_none());
-    assert!(diagnosis.fails_to_name(81).is_some());
+    assert!(diagnosis.fails_to_name("812").is_none());
+    assert!(diagnosis.fails_to_name("81").is_some());
 }
 
 #[test]

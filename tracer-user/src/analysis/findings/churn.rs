@@ -79,8 +79,10 @@ pub fn find(judge: &Judge, is_explained: bool) -> Option<Finding> {
         judge.if_own_code(program.process, pool),
         judge.allocator_remedy(program.process, Problem::Churn)
     );
+    let statement = judge
+        .statement_of("the allocating", analysis.samples(view).filter(|(s, _)| name_of(s) == name));
     let (text, evidence) =
-        (describe(judge, name, &program, &site), Evidence::at(view, Some(&site)));
+        (describe(judge, name, &program, &site) + &statement, Evidence::at(view, Some(&site)));
     let rank = if is_explained { Rank::Symptom } else { Rank::ByShare };
     Some(Finding {
         rank,

@@ -41,6 +41,7 @@ pub fn find(judge: &Judge) -> Option<Finding> {
                          before the attach."
             .into(),
     };
+    text += &judge.statement_of("the merging", judge.analysis.slow_path_samples(row.id));
     let culprit = cause.as_ref().map_or("the code that frees them".into(), |c| function(&c.0));
     let process = row.stacks[0].process;
     let pool = judge.if_own_code(process, format!("Or pool the blocks in {culprit}."));

@@ -6,7 +6,7 @@ use crate::analysis::locks::HolderWaitRow;
 use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{counted, percent, time};
 use crate::analysis::{LockRow, Party, Site, View, share, shorten};
-use crate::capture::{Cause, LockKind, ProcessId, Stack, WaitReason};
+use crate::capture::{Cause, LockKind, ProcessId, Sample, Stack, WaitReason};
 use crate::programs::Problem;
 
 /// A group of locks, and who kept its waiters waiting.
@@ -58,17 +58,28 @@ pub fn find(judge: &Judge, cost: &Cost, group: u32) -> Option<Finding> {
         time(rows.iter().map(|row| row.lock.max_wait_ns).max()? as f64),
         judge.share_of(cost),
     );
-    text.extend(waiter.iter().map(|waiter| format!(" {} waits most.", code(waiter))));
     let view = if holder.is_some() { View::LockHolder } else { View::LockWait };
     let site = holder.as_ref().or(waiter.as_ref());
     let evidence = Evidence { lock: Some(row.id), ..Evidence::at(view, site) };
     let mut cost_ns = cost.total_ns();
+    if let Some((blocker, remedy)) =
+        judge.blocker(cost.topic).filter(|_| row.lock.kind.is_transactional())
+    {
+        text += &(blocker + &contention.describe_holders_wait());
+        let advice = remedy.unwrap_or_else(|| contention.advise("its holder"));
+        return Some(Finding::new("lock-contention", text, advice, evidence, cost_ns));
+    }
+    text.extend(waiter.iter().map(|waiter| format!(" {} waits most.", code(waiter))));
+    text += &judge.statement_in(cost.topic);
     if let Some((id, cause, advice)) = contention.without_holder() {
         let advice =
             judge.remedy(process, Problem::Lock(row.lock.kind, &row.name)).unwrap_or(advice.into());
         return Some(Finding::new(id, format!("{text} {cause}"), advice, evidence, cost_ns));
     }
     text += &contention.describe_holder(holder.as_ref());
+    let is_own = |sample: &Sample| rows.iter().any(|row| sample.cause == Cause::Lock(row.id));
+    text += &judge
+        .statement_of("the holding", analysis.samples(View::LockHolder).filter(|(s, _)| is_own(s)));
     if row.lock.kind != LockKind::MallocArena {
         let advice = contention.advise(&site.map_or("its holder".into(), function));
         return Some(Finding::new("lock-contention", text, advice, evidence, cost_ns));
@@ -187,7 +198,7 @@ impl<'j, 'a> Contention<'j, 'a> {
 
     fn describe_holder(&self, holder: Option<&Site>) -> String {
         let (analysis, capture) = (self.judge.analysis, self.judge.analysis.capture);
-        let mut text = match (self.marked(Stack::HOLDER_RUNNING), holder) {
+        let text = match (self.marked(Stack::HOLDER_RUNNING), holder) {
             (Some(party), _) => {
                 let samples = analysis.samples(View::Cpu).map(|(sample, _)| sample);
                 let site =
@@ -222,7 +233,11 @@ impl<'j, 'a> Contention<'j, 'a> {
             _ if self.row.lock.kind == LockKind::Semaphore => String::new(),
             _ => " No holder was seen to release it.".into(),
         };
-        if let Some((wait, part)) = self.holder_blocked() {
+        text + &self.describe_holders_wait()
+    }
+
+    fn describe_holders_wait(&self) -> String {
+        self.holder_blocked().map_or(String::new(), |(wait, part)| {
             let is_input =
                 matches!(wait.cause, Cause::Wait(WaitReason::Poll | WaitReason::Network));
             let what = if is_input && self.row.lock.kind.is_transactional() {
@@ -230,9 +245,10 @@ impl<'j, 'a> Contention<'j, 'a> {
             } else {
                 &wait.what
             };
-            text += &format!(" For {} of it the holder itself waited for {what}.", percent(part));
-        }
-        text
+            // Its waits that ended while the hooks were away are missing.
+            let bound = if self.judge.analysis.estimated(View::OffCpu) && part < 0.95 { "at least " } else { "" };
+            format!(" For {bound}{} of it the holder itself waited for {what}.", percent(part))
+        })
     }
 
     /// The call that kept the allocator's lock for long, if its allocator knows it as such, and the remedy.

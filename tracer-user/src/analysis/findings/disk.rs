@@ -72,6 +72,7 @@ pub fn find(judge: &Judge, cost: &Cost, used: DiskUse) -> Option<Finding> {
     let lead =
         if used == DiskUse::Temporary { "Most of the time is in" } else { "Most calls come from" };
     text.extend(site.iter().map(|site| format!(" {lead} {}.", code(site))));
+    text += &judge.statement_in(cost.topic);
     let advice = judge.remedy(process, problem).unwrap_or(general.into());
     Some(Finding::new(
         "disk-wait",

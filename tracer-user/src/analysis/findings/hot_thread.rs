@@ -52,15 +52,17 @@ pub fn find(judge: &Judge) -> Option<Finding> {
     let id = if thread.tid == pid { format!("pid {pid}") } else { format!("tid {}", thread.tid) };
     let site = analysis.main_site(samples[&hot].iter().copied());
     let text = format!(
-        "{} ({id}) takes {:.2} CPUs, which is {} of the CPU time of {} that do the same job, and {}. It runs in {}.",
+        "{} ({id}) takes {:.2} CPUs, which is {} of the CPU time of {} that do the same job, and {}. It runs in {}.{}",
         thread.name,
         share(hot_ns, judge.duration_ns),
         percent(part),
         counted(peers.len() as u64 + 1, "thread"),
         judge.of_load(hot_ns),
         analysis.chain_of(&path),
+        judge.statement_of("its time", samples[&hot].iter().map(|sample| (*sample, sample.value))),
     );
-    let advice = judge.remedy(thread.process, Problem::HotThread { pid, tid: thread.tid }).unwrap_or(format!(
+    let session = heaviest.request.session.map(|session| capture[session].id);
+    let advice = judge.remedy(thread.process, Problem::HotThread { pid, tid: thread.tid, session }).unwrap_or(format!(
         "One request or key is far dearer than the rest: --view cpu --thread {} shows its work. Make that cheaper, or \
          share it out.",
         thread.tid

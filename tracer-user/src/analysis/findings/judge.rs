@@ -7,7 +7,7 @@ use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{self, Trust, counted, percent};
 use crate::analysis::waits::RunQueue;
 use crate::analysis::{Analysis, Episode, LockRow, View, share};
-use crate::capture::{Gauge, LockId, LockKind, ProcessId, Sample};
+use crate::capture::{Gauge, LockId, LockKind, Process, ProcessId, Sample};
 use crate::programs::{Problem, Tables};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
@@ -193,8 +193,10 @@ impl<'a> Judge<'a> {
     /// " in NAME", where the capture holds several programs.
     pub fn within(&self, process: ProcessId) -> String {
         let capture = self.analysis.capture;
-        let name = &capture[process].name;
-        let alone = capture.processes.iter().all(|other| other.name == *name);
+        let Process { name, server, .. } = &capture[process];
+        let is_same =
+            |other: &Process| other.name == *name || (server.is_some() && other.server == *server);
+        let alone = capture.processes.iter().all(is_same);
         if alone { String::new() } else { format!(" in {name}") }
     }
 

@@ -29,6 +29,7 @@ pub fn find(judge: &Judge, cost: &Cost, reason: WaitReason) -> Finding {
         analysis.phrase(cost.topic),
         judge.share_of(cost),
     );
+    text += &judge.statement_in(cost.topic);
     let own = chains::dependencies(judge, cost.topic);
     let wakers = own.map(|dependency| (dependency.waker, dependency.blocked.wait_ns, false));
     let waker = analysis

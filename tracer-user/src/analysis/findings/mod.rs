@@ -2,6 +2,7 @@
 //!
 //! `docs/findings.md` states each threshold.
 
+mod blockers;
 mod chains;
 mod churn;
 mod consolidation;

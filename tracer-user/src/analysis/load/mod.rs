@@ -172,7 +172,10 @@ impl<'a> Analysis<'a> {
     /// The parts of the load of some samples, as shares of that.
     pub fn parts_where(&self, is_wanted: impl Fn(&Sample) -> bool) -> Vec<Part> {
         let items = self.load_items().filter(|item| is_wanted(item.sample));
-        let sums = heaviest_first(items.map(|item| (item.topic, item.sample.value)));
+        self.parts_of(heaviest_first(items.map(|item| (item.topic, item.sample.value))))
+    }
+
+    pub(super) fn parts_of(&self, sums: Vec<(Topic, u64)>) -> Vec<Part> {
         let total_ns = sums.iter().map(|(_, ns)| ns).sum();
         let part = |(topic, ns): (Topic, u64)| Part {
             topic,

@@ -1,6 +1,6 @@
 //! arm64 instructions. Their fixed fields make the few classes that matter easy to read.
 
-use super::{Abi, Effect, Flow, Instruction, Register, Target};
+use super::{Abi, Effect, Flow, Instruction, Operand, Register, Target};
 
 /// Register 31 is the stack pointer in some encodings, and zero in the others.
 const SP: Register = 31;
@@ -156,6 +156,13 @@ fn control(word: Word, instruction: &mut Instruction) {
             Flow::Stop
         } else {
             // mrs
+            instruction.operand = word.is(0xffff_ffe0, 0xd53b_d040).then_some(Operand {
+                base: None,
+                offset: 0,
+                writes: false,
+                is_thread_local: true,
+                to: Some(word.register(0)),
+            });
             instruction.clobbers = if word.is(0xffe0_0000, 0xd520_0000) { word.mask(0) } else { 0 };
             Flow::Next
         }
@@ -212,6 +219,13 @@ impl Access {
     fn apply(&self, word: Word, register_fields: &[u32], instruction: &mut Instruction) {
         let base = word.register(5);
         let first = if self.mode == 1 { 0 } else { self.offset };
+        instruction.operand = Some(Operand {
+            base: Some(base),
+            offset: first as i32,
+            writes: !self.loads,
+            is_thread_local: false,
+            to: (self.loads && !register_fields.is_empty()).then(|| word.register(0)),
+        });
         for (&at, offset) in register_fields.iter().zip([first, first + 8]) {
             let register = word.register(at);
             let overwrites_base = self.loads && register == base && register_fields.len() > 1;

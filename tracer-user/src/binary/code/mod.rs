@@ -3,12 +3,14 @@
 mod arm64;
 mod body;
 mod callee;
+mod fields;
 mod search;
 mod values;
 mod x86;
 
 pub use body::Body;
 pub use callee::Callee;
+pub use fields::Root;
 pub use values::{Value, Values};
 
 use stalltrace_common::unwind::Arch;
@@ -47,6 +49,18 @@ pub enum Effect {
     Store { from: Register, base: Register, offset: i64 },
 }
 
+/// A read or a write of any width, at a fixed distance from a register or from 0.
+#[derive(Clone, Copy, Debug)]
+pub struct Operand {
+    pub base: Option<Register>,
+    pub offset: i32,
+    pub writes: bool,
+    /// It counts from the thread pointer, which is itself the word at 0 there.
+    pub is_thread_local: bool,
+    /// The register that it is copied to.
+    pub to: Option<Register>,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Instruction {
     pub address: u64,
@@ -59,6 +73,9 @@ pub struct Instruction {
     pub is_padding: bool,
     /// The constant that it compares a register with.
     pub compares_with: Option<u32>,
+    /// The constant that it ands with. Only on x86-64.
+    pub masks_with: Option<u32>,
+    pub operand: Option<Operand>,
     /// In order.
     effects: [Option<Effect>; 3],
     /// One bit for each register that it changes in a way that `effects` does not describe.
@@ -75,6 +92,8 @@ impl Instruction {
             probeable: true,
             is_padding: false,
             compares_with: None,
+            masks_with: None,
+            operand: None,
             effects: [None; 3],
             clobbers: 0,
         }

@@ -1,6 +1,6 @@
 //! x86-64 instructions, through iced.
 
-use super::{Abi, Effect, Flow, Instruction, Register, Target};
+use super::{Abi, Effect, Flow, Instruction, Operand, Register, Target};
 use iced_x86 as iced;
 use iced_x86::{Code, EncodingKind, FlowControl, Mnemonic, OpAccess, OpKind};
 
@@ -33,6 +33,10 @@ pub fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
         if raw.mnemonic() == Mnemonic::Cmp {
             instruction.compares_with = raw.try_immediate(1).ok().map(|constant| constant as u32);
         }
+        if raw.mnemonic() == Mnemonic::And {
+            instruction.masks_with = raw.try_immediate(1).ok().map(|constant| constant as u32);
+        }
+        instruction.operand = operand(&raw);
         // In a process with one thread, glibc jumps over the `lock` of an atomic instruction.
         let end = instruction.end();
         if instruction.flow == Flow::Branch(end + 1)
@@ -117,6 +121,23 @@ fn memory(raw: &iced::Instruction) -> Option<(Option<Register>, i64)> {
         && raw.segment_prefix() == iced::Register::None
         && (base.is_gpr64() || matches!(base, iced::Register::None | iced::Register::RIP));
     is_plain.then(|| (number(base), raw.memory_displacement64() as i64))
+}
+
+fn operand(raw: &iced::Instruction) -> Option<Operand> {
+    let place = (0..raw.op_count()).find(|place| raw.op_kind(*place) == OpKind::Memory)?;
+    let mnemonic = raw.mnemonic();
+    if matches!(mnemonic, Mnemonic::Lea | Mnemonic::Nop)
+        || raw.memory_index() != iced::Register::None
+    {
+        return None;
+    }
+    Some(Operand {
+        base: number(raw.memory_base()),
+        offset: (raw.memory_displacement64() as i64).try_into().ok()?,
+        writes: place == 0 && !matches!(mnemonic, Mnemonic::Cmp | Mnemonic::Test),
+        is_thread_local: raw.segment_prefix() == iced::Register::FS,
+        to: number(raw.op0_register()).filter(|_| mnemonic == Mnemonic::Mov && place == 1),
+    })
 }
 
 /// `None` if effects cannot describe the instruction.

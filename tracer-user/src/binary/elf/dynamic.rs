@@ -5,6 +5,7 @@ use object::LittleEndian as LE;
 use object::elf::{self, Dyn64, Rela64, Sym64};
 use object::read::elf::GnuHashTable;
 use rustc_hash::FxHashMap;
+use stalltrace_common::unwind::Arch;
 
 const MAX_DYNAMIC_BYTES: u64 = 1 << 16;
 const MAX_HASH_BYTES: u64 = 16 << 20;
@@ -86,6 +87,23 @@ impl Elf {
         };
         let symbols = self.read_at(self.tag(elf::DT_SYMTAB)?, u64::from(count) * SYMBOL_BYTES)?;
         Some((symbols, self.read_at(self.tag(elf::DT_STRTAB)?, self.tag(elf::DT_STRSZ)?)?))
+    }
+
+    /// How far from the thread pointer an exported thread-local variable of a program lies.
+    pub fn thread_local(&self, name: &str) -> Option<u64> {
+        const ARM64_CONTROL_BLOCK_BYTES: u64 = 16;
+        let (symbols, strings) = self.dynamic_symbols()?;
+        let symbol = records::<Sym64<LE>>(&symbols).iter().find(|symbol| {
+            symbol.st_type() == elf::STT_TLS
+                && c_string(&strings, symbol.st_name.get(LE) as usize) == Some(name.as_bytes())
+        })?;
+        let block = self.segments(elf::PT_TLS).next()?;
+        let aligned = |bytes: u64| bytes.checked_next_multiple_of(block.alignment.max(1));
+        let start = match self.arch {
+            Arch::X86_64 => aligned(block.memory_bytes)?.wrapping_neg(),
+            Arch::Arm64 => aligned(ARM64_CONTROL_BLOCK_BYTES)?,
+        };
+        Some(start.wrapping_add(symbol.st_value.get(LE)))
     }
 
     fn read_slots(&self) -> Slots {

@@ -34,6 +34,7 @@ pub struct Segment {
     pub offset: u64,
     pub address: u64,
     pub file_bytes: u64,
+    pub memory_bytes: u64,
     pub alignment: u64,
 }
 
@@ -104,6 +105,7 @@ impl Elf {
             offset: header.p_offset.get(LE),
             address: header.p_vaddr.get(LE),
             file_bytes: header.p_filesz.get(LE),
+            memory_bytes: header.p_memsz.get(LE),
             alignment: header.p_align.get(LE),
         });
         Some(segments.filter(|s| s.offset.max(s.address).max(s.file_bytes) < MAX_ADDRESS).collect())

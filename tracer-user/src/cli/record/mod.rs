@@ -64,6 +64,9 @@ pub struct Args {
     /// Leave out the target's child processes
     #[arg(long)]
     no_children: bool,
+    /// Read no statements or sessions from a database's memory
+    #[arg(long)]
+    no_statements: bool,
     /// Look for debug files here too
     #[arg(long, value_name = "DIR")]
     debug_dir: Vec<PathBuf>,
@@ -101,6 +104,7 @@ impl Args {
             lifetimes: self.lifetimes,
             timeline: self.timeline,
             follow_children: !self.no_children,
+            statements: !self.no_statements,
             allow_risky_kernel: self.allow_risky_kernel,
             verbose: self.verbose,
             without_tables: self.without_tables,

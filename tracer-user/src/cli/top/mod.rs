@@ -24,6 +24,9 @@ const REFRESH_DUTY: u32 = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Read no statements or sessions from a database's memory
+    #[arg(long)]
+    no_statements: bool,
     #[command(flatten)]
     target: TargetArgs,
 }
@@ -33,7 +36,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         io::stdout().is_terminal(),
         Usage("top needs a terminal. To write to a file or a pipe, use `stalltrace record`".into())
     );
-    let options = Options::new(args.target.selector());
+    let options =
+        Options { statements: !args.no_statements, ..Options::new(args.target.selector()) };
     let pids = options.selector.resolve()?;
     let recording = Recording::start(options.clone(), |at| announce(&options, at))?;
     let mut top = Top { recording, selector: options.selector, pids, saved: Vec::new() };

@@ -1,7 +1,9 @@
 //! The time in each slow path: from its probes while they stay armed, else from CPU samples.
 
 use super::Counted;
-use crate::capture::{Cause, SlowPath, SlowPathId, SlowPathStatus, Span, StackId, ThreadId};
+use crate::capture::{
+    Cause, Request, SlowPath, SlowPathId, SlowPathStatus, Span, StackId, ThreadId,
+};
 use crate::observation::Call;
 use crate::profile::weights::{Key, Weight, Weights};
 use rustc_hash::FxHashMap;
@@ -120,7 +122,7 @@ impl SlowPaths {
     pub fn add_cpu_sample(
         &mut self,
         sums: &mut SlowPathSums,
-        thread: ThreadId,
+        (thread, request): (ThreadId, Request),
         slow: Option<(Probe, StackId)>,
         at_ns: u64,
         period_ns: u64,
@@ -140,7 +142,7 @@ impl SlowPaths {
         self.runs.insert(thread, run);
         sampled.add(1, run);
         sums.weights.add(
-            key,
+            key.serving(request),
             at_ns,
             Weight { count: 0.0, ..Weight::seen(1, period_ns) }.inferred(),
         );

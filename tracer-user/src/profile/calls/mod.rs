@@ -4,11 +4,12 @@
 mod tests;
 mod tree;
 
+use super::requests::Requests;
 use super::stacks::{ROOT, Stacks};
 use super::threads::Threads;
 use super::timeline::Timeline;
 use crate::capture::{
-    CallEvent, CallLine, CallReport, CallTree, Happening, Span, StackId, ThreadId,
+    CallEvent, CallLine, CallReport, CallTree, Happening, Request, Span, StackId, ThreadId,
 };
 use crate::observation::{Call, Place, TracedCalls, TracedFunction};
 use rustc_hash::FxHashMap;
@@ -23,6 +24,7 @@ const PROGRAM_NS: f64 = 800.0;
 pub struct Context<'a> {
     pub stacks: &'a mut Stacks,
     pub threads: &'a Threads,
+    pub requests: &'a Requests,
     pub timeline: &'a mut Timeline,
 }
 
@@ -34,6 +36,8 @@ pub struct Calls {
     report_steps: bool,
     builders: BTreeMap<ThreadId, Builder>,
     sequences: FxHashMap<ThreadId, u64>,
+    /// What each thread's open call serves: the first statement that was seen inside it.
+    requests: FxHashMap<ThreadId, Request>,
     costs_ns: BTreeMap<Place, f64>,
     reports: Vec<CallReport>,
 }
@@ -83,6 +87,19 @@ impl Calls {
         if call.sequence > last + 1 {
             self.gap(call.thread, at_ns, context);
         }
+        // An entry may also end a call unseen, so its request is noted after its step.
+        if call.exit || call.probe != Probe::Function {
+            self.serve(call.thread, call.request);
+        }
+    }
+
+    pub fn serve(&mut self, thread: ThreadId, request: Request) {
+        if self.builders.get(&thread).is_some_and(Builder::is_in_call) {
+            let known = self.requests.entry(thread).or_default();
+            if known.statement.is_none() && !request.is_none() {
+                *known = request;
+            }
+        }
     }
 
     fn gap(&mut self, thread: ThreadId, at_ns: u64, context: &mut Context) {
@@ -111,6 +128,7 @@ impl Calls {
             .into_iter()
             .flatten()
             .for_each(|what| self.step(call.thread, stack, at_ns, what, context));
+        self.serve(call.thread, call.request);
     }
 
     /// Takes something that ended at `at_ns`, or with `None`, a CPU sample.
@@ -162,6 +180,7 @@ impl Calls {
     }
 
     fn keep(&mut self, thread: ThreadId, lines: Vec<CallLine>, context: &mut Context) {
+        let request = self.requests.remove(&thread).unwrap_or_default();
         if let Some(CallLine { event: CallEvent::Leave { duration_ns, .. }, .. }) = lines.last()
             && *duration_ns < self.slower_than_ns
         {
@@ -182,7 +201,9 @@ impl Calls {
         }
         let listed = &context.threads.threads[thread.0 as usize];
         let pid = context.threads.processes[listed.process.0 as usize].pid;
-        let tree = CallTree { pid, tid: listed.tid, thread_name: listed.name.clone(), lines };
+        let (session, statement) = context.requests.describe(request);
+        let (tid, thread_name) = (listed.tid, listed.name.clone());
+        let tree = CallTree { pid, tid, thread_name, session, statement, lines };
         self.reports.push(CallReport::Tree(tree));
     }
 

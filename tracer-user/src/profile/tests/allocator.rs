@@ -9,6 +9,7 @@ impl Script {
         let probe = if kind == HitKind::Free { Probe::Free } else { Probe::Malloc };
         let stack = self.stack(&format!("{site};{}", probe.name()));
         let hits = Hits {
+            request: Default::default(),
             thread: WORKER,
             stack,
             probe,
@@ -41,6 +42,7 @@ impl Script {
 
     fn consolidate(&mut self, pause_ms: u64) {
         let entry = Call {
+            request: Default::default(),
             thread: WORKER,
             address_space: 0,
             stack: self.stack("rebuild;malloc_consolidate"),
@@ -88,6 +90,7 @@ fn only_chunks_that_stay_in_a_fastbin_cause_a_consolidation() {
     let stack = script.stack("batch;free");
     let (probe, kind) = (Probe::Malloc, HitKind::Reuse);
     let reused = Hits {
+        request: Default::default(),
         thread: WORKER,
         stack,
         probe,
@@ -119,6 +122,7 @@ fn cpu_samples_stand_in_for_frees_that_every_window_missed() {
     for at_ns in (0..4).map(|sample| START_NS + sample * 5 * MS) {
         let (steady, period_ns) = (ProbeSet::default(), 5 * MS);
         let sample = CpuSample {
+            request: Default::default(),
             thread: WORKER,
             stack,
             label: None,

@@ -43,6 +43,7 @@ fn sampled_wake_ups_are_scaled_to_the_exact_waiting_time() {
         let (OffCpu { since_ns, woken_ns: at_ns, .. }, waker_stack) =
             (interval(instant_ms - 1, instant_ms + 1), script.stack(holder));
         let wake = Wake {
+            waker_request: Default::default(),
             window_weight: 0,
             waiter: waiter.clone(),
             since_ns,

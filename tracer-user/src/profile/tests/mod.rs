@@ -98,7 +98,15 @@ impl Script {
 
     fn waiter(&mut self, thread: ThreadId, stack: &str, flags: u32, object: u64) -> Waiter {
         let (stack, class) = (self.stack(stack), WaitClass { object, call: NO_CALL, flags });
-        Waiter { thread, stack, label: None, class, call_reason: None, object: None }
+        Waiter {
+            request: Default::default(),
+            thread,
+            stack,
+            label: None,
+            class,
+            call_reason: None,
+            object: None,
+        }
     }
 
     fn on_mutex(&mut self, thread: ThreadId, site: &str, address: u64) -> Waiter {
@@ -116,6 +124,7 @@ impl Script {
         let (waker, waker_stack) = (Some(by), self.stack(stack));
         let OffCpu { since_ns, woken_ns: at_ns, .. } = interval(from_ms, to_ms);
         self.observe(Observation::Wake(Wake {
+            waker_request: Default::default(),
             waiter: waiter.clone(),
             since_ns,
             at_ns,

@@ -67,12 +67,18 @@ impl<'a> Waiter<'a> {
     }
 
     pub fn key(&self, cause: Cause) -> Key {
-        Key { thread: self.thread, stack: self.stack, cause, label: self.seen.label }
+        Key {
+            thread: self.thread,
+            stack: self.stack,
+            cause,
+            label: self.seen.label,
+            request: self.seen.request,
+        }
     }
 
     /// A semaphore may be a place to idle in, and has no holder.
-    pub fn is_for_lock(&self) -> bool {
-        classify(self).is_ok_and(|found| found.kind != LockKind::Semaphore)
+    pub fn awaited_lock(&self) -> Option<LockKind> {
+        Some(classify(self).ok()?.kind).filter(|kind| *kind != LockKind::Semaphore)
     }
 
     /// The innermost user frames of a stack.

@@ -13,7 +13,7 @@
 //! other kinds may get a grid of up to 8 s, so they are undercounted in what a holder waited for.
 
 use super::locks::Locks;
-use crate::capture::{Cause, Dependency, HolderWait, LockId, LockKind, StackId, ThreadId};
+use crate::capture::{Cause, Dependency, HolderWait, LockId, LockKind, Request, StackId, ThreadId};
 use crate::profile::stacks::HOLDER_UNKNOWN;
 use crate::profile::weights::{Key, Weight, Weights};
 use rustc_hash::FxHashMap;
@@ -69,6 +69,7 @@ pub struct Waker {
     /// `None` for an interrupt, such as a timeout's, and for a task that is not traced.
     pub thread: Option<ThreadId>,
     pub stack: StackId,
+    pub request: Request,
 }
 
 #[derive(Clone, Copy)]
@@ -240,7 +241,11 @@ impl Holders {
         let hold = whole.within(held_from_ns, u64::MAX);
         let release = Release {
             at_ns: rest.until_ns,
-            holder: Key { cause: Cause::Lock(lock), ..Key::plain(holder, waker.stack) },
+            holder: Key {
+                cause: Cause::Lock(lock),
+                request: waker.request,
+                ..Key::plain(holder, waker.stack)
+            },
             blocked: blocked_shares(self.recent_waits.get(&holder), hold, |cause| match cause {
                 // It waited for this lock before it held it.
                 Cause::Lock(other) => locks.canonical(other) != lock,
@@ -300,7 +305,7 @@ impl Holders {
                 .is_some_and(|lock| locks.kind(lock) != LockKind::Semaphore)
             {
                 weights.add(
-                    Key { stack: HOLDER_UNKNOWN, label: None, ..key },
+                    Key { cause: key.cause, ..Key::plain(key.thread, HOLDER_UNKNOWN) },
                     at_ns,
                     Weight { count: 0.0, ..weight },
                 );

@@ -180,7 +180,11 @@ impl Waits {
         if !waiter.class.has(WaitClass::PREEMPTED) {
             off_cpu.add(key, at_ns, weight(sum.count, sum.value));
         }
-        run_queue.add(Key::plain(key.thread, key.stack), at_ns, weight(sum.count, sum.queued_ns));
+        run_queue.add(
+            Key::plain(key.thread, key.stack).serving(key.request),
+            at_ns,
+            weight(sum.count, sum.queued_ns),
+        );
         if sum.throttled_ns > 0 {
             run_queue.add(
                 Key { cause: Cause::Throttled, label: None, ..key },
@@ -238,7 +242,7 @@ impl Waits {
             off_cpu.add(key, since_ns, Weight::seen(earlier.is_none().into(), 0));
         }
         if running_ns > woken_ns {
-            let queued = Key::plain(key.thread, key.stack);
+            let queued = Key::plain(key.thread, key.stack).serving(key.request);
             run_queue.add(queued, woken_ns, Weight::seen(1, 0));
             run_queue.spread(
                 queued,
@@ -265,7 +269,11 @@ impl Waits {
         let (thread, cause) = (waiter.thread, self.cause(waiter));
         let stack = Some(waiter.stack).filter(|stack| is_taken(*stack));
         let (from_ns, to_ns) = interval.span_ns();
-        let key = Key { cause, ..Key::plain(waker.thread.unwrap_or(thread), waker.stack) };
+        let key = Key {
+            cause,
+            request: waker.request,
+            ..Key::plain(waker.thread.unwrap_or(thread), waker.stack)
+        };
         let weight = Weight { count: 0.0, ..Weight::seen(1, interval.weight_ns()) };
         sums.wakers.spread(key, from_ns, to_ns, weight);
         sums.wakers.estimated |= interval.is_sampled();

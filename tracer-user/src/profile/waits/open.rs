@@ -3,7 +3,7 @@
 use super::classify::Waiter;
 use super::holders::{Interval, Reported, Waker};
 use super::{WaitSums, Waits, is_taken};
-use crate::capture::{Cause, Deadlock, DeadlockedThread, LockKind, Span, ThreadId};
+use crate::capture::{Cause, Deadlock, DeadlockedThread, LockKind, Request, Span, ThreadId};
 use crate::observation::{OffCpu, Owner};
 use crate::profile::stacks::{
     HELD_BY_READERS, HOLDER_EXITED, HOLDER_IN_PARENT, HOLDER_RUNNING, HOLDER_UNKNOWN,
@@ -19,6 +19,8 @@ pub struct Unfinished<'a> {
     pub waiter: Waiter<'a>,
     pub interval: OffCpu,
     pub owners: &'a [(u64, Owner)],
+    /// The root of the tree that it waits in, if its server tells that.
+    pub blocker: Option<(ThreadId, Request)>,
 }
 
 impl Waits {
@@ -60,7 +62,7 @@ impl Waits {
         let mut waits_for: FxHashMap<ThreadId, (DeadlockedThread, ThreadId)> = FxHashMap::default();
         let mut oldest_first: Vec<&Unfinished> = open.iter().collect();
         oldest_first.sort_by_key(|wait| wait.interval.since_ns);
-        for Unfinished { waiter, interval: off_cpu, owners } in oldest_first {
+        for Unfinished { waiter, interval: off_cpu, owners, blocker } in oldest_first {
             let Some(&wait @ Reported { cause: Cause::Lock(lock), .. }) =
                 blocked.get(&waiter.thread)
             else {
@@ -76,7 +78,9 @@ impl Waits {
                 owners.iter().find(|(at, _)| Some(*at) == owner_at).map(|(_, owner)| *owner);
             // A lock that is being passed on has no owner for a moment, so only one that is stuck tells.
             let is_stuck = age_ns >= DEADLOCK_AGE_NS && owner_at.is_some();
-            let (holder, stack) = match owner {
+            let blocker = blocker.filter(|_| self.locks.kind(lock).is_transactional());
+            let request = blocker.map(|(_, request)| request).unwrap_or_default();
+            let (holder, stack) = match owner.or(blocker.map(|(root, _)| Owner::Thread(root))) {
                 Some(Owner::Thread(owner)) => (
                     Some(owner),
                     blocked.get(&owner).and_then(|wait| wait.stack).unwrap_or(HOLDER_RUNNING),
@@ -95,7 +99,7 @@ impl Waits {
                 &mut sums.holders,
                 &self.locks,
                 wait,
-                Waker { thread: holder, stack },
+                Waker { thread: holder, stack, request },
             );
             if let Some(Owner::Thread(owner)) = owner.filter(|_| age_ns >= DEADLOCK_AGE_NS) {
                 let stuck = DeadlockedThread {

@@ -1,6 +1,6 @@
 //! How the weight of waits without a stack is divided among the examples of their class.
 
-use crate::capture::{Cause, StackId};
+use crate::capture::{Cause, Request, StackId};
 use crate::profile::weights::{Key, Weight};
 use rustc_hash::FxHashMap;
 
@@ -16,11 +16,13 @@ pub struct Claim {
     pub count: [f64; 2],
 }
 
-pub type Examples = FxHashMap<(StackId, Cause), Claim>;
+pub type Example = (StackId, Cause, Request);
+pub type Examples = FxHashMap<Example, Claim>;
 
 pub struct Share {
     pub stack: StackId,
     pub cause: Cause,
+    pub request: Request,
     pub value: f64,
     pub count: f64,
 }
@@ -30,11 +32,12 @@ pub fn shares(examples: &Examples) -> Vec<Share> {
     let which = usize::from(examples.values().all(|claim| claim.count[0] == 0.0));
     let counts: f64 = examples.values().map(|claim| claim.count[which]).sum();
     let values: f64 = examples.values().map(|claim| claim.value[which]).sum();
-    let share = |(&(stack, cause), claim): (_, &Claim)| {
+    let share = |(&(stack, cause, request), claim): (_, &Claim)| {
         let count = claim.count[which] / counts;
         Share {
             stack,
             cause,
+            request,
             count,
             value: if values > 0.0 { claim.value[which] / values } else { count },
         }
@@ -104,6 +107,7 @@ mod tests {
         let share = |(stack, count, value)| Share {
             stack: StackId(stack),
             cause: Cause::None,
+            request: Request::default(),
             count,
             value,
         };

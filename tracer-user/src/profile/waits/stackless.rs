@@ -4,8 +4,8 @@
 use super::WaitSums;
 use super::classify::Waiter;
 use super::locks::{Durations, Locks};
-use super::shares::{Claim, Examples, Row, Share, deal, shares};
-use crate::capture::{Cause, ProcessId, StackId, ThreadId};
+use super::shares::{Claim, Example, Examples, Row, Share, deal, shares};
+use crate::capture::{Cause, ProcessId, Request, StackId, ThreadId};
 use crate::profile::stacks::{LOST, NOT_SAMPLED};
 use crate::profile::weights::{Key, Weights};
 
@@ -57,7 +57,7 @@ impl StacklessSums {
         }
     }
 
-    fn claim(&mut self, lender: Lender, example: (StackId, Cause), claim: &Claim) {
+    fn claim(&mut self, lender: Lender, example: Example, claim: &Claim) {
         let has_room = lender.1.is_none() || self.examples.len() < MOST_THREAD_EXAMPLES;
         if has_room || self.examples.contains_key(&lender) {
             let sum = self.examples.entry(lender).or_default().entry(example).or_default();
@@ -136,13 +136,14 @@ impl Stackless {
             (class.cause, class.example) = (cause, Some(waiter.stack));
             // The locks of all addresses are one example, or each would take a share of the others' waits.
             let first = sums.examples.get(&(class.id, None)).and_then(|examples| {
-                examples.keys().find(|(stack, _)| {
+                examples.keys().find(|(stack, ..)| {
                     key.1.has(WaitClass::FUTEX) && key.1.object == 0 && *stack == waiter.stack
                 })
             });
-            let example = first.copied().unwrap_or((waiter.stack, cause));
-            for thread in [None, Some(waiter.thread)] {
-                sums.claim((class.id, thread), example, &claim);
+            let cause = first.map_or(cause, |(_, cause, _)| *cause);
+            let own = waiter.key(cause).request;
+            for (thread, request) in [(None, own.without_session()), (Some(waiter.thread), own)] {
+                sums.claim((class.id, thread), (waiter.stack, cause, request), &claim);
             }
         }
     }
@@ -176,8 +177,13 @@ impl Stackless {
                 }
             }
             for ((id, lender), rows) in borrowers {
-                let alone =
-                    Share { stack: NOT_SAMPLED, cause: by_id[&id].1.cause, value: 1.0, count: 1.0 };
+                let alone = Share {
+                    stack: NOT_SAMPLED,
+                    cause: by_id[&id].1.cause,
+                    request: Request::default(),
+                    value: 1.0,
+                    count: 1.0,
+                };
                 let mut shares =
                     lender.map_or(vec![alone], |lender| shares(&sums.examples[&lender]));
                 // Another futex lends its stack and its kind, but the lock is this one.
@@ -197,7 +203,11 @@ impl Stackless {
                 }
                 deal(&rows, &shares, |(key, at_ns, _), share, weight| {
                     let cause = if blocked { share.cause } else { key.cause };
-                    into.add(Key { stack: share.stack, cause, ..*key }, *at_ns, weight);
+                    into.add(
+                        Key { stack: share.stack, cause, request: share.request, ..*key },
+                        *at_ns,
+                        weight,
+                    );
                 });
             }
         }

@@ -2,11 +2,13 @@
 
 mod row_locks;
 
-use super::mysql::shared_remedy;
+use super::mysql::connections::Connections;
+use super::mysql::{HOLDERS, shared_remedy};
 use super::{Meaning, Patterns, Problem, Program, Server};
-use crate::binary::code::Callee;
+use crate::binary::code::{Callee, Root};
 use crate::binary::{Binary, ElfAddress};
 use crate::capture::LockKind;
+use std::sync::Arc;
 
 pub struct MariaDb;
 
@@ -49,13 +51,15 @@ impl Program for MariaDb {
         // MySQL has no such function.
         binary.symbol_address("thd_query_string")?;
         let row_lock_waits = row_locks::find(binary)?;
-        let mut blind_to = vec!["statements", "who took a lock before the attach"];
+        let mut blind_to = vec![HOLDERS];
         if row_lock_waits.is_empty() {
             blind_to.push("InnoDB's row locks, whose code was not found");
         }
         let functions = row_lock_waits.into_iter().map(|start| (start, ROW_LOCK_WAIT));
         let functions = functions.chain(aria_writers(binary).map(|start| (start, ARIA_WRITE)));
-        Some(Server { functions: functions.collect(), blind_to, ..Server::default() })
+        let sessions =
+            connections(binary).and_then(|found| Some(Arc::new(found.checked(binary)?) as _));
+        Some(Server { functions: functions.collect(), sessions, blind_to, ..Server::default() })
     }
 
     fn frames(&self) -> &'static [(Meaning, Patterns)] {
@@ -77,6 +81,23 @@ impl Program for MariaDb {
             _ => shared_remedy(problem),
         }
     }
+}
+
+fn connections(binary: &Binary) -> Option<Connections> {
+    /// A rollback clears the two flags of a transaction.
+    const ENDS_TRANSACTION: u32 = !0x2001;
+    let field = |function| Some(binary.returned(function)?.from::<1>(Root::FirstArgument)?[0]);
+    let [pointer, _] = binary.returned("_current_thd")?.from(Root::ThreadPointer)?;
+    let user = binary.touches("thd_user_name").into_iter();
+    let rollback = binary.touches("_Z14trans_rollbackP3THD");
+    let status = rollback.iter().find(|touch| touch.masks_with == Some(ENDS_TRANSACTION));
+    Some(Connections {
+        pointer,
+        text_at: field("thd_query_string")?,
+        database_at: field("thd_current_db"),
+        user_at: user.filter_map(|touch| touch.field.from(Root::FirstArgument)).next(),
+        status_at: status.and_then(|touch| touch.field.from(Root::FirstArgument)).map(|[at]| at),
+    })
 }
 
 /// Aria holds the temporary tables that go to disk. Its exported methods jump to functions that a

@@ -1,10 +1,19 @@
 //! MySQL, which exports even InnoDB's functions. MariaDB shares most of its settings.
 
+pub(super) mod connections;
+mod queues;
+
 use super::{Meaning, Patterns, Problem, Program, Server};
 use crate::binary::Binary;
+use crate::binary::code::Root;
 use crate::capture::LockKind;
+use connections::{Connections, fields};
+use std::sync::Arc;
 
 pub struct MySql;
+
+pub(super) const HOLDERS: &str =
+    "who took a lock before the attach, for which candidates are named";
 
 #[rustfmt::skip]
 const FRAMES: &[(Meaning, Patterns)] = &[
@@ -33,11 +42,13 @@ impl Program for MySql {
 
     fn recognise(&self, binary: &Binary) -> Option<Server> {
         binary.symbol_address("_Z16thd_query_unsafeP3THD")?;
-        let mut blind_to = vec!["statements", "who took a lock before the attach"];
+        let mut blind_to = vec![HOLDERS];
         if binary.symbol_address("_Z24lock_wait_suspend_threadP9que_thr_t").is_none() {
             blind_to.push("InnoDB's locks as such, since this build does not name its functions");
         }
-        Some(Server { blind_to, ..Server::default() })
+        let sessions =
+            connections(binary).and_then(|found| Some(Arc::new(found.checked(binary)?) as _));
+        Some(Server { blind_to, sessions, ..Server::default() })
     }
 
     fn frames(&self) -> &'static [(Meaning, Patterns)] {
@@ -63,6 +74,40 @@ impl Program for MySql {
             ),
             _ => shared_remedy(problem),
         }
+    }
+}
+
+fn connections(binary: &Binary) -> Option<Connections> {
+    let first = |function| fields(binary, function).first().copied();
+    let account = first("_Z24thd_get_security_contextP3THDPP16Security_context");
+    let name = fields(binary, "_ZNK16Security_context4userEv").into_iter().min();
+    let setter = binary.touches("_ZN3THD6set_dbERK17MYSQL_LEX_CSTRING").into_iter();
+    let written =
+        setter.filter(|touch| touch.writes).filter_map(|t| t.field.from(Root::FirstArgument));
+    Some(Connections {
+        pointer: binary.elf.thread_local("current_thd")?,
+        text_at: fields(binary, "_Z16thd_query_unsafeP3THD").into_iter().min()?,
+        database_at: written.map(|[at]| at).min(),
+        user_at: account.zip(name).map(Into::into),
+        status_at: first("_Z36thd_in_active_multi_stmt_transactionPK3THD"),
+    })
+}
+
+fn end_blocker(id: u32, is_idle: bool, link: Option<u32>) -> String {
+    let end = match is_idle {
+        true => format!(
+            "Check it in information_schema.INNODB_TRX. Have its client commit, or run KILL {id}, which rolls its transaction back."
+        ),
+        false => format!("Let it finish, or run KILL QUERY {id}, which fails its statement."),
+    };
+    match link {
+        Some(link) => format!(
+            "{end} KILL QUERY {link} frees the rest too, and fails only the statement in between. Run DDL under \
+             lock_wait_timeout = 2."
+        ),
+        None => format!(
+            "{end} innodb_lock_wait_timeout and lock_wait_timeout bound such waits, but fail statements."
+        ),
     }
 }
 
@@ -98,6 +143,13 @@ pub(super) fn shared_remedy(problem: Problem) -> Option<String> {
         Problem::Writes => {
             "Raise innodb_buffer_pool_size and innodb_io_capacity, so that sessions need not write \
              pages out themselves. That costs memory and background writes."
+        }
+        Problem::Blocker { id, is_idle, link } => return Some(end_blocker(id, is_idle, link)),
+        Problem::HotThread { session: Some(id), .. } => {
+            return Some(format!(
+                "EXPLAIN its statement, which SHOW FULL PROCESSLIST has under the id {id}: a full scan \
+                 wants an index. KILL QUERY {id} stops it, and fails that statement."
+            ));
         }
         Problem::HotThread { tid, .. } => {
             return Some(format!(

@@ -1,10 +1,14 @@
 //! PostgreSQL. Each backend publishes its current wait, so its locks need no frames.
 
+mod locks;
+mod relations;
+mod sessions;
 mod wait_events;
 
 use super::{Meaning, Patterns, Problem, Program, Server};
 use crate::binary::Binary;
 use crate::capture::LockKind;
+use std::sync::Arc;
 
 pub struct Postgres;
 
@@ -30,12 +34,16 @@ impl Program for Postgres {
 
     fn recognise(&self, binary: &Binary) -> Option<Server> {
         binary.symbol_address("PostgresMain")?;
-        let (wait_events, mut blind_to) =
-            (wait_events::find(binary), vec!["statements", "who took a lock before the attach"]);
+        let (wait_events, backends) = (wait_events::find(binary), sessions::Backends::find(binary));
+        let mut blind_to = vec!["who took an LWLock before the attach"];
         if wait_events.is_none() {
-            blind_to.push("its locks, which versions before 14 do not publish");
+            blind_to.push("its locks, whose wait events were not found");
         }
-        Some(Server { wait_events, blind_to, ..Server::default() })
+        if backends.as_ref().is_none_or(|backends| backends.locks.is_none()) {
+            blind_to.push("who blocks whom");
+        }
+        let sessions = backends.map(|backends| Arc::new(backends) as _);
+        Some(Server { wait_events, sessions, blind_to, ..Server::default() })
     }
 
     fn frames(&self) -> &'static [(Meaning, Patterns)] {
@@ -72,6 +80,7 @@ impl Program for Postgres {
                 "Look this name up among PostgreSQL's wait events. Fewer active connections (a pool \
                  of about twice the CPUs) eases most of them, but makes clients queue."
             }
+            Problem::Blocker { id, is_idle, link } => return Some(end_blocker(id, is_idle, link)),
             Problem::Flush => FLUSH,
             Problem::Reads => {
                 "Raise shared_buffers (a restart) or the host's memory, or index the queries that \
@@ -85,11 +94,11 @@ impl Program for Postgres {
                 "Raise work_mem for these queries; every sort or hash of every session may then take \
                  that much memory. log_temp_files = 0 logs the queries and their sizes."
             }
-            Problem::HotThread { pid, .. } => {
+            Problem::HotThread { pid, session, .. } => {
+                let pid = session.unwrap_or(pid);
                 return Some(format!(
-                    "See its query with SELECT query FROM pg_stat_activity WHERE pid = {pid}, and \
-                     EXPLAIN it: a sequential scan wants an index. pg_cancel_backend({pid}) stops it, \
-                     and fails that query."
+                    "EXPLAIN its query, which pg_stat_activity has in full for pid {pid}: a sequential \
+                     scan wants an index. pg_cancel_backend({pid}) stops it, and fails that query."
                 ));
             }
             Problem::MemoryLimit => {
@@ -104,6 +113,30 @@ impl Program for Postgres {
             _ => return None,
         };
         Some(remedy.into())
+    }
+}
+
+fn end_blocker(pid: u32, is_idle: bool, link: Option<u32>) -> String {
+    let (end, bound) = match is_idle {
+        true => (
+            format!(
+                "Have its client commit, or run SELECT pg_terminate_backend({pid}), which rolls its transaction back."
+            ),
+            "idle_in_transaction_session_timeout",
+        ),
+        false => (
+            format!(
+                "Let it finish, or run SELECT pg_cancel_backend({pid}), which fails its statement and its transaction."
+            ),
+            "lock_timeout",
+        ),
+    };
+    match link {
+        Some(link) => format!(
+            "{end} SELECT pg_cancel_backend({link}) frees the rest too, and fails only the statement in between. \
+             Run such DDL under lock_timeout = '2s'."
+        ),
+        None => format!("{end} {bound} bounds such waits, but fails transactions."),
     }
 }
 

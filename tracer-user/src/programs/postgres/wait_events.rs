@@ -1,8 +1,8 @@
 //! PostgreSQL's wait events. Their numbers differ between major versions, so the names come
 //! from the server's own arrays.
 
-use crate::binary::Binary;
-use crate::binary::code::Callee;
+use crate::binary::code::{Callee, Root};
+use crate::binary::{Binary, ElfAddress};
 use crate::capture::{LockKind, WaitReason};
 use crate::programs::{WaitEvent, WaitEvents};
 
@@ -28,22 +28,38 @@ struct Names {
 }
 
 pub fn find(binary: &Binary) -> Option<WaitEvents> {
-    let pointer = binary.symbol_address("my_wait_event_info")?;
+    let (pointer, offset) = match binary.symbol_address("my_wait_event_info") {
+        Some(pointer) => (pointer, 0),
+        None => in_backend_record(binary)?,
+    };
     let names = Names::read(binary);
     let describe = Box::new(move |event| names.describe(event));
-    Some(WaitEvents { pointer, lock_classes: 1 << LWLOCK | 1 << LOCK, describe })
+    Some(WaitEvents { pointer, offset, lock_classes: 1 << LWLOCK | 1 << LOCK, describe })
+}
+
+/// Before version 14 the event is a field of the backend's record, the only one that a flush writes.
+fn in_backend_record(binary: &Binary) -> Option<(ElfAddress, u32)> {
+    let record = binary.symbol_address("MyProc")?;
+    let touches = binary.touches("FileSync");
+    let mut written = touches.iter().filter(|t| t.writes).filter_map(|t| t.field.from(Root::File));
+    let [_, offset] = written.find(|[variable, _]| *variable == record.0)?;
+    Some((record, offset.try_into().ok()?))
+}
+
+/// The names in an exported array.
+pub fn exported(binary: &Binary, array: &str) -> Option<Vec<Option<String>>> {
+    let array = binary.symbols().named(array)?;
+    Some(names(binary, array.address, array.size_bytes / POINTER_BYTES))
 }
 
 impl Names {
     fn read(binary: &Binary) -> Names {
-        let exported = |name| {
-            let array = binary.symbols().named(name)?;
-            Some(names(binary, array.address, array.size_bytes / POINTER_BYTES))
-        };
+        let exported = |name| exported(binary, name);
         let first_tranche = first_tranche(binary);
         // From version 17 on, both kinds share one array that has no symbol.
-        let single_locks =
-            exported("IndividualLWLockNames").or_else(|| names_before(binary, first_tranche?));
+        let single_locks = exported("IndividualLWLockNames")
+            .or_else(|| exported("MainLWLockNames"))
+            .or_else(|| names_before(binary, first_tranche?));
         let single_locks = single_locks.unwrap_or_default();
         let count =
             highest_builtin(binary).and_then(|id| (id + 1).checked_sub(single_locks.len() as u64));

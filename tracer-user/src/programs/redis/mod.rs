@@ -1,7 +1,10 @@
 //! Redis and Valkey, which serve all clients on one thread.
 
+mod clients;
+
 use super::{Meaning, Patterns, Problem, Program, Server};
 use crate::binary::Binary;
+use std::sync::Arc;
 
 pub struct Redis {
     name: &'static str,
@@ -28,9 +31,9 @@ impl Program for Redis {
 
     fn recognise(&self, binary: &Binary) -> Option<Server> {
         binary.symbol_address("aeMain").and(binary.symbol_address(self.fork))?;
-        let blind_to =
-            vec!["which client sent a command", "clients that wait in a blocking command"];
-        Some(Server { blind_to, ..Server::default() })
+        let blind_to = vec!["clients that wait in a blocking command"];
+        let sessions = clients::Clients::find(binary).map(|clients| Arc::new(clients) as _);
+        Some(Server { blind_to, sessions, ..Server::default() })
     }
 
     fn frames(&self) -> &'static [(Meaning, Patterns)] {

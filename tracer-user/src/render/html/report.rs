@@ -14,8 +14,8 @@ use crate::analysis::{
 use crate::capture::{Capture, Cause, Deadlock, Sample, StackId};
 use crate::render::captions::{self, CauseNames};
 use crate::render::interner::Interner;
-use crate::render::notes;
 use crate::render::paths::{PathMaker, Paths};
+use crate::render::{notes, text};
 
 const PAGE: Page = Page {
     scripts: page_files![
@@ -23,6 +23,7 @@ const PAGE: Page = Page {
         "chart.js",
         "stacks.js",
         "explorer.js",
+        "requests.js",
         "locks.js",
         "allocator.js",
         "report.js",
@@ -32,6 +33,8 @@ const PAGE: Page = Page {
 
 /// `page/explorer.js` has the same figure.
 const SITES_LISTED: usize = 6;
+const STATEMENTS_LISTED: usize = 50;
+const BLOCKERS_LISTED: usize = 5;
 const LOCKS_LISTED: usize = 500;
 /// The flame graphs have the rest.
 const STACKS_LISTED: usize = 8;
@@ -73,6 +76,12 @@ pub fn write_opening_on(
         "first_view": first.map_or("", View::name),
         "views": list(profiles, |profile| report.view(&profile)),
         "findings": list(&findings, |found| finding(found, capture)),
+        "statements": list(analysis.statements().iter().take(STATEMENTS_LISTED), |row| {
+            json!({"text": capture[row.key], "ns": row.ns, "share": row.share, "split": row.split()})
+        }),
+        "blockers": list(analysis.roots().take(BLOCKERS_LISTED), |root| {
+            text::blocker_tree(&analysis, root).join("\n").into()
+        }),
         "locks": list(locks.iter().take(LOCKS_LISTED), |row| report.lock(row)),
         "locks_left_out": locks.len().saturating_sub(LOCKS_LISTED),
         "deadlocks": list(&capture.deadlocks, |deadlock| report.deadlock(deadlock, &names)),

@@ -68,14 +68,14 @@ impl Screen {
 
     fn draw_panes(&self, frame: &mut Frame, area: Rect) {
         // Each table gets its borders, its headings and a row. The chosen one has what the others leave.
-        let most = (area.height / 4).max(4);
+        let most = (area.height / self.contents.panes.len() as u16).max(4);
         let panes = self.contents.panes.iter().enumerate();
         let heights = panes.map(|(index, pane)| match pane.rows.len() as u16 {
             _ if index == self.pane => Fill(1),
             0 => Length(3),
             rows => Length((rows + 3).min(most)),
         });
-        let areas: [Rect; 4] = Layout::vertical(heights).areas(area);
+        let areas = Layout::vertical(heights).split(area).to_vec();
         for (index, (pane, area)) in self.contents.panes.iter().zip(areas).enumerate() {
             draw_pane(frame, pane, (index == self.pane).then_some(self.row), area);
         }

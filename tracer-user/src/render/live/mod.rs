@@ -62,7 +62,7 @@ impl Screen {
     }
 
     fn rows(&self) -> &[Row] {
-        &self.contents.panes[self.pane].rows
+        self.contents.panes.get(self.pane).map_or(&[], |pane| &pane.rows)
     }
 
     pub fn press(&mut self, key: KeyEvent) -> Option<Request> {
@@ -83,11 +83,13 @@ impl Screen {
     }
 
     fn press_in_tables(&mut self, code: KeyCode) {
-        let panes = self.contents.panes.len();
+        let panes = self.contents.panes.len().max(1);
         match code {
             KeyCode::Tab => self.focus((self.pane + 1) % panes),
             KeyCode::BackTab => self.focus((self.pane + panes - 1) % panes),
-            KeyCode::Char(digit @ '1'..='4') => self.focus(digit as usize - '1' as usize),
+            KeyCode::Char(digit @ '1'..='9') if digit as usize - ('1' as usize) < panes.max(4) => {
+                self.focus(digit as usize - '1' as usize)
+            }
             KeyCode::Char('p' | ' ') => self.paused = !self.paused,
             KeyCode::Char('a') => {
                 self.whole = !self.whole;

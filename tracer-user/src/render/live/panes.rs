@@ -6,8 +6,8 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use crate::analysis::quantity::{self, Trust};
-use crate::analysis::{Analysis, Diagnosis, Part, Unit, View, share};
-use crate::capture::{Capture, Cause, Sample, SlowPathId, StackId};
+use crate::analysis::{Analysis, Diagnosis, Part, Served, Unit, View, share};
+use crate::capture::{Capture, Cause, Sample, SlowPathId, StackId, StatementId};
 use crate::render::{captions, paths, printable};
 
 const ROWS_KEPT: usize = 100;
@@ -24,7 +24,8 @@ pub struct Contents {
     pub verdict: String,
     /// The most pressing finding or warning.
     pub alert: String,
-    pub panes: [Pane; 4],
+    /// Empty until the first capture.
+    pub panes: Vec<Pane>,
 }
 
 #[derive(Default)]
@@ -77,7 +78,10 @@ impl Contents {
             status,
             verdict: text(&verdict.headline()),
             alert: alert.map(|alert| text(alert)).unwrap_or_default(),
-            panes: [period.load(), period.locks(), period.slow_paths(), period.allocations()],
+            panes: [period.load(), period.locks(), period.slow_paths(), period.allocations()]
+                .into_iter()
+                .chain(period.statements())
+                .collect(),
         }
     }
 }
@@ -216,6 +220,36 @@ impl Period<'_> {
             rows: self.analysis.parts_where(is_recent).iter().take(PARTS_KEPT).map(row).collect(),
             if_empty: self.if_empty(view),
         }
+    }
+
+    fn statements(&self) -> Option<Pane> {
+        let (view, capture) = (View::Load, self.analysis.capture);
+        capture.statements.first()?;
+        let groups: FxHashMap<_, _> =
+            self.groups(view, |s| s.request.statement).into_iter().collect();
+        let total_ns = groups.values().map(|group| group.weight).sum();
+        let is_recent = |sample: &Sample| self.slices.contains(&sample.slice.into());
+        let row = |served: &Served<StatementId>| {
+            let split = Served::<StatementId>::COLUMNS.into_iter().zip(served.split());
+            let split = split.filter(|(_, part)| *part >= 0.05);
+            let split: Vec<_> =
+                split.map(|(name, part)| format!("{name} {:.0}%", part * 100.0)).collect();
+            let threads = format!("{:.2}", share(served.ns, self.length_ns));
+            Row {
+                figures: [threads, quantity::percent(share(served.ns, total_ns)), split.join(" ")],
+                name: text(&capture[served.key]),
+                context: String::new(),
+                stacks: self.stack_rows("thread", view, &groups[&Some(served.key)], served.ns),
+            }
+        };
+        let rows =
+            self.analysis.load_by(|sample| sample.request.statement.filter(|_| is_recent(sample)));
+        Some(Pane {
+            title: "Statements",
+            headings: ["THREADS", "SHARE", "SPENT ON", "STATEMENT"],
+            rows: rows.iter().take(ROWS_KEPT).map(row).collect(),
+            if_empty: self.if_empty(view),
+        })
     }
 
     fn allocations(&self) -> Pane {

@@ -32,7 +32,9 @@ pub fn write(capture: &Capture, only: Option<View>, out: &mut dyn Write) -> io::
     let mut weights = Vec::new();
     for (column, &view) in views.iter().enumerate() {
         let samples = analysis.samples(view);
-        weights.extend(samples.map(|(s, weight)| ((s.stack, s.thread, s.cause), column, weight)));
+        weights.extend(
+            samples.map(|(s, weight)| ((s.stack, s.thread, s.cause, s.request), column, weight)),
+        );
     }
     weights.sort_by_key(|&(key, ..)| key);
 
@@ -40,11 +42,15 @@ pub fn write(capture: &Capture, only: Option<View>, out: &mut dyn Write) -> io::
     let mut gzip = io::BufWriter::new(GzEncoder::new(out, Compression::fast()));
     let threads: Vec<_> = capture.threads.iter().map(|thread| tables.labels(thread)).collect();
     for row in weights.chunk_by(|a, b| a.0 == b.0) {
-        let (stack, thread, cause) = row[0].0;
+        let (stack, thread, cause, request) = row[0].0;
         let mut value = vec![0; views.len()];
         row.iter().for_each(|&(_, column, weight)| value[column] += weight);
         let mut label = threads[thread.0 as usize].clone();
         label.extend(tables.label("cause", causes.get(cause)));
+        label.extend(request.statement.and_then(|id| tables.label("statement", &capture[id])));
+        label.extend(
+            request.session.and_then(|id| tables.label("session", capture[id].id.to_string())),
+        );
         let location_id = tables.locations(&capture[stack]);
         let sample = vec![Sample { location_id, value, label }];
         gzip.write_all(&Profile { sample, ..Profile::default() }.encode_to_vec())?;

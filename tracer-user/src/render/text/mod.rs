@@ -1,11 +1,13 @@
 //! Reports for a terminal.
 
 mod layout;
+mod requests;
 mod rows;
 mod summary;
 mod view;
 
 pub use layout::{WIDTH, clip, fit};
+pub use requests::tree as blocker_tree;
 pub use summary::summary;
 pub use view::view;
 

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use rustc_hash::FxHashMap;
 
 use super::layout::{Screen, WIDTH, clip, fit, wrap_within};
-use super::{rows, subject};
+use super::{requests, rows, subject};
 use crate::analysis::quantity::{self, Trust, counted, percent, time};
 use crate::analysis::{Analysis, Diagnosis, Episode, Profile, State, Unit, View, share};
 use crate::capture::Capture;
@@ -29,6 +29,8 @@ pub fn summary(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
     // The verdict has the worst.
     summary.episodes(diagnosis.episodes.get(1..).unwrap_or_default());
     summary.load();
+    summary.statements();
+    summary.blockers();
     summary.locks();
     summary.allocations();
     summary.slow_paths();
@@ -125,6 +127,29 @@ impl Summary<'_> {
             if part.share >= MIN_SHARE && share(part.ns, analysis.capture.duration_ns) >= 0.005 {
                 self.screen.add(1 + 2 * index, [rows::load_part(analysis, part)]);
             }
+        }
+    }
+
+    fn statements(&mut self) {
+        let (analysis, duration_ns) = (self.analysis, self.analysis.capture.duration_ns);
+        let mut lines = vec![requests::heading("Statements")];
+        for (row, index) in analysis.statements().iter().take(5).zip(0..) {
+            if row.share >= MIN_SHARE && share(row.ns, duration_ns) >= 0.001 {
+                lines.push(requests::statement(analysis, row));
+                self.screen.add(1 + index, lines.drain(..));
+            }
+        }
+    }
+
+    fn blockers(&mut self) {
+        let (analysis, load_ns) = (self.analysis, self.analysis.total(View::Load));
+        let roots = analysis.roots().filter(|root| share(root.wait_ns, load_ns) >= 5.0 * MIN_SHARE);
+        for (root, index) in roots.take(2).zip(0..) {
+            let titles = std::iter::once("Blocker").chain(std::iter::repeat(""));
+            let lines = requests::tree(analysis, root).into_iter().take(6).zip(titles);
+            let lines =
+                lines.map(|(line, title)| clip(&format!("{title:<TITLE_WIDTH$}{line}"), WIDTH));
+            self.screen.add(2 + 3 * index, lines);
         }
     }
 

@@ -4,13 +4,15 @@ use std::io::{self, Write};
 
 use super::layout::{WIDTH, clip, wrap};
 use super::rows::{self, INDENT};
-use super::{describe_view, subject};
+use super::{describe_view, requests, subject};
 use crate::analysis::quantity::{self, Trust, counted, time};
 use crate::analysis::{Analysis, Profile, Site, View, share};
 use crate::capture::Capture;
 
 const MAX_SITES: usize = 30;
 const MAX_LOCKS: usize = 15;
+const MAX_STATEMENTS: usize = 20;
+const MAX_BLOCKERS: usize = 5;
 const MAX_PROCESSES: usize = 20;
 
 pub fn view(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()> {
@@ -46,6 +48,21 @@ pub fn view(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()
         View::OffCpu => section("Reasons", wrap("  ", &rows::waits(analysis, usize::MAX))),
         View::RunQueue => section("Reasons", wrap("  ", &rows::run_queue(analysis))),
         _ => {}
+    }
+    if matches!(view, View::Load | View::LockWait | View::LockHolder) {
+        let trees =
+            analysis.roots().take(MAX_BLOCKERS).flat_map(|root| requests::tree(analysis, root));
+        section("Blockers", trees.map(|line| format!("  {line}")).collect());
+    }
+    if view == View::Load {
+        let (statements, sessions) = (analysis.statements(), analysis.sessions());
+        let rows =
+            statements.iter().take(MAX_STATEMENTS).map(|row| requests::statement(analysis, row));
+        section(&requests::heading("Statements"), rows.collect());
+        let rows = sessions.iter().take(MAX_STATEMENTS).map(|row| requests::session(analysis, row));
+        section(&requests::heading("Sessions"), rows.collect());
+    } else {
+        section("Statements", requests::by_statement(analysis, view, MAX_STATEMENTS));
     }
     section(view.description(), sites(analysis, &profile, &analysis.sites(view, MAX_SITES)));
     if matches!(view, View::Cpu | View::AllocTime) {

@@ -5,6 +5,7 @@ import { labels } from "./data.js";
 import { el, section } from "./dom.js";
 import { explorer } from "./explorer.js";
 import { lockSection } from "./locks.js";
+import { blockerSection, statementSection } from "./requests.js";
 import { report } from "./selection.js";
 import { showPage } from "./shell.js";
 import { evidenceLink } from "./stacks.js";
@@ -46,6 +47,14 @@ function findingSection() {
 }
 
 showPage(
-  [findingSection(), explorer(), lockSection(), slowPathSection(), sizeSection()],
+  [
+    findingSection(),
+    blockerSection(),
+    statementSection(),
+    explorer(),
+    lockSection(),
+    slowPathSection(),
+    sizeSection(),
+  ],
   [["[ ]", "views"]],
 );

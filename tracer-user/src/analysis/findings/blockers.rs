@@ -1,0 +1,109 @@
+//! What a finding says of statements and sessions: whose work it is, and who blocks it.
+
+use super::Judge;
+use crate::analysis::load::Topic;
+use crate::analysis::profile::heaviest_first;
+use crate::analysis::quantity::{counted, percent};
+use crate::analysis::share;
+use crate::capture::{Blocker, Sample, Session, SessionId};
+use crate::programs::{Problem, sql};
+use rustc_hash::FxHashSet;
+
+/// A statement or a blocker is named if it has this share of a finding's time.
+const NOTABLE: f64 = 0.3;
+const MOST_OTHERS: usize = 3;
+
+impl<'a> Judge<'a> {
+    /// " Most of it is in `select ...` (93%), of pid 812.", or nothing. `subject` is that "it".
+    pub fn statement_of<'s>(
+        &self,
+        subject: &str,
+        samples: impl Iterator<Item = (&'s Sample, u64)>,
+    ) -> String {
+        let weights: Vec<_> = samples.map(|(sample, weight)| (sample.request, weight)).collect();
+        let total = weights.iter().map(|(_, weight)| weight).sum();
+        let statements =
+            heaviest_first(weights.iter().filter_map(|(r, w)| Some((r.statement?, *w))));
+        let Some(&(statement, weight)) =
+            statements.first().filter(|top| share(top.1, total) >= NOTABLE)
+        else {
+            return String::new();
+        };
+        let own = weights.iter().filter(|(request, _)| request.statement == Some(statement));
+        let session =
+            heaviest_first(own.filter_map(|(request, weight)| Some((request.session?, *weight))));
+        let session = session.first().filter(|top| share(top.1, weight) >= 0.9);
+        format!(
+            " {} of {subject} is for {}{}.",
+            percent(share(weight, total)),
+            self.analysis.quoted(statement),
+            session
+                .map(|top| format!(", from {}", self.analysis.client(top.0)))
+                .unwrap_or_default(),
+        )
+    }
+
+    /// The same, for all the time of a part of the load.
+    pub fn statement_in(&self, topic: Topic) -> String {
+        let samples = self.analysis.items_of(topic).map(|item| (item.sample, item.sample.value));
+        self.statement_of("this time", samples)
+    }
+
+    /// The sentences on the sessions at the head of a lock's queues, and the advice.
+    pub fn blocker(&self, topic: Topic) -> Option<(String, Option<String>)> {
+        let analysis = self.analysis;
+        let waiters: FxHashSet<SessionId> =
+            self.waits_of(topic).filter_map(|s| s.request.session).collect();
+        let wait_ns = self.waits_of(topic).map(|sample| sample.value).sum();
+        let mut roots = analysis.roots().filter(|root| {
+            let own = root.queue.iter().filter(|queued| waiters.contains(&queued.session));
+            share(root.wait_ns, wait_ns) >= NOTABLE && 2 * own.count() >= root.queue.len()
+        });
+        let root = roots.next()?;
+        let followers = analysis.followers(root);
+        let mut text = self.introduce(root);
+        let table =
+            root.object.as_ref().map(|name| format!(" on table {name}")).unwrap_or_default();
+        let groups = followers.iter().take(MOST_OTHERS).map(|group| {
+            let statement = group.statement.map(|id| format!(" in {}", analysis.quoted(id)));
+            let link = if group.depth > 1 { "behind that, " } else { "" };
+            format!(
+                "{link}{}{}",
+                analysis.name_followers(root, group),
+                statement.unwrap_or_default()
+            )
+        });
+        text += &format!(" Waiting{table}: {}.", groups.collect::<Vec<_>>().join("; "));
+        let others: Vec<String> =
+            roots.map(|other| analysis.capture[other.session].title()).collect();
+        if !others.is_empty() {
+            let noun = if root.certain { "other blocker" } else { "other candidate" };
+            let named = others[..others.len().min(MOST_OTHERS)].join(", ");
+            text += &format!(" It has {}, first {named}.", counted(others.len() as u64, noun));
+        }
+        let link = followers.first().filter(|group| {
+            followers.len() > 1
+                && group.statement.is_some_and(|id| sql::is_exclusive(&analysis.capture[id]))
+        });
+        let session = &analysis.capture[root.session];
+        let problem = Problem::Blocker {
+            id: session.id,
+            is_idle: root.state != Session::ACTIVE,
+            link: link.map(|group| analysis.capture[group.first].id),
+        };
+        Some((text, self.remedy(session.process, problem)))
+    }
+
+    fn introduce(&self, root: &Blocker) -> String {
+        let analysis = self.analysis;
+        let lead = if root.certain { "The blocker is" } else { "A candidate for the blocker is" };
+        let verb = match (root.state == Session::ACTIVE, root.certain) {
+            (true, _) => "It runs",
+            (false, true) => "Its last statement was",
+            (false, false) => "It was last seen to run",
+        };
+        let statement = root.statement.map(|id| format!(" {verb} {}.", analysis.quoted(id)));
+        let (client, state) = (analysis.client(root.session), analysis.blocker_state(root));
+        format!(" {lead} {client}, {state}.{}", statement.unwrap_or_default())
+    }
+}

@@ -1,0 +1,141 @@
+//! Adds up the looks at a server's queues, for each session that others waited behind.
+
+use crate::capture::{Blocker, Queued, Request, SessionId, ThreadId};
+use crate::observation::{Member, Queues};
+use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
+
+const MOST_BLOCKERS: usize = 200;
+const MOST_QUEUED: usize = 64;
+
+/// An epoch's part. A session is kept apart as a root and as a link in a chain.
+#[derive(Default)]
+pub struct Blockers(FxHashMap<(SessionId, bool), Blocker>);
+
+/// For each waiting thread, the one root that it certainly waits behind.
+pub type Roots = FxHashMap<ThreadId, (ThreadId, Request)>;
+
+impl Blockers {
+    /// `at_ns` counts from the start of the recording.
+    pub fn add(&mut self, Queues { certain, members, .. }: &Queues, at_ns: u64) -> Roots {
+        let mut followers = vec![Vec::new(); members.len()];
+        for (place, member) in members.iter().enumerate() {
+            member.behind.iter().for_each(|front| followers[*front].push(place));
+        }
+        let blocked_by = |member: &Member| -> Vec<_> {
+            member.behind.iter().map(|front| members[*front].session).collect()
+        };
+        let mut roots = Roots::default();
+        for (place, member) in members.iter().enumerate() {
+            let queue: Vec<&Member> =
+                all_behind(place, &followers).into_iter().map(|at| &members[at]).collect();
+            let Some(first) = queue.first() else { continue };
+            let is_root = member.behind.is_empty();
+            if let Some(thread) = member.thread.filter(|_| is_root && *certain) {
+                let request =
+                    Request { statement: member.statement, session: Some(member.session) };
+                roots.extend(queue.iter().filter_map(|m| Some((m.thread?, (thread, request)))));
+            }
+            let queued = |member: &&Member| Queued {
+                session: member.session,
+                statement: member.statement,
+                blocked_by: blocked_by(member),
+            };
+            let listed = queue.iter().take(if is_root { MOST_QUEUED } else { 0 });
+            self.include(Blocker {
+                session: member.session,
+                thread: member.thread,
+                state: member.state.clone(),
+                statement: member.statement,
+                transaction_age_ns: member.transaction_age_ns,
+                object: first.object.clone(),
+                // Whoever waits for a lock is known to, whatever is in front.
+                certain: *certain || !is_root,
+                blocked_by: blocked_by(member),
+                blocked: queue.len() as u32,
+                queue: listed.map(queued).collect(),
+                wait_ns: queue.iter().map(|member| member.waited_ns).sum(),
+                from_ns: at_ns.saturating_sub(first.waited_ns),
+                to_ns: at_ns,
+            });
+        }
+        roots
+    }
+
+    fn include(&mut self, later: Blocker) {
+        let key = (later.session, later.blocked_by.is_empty());
+        let Some(known) = self.0.get_mut(&key) else {
+            self.0.insert(key, later);
+            return;
+        };
+        let (wait_ns, from_ns, to_ns) = (known.wait_ns + later.wait_ns, known.from_ns, later.to_ns);
+        // A look that finds it letting go, in its COMMIT, says less than those before.
+        let is_same = (&later.state, later.statement) == (&known.state, known.statement);
+        if later.blocked > known.blocked || (later.blocked == known.blocked && is_same) {
+            *known = later;
+        }
+        (known.wait_ns, known.from_ns, known.to_ns) = (wait_ns, from_ns, to_ns);
+    }
+
+    pub fn merge(&mut self, later: Blockers) {
+        later.0.into_values().for_each(|blocker| self.include(blocker));
+        if self.0.len() > 2 * MOST_BLOCKERS {
+            let kept = self.list();
+            self.0.clear();
+            kept.into_iter().for_each(|blocker| self.include(blocker));
+        }
+    }
+
+    pub fn list(&self) -> Vec<Blocker> {
+        let mut all: Vec<&Blocker> = self.0.values().collect();
+        all.sort_by_key(|b| (Reverse(b.wait_ns), b.blocked_by.len(), b.session));
+        all.into_iter().take(MOST_BLOCKERS).cloned().collect()
+    }
+}
+
+/// Nearest first.
+fn all_behind(front: usize, followers: &[Vec<usize>]) -> Vec<usize> {
+    let (mut found, mut is_found) = (vec![front], vec![false; followers.len()]);
+    is_found[front] = true;
+    let mut next = 0;
+    while let Some(&member) = found.get(next) {
+        let new = |place: &&usize| !std::mem::replace(&mut is_found[**place], true);
+        found.extend(followers[member].iter().filter(new));
+        next += 1;
+    }
+    found.split_off(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn look(behind: &[&[usize]]) -> Queues {
+        let member = |(behind, id): (&&[usize], u32)| Member {
+            session: SessionId(id),
+            thread: Some(ThreadId(id)),
+            waited_ns: if behind.is_empty() { 0 } else { 10 },
+            behind: behind.to_vec(),
+            ..Member::default()
+        };
+        Queues { at_ns: 0, certain: true, members: behind.iter().zip(0..).map(member).collect() }
+    }
+
+    #[test]
+    fn a_root_has_the_time_of_all_behind_it_once() {
+        let mut blockers = Blockers::default();
+        blockers.add(&look(&[&[], &[0]]), 10);
+        let roots = blockers.add(&look(&[&[], &[0], &[1], &[1, 2]]), 20);
+        let figures = |b: &Blocker| (b.session.0, b.blocked, b.wait_ns, b.queue.len());
+        let all: Vec<_> = blockers.list().iter().map(figures).collect();
+        assert_eq!(all, [(0, 3, 40, 3), (1, 2, 20, 0), (2, 1, 10, 0)]);
+        assert_eq!(roots[&ThreadId(3)].0, ThreadId(0));
+    }
+
+    #[test]
+    fn a_circle_has_no_root() {
+        let mut blockers = Blockers::default();
+        assert!(blockers.add(&look(&[&[1], &[0]]), 10).is_empty());
+        assert!(blockers.list().iter().all(|blocker| blocker.blocked == 1));
+    }
+}

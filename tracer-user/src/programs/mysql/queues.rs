@@ -1,0 +1,90 @@
+//! Who may be in front of the connections that wait. The tables of locks cannot be read, but a holder
+//! is in a transaction or a statement, and stays in it while the others wait.
+
+use crate::capture::LockKind;
+use crate::programs::{Queue, Seat, sql};
+
+const MOST_CANDIDATES: usize = 8;
+
+pub fn infer(seats: &[Seat]) -> Vec<Queue> {
+    let places = |wanted: &dyn Fn(&Seat) -> bool| -> Vec<usize> {
+        (0..seats.len()).filter(|place| wanted(&seats[*place])).collect()
+    };
+    let is_exclusive = |seat: &Seat| seat.statement.as_deref().is_some_and(sql::is_exclusive);
+    let exclusive = places(&|seat| seat.awaits == Some(LockKind::Metadata) && is_exclusive(seat));
+    let steady = places(&|seat| seat.is_steady && seat.awaits.is_none());
+    let queue = |seat: &Seat| {
+        let (kind, shape) = (seat.awaits?, seat.statement.as_deref().unwrap_or_default());
+        let table_of = |place: usize| seats[place].statement.as_deref().and_then(sql::table);
+        let is_in_front =
+            |place: &&usize| table_of(**place).is_none_or(|t| sql::mentions(shape, t));
+        if kind == LockKind::Metadata
+            && !is_exclusive(seat)
+            && let Some(&head) = exclusive.iter().find(is_in_front)
+        {
+            return Some(Queue { behind: vec![head], object: table_of(head).map(String::from) });
+        }
+        let table = sql::table(shape);
+        let may_hold = |place: &usize| {
+            let Seat { statement, standing, .. } = &seats[*place];
+            let uses_table = statement.as_deref().is_some_and(|other| {
+                table.is_none_or(|table| sql::mentions(other, table))
+                    && (kind == LockKind::Metadata || locks_rows(other))
+            });
+            uses_table || standing.in_transaction
+        };
+        let behind = steady.iter().copied().filter(may_hold).take(MOST_CANDIDATES).collect();
+        Some(Queue { behind, object: table.map(String::from) })
+    };
+    seats.iter().map(|seat| queue(seat).unwrap_or_default()).collect()
+}
+
+fn locks_rows(shape: &str) -> bool {
+    ["update", "delete", "insert", "replace", "share", "load"]
+        .iter()
+        .any(|w| sql::mentions(shape, w))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::programs::{Reader, Standing};
+    use crate::target::memory::Live;
+
+    fn seat(statement: &str, in_transaction: bool, awaits: Option<LockKind>) -> Seat {
+        Seat {
+            reader: Reader { memory: Live(0), bias: 0 },
+            standing: Standing { in_transaction, ..Standing::default() },
+            statement: Some(statement.to_owned()).filter(|text| !text.is_empty()),
+            awaits,
+            is_steady: true,
+        }
+    }
+
+    fn fronts(seats: &[Seat]) -> Vec<Vec<usize>> {
+        infer(seats).into_iter().map(|queue| queue.behind).collect()
+    }
+
+    #[test]
+    fn readers_wait_behind_the_ddl_and_that_behind_the_query_of_its_table() {
+        let seats = [
+            seat("select * from other", false, None),
+            seat("select * from t", false, None),
+            seat("alter table t comment ?", false, Some(LockKind::Metadata)),
+            seat("select c from t where id = ?", false, Some(LockKind::Metadata)),
+        ];
+        assert_eq!(fronts(&seats), [vec![], vec![], vec![1], vec![2]]);
+    }
+
+    #[test]
+    fn a_row_is_held_by_no_plain_reader_and_by_no_passing_transaction() {
+        let seats = [
+            seat("", false, None),
+            seat("select * from t", false, None),
+            Seat { is_steady: false, ..seat("", true, None) },
+            seat("", true, None),
+            seat("update t set a = ?", true, Some(LockKind::InnodbRow)),
+        ];
+        assert_eq!(fronts(&seats)[4], [3]);
+    }
+}

@@ -1,0 +1,95 @@
+//! The name of the table that a lock is on. A lock has only its number, but a backend that has opened
+//! the table keeps its name in a cache.
+
+use crate::binary::Binary;
+use crate::binary::code::Root;
+use crate::programs::Reader;
+use crate::target::memory::{self, Live};
+use rustc_hash::FxHashMap;
+use std::sync::Mutex;
+
+/// Where a cached table points to its row of `pg_class`: from version 13 on, and in 12. Its number
+/// stands two words later, and again at the start of that row, before its name.
+const CLASS_ROW: [u64; 2] = [56, 48];
+const SEGMENT_BUCKETS: usize = 256;
+const MOST_SEGMENTS: u64 = 64;
+const MOST_CHAINED: usize = 16;
+
+pub struct Relations {
+    /// The variables that point to the cache, and to the innermost context for an error's message.
+    cache: u64,
+    error_context: u64,
+    /// The kinds of lock, by number.
+    kinds: Vec<Option<String>>,
+    /// By database and table.
+    names: Mutex<FxHashMap<[u32; 2], String>>,
+}
+
+impl Relations {
+    pub fn find(binary: &Binary) -> Option<Relations> {
+        let touches = binary.touches("RelationIdGetRelation");
+        let mut variables = touches.iter().filter_map(|touch| touch.field.from(Root::File));
+        // The guard of the stack is a variable too, on some architectures.
+        let [cache] = variables.find(|[at]| binary.elf.slot_target(*at).is_none())?;
+        Some(Relations {
+            cache,
+            error_context: binary.symbol_address("error_context_stack")?.0,
+            kinds: super::wait_events::exported(binary, "LockTagTypeNames")?,
+            names: Mutex::default(),
+        })
+    }
+
+    /// `readers` may have the table in their caches.
+    pub fn locked(
+        &self,
+        kind: u8,
+        tag: &[u8; 16],
+        waiter: Reader,
+        readers: impl Iterator<Item = Reader>,
+    ) -> Option<String> {
+        match self.kinds.get(usize::from(kind))?.as_deref()? {
+            "relation" | "extend" | "page" | "tuple" => {
+                let key @ [_, table] = bytemuck::pod_read_unaligned::<[u32; 2]>(&tag[..8]);
+                let mut names = self.names.lock().ok()?;
+                if let Some(name) = names.get(&key) {
+                    return Some(name.clone());
+                }
+                let name = readers.take(2).find_map(|reader| self.in_cache(reader, table))?;
+                Some(names.entry(key).or_insert(name).clone())
+            }
+            // A wait for a row names its table, in case that it ends in an error.
+            "transactionid" => {
+                let (context, memory) = (waiter.variable(self.error_context)?, waiter.memory);
+                let argument = memory.pointer(context.wrapping_add(16))?;
+                Some(named(memory, memory.pointer(argument.wrapping_add(8))?)?.1)
+            }
+            _ => None,
+        }
+    }
+
+    /// The cache is a directory of segments, whose buckets are chains of elements.
+    fn in_cache(&self, reader: Reader, table: u32) -> Option<String> {
+        let memory = reader.memory;
+        let directory = memory.pointer(reader.variable(self.cache)?.wrapping_add(8))?;
+        let segment = |index| {
+            let start = memory.pointer(directory.wrapping_add(8 * index))?;
+            memory::read::<[u64; SEGMENT_BUCKETS]>(memory.0, start)
+        };
+        let element = |at: u64| (at != 0).then(|| memory::read::<[u64; 4]>(memory.0, at))?;
+        let chain = |first| std::iter::successors(element(first), |[next, ..]| element(*next));
+        let buckets = (0..MOST_SEGMENTS).map_while(segment).flatten();
+        let mut elements = buckets.flat_map(|first| chain(first).take(MOST_CHAINED));
+        let [.., cached] = elements.find(|[_, _, key, _]| *key as u32 == table)?;
+        named(memory, cached).filter(|(number, _)| *number == table).map(|(_, name)| name)
+    }
+}
+
+/// The number and the name of a cached table, if that is what lies there.
+fn named(memory: Live, cached: u64) -> Option<(u32, String)> {
+    CLASS_ROW.into_iter().find_map(|at| {
+        let row = memory.pointer(cached.wrapping_add(at))?;
+        let number = memory.int(row).filter(|number| *number != 0)?;
+        memory.int(cached.wrapping_add(at + 16)).filter(|own| *own == number)?;
+        Some((number, memory.name(row.wrapping_add(4))?))
+    })
+}

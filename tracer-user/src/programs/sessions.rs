@@ -1,0 +1,88 @@
+//! What a server's memory tells of its clients.
+
+use crate::capture::LockKind;
+use crate::target::memory::Live;
+use stalltrace_common::requests::{Located, SessionLayout};
+
+/// One build's way of keeping them.
+pub trait Sessions: Send + Sync {
+    /// For a file that is loaded at this bias.
+    fn layout(&self, bias: u64) -> SessionLayout;
+
+    /// What may be stored of a statement. `command` is the ELF address of the record that held it.
+    fn shape(&self, text: &[u8], command: u64) -> Option<String>;
+
+    /// The session may have ended since it was located.
+    fn details(&self, _reader: Reader, _located: &Located) -> Details {
+        Details::default()
+    }
+
+    /// `None` for a server in which sessions do not wait for each other.
+    fn standing(&self, _reader: Reader, _located: &Located) -> Option<Standing> {
+        None
+    }
+
+    /// For each of the seats, what it waits behind.
+    fn queues(&self, seats: &[Seat]) -> Vec<Queue> {
+        vec![Queue::default(); seats.len()]
+    }
+
+    /// Whether its queues are read from its lock table, and not inferred.
+    fn knows_holders(&self) -> bool {
+        false
+    }
+
+    /// Whether each session has a process of its own, all forked from one.
+    fn are_processes(&self) -> bool {
+        false
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Reader {
+    pub memory: Live,
+    pub bias: u64,
+}
+
+impl Reader {
+    /// The pointer in the variable at an ELF address.
+    pub fn variable(self, address: u64) -> Option<u64> {
+        self.memory.pointer(self.bias.wrapping_add(address))
+    }
+}
+
+#[derive(Default)]
+pub struct Details {
+    pub user: Option<String>,
+    pub database: Option<String>,
+    /// The job of a process that serves no client.
+    pub role: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Standing {
+    pub state: &'static str,
+    pub in_transaction: bool,
+    pub transaction_age_ns: Option<u64>,
+    /// The address of an idle session's last statement, where the server keeps that.
+    pub last_text: Option<u64>,
+}
+
+/// A session, and the thread that it is on.
+pub struct Seat {
+    pub reader: Reader,
+    pub standing: Standing,
+    /// The shape of the one that it runs.
+    pub statement: Option<String>,
+    pub awaits: Option<LockKind>,
+    /// It is in the same statement as at the last look, or in the same sleep.
+    pub is_steady: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Queue {
+    /// By their places among the seats.
+    pub behind: Vec<usize>,
+    /// The table that it waits for.
+    pub object: Option<String>,
+}
