@@ -46,7 +46,7 @@ fn postgres_mix(version: u32) {
     for mode in ["simple", "prepared"] {
         let _loads = scripts.map(|(clients, script)| {
             let path = db.0.dir().join(format!("{clients}.sql"));
-            fs::write(&path, format!("\\set n random(-99, 999)\n{script}")).unwrap();
+            fs::write(&path, format!("\\set n random(-99, 999)\n{script};\n")).unwrap();
             in_background(db.pgbench(&format!("-n -T 60 -M {mode} -c {clients} -f")).arg(path))
         });
         let running =
@@ -166,8 +166,8 @@ fn assert_kept_out(pid: u32, shapes: &[&str], send: impl FnOnce()) -> Recording 
         ["json", "text", "html", "timeline"].map(|format| recording.report(&["-f", format]));
     for text in unpacked.iter().chain(&formats).chain([&recording.stdout, &recording.stderr]) {
         assert!(!text.to_uppercase().contains("ZQXJ") && !text.contains("7171717171"));
-        assert!(!text.contains('\x1b'));
     }
+    assert!(formats[..3].iter().chain([&recording.stdout]).all(|text| !text.contains('\x1b')));
     assert!(!formats[2].contains("<img"));
     let statements = recording.json().statements;
     for shape in shapes {

@@ -18,6 +18,7 @@ const LWLOCK: u32 = 1;
 const LOCK: u32 = 3;
 const ACTIVITY: u32 = 5;
 const CLIENT: u32 = 6;
+const TIMEOUT: u32 = 9;
 const IO: u32 = 10;
 
 /// By number. The tranches count on from the single locks.
@@ -94,6 +95,7 @@ impl Names {
             }
             ACTIVITY => WaitEvent::Other(WaitReason::Condition),
             CLIENT => WaitEvent::Other(WaitReason::Network),
+            TIMEOUT => WaitEvent::Other(WaitReason::Sleep),
             IO => WaitEvent::Other(WaitReason::Disk),
             _ => return None,
         })
