@@ -246,7 +246,11 @@ impl<'j, 'a> Contention<'j, 'a> {
                 &wait.what
             };
             // Its waits that ended while the hooks were away are missing.
-            let bound = if self.judge.analysis.estimated(View::OffCpu) && part < 0.95 { "at least " } else { "" };
+            let bound = if self.judge.analysis.estimated(View::OffCpu) && part < 0.95 {
+                "at least "
+            } else {
+                ""
+            };
             format!(" For {bound}{} of it the holder itself waited for {what}.", percent(part))
         })
     }

@@ -49,14 +49,15 @@ pub fn tree(analysis: &Analysis, root: &Blocker) -> Vec<String> {
     let capture = analysis.capture;
     let text =
         |id: Option<StatementId>| id.map(|id| format!(": {}", capture[id])).unwrap_or_default();
-    let (mark, last) =
-        (if root.certain { "" } else { "candidate " }, root.state != Session::ACTIVE);
+    let mark = if root.certain { "" } else { "candidate " };
+    let verb = match (root.state == Session::ACTIVE, root.certain) {
+        (true, _) => "runs",
+        (false, true) => "last ran",
+        (false, false) => "last seen to run",
+    };
     let mut lines =
         vec![format!("{mark}{}, {}", analysis.client(root.session), analysis.blocker_state(root))];
-    lines.extend(
-        root.statement
-            .map(|id| format!("  {} {}", if last { "last ran" } else { "runs" }, capture[id])),
-    );
+    lines.extend(root.statement.map(|id| format!("  {verb} {}", capture[id])));
     if let Some(sample) = analysis.blocker_sample(root) {
         let site = analysis.sites_of(View::OffCpu, [(sample.stack, 1, false)], 1).pop();
         lines.extend(site.map(|site| format!("  in {}", rows::chain(&site, WIDTH - 20))));
