@@ -6,7 +6,7 @@
 
 use crate::classify::note_registers;
 use crate::maps::{self, COSTS, element, load, offset, store};
-use crate::off_cpu::{is_reported_alone, note_sleeper};
+use crate::off_cpu::{add_unseen, is_reported_alone, note_sleeper};
 use crate::saved::Copied;
 use crate::task::{Ids, Task, TaskArgument, kernel};
 use crate::{arch, files, output};
@@ -14,9 +14,7 @@ use aya_ebpf::helpers::generated::bpf_get_task_stack;
 use aya_ebpf::programs::BtfTracePointContext;
 use stalltrace_common::control::Control;
 use stalltrace_common::events::{Glimpse, LongWait, kind};
-use stalltrace_common::records::{
-    Counters, NO_STACK, SumKey, Thread, WaitClass, YOUNG_WAIT_NS, sum_kind,
-};
+use stalltrace_common::records::{Counters, NO_STACK, Thread, WaitClass, YOUNG_WAIT_NS};
 
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
@@ -236,13 +234,12 @@ fn book_unseen(control: &mut Control, thread: &mut Thread, new: &Counters, task:
         let before_ns = core::mem::replace(&mut thread.throttled_seen_ns, throttled_for_ns);
         before_ns != 0 && throttled_for_ns.saturating_sub(before_ns) > queued_ns / 2
     };
-    let mut key = SumKey { who: thread.who, kind: sum_kind::UNSEEN, ..SumKey::default() };
-    if let Some(sum) = output::sum(control, &mut key) {
-        sum.count += sleeps;
-        sum.value += blocked_ns;
-        sum.count_passed_over += preemptions;
-        *(if is_throttled { &mut sum.throttled_ns } else { &mut sum.queued_ns }) += queued_ns;
-    }
+    let throttled_ns = if is_throttled { queued_ns } else { 0 };
+    add_unseen(
+        thread.who,
+        (sleeps, preemptions),
+        [blocked_ns, queued_ns - throttled_ns, throttled_ns],
+    );
 }
 
 /// The wait that the last census found open, or 0. Unless a hook saw its end, it has had all the

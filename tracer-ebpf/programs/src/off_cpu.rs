@@ -120,15 +120,9 @@ extern "C" fn book_interval(tid: u32, pid: u32, since_ns: u64, now_ns: u64) -> u
     let blocked_ns = woken_ns - since_ns;
     if thread.odds == 0 {
         // Only userspace can know what it was for, from a census's glimpse of it.
-        let mut key = SumKey { who, kind: sum_kind::UNSEEN, ..SumKey::default() };
-        if let Some(sum) = output::sum(control, &mut key) {
-            let is_preemption = u64::from(class.has(WaitClass::PREEMPTED));
-            sum.count += 1 - is_preemption;
-            sum.count_passed_over += is_preemption;
-            sum.value += blocked_ns;
-            sum.queued_ns += now_ns - woken_ns - throttled_ns;
-            sum.throttled_ns += throttled_ns;
-        }
+        let is_preemption = u64::from(class.has(WaitClass::PREEMPTED));
+        let times_ns = [blocked_ns, now_ns - woken_ns - throttled_ns, throttled_ns];
+        add_unseen(who, (1 - is_preemption, is_preemption), times_ns);
         return 0;
     }
     // The waits of a window are examples for those that the hooks miss, so their lengths matter.
@@ -154,6 +148,39 @@ extern "C" fn book_interval(tid: u32, pid: u32, since_ns: u64, now_ns: u64) -> u
         sum.count_passed_over += thread.odds - 1;
         sum.value_passed_over += (thread.odds - 1) * blocked_ns;
         sum.queued_ns += now_ns - woken_ns - throttled_ns;
+        sum.throttled_ns += throttled_ns;
+    }
+    0
+}
+
+/// Adds waits and preemptions whose causes no hook saw: their times blocked, queued and throttled.
+#[inline(always)]
+pub fn add_unseen(
+    who: Who,
+    (sleeps, preemptions): (u64, u64),
+    [blocked, queued, throttled]: [u64; 3],
+) {
+    let ids = u64::from(who.pid) << 32 | u64::from(who.tid);
+    sum_unseen(ids, sleeps << 32 | preemptions & u64::from(u32::MAX), blocked, queued, throttled);
+}
+
+/// A call of its own keeps the key off its callers' stacks, and takes only five words.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn sum_unseen(
+    ids: u64,
+    counts: u64,
+    blocked_ns: u64,
+    queued_ns: u64,
+    throttled_ns: u64,
+) -> u32 {
+    let Some(thread) = Ids::from_word(ids).watched_thread() else { return 0 };
+    let mut key = SumKey { who: thread.who, kind: sum_kind::UNSEEN, ..SumKey::default() };
+    if let Some(sum) = output::sum(maps::control(), &mut key) {
+        sum.count += counts >> 32;
+        sum.count_passed_over += counts & u64::from(u32::MAX);
+        sum.value += blocked_ns;
+        sum.queued_ns += queued_ns;
         sum.throttled_ns += throttled_ns;
     }
     0

@@ -41,7 +41,7 @@ pub struct Ids {
 
 impl Ids {
     #[inline(always)]
-    fn from_word(word: u64) -> Ids {
+    pub fn from_word(word: u64) -> Ids {
         Ids { tid: word as u32, pid: (word >> 32) as u32 }
     }
 
