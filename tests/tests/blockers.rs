@@ -96,7 +96,7 @@ fn postgres_18_has_the_trees_of_pg_blocking_pids() {
 }
 
 #[test]
-fn mariadb_has_the_open_transaction_as_its_only_candidate() {
+fn mariadb_has_the_open_transaction_as_its_only_candidate_until_it_commits() {
     let db = MariaDb::start(&[]);
     let [mut idle, mut holder, mut waiter] = [(); 3].map(|()| db.session());
     idle.query("set autocommit = 0");
@@ -111,4 +111,11 @@ fn mariadb_has_the_open_transaction_as_its_only_candidate() {
     let finding = &report.findings[0];
     assert_mentions(&finding.text, &["candidate", "update sbtest1 set k = k + ? where id = ?"]);
     assert_mentions(&finding.advice, &[&format!("KILL {id},")]);
+
+    let tracer = Tracer::attach(db.0.pid(), &[]);
+    sleep_ms(1500);
+    holder.query("commit");
+    waiter.receive();
+    let released = &tracer.stop().json().blockers[0];
+    assert_eq!((released.session, released.certain), (id, true));
 }

@@ -1,8 +1,9 @@
-//! Probes on the allocator's entry points, one program for each way of passing the size.
+//! Probes on the allocator's entry points, one program for each way of passing the size. Links
+//! can tell a program which probe was hit, so under them one serves all, and is verified only once.
 
 use crate::arch;
 use crate::fastbins;
-use crate::probe::{Hit, Taken, on_entry, on_exit, run};
+use crate::probe::{self, Hit, Taken, on_entry, on_exit, run};
 use aya_ebpf::macros::uprobe;
 use aya_ebpf::programs::ProbeContext;
 use stalltrace_common::control::Probe;
@@ -11,55 +12,83 @@ use stalltrace_common::records::{log2_ceil, sum_kind};
 /// No address space has room for a request of this size, so its bytes are not summed.
 const IMPOSSIBLE_BYTES: u64 = 1 << 47;
 
-#[uprobe]
-fn enter_malloc(context: ProbeContext) -> u32 {
-    on_entry(&context, Probe::Malloc, |hit| allocate(hit, hit.argument(0), 0, false))
+macro_rules! entries {
+    ($($name:ident: $probe:ident,)*) => {$(
+        #[uprobe]
+        fn $name(context: ProbeContext) -> u32 {
+            enter(&context, Probe::$probe, Asked::of(&context, Probe::$probe))
+        }
+    )*};
 }
 
-#[uprobe]
-fn enter_new(context: ProbeContext) -> u32 {
-    on_entry(&context, Probe::New, |hit| allocate(hit, hit.argument(0), 0, true))
+entries! {
+    enter_malloc: Malloc,
+    enter_new: New,
+    enter_calloc: Calloc,
+    enter_realloc: Realloc,
+    enter_reallocarray: ReallocArray,
+    enter_aligned_alloc: Aligned,
+    enter_posix_memalign: PosixMemalign,
+    enter_free: Free,
+    enter_delete: Delete,
 }
 
+/// The cookie is read twice, so that the verifier need not follow the rest once for each probe.
 #[uprobe]
-fn enter_calloc(context: ProbeContext) -> u32 {
-    on_entry(&context, Probe::Calloc, |hit| {
-        allocate(hit, product(hit.argument(0), hit.argument(1)), 0, false);
-    })
+fn enter_allocator(context: ProbeContext) -> u32 {
+    let Some(asked) = probe::by_cookie(&context).map(|probe| Asked::of(&context, probe)) else {
+        return 0;
+    };
+    probe::by_cookie(&context).map_or(
+        0,
+        #[inline(always)]
+        |probe| enter(&context, probe, asked),
+    )
 }
 
-#[uprobe]
-fn enter_realloc(context: ProbeContext) -> u32 {
-    on_entry(&context, Probe::Realloc, |hit| reallocate(hit, hit.argument(1)))
+/// What a call asks for, however its function takes that.
+#[derive(Clone, Copy)]
+struct Asked {
+    /// `None` for a release.
+    size_bytes: Option<u64>,
+    pointer: u64,
+    may_forward: bool,
 }
 
-#[uprobe]
-fn enter_reallocarray(context: ProbeContext) -> u32 {
-    on_entry(&context, Probe::ReallocArray, |hit| {
-        reallocate(hit, product(hit.argument(1), hit.argument(2)));
-    })
+impl Asked {
+    #[inline(always)]
+    fn of(context: &ProbeContext, probe: Probe) -> Asked {
+        let [first, second, third] = probe::arguments(context);
+        let block =
+            |size, pointer, may_forward| Asked { size_bytes: Some(size), pointer, may_forward };
+        let release = |may_forward| Asked { size_bytes: None, pointer: first, may_forward };
+        let resized = |size| {
+            if first != 0 && size == 0 { release(true) } else { block(size, first, first == 0) }
+        };
+        match probe {
+            Probe::Malloc => block(first, 0, false),
+            Probe::New => block(first, 0, true),
+            Probe::Calloc => block(product(first, second), 0, false),
+            Probe::Realloc => resized(second),
+            Probe::ReallocArray => resized(product(second, third)),
+            Probe::Aligned => block(second, 0, true),
+            Probe::PosixMemalign => block(third, first, false),
+            _ => release(probe == Probe::Delete),
+        }
+    }
 }
 
-#[uprobe]
-fn enter_aligned_alloc(context: ProbeContext) -> u32 {
-    on_entry(&context, Probe::Aligned, |hit| allocate(hit, hit.argument(1), 0, true))
-}
-
-#[uprobe]
-fn enter_posix_memalign(context: ProbeContext) -> u32 {
-    on_entry(&context, Probe::PosixMemalign, |hit| {
-        allocate(hit, hit.argument(2), hit.argument(0), false);
-    })
-}
-
-#[uprobe]
-fn enter_free(context: ProbeContext) -> u32 {
-    on_entry(&context, Probe::Free, |hit| release(hit, false))
-}
-
-#[uprobe]
-fn enter_delete(context: ProbeContext) -> u32 {
-    on_entry(&context, Probe::Delete, |hit| release(hit, true))
+#[inline(always)]
+fn enter(context: &ProbeContext, probe: Probe, asked: Asked) -> u32 {
+    on_entry(
+        context,
+        probe,
+        #[inline(always)]
+        |hit| match asked.size_bytes {
+            Some(size_bytes) => allocate(hit, size_bytes, asked.pointer, asked.may_forward),
+            None => release(hit, asked.may_forward),
+        },
+    )
 }
 
 #[uprobe]
@@ -80,16 +109,6 @@ fn product(count: u64, size: u64) -> u64 {
         IMPOSSIBLE_BYTES
     } else {
         count.wrapping_mul(size)
-    }
-}
-
-#[inline(always)]
-fn reallocate(hit: &mut Hit, size_bytes: u64) {
-    let pointer = hit.argument(0);
-    if pointer != 0 && size_bytes == 0 {
-        release(hit, true);
-    } else {
-        allocate(hit, size_bytes, pointer, pointer == 0);
     }
 }
 

@@ -5,8 +5,9 @@ use crate::maps::{self, COSTS, element, load};
 use crate::output;
 use crate::task::{Ids, Task, user};
 use crate::walk::{Walker, mix};
+use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
 use aya_ebpf::programs::ProbeContext;
-use stalltrace_common::control::{Control, Probe};
+use stalltrace_common::control::{Control, PROBES, Probe};
 use stalltrace_common::events::{Call, kind};
 use stalltrace_common::records::{LOST_STACK, Process, SumKey, Thread, WaitClass};
 use stalltrace_common::requests::NO_REQUEST;
@@ -31,11 +32,37 @@ pub struct Taken {
     pub caller: u64,
 }
 
+#[inline(always)]
+fn register(context: &ProbeContext, index: usize) -> u64 {
+    // SAFETY: the context is a `pt_regs`, and the indices are the architecture's.
+    unsafe { context.regs.cast::<u64>().add(index).read_volatile() }
+}
+
+#[inline(always)]
+pub fn arguments(context: &ProbeContext) -> [u64; 3] {
+    let [first, second, third] = arch::ARGUMENTS;
+    [register(context, first), register(context, second), register(context, third)]
+}
+
+/// The probe that a link was made for.
+#[inline(always)]
+pub fn by_cookie(context: &ProbeContext) -> Option<Probe> {
+    // SAFETY: the context is the program's.
+    let cookie = unsafe { bpf_get_attach_cookie(context.regs.cast()) };
+    // SAFETY: the probes are numbered from 0 without a gap.
+    (cookie < PROBES as u64).then(|| unsafe { core::mem::transmute::<u8, Probe>(cookie as u8) })
+}
+
+/// The generation of a probe's arming, or 0 if it is armed in windows only.
+#[inline(always)]
+fn generation(control: &Control, probe: Probe) -> u64 {
+    control.steady.get(maps::opaque(probe as u64) as usize).map_or(0, load)
+}
+
 impl Hit<'_> {
     #[inline(always)]
     pub fn register(&self, index: usize) -> u64 {
-        // SAFETY: the context is a `pt_regs`, and the indices are the architecture's.
-        unsafe { self.context.regs.cast::<u64>().add(index).read_volatile() }
+        register(self.context, index)
     }
 
     #[inline(always)]
@@ -81,7 +108,7 @@ impl Hit<'_> {
             at_ns,
             off_cpu_ns: self.thread.off_cpu_ns,
             queued_ns: Task::current().sched_info().queued_ns,
-            generation: load(&self.control.steady[self.probe as usize]),
+            generation: generation(self.control, self.probe),
             window: self.window,
             cpu: maps::cpu() as u16,
             probe: self.probe as u16,
@@ -114,7 +141,7 @@ impl Hit<'_> {
 fn admit(context: &ProbeContext, probe: Probe, now_ns: u64) -> Option<Hit<'_>> {
     let control = maps::recording()?;
     let mut window = 0;
-    if load(&control.steady[probe as usize]) == 0 {
+    if generation(control, probe) == 0 {
         if now_ns < load(&control.window_open_ns) || now_ns >= load(&control.window_close_ns) {
             return None;
         }

@@ -1,7 +1,7 @@
 //! Probes on functions that are timed. While a probe is steady each entry and exit is an event,
 //! which userspace pairs. In a window only the entry is armed, and calls are counted.
 
-use crate::probe::{Hit, on_entry, on_exit};
+use crate::probe::{Hit, by_cookie, on_entry, on_exit};
 use aya_ebpf::macros::uprobe;
 use aya_ebpf::programs::ProbeContext;
 use stalltrace_common::control::Probe;
@@ -20,6 +20,23 @@ fn enter(hit: &mut Hit) {
     } else {
         hit.add(sum_kind::SLOW_PATH, 0, taken.stack, size_bytes);
     }
+}
+
+#[uprobe]
+fn enter_slow_path(context: ProbeContext) -> u32 {
+    let Some(probe) = by_cookie(&context) else { return 0 };
+    on_entry(
+        &context,
+        probe,
+        #[inline(always)]
+        |hit| enter(hit),
+    )
+}
+
+#[uprobe]
+fn exit_slow_path(context: ProbeContext) -> u32 {
+    let Some(probe) = by_cookie(&context) else { return 0 };
+    on_exit(&context, probe)
 }
 
 macro_rules! timed {

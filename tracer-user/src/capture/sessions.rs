@@ -51,6 +51,11 @@ impl Session {
     pub const IDLE: &str = "idle";
     pub const IDLE_IN_TRANSACTION: &str = "idle in transaction";
 
+    /// Otherwise an idle session's statement is only the last that a sample saw.
+    pub fn keeps_last_statement(&self) -> bool {
+        self.is_process
+    }
+
     /// `pid 812` or `connection 12`.
     pub fn title(&self) -> String {
         match self.is_process {

@@ -171,7 +171,8 @@ pub fn capacity(options: &Options, tracker: &Tracker, rows: usize) -> Capacity {
         ring_bytes: if generous {
             64 << 20
         } else {
-            (cpus as u32).next_power_of_two().clamp(8, 32) << 20
+            // A stack in code that is new to us is sent whole.
+            (cpus as u32).next_power_of_two().clamp(if growing { 8 } else { 4 }, 32) << 20
         },
     }
 }

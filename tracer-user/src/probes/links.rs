@@ -2,11 +2,13 @@
 //! host's switches nothing, and leaves nothing to take down at the end.
 
 use super::programs::Programs;
+use super::uprobes::program_name;
 use crate::binary::FileOffset;
 use crate::sys::{self, link};
 use anyhow::{Context, Result};
 use aya_obj::Object;
 use aya_obj::btf::BtfFeatures;
+use stalltrace_common::control::Probe;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CString;
 use std::fs::File;
@@ -15,7 +17,8 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 /// All that it takes to arm one probe.
 pub struct Sites {
-    program_id: u32,
+    /// Its id, and the probe that it is told of.
+    program: (u32, u64),
     path: CString,
     offsets: Vec<u64>,
 }
@@ -25,16 +28,16 @@ impl Sites {
     pub fn of(tracer: u32, id: u32) -> io::Result<Sites> {
         let bytes = std::fs::read(format!("/proc/{tracer}/fd/{id}"))?;
         let words: Vec<u64> = bytemuck::pod_collect_to_vec(&bytes);
-        let [program_id, file, offsets @ ..] = &words[..] else {
+        let [program_id, probe, file, offsets @ ..] = &words[..] else {
             return Err(io::ErrorKind::UnexpectedEof.into());
         };
         let path = CString::new(format!("/proc/{tracer}/fd/{file}"))?;
-        Ok(Sites { program_id: *program_id as u32, path, offsets: offsets.to_vec() })
+        Ok(Sites { program: (*program_id as u32, *probe), path, offsets: offsets.to_vec() })
     }
 
     /// In one process, or with 0 in all.
     pub fn arm(&self, pid: u32) -> io::Result<OwnedFd> {
-        link::to_uprobes(self.program_id, &self.path, &self.offsets, pid)
+        link::to_uprobes(self.program, &self.path, &self.offsets, pid)
     }
 }
 
@@ -60,6 +63,12 @@ impl Links {
             .iter()
             .filter_map(|(name, fd)| Some((name.as_str(), fd.as_raw_fd(), maps.get(name)?)));
         object.relocate_maps(maps, &sections)?;
+        let is_used = |name: &String| {
+            Probe::ALL.iter().any(|probe| {
+                [false, true].iter().any(|exit| shared_program(*probe, *exit) == *name)
+            })
+        };
+        object.programs.retain(|name, _| is_used(name));
         object.relocate_calls(&sections)?;
         Ok(Links { object, types, programs: BTreeMap::new(), files: Vec::new() })
     }
@@ -81,14 +90,25 @@ impl Links {
         &mut self,
         file: &File,
         offsets: &BTreeSet<FileOffset>,
-        program: &str,
+        (probe, exit): (Probe, bool),
     ) -> Result<u32> {
         let (file, mut description) = (file.try_clone()?, sys::memory_file()?);
-        let head = [self.program_id(program)?.into(), file.as_raw_fd() as u64];
+        let program = self.program_id(&shared_program(probe, exit))?;
+        let head = [program.into(), probe as u64, file.as_raw_fd() as u64];
         let words: Vec<u64> = head.into_iter().chain(offsets.iter().map(|at| at.0)).collect();
         description.write_all(bytemuck::cast_slice(&words))?;
         let id = description.as_raw_fd() as u32;
         self.files.extend([file, description]);
         Ok(id)
+    }
+}
+
+/// Verifying a program that takes stacks is most of our start-up, so like probes share one.
+fn shared_program(probe: Probe, exit: bool) -> String {
+    match exit {
+        _ if probe.allocates() || probe.releases() => "enter_allocator".into(),
+        false if probe.is_slow_path() => "enter_slow_path".into(),
+        true if probe.is_slow_path() => "exit_slow_path".into(),
+        _ => program_name(probe, exit),
     }
 }

@@ -117,8 +117,7 @@ impl Uprobes {
         watchdog: u32,
     ) -> Result<Definition> {
         let offsets = sites.iter().map(|site| site.offset).collect();
-        let id =
-            self.register(programs, binary.file(), &offsets, &program_name(probe, exit), watchdog)?;
+        let id = self.register(programs, binary.file(), &offsets, (probe, exit), watchdog)?;
         Ok(Definition {
             id,
             is_link: self.are_links(),
@@ -134,14 +133,14 @@ impl Uprobes {
         programs: &mut Programs,
         file: &File,
         offsets: &BTreeSet<FileOffset>,
-        program: &str,
+        (probe, exit): (Probe, bool),
         task: u32,
     ) -> Result<u32> {
         let (anchors, tracefs) = match &mut self.way {
-            Way::Links(links) => return links.define(file, offsets, program),
+            Way::Links(links) => return links.define(file, offsets, (probe, exit)),
             Way::Events { anchors, tracefs } => (anchors, tracefs),
         };
-        let program = programs.fd(program)?;
+        let program = programs.fd(&program_name(probe, exit))?;
         let mut attempt = || -> std::io::Result<(u32, Event)> {
             let id = tracefs.define(file, offsets)?;
             Ok((id, Event::uprobe(id, Some(task))?))
@@ -164,10 +163,15 @@ impl Uprobes {
             Some(FileOffset(address - mapping.start + mapping.offset))
         };
         let offsets = functions.into_iter().map(offset).collect::<Option<_>>();
-        let (own_file, program) = (File::open("/proc/self/exe")?, program_name(Probe::Echo, false));
+        let own_file = File::open("/proc/self/exe")?;
         let offsets = offsets.context("our own code is not mapped from a file")?;
-        let id =
-            self.register(programs, &own_file, &offsets, &program, sys::process::thread_id())?;
+        let id = self.register(
+            programs,
+            &own_file,
+            &offsets,
+            (Probe::Echo, false),
+            sys::process::thread_id(),
+        )?;
         let pid = std::process::id();
         let link = self.are_links().then(|| Sites::of(pid, id)?.arm(pid)).transpose()?;
         let [emulated_ns, stepped_ns] = functions.map(median_call_ns);
@@ -191,7 +195,7 @@ fn median_call_ns(function: extern "C" fn()) -> f64 {
     batches_ns[batches_ns.len() / 2] as f64 / f64::from(BATCH)
 }
 
-fn program_name(probe: Probe, exit: bool) -> String {
+pub(super) fn program_name(probe: Probe, exit: bool) -> String {
     format!("{}_{}", if exit { "exit" } else { "enter" }, probe.name())
 }
 

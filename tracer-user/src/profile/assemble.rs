@@ -2,6 +2,7 @@
 
 use super::Profile;
 use super::allocator::{MOST_LIVE_BLOCKS, Tally, slow_path_cause};
+use super::blockers;
 use super::epoch::Epoch;
 use super::requests::restore_sessions;
 use super::stacks::MOST_STACKS;
@@ -82,7 +83,7 @@ impl Profile {
             labels: self.labels.clone(),
             statements: self.requests.statements.clone(),
             sessions: self.requests.sessions.clone(),
-            blockers: epoch.blockers.list(),
+            blockers: blockers::confirmed(epoch.blockers.list(), tables.holders.as_ref()),
             gauges: epoch.gauges.iter().map(gauge).collect(),
             slow_paths: tables
                 .slow_paths

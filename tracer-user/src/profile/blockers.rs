@@ -1,6 +1,6 @@
 //! Adds up the looks at a server's queues, for each session that others waited behind.
 
-use crate::capture::{Blocker, Queued, Request, SessionId, ThreadId};
+use crate::capture::{Blocker, Queued, Request, SessionId, Table, ThreadId};
 use crate::observation::{Member, Queues};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
@@ -91,6 +91,21 @@ impl Blockers {
         all.sort_by_key(|b| (Reverse(b.wait_ns), b.blocked_by.len(), b.session));
         all.into_iter().take(MOST_BLOCKERS).cloned().collect()
     }
+}
+
+/// A candidate is certain once it has been seen to release what most of its queue waited for.
+pub fn confirmed(mut blockers: Vec<Blocker>, holders: Option<&Table>) -> Vec<Blocker> {
+    let mut held_ns = FxHashMap::<Option<SessionId>, u64>::default();
+    for sample in holders.iter().flat_map(|table| &table.samples) {
+        *held_ns.entry(sample.request.session).or_default() += sample.value;
+    }
+    for blocker in &mut blockers {
+        let own_ns = held_ns.get(&Some(blocker.session));
+        blocker.certain |= own_ns.is_some_and(|own_ns| *own_ns > blocker.wait_ns / 2);
+    }
+    // Candidates for one queue have the same time.
+    blockers.sort_by_key(|blocker| (Reverse(blocker.wait_ns), !blocker.certain));
+    blockers
 }
 
 /// Nearest first.

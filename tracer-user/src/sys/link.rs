@@ -88,8 +88,14 @@ pub fn program_id(program: BorrowedFd) -> io::Result<u32> {
     unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut request) }.map(|_| info[1])
 }
 
-/// Sets breakpoints at offsets of a file, in one process or with 0 in all. Needs Linux 6.6.
-pub fn to_uprobes(program_id: u32, path: &CStr, offsets: &[u64], pid: u32) -> io::Result<OwnedFd> {
+/// Sets breakpoints at offsets of a file, in one process or with 0 in all. The program is
+/// given `cookie` at each. Needs Linux 6.6.
+pub fn to_uprobes(
+    (program_id, cookie): (u32, u64),
+    path: &CStr,
+    offsets: &[u64],
+    pid: u32,
+) -> io::Result<OwnedFd> {
     let mut request = empty_request();
     request.__bindgen_anon_6.__bindgen_anon_1.prog_id = program_id;
     // SAFETY: the request holds no pointers.
@@ -101,6 +107,8 @@ pub fn to_uprobes(program_id: u32, path: &CStr, offsets: &[u64], pid: u32) -> io
     let sites = unsafe { &mut request.link_create.__bindgen_anon_3.uprobe_multi };
     (sites.path, sites.pid) = (path.as_ptr() as u64, pid);
     (sites.offsets, sites.cnt) = (offsets.as_ptr() as u64, offsets.len() as u32);
-    // SAFETY: the path ends in a 0, and the offsets are as many as the request says.
+    let cookies = vec![cookie; offsets.len()];
+    sites.cookies = cookies.as_ptr() as u64;
+    // SAFETY: the path ends in a 0, and the offsets and cookies are as many as the request says.
     new_fd(unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &mut request) }?)
 }

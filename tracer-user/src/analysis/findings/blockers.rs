@@ -55,11 +55,16 @@ impl<'a> Judge<'a> {
         let waiters: FxHashSet<SessionId> =
             self.waits_of(topic).filter_map(|s| s.request.session).collect();
         let wait_ns = self.waits_of(topic).map(|sample| sample.value).sum();
-        let mut roots = analysis.roots().filter(|root| {
-            let own = root.queue.iter().filter(|queued| waiters.contains(&queued.session));
-            share(root.wait_ns, wait_ns) >= NOTABLE && 2 * own.count() >= root.queue.len()
-        });
-        let root = roots.next()?;
+        let mut roots: Vec<&Blocker> = analysis
+            .roots()
+            .filter(|root| {
+                let own = root.queue.iter().filter(|queued| waiters.contains(&queued.session));
+                share(root.wait_ns, wait_ns) >= NOTABLE && 2 * own.count() >= root.queue.len()
+            })
+            .collect();
+        let are_certain = roots.iter().any(|root| root.certain);
+        roots.retain(|root| root.certain == are_certain);
+        let (root, others) = roots.split_first()?;
         let followers = analysis.followers(root);
         let mut text = self.introduce(root);
         let table =
@@ -75,7 +80,7 @@ impl<'a> Judge<'a> {
         });
         text += &format!(" Waiting{table}: {}.", groups.collect::<Vec<_>>().join("; "));
         let others: Vec<String> =
-            roots.map(|other| analysis.capture[other.session].title()).collect();
+            others.iter().map(|other| analysis.capture[other.session].title()).collect();
         if !others.is_empty() {
             let noun = if root.certain { "other blocker" } else { "other candidate" };
             let named = others[..others.len().min(MOST_OTHERS)].join(", ");
@@ -97,7 +102,10 @@ impl<'a> Judge<'a> {
     fn introduce(&self, root: &Blocker) -> String {
         let analysis = self.analysis;
         let lead = if root.certain { "The blocker is" } else { "A candidate for the blocker is" };
-        let verb = match (root.state == Session::ACTIVE, root.certain) {
+        let verb = match (
+            root.state == Session::ACTIVE,
+            analysis.capture[root.session].keeps_last_statement(),
+        ) {
             (true, _) => "It runs",
             (false, true) => "Its last statement was",
             (false, false) => "It was last seen to run",

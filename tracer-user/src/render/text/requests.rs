@@ -50,7 +50,7 @@ pub fn tree(analysis: &Analysis, root: &Blocker) -> Vec<String> {
     let text =
         |id: Option<StatementId>| id.map(|id| format!(": {}", capture[id])).unwrap_or_default();
     let mark = if root.certain { "" } else { "candidate " };
-    let verb = match (root.state == Session::ACTIVE, root.certain) {
+    let verb = match (root.state == Session::ACTIVE, capture[root.session].keeps_last_statement()) {
         (true, _) => "runs",
         (false, true) => "last ran",
         (false, false) => "last seen to run",
