@@ -41,7 +41,9 @@ impl Stage {
         let Staged { mut evidence, culprits } = self.stage(incident.staging, &run);
         let before = run.diagnosis();
         let mut faults = incident.expectation.grade(&before);
-        faults.extend(culprits.iter().filter_map(|culprit| before.fails_to_name(culprit)));
+        // Sessions are read by the tables of known programs.
+        let culprits = culprits.iter().filter(|_| !incident.without_tables);
+        faults.extend(culprits.filter_map(|culprit| before.fails_to_name(culprit)));
 
         if with_remedy && incident.remedy.is_some() {
             let run = Run { stem: stem.with_added_extension("remedied"), is_remedied: true, ..run };
