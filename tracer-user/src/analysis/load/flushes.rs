@@ -33,11 +33,15 @@ impl Flushes {
         if total_ns == 0 {
             return Flushes::default();
         }
+        let usual = usual_shares(analysis);
         let mut seen = FxHashMap::<StackId, [u64; 2]>::default();
         for dependency in &capture.dependencies {
             let [all_ns, flush_ns] = seen.entry(dependency.waiter).or_default();
             *all_ns = all_ns.saturating_add(dependency.blocked.wait_ns);
-            *flush_ns = flush_ns.saturating_add(flushing_ns(analysis, &dependency.blocked));
+            let usual_ns =
+                usual.get(&dependency.waker).unwrap_or(&0.0) * dependency.blocked.wait_ns as f64;
+            *flush_ns = flush_ns
+                .saturating_add(flushing_ns(analysis, &dependency.blocked).max(usual_ns as u64));
         }
         let wait = |(stack, ns)| {
             (
@@ -65,6 +69,33 @@ impl Flushes {
             self.can_explain(analysis, wait_ns) && (wakers_flush || is_listed())
         })
     }
+}
+
+/// For each waker's stack, the share of all their time that its threads spend in flushes. The few
+/// wake-ups that windows of the hooks report may all miss a short flush.
+fn usual_shares(analysis: &Analysis) -> FxHashMap<StackId, f64> {
+    let capture = analysis.capture;
+    let Some(wakers) = capture.tables.wakers.as_ref().filter(|table| table.estimated) else {
+        return FxHashMap::default();
+    };
+    let all = [View::OffCpu, View::RunQueue, View::Cpu]
+        .into_iter()
+        .flat_map(|view| analysis.samples(view));
+    let by_stack = heaviest_first(all.map(|(sample, ns)| ((sample.thread, sample.stack), ns)));
+    let flushes =
+        by_stack.into_iter().filter(|((_, stack), _)| analysis.disk_use(*stack) == DiskUse::Flush);
+    let by_thread: FxHashMap<_, _> =
+        heaviest_first(flushes.map(|((thread, _), ns)| (thread, ns))).into_iter().collect();
+    let mut sums = FxHashMap::<StackId, (f64, f64)>::default();
+    for sample in &wakers.samples {
+        let (weighted, weight) = sums.entry(sample.stack).or_default();
+        let own = share(*by_thread.get(&sample.thread).unwrap_or(&0), capture.duration_ns);
+        (*weighted, *weight) =
+            (*weighted + own * sample.value as f64, *weight + sample.value as f64);
+    }
+    sums.into_iter()
+        .map(|(stack, (weighted, weight))| (stack, weighted / weight.max(1.0)))
+        .collect()
 }
 
 fn flushing_ns(analysis: &Analysis, wait: &HolderWait) -> u64 {
