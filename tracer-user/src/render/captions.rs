@@ -19,7 +19,12 @@ pub fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
 }
 
 pub fn title(capture: &Capture) -> String {
-    listed(capture.processes.iter().map(|process| process.name.as_str()))
+    // A server goes by its first process, whatever the roles of the others.
+    let mut servers = FxHashMap::default();
+    listed(capture.processes.iter().map(|process| match &process.server {
+        Some(server) => *servers.entry(server).or_insert(process.name.as_str()),
+        None => process.name.as_str(),
+    }))
 }
 
 pub struct CauseNames<'a> {

@@ -80,7 +80,7 @@ pub fn write_opening_on(
             json!({"text": capture[row.key], "ns": row.ns, "share": row.share, "split": row.split()})
         }),
         "blockers": list(analysis.roots().take(BLOCKERS_LISTED), |root| {
-            text::blocker_tree(&analysis, root).join("\n").into()
+            text::blocker_tree(&analysis, root).into()
         }),
         "locks": list(locks.iter().take(LOCKS_LISTED), |row| report.lock(row)),
         "locks_left_out": locks.len().saturating_sub(LOCKS_LISTED),

@@ -38,6 +38,8 @@ export function statementSection() {
 
 export function blockerSection() {
   if (!report.blockers.length) return null;
-  const trees = report.blockers.map((tree) => el("pre", { class: "card blocker" }, tree));
+  const trees = report.blockers.map((lines) =>
+    el("pre", { class: "card blocker" }, lines.join("\n")),
+  );
   return section("blockers", "Blockers", "Who waited behind whom.", ...trees);
 }

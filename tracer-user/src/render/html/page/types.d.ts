@@ -118,7 +118,7 @@ interface ReportData extends PageData {
   /** `split` has the shares of CPU, locks, disk, allocator and the rest. */
   statements: { text: string; ns: number; share: number; split: number[] }[];
   /** Each tree, as indented lines. */
-  blockers: string[];
+  blockers: string[][];
   locks: LockData[];
   locks_left_out: number;
   deadlocks: { thread: string; lock: string; stack: StackData }[][];
