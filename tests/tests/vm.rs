@@ -58,7 +58,8 @@ fn assert_traces(kernel: &str, arm64: bool) {
     let script = "attach counts --exact counts
                   attach locks '' locks mutex_convoy 3
                   attach heap '' heap freed_earlier
-                  attach census '' switches lesser_lock 3";
+                  attach census '' switches lesser_lock 3
+                  if dmesg | grep 'leaking uprobe'; then false; fi";
     let files = guest.run(&format!("{ATTACH}{script}")).expect("the guest's script failed");
 
     let (counts, truth) = recording(&files, "counts");

@@ -22,6 +22,7 @@ fn enter(hit: &mut Hit) {
     }
 }
 
+#[expect(clippy::redundant_closure, reason = "only a closure can be forced inline")]
 #[uprobe]
 fn enter_slow_path(context: ProbeContext) -> u32 {
     let Some(probe) = by_cookie(&context) else { return 0 };

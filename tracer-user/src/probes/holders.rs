@@ -2,6 +2,9 @@
 //!
 //! Closing a link takes its breakpoints out at once, and then waits some 100 ms for grace periods.
 //! With a thread and a table of descriptors for each, no link waits for another, even at our death.
+//!
+//! A fatal signal makes a close that is under way fail, and the kernel then leaves its breakpoints in
+//! the target for good. So nothing may end the watchdog while a link is being closed.
 
 use super::links::Sites;
 use crate::sys;
@@ -10,12 +13,11 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const STACK_BYTES: usize = 64 << 10;
-/// How often, and how many times, to look whether a link's breakpoints are gone.
+/// How often to look, at first, whether a link's breakpoints are gone.
 const LOOK: Duration = Duration::from_micros(60);
-const MOST_LOOKS: u32 = 200;
 
 pub struct Holder {
     /// What to arm in which process, and then `None` to disarm it.
@@ -47,8 +49,10 @@ impl Holder {
         !matches!(self.results.try_recv(), Err(TryRecvError::Empty))
     }
 
+    /// The lock that keeps forks away may take a grace period too, before the breakpoints go.
     fn awaits_grace_period(&self) -> bool {
-        procfs::read(format!("/proc/{}/wchan", self.tid)).is_some_and(|at| at.contains("rcu"))
+        let place = |file| procfs::read(format!("/proc/{}/{file}", self.tid)).unwrap_or_default();
+        place("wchan").contains("rcu") && !place("stack").contains("rcu_sync_enter")
     }
 }
 
@@ -81,14 +85,17 @@ impl Holders {
     /// Returns once their breakpoints are gone.
     pub fn disarm(&mut self, mut holders: Vec<Holder>) {
         holders.retain(|holder| holder.orders.send(None).is_ok());
-        for _ in 0..MOST_LOOKS {
-            if holders.is_empty() {
-                break;
-            }
-            std::thread::sleep(LOOK);
+        let began = Instant::now();
+        while !holders.is_empty() {
+            std::thread::sleep(LOOK.max(began.elapsed() / 8));
             self.idle.extend(holders.extract_if(.., |holder| holder.is_done()));
             self.closing.extend(holders.extract_if(.., |holder| holder.awaits_grace_period()));
         }
-        self.closing.append(&mut holders);
+    }
+
+    /// Returns once every link is closed, grace periods and all.
+    pub fn close(self, mut holders: Vec<Holder>) {
+        holders.retain(|holder| holder.orders.send(None).is_ok());
+        holders.iter().chain(&self.closing).for_each(|holder| drop(holder.results.recv()));
     }
 }

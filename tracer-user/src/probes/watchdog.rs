@@ -9,8 +9,10 @@ use crate::sys::perf::Event;
 use crate::sys::{self, process::KillTimer};
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
+use rustix::process::{Pid, Signal, kill_process};
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -107,8 +109,10 @@ impl Watchdog {
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        // Either fails only if it is gone already.
-        let _ = self.child.kill();
+        // It ends by itself, since killing it could interrupt a disarming. Each step fails only if
+        // it is gone already.
+        let _ = self.socket.shutdown(Shutdown::Both);
+        let _ = kill_process(Pid::from_child(&self.child), Signal::CONT);
         let _ = self.child.wait();
     }
 }
@@ -136,9 +140,33 @@ pub fn serve() -> io::Result<()> {
     sys::process::leave_session();
     sys::process::make_thread_urgent();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut requests = io::BufReader::new(&socket);
     let timer = KillTimer::new()?;
-    let (mut held, mut holders, mut cpu_ns) = (BTreeMap::new(), Holders::default(), 0);
+    let (mut held, mut holders) = (BTreeMap::new(), Holders::default());
+    let result = obey(&socket, &timer, &mut held, &mut holders);
+    timer.set(0);
+    holders.close(links_among(held.into_values()));
+    result
+}
+
+/// Closes the others.
+fn links_among(holds: impl Iterator<Item = Hold>) -> Vec<Holder> {
+    let link = |hold| match hold {
+        Hold::Event(event) => {
+            drop(event);
+            None
+        }
+        Hold::Link(holder) => Some(holder),
+    };
+    holds.filter_map(link).collect()
+}
+
+fn obey(
+    mut socket: &UnixStream,
+    timer: &KillTimer,
+    held: &mut BTreeMap<Armed, Hold>,
+    holders: &mut Holders,
+) -> io::Result<()> {
+    let (mut requests, mut cpu_ns) = (io::BufReader::new(socket), 0);
     // Its own calls of the allocator would hit the anchors' breakpoints, so buffers are reused.
     let mut wanted: Vec<Armed> = Vec::new();
     while let Ok(Request { count, timeout_ms }) = receive(&mut requests) {
@@ -152,24 +180,19 @@ pub fn serve() -> io::Result<()> {
                     continue;
                 }
                 timer.set(guarded * ARMING_MS);
-                match arm(*armed, &mut holders) {
+                match arm(*armed, holders) {
                     Ok(hold) => held.extend([(*armed, hold)]),
                     Err(failure) if failure.raw_os_error() == Some(libc::ESRCH) => {}
                     Err(failure) => error = failure.raw_os_error().unwrap_or(libc::EIO).into(),
                 }
             }
-            timer.set(guarded * ARMING_MS);
-            let mut links = Vec::new();
-            for (_, hold) in held.extract_if(.., |armed, _| !wanted.contains(armed)) {
-                match hold {
-                    Hold::Event(event) => drop(event),
-                    Hold::Link(holder) => links.push(holder),
-                }
-            }
-            holders.disarm(links);
+            // To be killed now would leave breakpoints behind.
+            timer.set(0);
+            let unwanted = held.extract_if(.., |armed, _| !wanted.contains(armed));
+            holders.disarm(links_among(unwanted.map(|(_, hold)| hold)));
             let before_ns = std::mem::replace(&mut cpu_ns, sys::process_cpu_ns());
             let reply = Reply { cpu_ns: cpu_ns - before_ns, error };
-            (&socket).write_all(bytemuck::bytes_of(&reply))?;
+            socket.write_all(bytemuck::bytes_of(&reply))?;
         }
         timer.set(if held.is_empty() { 0 } else { timeout_ms });
     }
