@@ -44,7 +44,8 @@ fn recording(files: &TempDir, name: &str) -> (Recording, Truth) {
     (Recording { stdout: String::new(), stderr: String::new(), dir }, truth)
 }
 
-/// Exact counts with whole stacks, a lock with its holder, a census, and a consolidation.
+/// Exact counts with whole stacks, a lock with its holder, a census, a consolidation, and no
+/// breakpoint left behind where disarming is slow.
 fn assert_traces(kernel: &str, arm64: bool) {
     let guest = guest(kernel, arm64);
     for source in ["counts.c", "locks.c", "heap.c", "switches.c"] {
@@ -59,6 +60,9 @@ fn assert_traces(kernel: &str, arm64: bool) {
                   attach locks '' locks mutex_convoy 3
                   attach heap '' heap freed_earlier
                   attach census '' switches lesser_lock 3
+                  for i in $(seq 12); do sleep 600 2>/dev/null | counts >/dev/null 2>&1 & done
+                  sleep 1
+                  stalltrace record -n counts -d 1 -o /tmp/many.stall >/dev/null
                   if dmesg | grep 'leaking uprobe'; then false; fi";
     let files = guest.run(&format!("{ATTACH}{script}")).expect("the guest's script failed");
 
