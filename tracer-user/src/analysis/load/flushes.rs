@@ -34,9 +34,10 @@ impl Flushes {
             return Flushes::default();
         }
         let usual = usual_shares(analysis);
-        let mut seen = FxHashMap::<StackId, [u64; 2]>::default();
+        // Stacks that differ only in addresses share their few wake-ups.
+        let mut seen = FxHashMap::<_, [u64; 2]>::default();
         for dependency in &capture.dependencies {
-            let [all_ns, flush_ns] = seen.entry(dependency.waiter).or_default();
+            let [all_ns, flush_ns] = seen.entry(analysis.functions(dependency.waiter)).or_default();
             *all_ns = all_ns.saturating_add(dependency.blocked.wait_ns);
             let usual_ns =
                 usual.get(&dependency.waker).unwrap_or(&0.0) * dependency.blocked.wait_ns as f64;
@@ -48,7 +49,7 @@ impl Flushes {
                 stack,
                 (
                     ns,
-                    seen.get(&stack).is_some_and(|[all_ns, flush_ns]| {
+                    seen.get(&analysis.functions(stack)).is_some_and(|[all_ns, flush_ns]| {
                         share(*flush_ns, *all_ns) >= SEEN_FLUSHING
                     }),
                 ),
