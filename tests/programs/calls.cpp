@@ -1,5 +1,6 @@
 // Calls of known length, which end in every way that a call can.
 #include "fixture.h"
+#include <csignal>
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -127,10 +128,25 @@ SITE void hot(void) {
     STAY();
 }
 
+SITE void step_handler(int) { free(keep(malloc(77))); }
+
+SITE void step_signalled(void) {
+    raise(SIGUSR1);
+    STAY();
+}
+
+SITE void signalled(void) {
+    signal(SIGUSR1, step_handler);
+    ready();
+    step_signalled();
+    STAY();
+}
+
 int main(int argc, char **argv) {
     SCENARIO(endings);
     SCENARIO(open_at_start);
     SCENARIO(deep);
     SCENARIO(hot);
+    SCENARIO(signalled);
     return 2;
 }

@@ -55,6 +55,10 @@ SITE void *worker(void *unused) {
 
 int main(void) {
     Threads threads = {0};
+#ifdef HAS_HOOKS
+    /* The first call enters memalign a second time, from the hook that sets the allocator up. */
+    by_memalign();
+#endif
     pthread_barrier_init(&start, NULL, THREADS);
     spawn(&threads, THREADS / 2, worker);
     ready();

@@ -168,6 +168,26 @@ SITE void grow_and_shrink(void) { repeat(handle_batch); }
 SITE void huge_blocks(void) { repeat(decode_image); }
 SITE void explicit_trim(void) { repeat(give_back); }
 
+/* Each trim makes thousands of system calls, one for each hole. */
+SITE void trim_holes(void) {
+    static void *holes[20000];
+    for (int i = 0; i < 20000; i++) {
+        holes[i] = keep(malloc(16000));
+        keep(malloc(300));
+    }
+    for (int i = 0; i < 20000; i++) {
+        free(holes[i]);
+    }
+    ready();
+    uint64_t trim_ns = 0;
+    for (int round = 0; round < 10; round++, sleep_ns(200 * MS)) {
+        uint64_t before = cpu_ns();
+        malloc_trim(0);
+        trim_ns += cpu_ns() - before;
+    }
+    report("trim_ns", trim_ns);
+}
+
 int main(int argc, char **argv) {
     SCENARIO(consolidate)
     SCENARIO(freed_earlier)
@@ -176,5 +196,6 @@ int main(int argc, char **argv) {
     SCENARIO(grow_and_shrink)
     SCENARIO(huge_blocks)
     SCENARIO(explicit_trim)
+    SCENARIO(trim_holes)
     return 2;
 }

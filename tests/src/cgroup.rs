@@ -1,8 +1,9 @@
 //! A cgroup of the test's own. Declare it before its members, so that they end first.
 
-use crate::{Truth, command, run};
+use crate::{Truth, binary, command, run};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 pub struct Cgroup {
     pub path: PathBuf,
@@ -37,6 +38,26 @@ impl Cgroup {
     pub fn limit_memory(&self, mebibytes: u64) {
         let limit = self.file("memory.max", "memory.limit_in_bytes");
         fs::write(limit, (mebibytes << 20).to_string()).unwrap();
+    }
+
+    /// A group that can be frozen, of version 1 if the host has that. Not even SIGKILL acts there.
+    pub fn with_freezer() -> Self {
+        let old = Path::new("/sys/fs/cgroup/freezer");
+        if old.join("tasks").exists() { Self::inside(old) } else { Self::new() }
+    }
+
+    pub fn freeze(&self, frozen: bool) {
+        let file = self.file("cgroup.freeze", "freezer.state");
+        let states =
+            if file.ends_with("cgroup.freeze") { ["0", "1"] } else { ["THAWED", "FROZEN"] };
+        fs::write(file, states[usize::from(frozen)]).unwrap();
+    }
+
+    /// `stalltrace`, as a member from its start.
+    pub fn stalltrace(&self) -> Command {
+        let mut member = command("sh", ["-c", r#"echo $$ >"$0/cgroup.procs" && exec "$@""#]);
+        member.args([&self.path, binary()]);
+        member
     }
 
     /// How many pages of files the group has had to read again after they were reclaimed.

@@ -1,7 +1,7 @@
 //! What is known of the test programs that run under several allocators, kernels and installs.
 
 use crate::json::Report;
-use crate::{Recording, Truth, assert_at_least, assert_within};
+use crate::{Recording, Truth, assert_at_least, assert_mentions, assert_within, run, stalltrace};
 
 /// A path of frames, with the calls and bytes that it allocates in each round.
 pub type Site = (&'static str, u64, u64);
@@ -63,4 +63,19 @@ pub fn deadlock(report: &Report) {
         assert!(found, "{function} does not wait for {lock}: {cycle:#?}");
     }
     assert_eq!(report.findings[0].id, "deadlock");
+}
+
+/// The lines of `check` that are not `ok`.
+pub fn limits(pid: u32) -> String {
+    let text = run(stalltrace().args(["check", "-p", &pid.to_string()]));
+    text.lines().filter(|line| !line.starts_with("ok")).collect()
+}
+
+/// The JSON, the summary and `check` all say that something essential is not seen, and why.
+#[track_caller]
+pub fn blind(recording: &Recording, pid: u32, aspect: &str, why: &[&str]) {
+    assert_mentions(&recording.json().blind_to(aspect), why);
+    assert_mentions(&limits(pid), why);
+    let summary = recording.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_mentions(&summary, &[why, &["could not be recorded in full"]].concat());
 }

@@ -28,6 +28,16 @@ impl Fixture {
         self
     }
 
+    /// Links it with glibc 2.17, as of CentOS 7, and has it run on that.
+    pub fn on_old_glibc(self) -> Self {
+        let root = lab::cache().join("glibc-2.17/x86_64-conda-linux-gnu/sysroot");
+        let root = root.display();
+        self.flags(&format!(
+            "--sysroot={root} -B{root}/usr/lib64 -L{root}/lib64 -L{root}/usr/lib64 -ldl \
+             -Wl,--dynamic-linker={root}/lib64/ld-linux-x86-64.so.2,-rpath,{root}/lib64"
+        ))
+    }
+
     /// Adds compiler and linker flags, separated by spaces.
     pub fn flags(mut self, flags: &str) -> Self {
         self.flags.extend(flags.split_whitespace().map(str::to_owned));

@@ -34,6 +34,8 @@ pub struct Guest {
     arm64: bool,
     kernel: PathBuf,
     dir: TempDir,
+    /// Those that are offline at boot.
+    pub spare_cpus: u32,
 }
 
 impl Guest {
@@ -42,7 +44,7 @@ impl Guest {
         let arch = if arm64 { "arm64" } else { "amd64" };
         let parts = run(&mut command(root().join("scripts/fetch-guest"), [kernel, arch]));
         let parts = Path::new(parts.trim());
-        let guest = Self { arm64, kernel: parts.join("vmlinuz"), dir: scratch() };
+        let guest = Self { arm64, kernel: parts.join("vmlinuz"), dir: scratch(), spare_cpus: 0 };
         guest.add(&parts.join("busybox"), "/bin/busybox");
         guest.add(stalltrace, "/bin/stalltrace");
         guest
@@ -109,9 +111,10 @@ impl Guest {
         qemu.args(machine.split(' '))
             // With two emulated CPUs, QEMU before 8.1 can run code that the other has just patched
             // away, and attaching to a tracepoint patches the kernel.
-            .args("-accel tcg -smp 1 -m 2G -nodefaults -display none -no-reboot".split(' '))
+            .args(["-smp", &(1 + self.spare_cpus).to_string()])
+            .args("-accel tcg -m 2G -nodefaults -display none -no-reboot".split(' '))
             .args(["-serial", "stdio", "-append"])
-            .arg(format!("console={console} quiet panic=-1 cryptomgr.notests"))
+            .arg(format!("console={console} quiet panic=-1 maxcpus=1 cryptomgr.notests"))
             .arg("-kernel")
             .arg(&self.kernel)
             .arg("-initrd")

@@ -28,6 +28,13 @@ pub struct Process {
     pub pid: u32,
     pub name: String,
     pub allocator: Option<String>,
+    pub blind_spots: Vec<BlindSpot>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct BlindSpot {
+    pub aspect: String,
+    pub why: String,
 }
 
 #[derive(Debug, Deserialize)]
@@ -167,6 +174,12 @@ fn find<'a, T>(items: &'a [T], wanted: &str, key: impl Fn(&T) -> &str) -> &'a T 
 }
 
 impl Report {
+    /// Why something of this aspect was not seen, in any process.
+    pub fn blind_to(&self, aspect: &str) -> String {
+        let spots = self.processes.iter().flat_map(|process| &process.blind_spots);
+        spots.filter(|spot| spot.aspect == aspect).map(|spot| spot.why.as_str()).collect()
+    }
+
     #[track_caller]
     pub fn finding(&self, id: &str) -> &Finding {
         find(&self.findings, id, |finding| &finding.id)

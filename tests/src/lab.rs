@@ -101,13 +101,16 @@ pub fn enter() {
     });
 }
 
+/// Where `scripts/setup` keeps what it has fetched.
+pub fn cache() -> PathBuf {
+    let home_cache = || env::home_dir().expect("no home directory").join(".cache");
+    env::var_os("XDG_CACHE_HOME").map_or_else(home_cache, PathBuf::from).join("stalltrace")
+}
+
 /// The servers from conda-forge, at a path that any user can reach. A home directory is often closed.
 pub fn conda_servers() -> &'static Path {
     enter();
-    let home_cache = || env::home_dir().expect("no home directory").join(".cache");
-    let cache = env::var_os("XDG_CACHE_HOME").map_or_else(home_cache, PathBuf::from);
-    let (installed, open) =
-        (cache.join("stalltrace/servers"), Path::new("/run/stalltrace-servers"));
+    let (installed, open) = (cache().join("servers"), Path::new("/run/stalltrace-servers"));
     assert!(installed.join("stripped").is_dir(), "run scripts/setup incidents");
     fs::create_dir_all(open).unwrap();
     run(command("mount", ["--bind", "-o", "ro"]).arg(installed).arg(open));

@@ -10,9 +10,12 @@ pub mod guest;
 pub mod incidents;
 pub mod json;
 pub mod lab;
+pub mod soak;
+pub mod traces;
 
 mod assert;
 mod cgroup;
+mod debugger;
 mod fixture;
 mod folded;
 mod process;
@@ -22,6 +25,7 @@ mod tracer;
 
 pub use assert::{assert_at_least, assert_at_most, assert_fails, assert_mentions, assert_within};
 pub use cgroup::Cgroup;
+pub use debugger::Debugger;
 pub use fixture::Fixture;
 pub use folded::{Folded, Stack};
 pub use lab::{binary, root, scratch, stalltrace};

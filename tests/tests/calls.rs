@@ -116,6 +116,16 @@ fn every_way_to_end_has_its_nesting_and_its_duration() {
 }
 
 #[test]
+fn a_signals_handler_nests_in_the_call_that_it_interrupts() {
+    let shape = shape(&run_fixture(&["signalled"], &[]).0);
+    let shape: Vec<_> = shape.iter().map(|line| line.trim_end_matches(" (inferred)")).collect();
+    assert_eq!(
+        shape,
+        ["-> step_signalled", "  -> step_handler", "  <- step_handler", "<- step_signalled"]
+    );
+}
+
+#[test]
 fn slower_than_keeps_whole_outermost_calls_and_the_timeline_has_them() {
     let dir = scratch();
     let (capture, trace) = (dir.path().join("calls.stall"), dir.path().join("calls.trace"));

@@ -56,11 +56,51 @@ fn no_privilege() {
 }
 
 #[test]
-fn a_kernel_that_is_too_old() {
+fn a_kernel_is_judged_by_what_it_has_and_not_by_its_number() {
     let (dir, (_target, pid)) = (scratch(), idle_target());
-    let mut on_old_kernel = command("setarch", ["--uname-2.6"]);
-    on_old_kernel.arg(binary());
-    assert_fails(&mut record(on_old_kernel, dir.path(), &["-p", &pid]), 1, &["5.10"]);
+    let mut with_old_number = command("setarch", ["--uname-2.6"]);
+    with_old_number.arg(binary());
+    run(&mut record(with_old_number, dir.path(), &["-p", &pid]));
+
+    let (types, name) = (Path::new("/sys/kernel/btf/vmlinux"), b"\0bpf_ringbuf\0");
+    let mut bytes = fs::read(types).unwrap();
+    let at = bytes.windows(name.len()).position(|text| text == name).unwrap();
+    bytes[at + 1] = b'x';
+    lab::mount_tmpfs(types.parent().unwrap(), "32m");
+    fs::write(types, bytes).unwrap();
+    assert_fails(&mut record(stalltrace(), dir.path(), &["-p", &pid]), 1, &["ring buffer", "5.10"]);
+}
+
+#[test]
+fn too_few_descriptors_and_the_number_that_is_said_to_do() {
+    let (dir, (_target, pid)) = (scratch(), idle_target());
+    let limited = |limit: &str| {
+        let mut limited = command("prlimit", [format!("--nofile={limit}")]);
+        limited.arg(binary());
+        record(limited, dir.path(), &["-p", &pid])
+    };
+    for limit in ["16", "64"] {
+        assert_fails(&mut limited(limit), 1, &["file descriptors", "ulimit -n"]);
+    }
+    let error = String::from_utf8(limited("64").output().unwrap().stderr).unwrap();
+    let needed: u32 =
+        error.split_once("about ").unwrap().1.split('.').next().unwrap().parse().unwrap();
+    let summary = run(&mut limited(&(needed + 20).to_string()));
+    assert!(!summary.contains("open files"), "{summary}");
+}
+
+#[test]
+fn too_little_memory_and_the_amount_that_is_said_to_do() {
+    let cgroup = Cgroup::with_controller("memory");
+    let (dir, (_target, pid)) = (scratch(), idle_target());
+    let limited = || record(cgroup.stalltrace(), dir.path(), &["-p", &pid]);
+    cgroup.limit_memory(48);
+    assert_fails(&mut limited(), 1, &["too little memory", "raise its limit"]);
+    let error = String::from_utf8(limited().output().unwrap().stderr).unwrap();
+    let needed: u64 =
+        error.split_once("about ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
+    cgroup.limit_memory(needed + 10);
+    run(&mut limited());
 }
 
 #[test]

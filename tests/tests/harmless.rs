@@ -1,7 +1,7 @@
 //! The target comes to no harm, whatever it does and whatever happens to the tracer.
 
+use stalltrace_tests::traces::{Text, bpf_pins, bpf_programs, is_any_loaded};
 use stalltrace_tests::*;
-use std::fs;
 use std::time::Instant;
 
 /// Records with every probe that there is. The target must then exit as usual.
@@ -40,7 +40,7 @@ fn go_without_cgo() {
 #[test]
 fn go_with_cgo() {
     let (calls, truth) = survive(Target::start(&Fixture::go(true, ""), &[]));
-    assert_eq!(calls.under("allocate_in_c;malloc").total(), truth["rounds"], "{calls}");
+    calls.under("main.deepen;main.deepen").assert_exactly("allocate_in_c;malloc", truth["rounds"]);
 }
 
 #[test]
@@ -49,29 +49,13 @@ fn a_strict_seccomp_filter() {
     calls.assert_exactly("sandboxed;in_sandbox", truth["rounds"]);
 }
 
-/// The code of the target's libc, breakpoints and all.
-fn libc_text(target: &Target) -> Vec<u8> {
-    let maps = fs::read_to_string(format!("/proc/{}/maps", target.pid())).unwrap();
-    let line = maps.lines().find(|line| line.contains("r-xp") && line.contains("libc.so")).unwrap();
-    let mut bounds = line.split([' ', '-']).map(|hex| u64::from_str_radix(hex, 16).unwrap());
-    let (start, end) = (bounds.next().unwrap(), bounds.next().unwrap());
-    target.read_memory(start, (end - start) as usize)
-}
-
-/// The ids of the BPF programs that a process has open.
-fn bpf_programs(pid: u32) -> Vec<String> {
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten();
-    let infos: String = descriptors.filter_map(|fd| fs::read_to_string(fd.path()).ok()).collect();
-    infos.lines().filter_map(|line| Some(line.strip_prefix("prog_id:")?.trim().into())).collect()
-}
-
 #[test]
 fn fifty_tracers_are_killed_at_random_moments() {
     let mut target = Target::fixture("rates.c", &["steady", "600"]);
     target.go();
-    let (text, pid) = (libc_text(&target), target.pid().to_string());
-    let pins = || fs::read_dir("/sys/fs/bpf").map_or(0, Iterator::count);
-    let (old_pins, old_probes) = (pins(), lab::probe_definitions());
+    let (text, pid) = (Text::of(target.pid()), target.pid().to_string());
+
+    let (old_pins, old_probes) = (bpf_pins(), lab::probe_definitions());
 
     let mut random = fastrand::Rng::with_seed(50);
     let (mut programs, mut startup_ms) = (Vec::new(), 0);
@@ -92,16 +76,10 @@ fn fifty_tracers_are_killed_at_random_moments() {
     }
 
     assert!(target.process.is_alive());
-    wait_until("the target's text is as before", || libc_text(&target) == text);
+    wait_until("the target's text is as before", || Text::of(target.pid()) == text);
     assert!(!programs.is_empty());
-    wait_until("the programs are unloaded", || {
-        let loaded = run(&mut command("/usr/sbin/bpftool", ["prog", "list"]));
-        !loaded
-            .lines()
-            .filter_map(|line| line.split_once(':'))
-            .any(|(id, _)| programs.iter().any(|p| p == id))
-    });
-    assert_eq!(pins(), old_pins);
+    wait_until("the programs are unloaded", || !is_any_loaded(&programs));
+    assert_eq!(bpf_pins(), old_pins);
 
     let mut orphans = lab::probe_definitions();
     orphans.retain(|probe| !old_probes.contains(probe));
@@ -123,34 +101,138 @@ fn speed(target: &Target) -> f64 {
 }
 
 /// An armed probe makes this loop a hundred times slower, so half speed means that none is.
-fn stop_inside_windows(stop: impl Fn(&Process)) {
+fn stop_inside_windows(stalltrace: std::process::Command, set_stopped: impl Fn(&Process, bool)) {
     let mut target = Target::fixture("rates.c", &["tight", "600"]);
     target.go();
-    let (full_speed, text) = (speed(&target), libc_text(&target));
+    let (full_speed, text) = (speed(&target), Text::of(target.pid()));
     let start_of_malloc = || target.read_memory(target.truth()["malloc_at"], 256);
     let pristine = start_of_malloc();
-    let tracer = Tracer::attach(target.pid(), &["--budget", "50"]);
+    let tracer =
+        Tracer::start_with(stalltrace, &["-p", &target.pid().to_string(), "--budget", "50"]);
     for _ in 0..5 {
         let start = Instant::now();
         while start_of_malloc() == pristine {
             assert!(start.elapsed().as_secs() < 20, "malloc is not being probed");
         }
-        stop(&tracer.process);
+        set_stopped(&tracer.process, true);
         sleep_ms(100);
-        assert_at_least("speed against untraced", speed(&target) / full_speed, 0.5);
-        tracer.process.signal_group(libc::SIGCONT);
+        let share = speed(&target) / full_speed;
+        set_stopped(&tracer.process, false);
+        assert_at_least("speed against untraced", share, 0.5);
         sleep_ms(200);
     }
     tracer.stop().folded("alloc-calls").assert_has("hot_loop");
-    assert!(libc_text(&target) == text, "a breakpoint was left behind");
+    assert!(Text::of(target.pid()) == text, "a breakpoint was left behind");
 }
 
 #[test]
 fn the_tracer_gets_sigstop_inside_a_window() {
-    stop_inside_windows(|tracer| tracer.signal(libc::SIGSTOP));
+    stop_inside_windows(stalltrace(), |tracer, stop| {
+        tracer.signal(if stop { libc::SIGSTOP } else { libc::SIGCONT })
+    });
 }
 
 #[test]
 fn the_tracer_gets_ctrl_z_inside_a_window() {
-    stop_inside_windows(|tracer| tracer.signal_group(libc::SIGTSTP));
+    stop_inside_windows(stalltrace(), |tracer, stop| {
+        tracer.signal_group(if stop { libc::SIGTSTP } else { libc::SIGCONT })
+    });
+}
+
+#[test]
+fn the_tracers_cgroup_is_frozen_inside_a_window() {
+    let cgroup = Cgroup::with_freezer();
+    stop_inside_windows(cgroup.stalltrace(), |_, frozen| cgroup.freeze(frozen));
+}
+
+#[test]
+fn a_killed_exact_tracer_lets_go_at_once() {
+    let mut target = Target::fixture("rates.c", &["tight", "600"]);
+    target.go();
+    let full_speed = speed(&target);
+    // The second has perf events for its probes, on every kernel.
+    for flags in [&["--exact"][..], &["--exact", "--no-children"]] {
+        let tracer = Tracer::attach(target.pid(), flags);
+        assert_at_most("speed while traced", speed(&target) / full_speed, 0.5);
+        tracer.process.signal(libc::SIGKILL);
+        sleep_ms(150);
+        assert_at_least("speed after the kill", speed(&target) / full_speed, 0.5);
+    }
+}
+
+#[test]
+fn a_debugger_that_comes_later_finds_no_breakpoint_of_ours() {
+    let mut target = Target::fixture("counts.c", &[]);
+    let (pid, text) = (target.pid(), Text::of(target.pid()));
+    let tracer = Tracer::attach(pid, &[]);
+    let (sites, mut gdb) = (text.changes(pid), Debugger::attach(pid));
+    assert!(!sites.is_empty(), "nothing was probed");
+    sites.iter().for_each(|site| gdb.break_at(*site));
+    let recording = tracer.stop();
+    gdb.detach();
+    assert_eq!(text.changes(pid), [0; 0]);
+    target.work();
+    target.exit();
+    assert_mentions(&recording.json().blind_to("allocations"), &["debugger"]);
+}
+
+#[test]
+fn nothing_is_armed_under_a_debugger() {
+    let target = Target::fixture("counts.c", &[]);
+    let (pid, text) = (target.pid(), Text::of(target.pid()));
+    let _gdb = Debugger::attach(pid);
+    let tracer = Tracer::attach(pid, &["--exact"]);
+    assert_eq!(text.changes(pid), [0; 0]);
+    expect::blind(&tracer.stop(), pid, "allocations", &["debugger"]);
+}
+
+#[test]
+fn a_real_time_target_on_every_cpu_keeps_its_pace() {
+    let (recording, truth) = trace(&mut Target::fixture("punctual.c", &["real_time", "10"]), &[]);
+    assert_at_most("ms behind", truth["longest_ns"] as f64 / 1e6, 20.0);
+    recording.folded("alloc-calls").assert_has("mix_audio;fill_buffer");
+}
+
+#[test]
+fn one_that_we_cannot_outrank_is_not_probed() {
+    let mut target = Target::fixture("punctual.c", &["real_time", "99"]);
+    let text = Text::of(target.pid());
+    let tracer = Tracer::attach(target.pid(), &["-d", "1"]);
+    assert_eq!(text.changes(target.pid()), [0; 0]);
+    expect::blind(&tracer.finish(), target.pid(), "allocations", &["real-time"]);
+    target.work();
+}
+
+/// The host only ever adds to a pause, so the least of some runs is ours.
+fn least_of_three(mut longest_pause: impl FnMut() -> Truth) -> f64 {
+    (0..3).map(|_| longest_pause()["longest_ns"]).min().unwrap() as f64 / 1e6
+}
+
+#[test]
+fn a_start_on_the_targets_cpu_takes_short_turns() {
+    let pause_ms = least_of_three(|| {
+        let mut target = Target::fixture("punctual.c", &["restless"]);
+        let mut pinned = command("taskset", ["-c", "0"]);
+        pinned.arg(binary());
+        let _tracer = Tracer::start_with(pinned, &["-p", &target.pid().to_string()]);
+        target.work()
+    });
+    assert_at_most("the longest pause in ms", pause_ms, 10.0);
+}
+
+#[test]
+fn among_10_000_threads_our_pauses_are_short_and_no_finding() {
+    let pause_ms = least_of_three(|| {
+        let (recording, truth) =
+            trace(&mut Target::fixture("punctual.c", &["multitude", "2"]), &[]);
+        let report = recording.json();
+        ["arena-contention", "lock-contention"].iter().for_each(|id| report.assert_no_finding(id));
+        truth
+    });
+    assert_at_most("the longest malloc in ms", pause_ms, 10.0);
+}
+
+#[test]
+fn a_short_soak() {
+    assert!(soak::run(12, 18) > 1000);
 }

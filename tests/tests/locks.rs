@@ -130,3 +130,32 @@ fn a_deadlock_from_before_the_attach() {
     let target = Target::fixture("locks.c", &["deadlock"]);
     expect::deadlock(&Tracer::attach(target.pid(), &["-d", "1"]).finish().json());
 }
+
+#[test]
+fn a_deadlock_of_mutexes_that_inherit_priority() {
+    let target = Target::fixture("odd_waits.c", &["inheriting"]);
+    let report = Tracer::attach(target.pid(), &["-d", "1"]).finish().json();
+    assert_eq!(report.findings[0].id, "deadlock");
+    report.assert_no_finding("lock-contention");
+    for (function, lock) in [("steer", "sensor_lock"), ("calibrate", "motor_lock")] {
+        let cycle = &report.deadlocks[0].cycle;
+        assert!(cycle.iter().any(|t| t.stack.has(function) && t.waits_for == lock), "{cycle:#?}");
+    }
+}
+
+#[test]
+fn the_bound_on_locks_is_said() {
+    let (recording, _) = trace(&mut Target::fixture("odd_waits.c", &["countless"]), &["--exact"]);
+    assert_mentions(&recording.json().warnings.concat(), &["20000 locks"]);
+}
+
+#[test]
+fn two_files_on_one_descriptor_are_two_locks() {
+    let dir = scratch();
+    let mut target = Target::fixture("odd_waits.c", &["two_files", dir.path().to_str().unwrap()]);
+    let report = trace(&mut target, &[]).0.json();
+    for file in ["index.lock", "journal.lock"] {
+        let lock = report.locks.iter().find(|lock| lock.name.ends_with(file));
+        assert_eq!(lock.map(|lock| lock.waits), Some(1), "{file}: {:#?}", report.locks);
+    }
+}

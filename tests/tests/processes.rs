@@ -120,3 +120,64 @@ fn several_pids() {
 fn every_process_of_a_name() {
     trace_two(|name, _| ["-n".into(), name.into()]);
 }
+
+#[test]
+fn pids_as_pidof_prints_them() {
+    let targets = [(); 2].map(|()| Target::fixture("counts.c", &[]));
+    let [first, second] = targets.each_ref().map(|target| target.pid().to_string());
+    let quoted = format!("{first} {second}\n");
+    for pids in [&[first.as_str(), &second][..], &[&quoted]] {
+        let recording = Tracer::start(&[&["-p"], pids, &["-d", "100ms"]].concat()).finish();
+        assert_eq!(recording.json().processes.len(), 2);
+    }
+}
+
+#[test]
+fn a_threads_work_goes_under_the_name_that_it_had_then() {
+    let (recording, _) = trace(&mut Target::fixture("unusual.c", &["renamed"]), &["--exact"]);
+    for (name, calls) in [("import", 4000), ("export", 2000)] {
+        let args = ["--format", "folded", "--view", "alloc-calls", "--thread", name];
+        Folded::parse(&recording.report(&args)).assert_exactly("read_rows", calls);
+    }
+}
+
+/// Runs a script in a pid namespace, where `next N` chooses the pid of the next process.
+fn with_chosen_pids(script: &str) -> Recording {
+    let prelude = r#"next() { echo $(($1 - 1)) >/proc/sys/kernel/ns_last_pid; }
+        record() {
+            "$0" record -o capture.stall "$@" 2>log & tracer=$!
+            until grep -qs ^Tracing log; do sleep 0.1; done
+        }
+    "#;
+    lab::enter();
+    let (dir, script) = (scratch(), format!("{prelude}{script}"));
+    let mut shell = command("unshare", ["--pid", "--fork", "--mount-proc", "bash", "-ec", &script]);
+    let programs = ["rates.c", "faults.c"].map(|source| Fixture::new(source).build());
+    let stdout = run(shell.arg(binary()).args(programs).current_dir(&dir));
+    Recording { stdout, stderr: fs::read_to_string(dir.path().join("log")).unwrap(), dir }
+}
+
+#[test]
+fn the_header_names_the_process_that_was_asked_for() {
+    let recording = with_chosen_pids(
+        "next 900; (next 500; sleep 60 & exec tail -f /dev/null) & sleep 0.5
+         next 2000; record -p 900 -d 1; wait $tracer",
+    );
+    assert_mentions(&recording.stdout, &["tail (pid 900)"]);
+    assert!(recording.json().processes.iter().any(|process| process.pid == 500));
+}
+
+#[test]
+fn a_stranger_that_takes_a_dead_targets_pid_is_not_traced() {
+    let recording = with_chosen_pids(
+        r#"next 500; sleep 60 & sleep 60 & next 2000; record -p 500,501
+           kill 500; wait 500 || true
+           next 500; "$1" steady 1 </dev/null >/dev/null & test $! = 500; wait 500
+           next 500; "$2" storm 1 </dev/null >/dev/null & test $! = 500; wait 500
+           kill 501; wait $tracer"#,
+    );
+    let report = recording.json();
+    assert!(report.processes.iter().all(|process| process.name == "sleep"), "{report:#?}");
+    assert!(report.views["alloc-calls"].total < 100 && report.views["cpu"].total < 50_000_000);
+    assert!(report.views["page-faults"].total < 100, "its faults were taken for a target's");
+}

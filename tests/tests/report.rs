@@ -134,3 +134,59 @@ fn completions_and_the_manual_know_the_flags() {
     let page = run(stalltrace().arg("man"));
     assert_mentions(&page, &[".TH stalltrace 1", "STALLTRACE RECORD", r"fail\-over"]);
 }
+
+#[test]
+fn a_slip_gets_the_command_that_was_meant() {
+    for (typed, meant) in [
+        ("1234", "-p 1234"),
+        ("x.stall", "report x.stall"),
+        ("-d 5 ./server", "-d 5 -- ./server"),
+        ("--view Locks", "report FILE --view lock-wait"),
+        ("report x.stall --view Locks", "report x.stall --view lock-wait"),
+    ] {
+        assert_fails(stalltrace().args(typed.split(' ')), 2, &[&format!("stalltrace {meant}\n")]);
+    }
+}
+
+#[test]
+fn a_capture_is_read_from_standard_input() {
+    let mut piped = stalltrace();
+    piped.args(["report", "-"]).stdin(File::open(capture("chain")).unwrap());
+    assert_eq!(total(piped, "off-cpu"), total(report("chain", &[]), "off-cpu"));
+}
+
+#[test]
+fn the_extensions_of_pprof_and_perfetto() {
+    let dir = scratch();
+    run(report("chain", &["-o"]).arg(dir.path().join("a.pprof.gz")));
+    assert!(fs::read(dir.path().join("a.pprof.gz")).unwrap().starts_with(b"\x1f\x8b"));
+    assert_fails(report("chain", &["-o"]).arg(dir.path().join("a.perfetto")), 1, &["--timeline"]);
+}
+
+#[test]
+fn a_capture_that_is_given_twice_counts_once() {
+    let twice = || report("chain", &[capture("chain").to_str().unwrap()]);
+    assert_eq!(total(twice(), "off-cpu"), total(report("chain", &[]), "off-cpu"));
+    assert_mentions(&run(&mut twice()), &["counts once"]);
+}
+
+#[test]
+fn an_exact_capture_with_a_sampled_one_is_not_called_exact() {
+    let is_exact = |mut report: Command| run(&mut report).contains("every event recorded");
+    assert!(is_exact(report("before", &[])));
+    for [first, second] in [["before", "mariadb"], ["mariadb", "before"]] {
+        assert!(!is_exact(report(first, &[capture(second).to_str().unwrap()])));
+    }
+}
+
+#[test]
+fn a_file_that_unpacks_to_gigabytes_is_refused_in_little_memory() {
+    let (dir, header) = (scratch(), fs::read(capture("chain")).unwrap()[..20].to_vec());
+    let pack =
+        r#"{ head -c 1400000 /dev/urandom | tr -d '{['; head -c 1500M /dev/zero; } | zstd -1"#;
+    let body = command("sh", ["-c", pack]).output().unwrap().stdout;
+    fs::write(dir.path().join("huge.stall"), [header, body].concat()).unwrap();
+    let mut limited = command("prlimit", ["--data=200000000"]);
+    limited.arg(binary()).arg("report").arg(dir.path().join("huge.stall"));
+    assert_fails(&mut limited, 1, &["huge.stall", "unpacks"]);
+}

@@ -102,6 +102,13 @@ fn malloc_trim_and_its_madvise() {
 }
 
 #[test]
+fn the_system_calls_inside_a_trim_count_once() {
+    let (recording, truth) = record(&["trim_holes"]);
+    let in_trims = recording.folded("slow-path").under("trim_holes;malloc_trim").total();
+    assert_within("time in malloc_trim", in_trims, truth["trim_ns"], 0.3);
+}
+
+#[test]
 fn jemalloc_has_no_consolidation_but_its_system_calls_show() {
     let program = Fixture::new("heap.c").flags("-ljemalloc").build();
     let mut purging = command(program, ["huge_blocks", "1"]);
@@ -111,6 +118,15 @@ fn jemalloc_has_no_consolidation_but_its_system_calls_show() {
     assert_eq!(report.slow_path("malloc_consolidate").status, "not-applicable");
     assert_within("madvise", report.slow_path("madvise").calls, truth["calls"], 0.25);
     recording.folded("slow-path").assert_share("decode_image", 0.9);
+}
+
+#[test]
+fn a_prefixed_jemalloc_gets_the_variable_that_it_reads() {
+    let mut purging = std::process::Command::new(Fixture::rust("images", "--features jemalloc"));
+    purging.env("_RJEM_MALLOC_CONF", "dirty_decay_ms:0,muzzy_decay_ms:0");
+    let report = trace(&mut Target::spawn(&mut purging), &[]).0.json();
+    let advice: String = report.findings.into_iter().map(|finding| finding.advice).collect();
+    assert_mentions(&advice, &[" _RJEM_MALLOC_CONF="]);
 }
 
 #[test]

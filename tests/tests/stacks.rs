@@ -89,3 +89,11 @@ fn a_damaged_perf_map_costs_only_its_names() {
     let calls = jit_allocations(|_| garbage.to_vec());
     assert_eq!(calls.under("leaf;malloc").total(), 100, "{calls}");
 }
+
+#[test]
+fn the_workers_of_io_uring_are_whole_without_user_frames() {
+    let (recording, _) = trace(&mut Target::fixture("odd_waits.c", &["ring_workers", "1"]), &[]);
+    let blocked = recording.folded("off-cpu");
+    blocked.assert_has("io_wq_worker_[k]");
+    assert_eq!(blocked.under("io_wq_worker_[k]").incomplete().total(), 0, "{blocked}");
+}

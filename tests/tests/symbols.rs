@@ -2,6 +2,7 @@
 
 use stalltrace_tests::*;
 use std::fs;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
@@ -139,4 +140,19 @@ fn section_range(table: &str, name: &str) -> Option<std::ops::Range<usize>> {
     let row = rows.find(|row| row.split_whitespace().next() == Some(name))?;
     let number = |n| usize::from_str_radix(row.split_whitespace().nth(n).unwrap(), 16).unwrap();
     Some(number(3)..number(3) + number(4))
+}
+
+#[test]
+fn nothing_is_downloaded_before_the_end() {
+    let (target, server) =
+        (Target::fixture("counts.c", &[]), TcpListener::bind("127.0.0.1:0").unwrap());
+    server.set_nonblocking(true).unwrap();
+    let (mut asking, cache) = (stalltrace(), scratch());
+    asking.env("DEBUGINFOD_URLS", format!("http://{}", server.local_addr().unwrap()));
+    asking.env("DEBUGINFOD_TIMEOUT", "1").env("DEBUGINFOD_CACHE_PATH", cache.path());
+    let tracer = Tracer::start_with(asking, &["-p", &target.pid().to_string()]);
+    wait_until("there is a checkpoint", || tracer.has_checkpoint());
+    assert!(server.accept().is_err(), "the checkpoint asked the server");
+    tracer.stop();
+    assert!(server.accept().is_ok(), "the server was never asked");
 }

@@ -147,3 +147,21 @@ fn all_of_200_processes() {
     all.folded("alloc-calls").assert_has("drowsy;now_and_then");
     assert_mentions(&all.report(&[]), &["202 other processes", "Processes"]);
 }
+
+#[test]
+fn a_cpu_that_comes_online_is_said_to_be_unseen() {
+    let mut guest = guest("6.1", false);
+    guest.spare_cpus = 1;
+    let script = "mkdir hotplug
+        sleep 600 2>/dev/null >&2 &
+        stalltrace record -p $! -d 6 -o hotplug/capture.stall 2>/tmp/log &
+        until grep -qs ^Tracing /tmp/log; do sleep 0.1; done
+        echo 1 >/sys/devices/system/cpu/cpu1/online
+        sleep 3
+        echo 0 >/sys/devices/system/cpu/cpu1/online
+        wait $!
+        rm hotplug/capture.html";
+    let (recording, _) =
+        recording(&guest.run(script).expect("the guest's script failed"), "hotplug");
+    assert_mentions(&recording.json().blind_to("cpu"), &["CPU 1 came online"]);
+}

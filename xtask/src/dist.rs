@@ -2,9 +2,9 @@
 
 use crate::arch::Arch;
 use crate::shell::{self, Run, root};
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -62,4 +62,17 @@ fn pack(arch: Arch) -> Result<PathBuf> {
         .arg("stalltrace")
         .run()?;
     Ok(tarball)
+}
+
+/// Has the harness of the tests run this tracer, or else a release build. No other thread may exist yet.
+pub fn put_under_test(binary: Option<&Path>) -> Result<()> {
+    // SAFETY: takes no pointer.
+    ensure!(unsafe { libc::geteuid() } == 0, "tracing needs root");
+    let binary = match binary {
+        Some(path) => path.canonicalize().with_context(|| format!("no {}", path.display()))?,
+        None => build(Arch::X86_64)?,
+    };
+    // SAFETY: no other thread exists yet.
+    unsafe { std::env::set_var("STALLTRACE", binary) };
+    Ok(())
 }

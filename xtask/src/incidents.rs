@@ -1,14 +1,13 @@
 //! Stages incidents on real servers and programs, and grades the diagnosis of each. Needs root.
 
-use crate::arch::Arch;
 use crate::dist;
 use crate::shell::root;
 use anyhow::{Context, Result, ensure};
 use stalltrace_tests::incidents::{INCIDENTS, Incident, Stage};
+use std::fs;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
-use std::{env, fs};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -37,14 +36,7 @@ pub fn run(options: &Options) -> Result<()> {
         incidents.into_iter().for_each(describe);
         return Ok(());
     }
-    // SAFETY: takes no pointer.
-    ensure!(unsafe { libc::geteuid() } == 0, "staging incidents needs root");
-    let binary = match &options.binary {
-        Some(path) => path.canonicalize().with_context(|| format!("no {}", path.display()))?,
-        None => dist::build(Arch::X86_64)?,
-    };
-    // SAFETY: no other thread exists yet.
-    unsafe { env::set_var("STALLTRACE", binary) };
+    dist::put_under_test(options.binary.as_deref())?;
     let out = options.out.clone().unwrap_or_else(|| root().join("target/incidents"));
     fs::create_dir_all(&out).with_context(|| format!("cannot make {}", out.display()))?;
     let out = out.canonicalize()?;

@@ -7,6 +7,7 @@ mod ebpf;
 mod incidents;
 mod lint;
 mod shell;
+mod soak;
 mod test;
 mod vm;
 
@@ -26,6 +27,8 @@ enum Task {
     Bench(bench::Options),
     /// Stage incidents on real servers and programs, and grade the diagnosis
     Incidents(incidents::Options),
+    /// Attach to a busy MariaDB again and again, end each attach badly, and look for harm
+    Soak(soak::Options),
     /// Pack static binaries into dist/
     Dist(dist::Options),
 }
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         Task::Vm(options) => vm::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Incidents(options) => incidents::run(&options),
+        Task::Soak(options) => soak::run(&options),
         Task::Dist(options) => dist::run(&options),
     };
     match outcome {

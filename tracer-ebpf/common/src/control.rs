@@ -25,6 +25,9 @@ pub struct KernelLayout {
     /// The time of its last arrival on a CPU. That of its last entry into a queue follows directly.
     pub task_arrived: u64,
     pub task_on_cpu: u64,
+    /// The head of the list of the tasks that it debugs, and its own link in such a list.
+    pub task_debugs: u64,
+    pub task_debugged_link: u64,
     pub task_files: u64,
     pub files_table: u64,
     pub table_length: u64,
@@ -223,6 +226,8 @@ pub struct Control {
     pub consolidations: u64,
     /// 1 once the sums have been full.
     pub spilled: u64,
+    /// A traced process that has been seen under a debugger, or 0.
+    pub debugged: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]

@@ -9,11 +9,14 @@ use bytemuck::{Pod, Zeroable};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub struct Who {
-    /// When the process last forked or ran `exec`.
+    /// When the process last forked or ran `exec`, or if that is later, when the thread was renamed.
     pub born_ns: u64,
     pub tid: u32,
     pub pid: u32,
 }
+
+/// A thread's renamings count as one if they are this close, so that it has few keys among the sums.
+pub const RENAMING_NS: u64 = 10_000_000;
 
 /// A traced process. A child starts with a copy of its parent's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -59,7 +62,7 @@ pub const ROW_SEARCH_STEPS: u32 = 24;
 pub struct Mapping {
     pub start: u64,
     pub end: u64,
-    /// A process address less this is the ELF address.
+    /// A process address less this is that of its row.
     pub bias: u64,
     /// For a library that may be unloaded: an address, and the word that it holds as long as
     /// the library is there. Otherwise 0.
@@ -75,7 +78,7 @@ pub struct Mapping {
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(C)]
 pub struct WaitClass {
-    /// A futex address, a locked file's descriptor, a file's id, or a server's wait event.
+    /// A futex address, a file's id, a locked file's id and descriptor, or a server's wait event.
     pub object: u64,
     /// The system call, or [`NO_CALL`].
     pub call: u32,
@@ -83,6 +86,8 @@ pub struct WaitClass {
 }
 
 pub const NO_CALL: u32 = u32::MAX;
+/// These bits of a file's id are 0. In a wait for the file's lock they hold its descriptor.
+pub const DESCRIPTOR_MASK: u64 = 0xffff;
 
 impl WaitClass {
     /// It never blocked: it lost the CPU while runnable.
@@ -369,6 +374,8 @@ impl Process {
 
 /// The walker's work areas on each CPU.
 pub const SCRATCH_PER_CPU: u32 = 6;
+/// No work area is larger.
+pub const SCRATCH_BYTES: usize = 17 << 10;
 
 /// The `n` for which `2^(n-1) < value <= 2^n`, without a loop or a branch.
 #[inline(always)]

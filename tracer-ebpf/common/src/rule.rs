@@ -28,6 +28,9 @@ pub enum RuleKind {
     FramePointer = 9,
     /// `CFA = rbx + cfa_offset`, as in the x86-64 loader's lazy binding.
     Bx = 10,
+    /// Go's call of C, on the thread's own stack. The goroutine is at `sp + fp_offset`, and the depth of
+    /// its stack at `sp + ra_offset`. The frame that was left there has `cfa_offset` bytes.
+    Goroutine = 11,
 }
 
 /// One step of unwinding. Offsets are in bytes; those of saved registers are from the CFA.

@@ -119,6 +119,8 @@ pub fn step(
         frame.sp.wrapping_add(if pushed { 16 } else { 8 })
     } else if rule.is(RuleKind::Signal) {
         return interrupted(arch, frame.sp, memory);
+    } else if rule.is(RuleKind::Goroutine) {
+        return goroutine(arch, rule, frame.sp, memory);
     } else if rule.is(RuleKind::FpIndirect) {
         fp = read(memory, frame.fp, 0)?;
         read(memory, frame.fp, rule.cfa_offset())?
@@ -166,6 +168,19 @@ fn interrupted(arch: Arch, sp: u64, memory: &mut impl Memory) -> Result<Register
         pc: read(memory, sp, at.pc as i64)?,
         returned: 0,
     })
+}
+
+/// Go keeps the depth and not the address, since the stack may move during the call.
+#[inline(always)]
+fn goroutine(arch: Arch, rule: Rule, sp: u64, memory: &mut impl Memory) -> Result<Registers, End> {
+    const STACK_TOP_OFFSET: i64 = 8;
+    let (record, depth) =
+        (read(memory, sp, rule.fp_offset())?, read(memory, sp, rule.ra_offset())?);
+    let left_at = read(memory, record, STACK_TOP_OFFSET)?.wrapping_sub(depth);
+    let (ra_offset, pushed) = if arch == Arch::Arm64 { (0, 0) } else { (rule.cfa_offset(), 8) };
+    let pc = read(memory, left_at, ra_offset)?;
+    let sp = left_at.wrapping_add_signed(rule.cfa_offset() + pushed);
+    Ok(Registers { pc, sp, fp: 0, extra: 0, returned: 1 })
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@
 //! time. What happened between two looks comes from the kernel's own counters, which give the time
 //! blocked and queued but not its causes. A long wait is seen open, and so keeps its own.
 
-use crate::classify::note_registers;
+use crate::classify::{note_patching, note_registers};
 use crate::maps::{self, COSTS, element, load, offset, store};
 use crate::off_cpu::{add_unseen, is_reported_alone, note_sleeper};
 use crate::saved::Copied;
@@ -181,8 +181,8 @@ fn update(ids: Ids, task: u64, is_running: bool) -> u32 {
 extern "C" fn begin_interval(tid: u32, pid: u32, task: u64, state: u32) -> u32 {
     let Some(thread) = (Ids { tid, pid }).watched_thread() else { return 0 };
     let argument = note_registers(thread, &Copied::of(thread.registers_at), state);
-    if thread.class.has(WaitClass::UNINTERRUPTIBLE) {
-        thread.class.flags |= maps::control().patching as u32 * WaitClass::WHILE_PATCHING;
+    if files::may_have_file(&thread.class) {
+        note_patching(maps::control(), &mut thread.class);
         files::add_to(&mut thread.class, Task(task), argument);
     }
     (thread.stack, thread.odds, thread.woken_ns) = (NO_STACK, 0, 0);

@@ -26,6 +26,13 @@ pub fn note_registers(thread: &mut Thread, saved: &impl Saved, state: u32) -> u6
 }
 
 #[inline(always)]
+pub fn note_patching(control: &Control, class: &mut WaitClass) {
+    if class.has(WaitClass::UNINTERRUPTIBLE) {
+        class.flags |= control.patching as u32 * WaitClass::WHILE_PATCHING;
+    }
+}
+
+#[inline(always)]
 fn classify(saved: &impl Saved, state: u32) -> WaitClass {
     let [object, operation, expected] = arch::CALL_ARGUMENTS;
     let mut class = WaitClass { object: 0, call: saved.call(), flags: 0 };
@@ -41,8 +48,6 @@ fn classify(saved: &impl Saved, state: u32) -> WaitClass {
             class.flags |= WaitClass::SHARED;
         }
         class.flags |= value_flags(saved.word(expected));
-    } else if class.call == arch::FLOCK || class.call == arch::FCNTL {
-        class.object = saved.word(object);
     }
     class
 }

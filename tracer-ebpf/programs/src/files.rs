@@ -8,7 +8,7 @@ use crate::task::{Task, kernel};
 use crate::walk::{self, mix};
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel_str;
 use stalltrace_common::events::{FileName, NAME_BYTES, kind};
-use stalltrace_common::records::WaitClass;
+use stalltrace_common::records::{DESCRIPTOR_MASK, WaitClass};
 
 const TYPE_MASK: u16 = 0o17_0000;
 const DIRECTORY: u16 = 0o04_0000;
@@ -21,11 +21,22 @@ pub fn of_call(task: Task, call: u32, descriptor: u64) -> u64 {
     if arch::is_file_call(call) { file_id(task.0, descriptor as u32) } else { 0 }
 }
 
-/// Adds its file to an uninterruptible wait.
+/// Whether [`add_to`] has anything to add.
+#[inline(always)]
+pub fn may_have_file(class: &WaitClass) -> bool {
+    class.has(WaitClass::UNINTERRUPTIBLE) || class.call == arch::FLOCK || class.call == arch::FCNTL
+}
+
+/// Adds its file to an uninterruptible wait, or to a wait for a file's lock.
 #[inline(always)]
 pub fn add_to(class: &mut WaitClass, task: Task, descriptor: u64) {
-    class.object = of_call(task, class.call, descriptor);
-    if class.object != 0 {
+    let is_lock = !class.has(WaitClass::UNINTERRUPTIBLE);
+    if is_lock || arch::is_file_call(class.call) {
+        class.object = file_id(task.0, descriptor as u32);
+    }
+    if is_lock {
+        class.object |= descriptor & DESCRIPTOR_MASK;
+    } else if class.object != 0 {
         class.flags |= WaitClass::FILE;
     }
 }
@@ -49,7 +60,7 @@ extern "C" fn file_id(task: u64, descriptor: u32) -> u64 {
     let links = u64::from(kernel::<u32>(inode + offset!(inode_links)));
     // Inodes are reused at once, so the name is part of the id.
     let named = mix(links, kernel(dentry + offset!(dentry_name_hash)));
-    let id = mix(named, kernel(inode + offset!(inode_number))) | 1;
+    let id = mix(named, kernel(inode + offset!(inode_number))) & !DESCRIPTOR_MASK;
 
     let Some(seen) = walk::seen(id).filter(|seen| **seen != id) else { return id };
     let Some(mut entry) = EVENTS.reserve::<FileName>(0) else { return id };

@@ -8,7 +8,7 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use stalltrace_common::control::Work;
-use stalltrace_common::records::Process;
+use stalltrace_common::records::{Process, RENAMING_NS};
 
 #[inline(always)]
 fn argument(context: &RawTracePointContext, index: usize) -> u64 {
@@ -72,12 +72,15 @@ fn end_thread(ids: Ids) {
 }
 
 #[raw_tracepoint(tracepoint = "sched_process_exec")]
-fn sched_process_exec(_: RawTracePointContext) -> u32 {
+fn sched_process_exec(context: RawTracePointContext) -> u32 {
     let ids = Ids::current();
     if let Some(process) = maps::entry(&PROCESSES, &{ ids.pid }) {
         *process = Process { born_ns: maps::now_ns(), ..Process::default() };
         // The caller has taken over the first thread's id, and may have had another.
         end_thread(ids);
+        if offset!(has_host_pids) != 0 {
+            Ids { tid: argument(&context, 1) as u32, ..ids }.forget_thread();
+        }
     }
     0
 }
@@ -87,6 +90,41 @@ fn sched_process_exit(_: RawTracePointContext) -> u32 {
     let ids = Ids::current();
     if ids.watched() {
         end_thread(ids);
+    }
+    0
+}
+
+/// A new time of birth keeps a thread's later sums apart from those of its old name.
+#[raw_tracepoint(tracepoint = "task_rename")]
+fn task_rename(context: RawTracePointContext) -> u32 {
+    let (task, now_ns) = (Task(argument(&context, 0)), maps::now_ns());
+    let ids = task.ids();
+    if ids.watched()
+        && let Some(control) = maps::recording()
+        && let Some(thread) = ids.thread_or_new(|| task)
+        && now_ns - thread.who.born_ns >= RENAMING_NS
+    {
+        // Only a thread's own events may touch its sums.
+        if task.0 == Task::current().0 {
+            sum_up(control, thread.who, &mut thread.unsummed[0]);
+            sum_up(control, thread.who, &mut thread.unsummed[1]);
+        }
+        thread.who.born_ns = now_ns;
+    }
+    0
+}
+
+/// A debugger waits for its target to stop before it reads or writes any code. The task that it
+/// attached to last is the first on its list.
+#[raw_tracepoint(tracepoint = "sched_process_wait")]
+fn sched_process_wait(_: RawTracePointContext) -> u32 {
+    let list = Task::current().0 + offset!(task_debugs);
+    let first: u64 = kernel(list);
+    if first != list {
+        let ids = Task(first - offset!(task_debugged_link)).ids();
+        if ids.process().is_some() {
+            maps::control().debugged = ids.pid.into();
+        }
     }
     0
 }

@@ -5,7 +5,7 @@
 //! and the code that it touches. All that is rare is marked cold, which moves it out of the way.
 
 use crate::arch;
-use crate::classify::{choose_for_stack, note_registers};
+use crate::classify::{choose_for_stack, note_patching, note_registers};
 use crate::files;
 use crate::maps::{self, COSTS, element, load, store};
 use crate::off_cpu::{note_queue, note_sleeper, switch_in};
@@ -96,9 +96,9 @@ fn switch_out(
     if state == 0 {
         note_queue(control, thread, task);
     } else {
-        if thread.class.has(WaitClass::UNINTERRUPTIBLE) {
+        if files::may_have_file(&thread.class) {
             cold_path();
-            thread.class.flags |= control.patching as u32 * WaitClass::WHILE_PATCHING;
+            note_patching(control, &mut thread.class);
             files::add_to(&mut thread.class, Task::current(), argument);
         } else if ids.may_have_wait_events()
             && let Some(event) = wait_events::event(ids, thread)

@@ -16,7 +16,7 @@ use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE};
 use aya_ebpf::cty::c_void;
 use aya_ebpf::helpers::generated;
 use stalltrace_common::events::{self, BLOCK_BYTES, MAX_FRAMES, MAX_KERNEL_FRAMES, kind};
-use stalltrace_common::records::{Image, LOST_STACK, Process, SCRATCH_PER_CPU, Who};
+use stalltrace_common::records::{Image, LOST_STACK, Process, SCRATCH_BYTES, SCRATCH_PER_CPU, Who};
 use stalltrace_common::requests::NO_REQUEST;
 use stalltrace_common::rule::{Rule, RuleKind};
 use stalltrace_common::unwind::{self, End, MAX_USER_FRAMES};
@@ -50,6 +50,8 @@ pub struct Scratch {
     pub fetched: Fetched,
     pub request: RequestScratch,
 }
+
+const _: () = assert!(size_of::<Scratch>() <= SCRATCH_BYTES);
 
 impl Scratch {
     /// How many more user frames are kept.
@@ -175,7 +177,8 @@ extern "C" fn walk_stack(slot: u32, with_user_frames: u32) -> u64 {
     scratch.stack.end = 0;
     (scratch.checked_mapping, scratch.caller_sp, scratch.caller_pc) = (0, 0, 0);
     scratch.fetched.forget();
-    if with_user_frames != 0 {
+    // A worker of io_uring never leaves the kernel, and has no user stack.
+    if with_user_frames != 0 && scratch.stack.registers.sp != 0 {
         scratch.stack.end = End::TooDeep as u32;
         for _ in 0..MAX_USER_FRAMES {
             if walk_frames(slot) == 0 {

@@ -3,7 +3,8 @@
 use super::filter::NOT_CHOSEN;
 use super::load::{DiskUse, Topic};
 use super::quantity::{counted, percent};
-use super::{Analysis, Class, Episode, Finding, Part, View};
+use super::{Analysis, Class, Episode, Finding, Part, View, share};
+use crate::capture::BlindSpot;
 
 /// Fewer busy threads than this is no load.
 const IDLE_THREADS: f64 = 0.05;
@@ -68,7 +69,7 @@ impl Analysis<'_> {
             .filter(|episode| episode.topic == Topic::Cpu)
             .map(|episode| episode.cost_ns)
             .sum();
-        let failed: Vec<&str> = [
+        let mut failed: Vec<&str> = [
             ("waits", &tables.off_cpu),
             ("CPU time", &tables.cpu),
             ("allocations", &tables.allocations),
@@ -82,6 +83,9 @@ impl Analysis<'_> {
         })
         .map(|(name, _)| name)
         .collect();
+        failed.extend(self.telling_blind_spots().map(|spot| spot.aspect.name()));
+        failed.sort_unstable();
+        failed.dedup();
         let is_partial = tables.off_cpu.is_none() || tables.cpu.is_none();
 
         let is_opaque = unexplained >= MUCH_UNEXPLAINED && unexplained * threads >= IDLE_THREADS;
@@ -111,9 +115,26 @@ impl Analysis<'_> {
             text.extend(table.is_none().then(|| format!(" {name} not recorded.")));
         }
         if !failed.is_empty() {
-            text += &format!(" Its {} could not be recorded.", failed.join(" and "));
+            text += &format!(" Its {} could not be recorded in full.", failed.join(" and "));
         }
         Verdict { state, text }
+    }
+
+    /// Those that hide something essential of a process that was asked for, or of much of the load.
+    fn telling_blind_spots(&self) -> impl Iterator<Item = &BlindSpot> {
+        let (capture, loads) = (self.capture, self.by_process(View::Load));
+        let tops = capture.processes.iter().filter(|process| process.is_top).count();
+        capture.blind_spots.iter().filter(move |spot| {
+            let covered =
+                loads.iter().filter(|(process, _)| spot.covers(*process)).map(|(_, ns)| ns).sum();
+            let own_tops =
+                spot.processes.iter().filter(|process| capture[**process].is_top).count();
+            spot.aspect.is_essential()
+                && (spot.processes.is_empty()
+                    || share(covered, self.total(View::Load))
+                        .max(share(own_tops as u64, tops as u64))
+                        >= MUCH_UNEXPLAINED)
+        })
     }
 
     fn describe_load(&self, parts: &[Part], threads: f64) -> String {

@@ -19,7 +19,8 @@ impl Binary {
         if let Some(function) = self.go_function(address) {
             return Some(function);
         }
-        let symbols = self.symbols();
+        let (symbols, address) =
+            (self.symbols(), self.unwind().home_of(address).unwrap_or(address));
         let start = self.extent_at(address).map(|extent| extent.start);
         let symbol = start.and_then(|start| symbols.function_starting_at(start));
         let named = symbol.map(|symbol| (symbol.address, symbols.name(symbol)));

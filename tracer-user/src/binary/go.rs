@@ -1,6 +1,7 @@
 //! The table of functions that Go's runtime keeps for its own tracebacks, from Go 1.18 on.
 //! Stripping leaves it in place.
 
+use super::code::{Abi, Effect, Flow, Target, decode};
 use super::elf::{Elf, MAX_ADDRESS, MAX_READ_BYTES, c_string, u32_at, u64_at};
 use super::unwind::{Span, entry_rule};
 use stalltrace_common::rule::{Rule, RuleKind};
@@ -26,13 +27,11 @@ const TOP_FRAME: u8 = 1;
 const WRITES_SP: u8 = 2;
 
 /// These switch to the thread's own stack, and are the outermost frame there.
-const SWITCHES: [&str; 5] = [
-    "runtime.mcall",
-    "runtime.morestack",
-    "runtime.systemstack",
-    "runtime.asmcgocall",
-    "runtime.clone",
-];
+const SWITCHES: [&str; 4] =
+    ["runtime.mcall", "runtime.morestack", "runtime.systemstack", "runtime.clone"];
+/// This one switches too, and notes on the new stack where it came from.
+const CALLS_C: &str = "runtime.asmcgocall";
+const MAX_CALLS_C_BYTES: u64 = 1024;
 /// Go stops here, but the kernel's signal frame lies above it.
 const SIGNAL_HANDLER: &str = "runtime.sigtramp";
 
@@ -127,10 +126,14 @@ impl GoTable {
             .filter(|name| !name.is_empty())
     }
 
-    pub fn spans(&self) -> Vec<Span> {
+    pub fn spans(&self, elf: &Elf) -> Vec<Span> {
         let mut spans = Vec::new();
         for function in &self.functions {
             let name = self.name(function).unwrap_or_default();
+            if name == CALLS_C {
+                spans.extend(self.call_of_c(elf, function));
+                continue;
+            }
             let is_root = SWITCHES.contains(&name)
                 || (function.flags & TOP_FRAME != 0 && name != SIGNAL_HANDLER);
             let rule = |frame_bytes| match () {
@@ -143,6 +146,34 @@ impl GoTable {
             );
         }
         spans
+    }
+
+    /// The last two words that it stores before its first call through a register are the goroutine and
+    /// the depth of its stack. Their places differ between versions. The rest of it gets no rule.
+    fn call_of_c(&self, elf: &Elf, function: &GoFunction) -> Vec<Span> {
+        let Range { start, end } = function.addresses;
+        let bytes = elf.read_at(start, (end - start).min(MAX_CALLS_C_BYTES)).unwrap_or_default();
+        let (sp, mut stored) = (Abi::of(self.arch).sp, Vec::new());
+        for step in decode(self.arch, &bytes, start) {
+            if let (Flow::Call(Target::Computed), [.., goroutine, depth]) = (step.flow, &stored[..])
+                && let Some((_, frame_bytes)) =
+                    self.frame_sizes(function).find(|(part, _)| part.contains(&step.address))
+            {
+                return vec![
+                    Span::new(start..step.address, Rule::UNSUPPORTED),
+                    Span::new(
+                        step.address..step.end(),
+                        Rule::new(RuleKind::Goroutine, frame_bytes, *goroutine, *depth),
+                    ),
+                    Span::new(step.end()..end, Rule::UNSUPPORTED),
+                ];
+            }
+            stored.extend(step.effects().filter_map(|effect| match effect {
+                Effect::Store { base, offset, .. } if base == sp => Some(offset),
+                _ => None,
+            }));
+        }
+        vec![Span::new(start..end, Rule::UNSUPPORTED)]
     }
 
     /// No Go frame needs its caller's frame pointer to be found, so that is not restored.

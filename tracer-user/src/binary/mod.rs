@@ -24,12 +24,13 @@ pub use probe::{CallProbes, ProbeSite, TimedFunction};
 pub use symbolize::{Symbolizer, debug_package, hex, resymbolize};
 pub use symbols::{KernelSymbols, PerfMap};
 
+use allocator::Linkage;
 use anyhow::{Context, Result};
 use elf::Elf;
 use glibc::Glibc;
 use go::GoTable;
 use rustc_hash::FxHashMap;
-use stalltrace_common::rule::Row;
+use stalltrace_common::rule::{Row, Rule, rule_at};
 use stalltrace_common::unwind::Arch;
 use std::fs::File;
 use std::ops::Range;
@@ -43,7 +44,7 @@ pub struct Binary {
     pub elf: Elf,
     path: String,
     /// Different for each `Binary`, so that others can keep what they learn about it.
-    serial: u64,
+    pub serial: u64,
     interpreter: OnceLock<Option<String>>,
     plt_ranges: OnceLock<Vec<Range<u64>>>,
     symbols: OnceLock<SymbolTable>,
@@ -54,6 +55,7 @@ pub struct Binary {
     glibc: OnceLock<Option<Glibc>>,
     allocator: OnceLock<Option<Allocator>>,
     system_calls: OnceLock<Vec<TimedFunction>>,
+    linkage: OnceLock<Linkage>,
 }
 
 impl Binary {
@@ -85,6 +87,7 @@ impl Binary {
             glibc: OnceLock::new(),
             allocator: OnceLock::new(),
             system_calls: OnceLock::new(),
+            linkage: OnceLock::new(),
         }
     }
 
@@ -134,9 +137,26 @@ impl Binary {
         self.elf.run_paths()
     }
 
-    /// Sorted, with equal neighbours merged. A gap row closes each covered stretch.
+    /// Sorted, with equal neighbours merged. A gap row closes each covered stretch. Their addresses
+    /// count from [`Binary::base`].
     pub fn unwind_rows(&self) -> &[Row] {
         &self.unwind().rows
+    }
+
+    /// 0, unless it is linked for an address too high for the 32 bits of a row.
+    pub fn base(&self) -> u64 {
+        let start = self.elf.segments(object::elf::PT_LOAD).map(|s| s.address).min();
+        start.filter(|start| *start > i32::MAX as u64).unwrap_or(0)
+    }
+
+    pub fn rule_at(&self, address: u64) -> Rule {
+        rule_at(self.unwind_rows(), address.wrapping_sub(self.unwind().base))
+    }
+
+    /// Whether any of these addresses is in an executable segment.
+    pub fn has_code_in(&self, addresses: Range<u64>) -> bool {
+        let mut code = self.elf.segments(object::elf::PT_LOAD).filter(|s| s.is_executable());
+        code.any(|s| s.address < addresses.end && addresses.start < s.addresses().end)
     }
 
     pub fn allocator(&self) -> Option<&Allocator> {
@@ -146,6 +166,18 @@ impl Binary {
     /// The C library's wrappers of `brk`, `mmap`, `munmap` and `madvise`.
     pub fn system_calls(&self) -> &[TimedFunction] {
         self.system_calls.get_or_init(|| allocator::find_system_calls(self))
+    }
+
+    pub fn linkage(&self) -> &Linkage {
+        self.linkage.get_or_init(|| Linkage::find(self))
+    }
+
+    pub fn has_early_rwlocks(&self) -> bool {
+        self.glibc().is_some_and(Glibc::has_early_rwlocks)
+    }
+
+    pub fn is_go(&self) -> bool {
+        self.go().is_some()
     }
 
     pub fn symbols(&self) -> &SymbolTable {

@@ -111,6 +111,11 @@ impl Plan {
         self.probes[probe as usize].present |= probe != Probe::Echo;
     }
 
+    /// No probe is left.
+    pub fn clear(&mut self) {
+        (self.probes, self.period) = Default::default();
+    }
+
     pub fn is_windowed(&self, probe: Probe) -> bool {
         self.probes[probe as usize].windowed.is_some()
     }

@@ -43,7 +43,7 @@ impl Builder {
             name: name.into(),
             host: "host".into(),
             allocator,
-            server: None,
+            ..Process::default()
         });
         self.thread(pid, name)
     }

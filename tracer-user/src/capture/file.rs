@@ -17,6 +17,9 @@ const MAGIC: &[u8; 16] = b"\x5a\x2a\x4d\x18\x0c\0\0\0STALLCAP";
 const FORMAT: u32 = 1;
 const HEADER_BYTES: usize = MAGIC.len() + size_of::<u32>();
 const MAX_BODY_BYTES: u64 = 4 << 30;
+const SPARE_BYTES: u64 = 32 << 20;
+const MAX_MEAN_RECORD_BYTES: u64 = 4096;
+const PIECE_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Fault {
@@ -38,9 +41,9 @@ pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
     body.into_inner().map_err(io::IntoInnerError::into_error)?.finish()?.flush()
 }
 
-/// Reads a capture in which every id is in range and no sum of weights overflows.
+/// Reads a capture in which every id is in range and no sum of weights overflows. `-` is stdin.
 pub fn read(path: &Path) -> anyhow::Result<Capture> {
-    let name = path.display();
+    let name = if path == "-" { "standard input".as_ref() } else { path }.display();
     let bytes = load(path).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => {
             anyhow!("{name} does not exist. Give the .stall file that `stalltrace record` wrote")
@@ -75,9 +78,12 @@ pub fn read(path: &Path) -> anyhow::Result<Capture> {
 
 /// Stops after the header of a foreign file, which may be endless, as /dev/zero is.
 fn load(path: &Path) -> io::Result<Vec<u8>> {
-    let file = File::open(path)?;
+    let mut file: Box<dyn Read> = match path == "-" {
+        true => Box::new(io::stdin()),
+        false => Box::new(File::open(path)?),
+    };
     let mut bytes = Vec::new();
-    (&file).take(HEADER_BYTES as u64).read_to_end(&mut bytes)?;
+    file.by_ref().take(HEADER_BYTES as u64).read_to_end(&mut bytes)?;
     if bytes.starts_with(MAGIC) {
         file.take(MAX_BODY_BYTES).read_to_end(&mut bytes)?;
     }
@@ -107,23 +113,28 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Capture, Fault> {
     Ok(capture)
 }
 
-/// Real captures shrink about 20 times, and spend a byte or more on each record. The limits lie
-/// far beyond that, and keep a small file from asking for all the memory there is.
+/// Real captures shrink about 20 times, spend a byte or more on each record, and have records of some
+/// hundred bytes. The limits lie far beyond that, and keep a small file from asking for all the memory.
 fn unpack(packed: &[u8]) -> Result<Vec<u8>, Fault> {
-    let max_bytes = MAX_BODY_BYTES.min((32 << 20) + 1000 * packed.len() as u64);
+    let max_bytes = MAX_BODY_BYTES.min(SPARE_BYTES + 1000 * packed.len() as u64);
     let max_records = 500_000 + 16 * packed.len();
     let fault = |error: io::Error| match error.kind() {
         io::ErrorKind::UnexpectedEof => Fault::Truncated,
         _ => Fault::Damaged(error.to_string().to_lowercase()),
     };
-    let decoder = zstd::Decoder::with_buffer(packed).map_err(fault)?.single_frame();
-    let mut body = Vec::new();
-    decoder.take(max_bytes + 1).read_to_end(&mut body).map_err(fault)?;
-    let records = memchr::memchr2_iter(b'{', b'[', &body).count();
-    if body.len() as u64 > max_bytes || records > max_records {
-        return Err(Fault::TooLarge);
+    let mut decoder = zstd::Decoder::with_buffer(packed).map_err(fault)?.single_frame();
+    let (mut body, mut records) = (Vec::new(), 0);
+    loop {
+        let start = body.len();
+        if decoder.by_ref().take(PIECE_BYTES).read_to_end(&mut body).map_err(fault)? == 0 {
+            return Ok(body);
+        }
+        records += memchr::memchr2_iter(b'{', b'[', &body[start..]).count();
+        let filled_bytes = SPARE_BYTES + MAX_MEAN_RECORD_BYTES * records as u64;
+        if body.len() as u64 > max_bytes.min(filled_bytes) || records > max_records {
+            return Err(Fault::TooLarge);
+        }
     }
-    Ok(body)
 }
 
 pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

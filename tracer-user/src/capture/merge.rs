@@ -12,7 +12,8 @@ pub fn merge(captures: Vec<Capture>) -> anyhow::Result<Capture> {
     if captures.len() <= 1 {
         return Ok(captures.into_iter().next().unwrap_or_default());
     }
-    let mut captures = captures.into_iter().map(|capture| resliced(capture, slice_ns));
+    let mut captures =
+        captures.into_iter().map(|capture| resliced(with_own_spots(capture), slice_ns));
     let mut merged = captures.next().unwrap_or_default();
 
     captures.for_each(|capture| append(&mut merged, capture));
@@ -21,6 +22,33 @@ pub fn merge(captures: Vec<Capture>) -> anyhow::Result<Capture> {
     }
     validate(&merged).map_err(|why| anyhow!("cannot merge the captures: {why}. Give fewer"))?;
     Ok(merged)
+}
+
+/// Keeps one capture of each recording: the longest, since another may be its checkpoint.
+pub fn without_repeats(captures: Vec<Capture>) -> Vec<Capture> {
+    let recording = |capture: &Capture| {
+        (capture.started_unix_ns, capture.processes.first().map(|p| (p.host.clone(), p.pid)))
+    };
+    let (given, mut kept) = (captures.len(), Vec::<Capture>::new());
+    for capture in captures {
+        match kept.iter_mut().find(|known| recording(known) == recording(&capture)) {
+            Some(known) if known.duration_ns < capture.duration_ns => *known = capture,
+            Some(_) => {}
+            None => kept.push(capture),
+        }
+    }
+    if kept.len() < given {
+        kept[0].warnings.push("A recording was given more than once, and counts once.".into());
+    }
+    kept
+}
+
+/// What holds for all of one capture's processes does not hold for another's.
+fn with_own_spots(mut capture: Capture) -> Capture {
+    for spot in capture.blind_spots.iter_mut().filter(|spot| spot.processes.is_empty()) {
+        spot.processes = (0..capture.processes.len() as u32).map(ProcessId).collect();
+    }
+    capture
 }
 
 fn resliced(mut capture: Capture, slice_ns: u64) -> Capture {
@@ -56,7 +84,8 @@ fn append(into: &mut Capture, mut from: Capture) {
     into.cpus = into.cpus.max(from.cpus);
     into.partial |= from.partial;
     into.overhead.estimated = into.overhead.estimated.max(from.overhead.estimated);
-    into.overhead.budget = into.overhead.budget.zip(from.overhead.budget).map(|(a, b)| a.max(b));
+    into.overhead.budget =
+        into.overhead.budget.into_iter().chain(from.overhead.budget).reduce(f64::max);
     let mut uneven = false;
     for (ours, theirs) in into.tables.slots_mut().zip(from.tables.slots_mut()) {
         uneven |= ours.is_some() != theirs.is_some();
@@ -73,6 +102,7 @@ fn append(into: &mut Capture, mut from: Capture) {
     if uneven {
         from.warnings.push("Some views were recorded in only some of the merged captures.".into());
     }
+    into.blind_spots.extend(from.blind_spots);
     into.processes.extend(from.processes);
     into.threads.extend(from.threads);
     into.modules.extend(from.modules);
@@ -109,6 +139,7 @@ fn renumber(from: &mut Capture, into: &Capture, paths: &[SlowPathId]) {
         Cause::None | Cause::Wait(_) | Cause::Throttled => {}
     };
     from.threads.iter_mut().for_each(|thread| process(&mut thread.process));
+    from.blind_spots.iter_mut().flat_map(|spot| &mut spot.processes).for_each(process);
     for module in from.frames.iter_mut().filter_map(|frame| frame.module.as_mut()) {
         module.0 += into.modules.len() as u32;
     }

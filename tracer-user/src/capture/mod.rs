@@ -1,5 +1,6 @@
 //! The data model of a recording, and its file.
 
+mod blind_spots;
 #[cfg(test)]
 pub mod builder;
 mod calls;
@@ -13,9 +14,10 @@ mod sessions;
 mod tests;
 mod validate;
 
+pub use blind_spots::{Aspect, BlindSpot};
 pub use calls::{CallEvent, CallLine, CallReport, CallTree, Happening};
 pub use file::{read, write};
-pub use merge::merge;
+pub use merge::{merge, without_repeats};
 pub use model::*;
 pub use output::Output;
 pub use sessions::{Blocker, Queued, Request, Session};

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::file::{is_default, number_or_zero};
-use super::{Blocker, Request, Session};
+use super::{BlindSpot, Blocker, Request, Session};
 
 macro_rules! ids {
     ($($name:ident => $list:ident: $item:ty),* $(,)?) => {$(
@@ -83,6 +83,8 @@ pub struct Capture {
     /// Single events in order of their start. `None` without `--timeline`.
     pub timeline: Option<Vec<Span>>,
     pub warnings: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub blind_spots: Vec<BlindSpot>,
 }
 
 /// Slowdowns of the target, as shares of 1.
@@ -105,6 +107,12 @@ pub struct Process {
     pub allocator: Option<String>,
     /// The name of the server that it runs, if that is a known one.
     pub server: Option<String>,
+    /// Of the settings that differ between builds of its allocator, those that it has, if known.
+    #[serde(skip_serializing_if = "is_default")]
+    pub allocator_settings: Option<Vec<String>>,
+    /// It is a target in its own right, and not as another's child.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_top: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -21,6 +21,9 @@ pub fn validate(capture: &Capture) -> Verdict {
     for thread in &capture.threads {
         ids.process(thread.process.0)?;
     }
+    for process in capture.blind_spots.iter().flat_map(|spot| &spot.processes) {
+        ids.process(process.0)?;
+    }
     for module in capture.frames.iter().filter_map(|frame| frame.module) {
         exists("module", module.0, capture.modules.len())?;
     }

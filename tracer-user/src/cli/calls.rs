@@ -4,7 +4,7 @@ use super::console::{say, to_stdout};
 use super::record::{self, Files, TargetArgs};
 use super::units;
 use crate::budget::DEFAULT_BUDGET;
-use crate::capture::CallReport;
+use crate::capture::{Aspect, BlindSpot, CallReport};
 use crate::collect::{CallOptions, Options};
 use crate::recorder::Recording;
 use crate::render;
@@ -79,9 +79,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
             .slower_than
             .map(|least| format!(" that took {least:?} or longer"))
             .unwrap_or_default();
-        match disarmed.is_empty() {
-            true => say(format_args!("No call of those functions{which} was seen.")),
-            false => say(format_args!(
+        let is_unarmed =
+            |spot: &&BlindSpot| spot.aspect == Aspect::Allocations && spot.processes.is_empty();
+        match (disarmed.is_empty(), capture.blind_spots.iter().find(is_unarmed)) {
+            (_, Some(spot)) => {
+                say(format_args!("Whether there was a call{which} is not known: {}.", spot.why))
+            }
+            (true, _) => say(format_args!("No call of those functions{which} was seen.")),
+            (false, _) => say(format_args!(
                 "Whether there was a call{which} is not known, since {} was disarmed. Raise --budget, or use --exact.",
                 render::printable(&disarmed.join(", "))
             )),

@@ -1,21 +1,24 @@
 //! `stalltrace check`: what works here, and the remedy for what does not.
 
 use super::console::to_stdout;
+use super::record::{Pids, pids};
+use crate::analysis::quantity::counted;
 use crate::binary::Consolidate;
+use crate::capture::Aspect;
 use crate::collect;
 use crate::probes::kernel;
 use crate::programs;
 use crate::render::printable;
 use crate::target::{Code, Process, Selector, Tracker};
 use anyhow::Result;
-use std::collections::BTreeSet;
+
 use std::process::ExitCode;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also look at this process. It is only read, not traced
-    #[arg(short, long, value_parser = super::record::pid)]
-    pid: Option<u32>,
+    /// Also look at these processes and their children. They are only read, not traced
+    #[arg(short, long, num_args = 1.., value_parser = pids)]
+    pid: Vec<Pids>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,7 +34,10 @@ struct Report(Vec<(Verdict, &'static str, String)>);
 
 impl Report {
     fn add(&mut self, verdict: Verdict, subject: &'static str, text: impl Into<String>) {
-        self.0.push((verdict, subject, text.into()));
+        let line = (verdict, subject, text.into());
+        if !self.0.contains(&line) {
+            self.0.push(line);
+        }
     }
 
     /// Notes a condition without which nothing can be traced.
@@ -56,8 +62,8 @@ impl Report {
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut report = Report::default();
     check_host(&mut report);
-    if let Some(pid) = args.pid {
-        check_process(&mut report, pid);
+    if !args.pid.is_empty() {
+        check_processes(&mut report, &Pids::selector(&args.pid));
     }
     to_stdout(|out| {
         report.0.iter().try_for_each(|(verdict, subject, text)| {
@@ -74,19 +80,20 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 fn check_host(report: &mut Report) {
     let privileged = report.require("privilege", kernel::check_privilege(), |()| "root".to_owned());
-    let version = kernel::check_version().and_then(|version| {
-        kernel::check_lockdown()?;
-        kernel::check_usercopy(version).map(|()| version)
-    });
-    report.require("kernel", version, |version| {
-        format!("Linux {version} on {}", std::env::consts::ARCH)
-    });
+    let (version, arch) = (kernel::version(), std::env::consts::ARCH);
+    let is_safe = kernel::check_lockdown().and_then(|()| kernel::check_usercopy(version));
+    report.require("kernel", is_safe, |()| format!("Linux {version} on {arch}"));
     report.require("BTF", kernel::read_btf(), |_| "the kernel describes its types".to_owned());
     if privileged.is_none() || report.has_failed() {
         return;
     }
-    let abilities = report.require("BPF", collect::abilities(), |_| "the programs load".to_owned());
-    for ability in abilities.into_iter().flatten() {
+    let abilities = report.require("BPF", collect::abilities(), |(_, bytes)| {
+        format!(
+            "the programs load; a recording takes {} MB of memory or more",
+            bytes.div_ceil(1_000_000)
+        )
+    });
+    for ability in abilities.into_iter().flat_map(|(abilities, _)| abilities) {
         match ability.failure {
             None => report.add(Verdict::Ok, ability.name, ability.serves),
             Some(why) => {
@@ -94,29 +101,44 @@ fn check_host(report: &mut Report) {
             }
         }
     }
-    if kernel::hides_addresses() {
-        report.add(Verdict::Limited, "kernel symbols", kernel::HIDDEN_ADDRESSES);
+    for (aspect, why) in collect::host_spots() {
+        report.add(Verdict::Limited, aspect.name(), why);
     }
 }
 
-fn check_process(report: &mut Report, pid: u32) {
+fn check_processes(report: &mut Report, selector: &Selector) {
     let look = || {
-        let pids = Selector::Pids(vec![pid]).resolve()?;
+        let pids = selector.resolve()?;
         kernel::check_privilege()?;
-        let mut tracker = Tracker::new(false)?;
+        let mut tracker = Tracker::new(true)?;
         tracker.adopt(&pids);
         Ok(tracker)
     };
     let describe = |tracker: &Tracker| {
-        let process =
+        let describe =
             |p: &Process| format!("{} (pid {}), {} threads", p.name, p.pid, p.live_threads.len());
-        tracker.live().map(process).collect()
+        let tops: Vec<String> =
+            tracker.live().filter(|process| process.is_top).map(describe).collect();
+        match tracker.live().count() - tops.len() {
+            0 => tops.join("; "),
+            children => {
+                format!("{}, and {}", tops.join("; "), counted(children as u64, "other process"))
+            }
+        }
     };
-    let Some(tracker) = report.require("process", look(), describe) else { return };
-    for process in tracker.live() {
+    let Some(mut tracker) = report.require("process", look(), describe) else { return };
+    let spots = collect::process_spots(&mut tracker);
+    // Forked children have nothing new to tell.
+    for process in tracker.live().filter(|process| process.family == process.serial) {
         check_server(report, process);
         check_allocator(report, process);
-        check_modules(report, process);
+        check_names(report, process);
+    }
+    if spots.iter().all(|(aspect, _)| !matches!(aspect, Aspect::Stacks | Aspect::Process)) {
+        report.add(Verdict::Ok, "stacks", "every file has an unwind table");
+    }
+    for (aspect, why) in spots {
+        report.add(Verdict::Limited, aspect.name(), why);
     }
     for warning in &tracker.modules.warnings {
         report.add(Verdict::Limited, "modules", warning);
@@ -141,22 +163,12 @@ fn check_server(report: &mut Report, process: &Process) {
 }
 
 fn check_allocator(report: &mut Report, process: &Process) {
-    let Some(allocator) = process.allocator() else {
-        let text = "none that is known, as in Go; waits and CPU samples are still recorded";
-        return report.add(Verdict::Limited, "allocator", text);
-    };
+    let Some(allocator) = process.allocator() else { return };
     report.add(
         Verdict::Ok,
         "allocator",
         format!("{}, {} entry points", allocator.name, allocator.entries.len()),
     );
-    if !allocator.unprobed.is_empty() {
-        report.add(
-            Verdict::Limited,
-            "allocator",
-            format!("no safe place for a probe in {}", allocator.unprobed.join(", ")),
-        );
-    }
     let (verdict, text) = match &allocator.consolidate {
         Consolidate::Found { function, .. } => {
             (Verdict::Ok, format!("found at {:#x}", function.start.0))
@@ -165,25 +177,10 @@ fn check_allocator(report: &mut Report, process: &Process) {
         Consolidate::NotFound(why) => (Verdict::Limited, format!("not found: {why}")),
     };
     report.add(verdict, "malloc_consolidate", text);
-    for warning in collect::unprobed_text(process) {
-        report.add(Verdict::Limited, "probes", warning);
-    }
 }
 
-fn check_modules(report: &mut Report, process: &Process) {
+fn check_names(report: &mut Report, process: &Process) {
     let modules = || process.space.regions().iter().map(|region| &region.module);
-    let bare =
-        modules().filter(|module| module.binary().is_some_and(|b| b.unwind_rows().is_empty()));
-    let bare: Vec<&str> =
-        bare.map(|module| module.name.as_str()).collect::<BTreeSet<_>>().into_iter().collect();
-    match bare.is_empty() {
-        true => report.add(Verdict::Ok, "stacks", "every file has an unwind table"),
-        false => report.add(
-            Verdict::Limited,
-            "stacks",
-            format!("they end in {}: build with -fasynchronous-unwind-tables", bare.join(", ")),
-        ),
-    }
     if modules()
         .any(|module| matches!(module.code, Code::Jit { .. }) && module.perf_map().is_none())
     {

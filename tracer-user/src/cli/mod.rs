@@ -4,6 +4,7 @@ mod calls;
 mod check;
 mod console;
 mod diff;
+mod hints;
 mod manual;
 mod record;
 mod replay;
@@ -84,6 +85,13 @@ pub fn run() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
+            let typed: Vec<_> = std::env::args_os()
+                .skip(1)
+                .map(|word| word.to_string_lossy().into_owned())
+                .collect();
+            if let Some(meant) = hints::meant(&typed).filter(|_| error.use_stderr()) {
+                say(format_args!("\nDid you mean: stalltrace {meant}"));
+            }
             return ExitCode::from(if error.use_stderr() { 2 } else { 0 });
         }
     };

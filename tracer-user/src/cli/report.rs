@@ -17,7 +17,7 @@ use crate::{binary, render};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Captures to read; several are merged
+    /// Captures to read, or - for standard input; several are merged
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// What to write [default: by the extension of -o, else text]
@@ -79,9 +79,11 @@ const EXTENSIONS: &[(&str, Format)] = &[
     (".folded", Format::Folded),
     (".collapsed", Format::Folded),
     (".pprof", Format::Pprof),
+    (".pprof.gz", Format::Pprof),
     (".pb.gz", Format::Pprof),
     (".tree", Format::Tree),
     (".pftrace", Format::Timeline),
+    (".perfetto", Format::Timeline),
     (".perfetto-trace", Format::Timeline),
     (".timeline", Format::Timeline),
 ];
@@ -137,7 +139,8 @@ fn load(args: &Args) -> anyhow::Result<Capture> {
         );
     }
     let captures = args.files.iter().map(|path| capture::read(path));
-    let mut capture = capture::merge(captures.collect::<anyhow::Result<_>>()?)?;
+    let mut capture =
+        capture::merge(capture::without_repeats(captures.collect::<anyhow::Result<_>>()?))?;
     let nanoseconds = |time: Duration| time.as_nanos() as u64;
     let (from_ns, to_ns) = (args.from.map(nanoseconds), args.to.map(nanoseconds));
     let (statement, session) = (args.statement.clone(), args.session.clone());

@@ -3,7 +3,8 @@
 use crate::capture::{Label, LabelId};
 use crate::observation::Observation;
 use rustc_hash::FxHashMap;
-use stalltrace_common::events::FileName;
+use stalltrace_common::events::{FileName, NAME_BYTES};
+use std::path::{Path, PathBuf};
 
 /// Past the first, files are labelled by their directory alone, and past the second not at all.
 const MOST_NAMED: usize = 2000;
@@ -14,11 +15,33 @@ const MOST_IDS: usize = 200_000;
 pub struct Files {
     by_id: FxHashMap<u64, LabelId>,
     labels: FxHashMap<Label, LabelId>,
+    /// For each label, its file: by the last two parts of its path, until the whole is known.
+    paths: Vec<String>,
 }
 
 impl Files {
     pub fn label(&self, id: u64) -> Option<LabelId> {
         self.by_id.get(&id).copied()
+    }
+
+    /// The path of a file that was locked. `open` is what its descriptor stands for by now.
+    pub fn path(&mut self, id: u64, open: Option<PathBuf>) -> Option<String> {
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        let Some(label) = self.label(id) else { return open.as_deref().map(text) };
+        let known = &mut self.paths[label.0 as usize];
+        let (directory, name) = known.rsplit_once('/')?;
+        // A label has only the start of a long name, and of files past the limit none.
+        let is_same = |open: &Path| {
+            name == "*" || (name.len() >= NAME_BYTES - 1 && text(open).contains(name))
+        };
+        match open {
+            Some(open) if is_same(&open) => return Some(text(&open)),
+            Some(open) if !directory.contains('/') && open.parent()?.ends_with(directory) => {
+                *known = text(&open.with_file_name(name));
+            }
+            _ => {}
+        }
+        Some(known.clone())
     }
 
     pub fn add(&mut self, file: &FileName, out: &mut Vec<Observation>) {
@@ -34,6 +57,12 @@ impl Files {
         if self.labels.len() < MOST_LABELS && !self.labels.contains_key(&label) {
             out.push(Observation::Label(label.clone()));
             self.labels.insert(label.clone(), next);
+            self.paths.push(label.0[Label::FILE].clone());
+            if self.labels.len() == MOST_NAMED {
+                out.push(Observation::Warning(format!(
+                    "the limit of {MOST_NAMED} files was reached: later ones go by their directory"
+                )));
+            }
         }
         // Such a flood is of files that come and go, and the lasting ones were named first.
         if self.by_id.len() >= MOST_IDS {

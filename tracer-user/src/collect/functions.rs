@@ -5,7 +5,7 @@ use super::setup::Probes;
 use crate::binary::{CallProbes, ElfAddress, ProbeSite};
 use crate::observation::{Place, TracedFunction};
 use crate::probes::Order;
-use crate::target::{ModuleIndex, Modules};
+use crate::target::{ModuleIndex, Modules, Tracker};
 use anyhow::{Context, Result, ensure};
 use stalltrace_common::control::Probe;
 use std::collections::BTreeMap;
@@ -21,17 +21,23 @@ pub struct Functions {
 
 impl Functions {
     /// Also gives the names of those that match and cannot be probed safely.
-    pub fn find(patterns: &[String], modules: &Modules) -> Result<(Functions, Vec<String>)> {
+    pub fn find(patterns: &[String], tracker: &Tracker) -> Result<(Functions, Vec<String>)> {
+        let (modules, regions) = (&tracker.modules, tracker.live().flat_map(|p| p.space.regions()));
+        let copies: Vec<_> = regions.filter(|region| region.is_copy).collect();
         let (mut armed, mut refused) = (BTreeMap::new(), Vec::new());
         for ((module, start), name) in pattern::find(patterns, modules.all())? {
-            match modules.get(module).binary().and_then(|binary| binary.call_probes(start)) {
+            let is_moved = copies.iter().any(|copy| {
+                copy.module.index == module && copy.contains(start.0.wrapping_add(copy.bias))
+            });
+            let binary = modules.get(module).binary().filter(|_| !is_moved);
+            match binary.and_then(|binary| binary.call_probes(start)) {
                 Some(probes) => armed.extend([((module, start), Function { name, probes })]),
                 None => refused.push(name),
             }
         }
         ensure!(
             !armed.is_empty(),
-            "{} has no safe place for a probe. Trace its caller instead",
+            "{} has no safe place for a probe, or its code was moved to other pages. Trace its caller instead",
             refused.join(", ")
         );
         Ok((Functions { armed }, refused))

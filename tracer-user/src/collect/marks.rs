@@ -8,6 +8,7 @@ use crate::probes::{probe_of, timed_functions};
 use crate::programs::{CLibrary, Meaning, Tables};
 use crate::target::{ModuleIndex, Modules, memory};
 use stalltrace_common::control::Probe;
+use stalltrace_common::rule::Rule;
 
 const INTERRUPT_PREFIXES: [&str; 11] = [
     "asm_sysvec_",
@@ -86,6 +87,7 @@ pub fn function(place: memory::Place, modules: &Modules, servers: &mut Servers) 
     let module = modules.get(place.module);
     let Some(binary) = module.binary() else { return Function::default() };
     let library = binary.allocator().and_then(|allocator| CLibrary::of_allocator(&allocator.name));
+    let library = library.or(binary.has_early_rwlocks().then_some(CLibrary::EarlyPthreads));
     let Some(function) = binary.function_at(ElfAddress(place.address)) else {
         return Function { library, ..Function::default() };
     };
@@ -96,11 +98,20 @@ pub fn function(place: memory::Place, modules: &Modules, servers: &mut Servers) 
 }
 
 fn in_binary(binary: &Binary, address: ElfAddress) -> Option<Mark> {
-    let allocator = binary.allocator();
+    if binary.rule_at(address.0) == Rule::SIGNAL {
+        return Some(Mark::SignalReturn);
+    }
+    let (allocator, function) = (binary.allocator(), binary.function_at(address));
+    let name = function.and_then(|function| function.name).unwrap_or_default();
+    if allocator.is_none()
+        && matches!(name, "malloc" | "calloc" | "realloc")
+        && !binary.linkage().is_loader
+    {
+        return Some(Mark::Unprobed);
+    }
     if allocator.is_none() && binary.system_calls().is_empty() {
         return None;
     }
-    let function = binary.function_at(address);
     let entries = allocator.iter().flat_map(|allocator| &allocator.entries);
     let entries = entries.map(|entry| (probe_of(entry.role), entry.start, &entry.site, &[][..]));
     let timed = timed_functions(binary)
@@ -116,7 +127,6 @@ fn in_binary(binary: &Binary, address: ElfAddress) -> Option<Mark> {
     if allocator?.inner_code.iter().any(|range| range.contains(&address)) {
         return Some(Mark::Inner);
     }
-    let name = function.and_then(|function| function.name).unwrap_or_default();
     let mut meanings = Tables::default().meanings(name);
     let inside = allocator?.dedicated
         || meanings.any(|m| matches!(m, Meaning::Allocator | Meaning::AllocatorInItsFile));

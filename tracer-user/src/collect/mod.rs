@@ -6,15 +6,20 @@ mod census;
 mod files;
 mod follower;
 mod functions;
+mod hazards;
 mod marks;
 mod options;
+mod outlook;
 mod pattern;
 mod pause;
 mod queues;
+mod refusal;
 mod requests;
+mod resources;
 mod scope;
 mod servers;
 mod setup;
+mod sight;
 mod sleepers;
 mod snapshot;
 mod stacks;
@@ -27,13 +32,13 @@ mod threads;
 mod translate;
 mod waiters;
 
-pub use follower::unprobed_text;
 pub use options::{CallOptions, Kinds, Options};
-pub use setup::abilities;
+pub use outlook::{abilities, host_spots, process_spots};
+pub use resources::check_descriptors;
 pub use symbolize::{Detail, Namer, NewCode};
 
 use crate::budget::{Cadence, Costs, Settings};
-use crate::capture::LockKind;
+use crate::capture::{Aspect, LockKind};
 use crate::observation::{Observation, Place, ProbeSet, Waiter};
 use crate::probes::{Maps, Notice, Order};
 use crate::sys;
@@ -54,6 +59,8 @@ use surroundings::Surroundings;
 use translate::Translator;
 
 const HOUSEKEEPING_NS: u64 = 2_000_000_000;
+/// With this many threads, every turn is a long piece of work.
+const MANY_THREADS: usize = 1000;
 /// Between so many events we look for new code, whose table the kernel is waiting for.
 const EVENTS_PER_TURN: usize = 2000;
 
@@ -103,9 +110,21 @@ impl Collector {
         self.overhead_ns as u64
     }
 
-    /// The pids and names of the targets.
+    /// The pids and names of the targets, first those that were asked for.
     pub fn processes(&self) -> Vec<(u32, String)> {
-        self.tracker.known().map(|process| (process.pid, process.name.clone())).collect()
+        let mut all: Vec<_> = self.tracker.known().collect();
+        all.sort_by_key(|process| (!process.is_top, process.pid));
+        all.into_iter().map(|process| (process.pid, process.name.clone())).collect()
+    }
+
+    /// Sets this thread's priority, for a long piece of work or for the usual turns.
+    pub fn choose_priority(&self, is_long: bool) {
+        let threads: usize = self.tracker.live().map(|process| process.live_threads.len()).sum();
+        if is_long || threads >= MANY_THREADS {
+            resources::be_fair()
+        } else {
+            resources::be_prompt()
+        }
     }
 
     /// No target is left, and none is to come.
@@ -156,6 +175,7 @@ impl Collector {
         if self.tracker.has_new_code() {
             self.cadence.note_new_code();
         }
+        self.tracker.bind_allocators();
         self.follower.follow(&mut self.tracker, now_ns, &mut self.probes, &mut self.translator);
     }
 
@@ -188,6 +208,14 @@ impl Collector {
                 Notice::Window(window) => out.push(Observation::Window(window)),
                 Notice::Windowed(probe) => out.push(Observation::Windowed(probe)),
                 Notice::Warning(warning) => out.push(Observation::Warning(warning)),
+                Notice::NotArmed(why) => self.translator.miss(Aspect::Allocations, why),
+                Notice::Debugged(pid) => {
+                    self.follower.withdraw(
+                        Some(hazards::debugged(pid)),
+                        &self.probes,
+                        &mut self.translator,
+                    );
+                }
                 Notice::Interrupted => {
                     out.push(Observation::MissedCalls);
                     self.translator.warn(
@@ -212,8 +240,10 @@ impl Collector {
 
     /// Does the work that is not done at every tick. True if the sums were drained.
     pub fn tend(&mut self, now_ns: u64, sink: &mut dyn Sink) -> Result<bool> {
+        self.release_doomed_files();
         let drained = self.drain_sums_if_due();
         if drained {
+            self.surroundings.check_cpus(&mut self.translator);
             self.follower.review_scope(&self.tracker, &self.probes, self.sums.last_gap_ns());
             if self.options.selector.is_open()
                 && self.tracker.adopt_newcomers(&self.options.selector)
@@ -224,6 +254,8 @@ impl Collector {
         }
         if now_ns - self.housekeeping_ns >= HOUSEKEEPING_NS {
             self.housekeeping_ns = now_ns;
+            self.check_ranks();
+            self.choose_priority(false);
             self.tracker.forget_old(now_ns);
             self.follower.tables.retire_unused()?;
         }

@@ -145,9 +145,9 @@ impl super::translate::Translator {
         if (seen.hash(), &last) != (again.0.hash(), &again.2) {
             return None;
         }
-        let thread = place
-            .record
-            .map(|_| self.threads.thread(process, place.tid, &mut self.servers, &mut self.out));
+        let thread = place.record.map(|_| {
+            self.threads.thread(process, (place.tid, u64::MAX), &mut self.servers, &mut self.out)
+        });
         let session = self.session(of, process, reader, &seen.located)?;
         self.set_state(session, standing.state);
         let running = self.statement(of, &seen.text, 0);

@@ -132,7 +132,7 @@ impl Translator {
         text: &[u8],
     ) -> Option<Request> {
         let (sessions, bias) = self.servers.sessions(process)?;
-        self.threads.thread(process, tid, &mut self.servers, &mut self.out);
+        self.threads.thread(process, (tid, u64::MAX), &mut self.servers, &mut self.out);
         let reader = Reader { memory: Live(tid), bias };
         Some(Request {
             statement: self.statement(&*sessions, text, located.command.wrapping_sub(bias)),
@@ -160,6 +160,10 @@ impl Translator {
     fn number_shape(&mut self, mut shape: String) -> StatementId {
         let count = self.requests.by_shape.len();
         if count >= MOST_SHAPES && !self.requests.by_shape.contains_key(&shape) {
+            self.warn(format!(
+                "the limit of {MOST_SHAPES} statements was reached: later ones are merged as \
+                 {LATER_SHAPES}"
+            ));
             shape = LATER_SHAPES.into();
         }
         *self.requests.by_shape.entry(shape).or_insert_with_key(|shape| {
@@ -181,6 +185,11 @@ impl Translator {
         let known = self.requests.by_number.get(&key).copied();
         let count = self.requests.sessions.len();
         if known.is_none() && (located.id == 0 || count >= MOST_SESSIONS) {
+            if located.id != 0 {
+                self.warn(format!(
+                    "the limit of {MOST_SESSIONS} sessions was reached: later ones are not named"
+                ));
+            }
             return None;
         }
         // One that was first seen as it logged in had no user yet.

@@ -115,8 +115,9 @@ impl Scoper {
     pub fn has_lost_host_thread(&self, tracker: &Tracker) -> bool {
         let has_lost = |process: &Process| {
             let host_thread = self.host_threads.get(&process.serial);
-            host_thread
-                .is_some_and(|b| b.tid != process.pid && !process.live_threads.contains(&b.tid))
+            process.has_new_first_thread
+                || host_thread
+                    .is_some_and(|b| b.tid != process.pid && !process.live_threads.contains(&b.tid))
         };
         !self.host_wide && tracker.live().any(has_lost)
     }
@@ -140,10 +141,14 @@ impl Scoper {
 
     /// The scope, if it has changed.
     pub fn rescope(&mut self, tracker: &Tracker) -> Option<Scope> {
-        self.host_wide = self.host_wide
-            || self.forks > MOST_SCOPED_FORKS
+        // After an exec by another thread, probes are bound to the thread that had its id before.
+        let is_unbound = |process: &Process| {
+            process.has_new_first_thread || (self.by_process && has_lost_first_thread(process))
+        };
+        let is_too_wide = self.forks > MOST_SCOPED_FORKS
             || tracker.live().count() > MOST_SCOPED_PROCESSES
-            || (self.by_process && tracker.live().any(has_lost_first_thread));
+            || tracker.live().any(is_unbound);
+        self.host_wide |= is_too_wide;
         if !self.host_wide {
             self.appoint(tracker);
         }

@@ -4,15 +4,15 @@ use super::Options;
 use super::servers::Servers;
 use crate::binary::KernelSymbols;
 use crate::budget::{Budget, TrapCosts};
+use crate::capture::Aspect;
 use crate::observation::Source;
 use crate::probes::watchdog::Watchdog;
-use crate::probes::{Capacity, Driver, Events, Hook, Hooks, Programs, Samplers, Uprobes, kernel};
+use crate::probes::{Capacity, Driver, Events, Hook, Hooks, Programs, Samplers, Uprobes};
+use crate::programs;
 use crate::target::{Module, Selector, Tracker};
-use crate::{programs, sys};
 use anyhow::Result;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::thread::JoinHandle;
 
 const MOST_HELPER_THREADS: usize = 4;
 
@@ -22,6 +22,17 @@ pub struct Ability {
     /// What a recording lacks without it.
     pub serves: &'static str,
     pub failure: Option<String>,
+}
+
+impl Ability {
+    pub fn aspect(&self) -> Aspect {
+        match self.name {
+            UPROBES => Aspect::Allocations,
+            CPU_CLOCK => Aspect::Cpu,
+            PAGE_FAULTS => Aspect::PageFaults,
+            _ => Aspect::Waits,
+        }
+    }
 }
 
 /// In the order in which they are taken down: removing uprobes is slow, so they go last.
@@ -49,6 +60,7 @@ impl Probes {
         let report_calls = options.lifetimes || options.calls.is_some();
         programs.maps.control.configure(options.follow_children, kinds.wait, report_calls);
         programs.attach(&["sched_process_fork", "sched_process_exec", "sched_process_exit"])?;
+        programs.attach(&["sched_process_wait", "task_rename"])?;
         let watchdog = Watchdog::start(options.budget.is_some())?;
         let (mut samplers, mut uprobes, mut abilities) = (Samplers::new(control), None, Vec::new());
         let mut traps = TrapCosts { emulated_ns: 1000.0, stepped_ns: 3000.0 };
@@ -111,17 +123,6 @@ impl Probes {
     }
 }
 
-/// Tries every kind of probe, on no process.
-pub fn abilities() -> Result<Vec<Ability>> {
-    sys::process::raise_limits();
-    kernel::check_proc()?;
-    let options = Options::new(Selector::Pids(Vec::new()));
-    let capacity = capacity(&options, &Tracker::new(false)?, 0);
-    // A recording does not load them in the first thread either, where they can behave differently.
-    let load = move || Ok(std::mem::take(&mut Probes::load(&options, capacity)?.abilities));
-    std::thread::spawn(load).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}
-
 /// Reads all that we need of the modules, several at a time.
 pub fn study(modules: &[Arc<Module>], without_tables: bool) -> Servers {
     let next = AtomicUsize::new(0);
@@ -143,17 +144,21 @@ pub fn study(modules: &[Arc<Module>], without_tables: bool) -> Servers {
     })
 }
 
-/// The kernel takes a while to list its symbols, so that goes on beside the rest.
-pub fn read_kernel_symbols() -> JoinHandle<KernelSymbols> {
-    std::thread::spawn(|| {
-        KernelSymbols::parse(&std::fs::read_to_string("/proc/kallsyms").unwrap_or_default())
-    })
+/// The kernel takes a while to list its symbols, so that goes on beside the rest. On a single CPU it
+/// waits until they are wanted, since two threads of ours would keep the target away twice as long.
+pub fn read_kernel_symbols() -> impl FnOnce() -> KernelSymbols {
+    let read =
+        || KernelSymbols::parse(&std::fs::read_to_string("/proc/kallsyms").unwrap_or_default());
+    let has_room = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
+    let reader = has_room.then(|| std::thread::spawn(read));
+    move || reader.map_or_else(read, |reader| reader.join().unwrap_or_default())
 }
 
 /// Room for what the targets have now, and for growth. `rows` is what their modules need.
 pub fn capacity(options: &Options, tracker: &Tracker, rows: usize) -> Capacity {
     let threads: usize = tracker.live().map(|process| process.live_threads.len()).sum();
     let processes = tracker.live().count();
+    let mappings: usize = tracker.live().map(|process| process.space.regions().len()).sum();
     let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
     let growing = options.selector.is_open() || matches!(options.selector, Selector::Command(_));
     let exact = options.budget.is_none();
@@ -165,7 +170,7 @@ pub fn capacity(options: &Options, tracker: &Tracker, rows: usize) -> Capacity {
         processes: (4 * processes).max(8192) as u32,
         threads: (4 * threads).max(8192) as u32,
         rows: (rows + if growing { 3 << 20 } else { 1 << 19 }).min(1 << 26) as u32,
-        mappings: (100 * processes + (1 << 15)) as u32,
+        mappings: (2 * mappings + (1 << 15)) as u32,
         sums: (cpus * if generous { 32_768 } else { 4096 } + 16 * threads).clamp(16_384, 1 << 19)
             as u32,
         ring_bytes: if generous {

@@ -3,7 +3,7 @@
 use super::sleepers::CROWD_AGE_NS;
 use super::{Collector, Sink};
 use crate::binary::Consolidate;
-use crate::capture::SlowPathStatus;
+use crate::capture::{Aspect, SlowPathStatus};
 use crate::observation::{Observation, Snapshot};
 use crate::programs::CLibrary;
 use crate::sys;
@@ -67,6 +67,7 @@ impl Collector {
         let of_code =
             self.follower.tables.warnings.drain(..).chain(self.tracker.modules.warnings.drain(..));
         self.translator.out.extend(of_probes.chain(of_code).map(Observation::Warning));
+        self.observe_blind_spots();
         self.observe_costs();
         if let Some(end_ns) = self.end_ns {
             self.surroundings.read(end_ns, &mut self.translator.out);
@@ -85,6 +86,9 @@ impl Collector {
         let has_trim = consolidate != SlowPathStatus::NotApplicable
             || allocators.any(|name| CLibrary::of_allocator(name) == Some(CLibrary::Glibc));
         let status = |probe| match probe {
+            _ if self.follower.is_withdrawn && self.follower.probed.contains(&probe) => {
+                (probe, SlowPathStatus::Sampled, Some("its probes were withdrawn".to_owned()))
+            }
             Probe::Consolidate => (probe, consolidate, why.clone()),
             Probe::Trim if !has_trim => (probe, SlowPathStatus::NotApplicable, None),
             _ if self.follower.probed.contains(&probe) => (probe, SlowPathStatus::Traced, None),
@@ -114,6 +118,27 @@ impl Collector {
         statuses.min_by_key(|(rank, ..)| *rank).map_or(none, |(_, status, why)| (status, why))
     }
 
+    fn observe_blind_spots(&mut self) {
+        let Collector { maps, probes, translator, surroundings, .. } = self;
+        surroundings.check_cpus(translator);
+        for why in probes.uprobes.iter_mut().flat_map(|uprobes| uprobes.failures.drain(..)) {
+            translator.miss(Aspect::Allocations, why);
+        }
+        if translator.has_missed_processes {
+            translator.miss(Aspect::Process, "processes started or mapped code faster than we could follow, so the work of some is missing");
+        }
+        let cpus = maps.costs();
+        if cpus.iter().any(|cpu| cpu.dropped_processes > 0) {
+            translator.miss(Aspect::Process, "too many processes: some children are not traced");
+        }
+        if cpus.iter().any(|cpu| cpu.dropped_threads > 0) {
+            translator.miss(
+                Aspect::Process,
+                format!("more than {} threads: the rest were not traced", maps.capacity.threads),
+            );
+        }
+    }
+
     fn losses(&self) -> Vec<String> {
         let cpus = self.maps.costs();
         let total = |counter: fn(&CpuCosts) -> u64| cpus.iter().map(counter).sum::<u64>();
@@ -122,15 +147,6 @@ impl Collector {
             losses.push(format!(
                 "{dropped} events were lost because the tracer fell behind; sums of calls and \
                  waits are not affected"
-            ));
-        }
-        if total(|cpu| cpu.dropped_processes) > 0 {
-            losses.push("too many processes: some children are not traced".to_owned());
-        }
-        if total(|cpu| cpu.dropped_threads) > 0 {
-            losses.push(format!(
-                "more than {} threads: the rest were not traced",
-                self.maps.capacity.threads
             ));
         }
         if self.translator.threads.merged_some {

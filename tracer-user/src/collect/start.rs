@@ -12,7 +12,7 @@ use super::stacks::StackReader;
 use super::sums::Sums;
 use super::surroundings::Surroundings;
 use super::translate::Translator;
-use super::{CallOptions, Collector, Options, Sink};
+use super::{CallOptions, Collector, Options, Sink, resources, sight};
 use crate::budget::{Cadence, Costs, Settings};
 use crate::observation::{Observation, Start, TracedCalls};
 use crate::probes::{Order, Tables, kernel};
@@ -22,9 +22,6 @@ use anyhow::{Result, ensure};
 use stalltrace_common::records;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-/// High enough to start at once, and to keep up, beside a target that has all the CPUs.
-const NICE: i32 = -15;
-
 impl Collector {
     pub fn start(
         options: Options,
@@ -33,42 +30,48 @@ impl Collector {
     ) -> Result<Collector> {
         kernel::check(options.allow_risky_kernel)?;
         kernel::check_proc()?;
-        sys::process::raise_limits();
-        sys::process::set_thread_nice(NICE);
+        resources::be_fair();
         let symbols = setup::read_kernel_symbols();
         let mut tracker = Tracker::new(options.follow_children)?;
         tracker.adopt(&options.selector.resolve()?);
         if let (Selector::Command(words), Some(pid)) = (&options.selector, command_pid) {
             tracker.await_command(pid, words);
         }
+        resources::check_descriptors()?;
+        resources::check_memory(resources::memory_bytes(&setup::capacity(&options, &tracker, 0)))?;
         let mut scoper = Scoper::new(&options, &tracker);
         let modules = tracker.modules.all().to_vec();
         let mut servers = setup::study(&modules, options.without_tables);
         servers.reads_sessions = options.statements;
-        let find = |calls: &CallOptions| Functions::find(&calls.patterns, &tracker.modules);
+        let find = |calls: &CallOptions| Functions::find(&calls.patterns, &tracker);
         let functions = options.calls.as_ref().map(find).transpose()?;
         let rows = modules
             .iter()
             .filter_map(|module| module.binary())
             .map(|b| b.unwind_rows().len())
             .sum();
-        let mut probes = Probes::load(&options, setup::capacity(&options, &tracker, rows))?;
+        let capacity = setup::capacity(&options, &tracker, rows);
+        resources::check_memory(capacity.kernel_bytes(aya::util::nr_cpus().unwrap_or(1)))?;
+        let mut probes = Probes::load(&options, capacity)?;
         let failures = probes.abilities.iter().filter_map(|ability| {
-            Some(format!("{} are not recorded: {}", ability.serves, ability.failure.as_ref()?))
+            Some((
+                ability.aspect(),
+                format!("{} are not recorded: {}", ability.serves, ability.failure.as_ref()?),
+            ))
         });
-        let failures: Vec<String> = failures.collect();
+        let failures: Vec<_> = failures.collect();
         ensure!(
             failures.len() < probes.abilities.len(),
             "{}. See `stalltrace check`",
-            failures.join("; ")
+            failures.into_iter().map(|(_, why)| why).collect::<Vec<_>>().join("; ")
         );
         scoper.by_process = probes.uprobes.as_ref().is_some_and(|uprobes| uprobes.are_links());
         let maps = probes.programs.maps.clone();
-        let stacks = StackReader::new(symbols.join().unwrap_or_default(), functions.is_some());
+        let stacks = StackReader::new(symbols(), functions.is_some());
         let mut translator = Translator::new(stacks, servers);
-        failures.into_iter().for_each(|failure| translator.warn(failure));
-        if kernel::hides_addresses() {
-            translator.warn(kernel::HIDDEN_ADDRESSES);
+        translator.threads.splits_by_name = functions.is_none();
+        for (aspect, why) in failures.into_iter().chain(sight::of_host()) {
+            translator.miss(aspect, why);
         }
         let mut follower = Follower::new(&options, Tables::new(maps.clone()), scoper);
         for module in &modules {
@@ -77,7 +80,10 @@ impl Collector {
         if let Some((functions, refused)) = &functions {
             functions.arm(&mut probes, &tracker.modules)?;
             for name in refused {
-                translator.warn(format!("{name} is not traced: it has no safe place for a probe"));
+                translator.warn(format!(
+                    "{name} is not traced: it has no safe place for a probe, or its code was \
+                     moved to other pages"
+                ));
             }
         }
         command_pid.into_iter().try_for_each(|pid| maps.trace(pid, records::Process::default()))?;
@@ -107,6 +113,8 @@ impl Collector {
         // The second turn finds children that were forked before the first had told the kernel.
         collector.follow();
         collector.follow();
+        collector.check_ranks();
+        collector.choose_priority(false);
         collector.begin(sink)?;
         Ok(collector)
     }
@@ -116,6 +124,8 @@ impl Collector {
         self.probes.driver.settle();
         self.read_notices();
         let start_ns = sys::now_ns();
+        self.tracker.catch_up(start_ns);
+        self.tracker.forget_earlier_names();
         self.maps.control.set_recording(true);
         (self.start_ns, self.sums, self.housekeeping_ns) =
             (start_ns, Sums::new(start_ns), start_ns);

@@ -1,6 +1,7 @@
 //! Gauges of what the targets share with others: their CPUs, and their cgroups' memory.
 
-use crate::capture::Gauge;
+use super::translate::Translator;
+use crate::capture::{Aspect, Gauge};
 use crate::observation::Observation;
 use crate::target::cgroup::MemoryLimit;
 use crate::target::{Tracker, procfs};
@@ -28,6 +29,8 @@ struct Neighbour {
 pub struct Surroundings {
     /// Those that a target may run on.
     cpus: BTreeSet<u32>,
+    /// All that were online at the start, and so have our perf events.
+    online: Vec<u32>,
     limits: BTreeSet<MemoryLimit>,
     neighbours: BTreeMap<String, Neighbour>,
     read_ns: u64,
@@ -39,6 +42,7 @@ impl Surroundings {
         let pids: Vec<u32> = pids.take(MOST_SURVEYED).collect();
         Surroundings {
             cpus: pids.iter().flat_map(|pid| procfs::allowed_cpus(*pid)).collect(),
+            online: aya::util::online_cpus().unwrap_or_default(),
             limits: pids.iter().filter_map(|pid| MemoryLimit::of(*pid)).collect(),
             ..Surroundings::default()
         }
@@ -46,6 +50,19 @@ impl Surroundings {
 
     pub fn cpus(&self) -> u32 {
         self.cpus.len() as u32
+    }
+
+    /// A CPU that goes offline loses its perf events, and one that comes online has none.
+    pub fn check_cpus(&mut self, translator: &mut Translator) {
+        let Ok(now) = aya::util::online_cpus() else { return };
+        self.online.retain(|cpu| now.contains(cpu));
+        for cpu in now.iter().filter(|cpu| !self.online.contains(cpu)) {
+            let why = format!(
+                "CPU {cpu} came online during the recording, so its samples, page faults and new \
+                 code are missing. Record again"
+            );
+            translator.miss(Aspect::Cpu, why);
+        }
     }
 
     pub fn add_neighbour(&mut self, key: &SumKey, sum: &Sum) {

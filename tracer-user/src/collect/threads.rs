@@ -15,7 +15,11 @@ pub struct ThreadTable {
     host: String,
     by_serial: FxHashMap<Serial, ProcessId>,
     by_name: FxHashMap<String, ProcessId>,
-    by_tid: FxHashMap<(ProcessId, u32), ThreadId>,
+    /// A thread is listed once for each name under which it has done anything.
+    by_tid: FxHashMap<(ProcessId, u32), Vec<(String, ThreadId)>>,
+    threads: usize,
+    /// Otherwise a thread is listed once, under its latest name. A tree of calls needs that.
+    pub splits_by_name: bool,
     /// For each process, the name of its allocator.
     allocators: Vec<Option<String>>,
     /// The jobs by which some of a server's processes go.
@@ -27,7 +31,17 @@ impl ThreadTable {
     pub fn new() -> ThreadTable {
         let host = procfs::read("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned();
         let (by_serial, by_name, by_tid, allocators, roles) = Default::default();
-        ThreadTable { host, by_serial, by_name, by_tid, allocators, roles, merged_some: false }
+        ThreadTable {
+            host,
+            by_serial,
+            by_name,
+            by_tid,
+            threads: 0,
+            splits_by_name: true,
+            allocators,
+            roles,
+            merged_some: false,
+        }
     }
 
     /// The names of the allocators in use.
@@ -74,7 +88,11 @@ impl ThreadTable {
     ) {
         let id = self.process(process);
         if !self.is_merged(process) && self.roles.insert(id, role).is_none() {
-            self.refresh(&[(process, process.pid)], servers, out);
+            self.refresh(&[process], servers, out);
+            for (_, thread) in self.by_tid.get(&(id, process.pid)).into_iter().flatten() {
+                let listed = capture::Thread { process: id, tid: process.pid, name: role.into() };
+                out.push(Observation::Thread(*thread, listed));
+            }
         }
     }
 
@@ -95,15 +113,18 @@ impl ThreadTable {
             pid,
             name: self.name(id, &process.name),
             host: self.host.clone(),
+            allocator_settings: allocator.is_some().then(|| process.allocator_settings()),
             allocator,
+            is_top: process.is_top,
         };
         out.push(Observation::Process { id, family, process });
     }
 
+    /// A thread under the name that it had at some time.
     pub fn thread(
         &mut self,
         process: &Process,
-        mut tid: u32,
+        (mut tid, at_ns): (u32, u64),
         servers: &mut Servers,
         out: &mut Vec<Observation>,
     ) -> ThreadId {
@@ -111,38 +132,40 @@ impl ThreadTable {
         if is_new {
             self.announce(owner, process, servers, out);
         }
-        if let Some(id) = self.by_tid.get(&(owner, tid)) {
-            return *id;
-        }
-        if self.by_tid.len() >= MOST_THREADS || self.is_merged(process) {
+        let is_full = self.threads >= MOST_THREADS;
+        if self.is_merged(process) || (is_full && !self.by_tid.contains_key(&(owner, tid))) {
             (tid, self.merged_some) = (0, true);
         }
-        let next = ThreadId(self.by_tid.len() as u32);
-        let name = self.name(owner, process.thread_names.get(&tid).unwrap_or(&process.name));
-        *self.by_tid.entry((owner, tid)).or_insert_with(|| {
-            out.push(Observation::Thread(next, capture::Thread { process: owner, tid, name }));
-            next
-        })
+        let own = process.thread_name(tid, if self.splits_by_name { at_ns } else { u64::MAX });
+        let listed = self.by_tid.entry((owner, tid)).or_default();
+        if let Some((_, id)) = listed.iter().rfind(|(name, _)| name == own) {
+            return *id;
+        }
+        let id = match listed.pop_if(|_| !self.splits_by_name || is_full) {
+            Some((_, id)) => id,
+            None => {
+                self.threads += 1;
+                ThreadId(self.threads as u32 - 1)
+            }
+        };
+        listed.push((own.to_owned(), id));
+        let name = self.name(owner, own);
+        out.push(Observation::Thread(id, capture::Thread { process: owner, tid, name }));
+        id
     }
 
-    /// Takes up the new names or allocators of processes, and the new name of one thread of each.
+    /// Takes up the new names or allocators of processes.
     pub fn refresh(
         &mut self,
-        changed: &[(&Process, u32)],
+        changed: &[&Process],
         servers: &mut Servers,
         out: &mut Vec<Observation>,
     ) {
         // A child may have a lower pid than the eldest of its family, which needs a number first.
-        let numbered: Vec<_> = changed.iter().map(|(process, _)| self.number(process)).collect();
-        for (&(process, tid), (owner, is_new)) in changed.iter().zip(numbered) {
+        let numbered: Vec<_> = changed.iter().map(|process| self.number(process)).collect();
+        for (process, (owner, is_new)) in changed.iter().zip(numbered) {
             if is_new || !self.is_merged(process) {
                 self.announce(owner, process, servers, out);
-            }
-            if let Some((id, name)) =
-                self.by_tid.get(&(owner, tid)).zip(process.thread_names.get(&tid))
-            {
-                let name = self.name(owner, name);
-                out.push(Observation::Thread(*id, capture::Thread { process: owner, tid, name }));
             }
         }
     }

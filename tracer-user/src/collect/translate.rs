@@ -8,7 +8,7 @@ use super::stacks::StackReader;
 use super::system_calls;
 use super::threads::ThreadTable;
 use super::waiters::Objects;
-use crate::capture::ThreadId;
+use crate::capture::{Aspect, ThreadId};
 use crate::observation::*;
 use crate::probes::{Event, Tables, TrapsNs};
 use crate::target::Tracker;
@@ -33,6 +33,8 @@ pub struct Translator {
     pub glimpsed: Vec<u32>,
     /// The threads and starts of the waits that have been reported on their own since then.
     pub long_waits: Vec<(u32, u64)>,
+    /// Some came and went while the news of that was lost.
+    pub has_missed_processes: bool,
     pub steady: ProbeSet,
     pub traps_ns: TrapsNs,
 }
@@ -51,6 +53,7 @@ impl Translator {
             stale_processes,
             glimpsed: Vec::new(),
             long_waits: Vec::new(),
+            has_missed_processes: false,
             steady,
             traps_ns,
         }
@@ -60,9 +63,20 @@ impl Translator {
         self.out.push(Observation::Warning(warning.into()));
     }
 
+    /// Notes what cannot be seen of any process.
+    pub fn miss(&mut self, aspect: Aspect, why: impl Into<String>) {
+        self.out.push(Observation::Blind { process: None, aspect, why: why.into() });
+    }
+
+    /// For an event that comes from a thread's own record, which dates its name.
     fn thread(&mut self, tracker: &mut Tracker, who: Who) -> Option<ThreadId> {
+        self.thread_at(tracker, who, who.born_ns)
+    }
+
+    fn thread_at(&mut self, tracker: &mut Tracker, who: Who, at_ns: u64) -> Option<ThreadId> {
         tracker.catch_up_past(who.born_ns);
-        Some(self.threads.thread(tracker.process(who)?, who.tid, &mut self.servers, &mut self.out))
+        let process = tracker.process(who)?;
+        Some(self.threads.thread(process, (who.tid, at_ns), &mut self.servers, &mut self.out))
     }
 
     /// An event of a process that is no longer known is dropped.
@@ -133,7 +147,7 @@ impl Translator {
                 let events::Wake {
                     who, since_ns, at_ns, gap_ns, window_weight, waker_stack, ..
                 } = *wake;
-                let waker = self.thread(tracker, wake.waker);
+                let waker = self.thread_at(tracker, wake.waker, at_ns);
                 tracker.catch_up_past(who.born_ns);
                 let waiter = self.waiter(
                     who,
@@ -156,7 +170,7 @@ impl Translator {
                 })
             }
             Event::CpuSample(sample) => Observation::CpuSample(CpuSample {
-                thread: self.thread(tracker, sample.who)?,
+                thread: self.thread_at(tracker, sample.who, sample.at_ns)?,
                 stack: sample.stack,
                 request: self.requests.get(sample.request),
                 label: self.files.label(sample.file),
@@ -200,7 +214,10 @@ impl Translator {
     /// Takes a sum that was gathered around `at_ns`.
     pub fn sum(&mut self, key: &SumKey, sum: Sum, at_ns: u64, tracker: &mut Tracker) -> Option<()> {
         let SumKey { who, stack, class, window, cpu, bucket, .. } = *key;
-        let (thread, Sum { count, value, .. }) = (self.thread(tracker, who)?, sum);
+        let named_ns = if key.kind == sum_kind::PAGE_FAULT { at_ns } else { who.born_ns };
+        let (thread, Sum { count, value, .. }) = (self.thread_at(tracker, who, named_ns), sum);
+        self.has_missed_processes |= thread.is_none() && tracker.has_lost_news;
+        let thread = thread?;
         let request = self.requests.get(key.request);
         let hits = |kind| {
             let probe = *Probe::ALL.get(class.call as usize)?;

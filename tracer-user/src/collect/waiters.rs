@@ -1,5 +1,6 @@
 //! Finds out what a wait's registers point at: a variable, a file, a server's event, a lock's owner.
 
+use super::refusal::refused_mutex;
 use super::sleepers::{Sleep, Sleepers};
 use super::system_calls;
 use super::translate::Translator;
@@ -7,7 +8,7 @@ use super::translate::Translator;
 use crate::observation::{Object, OffCpu, OpenWait, Owner, Waiter};
 use crate::target::{Process, Serial, Tracker, memory, procfs};
 use rustc_hash::FxHashMap;
-use stalltrace_common::records::{Thread, WaitClass, Who};
+use stalltrace_common::records::{DESCRIPTOR_MASK, Thread, WaitClass, Who};
 use std::sync::Arc;
 
 const MOST_OBJECTS_CACHED: usize = 100_000;
@@ -31,7 +32,12 @@ impl Translator {
     ) -> Option<Waiter> {
         let process = tracker.process(who)?;
         Some(Waiter {
-            thread: self.threads.thread(process, who.tid, &mut self.servers, &mut self.out),
+            thread: self.threads.thread(
+                process,
+                (who.tid, who.born_ns),
+                &mut self.servers,
+                &mut self.out,
+            ),
             stack,
             request: self.requests.get(request),
             label: self.files.label(class.object).filter(|_| class.has(WaitClass::FILE)),
@@ -55,8 +61,11 @@ impl Translator {
                 let (name, offset) = process.variable_at(class.object)?;
                 Some(Object::Variable { name: name.to_owned(), offset })
             } else if system_calls::locks_file(class.call) {
-                let path = std::fs::read_link(format!("/proc/{tid}/fd/{}", class.object as u32));
-                Some(Object::File(path.ok()?.to_string_lossy().into_owned()))
+                let path = std::fs::read_link(format!(
+                    "/proc/{tid}/fd/{}",
+                    class.object & DESCRIPTOR_MASK
+                ));
+                self.files.path(class.object & !DESCRIPTOR_MASK, path.ok()).map(Object::File)
             } else {
                 None
             }
@@ -75,7 +84,13 @@ impl Translator {
         let mut foreign_ids = ForeignIds::default();
         let open = |thread: &Thread| {
             let Thread { who, since_ns, .. } = *thread;
-            let waiter = self.waiter(who, sleepers.sleep(thread), tracker)?;
+            let mut sleep = sleepers.sleep(thread);
+            if let Some(mutex) =
+                refused_mutex(thread, waiting, tracker.process(who)?, &tracker.modules)
+            {
+                sleep.class.object = mutex;
+            }
+            let waiter = self.waiter(who, sleep, tracker)?;
             let blocked = thread.woken_ns < since_ns && !thread.class.has(WaitClass::PREEMPTED);
             let woken_ns = if blocked { end_ns } else { thread.woken_ns.clamp(since_ns, end_ns) };
             let slept_before = thread.last_switch_ns == 0 && since_ns - start_ns < FOUND_WITHIN_NS;
@@ -119,7 +134,7 @@ impl Translator {
             let owner = match tid {
                 Some(tid) => Owner::Thread(self.threads.thread(
                     process,
-                    *tid,
+                    (*tid, u64::MAX),
                     &mut self.servers,
                     &mut self.out,
                 )),

@@ -58,6 +58,10 @@ pub enum Mark {
     Inner,
     /// Elsewhere in an allocator.
     Allocator,
+    /// In a function that has the name of an allocator's entry point, and no probe.
+    Unprobed,
+    /// Where a signal's handler returns to. The frame beyond it was interrupted, and has made no call.
+    SignalReturn,
     /// The kernel's way into an interrupt's handler.
     Interrupt,
     /// The kernel's handling of a uprobe.

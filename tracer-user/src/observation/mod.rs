@@ -10,7 +10,9 @@ pub use code::*;
 pub use events::*;
 
 use crate::budget::{Costs, Window};
-use crate::capture::{self, Label, ProcessId, Session, SessionId, SlowPathStatus, ThreadId};
+use crate::capture::{
+    self, Aspect, Label, ProcessId, Session, SessionId, SlowPathStatus, ThreadId,
+};
 use serde::{Deserialize, Serialize};
 use stalltrace_common::control::Probe;
 
@@ -77,6 +79,12 @@ pub enum Observation {
         until_ns: u64,
     },
     Warning(String),
+    /// Something cannot be seen of one process, or with `None` of any.
+    Blind {
+        process: Option<ProcessId>,
+        aspect: Aspect,
+        why: String,
+    },
 
     /// The probes are off, and all that they saw has been observed.
     Stop {

@@ -8,6 +8,13 @@ const MAGIC: u16 = 0xeb9f;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 
+/// Distributions backport these, so each is known by a member that came with it and not by a version.
+const FEATURES: [(&str, &str); 3] = [
+    ("BPF's ring buffer", "bpf_ringbuf.mask"),
+    ("BPF's global functions", "bpf_prog_aux.func_info_aux"),
+    ("BPF's typed tracepoints", "bpf_prog_aux.attach_btf_id"),
+];
+
 struct Type<'a> {
     name: u32,
     kind: u32,
@@ -97,6 +104,13 @@ impl<'a> Btf<'a> {
 
 pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
     let btf = Btf::parse(bytes).context("the kernel's BTF is damaged")?;
+    for (feature, sign) in FEATURES {
+        anyhow::ensure!(
+            btf.offset(sign).is_some(),
+            "it lacks {feature}, which Linux has from 5.10 on. Trace on a host with a newer kernel; \
+             `report` works anywhere"
+        );
+    }
     // Members that were renamed, or differ between architectures, have each name listed.
     let any = |paths: &[&str]| paths.iter().find_map(|path| btf.offset(path));
     let needed = |paths: &[&str]| any(paths).with_context(|| format!("its BTF lacks {}", paths[0]));
@@ -123,6 +137,8 @@ pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
         task_ran_before: needed(&["task_struct.se.prev_sum_exec_runtime"])?,
         task_sched_info: sched_info.filter(|_| is_as_we_read_it).unwrap_or(0),
         task_on_cpu: on_cpu.unwrap_or(0),
+        task_debugs: needed(&["task_struct.ptraced"])?,
+        task_debugged_link: needed(&["task_struct.ptrace_entry"])?,
         task_files: needed(&["task_struct.files"])?,
         files_table: needed(&["files_struct.fdt"])?,
         table_length: needed(&["fdtable.max_fds"])?,

@@ -87,6 +87,10 @@ impl Control {
         self.set(field!(active_sums), set);
     }
 
+    pub(super) fn debugged(&self) -> Option<u32> {
+        Some(self.get(field!(debugged)) as u32).filter(|pid| *pid != 0)
+    }
+
     pub(super) fn has_spilled(&self) -> bool {
         self.get(field!(spilled)) != 0
     }

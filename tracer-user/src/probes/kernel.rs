@@ -3,6 +3,7 @@
 use crate::target::procfs;
 use anyhow::{Context, Result, ensure};
 use aya::util::KernelVersion;
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 
 const BTF: &str = "/sys/kernel/btf/vmlinux";
@@ -36,15 +37,23 @@ pub fn check_proc() -> Result<()> {
     Ok(())
 }
 
-/// The version with its true patch level, which Debian's and Ubuntu's `uname -r` hide.
-pub fn check_version() -> Result<KernelVersion> {
-    let version = KernelVersion::current().context("cannot read the kernel's version")?;
-    ensure!(
-        version >= KernelVersion::new(5, 10, 0),
-        "unsupported kernel: this is Linux {version}, and stalltrace needs 5.10 or later. Trace on \
-         a host with a newer kernel; `report` works anywhere"
-    );
-    Ok(version)
+/// Only for messages, and for bugs that nothing else tells of: what a kernel can do is tried out.
+pub fn version() -> KernelVersion {
+    let read = |path| procfs::read(path).unwrap_or_default();
+    let about = rustix::system::uname();
+    let [build, release] = [about.version(), about.release()].map(|text| text.to_string_lossy());
+    parse_version(&read("/proc/version_signature"), &build, &release)
+}
+
+/// Ubuntu's and Debian's releases hide the true patch level, which stands elsewhere.
+fn parse_version(ubuntu_signature: &str, build: &str, release: &str) -> KernelVersion {
+    let debian = build.split_once("Debian ").and_then(|(_, rest)| rest.split(' ').next());
+    let text = ubuntu_signature.split_whitespace().next_back().or(debian).unwrap_or(release);
+    let without_epoch = text.split_once(':').map_or(text, |(_, rest)| rest);
+    let mut numbers =
+        without_epoch.split(|c: char| !c.is_ascii_digit()).map(|n| n.parse::<u16>().unwrap_or(0));
+    let [major, minor, patch] = std::array::from_fn(|_| numbers.next().unwrap_or(0));
+    KernelVersion::new(major as u8, minor as u8, patch)
 }
 
 pub fn check_lockdown() -> Result<()> {
@@ -81,10 +90,13 @@ pub fn check_usercopy(version: KernelVersion) -> Result<()> {
 }
 
 pub const HIDDEN_ADDRESSES: &str = "the kernel hides its addresses, so stacks lack kernel frames and \
-    kernel locks go unnamed. Set the sysctl kernel.kptr_restrict to 1";
+    kernel locks go unnamed. Run with CAP_SYSLOG, and the sysctl kernel.kptr_restrict below 2";
 
 pub fn hides_addresses() -> bool {
-    procfs::read("/proc/sys/kernel/kptr_restrict").is_some_and(|level| level.trim() == "2")
+    let Ok(list) = std::fs::File::open("/proc/kallsyms") else { return true };
+    let function =
+        BufReader::new(list).lines().map_while(Result::ok).find(|line| line.contains(" T "));
+    function.is_none_or(|line| line.starts_with("0000000000000000"))
 }
 
 /// Whether we are known to be in the first pid namespace.
@@ -105,14 +117,43 @@ pub fn read_btf() -> Result<Vec<u8>> {
 /// Everything that must hold before a program is loaded.
 pub fn check(allow_risky_kernel: bool) -> Result<()> {
     check_privilege()?;
-    let version = check_version()?;
     check_lockdown()?;
-    if allow_risky_kernel { Ok(()) } else { check_usercopy(version) }
+    if allow_risky_kernel { Ok(()) } else { check_usercopy(version()) }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_distributions_version_is_read() {
+        for (signature, build, release, (major, minor, patch)) in [
+            (
+                "",
+                "#1 SMP PREEMPT Debian 1:6.12.47-1+rpt1 (2025-09-16)",
+                "6.12.47+rpt-rpi-v8",
+                (6, 12, 47),
+            ),
+            (
+                "",
+                "#1 SMP PREEMPT_DYNAMIC Debian 6.1.27-1 (2023-05-08)",
+                "6.1.0-9-amd64",
+                (6, 1, 27),
+            ),
+            (
+                "Ubuntu 5.15.0-91.101-generic 5.15.131\n",
+                "#101-Ubuntu SMP",
+                "5.15.0-91-generic",
+                (5, 15, 131),
+            ),
+            ("", "#1 SMP", "4.18.0-553.el8_10.x86_64", (4, 18, 0)),
+        ] {
+            assert_eq!(
+                parse_version(signature, build, release),
+                KernelVersion::new(major, minor, patch)
+            );
+        }
+    }
 
     #[test]
     fn the_deadlock_is_known_to_the_patch_level() {

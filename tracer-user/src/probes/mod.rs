@@ -10,6 +10,7 @@ pub mod kernel;
 mod links;
 mod meter;
 mod object;
+mod probed_files;
 mod programs;
 mod samplers;
 mod tables;

@@ -3,7 +3,7 @@
 use super::control::{self, Control, SamplingControl};
 use super::events::Events;
 use super::{btf, kernel, object};
-use crate::sys::{self, bpf::HashMap, shared::SharedMemory};
+use crate::sys::{self, bpf::HashMap, perf::TaskRecords, shared::SharedMemory};
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::maps::{Map, MapData};
 use aya::programs::{BtfTracePoint, Iter, Program, ProgramError, RawTracePoint};
@@ -17,9 +17,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-const NO_MAPS: &str = "cannot create BPF maps. Check that the host has 100 MB of memory free, and \
-                       that no seccomp or SELinux policy forbids bpf()";
-
 /// All maps are allocated in full at the start, so these bound the kernel's memory.
 #[derive(Clone, Copy)]
 pub struct Capacity {
@@ -31,6 +28,28 @@ pub struct Capacity {
     pub sums: u32,
     /// A power of two.
     pub ring_bytes: u32,
+}
+
+impl Capacity {
+    /// About what the kernel allocates for the maps, and for each CPU's buffers.
+    pub fn kernel_bytes(&self, cpus: usize) -> usize {
+        /// The caches of rules and of stacks, the log, and the programs.
+        const FIXED_BYTES: usize = 4 << 20;
+        /// The kernel's part of an entry of a hash map, with its bucket.
+        const ENTRY_BYTES: usize = 72;
+        let sum = size_of::<SumKey>() + size_of::<Sum>() + ENTRY_BYTES;
+        let each_cpu =
+            records::SCRATCH_PER_CPU as usize * records::SCRATCH_BYTES + size_of::<CpuCosts>();
+        FIXED_BYTES
+            + size_of::<Shared>()
+            + cpus * (each_cpu + TaskRecords::BYTES)
+            + self.processes as usize * (size_of::<Process>() + ENTRY_BYTES)
+            + self.threads as usize * (size_of::<Thread>() + ENTRY_BYTES + 2 * sum)
+            + self.rows as usize * size_of::<Row>()
+            + self.mappings as usize * size_of::<Mapping>()
+            + self.sums as usize * 2 * sum
+            + self.ring_bytes as usize
+    }
 }
 
 pub struct Maps {
@@ -49,9 +68,18 @@ pub struct Maps {
 impl Maps {
     pub fn trace(&self, pid: u32, process: Process) -> std::io::Result<()> {
         self.processes.insert(&pid, process)?;
+        self.watch(pid, &process);
+        Ok(())
+    }
+
+    pub fn watch(&self, pid: u32, process: &Process) {
         let slot = offset_of!(Shared, watched) + pid as usize % WATCHED;
         self.shared.write(slot, &[self.shared.read::<u8>(slot) | process.watch_flags()]);
-        Ok(())
+    }
+
+    /// Also for all whose pids differ from this one by a multiple of [`WATCHED`].
+    pub fn unwatch(&self, pid: u32) {
+        self.shared.write(offset_of!(Shared, watched) + pid as usize % WATCHED, &[0u8]);
     }
 
     fn thread_in_slot(&self, slot: usize) -> Thread {
@@ -123,6 +151,13 @@ impl Programs {
         let mut layout = btf::layout(&kernel::read_btf()?).context("unsupported kernel")?;
         layout.has_host_pids = kernel::has_host_pids().into();
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+        let no_maps = || {
+            format!(
+                "cannot create BPF maps. Check that the host has {} MB of memory free, and that no \
+                 seccomp or SELinux policy forbids bpf()",
+                capacity.kernel_bytes(cpus).div_ceil(1_000_000)
+            )
+        };
         let mut loader = EbpfLoader::new();
         loader.btf(None).verifier_log_level(VerifierLogLevel::DISABLE);
         if std::env::var_os("STALLTRACE_VERIFIER_LOG").is_some() {
@@ -143,10 +178,10 @@ impl Programs {
         ] {
             loader.map_max_entries(name, entries);
         }
-        let shared_fd = sys::bpf::create_shared_value(size_of::<Shared>()).context(NO_MAPS)?;
+        let shared_fd = sys::bpf::create_shared_value(size_of::<Shared>()).with_context(no_maps)?;
         let shared = Arc::new(SharedMemory::map(shared_fd.as_fd(), size_of::<Shared>())?);
         let object = object::patched(&layout, shared_fd.as_fd());
-        let mut ebpf = loader.load(bytemuck::cast_slice(&object)).context(NO_MAPS)?;
+        let mut ebpf = loader.load(bytemuck::cast_slice(&object)).with_context(no_maps)?;
         let data = |name| match ebpf.map(name) {
             Some(Map::Array(data) | Map::HashMap(data)) => Ok(data),
             _ => Err(anyhow!("the kernel programs lack the map {name}")),
@@ -283,4 +318,18 @@ fn refused(name: &str, error: ProgramError) -> anyhow::Error {
          and report the output with the kernel's version",
         cause.trim()
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each CPU has a ring of 256 KiB for its tasks, and the walker's six work areas.
+    #[test]
+    fn the_memory_that_is_asked_for_grows_with_the_cpus() {
+        let capacity =
+            Capacity { processes: 1, threads: 1, rows: 1, mappings: 1, sums: 1, ring_bytes: 4096 };
+        let added_bytes = capacity.kernel_bytes(256) - capacity.kernel_bytes(0);
+        assert!((90_000_000..100_000_000).contains(&added_bytes), "{added_bytes}");
+    }
 }

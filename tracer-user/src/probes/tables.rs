@@ -1,7 +1,6 @@
 //! Gives the kernel walker each module's unwind rows, and each process's layout of code.
 
 use super::programs::Maps;
-use crate::binary::Consolidate;
 use crate::target::{Code, Module, ModuleIndex, Process, Space};
 use rustc_hash::{FxHashMap, FxHashSet};
 use stalltrace_common::records::{
@@ -99,7 +98,7 @@ impl Tables {
         self.by_space.contains_key(&space_key(process))
     }
 
-    /// The kernel's record for a process, but for its time of birth and its wait events.
+    /// The kernel's record for a process, with only its image filled in.
     /// `None` if there is no room.
     pub fn record(&mut self, process: &Process) -> Option<records::Process> {
         let id = match self.by_space.get(&space_key(process)) {
@@ -120,13 +119,12 @@ impl Tables {
         let first_mapping = self.reserve(mappings.len() as u32)?;
         self.maps.mappings.write(first_mapping as usize * size_of::<Mapping>(), &mappings);
         self.last_id += 1;
-        let consolidate = process.allocator().map(|allocator| &allocator.consolidate);
         let record = records::Process {
             born_ns: 0,
             sessions: SessionLayout::default(),
             wait_events: WaitEvents::default(),
             image: Image { id: self.last_id, first_mapping, mappings: mappings.len() as u32 },
-            fastbins: matches!(consolidate, Some(Consolidate::Found { .. })).into(),
+            fastbins: 0,
         };
         self.published
             .insert(self.last_id, Published { space: process.space.clone(), record, idle: false });
@@ -153,7 +151,8 @@ impl Tables {
                 let (fingerprint_at, fingerprint) = binary
                     .and_then(|binary| binary.fingerprint())
                     .map_or((0, 0), |(address, word)| (address.0.wrapping_add(region.bias), word));
-                let (start, end, bias) = (region.start, region.end, region.bias);
+                let base = region.module.binary().map_or(0, |binary| binary.base());
+                let (start, end, bias) = (region.start, region.end, region.bias.wrapping_add(base));
                 let mapping =
                     Mapping { start, end, bias, fingerprint_at, fingerprint, first_row, rows };
                 (mapping, region.module.index)

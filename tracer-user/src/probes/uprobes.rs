@@ -6,6 +6,7 @@
 //! probed code. Arming is a second event on the same probe, and can come and go in microseconds.
 
 use super::links::{Links, Sites};
+use super::probed_files::ProbedFiles;
 use super::programs::Programs;
 use super::tracefs::Tracefs;
 use crate::binary::{Binary, Consolidate, FileOffset, ProbeSite, Role, TimedFunction};
@@ -25,7 +26,8 @@ const MOST_MODULES: usize = 12;
 #[derive(Clone, Copy, Debug)]
 pub struct Definition {
     pub id: u32,
-    pub is_link: bool,
+    /// The descriptor of its anchor, unless it is armed by a link.
+    pub anchor: Option<i32>,
     pub probe: Probe,
     pub exit: bool,
     /// The kernel single-steps its busiest instruction, at several times the cost.
@@ -49,15 +51,19 @@ pub struct Uprobes {
     way: Way,
     seen: FxHashSet<ModuleIndex>,
     probed_modules: usize,
+    pub files: ProbedFiles,
     pub warnings: Vec<String>,
+    /// Why some allocations cannot be counted.
+    pub failures: Vec<String>,
 }
 
 impl Uprobes {
     /// Takes the first way in which probes on our own code fire, and gives what they cost.
     pub fn new(programs: &mut Programs, may_link: bool) -> Result<(Uprobes, TrapCosts)> {
         let mut attempt = |way: fn(&Programs) -> Result<Way>| {
-            let (seen, warnings) = Default::default();
-            let mut uprobes = Uprobes { way: way(programs)?, seen, probed_modules: 0, warnings };
+            let (seen, files, warnings, failures) = Default::default();
+            let mut uprobes =
+                Uprobes { way: way(programs)?, seen, probed_modules: 0, files, warnings, failures };
             uprobes.measure_traps(programs).map(|traps| (uprobes, traps))
         };
         let linked = may_link.then(|| attempt(|all| Ok(Way::Links(Box::new(Links::new(all)?)))));
@@ -84,11 +90,18 @@ impl Uprobes {
             return Vec::new();
         };
         let sites = sites(binary, wanted, &mut self.warnings);
-        self.probed_modules += usize::from(!sites.is_empty());
-        if !sites.is_empty() && self.probed_modules > MOST_MODULES {
-            let path = &module.path;
-            self.warnings
-                .push(format!("{path} is not probed: the limit is {MOST_MODULES} allocators"));
+        if sites.is_empty() {
+            return Vec::new();
+        }
+        self.probed_modules += 1;
+        let refusal = if self.files.was_overwritten(binary) {
+            Some("it was overwritten in place. Record again to see its calls".to_owned())
+        } else {
+            (self.probed_modules > MOST_MODULES)
+                .then(|| format!("the limit is {MOST_MODULES} allocators"))
+        };
+        if let Some(why) = refusal {
+            self.failures.push(format!("{} is not probed: {why}", module.path));
             return Vec::new();
         }
         let mut probes = Vec::new();
@@ -96,7 +109,9 @@ impl Uprobes {
             match self.define(programs, binary, probe, exit, &sites, watchdog) {
                 Ok(definition) => probes.push(definition),
                 Err(error) => {
-                    self.warnings.push(format!(
+                    let list =
+                        if probe.allocates() { &mut self.failures } else { &mut self.warnings };
+                    list.push(format!(
                         "{} in {} is not probed: {error:#}",
                         probe.name(),
                         module.path
@@ -118,9 +133,14 @@ impl Uprobes {
     ) -> Result<Definition> {
         let offsets = sites.iter().map(|site| site.offset).collect();
         let id = self.register(programs, binary.file(), &offsets, (probe, exit), watchdog)?;
+        self.files.add(binary, id);
+        let anchor = match &self.way {
+            Way::Links(_) => None,
+            Way::Events { anchors, .. } => anchors.last().map(Event::raw_fd),
+        };
         Ok(Definition {
             id,
-            is_link: self.are_links(),
+            anchor,
             probe,
             exit,
             stepped: sites.first().is_some_and(|site| !site.emulated),
@@ -240,9 +260,6 @@ fn sites(
         new.iter().for_each(|site| sites.entry((probe, exit)).or_default().push(site.clone()));
     };
     let path = binary.path();
-    for name in binary.allocator().iter().flat_map(|allocator| &allocator.unprobed) {
-        warnings.push(format!("{name} in {path} is not counted: it has no safe place for a probe"));
-    }
     for entry in binary.allocator().iter().flat_map(|allocator| &allocator.entries) {
         let probe = probe_of(entry.role);
         add(probe, false, std::slice::from_ref(&entry.site));

@@ -6,7 +6,11 @@
 
 use super::holders::{Holder, Holders};
 use crate::sys::perf::Event;
-use crate::sys::{self, process::KillTimer};
+use crate::sys::{
+    self,
+    process::{KillTimer, copy_from_parent},
+};
+use crate::target::cgroup;
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
 use rustix::process::{Pid, Signal, kill_process};
@@ -36,6 +40,8 @@ pub(super) struct Armed {
     pub task: u32,
     /// 1 if it is armed by a link, and then the task is a process.
     pub is_link: u32,
+    /// Otherwise the tracer's descriptor of its anchor.
+    pub anchor: i32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -128,7 +134,7 @@ enum Hold {
     Link(Holder),
 }
 
-fn arm(Armed { probe, task, is_link }: Armed, holders: &mut Holders) -> io::Result<Hold> {
+fn arm(Armed { probe, task, is_link, .. }: Armed, holders: &mut Holders) -> io::Result<Hold> {
     match is_link {
         0 => Event::uprobe(probe, Some(task).filter(|task| *task != 0)).map(Hold::Event),
         _ => holders.arm(probe, task).map(Hold::Link),
@@ -138,11 +144,16 @@ fn arm(Armed { probe, task, is_link }: Armed, holders: &mut Holders) -> io::Resu
 /// The watchdog's own life. It ends when the tracer's end of the socket closes.
 pub fn serve() -> io::Result<()> {
     sys::process::leave_session();
+    // It must die of its timer when the tracer is frozen. In a container it may have no way out.
+    let _ = cgroup::leave_freezer();
     sys::process::make_thread_urgent();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let timer = KillTimer::new()?;
     let (mut held, mut holders) = (BTreeMap::new(), Holders::default());
-    let result = obey(&socket, &timer, &mut held, &mut holders);
+    // The last close of an anchor holds up every disarming for grace periods. With these copies, that
+    // comes after the disarming even if the tracer is killed.
+    let mut anchors = BTreeMap::new();
+    let result = obey(&socket, &timer, &mut held, &mut holders, &mut anchors);
     timer.set(0);
     holders.close(links_among(held.into_values()));
     result
@@ -165,6 +176,7 @@ fn obey(
     timer: &KillTimer,
     held: &mut BTreeMap<Armed, Hold>,
     holders: &mut Holders,
+    anchors: &mut BTreeMap<i32, io::Result<OwnedFd>>,
 ) -> io::Result<()> {
     let (mut requests, mut cpu_ns) = (io::BufReader::new(socket), 0);
     // Its own calls of the allocator would hit the anchors' breakpoints, so buffers are reused.
@@ -178,6 +190,9 @@ fn obey(
             for armed in &wanted {
                 if held.contains_key(armed) {
                     continue;
+                }
+                if armed.is_link == 0 {
+                    anchors.entry(armed.anchor).or_insert_with(|| copy_from_parent(armed.anchor));
                 }
                 timer.set(guarded * ARMING_MS);
                 match arm(*armed, holders) {

@@ -2,11 +2,13 @@
 
 use super::Profile;
 use super::allocator::{MOST_LIVE_BLOCKS, Tally, slow_path_cause};
+use super::blindness::mark_counts;
 use super::blockers;
 use super::epoch::Epoch;
 use super::requests::restore_sessions;
 use super::stacks::MOST_STACKS;
-use super::waits::{Unfinished, WaitLists, WaitTables, Waiter};
+use super::threads::Threads;
+use super::waits::{MOST_LOCKS, Unfinished, WaitLists, WaitTables, Waiter};
 use super::weights::{MOST_SLICES, Weights};
 use crate::capture::*;
 use crate::observation::{Source, Symbols};
@@ -52,6 +54,10 @@ impl Profile {
         let sizes = tally.sizes();
         let (mut tables, slice_ns) = self.tables(epoch, tally, waits, duration_ns);
         restore_sessions(&mut tables);
+        let Threads { processes, threads, .. } = &self.threads;
+        let blind_spots =
+            self.blindness.list((processes, threads), &self.stacks, &tables, duration_ns);
+        mark_counts(&mut tables, &blind_spots, threads);
         let share = |cost_ns: f64| cost_ns / duration_ns as f64;
         let gauge = |((name, subject), readings): (&(String, String), &Vec<_>)| Gauge {
             name: name.clone(),
@@ -99,6 +105,7 @@ impl Profile {
             runs,
             timeline,
             warnings: self.warnings.iter().cloned().chain(self.losses()).collect(),
+            blind_spots,
         }
     }
 
@@ -212,15 +219,15 @@ impl Profile {
     }
 
     fn losses(&self) -> Vec<String> {
-        let mut losses = Vec::new();
-        if self.start.allocations != Source::NotAsked && self.has_no_allocator() {
-            losses.push(
-                "no known allocator was found (Go and other runtimes have their own), so \
-                 allocations are not recorded"
-                    .to_owned(),
-            );
+        let mut losses = self.snapshot.losses.clone();
+        if self.waits.has_merged_locks() {
+            losses.push(format!(
+                "the limit of {MOST_LOCKS} locks was reached: later ones are merged by kind"
+            ));
         }
-        losses.extend_from_slice(&self.snapshot.losses);
+        if self.warnings.len() >= super::MOST_WARNINGS {
+            losses.push("there were more warnings than these".to_owned());
+        }
         if self.stacks.is_full() {
             losses.push(format!(
                 "the limit of {MOST_STACKS} distinct stacks was reached: later ones keep their \

@@ -21,6 +21,9 @@ impl Profile {
     pub(super) fn add_hits(&mut self, hits: Hits) {
         let Hits { thread, probe, kind, count, value, .. } = hits;
         let key = Key::plain(thread, self.stacks.id(hits.stack)).serving(hits.request);
+        if probe.allocates() {
+            self.blindness.note_call(self.threads.process_of(thread), key.stack, &self.stacks);
+        }
         if self.counts(probe, key.stack) {
             let counted = Counted { key, probe, kind, count, value };
             self.add_counted(counted, hits.window, hits.cpu, self.since_start(hits.at_ns));
@@ -93,7 +96,8 @@ impl Profile {
             }
             sums.add_window(&window);
         }
-        if let Some(steady) = last_steady {
+        // Once probes are lost, the last window says nothing of the time after it.
+        if let Some(steady) = last_steady.filter(|_| !self.blindness.has_lost_probes()) {
             sums.add_window(&windows.tail(start_ns, until_ns, |probe| !steady.has(probe)));
         }
     }

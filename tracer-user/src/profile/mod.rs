@@ -6,6 +6,7 @@
 
 mod allocator;
 mod assemble;
+mod blindness;
 mod blockers;
 mod calls;
 mod epoch;
@@ -29,6 +30,7 @@ pub use assemble::Unsymbolized;
 use crate::capture::{CallReport, Label};
 use crate::observation::{Observation, Place, Snapshot, Start, Unseen};
 use allocator::Allocator;
+use blindness::Blindness;
 use calls::{Calls, Context};
 use epoch::Epochs;
 use requests::Requests;
@@ -58,6 +60,7 @@ pub struct Profile {
     timeline: Timeline,
     epochs: Epochs,
     warnings: Vec<String>,
+    blindness: Blindness,
     sample_counts: SampleCounts,
     snapshot: Snapshot,
     stopped: bool,
@@ -129,6 +132,12 @@ impl Profile {
                 }
             }
 
+            Observation::Blind { process, aspect, why } => {
+                if process.is_none() && self.blindness.reasons().all(|known| *known != why) {
+                    self.with_calls(|calls, _| calls.note(&why));
+                }
+                self.blindness.add(process, aspect, why);
+            }
             Observation::Stop { at_ns, steady } => {
                 self.stopped = true;
                 self.settle_windows(at_ns, Some(steady));
@@ -171,8 +180,8 @@ impl Profile {
         }
     }
 
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
+    pub fn warnings(&self) -> Vec<String> {
+        self.blindness.reasons().chain(&self.warnings).cloned().collect()
     }
 
     pub fn stack_count(&self) -> usize {

@@ -13,6 +13,8 @@ impl Profile {
         if self.stacks.is_probe_cost(stack) {
             return;
         }
+        let process = self.threads.process_of(thread);
+        self.blindness.note_cpu_sample(process, stack, steady.has(Probe::Malloc), &self.stacks);
         let (epoch, in_allocator) = (&mut self.epochs.current, self.stacks.is_in_allocator(stack));
         // Inside a window the probes distort where the time goes, so the other samples stand in.
         if !sample.in_window {

@@ -63,6 +63,11 @@ pub trait Program: Sync {
 
     /// What its user can do about a problem, with the price or the risk.
     fn remedy(&self, problem: Problem) -> Option<String>;
+
+    /// The same for a build of an allocator that has these of the settings that differ between builds.
+    fn remedy_with(&self, _settings: &[String], problem: Problem) -> Option<String> {
+        self.remedy(problem)
+    }
 }
 
 /// Names of functions, without leading underscores. A `*` is any text, and `a;b` is `b` under `a`.

@@ -1,7 +1,7 @@
 //! Looks functions and problems up in the tables of the programs.
 
 use super::{LIBRARIES, Meaning, Problem, Program, SERVERS};
-use crate::capture::LockKind;
+use crate::capture::{LockKind, Process};
 
 /// The tables that apply to one process.
 #[derive(Clone, Copy, Default)]
@@ -88,9 +88,13 @@ impl Tables {
         }
     }
 
-    /// The remedy of the allocator that a capture calls `name`.
-    pub fn allocator_remedy(name: &str, problem: Problem) -> Option<String> {
-        LIBRARIES.iter().find(|program| name.starts_with(program.name()))?.remedy(problem)
+    pub fn allocator_remedy(process: &Process, problem: Problem) -> Option<String> {
+        let name = process.allocator.as_ref()?;
+        let allocator = LIBRARIES.iter().find(|program| name.starts_with(program.name()))?;
+        match &process.allocator_settings {
+            Some(settings) => allocator.remedy_with(settings, problem),
+            None => allocator.remedy(problem),
+        }
     }
 }
 

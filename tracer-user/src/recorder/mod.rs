@@ -10,7 +10,8 @@ pub use journal::replay;
 pub use signals::{Signals, runtime};
 
 use crate::capture::{CallReport, Capture};
-use crate::collect::{Detail, Namer, Options};
+use crate::collect::{Detail, Namer, Options, check_descriptors};
+use crate::sys;
 use crate::target::{Held, Launched, Selector};
 use anyhow::{Context, Result, anyhow};
 use service::{Request, Service, Status};
@@ -58,6 +59,8 @@ pub struct Recording {
 impl Recording {
     /// Calls `announce` once the probes are live, and before a command is let go.
     pub fn start(options: Options, announce: impl FnOnce(&Started)) -> Result<Recording> {
+        sys::process::raise_limits();
+        check_descriptors()?;
         let held = match &options.selector {
             Selector::Command(words) => Some(Held::new(words)?),
             _ => None,
@@ -142,6 +145,11 @@ impl Recording {
             capture.warnings.push(format!("the journal is incomplete: {error}"));
         }
         Ok(capture)
+    }
+
+    /// Fails if the recorder has. What it had seen until then is in the capture all the same.
+    pub fn outcome(&self) -> Result<()> {
+        self.status.failure.get().map_or(Ok(()), |failure| Err(anyhow!("{failure}")))
     }
 
     /// The pid of the launched command, if that has not ended.

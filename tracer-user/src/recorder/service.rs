@@ -10,9 +10,9 @@ use crate::observation::Observation;
 use crate::sys;
 use anyhow::Result;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Sender, SyncSender};
+use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::Duration;
 use tokio::io::unix::AsyncFd;
@@ -31,6 +31,8 @@ pub struct Status {
     pub elapsed_ns: AtomicU64,
     pub overhead_ns: AtomicU64,
     pub stacks: AtomicU64,
+    /// Why the recording ended before it was meant to.
+    pub failure: OnceLock<String>,
 }
 
 /// A send fails only once the caller has gone, which also ends the loop.
@@ -68,14 +70,14 @@ impl Service {
         let mut session = Session::start(options, command_pid, call_reports)?;
         let mut signals = Signals::listen()?;
         let processes = session.collector.processes();
-        let warnings = session.output.profile.warnings().to_vec();
+        let warnings = session.output.profile.warnings();
         let _ = self.started.send(Ok(Started { processes, warnings }));
 
         let served = self.serve(&mut session, &mut signals, duration).await;
         let mut request = served.unwrap_or_else(|error| {
-            session
-                .output
-                .take(Observation::Warning(format!("the recording ended early: {error:#}")));
+            let failure = format!("the recording ended early: {error:#}");
+            session.output.take(Observation::Warning(failure.clone()));
+            let _ = self.status.failure.set(failure);
             None
         });
         session.stop();

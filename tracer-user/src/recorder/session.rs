@@ -103,8 +103,11 @@ impl Session {
 
     pub fn capture(&mut self, known_locations: usize, last: bool) -> Result<Reply> {
         self.collector.snapshot(&mut self.output)?;
+        self.collector.choose_priority(true);
+        let capture = self.output.profile.capture();
+        self.collector.choose_priority(last);
         Ok(Reply {
-            capture: self.output.profile.capture(),
+            capture,
             new_code: self.collector.new_code(known_locations),
             journal: self.output.journal.take_if(|_| last),
         })

@@ -21,7 +21,9 @@ pub fn listed<'a>(names: impl Iterator<Item = &'a str>) -> String {
 pub fn title(capture: &Capture) -> String {
     // A server goes by its first process, whatever the roles of the others.
     let mut servers = FxHashMap::default();
-    listed(capture.processes.iter().map(|process| match &process.server {
+    let mut processes: Vec<_> = capture.processes.iter().collect();
+    processes.sort_by_key(|process| !process.is_top);
+    listed(processes.into_iter().map(|process| match &process.server {
         Some(server) => *servers.entry(server).or_insert(process.name.as_str()),
         None => process.name.as_str(),
     }))

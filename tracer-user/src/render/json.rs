@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
 use crate::analysis::{Analysis, Finding, LockRow, Part, Party, Site, SlowPathRow, View};
-use crate::capture::{Blocker, Capture, Deadlock, Session, SessionId, StackId};
+use crate::capture::{Blocker, Capture, Deadlock, ProcessId, Session, SessionId, StackId};
 
 /// Lists are cut to their heaviest entries; `folded` and `pprof` hold every stack.
 const MAX_SITES: usize = 50;
@@ -92,6 +92,12 @@ fn processes(analysis: &Analysis) -> Value {
             "allocator": process.allocator, "server": process.server, "totals": {},
         })
     });
+    for id in 0..analysis.capture.processes.len() {
+        let spots =
+            analysis.capture.blind_spots.iter().filter(|spot| spot.covers(ProcessId(id as u32)));
+        entries[id]["blind_spots"] =
+            list(spots, |spot| json!({"aspect": spot.aspect, "why": spot.why}));
+    }
     for view in View::recorded(analysis.capture) {
         for (process, total) in analysis.by_process(view) {
             entries[process.0 as usize]["totals"][view.name()] = total.into();

@@ -18,6 +18,7 @@ pub mod timeline;
 pub mod tree;
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
 pub use text::summary;
 
@@ -33,14 +34,17 @@ fn is_obeyed(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// What a reader should know beside the figures: the recorder's warnings, and how to get names.
+/// What a reader should know beside the figures: what was not seen, warnings, and how to get names.
 fn notes(analysis: &Analysis) -> Vec<String> {
     let capture = analysis.capture;
     let partial =
         "This is a checkpoint: the recording had not ended, and its last part is missing.";
     let partial = capture.partial.then(|| partial.to_owned());
+    let spots: BTreeSet<_> =
+        capture.blind_spots.iter().map(|spot| (spot.aspect, &spot.why)).collect();
     partial
         .into_iter()
+        .chain(spots.into_iter().map(|(_, why)| why.clone()))
         .chain(capture.warnings.iter().cloned())
         .chain(analysis.naming_hints())
         .collect()

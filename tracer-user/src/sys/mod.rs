@@ -4,6 +4,7 @@
 //! calls that rustix does not have.
 
 pub mod bpf;
+pub mod lease;
 pub mod link;
 pub mod perf;
 pub mod process;
@@ -42,6 +43,11 @@ pub fn now_ns() -> u64 {
         fields.next().unwrap_or(0) * 1_000_000_000 + fields.next().unwrap_or(0)
     });
     clock_ns(ClockId::Monotonic).wrapping_sub_signed(*SHIFT_NS)
+}
+
+/// The clock by which `/proc` dates the start of a process.
+pub fn uptime_ns() -> u64 {
+    clock_ns(ClockId::Boottime)
 }
 
 pub fn thread_cpu_ns() -> u64 {

@@ -42,7 +42,9 @@ impl Event {
         let mut attributes = attributes(abi::PERF_TYPE_TRACEPOINT, id);
         attributes.sample_period = 1;
         attributes.set_disabled(1);
-        Event::open(attributes, task.map_or(-1, |task| task as i32), 0)
+        // Any CPU will do that is online, which the first need not be.
+        let cpu = rustix::thread::sched_getcpu() as i32;
+        Event::open(attributes, task.map_or(-1, |task| task as i32), cpu)
     }
 
     pub fn sampler(counter: Counter, period: u64, cpu: u32) -> io::Result<Event> {
@@ -54,6 +56,10 @@ impl Event {
         attributes.sample_period = period;
         attributes.set_exclude_idle(1);
         Event::open(attributes, -1, cpu as i32)
+    }
+
+    pub fn raw_fd(&self) -> i32 {
+        self.0.as_raw_fd()
     }
 
     pub fn set_program(&self, program: BorrowedFd) -> io::Result<()> {
@@ -82,7 +88,7 @@ pub struct TaskRecords {
 }
 
 impl TaskRecords {
-    const BYTES: usize = 256 << 10;
+    pub const BYTES: usize = 256 << 10;
 
     pub fn open(cpu: u32) -> io::Result<TaskRecords> {
         let mut attributes = attributes(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_DUMMY);

@@ -4,7 +4,7 @@ use super::check;
 use rustix::process::{self, Gid, Pid, Resource, Rlimit, Signal, Uid};
 use rustix::thread;
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -33,15 +33,40 @@ pub fn send_signal(pid: u32, signal: i32) {
     }
 }
 
-/// Lets this thread run the moment that it wakes. Where real-time scheduling is refused, as in
-/// some cgroups, it gets the highest ordinary priority.
+const HIGHEST_REAL_TIME: i32 = 99;
+
+/// Lets this thread run the moment that it wakes, even beside a real-time target. Where real-time
+/// scheduling is refused, as in some cgroups, it gets the highest ordinary priority.
 pub fn make_thread_urgent() {
-    let parameters = libc::sched_param { sched_priority: 1 };
+    let parameters = libc::sched_param { sched_priority: HIGHEST_REAL_TIME };
     let policy = libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK;
     // SAFETY: the parameters outlive the call.
     if unsafe { libc::sched_setscheduler(0, policy, &parameters) } != 0 {
         set_thread_nice(-20);
     }
+}
+
+/// 0 for an ordinary thread, and above every priority for one with a deadline. The id 0 is the caller.
+pub fn real_time_rank(tid: u32) -> u32 {
+    // SAFETY: the structure holds only integers.
+    let mut about: libc::sched_attr = unsafe { std::mem::zeroed() };
+    // SAFETY: the kernel writes no more than the size that it is given.
+    unsafe { libc::syscall(libc::SYS_sched_getattr, tid, &raw mut about, size_of_val(&about), 0) };
+    match about.sched_policy as i32 {
+        libc::SCHED_DEADLINE => HIGHEST_REAL_TIME as u32 + 1,
+        _ => about.sched_priority,
+    }
+}
+
+/// A copy of one of our parent's descriptors.
+pub fn copy_from_parent(fd: i32) -> io::Result<OwnedFd> {
+    let parent = process::getppid().ok_or(io::ErrorKind::NotFound)?;
+    let parent = process::pidfd_open(parent, process::PidfdFlags::empty())?;
+    Ok(process::pidfd_getfd(parent, fd, process::PidfdGetfdFlags::empty())?)
+}
+
+pub fn most_descriptors() -> u64 {
+    process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 /// Gives this thread a copy of the table of descriptors. What it opens from now on is closed at its

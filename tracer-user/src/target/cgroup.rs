@@ -58,6 +58,14 @@ pub fn may_be_throttled(pid: u32) -> bool {
     !own.exists() || own.ancestors().any(limited)
 }
 
+/// In version 1 not even a fatal signal ends a frozen process, so this one moves to where none is frozen.
+pub fn leave_freezer() -> std::io::Result<()> {
+    match controlling(std::process::id(), "freezer") {
+        Some((_, true)) => fs::write(Path::new(MOUNTS[0]).join("freezer/cgroup.procs"), "0"),
+        _ => Ok(()),
+    }
+}
+
 /// A cgroup that limits memory.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct MemoryLimit {
@@ -92,6 +100,17 @@ impl MemoryLimit {
         let files: &[&str] =
             if self.is_old { &["memory.limit_in_bytes"] } else { &["memory.max", "memory.high"] };
         files.iter().filter_map(|file| self.number(file)).min().filter(|bytes| *bytes < 1 << 62)
+    }
+
+    /// What more it can take without a kill. The cache of files counts as free.
+    pub fn free_bytes(&self) -> Option<u64> {
+        let MemoryUsage { limit_bytes, used_bytes, .. } = self.read();
+        let stat = procfs::read(self.directory.join("memory.stat"))?;
+        let prefix = if self.is_old { "total_" } else { "" };
+        let rows = stat.lines().filter_map(|line| line.strip_prefix(prefix)?.split_once(' '));
+        let cache = rows.filter(|(name, _)| matches!(*name, "active_file" | "inactive_file"));
+        let cache_bytes: u64 = cache.filter_map(|(_, bytes)| bytes.parse::<u64>().ok()).sum();
+        Some((limit_bytes? + cache_bytes).saturating_sub(used_bytes?))
     }
 
     pub fn read(&self) -> MemoryUsage {

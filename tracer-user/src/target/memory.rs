@@ -3,7 +3,7 @@
 use super::modules::{Code, ModuleIndex};
 use super::space::Space;
 use crate::sys;
-use stalltrace_common::rule::{Rule, rule_at};
+use stalltrace_common::rule::Rule;
 use stalltrace_common::unwind::{self, Arch, End, MAX_USER_FRAMES, Memory, Registers};
 
 const ARCH: Arch = if cfg!(target_arch = "aarch64") { Arch::Arm64 } else { Arch::X86_64 };
@@ -108,6 +108,10 @@ pub fn walk(
     memory: &mut impl Memory,
     frames: &mut Vec<Place>,
 ) -> End {
+    // A worker of io_uring never leaves the kernel, and has no user stack.
+    if registers.sp == 0 {
+        return End::Root;
+    }
     while frames.len() < MAX_USER_FRAMES {
         let Some(region) = space.region_at(registers.code_address(), at_ns) else {
             return End::UnknownCode;
@@ -115,7 +119,7 @@ pub fn walk(
         let address = region.elf_address(registers.code_address()).0;
         frames.push(Place { module: region.module.index, address });
         let rule = match &region.module.code {
-            Code::Elf(binary) => rule_at(binary.unwind_rows(), address),
+            Code::Elf(binary) => binary.rule_at(address),
             Code::Jit { .. } => Rule::FRAME_POINTER,
             Code::Unreadable => Rule::GAP,
         };

@@ -1,5 +1,6 @@
 //! What the traced processes are now: their threads, code and namespaces.
 
+mod allocator;
 pub mod cgroup;
 mod changes;
 mod launch;

@@ -114,6 +114,22 @@ impl Modules {
         module
     }
 
+    /// A file that was overwritten in place keeps its inode, and is another module all the same.
+    pub(super) fn forget_if_changed(&mut self, mapping: &CodeMapping) {
+        let source = Source::File { device: mapping.device, inode: mapping.inode };
+        let has_changed = |old: &&Arc<Module>| old.binary().is_some_and(|b| b.elf.has_changed());
+        if let Some(index) = self.by_source.get(&source).filter(has_changed).map(|old| old.index) {
+            self.by_source.remove(&source);
+            self.by_file.retain(|_, module| module.index != index);
+        }
+    }
+
+    /// The program that a thread runs, even if none of its code is mapped from the file.
+    pub(super) fn of_program(&mut self, tid: u32, path: &str) -> Result<Arc<Module>> {
+        let file = open_regular(format!("/proc/{tid}/exe").as_ref(), OFlags::empty())?;
+        self.of_file(tid, file, path.trim_end_matches(" (deleted)"))
+    }
+
     /// The module that a command of ours will get when it maps `path`.
     pub(super) fn of_path(&mut self, path: &Path) -> Result<Arc<Module>> {
         let path = fs::canonicalize(path)?;

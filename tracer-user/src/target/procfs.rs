@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use std::fs;
+use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -32,6 +33,8 @@ pub struct Stat {
     pub parent: u32,
     pub is_zombie: bool,
     pub is_kernel_thread: bool,
+    /// Up to 10 ms too high.
+    pub age_ns: u64,
 }
 
 pub fn stat(tid: u32) -> Option<Stat> {
@@ -42,6 +45,10 @@ pub fn stat(tid: u32) -> Option<Stat> {
         is_zombie: matches!(*fields.first()?, "Z" | "X"),
         parent: fields.get(1)?.parse().ok()?,
         is_kernel_thread: fields.get(6)?.parse::<u64>().ok()? & PF_KTHREAD != 0,
+        age_ns: {
+            let tick_ns = 1_000_000_000 / rustix::param::clock_ticks_per_second();
+            crate::sys::uptime_ns().saturating_sub(fields.get(19)?.parse::<u64>().ok()? * tick_ns)
+        },
     })
 }
 
@@ -57,6 +64,25 @@ fn number_in<T: FromStr>(status: &str, key: &str) -> Option<T> {
 
 pub fn status_number(tid: u32, key: &str) -> Option<u32> {
     number_in(&read(format!("/proc/{tid}/status"))?, key)
+}
+
+/// The process that debugs it, if one does.
+pub fn debugger(pid: u32) -> Option<u32> {
+    status_number(pid, "TracerPid").filter(|debugger| *debugger != 0)
+}
+
+pub fn is_32_bit(tid: u32) -> bool {
+    let mut start = [0; 5];
+    let read =
+        fs::File::open(format!("/proc/{tid}/exe")).and_then(|mut file| file.read_exact(&mut start));
+    read.is_ok() && start == *b"\x7fELF\x01"
+}
+
+/// The address at which its program began to run.
+pub fn entry_point(tid: u32) -> Option<u64> {
+    let words: Vec<u64> =
+        bytemuck::pod_collect_to_vec(&fs::read(format!("/proc/{tid}/auxv")).ok()?);
+    words.chunks_exact(2).find(|pair| pair[0] == libc::AT_ENTRY).map(|pair| pair[1])
 }
 
 /// How often a thread has left the CPU.
@@ -119,11 +145,30 @@ pub fn code_mappings(tid: u32) -> Vec<CodeMapping> {
     read(format!("/proc/{tid}/maps")).unwrap_or_default().lines().filter_map(code_mapping).collect()
 }
 
+/// Code that is not of a file and follows the start of one, with that start.
+pub fn code_after_files(tid: u32) -> Vec<(CodeMapping, CodeMapping)> {
+    let maps = read(format!("/proc/{tid}/maps")).unwrap_or_default();
+    let pairs = maps.lines().zip(maps.lines().skip(1));
+    pairs
+        .filter_map(|(before, line)| Some((code_mapping(line)?, mapping(before, 'r')?)))
+        .filter(|(code, file)| {
+            file.inode != 0
+                && file.offset == 0
+                && file.end == code.start
+                && file.inode != code.inode
+        })
+        .collect()
+}
+
 fn code_mapping(line: &str) -> Option<CodeMapping> {
+    mapping(line, 'x')
+}
+
+fn mapping(line: &str, right: char) -> Option<CodeMapping> {
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let mut fields = line.splitn(6, ' ');
     let (start, end) = fields.next()?.split_once('-')?;
-    fields.next().filter(|access| access.contains('x'))?;
+    fields.next().filter(|access| access.contains(right))?;
     let offset = hex(fields.next()?)?;
     let (major, minor) = fields.next()?.split_once(':')?;
     Some(CodeMapping {

@@ -48,6 +48,14 @@ impl Selector {
             Selector::All => self.members(),
             Selector::Command(_) => Vec::new(),
         };
+        if let [first, ..] = found[..]
+            && found.iter().all(|pid| procfs::is_32_bit(*pid))
+        {
+            bail!(
+                "{first} is a 32-bit process, and stalltrace reads only 64-bit ones. Trace a 64-bit \
+                 build of it, or use perf"
+            );
+        }
         Ok(found)
     }
 

@@ -3,6 +3,7 @@
 use super::modules::{Code, Module};
 use super::procfs::CodeMapping;
 use crate::binary::{ElfAddress, FileOffset};
+use std::ops::Range;
 use std::sync::Arc;
 
 const REPLACED_KEPT: usize = 256;
@@ -14,6 +15,8 @@ pub struct Region {
     /// A process address less this is the module's own.
     pub bias: u64,
     pub module: Arc<Module>,
+    /// The code was copied to anonymous or huge pages, which uprobes do not reach.
+    pub is_copy: bool,
     mapped_ns: u64,
 }
 
@@ -27,7 +30,23 @@ impl Region {
             Code::Jit { .. } => mapping.start,
         };
         let bias = mapping.start.wrapping_sub(own_start);
-        Region { start: mapping.start, end: mapping.end, bias, module, mapped_ns }
+        Region { start: mapping.start, end: mapping.end, bias, module, is_copy: false, mapped_ns }
+    }
+
+    pub(super) fn copy(
+        addresses: Range<u64>,
+        module: Arc<Module>,
+        bias: u64,
+        mapped_ns: u64,
+    ) -> Region {
+        Region {
+            start: addresses.start,
+            end: addresses.end,
+            bias,
+            module,
+            is_copy: true,
+            mapped_ns,
+        }
     }
 
     pub fn contains(&self, address: u64) -> bool {
@@ -39,7 +58,9 @@ impl Region {
     }
 
     fn is_like(&self, other: &Region) -> bool {
-        self.module.index == other.module.index && self.bias == other.bias
+        self.module.index == other.module.index
+            && self.bias == other.bias
+            && self.is_copy == other.is_copy
     }
 }
 

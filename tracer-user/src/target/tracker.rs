@@ -1,6 +1,7 @@
 //! Follows the targets through forks, execs, exits and new code.
 
 use super::changes::{Change, Feed, What};
+use super::memory;
 use super::modules::Modules;
 use super::process::{Process, Serial};
 use super::procfs::{self, CodeMapping};
@@ -28,7 +29,7 @@ pub struct Changes {
     pub remapped: BTreeSet<u32>,
     /// Some of that code is not inherited from a parent.
     new_code: bool,
-    pub renamed: Vec<(u32, u32)>,
+    pub renamed: BTreeSet<u32>,
     pub ended: Vec<u32>,
     pub forks: u32,
     /// Some process has come, gone or lost a thread.
@@ -47,6 +48,10 @@ pub struct Tracker {
     awaited: Option<u32>,
     /// Candidates of an open selection that cannot be traced.
     refused: FxHashSet<u32>,
+    /// Those whose code has changed since it was last known which file serves their `malloc`.
+    unbound: BTreeSet<u32>,
+    /// The kernel has had no room for some forks, exits or mappings.
+    pub has_lost_news: bool,
     next_serial: u32,
     caught_up_ns: u64,
     changes: Changes,
@@ -62,6 +67,8 @@ impl Tracker {
             live: BTreeSet::new(),
             awaited: None,
             refused: FxHashSet::default(),
+            unbound: BTreeSet::new(),
+            has_lost_news: false,
             next_serial: 0,
             caught_up_ns: 0,
             changes: Changes::default(),
@@ -118,7 +125,32 @@ impl Tracker {
     pub fn adopt(&mut self, pids: &[u32]) {
         let pids =
             if self.follow_children { procfs::with_descendants(pids) } else { pids.to_vec() };
-        pids.into_iter().for_each(|pid| self.adopt_one(pid));
+        pids.iter().for_each(|pid| self.adopt_one(*pid));
+        for pid in pids {
+            let is_top = procfs::stat(pid).is_some_and(|stat| self.current(stat.parent).is_none());
+            self.current_mut(pid).into_iter().for_each(|process| process.is_top = is_top);
+        }
+    }
+
+    /// Finds out which file serves `malloc` where several offer it.
+    pub fn bind_allocators(&mut self) {
+        for pid in std::mem::take(&mut self.unbound) {
+            let Some(process) = self.current_mut(pid).filter(|p| p.has_rival_providers()) else {
+                continue;
+            };
+            process.bound = process.read_binding();
+            let list = if process.bound.is_some() {
+                &mut self.changes.remapped
+            } else {
+                &mut self.unbound
+            };
+            list.insert(pid);
+        }
+    }
+
+    /// From now on, each thread has had only its present name.
+    pub fn forget_earlier_names(&mut self) {
+        self.processes.values_mut().flatten().for_each(|process| process.earlier_names.clear());
     }
 
     /// Adopts those that have joined an open selection. True if there were any.
@@ -166,10 +198,41 @@ impl Tracker {
         process.live_threads = tids.into_iter().collect();
         let Some(tid) = process.live_thread() else { return self.end(pid, sys::now_ns()) };
         let program = std::fs::read_link(format!("/proc/{tid}/exe")).unwrap_or_default();
-        let mut mappings = procfs::code_mappings(tid);
-        // The first to be added is taken for the program, as after an `exec`.
-        mappings.sort_by_key(|mapping| program.as_os_str() != mapping.path.as_str());
+        let (program, mut mappings) = (program.to_string_lossy(), procfs::code_mappings(tid));
+        if mappings.iter().all(|mapping| mapping.path != program) {
+            self.map_moved_program(pid, tid, &program);
+        }
+        // The first to be added is taken for the program, as after an `exec`. A copy of a file's code
+        // is known by the rest of that file.
+        mappings
+            .sort_by_key(|m| (m.path != program, m.inode == 0 || m.path.ends_with(" (deleted)")));
         mappings.iter().for_each(|mapping| self.map(pid, tid, mapping, 0));
+        for (code, file) in procfs::code_after_files(tid) {
+            self.map_moved_library(pid, tid, &code, &file);
+        }
+    }
+
+    /// All its code has been copied elsewhere, and its headers are still in front of that.
+    fn map_moved_library(
+        &mut self,
+        pid: u32,
+        tid: u32,
+        code: &CodeMapping,
+        file: &CodeMapping,
+    ) -> Option<()> {
+        memory::read::<[u8; 4]>(tid, file.start).filter(|start| start == b"\x7fELF")?;
+        let Region { module, bias, .. } =
+            Region::new(file, self.modules.of_mapping(pid, tid, file), 0);
+        let [start, end] = [code.start, code.end].map(|address| address.wrapping_sub(bias));
+        module.binary()?.has_code_in(start..end).then_some(())?;
+        self.add_region(pid, Region::copy(code.start..code.end, module, bias, 0))
+    }
+
+    /// All its code has been copied elsewhere, so only its entry point tells where it lies.
+    fn map_moved_program(&mut self, pid: u32, tid: u32, path: &str) -> Option<()> {
+        let (module, entry) = (self.modules.of_program(tid, path).ok()?, procfs::entry_point(tid)?);
+        let bias = entry.wrapping_sub(module.binary()?.elf.entry());
+        self.add_region(pid, Region::copy(entry..entry + 1, module, bias, 0))
     }
 
     /// Catches up with the kernel, to a time that has passed.
@@ -200,16 +263,26 @@ impl Tracker {
         let followed = self.current(pid).is_some_and(|process| process.started_ns <= at_ns);
         match what {
             What::Lost => {
+                self.has_lost_news = true;
                 let pids: Vec<u32> = self.live().map(|process| process.pid).collect();
-                pids.iter().for_each(|pid| self.reread(*pid));
-                self.adopt(&pids);
+                let (kept, gone): (Vec<u32>, _) =
+                    pids.into_iter().partition(|pid| self.is_same(*pid));
+                gone.into_iter().for_each(|pid| self.end(pid, at_ns));
+                kept.iter().for_each(|pid| self.reread(*pid));
+                self.adopt(&kept);
             }
             What::Executed { name } if followed || self.awaited == Some(pid) => {
-                self.awaited.take_if(|awaited| *awaited == pid);
-                self.begin(pid, name, at_ns);
+                let is_command = self.awaited.take_if(|awaited| *awaited == pid).is_some();
+                let old = self.current(pid);
+                let is_top = is_command || old.is_some_and(|old| old.is_top);
+                let has_new_first_thread = old.is_some_and(|old| !old.live_threads.contains(&pid));
+                let new = self.begin(pid, name, at_ns);
+                (new.is_top, new.has_new_first_thread) = (is_top, has_new_first_thread);
             }
             // The `exec` of a set-uid program is reported as an exit first.
-            What::Executed { .. } if self.has_just_ended(pid, at_ns) => self.adopt_one(pid),
+            What::Executed { .. } if self.has_just_ended(pid, at_ns) && self.is_same(pid) => {
+                self.adopt_one(pid)
+            }
             What::Exited if self.awaited == Some(pid) => self.awaited = None,
             What::Forked { parent_pid, parent_tid } if pid == tid => {
                 self.fork(pid, parent_pid, parent_tid, at_ns);
@@ -219,20 +292,26 @@ impl Tracker {
                 let Some(process) = self.current_mut(pid) else { return };
                 let name = process.thread_names.get(&parent_tid).unwrap_or(&process.name).clone();
                 process.thread_names.insert(tid, name);
+                process.earlier_names.remove(&tid);
                 process.live_threads.insert(tid);
             }
             What::Renamed { name } => {
                 let Some(process) = self.current_mut(pid) else { return };
-                if pid == tid {
-                    process.name.clone_from(&name);
-                }
-                process.thread_names.insert(tid, name);
-                self.changes.renamed.push((pid, tid));
+                process.rename(tid, name, at_ns);
+                self.changes.renamed.insert(pid);
             }
             What::Mapped(mapping) => self.map(pid, tid, &mapping, at_ns),
             What::Exited => self.exit(pid, tid, at_ns),
             What::Executed { .. } => {}
         }
+    }
+
+    /// Whether the process that has this pid now is the last that we knew, and no stranger.
+    fn is_same(&self, pid: u32) -> bool {
+        let born_ns = procfs::stat(pid).map(|stat| sys::now_ns().saturating_sub(stat.age_ns));
+        born_ns
+            .zip(self.latest(pid))
+            .is_some_and(|(born_ns, known)| born_ns <= known.started_ns + 1_000_000)
     }
 
     fn has_just_ended(&self, pid: u32, at_ns: u64) -> bool {
@@ -253,9 +332,11 @@ impl Tracker {
         let parent = self.current(parent_pid).filter(|_| self.follow_children);
         let Some(parent) = parent.filter(|_| self.current(pid).is_none()) else { return };
         let name = parent.thread_names.get(&parent_tid).unwrap_or(&parent.name).clone();
-        let inherited = (parent.family, parent.space.clone(), parent.program.clone());
+        let inherited =
+            (parent.family, parent.space.clone(), parent.program.clone(), parent.bound.clone());
+        self.unbound.extend(self.unbound.contains(&parent_pid).then_some(pid));
         let child = self.begin(pid, name, at_ns);
-        (child.family, child.space, child.program) = inherited;
+        (child.family, child.space, child.program, child.bound) = inherited;
         self.changes.remapped.insert(pid);
         self.changes.forks += 1;
     }
@@ -278,6 +359,10 @@ impl Tracker {
             program: None,
             live_threads: [pid].into_iter().collect(),
             has_lost_threads: false,
+            earlier_names: FxHashMap::default(),
+            is_top: false,
+            has_new_first_thread: false,
+            bound: None,
         })
     }
 
@@ -292,13 +377,23 @@ impl Tracker {
         if matches!(mapping.path.as_str(), "[uprobes]" | "[vsyscall]" | "[stack]") {
             return;
         }
-        let module = self.modules.of_mapping(pid, tid, mapping);
-        let Some(process) = self.current_mut(pid) else { return };
-        process.program.get_or_insert_with(|| module.clone());
-        if Arc::make_mut(&mut process.space).add(Region::new(mapping, module, at_ns)) {
+        if self.caught_up_ns != 0 {
+            self.modules.forget_if_changed(mapping);
+        }
+        let copy = self.current(pid).and_then(|process| process.as_copy(mapping, at_ns));
+        let own = || Region::new(mapping, self.modules.of_mapping(pid, tid, mapping), at_ns);
+        let region = copy.unwrap_or_else(own);
+        self.add_region(pid, region);
+    }
+
+    fn add_region(&mut self, pid: u32, region: Region) -> Option<()> {
+        let process = self.current_mut(pid)?;
+        process.program.get_or_insert_with(|| region.module.clone());
+        Arc::make_mut(&mut process.space).add(region).then(|| {
             self.changes.remapped.insert(pid);
             self.changes.new_code = true;
-        }
+            self.unbound.insert(pid);
+        })
     }
 
     fn current_mut(&mut self, pid: u32) -> Option<&mut Process> {
@@ -310,9 +405,10 @@ impl Tracker {
         const DEAD_THREADS_KEPT: usize = 20_000;
         self.processes.retain(|_, images| {
             images.retain(|image| image.ended_ns.is_none_or(|ns| ns + KEPT_AFTER_END_NS > now_ns));
-            for Process { thread_names, live_threads, .. } in images.iter_mut() {
+            for Process { thread_names, earlier_names, live_threads, .. } in images.iter_mut() {
                 if thread_names.len() > live_threads.len() + DEAD_THREADS_KEPT {
                     thread_names.retain(|tid, _| live_threads.contains(tid));
+                    earlier_names.retain(|tid, _| live_threads.contains(tid));
                 }
             }
             !images.is_empty()

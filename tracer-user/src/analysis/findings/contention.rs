@@ -30,6 +30,12 @@ pub fn find(judge: &Judge, cost: &Cost, group: u32) -> Option<Finding> {
         return None;
     }
     let contention = Contention::of(judge, group, &rows);
+    if contention
+        .holder_blocked()
+        .is_some_and(|(wait, part)| wait.cause == Cause::Wait(WaitReason::Tracer) && part >= 0.5)
+    {
+        return None;
+    }
     let (row, process) = (contention.row, contention.process);
     let waiters = rows.iter().flat_map(|row| &row.waiters).copied();
     let waiter = contention.main_site(waiters);

@@ -207,8 +207,7 @@ impl<'a> Judge<'a> {
 
     /// What the allocator of a process offers against a problem, or nothing.
     pub fn allocator_remedy(&self, process: ProcessId, problem: Problem) -> String {
-        let allocator = self.analysis.capture[process].allocator.as_deref();
-        allocator.and_then(|name| Tables::allocator_remedy(name, problem)).unwrap_or_default()
+        Tables::allocator_remedy(&self.analysis.capture[process], problem).unwrap_or_default()
     }
 
     /// Advice that takes a change of code, which the reader of a packaged server cannot make.

@@ -26,8 +26,15 @@ pub fn find(judge: &Judge) -> impl Iterator<Item = Finding> {
 }
 
 fn explicit_trim(judge: &Judge, row: &SlowPathRow) -> Option<Finding> {
-    let trims = Releases::of(judge, judge.analysis.slow_path_samples(row.id), row.trust())?;
-    let repeated = row.calls >= 10 && judge.matters(row.total_ns, 0.0005, 0.02);
+    let analysis = judge.analysis;
+    let mut trims = Releases::of(judge, analysis.slow_path_samples(row.id), row.trust())?;
+    // The system calls that it makes are slow paths of their own.
+    let is_inside = |sample: &Sample| {
+        analysis.names(sample.stack).any(|name| roles::bare(name) == "malloc_trim")
+    };
+    let inside = analysis.samples(View::SlowPath).filter(|(sample, _)| is_inside(sample));
+    trims.total_ns = trims.total_ns.max(inside.map(|(_, ns)| ns).sum());
+    let repeated = row.calls >= 10 && judge.matters(trims.total_ns, 0.0005, 0.02);
     if row.path.max_ns < LONG_PAUSE_NS && !repeated && !trims.churn(judge) {
         return None;
     }

@@ -2,9 +2,11 @@
 
 mod counter;
 mod find;
+mod linkage;
 mod system_calls;
 mod table;
 
+pub use linkage::Linkage;
 pub use system_calls::{find_system_calls, wrappers_by_number};
 
 use super::{ElfAddress, ProbeSite, TimedFunction};

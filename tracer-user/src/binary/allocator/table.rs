@@ -12,6 +12,8 @@ pub struct Family {
     pub extras: &'static [(&'static str, Role)],
     /// How the name of a library starts that holds nothing else.
     pub library: Option<&'static str>,
+    /// A text that a stripped copy still holds.
+    pub message: Option<&'static str>,
 }
 
 /// Known by its messages, since other allocators define its names.
@@ -22,17 +24,36 @@ pub const GLIBC: Family = Family {
     prefixes: &["", "__libc_"],
     extras: &[],
     library: None,
+    message: None,
 };
 
 /// In the order in which they are tried. A static program may hold a C library's too.
 pub const FAMILIES: [&Family; 4] = [
+    // Google's tcmalloc defines some of jemalloc's names too.
+    &Family {
+        name: "tcmalloc",
+        markers: &["tc_malloc", "TCMallocInternalMalloc"],
+        prefixes: &["", "tc_"],
+        extras: &[
+            ("tc_new", New),
+            ("tc_newarray", New),
+            ("tc_delete", Delete),
+            ("tc_deletearray", Delete),
+            ("tc_free_sized", Delete),
+            ("sdallocx", Delete),
+            ("tc_malloc_skip_new_handler", New),
+        ],
+        library: Some("libtcmalloc"),
+        message: Some("tcmalloc: allocation failed"),
+    },
     &Family {
         name: "jemalloc",
         markers: &[
             "mallctl",
             "je_mallctl",
             "_rjem_mallctl",
-            "sdallocx",
+            "dallocx",
+            "mallocx",
             "je_sdallocx",
             "_rjem_sdallocx",
             "_rjem_malloc",
@@ -47,20 +68,7 @@ pub const FAMILIES: [&Family; 4] = [
             ("sdallocx", Delete),
         ],
         library: Some("libjemalloc"),
-    },
-    &Family {
-        name: "tcmalloc",
-        markers: &["tc_malloc", "TCMallocInternalMalloc"],
-        prefixes: &["", "tc_"],
-        extras: &[
-            ("tc_new", New),
-            ("tc_newarray", New),
-            ("tc_delete", Delete),
-            ("tc_deletearray", Delete),
-            ("tc_free_sized", Delete),
-            ("tc_malloc_skip_new_handler", New),
-        ],
-        library: Some("libtcmalloc"),
+        message: Some("<jemalloc>: Error in "),
     },
     &Family {
         name: "mimalloc",
@@ -84,6 +92,7 @@ pub const FAMILIES: [&Family; 4] = [
             ("mi_new_aligned_nothrow", New),
         ],
         library: Some("libmimalloc"),
+        message: Some("mimalloc: warning: "),
     },
     &Family {
         name: "musl",
@@ -91,8 +100,14 @@ pub const FAMILIES: [&Family; 4] = [
         prefixes: &[""],
         extras: &[],
         library: None,
+        message: None,
     },
 ];
+
+pub const JEMALLOC_PREFIXES: [&str; 2] = ["_rjem_", "je_"];
+/// Distributions backport these, so a version does not tell which there are.
+pub const GLIBC_TUNABLES: [&str; 3] =
+    ["glibc.malloc.trim_threshold", "glibc.malloc.tcache_count", "glibc.malloc.mxfast"];
 
 /// Where aliases differ in role, the earlier one counts.
 pub const STANDARD: [(&str, Role); 13] = [

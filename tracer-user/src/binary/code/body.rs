@@ -3,12 +3,12 @@
 use super::{Flow, Instruction, Target, decode};
 use crate::binary::Binary;
 use crate::binary::unwind::is_frameless;
-use stalltrace_common::rule::{RuleKind, rule_at};
+use stalltrace_common::rule::RuleKind;
 use std::ops::Range;
 
 const MAX_BODY_BYTES: u64 = 256 << 10;
 const MAX_FRAMELESS_PART_BYTES: u64 = 1024;
-const MAX_PARTS: usize = 16;
+const MAX_PARTS: usize = 64;
 /// How many different places outside itself a function may jump to.
 const MAX_OUTSIDE_TARGETS: usize = 256;
 
@@ -132,10 +132,13 @@ impl Binary {
         if self.go_function(target).is_some() {
             return None;
         }
+        if self.unwind().home_of(target).is_some() {
+            return Some(part);
+        }
         if let Some(symbol) = self.symbols().function_starting_at(part.start) {
             return self.symbols().is_cold_part(symbol).then_some(part);
         }
-        let rule = rule_at(self.unwind_rows(), target);
+        let rule = self.rule_at(target);
         let has_frame =
             !is_frameless(self.arch(), rule) && !rule.is(RuleKind::Gap) && !rule.is(RuleKind::Root);
         let jumps_back = || {

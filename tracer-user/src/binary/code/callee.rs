@@ -4,7 +4,7 @@ use super::{Abi, Body, Flow, Instruction, Target, Value, Values, decode};
 use crate::binary::Binary;
 use crate::binary::elf::SlotTarget;
 use crate::binary::unwind::is_frameless;
-use stalltrace_common::rule::{RuleKind, rule_at};
+use stalltrace_common::rule::RuleKind;
 use std::sync::PoisonError;
 
 const MAX_STUB_BYTES: u64 = 24;
@@ -45,7 +45,7 @@ impl Binary {
             }
             // With a frame still on the stack it is a switch. Without one it may be either.
             Flow::Jump(Target::Computed) => {
-                let rule = rule_at(self.unwind_rows(), instruction.address);
+                let rule = self.rule_at(instruction.address);
                 (is_frameless(self.arch(), rule) || rule.is(RuleKind::Gap))
                     .then_some(Target::Computed)
             }

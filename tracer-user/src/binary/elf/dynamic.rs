@@ -106,7 +106,7 @@ impl Elf {
         Some(start.wrapping_add(symbol.st_value.get(LE)))
     }
 
-    fn read_slots(&self) -> Slots {
+    fn relocations(&self) -> Vec<Rela64<LE>> {
         let table = |address, size| self.read_at(self.tag(address)?, self.tag(size)?);
         let tables = [
             table(elf::DT_RELA, elf::DT_RELASZ),
@@ -114,8 +114,22 @@ impl Elf {
             table(elf::DT_JMPREL, elf::DT_PLTRELSZ)
                 .or_else(|| self.named_section_bytes(".rela.plt")),
         ];
-        let all = tables.iter().flatten().flat_map(|bytes| records::<Rela64<LE>>(bytes));
-        all.map(|relocation| (relocation.r_offset.get(LE), *relocation)).collect()
+        tables.iter().flatten().flat_map(|bytes| records::<Rela64<LE>>(bytes)).copied().collect()
+    }
+
+    fn read_slots(&self) -> Slots {
+        self.relocations().into_iter().map(|filled| (filled.r_offset.get(LE), filled)).collect()
+    }
+
+    /// The places that the loader fills with the address of a symbol.
+    pub fn slots_of(&self, name: &str) -> Vec<u64> {
+        let (symbols, strings) = self.dynamic_symbols().unwrap_or_default();
+        let is_wanted = |relocation: &Rela64<LE>| {
+            let symbol = records::<Sym64<LE>>(&symbols).get(relocation.r_sym(LE, false) as usize);
+            symbol.and_then(|symbol| c_string(&strings, symbol.st_name.get(LE) as usize))
+                == Some(name.as_bytes())
+        };
+        self.relocations().into_iter().filter(is_wanted).map(|slot| slot.r_offset.get(LE)).collect()
     }
 
     pub fn slot_target(&self, slot: u64) -> Option<SlotTarget> {

@@ -20,6 +20,7 @@ use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
+use std::time::SystemTime;
 
 /// The largest table or stretch of code that is read in one piece.
 pub const MAX_READ_BYTES: u64 = 512 << 20;
@@ -51,6 +52,7 @@ impl Segment {
 pub struct Elf {
     file: File,
     size_bytes: u64,
+    modified: Option<SystemTime>,
     header: FileHeader64<LE>,
     pub arch: Arch,
     segments: Vec<Segment>,
@@ -62,7 +64,7 @@ pub struct Elf {
 
 impl Elf {
     pub fn open(file: File) -> Result<Elf> {
-        let size_bytes = file.metadata()?.len();
+        let (size_bytes, modified) = stamp(&file)?;
         let mut bytes = [0; size_of::<FileHeader64<LE>>()];
         file.read_exact_at(&mut bytes, 0).context("it is too short for an ELF file")?;
         let header = records::<FileHeader64<LE>>(&bytes)[0];
@@ -77,6 +79,7 @@ impl Elf {
         let mut elf = Elf {
             file,
             size_bytes,
+            modified,
             header,
             arch,
             segments: Vec::new(),
@@ -113,6 +116,11 @@ impl Elf {
 
     pub fn file(&self) -> &File {
         &self.file
+    }
+
+    /// Whether it has been written to since it was opened, as by `cp`.
+    pub fn has_changed(&self) -> bool {
+        stamp(&self.file).is_ok_and(|now| now != (self.size_bytes, self.modified))
     }
 
     pub fn header(&self) -> FileHeader64<LE> {
@@ -186,14 +194,19 @@ impl Elf {
         disjoint(ranges)
     }
 
-    /// Where constants are: `.rodata`, or all that is read-only if it has no sections.
+    /// Where constants are: `.rodata` and its kin, or all that is read-only if it has no sections.
     pub fn constant_ranges(&self) -> Vec<Range<u64>> {
-        if let Some(section) = self.section(".rodata") {
-            return disjoint(vec![section.addresses()]);
+        if self.section(".rodata").is_some() {
+            let sections = self.sections().iter().filter(|s| s.name.starts_with(".rodata"));
+            return disjoint(sections.map(Section::addresses).collect());
         }
         let segments = self.segments(elf::PT_LOAD).filter(|s| s.flags & elf::PF_W == 0);
         disjoint(segments.map(Segment::addresses).collect())
     }
+}
+
+fn stamp(file: &File) -> std::io::Result<(u64, Option<SystemTime>)> {
+    file.metadata().map(|about| (about.len(), about.modified().ok()))
 }
 
 /// Sorted, without overlap, and no more in all than one read may take.

@@ -3,7 +3,7 @@
 
 use crate::binary::Binary;
 use crate::binary::code::{Flow, decode};
-use stalltrace_common::rule::{Rule, rule_at};
+use stalltrace_common::rule::Rule;
 use stalltrace_common::unwind::Arch;
 use std::ops::Range;
 
@@ -39,7 +39,6 @@ fn new_thread(binary: &Binary, call: u64) -> Option<Range<u64>> {
     let test = decode(binary.arch(), &bytes, call)
         .take_while(|instruction| instruction.flow != Flow::Return);
     let mut targets = test.filter_map(|instruction| instruction.jump_target());
-    let child = targets
-        .find(|target| *target > call && rule_at(binary.unwind_rows(), *target) == Rule::ROOT)?;
+    let child = targets.find(|target| *target > call && binary.rule_at(*target) == Rule::ROOT)?;
     binary.unwind().function_around(child)
 }

@@ -6,7 +6,6 @@ use crate::binary::allocator::wrappers_by_number;
 use crate::binary::code::{Abi, Body, Callee, Flow, Target};
 use crate::binary::unwind::is_frameless;
 use rustc_hash::{FxHashMap, FxHashSet};
-use stalltrace_common::rule::rule_at;
 use stalltrace_common::unwind::Arch;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -67,7 +66,7 @@ fn mentions(binary: &Binary) -> Option<FxHashMap<&'static str, BTreeSet<u64>>> {
     let mut mentions: FxHashMap<_, BTreeSet<u64>> = FxHashMap::default();
     for body in binary.may_mention(&addresses)? {
         // A piece with a frame already on the stack is counted with the function that it is of.
-        if !is_frameless(binary.arch(), rule_at(binary.unwind_rows(), body.start)) {
+        if !is_frameless(binary.arch(), binary.rule_at(body.start)) {
             continue;
         }
         let constants = binary.constants(&body);

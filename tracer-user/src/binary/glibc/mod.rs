@@ -18,6 +18,7 @@ pub struct Glibc {
     minor_version: Option<u32>,
     /// False for the separate thread library of old versions.
     has_malloc: bool,
+    has_c11_threads: bool,
     /// Those that no symbol names.
     recognised: Vec<(Range<u64>, &'static str)>,
 }
@@ -43,11 +44,17 @@ impl Glibc {
             recognised = identify::identify(binary, is_static);
             recognised.extend(clone::identify(binary));
         }
-        Some(Glibc { minor_version, has_malloc, recognised })
+        let has_c11_threads = binary.symbols().named("thrd_create").is_some();
+        Some(Glibc { minor_version, has_malloc, has_c11_threads, recognised })
     }
 
     pub fn name(&self) -> String {
         self.minor_version.map_or("glibc".into(), |minor| format!("glibc 2.{minor}"))
+    }
+
+    /// Those that count their wake-ups. The kind that followed came before the threads of C11.
+    pub fn has_early_rwlocks(&self) -> bool {
+        !self.has_malloc && !self.has_c11_threads
     }
 
     pub fn has_malloc(&self) -> bool {

@@ -3,7 +3,7 @@
 use super::ProbeSite;
 use crate::binary::Binary;
 use crate::binary::code::{Abi, Body, Flow, Instruction};
-use stalltrace_common::rule::{RuleKind, rule_at};
+use stalltrace_common::rule::RuleKind;
 
 const MAX_INSTRUCTIONS_BEFORE_SITE: usize = 32;
 const MAX_INSTRUCTIONS_BEFORE_ECHO: usize = 8;
@@ -48,7 +48,7 @@ impl Binary {
     /// A frame that is being realigned has no rule for a few instructions.
     fn unwinds_as_well(&self, address: u64, start: u64) -> bool {
         let has_rule = |address| {
-            let rule = rule_at(self.unwind_rows(), address);
+            let rule = self.rule_at(address);
             !rule.is(RuleKind::Gap) && !rule.is(RuleKind::Unsupported)
         };
         has_rule(address) || !has_rule(start)

@@ -45,9 +45,10 @@ impl Symbolizer {
         }
     }
 
-    /// One that reads no DWARF, and so finds no lines or inlined functions.
+    /// One that downloads nothing and reads no DWARF, and so finds no lines or inlined functions.
     pub fn without_dwarf(debug_dirs: &[PathBuf]) -> Self {
-        Symbolizer { room_bytes: 0, ..Symbolizer::new(debug_dirs) }
+        let files = DebugFiles::with_servers(debug_dirs, debuginfod::Debuginfod::new("", None));
+        Symbolizer { files, known: FxHashMap::default(), room_bytes: 0 }
     }
 
     /// For each address, its function and then those inlined into it. `roots` are the root
@@ -63,6 +64,10 @@ impl Symbolizer {
         }
         let files = &mut self.files;
         let info = self.known.entry(binary.serial).or_insert_with(|| {
+            // Only what was read before that is still its own.
+            if binary.elf.has_changed() {
+                return DebugInfo::default();
+            }
             let separate =
                 (!dwarf::is_in(binary)).then(|| files.for_binary(binary, roots)).flatten();
             let dwarf = Dwarf::load(

@@ -19,7 +19,7 @@ pub struct Symbol {
     pub size_bytes: u64,
     /// Its code only chooses the function that the name stands for.
     pub is_resolver: bool,
-    is_exported: bool,
+    pub is_exported: bool,
     name: Range<u32>,
     shown: OnceLock<Box<str>>,
 }

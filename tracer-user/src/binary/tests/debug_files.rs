@@ -5,9 +5,12 @@ use crate::binary::symbolize::{DebugFiles, Debuginfod, hex, resymbolize_from};
 use crate::binary::{Binary, ElfAddress, Symbolizer, resymbolize};
 use crate::capture::{Capture, Frame, FrameId, Module, ModuleId, Stack};
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 const FULL: [&str; 2] = ["with_alloca", "inlined_sort"];
@@ -171,6 +174,8 @@ fn debuginfod_serves_a_file_and_the_cache_keeps_it() {
     let deadline = Instant::now() + Duration::from_secs(60);
     while !named_through(&split, client(&url, &cache)) {
         assert!(Instant::now() < deadline, "the server never served the file");
+        // It answers 404 until it has made its index, and that would be remembered.
+        let _ = fs::remove_dir_all(&cache);
         std::thread::sleep(Duration::from_millis(100));
     }
     drop(server);
@@ -203,4 +208,41 @@ fn a_server_that_never_answers_is_asked_once() {
     }
     listener.set_nonblocking(true).unwrap();
     assert_eq!(listener.incoming().map_while(Result::ok).count(), 1);
+}
+
+/// A server that answers each request with the next of these statuses. Also gives its count of requests.
+fn answering(statuses: &'static [u32]) -> (String, Arc<AtomicUsize>) {
+    let (listener, asked) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<AtomicUsize>::default());
+    let (url, count) = (format!("http://{}", listener.local_addr().unwrap()), asked.clone());
+    std::thread::spawn(move || {
+        for (mut socket, status) in listener.incoming().flatten().zip(statuses.iter().cycle()) {
+            BufReader::new(&socket).lines().map_while(Result::ok).find(String::is_empty);
+            count.fetch_add(1, Ordering::SeqCst);
+            write!(socket, "HTTP/1.0 {status} X\r\nContent-Length: 1\r\n\r\nx").unwrap();
+        }
+    });
+    (url, asked)
+}
+
+#[test]
+fn a_miss_is_remembered_and_a_busy_server_is_asked_again() {
+    for (statuses, policy, found, requests) in [
+        (&[404][..], "", [false, false], 1),
+        (&[503, 200], "", [true, true], 2),
+        (&[503, 503, 503, 200], "", [false, true], 4),
+        (&[200], "ima:enforcing", [false, false], 0),
+        (&[200], "ima:ignore", [true, true], 1),
+    ] {
+        let ((url, asked), workshop) = (answering(statuses), Workshop::new());
+        let fetch = |()| {
+            let mut servers = client(&format!("{policy} {url}"), &workshop.path("cache"));
+            servers.fetch("aa01", |file| fs::read(file).ok()).is_some()
+        };
+        assert_eq!(
+            ([(); 2].map(fetch), asked.load(Ordering::SeqCst)),
+            (found, requests),
+            "{statuses:?}"
+        );
+    }
 }

@@ -2,13 +2,14 @@
 
 mod cfi;
 mod derive;
+mod detours;
 mod program;
 mod stubs;
 #[cfg(test)]
 mod tests;
 
 use super::Binary;
-use super::go::GoTable;
+
 use stalltrace_common::rule::{Row, Rule, RuleKind};
 use stalltrace_common::unwind::Arch;
 use std::ops::Range;
@@ -29,6 +30,10 @@ impl Span {
 
 pub struct Unwind {
     pub rows: Vec<Row>,
+    /// What the addresses of the rows count from.
+    pub base: u64,
+    /// Sorted pieces that lie apart from their functions, each with the address that it goes back to.
+    detours: Vec<(Range<u64>, u64)>,
     /// The functions that the rows came from, sorted.
     functions: Vec<Range<u64>>,
 }
@@ -78,8 +83,9 @@ impl Unwind {
         table.fill_from(stubs::signal_trampolines(elf).into());
         table.fill_from(stubs::entry_point(binary).unwrap_or_default());
         table.fill_from(stubs::new_thread(binary).into());
-        table.fill_from(binary.go().map(GoTable::spans).unwrap_or_default().into());
+        table.fill_from(binary.go().map(|go| go.spans(elf)).unwrap_or_default().into());
         table.fill_from(cfi::eh_frame(elf));
+        let detours = detours::mend(elf, &mut table);
         // Go's only repeats its own table.
         if binary.go().is_none() {
             table.fill_from(cfi::debug_frame(elf));
@@ -90,7 +96,18 @@ impl Unwind {
         let tabled = table.functions.iter().map(|function| function.start).collect();
         table.fill_from(derive::derive(binary, &gaps, tabled));
         table.functions.shrink_to_fit();
-        Unwind { rows: rows(&table.spans), functions: table.functions }
+        let base = binary.base();
+        table.spans.retain(|span| span.start >= base);
+        for span in &mut table.spans {
+            (span.start, span.end) = (span.start - base, span.end - base);
+        }
+        Unwind { rows: rows(&table.spans), base, detours, functions: table.functions }
+    }
+
+    /// For an address in a detour: one in the function that it is a piece of.
+    pub fn home_of(&self, address: u64) -> Option<u64> {
+        let after = self.detours.partition_point(|(piece, _)| piece.start <= address);
+        self.detours[..after].last().filter(|(piece, _)| piece.contains(&address)).map(|d| d.1)
     }
 
     pub fn function_around(&self, address: u64) -> Option<Range<u64>> {
@@ -147,7 +164,7 @@ fn overlay(top: Vec<Span>, bottom: Vec<Span>) -> Vec<Span> {
     merged
 }
 
-/// Rows hold 32-bit addresses, so code above 4 GiB has none.
+/// Rows hold 32-bit addresses, so code more than 4 GiB above the base has none.
 fn rows(spans: &[Span]) -> Vec<Row> {
     let mut rows: Vec<Row> = Vec::with_capacity(spans.len());
     for span in spans {

@@ -5,7 +5,7 @@ mod progress;
 mod target;
 
 pub use files::{Files, default_path};
-pub use target::{TargetArgs, pid};
+pub use target::{Pids, TargetArgs, pids};
 
 use super::console::{Usage, say, to_stdout};
 use super::units;
@@ -146,17 +146,19 @@ pub fn print_log(recording: &Recording) {
     recording.log.try_iter().for_each(|message| say(format_args!("kernel: {message}")));
 }
 
-/// A launched command's exit status becomes ours.
+/// A launched command's exit status becomes ours, unless the recorder has failed.
 pub fn end_with_command(recording: &mut Recording) -> Result<ExitCode> {
     if let Some(pid) = recording.running_command() {
         say(format_args!("Waiting for the command (pid {pid}), which is no longer traced."));
     }
-    Ok(recording.wait_for_command()?.map_or(ExitCode::SUCCESS, ExitCode::from))
+    let status = recording.wait_for_command()?;
+    recording.outcome()?;
+    Ok(status.map_or(ExitCode::SUCCESS, ExitCode::from))
 }
 
 pub fn announce(options: &Options, started: &Started) {
     started.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
-    let what = match (&options.selector, started.processes.iter().min()) {
+    let what = match (&options.selector, started.processes.first()) {
         (Selector::Command(words), _) => words[0].to_string_lossy().into_owned(),
         (Selector::All, _) | (_, None) => format!("all {} processes", started.processes.len()),
         (_, Some((pid, name))) => match started.processes.len() {

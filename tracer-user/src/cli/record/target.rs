@@ -9,8 +9,8 @@ use std::path::PathBuf;
 #[command(next_help_heading = "Target")]
 pub struct TargetArgs {
     /// Trace these processes
-    #[arg(short, long, value_name = "PID[,PID...]", value_delimiter = ',', value_parser = pid)]
-    pid: Vec<u32>,
+    #[arg(short, long, value_name = "PID[,PID...]", num_args = 1.., value_parser = pids)]
+    pid: Vec<Pids>,
     /// Trace every process of this name
     #[arg(short, long)]
     name: Option<String>,
@@ -25,9 +25,22 @@ pub struct TargetArgs {
     command: Vec<OsString>,
 }
 
-pub fn pid(text: &str) -> Result<u32, String> {
-    let pid = text.trim().parse().ok().filter(|pid| (1..=i32::MAX as u32).contains(pid));
-    pid.ok_or_else(|| "a pid is a positive number; to trace by name, use -n NAME".to_owned())
+#[derive(Clone)]
+pub struct Pids(Vec<u32>);
+
+/// With commas or spaces between them, as `pidof` and `pgrep` print them.
+pub fn pids(text: &str) -> Result<Pids, String> {
+    let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
+    let pid = |word: &str| word.parse().ok().filter(|pid| (1..=i32::MAX as u32).contains(pid));
+    let pids = words.map(pid).collect::<Option<Vec<u32>>>().filter(|pids| !pids.is_empty());
+    pids.map(Pids)
+        .ok_or_else(|| "a pid is a positive number; to trace by name, use -n NAME".to_owned())
+}
+
+impl Pids {
+    pub fn selector(lists: &[Pids]) -> Selector {
+        Selector::Pids(lists.iter().flat_map(|list| list.0.clone()).collect())
+    }
 }
 
 impl TargetArgs {
@@ -37,7 +50,7 @@ impl TargetArgs {
             (_, Some(path)) => Selector::Cgroup(path.clone()),
             _ if self.all => Selector::All,
             _ if self.pid.is_empty() => Selector::Command(self.command.clone()),
-            _ => Selector::Pids(self.pid.clone()),
+            _ => Pids::selector(&self.pid),
         }
     }
 }

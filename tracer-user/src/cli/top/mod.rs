@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::record::{TargetArgs, announce, default_path};
+use super::record::{TargetArgs, announce, default_path, end_with_command};
 use super::{Usage, say};
 use crate::capture::{self, Output};
 use crate::collect::Options;
@@ -45,10 +45,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     top.saved.iter().for_each(|path| say(format_args!("Capture: {}", path.display())));
     shown?;
     top.recording.finish()?;
-    if let Some(pid) = top.recording.running_command() {
-        say(format_args!("Waiting for the command (pid {pid}), which is no longer traced."));
-    }
-    Ok(top.recording.wait_for_command()?.map_or(ExitCode::SUCCESS, ExitCode::from))
+    end_with_command(&mut top.recording)
 }
 
 struct Top {

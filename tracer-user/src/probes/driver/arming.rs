@@ -72,7 +72,8 @@ impl Arming {
                 tasks.iter().map(|&task| Armed {
                     probe: probe.id,
                     task,
-                    is_link: probe.is_link.into(),
+                    is_link: probe.anchor.is_none().into(),
+                    anchor: probe.anchor.unwrap_or(0),
                 })
             })
             .collect();
@@ -106,7 +107,7 @@ impl Arming {
         self.cpu_ns += reply.cpu_ns;
         if reply.error != 0 {
             let error = std::io::Error::from_raw_os_error(reply.error as i32);
-            self.notify(Notice::Warning(format!("a probe could not be armed: {error}")));
+            self.notify(Notice::NotArmed(format!("a probe could not be armed: {error}")));
         }
         Ok(())
     }
@@ -126,7 +127,7 @@ impl Arming {
             Ok(()) => self.watchdog_pid.store(self.watchdog.pid(), Relaxed),
             Err(error) => {
                 self.probes.clear();
-                self.notify(Notice::Warning(format!(
+                self.notify(Notice::NotArmed(format!(
                     "allocations are no longer traced: {error:#}"
                 )));
             }

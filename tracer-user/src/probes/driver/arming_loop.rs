@@ -32,6 +32,7 @@ pub struct ArmingLoop {
     switches: Option<Hook>,
     sleepers_ns: Arc<AtomicU64>,
     cpus: f64,
+    is_withdrawn: bool,
     generations: u64,
     windows: u32,
     /// What windows have added to the costs since they were last booked.
@@ -64,6 +65,7 @@ impl ArmingLoop {
             samplers,
             switches,
             sleepers_ns,
+            is_withdrawn: false,
             generations: 0,
             windows: 0,
             unbooked: Costs::default(),
@@ -84,6 +86,10 @@ impl ArmingLoop {
             let pause_ns = due_ns.saturating_sub(now_ns).max(worked_ns.min(TICK_NS));
             let order = inbox.recv_timeout(Duration::from_nanos(pause_ns));
             woke_cpu_ns = sys::thread_cpu_ns();
+            if let Some(pid) = self.maps.control.debugged().filter(|_| !self.is_withdrawn) {
+                self.obey(Order::Withdraw);
+                self.arming.notify(Notice::Debugged(pid));
+            }
             match order {
                 Ok(Order::Pause) => self.pause(inbox),
                 Ok(order) => self.obey(order),
@@ -132,6 +138,8 @@ impl ArmingLoop {
         match order {
             Order::Arm | Order::Resume => self.arming.allowed = true,
             Order::Pause => self.arming.allowed = false,
+            Order::Withdraw => self.withdraw(),
+            Order::Add(_) if self.is_withdrawn => {}
             Order::Add(definitions) => {
                 for definition in &definitions {
                     self.budget.plan.add(definition.probe);
@@ -140,6 +148,7 @@ impl ArmingLoop {
                 self.arming.probes.extend(definitions);
             }
             Order::Remove(probe) => self.arming.probes.retain(|defined| defined.probe != probe),
+            Order::Forget(ids) => self.arming.probes.retain(|defined| !ids.contains(&defined.id)),
             Order::Scope(scope) => self.arming.scope = scope,
             Order::CpuPeriodNs(period_ns) => self.budget.cpu_period_ns = period_ns,
             Order::Confirm(done) => {
@@ -148,6 +157,13 @@ impl ArmingLoop {
             }
         }
         self.hold_steady();
+    }
+
+    fn withdraw(&mut self) {
+        self.is_withdrawn = true;
+        self.arming.probes.clear();
+        self.budget.plan.clear();
+        Probe::ALL.into_iter().for_each(|probe| self.samplers.control.set_generation(probe, 0));
     }
 
     /// A steady malloc is the probe most likely to turn hot, so it is watched as a window is.

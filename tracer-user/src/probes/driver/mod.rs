@@ -31,6 +31,10 @@ pub enum Order {
     Arm,
     Add(Vec<Definition>),
     Remove(Probe),
+    /// Removes the definitions with these ids.
+    Forget(Vec<u32>),
+    /// Disarms all for good.
+    Withdraw,
     Scope(Scope),
     CpuPeriodNs(u64),
     /// Nothing is armed or sampled from the one to the other.
@@ -46,6 +50,9 @@ pub enum Notice {
     Windowed(Probe),
     /// No probe was armed for some time, because the tracer was stopped or starved.
     Interrupted,
+    /// All probes were withdrawn, since a debugger has attached to this process.
+    Debugged(u32),
+    NotArmed(String),
     Warning(String),
     /// The costs since the last of these, and what follows from them.
     Accounted(Box<(Costs, Settings, TrapsNs)>),

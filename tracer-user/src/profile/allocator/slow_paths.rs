@@ -41,6 +41,8 @@ struct Open {
     call: Call,
     /// The time of slow paths that it called, and of their probes.
     inner_ns: u64,
+    /// That of those which CPU samples have timed.
+    sampled_ns: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -82,7 +84,7 @@ impl SlowPaths {
         let open = self.open.entry(key.thread).or_default();
         // None calls itself, so an open one was disarmed before its exit.
         open.retain(|open| open.call.probe != call.probe);
-        open.push(Open { key, call: *call, inner_ns: 0 });
+        open.push(Open { key, call: *call, inner_ns: 0, sampled_ns: 0 });
         sums.weights.add(key, at_ns, Weight::seen(1, 0));
         sums.totals[index(call.probe)].bytes += call.size_bytes as f64;
     }
@@ -90,7 +92,7 @@ impl SlowPaths {
     /// The entry's trap ends, and the exit's begins, between the two times: about one trap in all.
     pub fn leave(&mut self, sums: &mut SlowPathSums, exit: &Call, at_ns: u64) -> Option<Span> {
         let open = self.open.get_mut(&exit.thread)?;
-        let Open { key, call, inner_ns } =
+        let Open { key, call, inner_ns, sampled_ns } =
             open.remove(open.iter().position(|o| o.call.probe == exit.probe)?);
         if call.generation != exit.generation {
             return None;
@@ -103,7 +105,12 @@ impl SlowPaths {
         // Views add up, so time in an inner slow path is that one's alone.
         let own_ns = on_cpu_ns.saturating_sub(u64::from(exit.traps_ns[0]) + inner_ns);
         let start_ns = at_ns.saturating_sub(wall_ns);
-        sums.weights.spread(key, start_ns, at_ns, Weight::seen(0, own_ns));
+        sums.weights.spread(
+            key,
+            start_ns,
+            at_ns,
+            Weight::seen(0, own_ns.saturating_sub(sampled_ns)),
+        );
         let longest = &mut sums.totals[index(exit.probe)].longest;
         *longest = (*longest).max(Some((own_ns, key.stack)));
         let Key { thread, stack, cause, .. } = key;
@@ -132,6 +139,8 @@ impl SlowPaths {
         let earlier = self.runs.remove(&thread);
         let Some((probe, stack)) = slow else { return };
         let key = with_cause(Key::plain(thread, stack), probe);
+        let outer = self.open.get_mut(&thread).into_iter().flatten();
+        outer.for_each(|outer| outer.sampled_ns += period_ns);
         // A thread that slept in between may have run anything.
         let unbroken =
             |run: &Run| run.key == key && at_ns.saturating_sub(run.last_ns) < 8 * period_ns;

@@ -11,7 +11,7 @@ use super::timeline::Timeline;
 use crate::capture::{
     CallEvent, CallLine, CallReport, CallTree, Happening, Request, Span, StackId, ThreadId,
 };
-use crate::observation::{Call, Place, TracedCalls, TracedFunction};
+use crate::observation::{Call, Mark, Place, TracedCalls, TracedFunction};
 use rustc_hash::FxHashMap;
 use stalltrace_common::control::Probe;
 use std::collections::BTreeMap;
@@ -54,6 +54,10 @@ impl Calls {
 
     pub fn take_reports(&mut self) -> Vec<CallReport> {
         std::mem::take(&mut self.reports)
+    }
+
+    pub fn note(&mut self, note: &str) {
+        self.reports.push(CallReport::Note(note.to_owned()));
     }
 
     pub fn note_windowed(&mut self, probe: Probe) {
@@ -157,7 +161,11 @@ impl Calls {
 
     fn evidence(&self, stack: StackId, stacks: &mut Stacks) -> Option<Evidence> {
         let mut frames: Vec<_> =
-            stacks.user_frames(stack).map(|f| (f.node, f.function_start())).collect();
+            // Like the innermost, a function that a signal has interrupted may be outside its probes.
+            stacks.user_frames(stack).scan(false, |is_interrupted, frame| {
+                let has_called = !std::mem::replace(is_interrupted, frame.location.mark == Mark::SignalReturn);
+                Some((frame.node, frame.function_start().filter(|_| has_called)))
+            }).collect();
         frames.reverse();
         // The innermost function may be before its entry's probe, or past its exit's.
         let (_, outer) = frames.split_last().filter(|_| !stacks.is_too_deep(stack))?;

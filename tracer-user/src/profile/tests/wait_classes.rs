@@ -38,6 +38,21 @@ fn the_frames_tell_the_class() {
         ),
         ("serve;recv;unix_stream_recvmsg_[k]", 0, "network"),
         ("serve;ep_poll_[k]", 0, "poll"),
+        (
+            "protect;vma_modify_[k];__vma_start_write_[k];__vma_enter_locked_[k]",
+            UNINTERRUPTIBLE,
+            "kernel VMA lock",
+        ),
+        (
+            "save;xfs_buf_lock_[k];down_[k];__down_[k];__down_common_[k]",
+            UNINTERRUPTIBLE,
+            "kernel kernel lock in xfs_buf_lock",
+        ),
+        (
+            "runtime.chansend;runtime.lock2;runtime.semasleep;runtime.futexsleep",
+            FUTEX,
+            "mutex Go's runtime lock in runtime.chansend",
+        ),
     ] {
         assert_eq!(class_of(stack, flags, None), expected, "{stack}");
     }

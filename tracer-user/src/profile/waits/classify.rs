@@ -11,7 +11,7 @@ use crate::observation::{self, LOCK_DEPTH, Object, Place};
 use crate::profile::stacks::{Frame, Stacks};
 use crate::profile::threads::Threads;
 use crate::profile::weights::Key;
-use crate::programs::{CLibrary, Meaning, Tables, WaitEvent};
+use crate::programs::{CLibrary, Meaning, Tables, WaitEvent, is_listed};
 use stalltrace_common::records::WaitClass;
 
 /// glibc aligns each arena but the first to this, and puts a header of 0x20 or 0x30 before it.
@@ -121,19 +121,25 @@ pub fn classify(waiter: &Waiter) -> Result<Found, WaitReason> {
     let (class, object) = (waiter.class, waiter.seen.object.as_deref());
     let kernel: Vec<&str> = waiter.stacks.kernel_frames(waiter.stack).map(|f| f.name()).collect();
     let has = |text: &str| kernel.iter().any(|name| name.contains(text));
-    let is_lock =
-        |name: &&str| patterns::KERNEL_LOCKS.iter().any(|prefix| name.starts_with(prefix));
+    let is_lock = |name: &&str| is_listed(patterns::KERNEL_LOCKS, name);
     if waiter.stacks.is_in_uprobe(waiter.stack) {
         return Err(WaitReason::Tracer);
     }
     if let Some(outermost) = kernel.iter().rposition(is_lock) {
         let taker = kernel.get(outermost + 1).copied().unwrap_or("?");
+        let is_vma = kernel.iter().any(|name| is_listed(patterns::VMA_LOCKS, name));
         let is_mmap = patterns::MMAP_LOCK_TAKERS.iter().any(|part| taker.contains(part));
-        if (is_mmap && class.has(WaitClass::WHILE_PATCHING)) || taker.starts_with("uprobe_") {
+        if ((is_mmap || is_vma) && class.has(WaitClass::WHILE_PATCHING))
+            || taker.starts_with("uprobe_")
+        {
             return Err(WaitReason::Tracer);
         }
-        let name = if is_mmap { "mmap_lock".to_owned() } else { format!("kernel lock in {taker}") };
-        return Ok(named(LockKind::Kernel, name, is_mmap, false));
+        let name = match () {
+            () if is_vma => "VMA lock".to_owned(),
+            () if is_mmap => "mmap_lock".to_owned(),
+            () => format!("kernel lock in {taker}"),
+        };
+        return Ok(named(LockKind::Kernel, name, is_mmap && !is_vma, false));
     }
     if class.has(WaitClass::WAIT_EVENT) {
         match object {
@@ -146,7 +152,8 @@ pub fn classify(waiter: &Waiter) -> Result<Found, WaitReason> {
     } else if class.has(WaitClass::FUTEX) && (kernel.is_empty() || has("futex")) {
         return futex(waiter);
     } else if !class.has(WaitClass::UNINTERRUPTIBLE)
-        && patterns::FILE_LOCKS.iter().any(|text| has(text))
+        && (matches!(object, Some(Object::File(_))) && kernel.is_empty()
+            || patterns::FILE_LOCKS.iter().any(|text| has(text)))
     {
         return Ok(match object {
             Some(Object::File(path)) => named(LockKind::File, path.clone(), true, true),
@@ -192,6 +199,19 @@ fn futex(waiter: &Waiter) -> Result<Found, WaitReason> {
         return Ok(Found { name: Some(name), ..found });
     }
     match first {
+        // The lock inside an early rwlock is its first word.
+        Some((depth, Primitive::Mutex))
+            if functions.get(depth + 1).and_then(primitive) == Some(Primitive::PthreadRwlock) =>
+        {
+            Ok(waiter.at(LockKind::Rwlock, address, Some(24)))
+        }
+        Some((depth, Primitive::GoParked)) => {
+            let taker = functions[depth + 1..]
+                .iter()
+                .find(|frame| !frame.name().starts_with("runtime.lock"));
+            let name = format!("Go's runtime lock in {}", taker.map_or("?", Frame::name));
+            Ok(named(LockKind::Mutex, name, true, false))
+        }
         Some((_, Primitive::Mutex)) => {
             let pthread = functions.iter().any(|function| function.name().contains("pthread_"));
 
@@ -203,7 +223,9 @@ fn futex(waiter: &Waiter) -> Result<Found, WaitReason> {
         }
         Some((_, Primitive::PthreadRwlock)) => {
             // glibc's waiters sleep on the words at 8 and 12, with small values, or on the count.
-            let offset = if class.has(WaitClass::SMALL_VALUE) { 8 + address % 8 } else { 0 };
+            let is_early = library == Some(CLibrary::EarlyPthreads);
+            let offset =
+                if class.has(WaitClass::SMALL_VALUE) || is_early { 8 + address % 8 } else { 0 };
             Ok(waiter.at(LockKind::Rwlock, address.wrapping_sub(offset), Some(24)))
         }
         Some((_, Primitive::StdRwlock(offset))) => {

@@ -8,7 +8,7 @@ use crate::observation::Place;
 use rustc_hash::FxHashMap;
 
 /// Past this many, further locks are merged by kind.
-const MOST_LOCKS: usize = 20_000;
+pub const MOST_LOCKS: usize = 20_000;
 const BUCKETS: usize = 20;
 
 #[derive(Clone, Copy, Default)]
@@ -96,6 +96,10 @@ impl Locks {
             (entry.lock, entry.owner_at) = (lock, owner_at);
         }
         id
+    }
+
+    pub fn has_merged(&self) -> bool {
+        self.entries.len() > MOST_LOCKS
     }
 
     pub fn canonical(&self, mut lock: LockId) -> LockId {

@@ -9,6 +9,7 @@ mod shares;
 mod stackless;
 
 pub use classify::Waiter;
+pub use locks::MOST_LOCKS;
 pub use open::Unfinished;
 
 use super::longest::Longest;
@@ -135,6 +136,10 @@ impl Waits {
             Ok(lock) => Cause::Lock(self.locks.intern(lock, waiter)),
             Err(reason) => Cause::Wait(reason),
         })
+    }
+
+    pub fn has_merged_locks(&self) -> bool {
+        self.locks.has_merged()
     }
 
     /// Completes "waits for".

@@ -14,6 +14,8 @@ pub enum Primitive {
     /// parking_lot's, which sleep on a word of the thread's own.
     ParkedMutex,
     ParkedRwlock,
+    /// Go's, from 1.24 on, which does the same.
+    GoParked,
     Semaphore,
     Idle(WaitReason),
 }
@@ -38,6 +40,7 @@ const USER: &[(&[&str], Primitive)] = &[
     (&["RwLock", "write_contended"], Primitive::StdRwlock(4)),
     (&["std::", "Condvar"], Primitive::Idle(Condition)),
     (&["std::thread", "park"], Primitive::Idle(Condition)),
+    (&["runtime.semasleep"], Primitive::GoParked),
     (&["runtime.lock2"], Primitive::Mutex),
     (&["runtime.note"], Primitive::Idle(Condition)),
 ];
@@ -50,19 +53,25 @@ pub fn of_function(name: &str) -> Option<Primitive> {
 
 /// The kernel's ways into its own locks. The first frame that is none of them takes the lock.
 pub const KERNEL_LOCKS: &[&str] = &[
-    "rwsem_down_",
-    "down_read",
-    "down_write",
-    "__down",
-    "__mutex_lock",
-    "mutex_lock",
-    "percpu_rwsem_wait",
-    "__percpu_down_read",
-    "percpu_down_",
-    "rt_mutex_lock",
-    "mmap_read_lock",
-    "mmap_write_lock",
+    "rwsem_down_*",
+    "down",
+    "down_*",
+    "__down*",
+    "___down*",
+    "__mutex_lock*",
+    "mutex_lock*",
+    "percpu_rwsem_wait*",
+    "__percpu_down_read*",
+    "percpu_down_*",
+    "rt_mutex_lock*",
+    "mmap_read_lock*",
+    "mmap_write_lock*",
+    "*vma_start_write*",
+    "__vma_enter_locked",
 ];
+
+/// The writer of one mapping waits for the page faults that are under way in it.
+pub const VMA_LOCKS: &[&str] = &["*vma_start_write*", "__vma_enter_locked"];
 
 pub const MMAP_LOCK_TAKERS: &[&str] = &[
     "mmap",
@@ -113,5 +122,4 @@ pub const KERNEL: &[(&str, WaitReason)] = &[
     ("eventfd_read", Condition),
     ("signalfd_", Condition),
     ("timerfd_read", Sleep),
-    ("futex_wait", Condition),
 ];

@@ -72,4 +72,35 @@ impl Program for Glibc {
             _ => return None,
         })
     }
+
+    fn remedy_with(&self, settings: &[String], problem: Problem) -> Option<String> {
+        let lacks = |name: &str| !settings.iter().any(|setting| setting.ends_with(name));
+        Some(match problem {
+            Problem::Lock(LockKind::MallocArena, _) if lacks("tcache_count") => {
+                "Unset or raise MALLOC_ARENA_MAX to the number of busy threads, or preload jemalloc. \
+                 Each needs a restart and uses more memory."
+                    .into()
+            }
+            Problem::Churn if lacks("tcache_count") => {
+                "Without a rebuild, preload jemalloc, since this glibc has no cache for each thread. \
+                 That needs a restart and keeps more memory."
+                    .into()
+            }
+            Problem::Consolidation if lacks("mxfast") => {
+                "Restart with jemalloc preloaded, or call mallopt(M_MXFAST, 0) at the start to merge \
+                 blocks as they are freed. Measure it: some loads then run at half speed."
+                    .into()
+            }
+            _ if lacks("trim_threshold") => with_variables(&self.remedy(problem)?),
+            _ => self.remedy(problem)?,
+        })
+    }
+}
+
+/// Before there were tunables, each had a variable of its own.
+fn with_variables(remedy: &str) -> String {
+    let remedy = remedy.replace("GLIBC_TUNABLES=", "").replace(":glibc.", " glibc.");
+    ["trim_threshold", "mmap_threshold", "mmap_max"].iter().fold(remedy, |text, name| {
+        text.replace(&format!("glibc.malloc.{name}"), &format!("MALLOC_{}_", name.to_uppercase()))
+    })
 }

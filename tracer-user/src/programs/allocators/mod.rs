@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum CLibrary {
     Glibc,
+    /// The separate library of threads of a glibc whose rwlocks count their wake-ups, as up to 2.24.
+    EarlyPthreads,
     Musl,
 }
 

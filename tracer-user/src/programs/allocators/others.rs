@@ -70,6 +70,12 @@ impl Program for Jemalloc {
         };
         Some(remedy.into())
     }
+    /// A build whose functions have a prefix reads only the variable with that prefix.
+    fn remedy_with(&self, settings: &[String], problem: Problem) -> Option<String> {
+        const PLAIN: &str = "MALLOC_CONF";
+        let variable = settings.iter().find(|name| name.ends_with(PLAIN));
+        Some(self.remedy(problem)?.replace(PLAIN, variable.map_or(PLAIN, String::as_str)))
+    }
 }
 
 pub struct Tcmalloc;

@@ -63,7 +63,8 @@ impl Contents {
             if whole { (0..u64::MAX, capture.duration_ns) } else { recent_slices(capture) };
         let period = Period { analysis: Analysis::new(capture), slices, length_ns };
         let Diagnosis { verdict, findings, .. } = period.analysis.diagnose();
-        let alert = findings.first().map(|finding| &finding.text).or(capture.warnings.first());
+        let note = capture.blind_spots.first().map(|spot| &spot.why).or(capture.warnings.first());
+        let alert = findings.first().map(|finding| &finding.text).or(note);
         let status = format!(
             "{} s traced · overhead ~{} · rates {}",
             capture.duration_ns / 1_000_000_000,

@@ -21,9 +21,10 @@ use crate::capture::Capture;
 pub fn subject(capture: &Capture) -> String {
     let pids: FxHashSet<_> = capture.processes.iter().map(|p| (&p.host, p.pid)).collect();
     let hosts: FxHashSet<_> = pids.iter().map(|&(host, _)| host).collect();
-    // The lowest pid is the parent, and after an exec the last image is the one that did the work.
+    // Older captures mark no process as the top, so the lowest pid stands in.
+    // After an exec the last image is the one that did the work.
     let of_first_host = capture.processes.iter().filter(|p| p.host == capture.processes[0].host);
-    let mut text = match of_first_host.rev().min_by_key(|process| process.pid) {
+    let mut text = match of_first_host.rev().min_by_key(|process| (!process.is_top, process.pid)) {
         Some(process) => format!("{} (pid {})", process.name, process.pid),
         None => "no process".into(),
     };
