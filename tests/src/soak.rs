@@ -34,8 +34,9 @@ pub fn run(attaches: usize, seed: u64) -> u64 {
     let mut sysbench = db.sysbench("oltp_read_only");
     sysbench.args(["--threads=4", "--time=0", "--mysql-ignore-errors=none", "run"]);
     let mut load = Process::spawn(sysbench.stdout(Stdio::null()));
-    let status = |name: &str| {
-        let row = db.session().query(&format!("show global status like '{name}'")).concat();
+    let mut session = db.session();
+    let mut status = |name: &str| {
+        let row = session.query(&format!("show global status like '{name}'")).concat();
         row.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
     };
     wait_until("the load runs", || status("Com_select") > 1000);

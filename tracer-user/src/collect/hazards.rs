@@ -5,16 +5,6 @@ use crate::capture::Aspect;
 use crate::probes::Order;
 use crate::sys;
 use crate::target::{Process, procfs};
-use std::sync::LazyLock;
-
-/// That of the threads which disarm.
-static OWN_RANK: LazyLock<u32> = LazyLock::new(|| {
-    let urgent = || {
-        sys::process::make_thread_urgent();
-        sys::process::real_time_rank(0)
-    };
-    std::thread::spawn(urgent).join().unwrap_or(0)
-});
 
 /// A debugger takes our breakpoint for the program's own byte, and writes it back after we have left.
 pub fn debugged(pid: u32) -> String {
@@ -28,28 +18,25 @@ pub fn under_debugger(process: &Process) -> Option<String> {
     procfs::debugger(process.pid).map(|_| debugged(process.pid))
 }
 
-/// Our probes could make such a thread take its CPU for good, and we would never get to disarm them.
-pub fn outranking(process: &Process) -> Option<String> {
-    let outranks = |tid: &&u32| sys::process::real_time_rank(**tid) >= (*OWN_RANK).max(1);
-    let (tid, name) = (process.live_threads.iter().find(outranks)?, &process.name);
-    let remedy = match *OWN_RANK {
-        0 => "Run stalltrace where it may use real-time scheduling",
-        _ => "Give it a priority below 99",
-    };
+/// Our probes could make such threads take their CPUs for good. No priority of ours helps then, since
+/// disarming waits for threads of the kernel that have an ordinary one.
+pub fn real_time(process: &Process) -> Option<String> {
+    let tid = process.live_threads.iter().find(|tid| sys::process::is_real_time(**tid))?;
     Some(format!(
-        "allocations and calls are not traced, since thread {tid} of {name} is real-time and could keep \
-         us from disarming. {remedy}"
+        "allocations and calls are not traced, since thread {tid} of {} is real-time: probes could make \
+         it miss its deadlines, and keep us from disarming. --exact traces them anyway",
+        process.name
     ))
 }
 
 impl Collector {
     /// Under `--exact` nothing is disarmed before the end anyway.
-    pub(super) fn check_ranks(&mut self) {
+    pub(super) fn check_real_time(&mut self) {
         if self.options.budget.is_some()
             && !self.follower.is_withdrawn
             && self.probes.uprobes.is_some()
         {
-            let why = self.tracker.live().find_map(outranking);
+            let why = self.tracker.live().find_map(real_time);
             self.follower.withdraw(why, &self.probes, &mut self.translator);
         }
     }

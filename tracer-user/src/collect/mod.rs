@@ -174,6 +174,7 @@ impl Collector {
         self.tracker.catch_up(now_ns);
         if self.tracker.has_new_code() {
             self.cadence.note_new_code();
+            self.check_real_time();
         }
         self.tracker.bind_allocators();
         self.follower.follow(&mut self.tracker, now_ns, &mut self.probes, &mut self.translator);
@@ -254,7 +255,7 @@ impl Collector {
         }
         if now_ns - self.housekeeping_ns >= HOUSEKEEPING_NS {
             self.housekeeping_ns = now_ns;
-            self.check_ranks();
+            self.check_real_time();
             self.choose_priority(false);
             self.tracker.forget_old(now_ns);
             self.follower.tables.retire_unused()?;

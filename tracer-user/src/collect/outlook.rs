@@ -35,7 +35,7 @@ pub fn process_spots(tracker: &mut Tracker) -> BTreeSet<Spot> {
     let mut spots = BTreeSet::new();
     for process in tracker.live() {
         spots.extend(sight::of_process(process, &mut servers));
-        let hazard = hazards::under_debugger(process).or_else(|| hazards::outranking(process));
+        let hazard = hazards::under_debugger(process).or_else(|| hazards::real_time(process));
         spots.extend(hazard.map(|why| (Aspect::Allocations, why)));
     }
     spots

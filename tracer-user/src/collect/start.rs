@@ -113,7 +113,7 @@ impl Collector {
         // The second turn finds children that were forked before the first had told the kernel.
         collector.follow();
         collector.follow();
-        collector.check_ranks();
+
         collector.choose_priority(false);
         collector.begin(sink)?;
         Ok(collector)

@@ -65,6 +65,8 @@ pub(super) struct Reply {
 pub struct Watchdog {
     child: Child,
     socket: UnixStream,
+    /// Its end tells the watchdog that the tracer has died.
+    _lifeline: Option<UnixStream>,
     guarded: bool,
 }
 
@@ -72,16 +74,18 @@ impl Watchdog {
     /// Unless it is `guarded`, the probes stay armed while the tracer is stopped. `--exact` needs
     /// that, since it may miss no call.
     pub fn start(guarded: bool) -> Result<Watchdog> {
-        let (socket, theirs) = UnixStream::pair()?;
+        let ((socket, theirs), (lifeline, their_lifeline)) =
+            (UnixStream::pair()?, UnixStream::pair()?);
         let child = Command::new("/proc/self/exe")
             .arg0("stalltrace")
             .arg(COMMAND)
             .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
+            .stdout(OwnedFd::from(their_lifeline))
             .stderr(Stdio::null())
             .spawn()
             .context("cannot start the process that holds the probes")?;
-        let mut watchdog = Watchdog { child, socket, guarded };
+        let _lifeline = sys::process::hold_until_death(lifeline);
+        let mut watchdog = Watchdog { child, socket, _lifeline, guarded };
         watchdog.hold(&[], 0).context("the process that holds the probes did not start")?;
         Ok(watchdog)
     }
@@ -148,6 +152,13 @@ pub fn serve() -> io::Result<()> {
     let _ = cgroup::leave_freezer();
     sys::process::make_thread_urgent();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let (mut lifeline, requests) =
+        (UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?), socket.try_clone()?);
+    std::thread::spawn(move || {
+        sys::process::make_thread_urgent();
+        let _ = lifeline.read_exact(&mut [0]);
+        requests.shutdown(Shutdown::Read)
+    });
     let timer = KillTimer::new()?;
     let (mut held, mut holders) = (BTreeMap::new(), Holders::default());
     // The last close of an anchor holds up every disarming for grace periods. With these copies, that

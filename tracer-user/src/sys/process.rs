@@ -4,7 +4,7 @@ use super::check;
 use rustix::process::{self, Gid, Pid, Resource, Rlimit, Signal, Uid};
 use rustix::thread;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -46,16 +46,13 @@ pub fn make_thread_urgent() {
     }
 }
 
-/// 0 for an ordinary thread, and above every priority for one with a deadline. The id 0 is the caller.
-pub fn real_time_rank(tid: u32) -> u32 {
-    // SAFETY: the structure holds only integers.
-    let mut about: libc::sched_attr = unsafe { std::mem::zeroed() };
-    // SAFETY: the kernel writes no more than the size that it is given.
-    unsafe { libc::syscall(libc::SYS_sched_getattr, tid, &raw mut about, size_of_val(&about), 0) };
-    match about.sched_policy as i32 {
-        libc::SCHED_DEADLINE => HIGHEST_REAL_TIME as u32 + 1,
-        _ => about.sched_priority,
-    }
+pub fn is_real_time(tid: u32) -> bool {
+    // SAFETY: takes no pointer.
+    let policy = unsafe { libc::syscall(libc::SYS_sched_getscheduler, tid) } as i32;
+    matches!(
+        policy & !libc::SCHED_RESET_ON_FORK,
+        libc::SCHED_FIFO | libc::SCHED_RR | libc::SCHED_DEADLINE
+    )
 }
 
 /// A copy of one of our parent's descriptors.
@@ -77,6 +74,25 @@ pub fn most_descriptors() -> u64 {
 pub unsafe fn keep_descriptors_apart() -> io::Result<()> {
     // SAFETY: the caller vouches for it.
     Ok(unsafe { thread::unshare_unsafe(thread::UnshareFlags::FILES) }?)
+}
+
+/// A killed process closes its descriptors one after another, and some take long. This keeps a socket
+/// open in a thread that holds no other, so that it closes at once. The thread ends when the other end
+/// closes. If the kernel cannot do that, the socket is given back.
+pub fn hold_until_death(socket: UnixStream) -> Option<UnixStream> {
+    let (fd, (tell, told)) = (socket.as_raw_fd() as u32, std::sync::mpsc::channel());
+    let close = |first: u32, last: u32| {
+        // SAFETY: it closes only this thread's copies, and the thread uses none of them.
+        unsafe { libc::syscall(libc::SYS_close_range, first, last, libc::CLOSE_RANGE_UNSHARE) == 0 }
+    };
+    std::thread::spawn(move || {
+        let is_apart = close(fd + 1, u32::MAX) && close(0, fd - 1);
+        if tell.send(is_apart).is_ok() && is_apart {
+            // SAFETY: this thread's copy of the socket has no other owner.
+            let _ = unsafe { UnixStream::from_raw_fd(fd as i32) }.read_exact(&mut [0]);
+        }
+    });
+    (told.recv() != Ok(true)).then_some(socket)
 }
 
 /// A refusal only leaves the priority as it was.
