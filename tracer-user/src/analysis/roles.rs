@@ -23,7 +23,7 @@ pub enum Role {
     Application,
 }
 
-// In these tables `*` ends a prefix. Names are compared without leading underscores.
+// In these tables `*` stands for any text. Names are compared without leading underscores.
 
 #[rustfmt::skip]
 const ENTRY_POINTS: &[&str] = &[
@@ -42,6 +42,8 @@ const ALLOCATION_WRAPPERS: &[&str] = &[
     "operator new*", "operator delete*", "strdup", "strndup", "wcsdup",
     "rust_alloc*", "rust_dealloc", "rust_realloc", "rdl_*", "rg_alloc*", "rg_dealloc", "rg_realloc",
     "rustc::__r*", "tikv_jemallocator::*", "jemallocator::*", "mimalloc::*",
+    // Go's way into C
+    "runtime.cgocall", "runtime.asmcgocall*", "cgo_*_Cfunc_*", "*._cgo_cmalloc", "*._Cfunc_*",
 ];
 
 #[rustfmt::skip]

@@ -2,28 +2,53 @@
 //! CPU samples do not, and the time that they find in `malloc`'s fast path takes so many calls.
 
 use crate::capture::{StackId, ThreadId};
-use crate::profile::weights::{Weight, Weights};
+use crate::profile::weights::{Key, Weight, Weights};
 use rustc_hash::FxHashMap;
 
 /// In a tight loop, whose memory is in the cache, the fast path takes less than this.
 const SLOWEST_FAST_PATH_NS: f64 = 30.0;
+/// Elsewhere it can miss the cache. More time than that explains is of a loop that a window only grazed.
+const COLD_SLOWDOWN: f64 = 10.0;
 
-/// The samples, and their time, by the stack that the probe on `malloc` sees.
+#[derive(Clone, Copy)]
+struct Sampled {
+    samples: f64,
+    time_ns: f64,
+    first_ns: u64,
+    last_ns: u64,
+}
+
+impl Sampled {
+    fn least_calls(&self) -> f64 {
+        self.time_ns * (1.0 - 2.0 / self.samples.sqrt()) / SLOWEST_FAST_PATH_NS
+    }
+}
+
+/// By the stack that the probe on `malloc` sees.
 #[derive(Default)]
-pub struct FastPaths(FxHashMap<(ThreadId, StackId), (f64, f64)>);
+pub struct FastPaths(FxHashMap<(ThreadId, StackId), Sampled>);
 
 impl FastPaths {
     pub fn merge(&mut self, other: &FastPaths) {
         other.0.iter().for_each(|(key, part)| self.add(*key, *part));
     }
 
-    pub fn add_cpu_sample(&mut self, thread: ThreadId, stack: StackId, period_ns: u64) {
-        self.add((thread, stack), (1.0, period_ns as f64));
+    pub fn add_cpu_sample(&mut self, thread: ThreadId, stack: StackId, at_ns: u64, period_ns: u64) {
+        let sample =
+            Sampled { samples: 1.0, time_ns: period_ns as f64, first_ns: at_ns, last_ns: at_ns };
+        self.add((thread, stack), sample);
     }
 
-    fn add(&mut self, key: (ThreadId, StackId), (samples, time_ns): (f64, f64)) {
-        let sum = self.0.entry(key).or_default();
-        *sum = (sum.0 + samples, sum.1 + time_ns);
+    fn add(&mut self, key: (ThreadId, StackId), more: Sampled) {
+        let merge = |sum: &mut Sampled| {
+            *sum = Sampled {
+                samples: sum.samples + more.samples,
+                time_ns: sum.time_ns + more.time_ns,
+                first_ns: sum.first_ns.min(more.first_ns),
+                last_ns: sum.last_ns.max(more.last_ns),
+            }
+        };
+        self.0.entry(key).and_modify(merge).or_insert(more);
     }
 
     pub fn raise_bounds(&self, allocations: &mut Weights) {
@@ -34,12 +59,52 @@ impl FastPaths {
         }
         *allocations = allocations.map(|key, weight| {
             let (calls, is_dense) = stacks[&(key.thread, key.stack)];
-            let (samples, time_ns) =
-                self.0.get(&(key.thread, key.stack)).copied().unwrap_or((1.0, 0.0));
-            let sure_ns = time_ns * (1.0 - 2.0 / samples.sqrt());
-            let factor = sure_ns / SLOWEST_FAST_PATH_NS / calls;
+            let sampled = self.0.get(&(key.thread, key.stack));
+            let factor = sampled.map_or(0.0, Sampled::least_calls) / calls;
             let raised = Weight { lower_bound: true, ..weight.times(factor) };
-            Some((key, if is_dense && factor > 1.0 { raised } else { weight }))
+            Some((
+                key,
+                if factor > if is_dense { 1.0 } else { COLD_SLOWDOWN } { raised } else { weight },
+            ))
         });
+        // Short loops can fall between all the windows. Their sizes are not known.
+        for (&(thread, stack), sampled) in
+            self.0.iter().filter(|(key, _)| !stacks.contains_key(key))
+        {
+            let count = sampled.least_calls();
+            if count > 0.0 {
+                let observations = sampled.samples as u32;
+                let weight = Weight { count, observations, lower_bound: true, ..Weight::default() };
+                allocations.spread(
+                    Key::plain(thread, stack),
+                    sampled.first_ns,
+                    sampled.last_ns,
+                    weight.inferred(),
+                );
+                allocations.estimated = true;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loop_that_no_window_met_gets_its_bound_and_a_stray_sample_none() {
+        let (mut paths, mut allocations) = (FastPaths::default(), Weights::default());
+        for sample in 0..16 {
+            paths.add_cpu_sample(ThreadId(0), StackId(7), sample * 10_000_000, 3_000_000);
+        }
+        paths.add_cpu_sample(ThreadId(0), StackId(8), 0, 3_000_000);
+        paths.raise_bounds(&mut allocations);
+        assert!(
+            allocations
+                .rows()
+                .all(|(key, _, weight)| key.stack == StackId(7) && weight.lower_bound)
+        );
+        let calls: f64 = allocations.rows().map(|(_, _, weight)| weight.count).sum();
+        assert_eq!(calls.round(), 800_000.0);
     }
 }
