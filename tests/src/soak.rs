@@ -113,6 +113,7 @@ impl Soak {
         assert!(status.is_none_or(|status| status == 0), "{ending:?}: {}", recording.stderr);
         wait_until("its helpers have ended", || helpers.iter().all(|pid| has_ended(*pid)));
         debugger.into_iter().for_each(Debugger::detach);
+        assert!(!has_ended(self.pid), "the server died after {ending:?}, {cost}");
         wait_until(&format!("the text is as before {ending:?}, {cost}"), || self.is_intact());
     }
 

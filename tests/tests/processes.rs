@@ -160,7 +160,7 @@ fn with_chosen_pids(script: &str) -> Recording {
 #[test]
 fn the_header_names_the_process_that_was_asked_for() {
     let recording = with_chosen_pids(
-        "next 900; (next 500; sleep 60 & exec tail -f /dev/null) & sleep 0.5
+        "next 900; (sleep 0.3; next 500; sleep 60 & exec tail -f /dev/null) & sleep 1
          next 2000; record -p 900 -d 1; wait $tracer",
     );
     assert_mentions(&recording.stdout, &["tail (pid 900)"]);

@@ -16,6 +16,8 @@ pub mod kind {
     pub const FILE_NAME: u64 = 8;
     pub const GLIMPSE: u64 = 9;
     pub const REQUEST: u64 = 10;
+    /// It says nothing, and only wakes the reader.
+    pub const ALARM: u64 = 11;
 }
 
 pub const MAX_KERNEL_FRAMES: usize = 48;

@@ -122,8 +122,9 @@ fn sched_process_wait(_: RawTracePointContext) -> u32 {
     let first: u64 = kernel(list);
     if first != list {
         let ids = Task(first - offset!(task_debugged_link)).ids();
-        if ids.process().is_some() {
+        if ids.process().is_some() && maps::control().debugged == 0 {
             maps::control().debugged = ids.pid.into();
+            output::wake_reader();
         }
     }
     0

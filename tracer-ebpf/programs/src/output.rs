@@ -74,3 +74,8 @@ pub fn charge(work: Work, program_ns: u64) {
         add_cost(&mut costs.work[work as usize], program_ns);
     }
 }
+
+#[inline(always)]
+pub fn wake_reader() {
+    let _ = EVENTS.output::<u64>(stalltrace_common::events::kind::ALARM, BPF_RB_FORCE_WAKEUP.into());
+}

@@ -30,6 +30,12 @@ pub fn real_time(process: &Process) -> Option<String> {
 }
 
 impl Collector {
+    /// The driver looks too, but only at its ticks.
+    pub(super) fn check_debugger(&mut self) {
+        let why = self.maps.control.debugged().map(debugged);
+        self.follower.withdraw(why, &self.probes, &mut self.translator);
+    }
+
     /// Under `--exact` nothing is disarmed before the end anyway.
     pub(super) fn check_real_time(&mut self) {
         if self.options.budget.is_some()

@@ -69,6 +69,10 @@ pub fn entry(code: &Code, mark: Mark, modules: &Modules) -> Option<Code> {
         Some(probe) if probe.is_slow_path() => {
             &timed_functions(binary).into_iter().find(|(own, _)| *own == probe)?.1.entry
         }
+        Some(Probe::Malloc) => {
+            let start = binary.function_at(ElfAddress(place.address))?.start;
+            &binary.allocator()?.entries.iter().find(|entry| entry.start == start)?.site
+        }
         probe if probe == Some(Probe::Free) || is_part_of_free() => {
             &binary.allocator()?.entries.iter().find(|entry| entry.role == Role::Free)?.site
         }

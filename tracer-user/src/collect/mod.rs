@@ -184,6 +184,7 @@ impl Collector {
     pub fn read_events(&mut self, sink: &mut dyn Sink) {
         for _ in 0..=self.maps.capacity.ring_bytes as usize / 64 / EVENTS_PER_TURN {
             if self.end_ns.is_none() {
+                self.check_debugger();
                 self.follow();
             }
             self.translator.steady = self.steady();

@@ -39,7 +39,7 @@ pub enum Code {
 pub struct Location {
     pub code: Code,
     pub mark: Mark,
-    /// In a slow path or in `free`: where the probe on its entry is. A CPU sample here is moved
+    /// In a slow path, `malloc` or `free`: where the probe on its entry is. A CPU sample here is moved
     /// there, so that it meets the probe's hits.
     pub entry: Option<LocationId>,
     /// At a call of `malloc_consolidate`: what that call means.

@@ -87,7 +87,7 @@ impl Control {
         self.set(field!(active_sums), set);
     }
 
-    pub(super) fn debugged(&self) -> Option<u32> {
+    pub fn debugged(&self) -> Option<u32> {
         Some(self.get(field!(debugged)) as u32).filter(|pid| *pid != 0)
     }
 

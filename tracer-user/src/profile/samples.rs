@@ -44,12 +44,12 @@ impl Profile {
             };
             if let Some(release) = self.stacks.release_part(stack) {
                 epoch.allocator.fastbins.add_cpu_sample(Key::plain(thread, release), period_ns);
-                if !sample.in_window
-                    && !steady.has(Probe::Malloc)
-                    && self.stacks.is_in_fast_path(stack)
-                {
-                    epoch.allocator.fast_paths.add_cpu_sample(thread, release, at_ns, period_ns);
-                }
+            }
+            if !sample.in_window
+                && !steady.has(Probe::Malloc)
+                && let Some(call) = self.stacks.fast_path_part(stack)
+            {
+                epoch.allocator.fast_paths.add_cpu_sample(thread, call, at_ns, period_ns);
             }
         }
         self.sample_counts.all += 1;

@@ -88,8 +88,17 @@ impl Stacks {
     pub fn release_part(&mut self, stack: StackId) -> Option<StackId> {
         let Frame { node, location, .. } =
             self.inner_frames(stack).filter(|frame| frame.location.mark.is_allocator()).last()?;
-        let entry =
-            location.entry.filter(|_| !location.mark.probe().is_some_and(Probe::is_slow_path))?;
+        let entry = location
+            .entry
+            .filter(|_| location.mark.probe().is_none_or(|probe| probe == Probe::Free))?;
+        Some(self.as_probed(stack, node, entry))
+    }
+
+    /// If a CPU sample fell into `malloc` itself: the stack that its probe has.
+    pub fn fast_path_part(&mut self, stack: StackId) -> Option<StackId> {
+        let Frame { node, location, .. } =
+            self.frames(stack).next().filter(|_| self.is_in_fast_path(stack))?;
+        let entry = location.entry?;
         Some(self.as_probed(stack, node, entry))
     }
 
