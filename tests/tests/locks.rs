@@ -111,9 +111,15 @@ fn a_malloc_arena() {
     assert_mentions(&report.finding("arena-contention").advice, &["arena_max"]);
 }
 
+/// Under a budget the holder's own waits are sampled, and their share may come out low.
 #[test]
 fn a_holder_that_itself_waits() {
-    let report = record(&["chain", "2"]).0.json();
+    follow_chain(&["--exact"], 0.75);
+    follow_chain(&[], 0.0);
+}
+
+fn follow_chain(flags: &[&str], least_share: f64) {
+    let report = trace(&mut Target::fixture("locks.c", &["chain", "2"]), flags).0.json();
     for (name, holder, blocker) in
         [("cache_lock", "evict_and_log", "log_lock"), ("log_lock", "rotate_log", "sleep")]
     {
@@ -121,7 +127,8 @@ fn a_holder_that_itself_waits() {
         assert!(lock.holders[0].stack.has(holder), "{lock:#?}");
         let cause = lock.holder_waits.first().expect("the holder's own wait is missing");
         assert_mentions(&cause.on, &[blocker]);
-        assert_within(&format!("{name} explained"), cause.wait_ns, lock.wait_ns, 0.25);
+        let share = cause.wait_ns as f64 / lock.wait_ns as f64;
+        assert!(share > least_share && share <= 1.25, "{name} is explained to {share}");
     }
 }
 

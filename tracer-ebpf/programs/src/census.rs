@@ -16,6 +16,8 @@ use stalltrace_common::control::Control;
 use stalltrace_common::events::{Glimpse, LongWait, kind};
 use stalltrace_common::records::{Counters, NO_STACK, Thread, WaitClass, YOUNG_WAIT_NS};
 
+const OUTLIER_FACTOR: u64 = 100;
+
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "iter/task")]
 extern "C" fn census(context: *mut u64) -> u32 {
@@ -254,8 +256,10 @@ fn length_of_first_wait(thread: &Thread, blocked_ns: u64, sleeps: u64) -> u64 {
     } else {
         let later_ns = sleeps.saturating_sub(1) * u64::from(thread.usual_wait_ns);
         let seen_for_ns = thread.seen_ns.saturating_sub(since_ns);
-        // Among many, one wait is only taken for long if it was seen to be.
-        if sleeps > 1 && !is_reported_alone(maps::control(), thread, seen_for_ns) {
+        // Among many, one wait is only taken for long if it was seen to be, or to dwarf the usual ones.
+        let usual_ns = u64::from(thread.usual_wait_ns);
+        let stands_out = usual_ns != 0 && seen_for_ns >= OUTLIER_FACTOR * usual_ns;
+        if sleeps > 1 && !stands_out && !is_reported_alone(maps::control(), thread, seen_for_ns) {
             return seen_for_ns;
         }
         blocked_ns.saturating_sub(later_ns).max(seen_for_ns)

@@ -77,5 +77,6 @@ pub fn charge(work: Work, program_ns: u64) {
 
 #[inline(always)]
 pub fn wake_reader() {
-    let _ = EVENTS.output::<u64>(stalltrace_common::events::kind::ALARM, BPF_RB_FORCE_WAKEUP.into());
+    let _ =
+        EVENTS.output::<u64>(stalltrace_common::events::kind::ALARM, BPF_RB_FORCE_WAKEUP.into());
 }

@@ -26,6 +26,8 @@ const OPENING_NS: f64 = 7e6;
 /// A debt is paid back over this many periods, or over this long if that is sooner.
 const PERIODS_TO_REPAY: f64 = 6.0;
 const REPAY_NS: f64 = 3e9;
+/// A probe that has lost its steady place gets its first window this soon.
+const FIRST_WINDOW_NS: u64 = 250_000_000;
 const LEAST_TRIAL_WINDOWS: u32 = 6;
 const WINDOWS_AVERAGED: f64 = 8.0;
 
@@ -161,6 +163,7 @@ impl Plan {
                 .clamp(SHORTEST_WINDOW_NS, self.window_ns);
             self.steady_credit.refill(0.5);
             self.saved_ns = self.steady_credit.level_ns();
+            self.hasten_window(now_ns);
         }
         if self.period.as_ref().is_none_or(|p| p.window_at_ns.is_none() && p.end_ns <= now_ns) {
             self.promote(now_ns);
@@ -217,6 +220,24 @@ impl Plan {
         }
     }
 
+    /// Otherwise a recording that ends within a long period has no sample of a probe that was just demoted.
+    fn hasten_window(&mut self, now_ns: u64) {
+        let (end_ns, share) = (now_ns + FIRST_WINDOW_NS, self.window_share());
+        let Some(period) = self.period.as_mut().filter(|period| period.end_ns > end_ns) else {
+            return;
+        };
+        // A period whose window has been held keeps its end, since that window stands for all of it.
+        if period.window_at_ns.is_some() {
+            self.window_credit
+                .spend(share * (std::mem::replace(&mut period.end_ns, end_ns) - end_ns) as f64);
+        }
+        period.window_at_ns = Some(self.random.u64(now_ns..end_ns - self.window_ns));
+    }
+
+    fn window_share(&self) -> f64 {
+        (self.uprobe_share() - self.steady_share).max(self.uprobe_share() / 3.0)
+    }
+
     /// Arms for good the probes that have become cheap. Each failure doubles the next trial.
     fn promote(&mut self, now_ns: u64) {
         let alone =
@@ -253,7 +274,7 @@ impl Plan {
             self.window_ns = LONGEST_WINDOW_NS;
             return;
         }
-        let share = (self.uprobe_share() - self.steady_share).max(self.uprobe_share() / 3.0);
+        let share = self.window_share();
         // CPU samples are taken between windows, so most of the time must lie there.
         let shortest_ns = SHORTEST_PERIOD_NS.max(3.0 * self.window_ns as f64);
         let mut length_ns = shortest_ns;
