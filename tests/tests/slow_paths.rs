@@ -79,11 +79,13 @@ fn a_heap_that_grows_and_shrinks() {
 
 #[test]
 fn blocks_above_the_mmap_threshold() {
+    // Under a budget these counts can rest on a single window.
+    let (exact, truth) = trace(&mut Target::fixture("heap.c", &["huge_blocks", "1"]), &["--exact"]);
+    for name in ["mmap", "munmap"] {
+        assert_within(name, exact.json().slow_path(name).calls, truth["calls"], 0.02);
+    }
     let (recording, truth) = record(&["huge_blocks", "3"]);
     let report = recording.json();
-    for name in ["mmap", "munmap"] {
-        assert_within(name, report.slow_path(name).calls, truth["calls"], 0.25);
-    }
     let finding = report.finding("mmap-churn");
     assert_mentions(&finding.text, &["decode_image"]);
     assert_mentions(&finding.advice, &["mmap_threshold|mmap_max"]);

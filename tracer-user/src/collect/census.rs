@@ -28,6 +28,8 @@ pub struct Census {
     hooked: (Hooked, u64),
     /// The tracer's time in the last turn.
     turn_ns: f64,
+    /// Its time on the hook that a stall needed. That is not the census's, which would come more rarely for it.
+    watching_ns: f64,
     cpus: f64,
     glimpsed: FxHashMap<u32, Glimpsed>,
     known_classes: FxHashSet<(u32, WaitClass)>,
@@ -48,6 +50,7 @@ impl Census {
             policy: Hooking::new(budget, now_ns, fastrand::u64(..)),
             hooked: (Hooked::Standing, now_ns),
             turn_ns: 0.0,
+            watching_ns: 0.0,
             cpus: aya::util::online_cpus().map_or(1, |cpus| cpus.len()) as f64,
             glimpsed,
             known_classes,
@@ -80,9 +83,9 @@ impl Collector {
         if self.census.due_ns().is_some_and(|due_ns| due_ns > now_ns) {
             return Ok(());
         }
-        let began_ns = sys::thread_cpu_ns();
+        let (began_ns, was_off) = (sys::thread_cpu_ns(), self.census.hooked.0 == Hooked::Off);
         let costs = HookCosts {
-            hooks_ns: hooks.take_cost_ns(self.probes.traps),
+            hooks_ns: hooks.take_cost_ns(self.probes.traps) + self.census.watching_ns,
             turn_ns: self.census.turn_ns,
         };
         let next = self.census.policy.turn(now_ns, costs, self.settings.thinning);
@@ -100,8 +103,12 @@ impl Collector {
         }
         let began_ns = sys::thread_cpu_ns();
         self.watch_stalls(sink)?;
-        self.census.turn_ns =
-            (census_ns + sys::thread_cpu_ns() - began_ns) as f64 / self.census.cpus;
+        let [census_ns, hook_ns] =
+            [census_ns, sys::thread_cpu_ns() - began_ns].map(|ns| ns as f64 / self.census.cpus);
+        (self.census.turn_ns, self.census.watching_ns) = match was_off && next == Hooked::Off {
+            true => (census_ns, hook_ns),
+            false => (census_ns + hook_ns, 0.0),
+        };
         self.translator.long_waits.clear();
         self.look_at_queues_if_due(now_ns, sink)
     }
