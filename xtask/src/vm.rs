@@ -54,7 +54,7 @@ pub fn run(options: &Options) -> Result<()> {
         tests.arg(format!("{}_linux_{}", arch.machine(), kernel.replace('.', "_")));
     }
     if guests.contains(&(Arch::X86_64, "6.1")) {
-        tests.arg("all_of_200_processes");
+        tests.args(["all_of_200_processes", "a_cpu_that_comes_online_is_said_to_be_unseen"]);
     }
     for arch in Arch::ALL.into_iter().filter(|arch| guests.iter().any(|guest| guest.0 == *arch)) {
         let binary = binary(arch)?;
