@@ -47,7 +47,9 @@ pub fn convoy(recording: &Recording, truth: &Truth, waiter: &str, holder: &str) 
     assert!(lock.waiters[0].stack.has(waiter), "{lock:#?}");
     assert!(lock.holders[0].stack.has(holder), "{lock:#?}");
     assert_within("wait for the lock", lock.wait_ns, truth["wait_ns"], 0.05);
-    assert_at_least("the holder's share", recording.folded("lock-holder").share(holder), 0.9);
+    // Sampled holders may rest on only five instants a second.
+    let least = if report.views["lock-holder"].estimated { 0.65 } else { 0.9 };
+    assert_at_least("the holder's share", recording.folded("lock-holder").share(holder), least);
     assert_eq!(recording.folded("lock-wait").under("*idle_worker").total(), 0);
     report
 }

@@ -11,6 +11,19 @@ fn rust_convoy(kind: &str) -> json::Lock {
     expect::convoy(&recording, &truth, "convoy::lookup", "convoy::evict").locks.remove(0)
 }
 
+fn waits_in_histogram(lock: &json::Lock) -> u64 {
+    lock.histogram.iter().map(|bucket| bucket.waits).sum()
+}
+
+#[test]
+fn with_every_event_a_locks_holders_and_histogram_are_exact() {
+    let (recording, truth) =
+        trace(&mut Target::fixture("locks.c", &["mutex_convoy", "2"]), &["--exact"]);
+    let report = expect::convoy(&recording, &truth, "lookup", "evict");
+    assert!(!report.views["lock-holder"].estimated);
+    assert_eq!(waits_in_histogram(&report.locks[0]), report.locks[0].waits);
+}
+
 #[test]
 fn a_mutex_leads_by_name_past_100_idle_workers() {
     let (recording, truth) = record(&["mutex_convoy", "2"]);
@@ -19,7 +32,8 @@ fn a_mutex_leads_by_name_past_100_idle_workers() {
     assert_eq!((lock.name.as_str(), lock.kind.as_str()), ("cache_lock", "mutex"));
     assert_eq!(report.locks[1].name, "stats_lock");
     assert!(lock.max_wait_ns > 50_000_000 && lock.max_wait_ns < report.duration_ns);
-    assert_eq!(lock.histogram.iter().map(|bucket| bucket.waits).sum::<u64>(), lock.waits);
+    // Waits without a stack are shared out among the stacks, and each share is rounded.
+    assert_within("the histogram", waits_in_histogram(lock), lock.waits, 0.02);
     assert_eq!(report.findings[0].id, "lock-contention");
     assert_mentions(&report.findings[0].text, &["cache_lock", "evict"]);
 
