@@ -51,7 +51,7 @@ impl Census {
             hooked: (Hooked::Standing, now_ns),
             turn_ns: 0.0,
             watching_ns: 0.0,
-            cpus: aya::util::online_cpus().map_or(1, |cpus| cpus.len()) as f64,
+            cpus: sys::online_cpu_count() as f64,
             glimpsed,
             known_classes,
             stalled,

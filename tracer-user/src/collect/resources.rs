@@ -14,13 +14,9 @@ const OWN_BYTES: usize = 45 << 20;
 /// High enough to keep up beside a target that has all the CPUs.
 const PROMPT_NICE: i32 = -15;
 
-fn online_cpus() -> usize {
-    aya::util::online_cpus().map_or(1, |cpus| cpus.len())
-}
-
 pub fn check_descriptors() -> Result<()> {
     let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
-    let needed = open + FIXED_DESCRIPTORS + DESCRIPTORS_PER_CPU * online_cpus();
+    let needed = open + FIXED_DESCRIPTORS + DESCRIPTORS_PER_CPU * sys::online_cpu_count();
     let limit = sys::process::most_descriptors();
     ensure!(
         limit >= needed as u64,
@@ -63,6 +59,6 @@ pub fn be_fair() {
     let load = procfs::read("/proc/loadavg").unwrap_or_default();
     let runnable =
         load.split([' ', '/']).nth(3).and_then(|count| count.parse().ok()).unwrap_or(1.0);
-    let queue = ((runnable - 1.0) / online_cpus() as f64).max(1.0);
+    let queue = ((runnable - 1.0) / sys::online_cpu_count() as f64).max(1.0);
     sys::process::set_thread_nice((-2.0 * queue.log(STEP)).max(PROMPT_NICE.into()) as i32);
 }

@@ -8,8 +8,8 @@ use crate::capture::Aspect;
 use crate::observation::Source;
 use crate::probes::watchdog::Watchdog;
 use crate::probes::{Capacity, Driver, Events, Hook, Hooks, Programs, Samplers, Uprobes};
-use crate::programs;
 use crate::target::{Module, Selector, Tracker};
+use crate::{programs, sys};
 use anyhow::Result;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -159,7 +159,7 @@ pub fn capacity(options: &Options, tracker: &Tracker, rows: usize) -> Capacity {
     let threads: usize = tracker.live().map(|process| process.live_threads.len()).sum();
     let processes = tracker.live().count();
     let mappings: usize = tracker.live().map(|process| process.space.regions().len()).sum();
-    let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
+    let cpus = sys::online_cpu_count();
     let growing = options.selector.is_open() || matches!(options.selector, Selector::Command(_));
     let exact = options.budget.is_none();
     let generous = exact

@@ -50,6 +50,10 @@ pub fn uptime_ns() -> u64 {
     clock_ns(ClockId::Boottime)
 }
 
+pub fn online_cpu_count() -> usize {
+    aya::util::online_cpus().map_or(1, |cpus| cpus.len())
+}
+
 pub fn thread_cpu_ns() -> u64 {
     clock_ns(ClockId::ThreadCPUTime)
 }

@@ -58,7 +58,7 @@ impl ArmingLoop {
     ) -> ArmingLoop {
         ArmingLoop {
             meter: Meter::new(&maps, traps),
-            cpus: aya::util::online_cpus().map_or(1, |cpus| cpus.len()) as f64,
+            cpus: sys::online_cpu_count() as f64,
             maps,
             budget,
             arming,
