@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 #[derive(Debug, Deserialize)]
 pub struct Report {
+    pub load: Option<Load>,
     pub statements: Vec<Statement>,
     pub sessions: Vec<Session>,
     pub blockers: Vec<Blocker>,
@@ -271,4 +272,9 @@ pub struct Blocker {
 pub struct Queued {
     pub session: u32,
     pub blocked_by: Vec<u32>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Load {
+    pub busy_threads: f64,
 }

@@ -16,16 +16,21 @@ fn in_background(load: &mut Command) -> Process {
 fn assert_shares_agree(pid: u32, observer: &mut Session, running: &str) -> Recording {
     sleep_ms(700);
     let (tracer, start) = (Tracer::attach(pid, &[]), Instant::now());
-    let mut seen = Vec::new();
+    let (mut seen, mut looks) = (Vec::new(), 0);
     while start.elapsed() < Duration::from_secs(6) {
         seen.extend(observer.query(running));
+        looks += 1;
         sleep_ms(13);
     }
     let recording = tracer.stop();
-    let statements = recording.json().statements;
+    let report = recording.json();
+    let (statements, load) = (&report.statements, report.load.as_ref().unwrap());
+    // The server lists statements alone, while the load has its background threads too.
+    let listed_share = seen.len() as f64 / f64::from(looks) / load.busy_threads;
+    assert_at_least("the listed statements' share", listed_share, 0.7);
     for mark in MARKS {
-        let truth =
-            seen.iter().filter(|text| text.contains(mark)).count() as f64 / seen.len() as f64;
+        let times = seen.iter().filter(|text| text.contains(mark)).count();
+        let truth = times as f64 / seen.len() as f64 * listed_share;
         let own: Vec<_> = statements.iter().filter(|row| row.text.contains(mark)).collect();
         assert_eq!(own.len(), 1, "{statements:#?}");
         println!("{mark}: {:.3}, and {truth:.3} by the server", own[0].share);
