@@ -188,9 +188,39 @@ SITE void trim_holes(void) {
     report("trim_ns", trim_ns);
 }
 
+enum { INDEXED = 450000 };
+static void *index_blocks[INDEXED];
+
+SITE void small_batch(void) {
+    void *small[12];
+    for (int i = 0; i < 12; i++) small[i] = keep(malloc(24));
+    for (int i = 0; i < 12; i++) free(small[i]);
+    free(keep(malloc(3000)));
+}
+
+SITE void drop_index(void) {
+    for (long i = 0; i < INDEXED; i++) free(index_blocks[i * 7919 % INDEXED]);
+}
+
+HELPER void serve_batches(void) {
+    for (uint64_t end = now_ns() + 3 * SECOND / 2; now_ns() < end; spin_ns(100 * US)) small_batch();
+}
+
+/* Thousands of tiny consolidations, and between them a long one with another cause. */
+SITE void one_long_pause(void) {
+    for (long i = 0; i < INDEXED; i++) index_blocks[i] = malloc(48);
+    keep(malloc(48));
+    ready();
+    serve_batches();
+    drop_index();
+    keep(malloc(5000));
+    serve_batches();
+}
+
 int main(int argc, char **argv) {
     SCENARIO(consolidate)
     SCENARIO(freed_earlier)
+    SCENARIO(one_long_pause)
     SCENARIO(storm)
     SCENARIO(storm_with_pause)
     SCENARIO(grow_and_shrink)

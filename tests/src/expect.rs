@@ -81,3 +81,16 @@ pub fn blind(recording: &Recording, pid: u32, aspect: &str, why: &[&str]) {
     let summary = recording.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
     assert_mentions(&summary, &[why, &["could not be recorded in full"]].concat());
 }
+
+/// For the scenario `at_rest` of `memory.c`: every figure is glibc's own.
+#[track_caller]
+pub fn heap_at_rest(report: &Report, truth: &Truth) {
+    let memory = &report.memory[0];
+    assert_eq!(memory.estimated, Some(false));
+    let [heap, used] = ["arena", "used"].map(|name| truth[name] + truth["mapped"]);
+    assert_eq!([memory.heap_bytes, memory.used_bytes], [Some(heap), Some(used)]);
+    assert_eq!(
+        [memory.mapped_bytes, memory.free_bytes, memory.fast_chunks, memory.fast_bytes],
+        ["mapped", "free", "fast_chunks", "fast_bytes"].map(|name| Some(truth[name]))
+    );
+}

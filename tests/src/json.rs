@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 #[derive(Debug, Deserialize)]
 pub struct Report {
     pub load: Option<Load>,
+    pub memory: Vec<Memory>,
     pub statements: Vec<Statement>,
     pub sessions: Vec<Session>,
     pub blockers: Vec<Blocker>,
@@ -277,4 +278,20 @@ pub struct Queued {
 #[derive(Debug, Deserialize)]
 pub struct Load {
     pub busy_threads: f64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Memory {
+    pub rss_end_bytes: u64,
+    pub growth_bytes_per_s: Option<f64>,
+    pub net_growth_bytes: Option<i64>,
+    pub room_bytes: Option<u64>,
+    pub heap_bytes: Option<u64>,
+    pub used_bytes: Option<u64>,
+    pub mapped_bytes: Option<u64>,
+    pub free_bytes: Option<u64>,
+    pub trimmable_bytes: Option<u64>,
+    pub fast_chunks: Option<u64>,
+    pub fast_bytes: Option<u64>,
+    pub estimated: Option<bool>,
 }

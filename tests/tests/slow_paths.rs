@@ -65,6 +65,13 @@ fn a_long_call_shows_in_a_storm_of_short_ones() {
 }
 
 #[test]
+fn the_cause_of_a_pause_is_not_that_of_the_short_calls_around_it() {
+    let report = record(&["one_long_pause"]).0.json();
+    let causes = &report.slow_path("malloc_consolidate").freed_by;
+    assert!(causes[0].stack.has("drop_index"), "{causes:#?}");
+}
+
+#[test]
 fn a_heap_that_grows_and_shrinks() {
     let (recording, truth) = record(&["grow_and_shrink", "3"]);
     let report = recording.json();

@@ -22,9 +22,10 @@ attach() {
     until grep -qs ^Tracing "$name/log" || ! kill -0 $tracer; do sleep 0.1; done
     echo >&3
     until grep -q done "$name/truth" || ! kill -0 $target; do sleep 0.1; done
+    kill -TERM $tracer
+    wait $tracer || { cat "$name/log"; false; }
     exec 3>&-
     wait $target
-    wait $tracer || { cat "$name/log"; false; }
     cat "$name/log"
     rm "$name/capture.html"
 }
@@ -44,11 +45,11 @@ fn recording(files: &TempDir, name: &str) -> (Recording, Truth) {
     (Recording { stdout: String::new(), stderr: String::new(), dir }, truth)
 }
 
-/// Exact counts with whole stacks, a lock with its holder, a census, a consolidation, and no
-/// breakpoint left behind where disarming is slow.
+/// Exact counts with whole stacks, a lock with its holder, a census, a consolidation, a heap's figures,
+/// and no breakpoint left behind where disarming is slow.
 fn assert_traces(kernel: &str, arm64: bool) {
     let guest = guest(kernel, arm64);
-    for source in ["counts.c", "locks.c", "heap.c", "switches.c"] {
+    for source in ["counts.c", "locks.c", "heap.c", "memory.c", "switches.c"] {
         let mut fixture = Fixture::new(source);
         if arm64 {
             fixture =
@@ -59,6 +60,7 @@ fn assert_traces(kernel: &str, arm64: bool) {
     let script = "attach counts --exact counts
                   attach locks '' locks mutex_convoy 3
                   attach heap '' heap freed_earlier
+                  attach memory '' memory at_rest 300
                   attach census '' switches lesser_lock 3
                   for i in $(seq 12); do sleep 600 2>/dev/null | counts >/dev/null 2>&1 & done
                   sleep 1
@@ -83,6 +85,9 @@ fn assert_traces(kernel: &str, arm64: bool) {
     // Its six threads keep about one CPU busy.
     assert_within("time off the CPU", times.iter().sum(), 5 * 3_000_000_000, 0.25);
     census.folded("off-cpu").assert_has("rally;pass_turn");
+
+    let (memory, truth) = recording(&files, "memory");
+    expect::heap_at_rest(&memory.json(), &truth);
 
     let (heap, _) = recording(&files, "heap");
     heap.folded("slow-path")

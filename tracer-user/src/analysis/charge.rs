@@ -78,7 +78,9 @@ impl<'a> Analysis<'a> {
         let rule = match view {
             View::Cpu | View::AllocTime => Rule::Innermost,
             View::AllocCalls | View::AllocBytes | View::FreeCalls => Rule::Allocating,
-            View::Temporary | View::LiveBytes | View::SlowPath => Rule::Allocating,
+            View::Temporary | View::LiveBytes | View::HeapGrowth | View::SlowPath => {
+                Rule::Allocating
+            }
             _ => Rule::Application,
         };
         let charge = |(stack, &allocator_depth): (&Stack, &Option<u32>)| {

@@ -77,6 +77,13 @@ impl Filter {
             gauge.readings.retain(|(at_ns, _)| (range_ns.start..=range_ns.end).contains(at_ns));
             gauge.readings.iter_mut().for_each(|(at_ns, _)| *at_ns -= range_ns.start);
         }
+        for memory in &mut capture.memory {
+            let is_inside = |at_ns: &u64| (range_ns.start..=range_ns.end).contains(at_ns);
+            memory.readings.retain(|reading| is_inside(&reading.at_ns));
+            memory.readings.iter_mut().for_each(|reading| reading.at_ns -= range_ns.start);
+            memory.heap.take_if(|heap| !is_inside(&heap.at_ns));
+            memory.heap.iter_mut().for_each(|heap| heap.at_ns -= range_ns.start);
+        }
         capture
             .deadlocks
             .retain(|d| d.cycle.iter().any(|member| threads[member.thread.0 as usize]));

@@ -10,6 +10,7 @@ mod interval;
 mod knowledge;
 mod load;
 mod locks;
+mod memory;
 mod names;
 mod profile;
 pub mod quantity;

@@ -105,6 +105,14 @@ pub fn time(ns: f64) -> String {
     scaled(ns / 1000.0, 1000.0, &[" µs", " ms", " s"])
 }
 
+/// A forecast: `40 seconds`, `3 hours`.
+pub fn lasting(seconds: f64) -> String {
+    let units = [(86_400.0, "day"), (3600.0, "hour"), (60.0, "minute")];
+    let (each, unit) =
+        units.into_iter().find(|(each, _)| seconds >= 2.0 * each).unwrap_or((1.0, "second"));
+    counted(Trust::Estimate.round((seconds / each).round() as u64), unit)
+}
+
 /// Never rounds something to nothing, nor a part to the whole.
 pub fn percent(share: f64) -> String {
     match share * 100.0 {

@@ -20,6 +20,11 @@ impl SlowPathRow<'_> {
     pub fn trust(&self) -> Trust {
         Trust::new(self.path.status == SlowPathStatus::Sampled, false)
     }
+
+    /// Of its longest call: samples can miss a longer one, and see only a part of this one.
+    pub fn trust_of_longest(&self) -> Trust {
+        Trust::new(false, self.path.status == SlowPathStatus::Sampled)
+    }
 }
 
 impl<'a> Analysis<'a> {

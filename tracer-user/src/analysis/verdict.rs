@@ -92,7 +92,7 @@ impl Analysis<'_> {
         let state = if !failed.is_empty() {
             State::Unknown
         } else if findings.iter().any(Finding::is_stuck)
-            || (held_up >= 0.5 && !findings.is_empty())
+            || (held_up >= 0.5 && findings.iter().any(Finding::takes_time))
             || frozen_ns > self.capture.duration_ns / 4
         {
             State::Stalled
@@ -105,6 +105,9 @@ impl Analysis<'_> {
         };
         let mut text = self.describe_load(&parts, threads);
         text.extend(episodes.first().map(|worst| format!(" {}", worst.text)));
+        if findings.iter().any(|finding| finding.id == "memory-growth") {
+            text += " Memory grows.";
+        }
         if is_opaque {
             text += &format!(
                 " For {} of it, the stacks do not tell work from idling.",

@@ -23,6 +23,7 @@ pub enum View {
     RunQueue,
     Cpu,
     Load,
+    HeapGrowth,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,11 +44,11 @@ struct Row {
 }
 
 impl View {
-    pub const ALL: [View; 15] = {
+    pub const ALL: [View; 16] = {
         use View::*;
         [
             AllocCalls, AllocBytes, FreeCalls, Temporary, LiveBytes, AllocTime, SlowPath,
-            PageFaults, OffCpu, LockWait, LockHolder, Wakers, RunQueue, Cpu, Load,
+            PageFaults, OffCpu, LockWait, LockHolder, Wakers, RunQueue, Cpu, Load, HeapGrowth,
         ]
     };
 
@@ -89,6 +90,8 @@ impl View {
                 "CPU time", "the target ran too little for a CPU sample to fall on it"),
             Self::Load => ("load", Nanoseconds, "--only wait,cpu",
                 "Time of threads that had work: running, queued or blocked", "no thread had work"),
+            Self::HeapGrowth => ("heap-growth", Bytes, ALLOC,
+                "Bytes allocated and still live long after", "memory did not grow steadily"),
         };
         Row { name, unit, recorded_by, description, if_empty }
     }
@@ -123,6 +126,7 @@ impl View {
             Self::FreeCalls => &tables.frees,
             Self::Temporary => &tables.temporary,
             Self::LiveBytes => &tables.live,
+            Self::HeapGrowth => &tables.heap_growth,
             Self::SlowPath => &tables.slow_paths,
             Self::PageFaults => &tables.page_faults,
             Self::OffCpu | Self::LockWait => &tables.off_cpu,

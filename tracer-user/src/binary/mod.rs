@@ -18,7 +18,7 @@ pub mod tests;
 mod unwind;
 
 pub use address::{ElfAddress, FileOffset};
-pub use allocator::{Allocator, Consolidate, EntryPoint, Role};
+pub use allocator::{Allocator, ByteCounter, Consolidate, EntryPoint, Role};
 
 pub use probe::{CallProbes, ProbeSite, TimedFunction};
 pub use symbolize::{Symbolizer, debug_package, hex, resymbolize};

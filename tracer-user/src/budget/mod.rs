@@ -1,6 +1,7 @@
 //! Decides what is sampled: costs go in, and one [`Settings`] comes out. Nothing here does I/O or
 //! reads a clock. `docs/overhead.md` has the reasoning.
 
+mod allowance;
 mod bucket;
 mod cadence;
 mod costs;
@@ -16,6 +17,7 @@ mod plan;
 mod tests;
 mod thinning;
 
+pub use allowance::{Allowance, TURN_NS};
 pub use cadence::{Cadence, FIRST_SLICE_NS};
 pub use costs::{Costs, ProbeCosts};
 pub use cpu_period::CpuPeriod;
@@ -23,7 +25,8 @@ pub use estimate::{Activity, CpuWindow, Observed, TrapCosts, Window};
 pub use fault_counting::Counting;
 pub use functions::FunctionBudget;
 pub use hooking::{HookCosts, Hooked, Hooking};
-pub use plan::{Plan, SHORTEST_WINDOW_NS};
+pub use parts::{HEAP_SURVEYS, MEMORY_READINGS};
+pub use plan::{LONGEST_WINDOW_NS, Plan, SHORTEST_WINDOW_NS};
 pub use thinning::THINNEST;
 
 use fault_counting::FaultCounting;

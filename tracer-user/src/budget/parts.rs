@@ -15,7 +15,9 @@ pub const WAKER_STACKS: f64 = 0.04;
 pub const SLEEPERS: f64 = 0.15;
 pub const FAULT_STACKS: f64 = 0.04;
 pub const FAULT_COUNTING: f64 = 0.2;
+pub const MEMORY_READINGS: f64 = 0.02;
+pub const HEAP_SURVEYS: f64 = 0.03;
 
 /// Uprobes get this much even if the other work takes it all, and the second when thinning can do
-/// no more.
+/// no more. They get twice that while the blocks of a growing heap are sought.
 pub const LEAST_FOR_UPROBES: [f64; 2] = [0.15, 0.1];

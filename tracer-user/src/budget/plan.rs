@@ -8,7 +8,7 @@ use stalltrace_common::control::{PROBES, Probe};
 
 pub const SHORTEST_WINDOW_NS: u64 = 2_000_000;
 /// Well within the time after which the watchdog gives up on us.
-const LONGEST_WINDOW_NS: u64 = 30_000_000;
+pub const LONGEST_WINDOW_NS: u64 = 30_000_000;
 /// A window lasts until its hits have cost about this, so that arming is not most of its price.
 const WINDOW_COST_NS: f64 = 600e3;
 const SHORTEST_PERIOD_NS: f64 = 25e6;
@@ -58,6 +58,8 @@ pub struct Plan {
     budget: f64,
     /// `--lifetimes` pairs calls of different probes, so they are all armed together.
     pair_calls: bool,
+    /// Otherwise returns are armed only while the blocks of a growing heap are sought.
+    seeks_blocks: bool,
     probes: [State; PROBES],
     other_share: f64,
     thinning: Thinning,
@@ -90,6 +92,7 @@ impl Plan {
         Plan {
             budget,
             pair_calls,
+            seeks_blocks: false,
             probes: [State::default(); PROBES],
             other_share: 0.0,
             thinning: Thinning::new(budget),
@@ -110,7 +113,27 @@ impl Plan {
 
     /// A probe begins steady, so that a target with few events has them all counted.
     pub fn add(&mut self, probe: Probe) {
-        self.probes[probe as usize].present |= probe != Probe::Echo;
+        self.probes[probe as usize].present |=
+            probe != Probe::Echo && (probe != Probe::Returns || self.pair_calls);
+    }
+
+    pub fn pairs_calls(&self) -> bool {
+        self.pair_calls
+    }
+
+    /// A return can cost ten entries, and would spoil a window's counts. So it gets a part of its own.
+    pub fn has_part_for_blocks(&self) -> bool {
+        self.seeks_blocks && self.is_windowed(Probe::Returns)
+    }
+
+    pub fn seek_blocks(&mut self, seeks: bool, now_ns: u64) {
+        self.seeks_blocks = seeks && self.probes[Probe::Malloc as usize].present;
+        self.probes[Probe::Returns as usize] =
+            State { present: self.seeks_blocks, ..State::default() };
+        if self.seeks_blocks && self.is_windowed(Probe::Malloc) {
+            self.demote(Probe::Returns, now_ns);
+            self.hasten_window(now_ns);
+        }
     }
 
     /// No probe is left.
@@ -128,6 +151,7 @@ impl Plan {
 
     fn uprobe_share(&self) -> f64 {
         let least = LEAST_FOR_UPROBES[usize::from(self.thinning() == THINNEST)];
+        let least = if self.seeks_blocks { 2.0 * least } else { least };
         (self.budget * PLANNED - self.other_share).max(self.budget * least)
     }
 
@@ -203,20 +227,25 @@ impl Plan {
         let hot: Vec<Probe> = steady.filter(|probe| cost(probe) >= worst_ns / 4.0).collect();
         // Other entry points forward to malloc and free, which know such a call only if they
         // have seen its start. And the model of the fastbins needs both.
-        let (allocator, pair_calls) = (hot.iter().copied().any(is_allocator), self.pair_calls);
+        let pair_calls = self.pair_calls;
+        let allocator =
+            hot.iter().any(|hot| is_allocator(*hot) && (pair_calls || *hot != Probe::Returns));
         let tied = |probe| {
             allocator
-                && (matches!(probe, Probe::Malloc | Probe::Free)
+                && (matches!(probe, Probe::Malloc | Probe::Free | Probe::Returns)
                     || (pair_calls && is_allocator(probe)))
         };
         for probe in Probe::ALL.into_iter().filter(|probe| hot.contains(probe) || tied(*probe)) {
-            let state = &mut self.probes[probe as usize];
-            if state.present && state.windowed.is_none() {
-                let (covered_ns, began_ns) = (now_ns, now_ns);
-                state.windowed =
-                    Some(Trial { covered_ns, began_ns, windows: 0, steady_shares: 0.0 });
-                state.demotions += 1;
-            }
+            self.demote(probe, now_ns);
+        }
+    }
+
+    fn demote(&mut self, probe: Probe, now_ns: u64) {
+        let state = &mut self.probes[probe as usize];
+        if state.present && state.windowed.is_none() {
+            let (covered_ns, began_ns) = (now_ns, now_ns);
+            state.windowed = Some(Trial { covered_ns, began_ns, windows: 0, steady_shares: 0.0 });
+            state.demotions += 1;
         }
     }
 
@@ -306,6 +335,11 @@ impl Plan {
             self.window_ns = SHORTEST_WINDOW_NS;
         }
         cuts
+    }
+
+    /// The same for the part in which blocks are sought. Only the shares of their sites count.
+    pub fn cuts_part_for_blocks(&self, cost_ns: f64) -> bool {
+        cost_ns > 4.0 * WINDOW_COST_NS
     }
 
     pub fn next_window_ns(&self) -> Option<u64> {

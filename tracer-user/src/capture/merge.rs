@@ -114,6 +114,7 @@ fn append(into: &mut Capture, mut from: Capture) {
     into.blockers.extend(from.blockers);
     into.blockers.sort_by_key(|blocker| std::cmp::Reverse(blocker.wait_ns));
     into.gauges.extend(from.gauges);
+    into.memory.extend(from.memory);
     into.sizes.extend(from.sizes);
     into.locks.extend(from.locks);
     into.dependencies.extend(from.dependencies);
@@ -139,6 +140,7 @@ fn renumber(from: &mut Capture, into: &Capture, paths: &[SlowPathId]) {
         Cause::None | Cause::Wait(_) | Cause::Throttled => {}
     };
     from.threads.iter_mut().for_each(|thread| process(&mut thread.process));
+    from.memory.iter_mut().for_each(|memory| process(&mut memory.process));
     from.blind_spots.iter_mut().flat_map(|spot| &mut spot.processes).for_each(process);
     for module in from.frames.iter_mut().filter_map(|frame| frame.module.as_mut()) {
         module.0 += into.modules.len() as u32;

@@ -5,6 +5,7 @@ mod blind_spots;
 pub mod builder;
 mod calls;
 mod file;
+mod memory;
 mod merge;
 mod model;
 mod names;
@@ -17,6 +18,7 @@ mod validate;
 pub use blind_spots::{Aspect, BlindSpot};
 pub use calls::{CallEvent, CallLine, CallReport, CallTree, Happening};
 pub use file::{read, write};
+pub use memory::{Arena, Heap, Memory, MemoryReading, Rise, Room};
 pub use merge::{merge, without_repeats};
 pub use model::*;
 pub use output::Output;
@@ -37,9 +39,13 @@ impl Tables {
             wakers,
             run_queue,
             cpu,
+            heap_growth,
         } = self;
         let allocator = [allocations, frees, temporary, live, slow_paths, page_faults];
-        allocator.into_iter().chain([off_cpu, holders, wakers, run_queue, cpu]).flatten()
+        allocator
+            .into_iter()
+            .chain([off_cpu, holders, wakers, run_queue, cpu, heap_growth])
+            .flatten()
     }
 
     /// Every table's place, recorded or not, always in the same order.
@@ -56,8 +62,9 @@ impl Tables {
             wakers,
             run_queue,
             cpu,
+            heap_growth,
         } = self;
         let allocator = [allocations, frees, temporary, live, slow_paths, page_faults];
-        allocator.into_iter().chain([off_cpu, holders, wakers, run_queue, cpu])
+        allocator.into_iter().chain([off_cpu, holders, wakers, run_queue, cpu, heap_growth])
     }
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::file::{is_default, number_or_zero};
-use super::{BlindSpot, Blocker, Request, Session};
+use super::{BlindSpot, Blocker, Memory, Request, Session};
 
 macro_rules! ids {
     ($($name:ident => $list:ident: $item:ty),* $(,)?) => {$(
@@ -70,6 +70,8 @@ pub struct Capture {
     pub tables: Tables,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gauges: Vec<Gauge>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub memory: Vec<Memory>,
     pub sizes: Vec<SizeCount>,
     pub locks: Vec<Lock>,
     pub slow_paths: Vec<SlowPath>,
@@ -253,6 +255,9 @@ pub struct Tables {
     pub run_queue: Option<Table>,
     /// `value` ns. Samples that fell into our own probes are left out.
     pub cpu: Option<Table>,
+    /// `count` blocks of `value` bytes in all that stayed, at the allocating stack.
+    #[serde(skip_serializing_if = "is_default")]
+    pub heap_growth: Option<Table>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -51,6 +51,7 @@ pub fn validate(capture: &Capture) -> Verdict {
     locks(&ids)?;
     slow_paths(&ids)?;
     blockers(&ids)?;
+    memory(&ids)?;
     for Dependency { waiter, waker, blocked } in &capture.dependencies {
         ids.stacks([*waiter, *waker].into_iter().chain(blocked.stack))?;
         ids.cause(blocked.cause)?;
@@ -94,6 +95,30 @@ fn locks(ids: &Ids) -> Verdict {
         ids.cause(Cause::Lock(member.waits_for))?;
     }
     Ok(())
+}
+
+fn memory(ids: &Ids) -> Verdict {
+    let all = &ids.0.memory;
+    for memory in all {
+        ids.process(memory.process.0)?;
+        require(memory.readings.is_sorted_by_key(|r| r.at_ns), "the order of memory's readings")?;
+        sum("a reading's time", memory.readings.last().map(|reading| reading.at_ns))?;
+    }
+    let readings = all.iter().flat_map(|memory| &memory.readings).flat_map(|r| {
+        let of_heap = r.heap_bytes.into_iter().chain(r.mapped_bytes);
+        of_heap.chain([
+            r.resident_bytes,
+            r.anonymous_bytes,
+            r.shared_bytes,
+            r.swapped_bytes,
+            r.huge_bytes,
+        ])
+    });
+    let heaps = all.iter().flat_map(|memory| &memory.heap);
+    let arenas = heaps.clone().flat_map(|heap| &heap.arenas).flat_map(|a| {
+        [a.size_bytes, a.free_bytes, a.trimmable_bytes, a.pinned_bytes, a.fast_chunks, a.fast_bytes]
+    });
+    sum("the sizes of memory", readings.chain(arenas).chain(heaps.map(|heap| heap.mapped_bytes)))
 }
 
 fn blockers(ids: &Ids) -> Verdict {

@@ -1,34 +1,73 @@
 //! The bytes that an allocator itself has counted, which takes no probe.
 
 use super::Collector;
+use crate::binary::{ByteCounter, Role};
 use crate::capture::Gauge;
 use crate::observation::Observation;
+use crate::probes::Maps;
 use crate::target::{Process, memory};
 use rustc_hash::FxHashMap;
 
-/// Each thread's count at the start, by pid and tid.
+/// The allocated bytes of each process at the start, by pid.
 #[derive(Default)]
-pub struct ByteCounts(FxHashMap<u32, FxHashMap<u32, u64>>);
+pub struct ByteCounts(FxHashMap<u32, u64>);
 
 /// They are read one by one while the target runs.
 const MOST_THREADS: usize = 256;
 const MOST_PROCESSES: usize = 8;
 
+/// Where a process's threads count, each at this distance from its thread pointer.
+#[derive(Clone, Copy)]
+pub struct Counters {
+    allocated: u64,
+    freed: Option<u64>,
+}
+
+impl Counters {
+    pub fn of(process: &Process) -> Option<Counters> {
+        let distance = |role| {
+            let mut binaries = process.binaries();
+            let (bias, ByteCounter { slot, offset }) = binaries
+                .find_map(|(region, binary)| Some((region.bias, binary.byte_counter(role)?)))?;
+            let read = |address| memory::read::<u64>(process.live_thread()?, address);
+            Some(slot.map_or(Some(0), |slot| read(slot.0.wrapping_add(bias)))?.wrapping_add(offset))
+        };
+        Some(Counters { allocated: distance(Role::Malloc)?, freed: distance(Role::Free) })
+    }
+
+    /// Allocated less freed.
+    pub fn net_bytes(self, process: &Process, maps: &Maps) -> Option<i64> {
+        let [allocated, freed] = sums(process, maps, [self.allocated, self.freed?])?;
+        Some(allocated.wrapping_sub(freed) as i64)
+    }
+}
+
+/// A thread's counts end with it, so a process in which one has ended has no sums.
+fn sums<const N: usize>(process: &Process, maps: &Maps, distances: [u64; N]) -> Option<[u64; N]> {
+    if process.has_lost_threads || process.live_threads.len() > MOST_THREADS {
+        return None;
+    }
+    let mut sums = [0u64; N];
+    for tid in &process.live_threads {
+        let variables = maps.thread(*tid)?.thread_pointer;
+        for (sum, distance) in sums.iter_mut().zip(distances) {
+            *sum = sum.wrapping_add(memory::read(*tid, variables.wrapping_add(distance))?);
+        }
+    }
+    Some(sums)
+}
+
 impl Collector {
     pub(super) fn begin_byte_counts(&mut self) {
         let processes = self.tracker.live().take(MOST_PROCESSES);
-        let counts = processes.filter_map(|process| Some((process.pid, self.counts(process)?)));
+        let counts = processes.filter_map(|process| Some((process.pid, self.allocated(process)?)));
         self.byte_counts = ByteCounts(counts.collect());
     }
 
-    /// A thread's count ends with it, so a process in which one has ended has none.
     pub(super) fn observe_byte_counts(&mut self, at_ns: u64) {
         let growth = |process: &Process| {
-            let (before, now) = (self.byte_counts.0.get(&process.pid)?, self.counts(process)?);
-            let grown =
-                |(tid, count): (&u32, &u64)| count.checked_sub(*before.get(tid).unwrap_or(&0));
-            let bytes = now.iter().map(grown).sum::<Option<u64>>()?;
-            (!process.has_lost_threads).then_some((process.pid, bytes))
+            let before = self.byte_counts.0.get(&process.pid)?;
+            Some((process.pid, self.allocated(process)?.checked_sub(*before)?))
         };
         for (pid, bytes) in self.tracker.live().filter_map(growth).collect::<Vec<_>>() {
             self.translator.out.extend([(self.start_ns, 0), (at_ns, bytes)].map(
@@ -40,19 +79,8 @@ impl Collector {
         }
     }
 
-    fn counts(&self, process: &Process) -> Option<FxHashMap<u32, u64>> {
-        if !self.options.kinds.alloc || process.live_threads.len() > MOST_THREADS {
-            return None;
-        }
-        let mut binaries = process.binaries();
-        let (bias, counter) =
-            binaries.find_map(|(region, binary)| Some((region.bias, binary.byte_counter()?)))?;
-        let read = |address| memory::read::<u64>(process.live_thread()?, address);
-        let distance = counter.slot.map_or(Some(0), |slot| read(slot.0.wrapping_add(bias)))?;
-        let count = |tid: &u32| {
-            let variables = self.maps.thread(*tid)?.thread_pointer.wrapping_add(distance);
-            Some((*tid, read(variables.wrapping_add(counter.offset))?))
-        };
-        process.live_threads.iter().map(count).collect()
+    fn allocated(&self, process: &Process) -> Option<u64> {
+        let counters = Counters::of(process).filter(|_| self.options.kinds.alloc)?;
+        sums(process, &self.maps, [counters.allocated]).map(|[bytes]| bytes)
     }
 }

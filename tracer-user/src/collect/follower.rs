@@ -67,6 +67,22 @@ impl Follower {
         allocates
     }
 
+    /// Has each allocation reported with its result, and each release with its block, or no longer.
+    pub fn set_pairing(&mut self, pair: bool, tracker: &Tracker, probes: &mut Probes) {
+        let Some(uprobes) = &mut probes.uprobes else { return };
+        for module in tracker.modules.all().iter().filter(|_| pair) {
+            let watchdog = probes.driver.watchdog_pid();
+            probes.driver.order(Order::Add(uprobes.add_returns(
+                &mut probes.programs,
+                module,
+                watchdog,
+            )));
+        }
+        probes.driver.order(Order::SeekBlocks(pair));
+        probes.driver.settle();
+        probes.programs.maps.control.set_report_calls(pair);
+    }
+
     /// Acts on all that the tracker has learnt, up to `known_ns`.
     pub fn follow(
         &mut self,

@@ -6,8 +6,10 @@ mod census;
 mod files;
 mod follower;
 mod functions;
+mod growth;
 mod hazards;
 mod marks;
+mod memory;
 mod options;
 mod outlook;
 mod pattern;
@@ -39,7 +41,7 @@ pub use symbolize::{Detail, Namer, NewCode};
 
 use crate::budget::{Cadence, Costs, Settings};
 use crate::capture::{Aspect, LockKind};
-use crate::observation::{Observation, Place, ProbeSet, Waiter};
+use crate::observation::{Block, Observation, Place, ProbeSet, Waiter};
 use crate::probes::{Maps, Notice, Order};
 use crate::sys;
 use crate::target::Tracker;
@@ -48,11 +50,13 @@ use byte_counts::ByteCounts;
 use census::Census;
 use follower::Follower;
 use functions::Functions;
+use growth::Search;
+use memory::MemoryReader;
 use queues::Looks;
 use setup::Probes;
 use sleepers::{CROWD_AGE_NS, Sleepers};
 use stalltrace_common::records::Thread;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use sums::Sums;
 use surroundings::Surroundings;
@@ -69,6 +73,11 @@ pub trait Sink {
 
     /// For a wait whose stack has been taken in: the kind of its lock, if a thread holds that.
     fn awaited_lock(&self, waiter: &Waiter) -> Option<LockKind>;
+
+    fn is_memory_growing(&self) -> bool;
+
+    /// The blocks that are to be looked at by some time, each with the size that was asked for.
+    fn blocks_due(&self, at_ns: u64) -> Vec<(Block, u64)>;
 }
 
 pub struct Collector {
@@ -81,6 +90,9 @@ pub struct Collector {
     sleepers: Sleepers,
     census: Census,
     byte_counts: ByteCounts,
+    /// `None` unless the allocator is recorded.
+    memory: Option<MemoryReader>,
+    search: Search,
     looks: Looks,
     sums: Sums,
     surroundings: Surroundings,
@@ -132,9 +144,9 @@ impl Collector {
         self.tracker.is_deserted()
     }
 
-    /// Becomes readable when the ring is filling up.
-    pub fn events_fd(&self) -> BorrowedFd<'_> {
-        self.probes.events.fd()
+    /// These become readable when the ring is filling up, or holds what cannot wait.
+    pub fn events_fds(&self) -> [BorrowedFd<'_>; 2] {
+        [self.probes.events.fd(), self.probes.driver.closed_windows.as_fd()]
     }
 
     /// These become readable when any process forks, exits or maps code.
@@ -198,6 +210,7 @@ impl Collector {
             }
             self.drain_sums_if_due();
         }
+        self.look_at_blocks(sink);
         self.read_notices();
         self.observe_drained_sums(sink);
         self.flush(sink);
@@ -246,6 +259,8 @@ impl Collector {
         let drained = self.drain_sums_if_due();
         if drained {
             self.surroundings.check_cpus(&mut self.translator);
+            self.read_memory(false);
+            self.search_if_growing(sink);
             self.follower.review_scope(&self.tracker, &self.probes, self.sums.last_gap_ns());
             if self.options.selector.is_open()
                 && self.tracker.adopt_newcomers(&self.options.selector)

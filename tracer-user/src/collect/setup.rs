@@ -109,7 +109,7 @@ impl Probes {
         let budget =
             Budget::new(options.budget, options.lifetimes, cpu_period_ns, fastrand::u64(..));
         let maps = programs.maps.clone();
-        let driver = Driver::start(maps, watchdog, samplers, window_hook, budget, traps);
+        let driver = Driver::start(maps, watchdog, samplers, window_hook, budget, traps)?;
         Ok(Probes { driver, hooks, traps, programs, events, uprobes, abilities })
     }
 

@@ -37,6 +37,8 @@ impl Collector {
             self.translator.warn(format!("the last events could not be read: {error:#}"));
         }
         self.census.release_until(u64::MAX, &mut self.translator.out);
+        self.choose_priority(true);
+        self.read_memory(true);
         self.translator.out.push(Observation::Stop { at_ns: end_ns, steady: self.steady() });
         self.observe_snapshot(sink);
     }

@@ -4,6 +4,8 @@ use super::byte_counts::ByteCounts;
 use super::census::Census;
 use super::follower::Follower;
 use super::functions::Functions;
+use super::growth::Search;
+use super::memory::MemoryReader;
 use super::queues::Looks;
 use super::scope::Scoper;
 use super::setup::{self, CPU_CLOCK, PAGE_FAULTS, Probes, SCHEDULER, UPROBES};
@@ -13,7 +15,7 @@ use super::sums::Sums;
 use super::surroundings::Surroundings;
 use super::translate::Translator;
 use super::{CallOptions, Collector, Options, Sink, resources, sight};
-use crate::budget::{Cadence, Costs, Settings};
+use crate::budget::{Cadence, Costs, DEFAULT_BUDGET, Settings};
 use crate::observation::{Observation, Start, TracedCalls};
 use crate::probes::{Order, Tables, kernel};
 use crate::sys;
@@ -92,6 +94,11 @@ impl Collector {
             sleepers: Sleepers::new(maps.clone(), options.budget),
             settings: Settings::initial(options.cpu_period().period_ns()),
             surroundings: Surroundings::new(&tracker),
+            memory: options
+                .kinds
+                .alloc
+                .then(|| MemoryReader::new(options.budget.unwrap_or(DEFAULT_BUDGET))),
+            search: Search::default(),
             functions: functions.map(|(functions, _)| functions),
             options,
             maps,
@@ -137,6 +144,8 @@ impl Collector {
         sink.take(Observation::Start(Box::new(self.describe())));
         self.find_sleepers(sink)?;
         self.begin_byte_counts();
+        self.read_memory(false);
+        self.search_if_growing(sink);
         self.surroundings.read(start_ns, &mut self.translator.out);
         self.flush(sink);
         Ok(())

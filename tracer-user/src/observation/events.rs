@@ -268,3 +268,20 @@ impl Call {
         seen_ns.max(self.queued_ns.saturating_sub(earlier.queued_ns))
     }
 }
+
+/// What an allocation returned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Block {
+    pub address_space: u32,
+    pub address: u64,
+}
+
+/// What was found at a block's address.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Look {
+    /// A hash of its first bytes, under a key that is never stored.
+    Holds(u32),
+    /// It is in swap, or its process has ended.
+    Unread,
+    Freed,
+}

@@ -61,6 +61,19 @@ pub enum Observation {
         value: u64,
     },
 
+    Memory(ProcessId, capture::MemoryReading),
+    /// What is known of a process's memory besides its readings. A part that is `None` stays as it was.
+    Survey(Box<capture::Memory>),
+    /// From now on allocations come with their results, or no longer.
+    Pairing {
+        at_ns: u64,
+        is_on: bool,
+    },
+    Looks {
+        at_ns: u64,
+        blocks: Vec<(Block, Look)>,
+    },
+
     /// A window was held. Its hits may come before or after.
     Window(Window),
     /// From now on this probe is armed only in windows.

@@ -42,10 +42,14 @@ impl Control {
         self.set(field!(report_waits), report);
     }
 
+    pub fn set_report_calls(&self, report: bool) {
+        self.set(field!(report_calls), report);
+    }
+
     pub fn configure(&self, follow_children: bool, report_waits: bool, report_calls: bool) {
         self.set(field!(follow_children), follow_children);
         self.set_report_waits(report_waits);
-        self.set(field!(report_calls), report_calls);
+        self.set_report_calls(report_calls);
         self.set(field!(hooked), true);
     }
 

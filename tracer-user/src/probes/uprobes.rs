@@ -51,6 +51,8 @@ pub struct Uprobes {
     way: Way,
     seen: FxHashSet<ModuleIndex>,
     probed_modules: usize,
+    /// The probed allocators whose returns have no definitions yet.
+    without_returns: FxHashSet<ModuleIndex>,
     pub files: ProbedFiles,
     pub warnings: Vec<String>,
     /// Why some allocations cannot be counted.
@@ -61,9 +63,16 @@ impl Uprobes {
     /// Takes the first way in which probes on our own code fire, and gives what they cost.
     pub fn new(programs: &mut Programs, may_link: bool) -> Result<(Uprobes, TrapCosts)> {
         let mut attempt = |way: fn(&Programs) -> Result<Way>| {
-            let (seen, files, warnings, failures) = Default::default();
-            let mut uprobes =
-                Uprobes { way: way(programs)?, seen, probed_modules: 0, files, warnings, failures };
+            let (seen, without_returns, files, warnings, failures) = Default::default();
+            let mut uprobes = Uprobes {
+                way: way(programs)?,
+                seen,
+                probed_modules: 0,
+                without_returns,
+                files,
+                warnings,
+                failures,
+            };
             uprobes.measure_traps(programs).map(|traps| (uprobes, traps))
         };
         let linked = may_link.then(|| attempt(|all| Ok(Way::Links(Box::new(Links::new(all)?)))));
@@ -104,6 +113,33 @@ impl Uprobes {
             self.failures.push(format!("{} is not probed: {why}", module.path));
             return Vec::new();
         }
+        self.without_returns.extend((!wanted.returns).then_some(module.index));
+        self.define_all(programs, binary, sites, watchdog)
+    }
+
+    /// Defines the probes on an allocator's returns, if it was added without them.
+    pub fn add_returns(
+        &mut self,
+        programs: &mut Programs,
+        module: &Module,
+        watchdog: u32,
+    ) -> Vec<Definition> {
+        let binary = module.binary().filter(|_| self.without_returns.remove(&module.index));
+        let Some(binary) = binary.filter(|binary| !self.files.was_overwritten(binary)) else {
+            return Vec::new();
+        };
+        let mut sites = sites(binary, Wanted { returns: true, echoes: false }, &mut Vec::new());
+        sites.retain(|(probe, _), _| *probe == Probe::Returns);
+        self.define_all(programs, binary, sites, watchdog)
+    }
+
+    fn define_all(
+        &mut self,
+        programs: &mut Programs,
+        binary: &Binary,
+        sites: BTreeMap<(Probe, bool), Vec<ProbeSite>>,
+        watchdog: u32,
+    ) -> Vec<Definition> {
         let mut probes = Vec::new();
         for ((probe, exit), sites) in sites {
             match self.define(programs, binary, probe, exit, &sites, watchdog) {
@@ -114,7 +150,7 @@ impl Uprobes {
                     list.push(format!(
                         "{} in {} is not probed: {error:#}",
                         probe.name(),
-                        module.path
+                        binary.path()
                     ));
                 }
             }

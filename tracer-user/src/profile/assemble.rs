@@ -1,7 +1,7 @@
 //! Scales an epoch, and makes a capture of it.
 
 use super::Profile;
-use super::allocator::{MOST_LIVE_BLOCKS, Tally, slow_path_cause};
+use super::allocator::{MOST_LIVE_BLOCKS, Scope, Tally, slow_path_cause};
 use super::blindness::mark_counts;
 use super::blockers;
 use super::epoch::Epoch;
@@ -52,7 +52,15 @@ impl Profile {
             .for_each(|spans| spans.sort_by_key(|span| (span.start_ns, span.thread)));
         let tally = epoch.allocator.tally(epoch.costs.activity);
         let sizes = tally.sizes();
-        let (mut tables, slice_ns) = self.tables(epoch, tally, waits, duration_ns);
+
+        let (memory, growth) = self.memory(&tally.allocations, duration_ns);
+        let growth = (!memory.is_empty() && self.start.budget.is_some()).then_some(growth);
+        let (mut tables, slice_ns) = self.tables(epoch, (tally, growth), waits, duration_ns);
+        if let Some(table) = tables.heap_growth.as_mut().filter(|table| table.samples.is_empty()) {
+            let why = memory.iter().find_map(|memory| memory.site_unknown.as_ref());
+            table.empty_because =
+                why.map(|why| format!("memory grew, but {why}")).or(table.empty_because.take());
+        }
         restore_sessions(&mut tables);
         let Threads { processes, threads, .. } = &self.threads;
         let blind_spots =
@@ -91,6 +99,7 @@ impl Profile {
             sessions: self.requests.sessions.clone(),
             blockers: blockers::confirmed(epoch.blockers.list(), tables.holders.as_ref()),
             gauges: epoch.gauges.iter().map(gauge).collect(),
+            memory,
             slow_paths: tables
                 .slow_paths
                 .as_ref()
@@ -133,7 +142,7 @@ impl Profile {
     fn tables(
         &self,
         epoch: &Epoch,
-        tally: Tally,
+        (tally, growth): (Tally, Option<Weights>),
         waits: WaitTables,
         duration_ns: u64,
     ) -> (Tables, u64) {
@@ -156,6 +165,8 @@ impl Profile {
         let paired = if start.lifetimes { probed } else { &Source::NotAsked };
         let kept = if lifetimes.keep_live { paired } else { &Source::NotAsked };
 
+        let grown = if growth.is_some() { probed } else { &Source::NotAsked };
+
         let mut tables = Tables::default();
         let parts = [
             (&mut tables.allocations, tally.allocations, probed),
@@ -169,6 +180,7 @@ impl Profile {
             (&mut tables.wakers, waits.wakers, &start.waits),
             (&mut tables.run_queue, waits.run_queue, &start.waits),
             (&mut tables.cpu, cpu, &start.cpu),
+            (&mut tables.heap_growth, growth.unwrap_or_default(), grown),
         ];
         let parts: Vec<_> =
             parts.into_iter().filter(|(.., source)| **source != Source::NotAsked).collect();
@@ -205,9 +217,14 @@ impl Profile {
         }
         let path = paths.iter_mut().find(|path| path.name == Probe::Consolidate.name());
         if let Some(path) = path.filter(|_| !processes.is_empty()) {
-            let consolidates = |thread| processes.contains(&self.threads.process_of(thread));
+            let (sums, process_of) = (&epoch.allocator, |thread| self.threads.process_of(thread));
+            let scope = Scope {
+                processes: &processes,
+                process_of: &process_of,
+                blur_ns: self.snapshot.drain_gap_ns / 2,
+            };
             (path.freed_by, path.note) =
-                epoch.allocator.fastbins.freed_by(path.max_ns, consolidates);
+                sums.fastbins.freed_by(sums.slow_paths.pauses(), path.max_ns, &scope);
             path.triggers = triggers.into_values().collect();
             path.triggers.sort_by_key(|count| std::cmp::Reverse((count.total_ns, count.calls)));
         }

@@ -1,7 +1,7 @@
 //! Takes in the hits of uprobes.
 
 use super::Profile;
-use super::allocator::Counted;
+use super::allocator::{Allocator, Counted};
 use super::stacks::LOST;
 use super::weights::Key;
 use crate::capture::{Happening, StackId};
@@ -47,14 +47,15 @@ impl Profile {
         } else if exit && probe.is_slow_path() {
             self.leave_slow_path(call, at_ns);
         } else if exit {
-            self.allocator.lifetimes.leave(call);
+            self.allocator.lifetimes.leave(call, &mut self.allocator.survivors);
         } else if !self.counts(probe, stack) {
             // One entry point has called another, or the application has called the system.
         } else if probe.is_slow_path() {
             let sums = &mut self.epochs.current.allocator.slow_paths;
             self.allocator.slow_paths.enter(sums, key, call, at_ns);
         } else if self.calls.is_none() {
-            if let Some(temporary) = self.allocator.lifetimes.enter(key, call, at_ns) {
+            let Allocator { lifetimes, survivors, .. } = &mut self.allocator;
+            if let Some(temporary) = lifetimes.enter(key, call, at_ns, survivors) {
                 self.add_counted(temporary, call.window, call.cpu, at_ns);
             }
         } else if call.window == 0 {
@@ -81,6 +82,9 @@ impl Profile {
 
     pub(super) fn note_windowed(&mut self, probe: Probe) {
         self.epochs.current.allocator.mark_estimated(probe);
+        if probe.releases() {
+            self.allocator.survivors.note_unseen_releases();
+        }
         self.with_calls(|calls, _| calls.note_windowed(probe));
     }
 

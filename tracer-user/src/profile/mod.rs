@@ -12,6 +12,7 @@ mod calls;
 mod epoch;
 mod hits;
 mod longest;
+mod memory;
 mod requests;
 mod runs;
 mod samples;
@@ -27,12 +28,13 @@ mod weights;
 
 pub use assemble::Unsymbolized;
 
-use crate::capture::{CallReport, Label};
+use crate::capture::{CallReport, Label, MemoryReading};
 use crate::observation::{Observation, Place, Snapshot, Start, Unseen};
 use allocator::Allocator;
 use blindness::Blindness;
 use calls::{Calls, Context};
 use epoch::Epochs;
+use memory::Memories;
 use requests::Requests;
 use runs::Runs;
 use stacks::Stacks;
@@ -55,6 +57,7 @@ pub struct Profile {
     waits: Waits,
     unseen: UnseenTime,
     allocator: Allocator,
+    memories: Memories,
     runs: Runs,
     calls: Option<Calls>,
     timeline: Timeline,
@@ -111,9 +114,24 @@ impl Profile {
                 self.epochs.current.gauges.entry((name, subject)).or_default().push(reading);
             }
 
+            Observation::Memory(process, reading) => {
+                let at_ns = self.since_start(reading.at_ns);
+                self.memories.add_reading(process, MemoryReading { at_ns, ..reading });
+            }
+            Observation::Survey(survey) => self.memories.add_survey(*survey, self.start.at_ns),
+            Observation::Pairing { at_ns, is_on } => {
+                self.allocator.survivors.set_pairing(self.since_start(at_ns), is_on)
+            }
+            Observation::Looks { at_ns, blocks } => {
+                self.allocator.survivors.add_looks(self.since_start(at_ns), &blocks)
+            }
+
             Observation::Window(window) => self.allocator.windows.add_window(window),
             Observation::Windowed(probe) => self.note_windowed(probe),
-            Observation::MissedCalls => self.epochs.current.allocator.note_missed_calls(),
+            Observation::MissedCalls => {
+                self.epochs.current.allocator.note_missed_calls();
+                self.allocator.survivors.note_unseen_releases();
+            }
             Observation::Disarmed { at_ns, functions } => {
                 let at_ns = self.since_start(at_ns);
                 self.with_calls(|calls, context| calls.disarm(&functions, at_ns, context));

@@ -43,7 +43,11 @@ impl Profile {
                 None => sample.slow_call.map(|probe| (probe, self.stacks.user_part(stack))),
             };
             if let Some(release) = self.stacks.release_part(stack) {
-                epoch.allocator.fastbins.add_cpu_sample(Key::plain(thread, release), period_ns);
+                epoch.allocator.fastbins.add_cpu_sample(
+                    Key::plain(thread, release),
+                    at_ns,
+                    period_ns,
+                );
             }
             if !sample.in_window
                 && !steady.has(Probe::Malloc)

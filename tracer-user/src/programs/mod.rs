@@ -14,7 +14,7 @@ mod tables;
 #[cfg(test)]
 mod tests;
 
-pub use allocators::CLibrary;
+pub use allocators::{CLibrary, heap};
 pub use sessions::{Details, Queue, Reader, Seat, Sessions, Standing};
 pub use tables::{Row, Tables, is_listed};
 
@@ -123,6 +123,14 @@ pub enum Problem<'a> {
         block_bytes: u64,
     },
     Consolidation,
+    /// Its memory keeps growing. In the remedies of this and the next, `PID` stands for the process's.
+    Growth,
+    /// The allocator holds much that is free: a trim would return some, and the rest is pinned.
+    Fragmentation {
+        trim_helps: bool,
+        /// The arenas that hold much of it.
+        arenas: usize,
+    },
     /// This function of the allocator keeps its lock for long.
     ArenaHeldBy(&'a str),
     Flush,

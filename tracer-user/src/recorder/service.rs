@@ -108,7 +108,8 @@ impl Service {
         duration: Option<Duration>,
     ) -> Result<Option<Request>> {
         let mut news = Vec::new();
-        let ring = [sys::watch_readable(session.collector.events_fd())?];
+        let ring = session.collector.events_fds().map(sys::watch_readable);
+        let ring = ring.into_iter().collect::<Result<Vec<_>, _>>()?;
         let duration_ns = duration.and_then(|duration| duration.as_nanos().try_into().ok());
         let deadline_ns =
             session.collector.start_ns().saturating_add(duration_ns.unwrap_or(u64::MAX));

@@ -4,7 +4,7 @@ use super::journal::Journal;
 use crate::budget::{CpuPeriod, FunctionBudget};
 use crate::capture::CallReport;
 use crate::collect::{Collector, NewCode, Options, Sink};
-use crate::observation::{Observation, Place, Waiter};
+use crate::observation::{Block, Observation, Place, Waiter};
 use crate::profile::{Profile, Unsymbolized};
 use anyhow::Result;
 use std::sync::mpsc::SyncSender;
@@ -42,6 +42,14 @@ impl Sink for Output {
 
     fn awaited_lock(&self, waiter: &Waiter) -> Option<crate::capture::LockKind> {
         self.profile.awaited_lock(waiter)
+    }
+
+    fn is_memory_growing(&self) -> bool {
+        self.profile.is_memory_growing()
+    }
+
+    fn blocks_due(&self, at_ns: u64) -> Vec<(Block, u64)> {
+        self.profile.blocks_due(at_ns)
     }
 }
 

@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
+use super::memory::{by_size, to_json as memory};
+use crate::analysis::quantity::Trust;
 use crate::analysis::{Analysis, Finding, LockRow, Part, Party, Site, SlowPathRow, View};
 use crate::capture::{Blocker, Capture, Deadlock, ProcessId, Session, SessionId, StackId};
 
@@ -58,6 +60,8 @@ pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
             })
         }),
         "blockers": list(&capture.blockers, |found| blocker(analysis, found)),
+        "memory": list(by_size(&capture.memory), |own| memory(capture, own)),
+        "resident_bytes": analysis.resident_ends(),
         "unnamed_modules": list(analysis.modules_lacking_names(), |module| json!({
             "name": module.name, "build_id": module.build_id, "debug_package": module.debug_package,
         })),
@@ -207,6 +211,7 @@ fn slow_path(analysis: &Analysis, row: &SlowPathRow) -> Value {
         "calls": row.calls,
         "total_ns": row.total_ns,
         "max_ns": path.max_ns,
+        "max_is_lower_bound": row.trust_of_longest() == Trust::LowerBound,
         "max_stack": path.max_stack.map(|stack| names(analysis, stack)),
         "bytes": path.bytes,
         "triggers": triggers,

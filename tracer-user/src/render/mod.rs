@@ -8,6 +8,7 @@ pub mod html;
 mod interner;
 pub mod json;
 pub mod live;
+mod memory;
 mod paths;
 pub mod pprof;
 pub mod svg;

@@ -4,7 +4,7 @@ use super::memory;
 use super::modules::Module;
 use super::process::Process;
 use super::space::Region;
-use crate::binary::Allocator;
+use crate::binary::{Allocator, Binary};
 use std::sync::Arc;
 
 fn is_c_librarys(allocator: &Allocator) -> bool {
@@ -69,6 +69,13 @@ impl Process {
                 mapped.min_by_key(|allocator| is_c_librarys(allocator))
             }
         }
+    }
+
+    /// The file that holds its allocator.
+    pub fn allocator_file(&self) -> Option<(&Region, &Binary)> {
+        let used = self.allocator()?;
+        self.binaries()
+            .find(|(_, binary)| binary.allocator().is_some_and(|own| std::ptr::eq(used, own)))
     }
 
     /// Of the settings that differ between builds of its allocator, those that it has.

@@ -96,7 +96,7 @@ impl MemoryLimit {
     }
 
     /// Version 1 spells "no limit" as a huge number.
-    fn limit_bytes(&self) -> Option<u64> {
+    pub fn limit_bytes(&self) -> Option<u64> {
         let files: &[&str] =
             if self.is_old { &["memory.limit_in_bytes"] } else { &["memory.max", "memory.high"] };
         files.iter().filter_map(|file| self.number(file)).min().filter(|bytes| *bytes < 1 << 62)

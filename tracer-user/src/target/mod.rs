@@ -7,14 +7,17 @@ mod launch;
 mod libraries;
 pub mod memory;
 mod modules;
+mod pages;
 mod process;
 pub mod procfs;
 mod selector;
 mod space;
 mod tracker;
+pub mod usage;
 
 pub use launch::{Held, Launched};
 pub use modules::{Code, Module, ModuleIndex, Modules};
+pub use pages::Pages;
 pub use process::{Process, Serial};
 pub use selector::Selector;
 pub use space::Space;

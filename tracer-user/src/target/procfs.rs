@@ -160,6 +160,16 @@ pub fn code_after_files(tid: u32) -> Vec<(CodeMapping, CodeMapping)> {
         .collect()
 }
 
+/// The writable ranges that no file backs.
+pub fn anonymous_ranges(tid: u32) -> Vec<std::ops::Range<u64>> {
+    let maps = read(format!("/proc/{tid}/maps")).unwrap_or_default();
+    let writable = maps.lines().filter_map(|line| mapping(line, 'w'));
+    writable
+        .filter(|mapping| mapping.inode == 0)
+        .map(|mapping| mapping.start..mapping.end)
+        .collect()
+}
+
 fn code_mapping(line: &str) -> Option<CodeMapping> {
     mapping(line, 'x')
 }

@@ -2,6 +2,7 @@
 
 mod budget;
 mod gauge;
+mod heap;
 mod intervals;
 mod journal;
 mod load;
@@ -40,6 +41,8 @@ enum Other {
     Peers(overhead::Options),
     /// How often the interval of an estimate holds the truth
     Intervals(intervals::Options),
+    /// The cost of reading a heap of 800 MB and one of 8 GB
+    Heap,
     /// The tracer's memory late in a long recording of MariaDB, against early
     Memory {
         #[arg(long, default_value_t = 10.0)]
@@ -66,6 +69,7 @@ pub fn run(options: &Options) -> Result<()> {
         None => budget::run(&options.budget),
         Some(Other::Peers(options)) => overhead::run(options),
         Some(Other::Intervals(options)) => publish("intervals.md", &intervals::run(options)),
+        Some(Other::Heap) => publish("heap.md", &heap::run()),
         Some(Other::Memory { minutes }) => publish("memory.md", &memory::run(*minutes)),
         Some(Other::Report { stacks }) => publish("report.md", &report::run(*stacks)?),
         Some(Other::Unwind) => publish("unwind.md", &unwind::run()?),

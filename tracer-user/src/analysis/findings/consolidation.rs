@@ -1,7 +1,7 @@
 //! `fastbin-consolidation`: glibc merges many small free chunks at once, with the arena locked.
 
 use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, MS, code, function};
-use crate::analysis::quantity::{counted, percent, time};
+use crate::analysis::quantity::{Trust, counted, percent, time};
 use crate::analysis::{SlowPathRow, View, share};
 use crate::capture::{SlowPathStatus, Trigger};
 use crate::programs::Problem;
@@ -15,9 +15,12 @@ pub fn find(judge: &Judge) -> Option<Finding> {
     }
     let trust = row.trust();
     let mut text = format!(
-        "malloc_consolidate paused threads{} for up to {}, with the arena locked ({}, {} in all).",
+        "malloc_consolidate paused threads{} for {}, with the arena locked ({}, {} in all).",
         judge.within(row.stacks.first()?.process),
-        trust.say(time(row.path.max_ns as f64)),
+        match row.trust_of_longest() {
+            Trust::Exact => format!("up to {}", time(row.path.max_ns as f64)),
+            bound => bound.say(time(row.path.max_ns as f64)) + " at a time",
+        },
         trust.say(counted(trust.round(row.calls), "call")),
         trust.say(time(row.total_ns as f64)),
     );
@@ -53,10 +56,11 @@ pub fn find(judge: &Judge) -> Option<Finding> {
 fn stalls(judge: &Judge, row: &SlowPathRow) -> bool {
     let max_ns = row.path.max_ns;
     if row.path.status == SlowPathStatus::Sampled {
-        // One or two CPU samples can fall on calls of any length.
+        // Its samples span about one period less than it lasted, and two can meet by chance.
         let samples = judge.analysis.samples(View::Cpu).map(|(s, _)| u64::from(s.observations));
         let period_ns = judge.analysis.total(View::Cpu) / samples.sum::<u64>().max(1);
-        return max_ns >= LONG_PAUSE_NS.max(period_ns.saturating_mul(5) / 2);
+        return max_ns
+            >= LONG_PAUSE_NS.saturating_sub(period_ns).max(period_ns.saturating_mul(3) / 2);
     }
     let samples = judge.analysis.slow_path_samples(row.id);
     let slow = samples.filter(|(sample, ns)| ns / sample.count.max(1) >= MS);

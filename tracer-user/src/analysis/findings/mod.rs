@@ -10,6 +10,8 @@ mod contention;
 mod deadlock;
 mod disk;
 mod event_loop;
+mod growth;
+mod heap;
 mod hot_thread;
 mod judge;
 mod long_wait;
@@ -31,6 +33,7 @@ const MS: u64 = 1_000_000;
 const LONG_PAUSE_NS: u64 = 10 * MS;
 const MOST_OF_ONE_ID: usize = 3;
 const MOST_EPISODES: usize = 5;
+const BURNING: [&str; 4] = ["allocation-churn", "page-faults", "hot-thread", "cpu-starvation"];
 
 /// The answer, which every format gives alike.
 pub struct Diagnosis {
@@ -49,7 +52,7 @@ pub struct Finding {
     pub text: String,
     pub advice: String,
     pub evidence: Evidence,
-    /// Its share of the load, with what queues behind it. `None` if no load was recorded.
+    /// Its share of the load, with what queues behind it. `None` if no load was recorded, or it takes no time.
     pub share: Option<f64>,
     cost_ns: u64,
     rank: Rank,
@@ -62,6 +65,9 @@ enum Rank {
     ByShare,
     /// Another finding may well be its cause.
     Symptom,
+    /// These two take no time yet. Growth comes before the findings that only burn CPU time.
+    Growth,
+    Latent,
 }
 
 impl Finding {
@@ -74,6 +80,10 @@ impl Finding {
     ) -> Self {
         let rank = if matches!(id, "deadlock" | "hang") { Rank::Stuck } else { Rank::ByShare };
         Self { id, text, advice: advice.trim().into(), evidence, share: None, cost_ns, rank }
+    }
+
+    pub(super) fn takes_time(&self) -> bool {
+        self.rank < Rank::Growth
     }
 
     pub(super) fn is_stuck(&self) -> bool {
@@ -126,6 +136,8 @@ impl Analysis<'_> {
         findings.extend(of_allocator);
         findings.extend(churn::find(&judge, is_explained));
         findings.extend(scheduling::starvation(&judge));
+        findings.extend(growth::find(&judge));
+        findings.extend(heap::find(&judge));
         let findings = ranked(findings, self.load().total_ns);
 
         episodes.extend(stalls.iter().map(|stall| stall.episode(&judge)));
@@ -137,11 +149,16 @@ impl Analysis<'_> {
 
 fn ranked(mut findings: Vec<Finding>, load_ns: u64) -> Vec<Finding> {
     findings.sort_by_key(|finding| (finding.rank, Reverse(finding.cost_ns)));
+    let burns = |finding: &Finding| BURNING.contains(&finding.id);
+    let waits =
+        findings.iter().take_while(|finding| finding.takes_time() && !burns(finding)).count();
+    findings[waits..].sort_by_key(|finding| finding.rank != Rank::Growth);
     let mut kept: Vec<Finding> = Vec::new();
     for finding in findings {
         let earlier = kept.iter().filter(|other| other.id == finding.id).count();
         if earlier < MOST_OF_ONE_ID || finding.id == "deadlock" {
-            let share = (load_ns > 0).then(|| share(finding.cost_ns, load_ns).min(1.0));
+            let share = (load_ns > 0 && finding.takes_time())
+                .then(|| share(finding.cost_ns, load_ns).min(1.0));
             kept.push(Finding { share, ..finding });
         }
     }

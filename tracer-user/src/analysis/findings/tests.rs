@@ -88,7 +88,7 @@ fn a_lone_cpu_sample_is_no_pause_but_a_run_of_them_is() {
     assert_eq!(ids(&b), [""; 0]);
     b.capture.slow_paths[0].max_ns = 50 * MS;
     b.capture.slow_paths[0].max_stack = Some(b.stack("main;once;malloc;malloc_consolidate"));
-    only(&b, "fastbin-consolidation", &["about 50 ms", "once (from main) pays"]);
+    only(&b, "fastbin-consolidation", &["at least 50 ms", "once (from main) pays"]);
 }
 
 #[test]

@@ -1,6 +1,8 @@
-//! jemalloc's count of the bytes that each thread has allocated. Its place differs between builds,
-//! so it is read off `malloc`, whose fast path stores to no other thread-local variable by name.
+//! jemalloc's counts of the bytes that each thread has allocated and freed. Their places differ between
+//! builds, so they are read off `malloc` and `free`, whose fast paths store to no other thread-local
+//! variable by name.
 
+use super::Role;
 use crate::binary::{Binary, ElfAddress};
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Register};
 use stalltrace_common::unwind::Arch;
@@ -16,11 +18,12 @@ pub struct ByteCounter {
 
 impl Binary {
     /// Only on x86-64, and only if the allocator's variables lie at a fixed distance from the thread's.
-    pub fn byte_counter(&self) -> Option<ByteCounter> {
+    pub fn byte_counter(&self, role: Role) -> Option<ByteCounter> {
         let allocator = self.allocator().filter(|allocator| allocator.name == "jemalloc")?;
-        let malloc = allocator.entries.iter().find(|entry| entry.name.ends_with("malloc"))?.start.0;
-        let code = self.elf.read_at(malloc, FAST_PATH_BYTES)?;
-        (self.arch() == Arch::X86_64).then(|| in_fast_path(&code, malloc))?
+        let name = if role == Role::Free { "free" } else { "malloc" };
+        let start = allocator.entries.iter().find(|entry| entry.name.ends_with(name))?.start.0;
+        let code = self.elf.read_at(start, FAST_PATH_BYTES)?;
+        (self.arch() == Arch::X86_64).then(|| in_fast_path(&code, start))?
     }
 }
 

@@ -6,6 +6,7 @@ mod linkage;
 mod system_calls;
 mod table;
 
+pub use counter::ByteCounter;
 pub use linkage::Linkage;
 pub use system_calls::{find_system_calls, wrappers_by_number};
 

@@ -6,6 +6,7 @@ use crate::probes::uprobes::Definition;
 use crate::probes::watchdog::{Armed, Watchdog};
 use crate::sys;
 use stalltrace_common::control::Probe;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 
@@ -26,6 +27,7 @@ pub struct Arming {
     promised: (u64, u32),
     restarts: u32,
     outbox: mpsc::Sender<Notice>,
+    closed_windows: Arc<OwnedFd>,
 }
 
 impl Arming {
@@ -33,6 +35,7 @@ impl Arming {
         watchdog: Watchdog,
         watchdog_pid: Arc<AtomicU32>,
         outbox: mpsc::Sender<Notice>,
+        closed_windows: Arc<OwnedFd>,
     ) -> Arming {
         let (probes, scope, held) = (Vec::new(), Scope::Tasks(Vec::new()), Vec::new());
         Arming {
@@ -46,12 +49,19 @@ impl Arming {
             promised: (0, 0),
             restarts: 0,
             outbox,
+            closed_windows,
         }
     }
 
     pub fn notify(&self, notice: Notice) {
         // Nobody listens once the recording has failed.
         let _ = self.outbox.send(notice);
+    }
+
+    /// The window's blocks must be read before their places can be given to others.
+    pub fn wake_reader(&self) {
+        // Its counter cannot fill up in any recording.
+        let _ = rustix::io::write(&self.closed_windows, &1u64.to_ne_bytes());
     }
 
     /// Arms the wanted probes and no others. False if the watchdog had died, and all were off.

@@ -2,7 +2,9 @@
 
 use super::arming::Arming;
 use super::{Notice, Order};
-use crate::budget::{Budget, Costs, Counting, SHORTEST_WINDOW_NS, THINNEST, TrapCosts, Window};
+use crate::budget::{
+    Budget, Costs, Counting, LONGEST_WINDOW_NS, SHORTEST_WINDOW_NS, THINNEST, TrapCosts, Window,
+};
 use crate::probes::hooks::Hook;
 use crate::probes::meter::Meter;
 use crate::probes::programs::Maps;
@@ -151,6 +153,7 @@ impl ArmingLoop {
             Order::Forget(ids) => self.arming.probes.retain(|defined| !ids.contains(&defined.id)),
             Order::Scope(scope) => self.arming.scope = scope,
             Order::CpuPeriodNs(period_ns) => self.budget.cpu_period_ns = period_ns,
+            Order::SeekBlocks(seeks) => self.budget.plan.seek_blocks(seeks, sys::now_ns()),
             Order::Confirm(done) => {
                 self.account();
                 let _ = done.send(());
@@ -196,9 +199,11 @@ impl ArmingLoop {
     /// A probe counts as steady only while all its sites are armed.
     fn hold_steady(&mut self) {
         for probe in Probe::ALL {
-            if self.budget.plan.is_windowed(probe) && self.maps.control.is_steady(probe) {
+            if !self.budget.plan.is_steady(probe) && self.maps.control.is_steady(probe) {
                 self.samplers.control.set_generation(probe, 0);
-                self.arming.notify(Notice::Windowed(probe));
+                if self.budget.plan.is_windowed(probe) {
+                    self.arming.notify(Notice::Windowed(probe));
+                }
             }
         }
         let armed = self.arm_steady();
@@ -211,12 +216,13 @@ impl ArmingLoop {
     }
 
     fn hold_window(&mut self) {
-        self.windows += 1;
+        // The odd numbers are left for the second parts.
+        self.windows += 2;
         let has_malloc = self.budget.plan.is_windowed(Probe::Malloc);
         // Attaching can take longer than a wary watchdog waits.
         let is_watched = has_malloc && !self.is_wary() && self.watch_switches(true);
         let (id, began_ns) = (self.windows, sys::now_ns());
-        let echo = id % WINDOWS_PER_ECHO == 1 && has_malloc;
+        let echo = id / 2 % WINDOWS_PER_ECHO == 1 && has_malloc;
         let before = self.maps.costs();
 
         let (control, plan) = (&mut self.samplers.control, &self.budget.plan);
@@ -224,32 +230,57 @@ impl ArmingLoop {
         let mut whole =
             self.arming.hold(control, SHORT_TIMEOUT_MS, |defined| match defined.probe {
                 Probe::Echo => echo,
-                probe => plan.is_steady(probe) || !defined.exit || probe == Probe::Returns,
+                Probe::Returns => plan.pairs_calls(),
+                probe => plan.is_steady(probe) || !defined.exit,
             });
         // The programs go by the clock, so the window's length does not depend on when we wake.
         let open_ns = sys::now_ns() + SETTLE_NS;
         let close_ns = open_ns + plan.window_ns();
         control.set_window(id, open_ns, close_ns);
         let closed_ns = self.await_close((open_ns, close_ns), &before);
+        let with_blocks =
+            self.budget.plan.has_part_for_blocks().then(|| (self.maps.costs(), self.seek_blocks()));
+        if self.budget.plan.pairs_calls() || with_blocks.is_some() {
+            self.arming.wake_reader();
+        }
         whole &= self.arm_steady();
         self.samplers.control.set_window_armed(false);
-        let after = self.maps.costs();
+        let (after, returns_share) = with_blocks.unzip();
+        let after = after.unwrap_or_else(|| self.maps.costs());
         self.samplers.control.set_window(id, closed_ns, closed_ns);
 
         self.watch_switches(false);
         // A thread that has not switched since then would have had a CPU sample.
         let since_ns = began_ns.saturating_sub(2 * self.budget.settings().cpu_period_ns);
-        let (cpus, steady_shares) = self.meter.window(
+        let (cpus, mut steady_shares) = self.meter.window(
             &before,
             &after,
             (open_ns, closed_ns),
             is_watched.then_some(since_ns),
         );
+        steady_shares[Probe::Returns as usize] += returns_share.unwrap_or(0.0);
         let (probes, until_ns) = self.budget.plan.window_held(sys::now_ns(), &steady_shares);
         if whole {
             self.unbooked.armed_ns += sys::now_ns() - began_ns;
             self.arming.notify(Notice::Window(Window { id, cpus, probes, closed_ns, until_ns }));
         }
+    }
+
+    /// Goes on with the returns armed too. No count comes of that. Gives the share of a CPU that it took.
+    fn seek_blocks(&mut self) -> f64 {
+        let (control, plan) = (&mut self.samplers.control, &self.budget.plan);
+        self.arming.hold(control, SHORT_TIMEOUT_MS, |defined| match defined.probe {
+            Probe::Echo => false,
+            probe => plan.is_steady(probe) || !defined.exit || probe == Probe::Returns,
+        });
+        let (before, open_ns) = (self.maps.costs(), sys::now_ns());
+        let (close_ns, mut cost_ns) = (open_ns + LONGEST_WINDOW_NS, 0.0);
+        control.set_window(self.windows + 1, open_ns, close_ns);
+        while sys::now_ns() < close_ns && !plan.cuts_part_for_blocks(cost_ns) {
+            sleep_until(sys::now_ns() + SHORTEST_WINDOW_NS / 2);
+            cost_ns = self.meter.window_cost_ns(&before, &self.maps.costs());
+        }
+        cost_ns / (sys::now_ns() - open_ns) as f64
     }
 
     /// Gives the time at which the window closed. A long one is cut short if it meets a burst.

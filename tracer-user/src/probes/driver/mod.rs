@@ -12,7 +12,9 @@ use super::watchdog::Watchdog;
 use crate::budget::{Budget, Costs, Settings, TrapCosts, Window};
 use arming::Arming;
 use arming_loop::ArmingLoop;
+use rustix::event::{EventfdFlags, eventfd};
 use stalltrace_common::control::{PROBES, Probe};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -37,6 +39,8 @@ pub enum Order {
     Withdraw,
     Scope(Scope),
     CpuPeriodNs(u64),
+    /// Whether the allocator's returns are to be armed, to learn the addresses of blocks.
+    SeekBlocks(bool),
     /// Nothing is armed or sampled from the one to the other.
     Pause,
     Resume,
@@ -64,6 +68,8 @@ pub type TrapsNs = [[u32; 2]; PROBES];
 pub struct Driver {
     orders: mpsc::Sender<Order>,
     pub notices: mpsc::Receiver<Notice>,
+    /// Written to when a window of paired calls closes.
+    pub closed_windows: Arc<OwnedFd>,
     watchdog_pid: Arc<AtomicU32>,
     /// Not an order, since that would wake the thread.
     sleepers_ns: Arc<AtomicU64>,
@@ -78,20 +84,22 @@ impl Driver {
         switches: Option<Hook>,
         budget: Budget,
         traps: TrapCosts,
-    ) -> Driver {
+    ) -> std::io::Result<Driver> {
         let ((orders, inbox), (outbox, notices)) = (mpsc::channel(), mpsc::channel());
         let watchdog_pid = Arc::new(AtomicU32::new(watchdog.pid()));
-        let arming = Arming::new(watchdog, watchdog_pid.clone(), outbox);
+        let closed_windows = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let arming = Arming::new(watchdog, watchdog_pid.clone(), outbox, closed_windows.clone());
         let sleepers_ns = Arc::new(AtomicU64::new(0));
         let arming_loop =
             ArmingLoop::new(maps, arming, samplers, switches, budget, traps, sleepers_ns.clone());
-        Driver {
+        Ok(Driver {
             orders,
             notices,
+            closed_windows,
             watchdog_pid,
             sleepers_ns,
             thread: Some(thread::spawn(move || arming_loop.run(&inbox))),
-        }
+        })
     }
 
     pub fn order(&self, order: Order) {

@@ -3,14 +3,17 @@
 //! The kernel programs keep, for each thread and size, a count of frees less allocations. The tcache
 //! takes seven. A free beyond that goes to a fastbin, and an allocation beyond that takes one back.
 //!
-//! Windows can miss a burst of frees. If those that they saw are too few to explain the longest
-//! consolidation, CPU samples in `free` stand in.
+//! A consolidation empties the fastbins, so the cause of a pause lies between it and the one before.
+//! Windows can miss a burst of frees there. If those that they saw are too few to explain the pause,
+//! CPU samples in `free` stand in.
 
-use super::{Counted, Scaled};
-use crate::capture::{FreedBy, StackId, ThreadId};
+use super::slow_paths::Pause;
+use super::{Counted, Settled};
+use crate::capture::{FreedBy, ProcessId, StackId, ThreadId};
 use crate::observation::HitKind;
-use crate::profile::weights::Key;
-use rustc_hash::FxHashMap;
+use crate::profile::weights::{Key, Weight, Weights};
+use rustc_hash::{FxHashMap, FxHashSet};
+use stalltrace_common::control::Probe;
 
 /// Fewer chunks than this, left by one stack in one window, are ordinary ebb and flow.
 const LEAST_IN_WINDOW: f64 = 8.0;
@@ -34,13 +37,6 @@ struct Evidence {
 }
 
 impl Evidence {
-    fn add(&mut self, other: &Evidence) {
-        self.chunks += other.chunks;
-        self.seen_frees += other.seen_frees;
-        self.seen_chunks += other.seen_chunks;
-        self.free_ns += other.free_ns;
-    }
-
     /// Windows give only a lower bound for a tight loop of frees. Its CPU time gives a better one.
     fn seen_by_probes(&self) -> f64 {
         let share = self.seen_chunks / self.seen_frees.max(1.0);
@@ -55,7 +51,10 @@ impl Evidence {
 
 #[derive(Default)]
 pub struct Fastbins {
-    stacks: FxHashMap<Key, Evidence>,
+    /// Over time: the chunks that stayed as the count, and the time of CPU samples as the value.
+    weights: Weights,
+    /// For each stack, its frees in windows and the chunks that those left.
+    seen: FxHashMap<StackId, [f64; 2]>,
     /// Some frees went unseen.
     pub windowed: bool,
 }
@@ -68,73 +67,141 @@ fn chunks_left(hits: Counted) -> Option<f64> {
     }
 }
 
+/// Where causes are looked for.
+pub struct Scope<'a> {
+    /// Those that had a consolidation.
+    pub processes: &'a FxHashSet<ProcessId>,
+    pub process_of: &'a dyn Fn(ThreadId) -> ProcessId,
+    /// How far a sum's time may be from that of its calls.
+    pub blur_ns: u64,
+}
+
 impl Fastbins {
     pub(super) fn merge(&mut self, other: &Fastbins) {
-        other.stacks.iter().for_each(|(key, own)| self.stacks.entry(*key).or_default().add(own));
+        self.weights.merge(&other.weights, 1.0);
+        other.seen.iter().for_each(|(stack, seen)| self.add_seen(*stack, *seen));
         self.windowed |= other.windowed;
     }
 
-    pub(super) fn add_steady(&mut self, hits: Counted) {
+    fn add_seen(&mut self, stack: StackId, [frees, chunks]: [f64; 2]) {
+        let seen = self.seen.entry(stack).or_default();
+        *seen = [seen[0] + frees, seen[1] + chunks];
+    }
+
+    fn add_chunks(&mut self, key: Key, at_ns: u64, count: f64) {
+        self.weights.add(
+            Key::plain(key.thread, key.stack),
+            at_ns,
+            Weight { count, ..Weight::default() },
+        );
+    }
+
+    pub(super) fn add_steady(&mut self, hits: Counted, at_ns: u64) {
         if let Some(chunks) = chunks_left(hits).filter(|chunks| *chunks != 0.0) {
-            self.stacks.entry(hits.key).or_default().chunks += chunks;
+            self.add_chunks(hits.key, at_ns, chunks);
         }
     }
 
     /// A window that ends in the middle of a loop's frees finds chunks that the loop would have
-    /// taken back. So a stack counts only if most of what it put there stayed.
-    pub(super) fn add_window(&mut self, window: &[Scaled]) {
-        let mut sums: FxHashMap<Key, [f64; 4]> = FxHashMap::default();
-        for scaled in window {
+    /// taken back. So a stack counts only if most of what it put there stayed, and if its thread did
+    /// not merge that over and over.
+    pub(super) fn add_window(&mut self, window: &Settled) {
+        let (mut sums, mut merges) =
+            (FxHashMap::<Key, [f64; 4]>::default(), FxHashMap::<_, u64>::default());
+        for scaled in &window.hits {
             if let Some(chunks) = chunks_left(scaled.hits) {
                 let [put, left, estimate, freed] = sums.entry(scaled.hits.key).or_default();
                 *put += chunks.max(0.0);
                 *left += chunks;
                 *estimate += chunks * scaled.factor;
                 *freed += scaled.hits.count as f64;
+            } else if scaled.hits.probe == Probe::Consolidate {
+                *merges.entry(scaled.hits.key.thread).or_default() += scaled.hits.count;
             }
         }
         for (key, [put, left, estimate, freed]) in sums {
-            let evidence = self.stacks.entry(key).or_default();
-            evidence.seen_frees += freed;
-            if left >= LEAST_IN_WINDOW && left > put / 2.0 {
-                evidence.chunks += estimate;
-                evidence.seen_chunks += left;
+            let each = left / (1 + merges.get(&key.thread).unwrap_or(&0)) as f64;
+            let stayed = each >= LEAST_IN_WINDOW && left > put / 2.0;
+            self.add_seen(key.stack, [freed, if stayed { left } else { 0.0 }]);
+            if stayed {
+                self.add_chunks(key, window.held_ns, estimate);
             }
         }
     }
 
-    pub fn add_cpu_sample(&mut self, key: Key, period_ns: u64) {
-        self.stacks.entry(key).or_default().free_ns += period_ns as f64;
+    pub fn add_cpu_sample(&mut self, key: Key, at_ns: u64, period_ns: u64) {
+        self.weights.add(key, at_ns, Weight { value: period_ns as f64, ..Weight::default() });
     }
 
-    /// The causes among the threads that `consolidates` accepts, and a note on how sure that is.
-    /// `longest_ns` is the longest consolidation.
+    /// The causes of the longest pause, or else of those that are nearly as long, and a note on how
+    /// sure that is. `pauses` are longest first. Samples prove none that is longer than `proven_ns`.
     pub fn freed_by(
         &self,
-        longest_ns: u64,
-        consolidates: impl Fn(ThreadId) -> bool,
+        pauses: &[Pause],
+        proven_ns: u64,
+        scope: &Scope,
     ) -> (Vec<FreedBy>, Option<String>) {
-        let mut stacks: FxHashMap<StackId, Evidence> = FxHashMap::default();
-        for (key, own) in self.stacks.iter().filter(|(key, _)| consolidates(key.thread)) {
-            stacks.entry(key.stack).or_default().add(own);
+        let longest_ns = pauses.first().map_or(0, |pause| pause.length_ns);
+        let like = pauses.iter().take_while(|pause| pause.length_ns >= longest_ns / 2).count();
+        let before = |count: usize| {
+            let evidence = self.evidence(|thread, from_ns, to_ns| {
+                pauses[..count].iter().any(|pause| {
+                    (scope.process_of)(pause.thread) == (scope.process_of)(thread)
+                        && from_ns <= pause.start_ns + scope.blur_ns
+                        && to_ns + scope.blur_ns > pause.previous_ns
+                })
+            });
+            self.explain(&evidence, longest_ns as f64)
+        };
+        let found = (longest_ns as f64 >= PAUSE_NS).then(|| before(1).or_else(|| before(like)));
+        match found.flatten() {
+            Some(found) => found,
+            None if (proven_ns as f64) < PAUSE_NS => {
+                let all = self
+                    .evidence(|thread, _, _| scope.processes.contains(&(scope.process_of)(thread)));
+                (shares(&all, Evidence::seen_by_probes).0, None)
+            }
+            None => {
+                let or = if self.windowed { ", or between two sampling windows" } else { "" };
+                (Vec::new(), Some(format!("the chunks were freed before the attach{or}")))
+            }
         }
-        let (by_probes, seen) = shares(&stacks, Evidence::seen_by_probes);
+    }
+
+    /// That of the threads and the slices of time which `counts` accepts.
+    fn evidence(
+        &self,
+        counts: impl Fn(ThreadId, u64, u64) -> bool,
+    ) -> FxHashMap<StackId, Evidence> {
+        let mut stacks: FxHashMap<StackId, Evidence> = FxHashMap::default();
+        for (key, from_ns, weight) in self.weights.rows() {
+            if counts(key.thread, from_ns, from_ns + self.weights.slice_ns()) {
+                let own = stacks.entry(key.stack).or_default();
+                [own.seen_frees, own.seen_chunks] =
+                    self.seen.get(&key.stack).copied().unwrap_or_default();
+                own.chunks += weight.count;
+                own.free_ns += weight.value;
+            }
+        }
+        stacks
+    }
+
+    /// `None` if the frees are too few for such a pause.
+    fn explain(
+        &self,
+        stacks: &FxHashMap<StackId, Evidence>,
+        pause_ns: f64,
+    ) -> Option<(Vec<FreedBy>, Option<String>)> {
+        let (by_probes, seen) = shares(stacks, Evidence::seen_by_probes);
         let (with_samples, all) =
-            shares(&stacks, |evidence| evidence.seen_by_probes().max(evidence.unseen()));
-        let pause_ns = longest_ns as f64;
+            shares(stacks, |evidence| evidence.seen_by_probes().max(evidence.unseen()));
         let explains = |chunks: f64| chunks * LONGEST_MERGE_NS >= pause_ns;
-        if pause_ns < PAUSE_NS || seen * USUAL_MERGE_NS >= pause_ns {
-            (by_probes, None)
-        } else if self.windowed && all > 2.0 * seen && explains(all) {
+        if seen * USUAL_MERGE_NS < pause_ns && self.windowed && all > 2.0 * seen && explains(all) {
             let note =
                 "the probes saw few of the frees, so their shares come from CPU samples in free";
-            (with_samples, Some(note.to_owned()))
-        } else if explains(seen) {
-            (by_probes, None)
-        } else {
-            let or = if self.windowed { ", or between two sampling windows" } else { "" };
-            (Vec::new(), Some(format!("the chunks were freed before the attach{or}")))
+            return Some((with_samples, Some(note.to_owned())));
         }
+        explains(seen).then_some((by_probes, None))
     }
 }
 

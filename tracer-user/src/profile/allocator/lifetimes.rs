@@ -1,8 +1,9 @@
 //! Pairs each allocation with its release.
 
 use super::Counted;
+use super::survivors::{Born, Survivors};
 use crate::capture::ThreadId;
-use crate::observation::{Call, HitKind};
+use crate::observation::{self, Call, HitKind};
 use crate::profile::weights::{Key, Weight, Weights};
 use rustc_hash::FxHashMap;
 use stalltrace_common::control::Probe;
@@ -41,14 +42,31 @@ pub struct Lifetimes {
     pub overflowed: bool,
 }
 
+fn resizes(call: &Call) -> bool {
+    matches!(call.probe, Probe::Realloc | Probe::ReallocArray) && call.pointer != 0
+}
+
 impl Lifetimes {
     /// Takes the entry of an allocator's function. Gives a temporary allocation that it ends.
-    pub fn enter(&mut self, key: Key, call: &Call, at_ns: u64) -> Option<Counted> {
+    pub fn enter(
+        &mut self,
+        key: Key,
+        call: &Call,
+        at_ns: u64,
+        survivors: &mut Survivors,
+    ) -> Option<Counted> {
         let Call { address_space: process, probe, .. } = *call;
         let recent = self.threads.entry(key.thread).or_default();
-        let resizes = matches!(probe, Probe::Realloc | Probe::ReallocArray) && call.pointer != 0;
+        if matches!(probe, Probe::Malloc | Probe::Free) {
+            survivors.sees_releases = call.window == 0;
+        }
+        let resizes = resizes(call);
         let released =
             (resizes || probe.releases()).then(|| self.live.remove(&(process, call.pointer)));
+        if released.is_some() {
+            let block = observation::Block { address_space: process, address: call.pointer };
+            survivors.release(block, at_ns, !resizes);
+        }
         if probe.releases() || (resizes && call.size_bytes == 0) {
             recent.open = None;
             let (_, key, entry) = recent.last.take_if(|(pointer, ..)| *pointer == call.pointer)?;
@@ -72,7 +90,7 @@ impl Lifetimes {
 
     /// Takes a `ret` of the allocator. That of a function which the open call has called has
     /// another frame.
-    pub fn leave(&mut self, exit: &Call) {
+    pub fn leave(&mut self, exit: &Call, survivors: &mut Survivors) {
         let Some(recent) = self.threads.get_mut(&exit.thread) else { return };
         let returns = |open: &mut Open| open.call.frame == exit.frame || open.call.frame == 0;
         let Some(Open { block, call, moved }) = recent.open.take_if(returns) else { return };
@@ -80,6 +98,15 @@ impl Lifetimes {
             (call.pointer, moved)
         } else {
             recent.last = Some((exit.pointer, block.key, call));
+            if call.window == exit.window || call.window == 0 {
+                let (Block { key, size_bytes, at_ns }, window) = (block, exit.window);
+                let returned =
+                    observation::Block { address_space: exit.address_space, address: exit.pointer };
+                survivors.add(
+                    returned,
+                    Born { key, size_bytes, at_ns, window, is_resized: resizes(&call) },
+                );
+            }
             (exit.pointer, Some(block))
         };
         self.overflowed |= self.live.len() >= MOST_LIVE_BLOCKS;

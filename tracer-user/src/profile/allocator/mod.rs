@@ -6,6 +6,7 @@ mod dense;
 mod fastbins;
 mod lifetimes;
 mod slow_paths;
+mod survivors;
 mod windows;
 
 use super::weights::{Key, Weight, Weights};
@@ -16,12 +17,14 @@ use calibration::Calibration;
 use coverage::Coverage;
 use dense::FastPaths;
 use fastbins::Fastbins;
+pub use fastbins::Scope;
 use lifetimes::Lifetimes;
 pub use lifetimes::MOST_LIVE_BLOCKS;
 use rustc_hash::FxHashMap;
 pub use slow_paths::slow_path_cause;
 use slow_paths::{SlowPathSums, SlowPaths};
 use stalltrace_common::control::Probe;
+use survivors::Survivors;
 use windows::{Scaled, Settled, Windows};
 
 /// What pairs one event with a later one.
@@ -30,6 +33,7 @@ pub struct Allocator {
     pub windows: Windows,
     pub slow_paths: SlowPaths,
     pub lifetimes: Lifetimes,
+    pub survivors: Survivors,
 }
 
 /// Hits of one probe at one stack.
@@ -114,12 +118,12 @@ impl AllocatorSums {
     }
 
     pub fn add_steady(&mut self, hits: Counted, at_ns: u64) {
-        self.fastbins.add_steady(hits);
+        self.fastbins.add_steady(hits, at_ns);
         self.counted.add(hits, (at_ns, at_ns), Weight::seen(hits.count, hits.value));
     }
 
     pub fn add_window(&mut self, window: &Settled) {
-        self.fastbins.add_window(&window.hits);
+        self.fastbins.add_window(window);
         self.coverage.add_period(window.from_ns, window.from_ns + window.span_ns);
         self.calibration.add_window(&window.cpus, window.span_ns as f64);
         for Scaled { hits, factor, span_ns, dense, is_new } in &window.hits {

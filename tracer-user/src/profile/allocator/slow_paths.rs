@@ -15,7 +15,7 @@ const PATHS: [Probe; 6] =
 
 /// A run of samples is taken for one long call if chance would give fewer such runs than this.
 const CHANCE_RUNS: f64 = 0.02;
-const SHORTEST_RUN: u32 = 3;
+const MOST_PAUSES: usize = 16;
 
 fn index(probe: Probe) -> usize {
     probe as usize - Probe::Consolidate as usize
@@ -36,6 +36,16 @@ struct Totals {
     bytes: f64,
 }
 
+/// One consolidation, or a run of CPU samples in what may be one.
+#[derive(Clone, Copy)]
+pub struct Pause {
+    pub thread: ThreadId,
+    /// When the one before it ended, as far as that was seen.
+    pub previous_ns: u64,
+    pub start_ns: u64,
+    pub length_ns: u64,
+}
+
 struct Open {
     key: Key,
     call: Call,
@@ -50,7 +60,15 @@ struct Run {
     key: Key,
     samples: u32,
     length_ns: u64,
+    first_ns: u64,
     last_ns: u64,
+}
+
+impl Run {
+    /// From its first sample to its last, on the CPU.
+    fn least_ns(&self) -> u64 {
+        self.length_ns - self.length_ns / u64::from(self.samples)
+    }
 }
 
 /// One thread's CPU samples.
@@ -76,6 +94,11 @@ impl Sampled {
 pub struct SlowPaths {
     open: FxHashMap<ThreadId, Vec<Open>>,
     runs: FxHashMap<ThreadId, Run>,
+    /// When each arena was last consolidated, by address space and address.
+    timed_merges: FxHashMap<(u32, u64), u64>,
+    /// A sample does not tell the arena. For each thread: its last such sample before its latest run
+    /// of them, and its last of all.
+    sampled_merges: FxHashMap<ThreadId, [u64; 2]>,
 }
 
 impl SlowPaths {
@@ -114,6 +137,15 @@ impl SlowPaths {
         let longest = &mut sums.totals[index(exit.probe)].longest;
         *longest = (*longest).max(Some((own_ns, key.stack)));
         let Key { thread, stack, cause, .. } = key;
+        if exit.probe == Probe::Consolidate {
+            let previous_ns = self.timed_merges.insert((call.address_space, call.pointer), at_ns);
+            sums.add_pause(Pause {
+                thread,
+                previous_ns: previous_ns.unwrap_or(0),
+                start_ns,
+                length_ns: own_ns,
+            });
+        }
         Some(Span {
             thread,
             start_ns,
@@ -144,12 +176,28 @@ impl SlowPaths {
         // A thread that slept in between may have run anything.
         let unbroken =
             |run: &Run| run.key == key && at_ns.saturating_sub(run.last_ns) < 8 * period_ns;
-        let (samples, length_ns) =
-            earlier.filter(unbroken).map_or((0, 0), |run| (run.samples, run.length_ns));
-        let run =
-            Run { key, samples: samples + 1, length_ns: length_ns + period_ns, last_ns: at_ns };
+        let (samples, length_ns, first_ns) = earlier
+            .filter(unbroken)
+            .map_or((0, 0, at_ns), |run| (run.samples, run.length_ns, run.first_ns));
+        let run = Run {
+            key,
+            samples: samples + 1,
+            length_ns: length_ns + period_ns,
+            first_ns,
+            last_ns: at_ns,
+        };
         self.runs.insert(thread, run);
         sampled.add(1, run);
+        if probe == Probe::Consolidate {
+            let merges = self.sampled_merges.entry(thread).or_default();
+            *merges = [merges[usize::from(samples == 0)], at_ns];
+            sums.add_pause(Pause {
+                thread,
+                previous_ns: merges[0],
+                start_ns: first_ns,
+                length_ns: run.length_ns,
+            });
+        }
         sums.weights.add(
             key.serving(request),
             at_ns,
@@ -165,6 +213,8 @@ pub struct SlowPathSums {
     pub weights: Weights,
     totals: [Totals; PATHS.len()],
     sampled: FxHashMap<ThreadId, Sampled>,
+    /// The longest, in order of length.
+    pauses: Vec<Pause>,
 }
 
 impl SlowPathSums {
@@ -175,11 +225,24 @@ impl SlowPathSums {
             sum.longest = sum.longest.max(part.longest);
             sum.bytes += part.bytes;
         }
+        other.pauses.iter().for_each(|pause| self.add_pause(*pause));
         for (thread, part) in &other.sampled {
             let sum = self.sampled.entry(*thread).or_default();
             sum.samples += part.samples;
             part.stacks.values().for_each(|(samples, run)| sum.add(*samples, *run));
         }
+    }
+
+    /// A run takes the place of its own beginning.
+    fn add_pause(&mut self, pause: Pause) {
+        self.pauses.retain(|old| (old.thread, old.start_ns) != (pause.thread, pause.start_ns));
+        self.pauses
+            .insert(self.pauses.partition_point(|old| old.length_ns >= pause.length_ns), pause);
+        self.pauses.truncate(MOST_PAUSES);
+    }
+
+    pub fn pauses(&self) -> &[Pause] {
+        &self.pauses
     }
 
     pub(super) fn mark_sampled(&mut self, probe: Probe) {
@@ -207,13 +270,13 @@ impl SlowPathSums {
     fn longest_run(&self, cause: Cause) -> Option<(u64, StackId)> {
         let runs = self.sampled.values().flat_map(|thread| {
             thread.stacks.values().filter(|(count, run)| {
-                let share = count.saturating_sub(run.samples.into()) as f64 / thread.samples as f64;
-                let by_chance = thread.samples as f64 * share.powi(run.samples as i32);
-                run.samples >= SHORTEST_RUN && by_chance < CHANCE_RUNS
+                let share =
+                    (count + 1 - u64::from(run.samples).min(*count)) as f64 / thread.samples as f64;
+                thread.samples as f64 * share.powi(run.samples as i32) < CHANCE_RUNS
             })
         });
         let own = runs.filter(|(_, run)| run.key.cause == cause);
-        own.map(|(_, run)| (run.length_ns, run.key.stack)).max()
+        own.map(|(_, run)| (run.least_ns(), run.key.stack)).max()
     }
 
     /// `unseen` says how each stands if none of its calls was seen, and why.

@@ -69,6 +69,7 @@ impl Program for Glibc {
                  Measure it: small frees get dearer, and some loads run at half speed."
                     .into()
             }
+            Problem::Fragmentation { trim_helps, arenas } => fragmentation_remedy(trim_helps, arenas),
             _ => return None,
         })
     }
@@ -95,6 +96,31 @@ impl Program for Glibc {
             _ => self.remedy(problem)?,
         })
     }
+}
+
+fn fragmentation_remedy(trim_helps: bool, arenas: usize) -> String {
+    const FEW_ARENAS: usize = 4;
+    let trim = match trim_helps {
+        true => {
+            "Have it call malloc_trim(0), which locks each arena in turn. From outside that is `gdb -p PID \
+                 -batch -ex 'call (int) malloc_trim(0)'`, which stops the process, and can hang it if it is busy."
+        }
+        false => "A trim would not help.",
+    };
+    let restart = match (arenas > FEW_ARENAS, trim_helps) {
+        (true, _) => {
+            "A restart with MALLOC_ARENA_MAX=2 lets threads reuse what others freed, at the price of \
+                      more waiting for the arenas' locks. Preloading jemalloc does both."
+        }
+        (false, true) => {
+            "Fewer arenas would not help. Preloading jemalloc returns such pages by itself."
+        }
+        (false, false) => {
+            "Nor would fewer arenas. A restart frees it, and preloading jemalloc, which keeps \
+                           blocks of one size together, may keep it from coming back."
+        }
+    };
+    format!("{trim} {restart}")
 }
 
 /// Before there were tunables, each had a variable of its own.

@@ -1,6 +1,7 @@
 //! The allocators: their inner functions, and their settings.
 
 mod glibc;
+pub mod heap;
 mod others;
 
 pub use glibc::Glibc;

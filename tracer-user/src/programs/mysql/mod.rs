@@ -158,6 +158,10 @@ pub(super) fn shared_remedy(problem: Problem) -> Option<String> {
                  fails that statement."
             ));
         }
+        Problem::Growth => {
+            "If it is a session's, such as prepared statements that are never deallocated (SHOW GLOBAL STATUS \
+             LIKE 'Prepared_stmt_count'), KILL of that connection frees it and rolls its transaction back."
+        }
         Problem::MemoryLimit => "Or lower innodb_buffer_pool_size, which means more reads.",
         Problem::Wait => {
             "SHOW PROCESSLIST has the state and the statement of each waiting session."

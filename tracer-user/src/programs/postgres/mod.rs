@@ -101,6 +101,10 @@ impl Program for Postgres {
                      scan wants an index. pg_cancel_backend({pid}) stops it, and fails that query."
                 ));
             }
+            Problem::Growth => {
+                "From version 14, pg_log_backend_memory_contexts(PID) logs what holds it. \
+                 pg_terminate_backend(PID) frees it, and ends that connection."
+            }
             Problem::MemoryLimit => {
                 "Or lower shared_buffers and work_mem, which leaves more for the page cache."
             }

@@ -80,6 +80,10 @@ impl Program for Redis {
                 "CONFIG SET appendfsync everysec moves the flush to another thread, but a crash then \
                  loses up to a second of writes."
             }
+            Problem::Growth => {
+                "`redis-cli --memkeys` finds the largest keys, by a scan that adds load. Trim or expire them, \
+                 or set maxmemory, which evicts keys or refuses writes."
+            }
             Problem::MemoryLimit => {
                 "Or set maxmemory below it, which evicts keys or refuses writes."
             }

@@ -106,7 +106,7 @@ pub fn slow_path(path: &SlowPathRow, total_ns: u64) -> String {
         "{}, {}, longest {}{}",
         path.path.name,
         trust.mark(counted(trust.round(path.calls), "call")),
-        trust.mark(time(path.path.max_ns as f64)),
+        path.trust_of_longest().mark(time(path.path.max_ns as f64)),
         if trust == Trust::Exact { "" } else { " (sampled)" },
     );
     row(&trust.mark(time(path.total_ns as f64)), share(path.total_ns, total_ns), &text)

@@ -33,6 +33,7 @@ pub fn summary(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
     summary.blockers();
     summary.locks();
     summary.allocations();
+    summary.memory();
     summary.slow_paths();
     summary.cpu();
     summary.blocked();
@@ -233,6 +234,21 @@ impl Summary<'_> {
             if index == 0 || share(site.value, profile.total) >= MIN_SHARE {
                 let row = rows::site_row(analysis, View::AllocCalls, site, profile.total, &remark);
                 self.screen.add(1 + 2 * index, [row]);
+            }
+        }
+    }
+
+    fn memory(&mut self) {
+        let analysis = self.analysis;
+        let Some(text) = crate::render::memory::summary(analysis) else { return };
+        self.screen.add(1, wrap_within(&format!("{:<TITLE_WIDTH$}", "Memory"), &text, 2));
+        let total = analysis.total(View::HeapGrowth);
+        for (site, index) in analysis.sites(View::HeapGrowth, 2).iter().zip(0..) {
+            if share(site.value, total) >= 0.2 {
+                self.screen.add(
+                    1 + 2 * index,
+                    [rows::site_row(analysis, View::HeapGrowth, site, total, "  (stays)")],
+                );
             }
         }
     }

@@ -12,7 +12,7 @@ function slowPathCard(path) {
   const figures = [
     figure(path.calls, "calls", sampled),
     `${took(path.total_ns)} in all`,
-    path.max_ns > 0 && `longest ${duration(path.max_ns)}`,
+    path.max_ns > 0 && `longest ${sampled ? "at least " : ""}${duration(path.max_ns)}`,
     path.bytes > 0 && figure(path.bytes, "bytes", sampled),
   ];
   const triggers = path.triggers.map(([name, calls]) => `${name} (${count(calls)})`).join(", ");

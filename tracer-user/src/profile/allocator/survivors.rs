@@ -1,0 +1,303 @@
+//! Follows a sample of blocks, to tell those that stay. `docs/memory.md` has the method.
+//!
+//! Between windows no release is seen. So a block is looked at when its window closes, and then at
+//! growing intervals, and counts as gone once its bytes differ.
+
+use crate::capture::{StackId, ThreadId};
+use crate::observation::{Block, Look};
+use crate::profile::stacks::LOST;
+use crate::profile::weights::{Key, Weight, Weights};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::ops::Range;
+
+const MOST_BLOCKS: usize = 8192;
+/// By this age a block has been filled.
+const SETTLED_NS: u64 = 250_000_000;
+/// A block that goes after this age was no temporary.
+const OLD_NS: u64 = 1_000_000_000;
+/// A stack that loses more of its old blocks than this fills a cache.
+const MOST_TURNOVER: f64 = 0.25;
+
+/// A block as its allocation returns.
+#[derive(Clone, Copy)]
+pub struct Born {
+    pub key: Key,
+    pub size_bytes: u64,
+    pub at_ns: u64,
+    /// 0 while the probes on returns are steady.
+    pub window: u32,
+    /// It took the place of a smaller one, as a buffer does that is still being filled.
+    pub is_resized: bool,
+}
+
+struct Followed {
+    born: Born,
+    /// How many blocks it stands for, by our own thinning.
+    spacing: f64,
+    /// `None` while steady probes would see its release.
+    due_ns: Option<u64>,
+    /// The last time at which it was known to be there.
+    seen_ns: u64,
+    hash: Option<u32>,
+    changed_early: bool,
+}
+
+/// What became of the blocks of one stack.
+#[derive(Clone, Copy, Default)]
+struct Fates {
+    /// One was freed for certain.
+    some_freed: bool,
+    /// How many went when they were old.
+    gone_old: f64,
+}
+
+pub struct Survivors {
+    blocks: FxHashMap<Block, Followed>,
+    fates: FxHashMap<StackId, Fates>,
+    /// The times in which blocks were reported. The last has no end while that goes on.
+    spans: Vec<Range<u64>>,
+    /// The blocks that were reported: those of steady probes as the count, and the others as the value.
+    births: Weights,
+    /// The probe on `free` is steady.
+    pub sees_releases: bool,
+    /// One block in this many is followed.
+    spacing: u32,
+    next_due_ns: u64,
+    random: fastrand::Rng,
+}
+
+impl Default for Survivors {
+    fn default() -> Survivors {
+        let (blocks, fates, spans, births, sees_releases, next_due_ns) = Default::default();
+        Survivors {
+            blocks,
+            fates,
+            spans,
+            births,
+            sees_releases,
+            spacing: 1,
+            next_due_ns,
+            random: fastrand::Rng::with_seed(0),
+        }
+    }
+}
+
+impl Followed {
+    fn is_old(&self) -> bool {
+        self.seen_ns >= self.born.at_ns + OLD_NS
+    }
+
+    /// With the allocator's own header and rounding, roughly.
+    fn footprint_bytes(&self) -> f64 {
+        self.born.size_bytes.saturating_add(8).min(1 << 47).next_multiple_of(16) as f64
+    }
+}
+
+impl Survivors {
+    pub fn set_pairing(&mut self, at_ns: u64, is_on: bool) {
+        if is_on {
+            self.spans.push(at_ns..u64::MAX);
+        } else if let Some(span) = self.spans.last_mut() {
+            span.end = at_ns;
+            self.note_unseen_releases();
+        }
+    }
+
+    /// From now on, only looks can tell whether a block is still there.
+    pub fn note_unseen_releases(&mut self) {
+        self.blocks.values_mut().for_each(|followed| _ = followed.due_ns.get_or_insert(0));
+        (self.next_due_ns, self.sees_releases) = (0, false);
+    }
+
+    pub fn add(&mut self, block: Block, born: Born) {
+        // Whatever had this address was freed.
+        self.release(block, born.at_ns, true);
+        if self.spans.last().is_none_or(|span| span.end != u64::MAX) {
+            return;
+        }
+        let birth = Weight::seen((born.window == 0).into(), (born.window != 0).into());
+        self.births.add(Key::plain(born.key.thread, LOST), born.at_ns, birth);
+        if self.random.u32(..self.spacing) != 0 {
+            return;
+        }
+        let (spacing, seen_ns, due_ns) =
+            (self.spacing.into(), born.at_ns, (!self.sees_releases).then_some(0));
+        self.next_due_ns = due_ns.unwrap_or(self.next_due_ns);
+        self.blocks.insert(
+            block,
+            Followed { born, spacing, due_ns, seen_ns, hash: None, changed_early: false },
+        );
+        if self.blocks.len() >= MOST_BLOCKS {
+            self.spacing = self.spacing.saturating_mul(2);
+            self.blocks.retain(|_, _| self.random.bool());
+            self.blocks.values_mut().for_each(|followed| followed.spacing *= 2.0);
+        }
+    }
+
+    /// `is_freed` is false if its bytes may live on, in place or moved.
+    pub fn release(&mut self, block: Block, at_ns: u64, is_freed: bool) {
+        let Some(mut followed) = self.blocks.remove(&block) else { return };
+        if followed.due_ns.is_none() {
+            followed.seen_ns = at_ns;
+        }
+        let fates = self.fates.entry(followed.born.key.stack).or_default();
+        fates.some_freed |= is_freed && !followed.born.is_resized;
+        fates.gone_old += f64::from(followed.is_old()) * followed.spacing;
+    }
+
+    pub fn due(&self, at_ns: u64) -> Vec<(Block, u64)> {
+        let blocks = self.blocks.iter().take_while(|_| at_ns >= self.next_due_ns);
+        let due = blocks.filter(|(_, followed)| followed.due_ns.is_some_and(|ns| ns <= at_ns));
+        due.map(|(block, followed)| (*block, followed.born.size_bytes)).collect()
+    }
+
+    pub fn add_looks(&mut self, at_ns: u64, looks: &[(Block, Look)]) {
+        for &(block, look) in looks {
+            let Some(followed) = self.blocks.get_mut(&block) else { continue };
+            let (is_settled, age_ns) = (
+                followed.seen_ns >= followed.born.at_ns + SETTLED_NS,
+                at_ns.saturating_sub(followed.born.at_ns),
+            );
+            let next_age_ns =
+                [SETTLED_NS, OLD_NS].into_iter().find(|ns| *ns > age_ns).unwrap_or(2 * age_ns);
+            followed.due_ns = Some(followed.born.at_ns + next_age_ns);
+            match look {
+                Look::Unread => {}
+                Look::Freed => self.release(block, at_ns, true),
+                Look::Holds(hash) => {
+                    let has_changed = followed.hash.replace(hash).is_some_and(|old| old != hash);
+                    if has_changed && is_settled {
+                        self.release(block, at_ns, false);
+                    } else {
+                        followed.changed_early |= has_changed;
+                        followed.seen_ns = at_ns;
+                    }
+                }
+            }
+        }
+        self.next_due_ns =
+            self.blocks.values().filter_map(|followed| followed.due_ns).min().unwrap_or(u64::MAX);
+    }
+
+    /// The earlier two thirds of the time in which blocks were reported. Younger ones prove little.
+    pub fn old_spans(&self, end_ns: u64) -> Vec<Range<u64>> {
+        let first_ns = self.spans.first().map_or(0, |span| span.start);
+        let until_ns = end_ns.saturating_sub((end_ns.saturating_sub(first_ns) / 3).max(OLD_NS));
+        let until_ns = until_ns - until_ns % self.births.slice_ns();
+        let spans = self.spans.iter().map(|span| span.start..span.end.min(until_ns));
+        spans.filter(|span| !span.is_empty()).collect()
+    }
+
+    /// The blocks of some threads from before `until_ns` that are still there. The sampled ones are
+    /// scaled up to the `calls` that those threads made meanwhile. Also gives on how many independent
+    /// occasions they were seen.
+    pub fn stayed(
+        &self,
+        is_own: impl Fn(ThreadId) -> bool,
+        until_ns: u64,
+        calls: f64,
+    ) -> (Vec<(Key, Weight)>, usize) {
+        let births =
+            self.births.rows().filter(|(key, at_ns, _)| is_own(key.thread) && *at_ns < until_ns);
+        let (steady, sampled) =
+            births.fold((0.0, 0.0), |sums, (_, _, w)| (sums.0 + w.count, sums.1 + w.value));
+        let factor = ((calls - steady) / sampled).max(1.0);
+        let is_watched = |followed: &Followed| followed.due_ns.is_none();
+        let old =
+            self.blocks.values().filter(|f| is_own(f.born.key.thread) && f.born.at_ns < until_ns);
+        let old = old.filter(|followed| followed.is_old() || is_watched(followed));
+        let (mut left, mut hashes) =
+            (FxHashMap::<StackId, f64>::default(), FxHashMap::<_, u32>::default());
+        for followed in old.clone() {
+            *left.entry(followed.born.key.stack).or_default() += followed.spacing;
+            *hashes.entry(followed.hash).or_default() += 1;
+        }
+        let stays = |followed: &&Followed| {
+            let stack = followed.born.key.stack;
+            let Fates { some_freed, gone_old } =
+                self.fates.get(&stack).copied().unwrap_or_default();
+            // Where blocks do get freed, another may have taken this one's place: before the second
+            // look, or with the same bytes.
+            let is_itself = is_watched(followed)
+                || !some_freed
+                || (!followed.changed_early && hashes[&followed.hash] == 1);
+            is_itself && gone_old <= MOST_TURNOVER * (gone_old + left[&stack])
+        };
+        let weighed = |followed: &Followed| {
+            let count = followed.spacing * if followed.born.window == 0 { 1.0 } else { factor };
+            let weight =
+                Weight { count, value: count * followed.footprint_bytes(), ..Weight::seen(1, 0) };
+            (followed.born.key, weight)
+        };
+        // Where two stacks fill their blocks alike, one's may have taken the other's places.
+        let mut fillers = FxHashMap::default();
+        for followed in old.clone().filter(stays) {
+            let stack = Some(followed.born.key.stack);
+            let only = fillers.entry(followed.hash).or_insert(stack);
+            only.take_if(|only| Some(*only) != stack);
+        }
+        let is_told_apart =
+            |followed: &&Followed| is_watched(followed) || fillers[&followed.hash].is_some();
+        let stayed = old.filter(stays).filter(is_told_apart);
+        let occasion = |Born { window, at_ns, .. }| (window, if window == 0 { at_ns } else { 0 });
+        let occasions: FxHashSet<_> =
+            stayed.clone().map(|followed| occasion(followed.born)).collect();
+        (stayed.map(weighed).collect(), occasions.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: u64 = 1_000_000_000;
+    const LEAK: StackId = StackId(5);
+    const OTHER: StackId = StackId(6);
+
+    /// Follows 20 blocks of each stack for 10 s. `look` has a block's stack and number, and the second.
+    fn staying(look: impl Fn(StackId, u32, u64) -> Look) -> [usize; 2] {
+        let mut survivors = Survivors::default();
+        survivors.set_pairing(0, true);
+        let stack = |address: u64| if address < 20 { LEAK } else { OTHER };
+        for address in 0..40 {
+            let key = Key::plain(ThreadId(0), stack(address));
+            let born = Born { key, size_bytes: 100, at_ns: 0, window: 3, is_resized: false };
+            survivors.add(Block { address_space: 0, address }, born);
+        }
+        for at_ns in (0..=40).map(|quarter| quarter * SECOND / 4) {
+            let due = survivors.due(at_ns).into_iter().map(|(block, _)| block);
+            let looks = due.map(|block| {
+                (block, look(stack(block.address), block.address as u32, at_ns / SECOND))
+            });
+            survivors.add_looks(at_ns, &looks.collect::<Vec<_>>());
+        }
+        let (blocks, _) = survivors.stayed(|_| true, SECOND, 4000.0);
+        assert!(blocks.iter().all(|(_, weight)| weight.count == 100.0));
+        [LEAK, OTHER].map(|stack| blocks.iter().filter(|(key, _)| key.stack == stack).count())
+    }
+
+    #[test]
+    fn a_slow_cache_is_no_leak_although_half_of_its_blocks_are_left() {
+        let is_replaced =
+            |stack, number: u32, second| stack == OTHER && number.is_multiple_of(2) && second >= 4;
+        let look = |stack, number, second| {
+            Look::Holds(number + 100 * u32::from(is_replaced(stack, number, second)))
+        };
+        assert_eq!(staying(look), [20, 0]);
+    }
+
+    #[test]
+    fn equal_bytes_prove_nothing_until_one_stack_is_seen_to_free() {
+        assert_eq!(staying(|_, _, _| Look::Holds(0)), [0, 0]);
+        assert_eq!(
+            staying(|_, number, _| if number == 30 { Look::Freed } else { Look::Holds(0) }),
+            [20, 0]
+        );
+    }
+
+    #[test]
+    fn a_block_in_swap_keeps_its_standing() {
+        let look = |_, number, second| if second >= 2 { Look::Unread } else { Look::Holds(number) };
+        assert_eq!(staying(look), [20, 20]);
+    }
+}

@@ -1,0 +1,118 @@
+//! Walks an arena's lists of free chunks. Each step is checked, since the process may change a list
+//! under us.
+
+use super::arenas::{BINS, Header};
+use super::{Chunk, FLAGS, SMALLEST_CHUNK_BYTES, unmasked};
+use crate::sys;
+use crate::target::Pages;
+
+/// This bounds our own memory.
+const MOST_CHUNKS: usize = 500_000;
+/// A list whose steps are shorter than this is read in blocks of this size.
+const BLOCK_BYTES: u64 = 4096;
+const STEPS_PER_CLOCK: usize = 64;
+/// The bins of chunks of 1 KiB and more begin here.
+const FIRST_LARGE_BIN: usize = 63;
+
+#[derive(Default)]
+pub struct Walk {
+    /// In order of address.
+    pub chunks: Vec<Chunk>,
+    /// Every list was followed to its end.
+    pub is_whole: bool,
+    /// The chunks that were met in fastbins.
+    pub fast_chunks: u64,
+    /// The steps that were taken there, and those of them that led far away.
+    pub steps: u64,
+    pub far_steps: u64,
+    /// Whether their links are masked, if any was read.
+    pub is_masked: Option<bool>,
+}
+
+struct Walker<'a> {
+    pages: &'a Pages,
+    header: &'a Header,
+    /// The last block that was read, with its address, and the last chunk.
+    block: (u64, Vec<u64>),
+    last: u64,
+    until_ns: u64,
+    walk: Walk,
+}
+
+impl Walk {
+    pub fn of(pages: &Pages, header: &Header, until_ns: u64) -> Walk {
+        let (block, last, walk) = Default::default();
+        let mut walker = Walker { pages, header, block, last, until_ns, walk };
+        // The chunks that a sample could miss come first.
+        let (large, small) = ((FIRST_LARGE_BIN..BINS).rev().chain([0]), 1..FIRST_LARGE_BIN);
+        let mut broken = large.chain(small).filter(|bin| walker.bin(*bin).is_none()).count();
+        broken +=
+            header.fastbins().filter(|(head, size)| walker.fastbin(*head, *size).is_none()).count();
+        let Walker { mut walk, .. } = walker;
+        let met = walk.chunks.len();
+        walk.chunks.sort_unstable_by_key(|chunk| chunk.address);
+        // A chunk that moved to another list, or back to the head of its own, is met again.
+        walk.chunks.dedup_by(|later, kept| later.address < kept.end());
+        let fast_chunks = walk.chunks.iter().filter(|chunk| chunk.is_fast).count() as u64;
+        Walk { is_whole: broken == 0 && walk.chunks.len() == met, fast_chunks, ..walk }
+    }
+}
+
+impl Walker<'_> {
+    /// A chunk's size and its two links, if there is time for the step and it may be a chunk.
+    fn step(&mut self, address: u64, steps: usize) -> Option<[u64; 3]> {
+        let is_late = steps.is_multiple_of(STEPS_PER_CLOCK)
+            && (sys::now_ns() > self.until_ns || self.walk.chunks.len() >= MOST_CHUNKS);
+        if is_late || !address.is_multiple_of(16) {
+            return None;
+        }
+        let start = address - address % BLOCK_BYTES;
+        if std::mem::replace(&mut self.last, address).abs_diff(address) < BLOCK_BYTES / 4
+            && start != self.block.0
+        {
+            self.block =
+                (start, self.pages.read::<[u64; BLOCK_BYTES as usize / 8]>(start)?.to_vec());
+        }
+        let known =
+            self.block.1.get((address - start) as usize / 8..).filter(|_| start == self.block.0);
+        let [_, size_word, forward, back] = known
+            .and_then(|words| words.first_chunk().copied())
+            .or_else(|| self.pages.read(address))?;
+        let size_bytes = size_word & !FLAGS;
+        (SMALLEST_CHUNK_BYTES..=self.header.size_bytes)
+            .contains(&size_bytes)
+            .then_some([size_bytes, forward, back])
+    }
+
+    fn bin(&mut self, index: usize) -> Option<()> {
+        let (bin, mut address) = self.header.bin(index);
+        let (mut previous, mut steps) = (bin, 0);
+        while address != bin {
+            let [size_bytes, next, _] =
+                self.step(address, steps).filter(|[.., back]| *back == previous)?;
+            self.walk.chunks.push(Chunk { address, size_bytes, is_fast: false });
+            (previous, address, steps) = (address, next, steps + 1);
+        }
+        Some(())
+    }
+
+    /// Takes its first steps even if the time is up, since only they tell how its chunks are linked.
+    fn fastbin(&mut self, mut address: u64, size_bytes: u64) -> Option<()> {
+        let mut steps = 1;
+        while address != 0 {
+            let [_, link, _] =
+                self.step(address, steps).filter(|[size, ..]| *size == size_bytes)?;
+            let is_masked = match self.walk.is_masked {
+                Some(is_masked) => is_masked,
+                None => link != 0 && self.step(link, 1).is_none_or(|[size, ..]| size != size_bytes),
+            };
+            let next = if is_masked { unmasked(link, address + 16) } else { link };
+            self.walk.is_masked = Some(is_masked);
+            self.walk.chunks.push(Chunk { address, size_bytes, is_fast: true });
+            self.walk.steps += 1;
+            self.walk.far_steps += u64::from(next.abs_diff(address) > BLOCK_BYTES);
+            (address, steps) = (next, steps + 1);
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,34 @@
+//! How much memory a process takes, and how much more it may.
+
+use super::cgroup::MemoryLimit;
+use super::procfs;
+use crate::capture::{MemoryReading, Room};
+
+fn bytes_in(text: &str, key: &str) -> Option<u64> {
+    let line = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
+    Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}
+
+/// The kernel's counters. Unlike `smaps`, they take no walk of the page tables and no lock.
+pub fn read(tid: u32, at_ns: u64) -> Option<MemoryReading> {
+    let status = procfs::read(format!("/proc/{tid}/status"))?;
+    Some(MemoryReading {
+        at_ns,
+        resident_bytes: bytes_in(&status, "VmRSS")?,
+        anonymous_bytes: bytes_in(&status, "RssAnon")?,
+        shared_bytes: bytes_in(&status, "RssShmem")?,
+        swapped_bytes: bytes_in(&status, "VmSwap")?,
+        huge_bytes: bytes_in(&status, "HugetlbPages").unwrap_or(0),
+        ..MemoryReading::default()
+    })
+}
+
+/// Until the kernel must swap or kill.
+pub fn room(pid: u32) -> Option<Room> {
+    let host = bytes_in(&procfs::read("/proc/meminfo")?, "MemAvailable")?;
+    let limited = MemoryLimit::of(pid).and_then(|limit| {
+        let cgroup = (limit.directory.to_string_lossy().into_owned(), limit.limit_bytes()?);
+        Some(Room { bytes: limit.free_bytes()?, cgroup: Some(cgroup) })
+    });
+    Some(limited.filter(|room| room.bytes < host).unwrap_or(Room { bytes: host, cgroup: None }))
+}
