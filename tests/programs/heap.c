@@ -217,10 +217,31 @@ SITE void one_long_pause(void) {
     serve_batches();
 }
 
+enum { DROPPED = 3000000 };
+static void *dropped[DROPPED];
+
+SITE void drop_all(void) {
+    for (long i = 0; i < DROPPED; i++) free(dropped[i * 7919 % DROPPED]);
+}
+
+/* Serves all along, and has one pause of 100 ms or so at the first line. */
+SITE void pause_on_request(void) {
+    for (long i = 0; i < DROPPED; i++) dropped[i] = malloc(48);
+    keep(malloc(48));
+    ready();
+    serve_batches();
+    drop_all();
+    uint64_t start_ns = now_ns();
+    build_reply();
+    report("pause_ns", now_ns() - start_ns);
+    for (;;) serve_batches();
+}
+
 int main(int argc, char **argv) {
     SCENARIO(consolidate)
     SCENARIO(freed_earlier)
     SCENARIO(one_long_pause)
+    SCENARIO(pause_on_request)
     SCENARIO(storm)
     SCENARIO(storm_with_pause)
     SCENARIO(grow_and_shrink)

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 #[derive(Debug, Deserialize)]
 pub struct Report {
+    pub verdict: Verdict,
     pub load: Option<Load>,
     pub memory: Vec<Memory>,
     pub statements: Vec<Statement>,
@@ -273,6 +274,11 @@ pub struct Blocker {
 pub struct Queued {
     pub session: u32,
     pub blocked_by: Vec<u32>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Verdict {
+    pub state: String,
 }
 
 #[derive(Debug, Deserialize)]

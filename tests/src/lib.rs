@@ -12,6 +12,7 @@ pub mod json;
 pub mod lab;
 pub mod soak;
 pub mod traces;
+pub mod watch;
 
 mod assert;
 mod cgroup;

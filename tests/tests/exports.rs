@@ -34,12 +34,15 @@ fn go_tool_pprof_reads_the_totals_of_the_json() {
         run(command("go", ["tool", "pprof"]).args(flags).arg(file))
     };
     let all_views = export(&recording, "all.pb.gz", &[]);
+    let stored = export(&recording, "store.pb.gz", &["-f", "pprof-store"]);
     let views = recording.json().views;
     assert!(["alloc-bytes", "lock-wait", "slow-path"].iter().all(|name| views[*name].total > 0));
     for (name, view) in &views {
         let unit = format!("-unit={}", if view.unit == "bytes" { "B" } else { "ns" });
         let top = pprof(&all_views, &["-top", &unit, &format!("-sample_index={name}")]);
         assert_eq!(pprof_total(&top), view.total, "{name} among all views");
+        let for_stores = ["-top", &unit, &format!("-sample_index={}", name.replace('-', "_"))];
+        assert_eq!(pprof_total(&pprof(&stored, &for_stores)), view.total, "{name} for stores");
         let alone = export(&recording, "one.pprof", &["--view", name]);
         assert_eq!(pprof_total(&pprof(&alone, &["-top", &unit])), view.total, "{name} alone");
     }

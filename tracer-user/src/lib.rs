@@ -29,6 +29,8 @@ mod analysis;
 
 mod render;
 
+mod watch;
+
 mod cli;
 
 pub use cli::run;

@@ -1,6 +1,6 @@
 //! Episodes: the spans of a recording in which one thing held the work up, as it otherwise did not.
 
-use super::load::{DiskUse, Topic};
+use super::load::Topic;
 use super::quantity::{count, time};
 use super::{Analysis, share};
 use crate::capture::{Capture, Sample};
@@ -19,6 +19,8 @@ pub struct Episode {
     pub to_ns: u64,
     /// With its time of day, and its cause.
     pub text: String,
+    /// For a freeze of an event loop, the command or the function.
+    pub freeze: Option<String>,
     pub(super) topic: Topic,
     pub(super) cost_ns: u64,
 }
@@ -31,6 +33,16 @@ impl Episode {
     }
 }
 
+/// In the reader's time zone, by a format of `strftime`.
+pub fn time_of_day(capture: &Capture, at_ns: u64, format: &str) -> String {
+    let at =
+        jiff::Timestamp::from_nanosecond(i128::from(capture.started_unix_ns) + i128::from(at_ns));
+    at.unwrap_or_default()
+        .to_zoned_datetime(jiff::tz::TimeZone::system())
+        .strftime(format)
+        .to_string()
+}
+
 impl Analysis<'_> {
     pub(super) fn episode(
         &self,
@@ -39,13 +51,12 @@ impl Analysis<'_> {
         cost_ns: u64,
         what: &str,
     ) -> Episode {
-        let at = jiff::Timestamp::from_nanosecond(
-            i128::from(self.capture.started_unix_ns) + i128::from(span_ns.start),
-        );
-        let zoned = at.unwrap_or_default().to_zoned_datetime(jiff::tz::TimeZone::system());
         let length = time((span_ns.end - span_ns.start) as f64);
-        let text = format!("At {}, for {length}, {what}.", zoned.strftime("%H:%M:%S %Z"));
-        Episode { from_ns: span_ns.start, to_ns: span_ns.end, text, topic, cost_ns }
+        let text = format!(
+            "At {}, for {length}, {what}.",
+            time_of_day(self.capture, span_ns.start, "%H:%M:%S %Z")
+        );
+        Episode { from_ns: span_ns.start, to_ns: span_ns.end, text, freeze: None, topic, cost_ns }
     }
 
     /// Those of waiting. An event loop's stalls are found with their finding.
@@ -55,13 +66,7 @@ impl Analysis<'_> {
         let mut all = FxHashMap::<u32, u64>::default();
         for item in self.load_items() {
             *all.entry(item.sample.slice).or_default() += item.sample.value;
-            if !matches!(
-                item.topic,
-                Topic::Cpu
-                    | Topic::Allocator
-                    | Topic::Disk(DiskUse::Background)
-                    | Topic::Unexplained(_)
-            ) {
+            if item.topic.holds_up() {
                 *by_topic.entry(item.topic).or_default().entry(item.sample.slice).or_default() +=
                     item.sample.value;
             }

@@ -33,6 +33,19 @@ pub struct Filter {
     pub to_ns: Option<u64>,
 }
 
+/// Keeps a span of time, as if no more had been recorded. It widens to whole slices.
+pub fn crop(capture: &mut Capture, span_ns: Range<u64>) {
+    let from_ns = span_ns.start.min(capture.duration_ns.saturating_sub(1));
+    let filter = Filter {
+        from_ns: Some(from_ns),
+        to_ns: Some(span_ns.end.max(from_ns + 1)),
+        ..Filter::default()
+    };
+    if filter.apply(capture).is_ok() {
+        capture.warnings.remove(0);
+    }
+}
+
 impl Filter {
     /// Afterwards the capture's times count from the start of the range, and a warning says
     /// what was kept.
@@ -113,6 +126,7 @@ impl Filter {
             if to_the_end { "the end".into() } else { time(range_ns.end as f64) },
         );
         capture.warnings.insert(0, note);
+        capture.focus_ns = None;
         capture.started_unix_ns += range_ns.start;
         capture.duration_ns = range_ns.end - range_ns.start;
         Ok(())

@@ -99,7 +99,7 @@ impl Analysis<'_> {
         let capture = self.capture;
         let slices = capture.duration_ns as f64 / capture.slice_ns.max(1) as f64;
         // Each window is independent of the others, and is found in the slice in which it was held.
-        let wanted = if has_windows(view) { 1.0 } else { SLICES_PER_BLOCK };
+        let wanted = if view.has_windows() { 1.0 } else { SLICES_PER_BLOCK };
         let slices_per_block = wanted.min(slices / WANTED_BLOCKS).max(1.0) as usize;
         let count = (slices as usize / slices_per_block).clamp(1, u16::MAX.into());
         let mut blocks = vec![slices_per_block as f64; count];
@@ -122,7 +122,7 @@ impl Analysis<'_> {
             missed_share: 0.0,
             unseen_share: 0.0,
         };
-        if is_estimated && has_windows(view) {
+        if is_estimated && view.has_windows() {
             for (sample, time_ns) in self.samples(View::AllocTime) {
                 let block = sampling.block(sample);
                 sampling.allocator_ns[block] += time_ns as f64;
@@ -164,10 +164,6 @@ impl Analysis<'_> {
     }
 }
 
-fn has_windows(view: View) -> bool {
-    matches!(view, View::AllocCalls | View::AllocBytes | View::FreeCalls | View::Temporary)
-}
-
 impl Sampling {
     fn block(&self, sample: &Sample) -> usize {
         (sample.slice as usize / self.slices_per_block).min(self.blocks.len() - 1)
@@ -182,7 +178,7 @@ impl Sampling {
             evidence.weights.resize(self.blocks.len(), 0.0);
             evidence.inferred[self.block(sample)] += weight as f64 * f64::from(percent) / 100.0;
             evidence.weights[self.block(sample)] += weight as f64;
-            if percent > 0 || !has_windows(self.view) {
+            if percent > 0 || !self.view.has_windows() {
                 evidence.observations += f64::from(sample.observations);
             }
         }
@@ -195,7 +191,7 @@ impl Sampling {
             // Each of these falls where it does regardless of the others.
             (View::Cpu | View::AllocTime, _) => (by_chance, BIAS_OF_CPU_SAMPLES),
             // A window is one observation of many calls, and so no measure of chance.
-            (_, uneven) if has_windows(self.view) => (uneven.unwrap_or(WIDEST_SPREAD), BIAS),
+            (_, uneven) if self.view.has_windows() => (uneven.unwrap_or(WIDEST_SPREAD), BIAS),
             (_, None) => (by_chance, BIAS),
             (_, Some(uneven)) => (uneven.max(by_chance), BIAS),
         };

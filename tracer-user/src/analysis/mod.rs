@@ -16,6 +16,7 @@ mod profile;
 pub mod quantity;
 mod requests;
 mod roles;
+mod series;
 mod site;
 mod slow_paths;
 #[cfg(test)]
@@ -24,8 +25,8 @@ mod verdict;
 mod view;
 mod waits;
 
-pub use episodes::Episode;
-pub use filter::Filter;
+pub use episodes::{Episode, time_of_day};
+pub use filter::{Filter, crop};
 pub use findings::{Diagnosis, Finding};
 pub use interval::Interval;
 pub use load::{Class, Part};
@@ -34,6 +35,7 @@ pub use names::shorten;
 pub use profile::{Profile, WeightedStack};
 pub use requests::Served;
 pub use roles::without_suffix;
+pub use series::Series;
 pub use site::Site;
 pub use slow_paths::SlowPathRow;
 pub use verdict::{State, Verdict};

@@ -114,6 +114,11 @@ impl View {
         self.row().recorded_by
     }
 
+    /// Whether it is scaled up from the allocator's windows when it is an estimate.
+    pub fn has_windows(self) -> bool {
+        matches!(self, View::AllocCalls | View::AllocBytes | View::FreeCalls | View::Temporary)
+    }
+
     pub(super) fn if_empty(self) -> &'static str {
         self.row().if_empty
     }

@@ -12,9 +12,9 @@ pub struct Allowance {
 }
 
 impl Allowance {
-    /// `share` is of one CPU.
-    pub fn new(share: f64) -> Allowance {
-        Allowance { share, credit: Bucket::full(TURN_NS as f64), accounted_ns: 0 }
+    /// `share` is of one CPU, and at most `saved_ns` is saved up.
+    pub fn new(share: f64, saved_ns: u64) -> Allowance {
+        Allowance { share, credit: Bucket::full(saved_ns as f64), accounted_ns: 0 }
     }
 
     /// The time that may be spent now.

@@ -12,6 +12,8 @@ use super::parts;
 const WINDOW_NS: u64 = 15_000_000;
 /// A stall must meet a census, whatever that costs.
 const LONGEST_GAP_NS: f64 = 1e9;
+/// Thinning leaves two censuses in a stall of half a second.
+const LONGEST_THINNED_GAP_NS: f64 = 170e6;
 const LONGEST_PAUSE_NS: f64 = 10e9;
 /// How long the whole budget may be saved up: for a burst of switches, and for the end of a stall.
 const SAVED_NS: f64 = 500e6;
@@ -136,7 +138,9 @@ impl Hooking {
         self.hooked = next;
         let gap_ns = match next {
             Hooked::Off => {
-                let mean_ns = self.census_ns / (parts::CENSUS * allowed);
+                let unthinned_ns = self.census_ns / (parts::CENSUS * self.budget);
+                let mean_ns =
+                    (unthinned_ns * thinning as f64).min(unthinned_ns.max(LONGEST_THINNED_GAP_NS));
                 // Uneven, so as not to fall into step with the target.
                 (mean_ns.clamp(TICK_NS as f64, LONGEST_GAP_NS) * (0.6 + 0.8 * self.random.f64()))
                     as u64

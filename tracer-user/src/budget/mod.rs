@@ -37,6 +37,8 @@ pub const DEFAULT_BUDGET: f64 = 0.02;
 
 /// With a look at every tick, this catches each wait that is reported on its own.
 const YOUNGEST_SLEEPER_NS: u64 = 12_000_000;
+/// Thinning leaves a few CPU samples in a stall of 100 ms.
+const COARSEST_THINNED_NS: u64 = 20_120_000;
 /// A sum is booked to the time at which its waits ended, so none may be much longer than a slice.
 const LONGEST_SUMMED_NS: u64 = 500_000_000;
 
@@ -157,7 +159,12 @@ impl Budget {
         self.plan.charge_arming(costs.arming_ns);
         self.plan.account(now_ns, elapsed_ns, &costs.probes_ns, costs.other_ns());
         settings.thinning = thinning;
-        settings.cpu_period_ns = self.cpu_period_ns * thinning;
+        settings.cpu_period_ns = match self.plan.thinning.is_lifted() {
+            true => self.cpu_period_ns / THINNEST,
+            false => {
+                (self.cpu_period_ns * thinning).min(self.cpu_period_ns.max(COARSEST_THINNED_NS))
+            }
+        };
         settings.stack_gap_ns = pacers.wait_stacks.account(earning_ns, costs.of(Work::WaitStacks));
         settings.wake_gap_ns = pacers.waker_stacks.account(earning_ns, costs.of(Work::WakerStacks));
         settings.fault_spacing = pacers.page_faults.account(earning_ns, costs.of(Work::PageFaults));

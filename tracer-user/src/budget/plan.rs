@@ -62,7 +62,7 @@ pub struct Plan {
     seeks_blocks: bool,
     probes: [State; PROBES],
     other_share: f64,
-    thinning: Thinning,
+    pub thinning: Thinning,
     steady_share: f64,
     steady_credit: Bucket,
     /// The steady credit that there was after the last demotion, or at the start.

@@ -24,6 +24,76 @@ pub fn merge(captures: Vec<Capture>) -> anyhow::Result<Capture> {
     Ok(merged)
 }
 
+/// Two recordings of the same processes, one after the other. What both name becomes one.
+pub fn join(earlier: Capture, later: Capture) -> Capture {
+    let slice_ns = earlier.slice_ns.max(later.slice_ns).max(1);
+    let [mut all, mut later] = [earlier, later].map(|capture| resliced(capture, slice_ns));
+    let delay_ns = later.started_unix_ns.saturating_sub(all.started_unix_ns).max(all.duration_ns);
+    delay(&mut later, delay_ns.next_multiple_of(slice_ns));
+    (all.started_unix_ns, all.partial) = (later.started_unix_ns, false);
+    all.memory.iter_mut().for_each(|memory| memory.site_unknown = None);
+    append(&mut all, later);
+
+    all.shorten(
+        List::Processes,
+        |c| &mut c.processes,
+        |c, id| (c.processes[id].pid, c.processes[id].name.clone()),
+    );
+    all.shorten(
+        List::Threads,
+        |c| &mut c.threads,
+        |c, id| {
+            let Thread { process, tid, name } = c.threads[id].clone();
+            (process, tid, name)
+        },
+    );
+    all.shorten(
+        List::Sessions,
+        |c| &mut c.sessions,
+        |c, id| (c.sessions[id].process, c.sessions[id].id),
+    );
+    all.shorten(
+        List::Modules,
+        |c| &mut c.modules,
+        |c, id| (c.modules[id].path.clone(), c.modules[id].build_id.clone()),
+    );
+    all.shorten(List::Frames, |c| &mut c.frames, |c, id| c.frames[id].clone());
+    all.shorten(List::Stacks, |c| &mut c.stacks, |c, id| c.stacks[id].clone());
+    all.shorten(List::Labels, |c| &mut c.labels, |c, id| c.labels[id].clone());
+    all.memory.sort_by_key(|memory| memory.process);
+    all.memory.dedup_by(|later, kept| {
+        let is_same = later.process == kept.process;
+        if is_same {
+            later.readings.splice(..0, kept.readings.drain(..));
+            std::mem::swap(later, kept);
+        }
+        is_same
+    });
+    all
+}
+
+/// As if the recording had begun so much earlier.
+fn delay(capture: &mut Capture, by_ns: u64) {
+    let slices = (by_ns / capture.slice_ns) as u32;
+    for table in capture.tables.slots_mut().flatten() {
+        let own = table.samples.iter_mut().map(|sample| &mut sample.slice);
+        own.chain(&mut table.unsampled).for_each(|slice| *slice += slices);
+    }
+    let Capture { gauges, memory, long_waits, runs, blockers, duration_ns, .. } = capture;
+    let times = (gauges.iter_mut().flat_map(|gauge| &mut gauge.readings).map(|(at_ns, _)| at_ns))
+        .chain(memory.iter_mut().flat_map(|Memory { readings, heap, .. }| {
+            readings
+                .iter_mut()
+                .map(|r| &mut r.at_ns)
+                .chain(heap.iter_mut().map(|heap| &mut heap.at_ns))
+        }))
+        .chain(long_waits.iter_mut().map(|wait| &mut wait.start_ns))
+        .chain(runs.iter_mut().map(|run| &mut run.start_ns))
+        .chain(blockers.iter_mut().flat_map(|blocker| [&mut blocker.from_ns, &mut blocker.to_ns]));
+    times.chain([duration_ns]).for_each(|at_ns| *at_ns += by_ns);
+    capture.started_unix_ns = capture.started_unix_ns.saturating_sub(by_ns);
+}
+
 /// Keeps one capture of each recording: the longest, since another may be its checkpoint.
 pub fn without_repeats(captures: Vec<Capture>) -> Vec<Capture> {
     let recording = |capture: &Capture| {
@@ -67,18 +137,14 @@ fn resliced(mut capture: Capture, slice_ns: u64) -> Capture {
 }
 
 fn append(into: &mut Capture, mut from: Capture) {
-    let paths = std::mem::take(&mut from.slow_paths);
-    let places = paths.iter().map(|path| place_of(into, path)).collect::<Vec<_>>();
-    let stack_shift = into.stacks.len() as u32;
-    for (index, (mut path, &place)) in paths.into_iter().zip(&places).enumerate() {
-        path.max_stack.iter_mut().for_each(|stack| stack.0 += stack_shift);
-        path.freed_by.iter_mut().for_each(|freed| freed.stack.0 += stack_shift);
-        let totals_ns = [path_ns(into, place), path_ns(&from, SlowPathId(index as u32))];
+    let places: Vec<_> = from.slow_paths.iter().map(|path| place_of(into, path)).collect();
+    let new_statements = renumber(&mut from, into, &places);
+    for (path, place) in std::mem::take(&mut from.slow_paths).into_iter().zip(places) {
+        let totals_ns = [path_ns(into, place), path_ns(&from, place)];
         join_paths(&mut into.slow_paths[place.0 as usize], path, totals_ns);
     }
-    renumber(&mut from, into, &places);
-    let new_statements = renumber_requests(&mut from, into);
 
+    into.focus_ns = None;
     into.started_unix_ns = into.started_unix_ns.min(from.started_unix_ns);
     into.duration_ns = into.duration_ns.max(from.duration_ns);
     into.cpus = into.cpus.max(from.cpus);
@@ -128,63 +194,9 @@ fn append(into: &mut Capture, mut from: Capture) {
     into.warnings.extend(from.warnings);
 }
 
-/// Moves the ids of `from` past those of `into`.
-fn renumber(from: &mut Capture, into: &Capture, paths: &[SlowPathId]) {
-    let process = |id: &mut ProcessId| id.0 += into.processes.len() as u32;
-    let thread = |id: &mut ThreadId| id.0 += into.threads.len() as u32;
-    let stack = |id: &mut StackId| id.0 += into.stacks.len() as u32;
-    let lock = |id: &mut LockId| id.0 += into.locks.len() as u32;
-    let cause = |cause: &mut Cause| match cause {
-        Cause::Lock(id) => lock(id),
-        Cause::SlowPath(id) => *id = paths[id.0 as usize],
-        Cause::None | Cause::Wait(_) | Cause::Throttled => {}
-    };
-    from.threads.iter_mut().for_each(|thread| process(&mut thread.process));
-    from.memory.iter_mut().for_each(|memory| process(&mut memory.process));
-    from.blind_spots.iter_mut().flat_map(|spot| &mut spot.processes).for_each(process);
-    for module in from.frames.iter_mut().filter_map(|frame| frame.module.as_mut()) {
-        module.0 += into.modules.len() as u32;
-    }
-    for frame in from.stacks.iter_mut().flat_map(|stack| &mut stack.frames) {
-        frame.0 += into.frames.len() as u32;
-    }
-    for sample in from.tables.slots_mut().flatten().flat_map(|table| &mut table.samples) {
-        thread(&mut sample.thread);
-        stack(&mut sample.stack);
-        cause(&mut sample.cause);
-        sample.label.iter_mut().for_each(|label| label.0 += into.labels.len() as u32);
-    }
-    from.sizes.iter_mut().for_each(|size| stack(&mut size.stack));
-    for lock in &mut from.locks {
-        process(&mut lock.process);
-        for wait in &mut lock.holder_waits {
-            cause(&mut wait.cause);
-            wait.stack.iter_mut().for_each(stack);
-        }
-    }
-    for member in from.deadlocks.iter_mut().flat_map(|deadlock| &mut deadlock.cycle) {
-        thread(&mut member.thread);
-        stack(&mut member.stack);
-        lock(&mut member.waits_for);
-    }
-    for Dependency { waiter, waker, blocked } in &mut from.dependencies {
-        [waiter, waker].into_iter().chain(&mut blocked.stack).for_each(stack);
-        cause(&mut blocked.cause);
-    }
-    for run in &mut from.runs {
-        thread(&mut run.thread);
-        stack(&mut run.stack);
-    }
-    for span in from.timeline.iter_mut().flatten().chain(&mut from.long_waits) {
-        thread(&mut span.thread);
-        span.waker.iter_mut().for_each(thread);
-        span.stack.iter_mut().for_each(stack);
-        cause(&mut span.cause);
-    }
-}
-
-/// A statement is the same on every host. Gives those that `into` lacks.
-fn renumber_requests(from: &mut Capture, into: &Capture) -> Vec<String> {
+/// Moves the ids of `from` past those of `into`. A statement is the same on every host, so this gives
+/// only those that `into` lacks.
+fn renumber(from: &mut Capture, into: &Capture, paths: &[SlowPathId]) -> Vec<String> {
     let known: FxHashMap<&String, u32> = into.statements.iter().zip(0..).collect();
     let mut new = Vec::new();
     let place = |text: String| {
@@ -194,22 +206,21 @@ fn renumber_requests(from: &mut Capture, into: &Capture) -> Vec<String> {
         })
     };
     let places: Vec<u32> = std::mem::take(&mut from.statements).into_iter().map(place).collect();
-    let statement = |id: &mut StatementId| id.0 = places[id.0 as usize];
-    let session = |id: &mut SessionId| id.0 += into.sessions.len() as u32;
-    for sample in from.tables.slots_mut().flatten().flat_map(|table| &mut table.samples) {
-        sample.request.statement.iter_mut().for_each(statement);
-        sample.request.session.iter_mut().for_each(session);
-    }
-    from.sessions.iter_mut().for_each(|session| session.process.0 += into.processes.len() as u32);
-    for blocker in &mut from.blockers {
-        blocker.thread.iter_mut().for_each(|thread| thread.0 += into.threads.len() as u32);
-        blocker.statement.iter_mut().for_each(statement);
-        blocker.blocked_by.iter_mut().chain([&mut blocker.session]).for_each(session);
-        for queued in &mut blocker.queue {
-            queued.statement.iter_mut().for_each(statement);
-            queued.blocked_by.iter_mut().chain([&mut queued.session]).for_each(session);
-        }
-    }
+    from.visit_ids(|list, id| {
+        let before = match list {
+            List::Statements => return *id = places[*id as usize],
+            List::SlowPaths => return *id = paths[*id as usize].0,
+            List::Processes => into.processes.len(),
+            List::Threads => into.threads.len(),
+            List::Modules => into.modules.len(),
+            List::Frames => into.frames.len(),
+            List::Stacks => into.stacks.len(),
+            List::Locks => into.locks.len(),
+            List::Labels => into.labels.len(),
+            List::Sessions => into.sessions.len(),
+        };
+        *id += before as u32;
+    });
     new
 }
 

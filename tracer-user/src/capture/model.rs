@@ -44,6 +44,9 @@ pub struct Capture {
     pub slice_ns: u64,
     /// True for a checkpoint: the tracer was still running when it wrote this.
     pub partial: bool,
+    /// The episode for which a watch saved it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub focus_ns: Option<std::ops::Range<u64>>,
     /// The CPUs that the targets may run on, or 0 if that is not known.
     pub cpus: u32,
     /// The tables of known programs were switched off, to test what the diagnosis finds without.

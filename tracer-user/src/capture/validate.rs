@@ -15,6 +15,9 @@ pub fn validate(capture: &Capture) -> Verdict {
     let ids = Ids(capture);
     sum("the duration", [capture.duration_ns, capture.slice_ns])?;
     require(capture.started_unix_ns <= i64::MAX as u64, "the start time")?;
+    let is_inside =
+        |span: &std::ops::Range<u64>| span.start < span.end && span.end <= capture.duration_ns;
+    require(capture.focus_ns.as_ref().is_none_or(is_inside), "the episode's time")?;
     let slice_ns = capture.slice_ns.max(1);
     require(capture.duration_ns / slice_ns <= MAX_SLICES, "the number of time slices")?;
 

@@ -11,6 +11,7 @@ mod replay;
 mod report;
 mod top;
 pub mod units;
+mod watch;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -47,7 +48,9 @@ enum Command {
     Diff(diff::Args),
     /// Show the calls of chosen functions as timed trees, with their allocations and waits
     Calls(calls::Args),
-    /// Watch allocation sites, locks and slow paths live
+    /// Keep tracing at a low cost, and save a capture of each stall
+    Watch(watch::Args),
+    /// Show allocation sites, locks and slow paths live
     Top(top::Args),
     /// Say what can be traced on this kernel and in a process, and how to mend what cannot
     Check(check::Args),
@@ -67,6 +70,7 @@ impl Command {
         match self {
             Self::Record(args) => record::run(args),
             Self::Calls(args) => calls::run(args),
+            Self::Watch(args) => watch::run(args),
             Self::Top(args) => top::run(args),
             Self::Check(args) => check::run(args),
             Self::Watchdog => Ok(crate::probes::watchdog::serve().map(|()| ExitCode::SUCCESS)?),

@@ -61,8 +61,10 @@ enum Format {
     Svg,
     /// One line for each stack, for flame graph tools
     Folded,
-    /// A profile for `go tool pprof` and profile stores
+    /// A profile for `go tool pprof`
     Pprof,
+    /// The same within the rules and limits of Pyroscope and Parca
+    PprofStore,
     /// Functions with children and self percentages, and their callers
     Tree,
     /// A trace for Perfetto, from a capture recorded with --timeline
@@ -90,7 +92,7 @@ const EXTENSIONS: &[(&str, Format)] = &[
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let format = choose_format(args.format, args.output.as_deref(), EXTENSIONS, Format::Text)?;
-    let is_binary = matches!(format, Format::Pprof | Format::Timeline);
+    let is_binary = matches!(format, Format::Pprof | Format::PprofStore | Format::Timeline);
     if is_binary && args.output.is_none() && io::stdout().is_terminal() {
         bail!(Usage("this format is binary, and would garble the terminal. Give -o FILE".into()));
     }
@@ -110,6 +112,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             emit(output, |out| render::html::write_opening_on(capture, asked, out))
         }
         (Format::Pprof, _) => emit(output, |out| render::pprof::write(capture, asked, out)),
+        (Format::PprofStore, _) => {
+            emit(output, |out| render::pprof::write_for_stores(capture, asked, out))
+        }
         (Format::Svg | Format::Folded | Format::Tree, _) => {
             let view = one_view()?;
             emit(output, |out| match format {

@@ -1,4 +1,4 @@
-//! Durations and percentages, as people type them.
+//! Durations, percentages and sizes, as people type them.
 
 use std::time::Duration;
 
@@ -61,6 +61,32 @@ pub fn percent(text: &str) -> Result<f64, String> {
         unit => Err(format!("'{unit}' does not belong in a percentage")),
     });
     share.map_err(|why| format!("{why}. Write a percentage as 2, 2% or 0.5%"))
+}
+
+/// `500M`, `1.5 GB` or `2GiB`, in bytes. As with `du`, a letter alone counts in steps of 1,024.
+pub fn size(text: &str) -> Result<u64, String> {
+    const LEAST_BYTES: f64 = 100e3;
+    let text = text.trim().to_lowercase();
+    let bytes = number(&text).and_then(|(amount, unit)| {
+        let unit = unit.trim_start();
+        let power = (1..)
+            .zip(['k', 'm', 'g', 't'])
+            .find_map(|(power, letter)| Some((power, unit.strip_prefix(letter)?)));
+        match power {
+            Some((power, "" | "i" | "ib")) => Ok(amount * 1024f64.powi(power)),
+            Some((power, "b")) => Ok(amount * 1000f64.powi(power)),
+            None if matches!(unit, "" | "b" | "bytes") => Ok(amount),
+            _ => Err(format!("'{unit}' is not a unit of size")),
+        }
+    });
+    let bytes = bytes.and_then(|bytes| {
+        if bytes >= LEAST_BYTES {
+            Ok(bytes as u64)
+        } else {
+            Err(format!("{bytes} bytes are too few for a capture"))
+        }
+    });
+    bytes.map_err(|why| format!("{why}. Write a size as 500M, 1.5GB or 2GiB"))
 }
 
 /// The number that `text` starts with, and the rest.
@@ -128,6 +154,21 @@ mod tests {
             assert!(duration(text).unwrap_err().contains(cause), "{text}");
         }
         assert_eq!(offset("0"), Ok(Duration::ZERO));
+    }
+
+    #[test]
+    fn sizes_are_read_as_typed() {
+        for text in ["2M", " 2 MiB ", "2mi", "2048k", "2097152", "2,0 m", "2097.152 kB"] {
+            assert_eq!(size(text), Ok(2 << 20), "{text}");
+        }
+        for (text, cause) in [
+            ("500", "too few"),
+            ("2 mice", "not a unit"),
+            ("1,500M", "1500 or 1.500"),
+            ("-1G", "negative"),
+        ] {
+            assert!(size(text).unwrap_err().contains(cause), "{text}");
+        }
     }
 
     #[test]

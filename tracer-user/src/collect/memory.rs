@@ -47,7 +47,7 @@ impl MemoryReader {
     /// `budget` is the allowed slowdown.
     pub fn new(budget: f64) -> MemoryReader {
         let [readings, surveys] = [MEMORY_READINGS, HEAP_SURVEYS]
-            .map(|part| Allowance::new(part * budget * sys::online_cpu_count() as f64));
+            .map(|part| Allowance::new(part * budget * sys::online_cpu_count() as f64, TURN_NS));
         MemoryReader { known: FxHashMap::default(), readings, surveys }
     }
 

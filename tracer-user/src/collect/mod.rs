@@ -41,7 +41,7 @@ pub use symbolize::{Detail, Namer, NewCode};
 
 use crate::budget::{Cadence, Costs, Settings};
 use crate::capture::{Aspect, LockKind};
-use crate::observation::{Block, Observation, Place, ProbeSet, Waiter};
+use crate::observation::{Block, Code, Observation, Place, ProbeSet, Waiter};
 use crate::probes::{Maps, Notice, Order};
 use crate::sys;
 use crate::target::Tracker;
@@ -166,9 +166,16 @@ impl Collector {
         self.probes.driver.order(Order::CpuPeriodNs(period_ns));
     }
 
+    pub fn sample_densely(&self) {
+        self.probes.driver.order(Order::Lift);
+    }
+
     /// The locations from the `known`th on, and the modules that they lie in.
     pub fn new_code(&self, known: usize) -> NewCode {
-        let locations = self.translator.stacks.locations()[known..].to_vec();
+        self.with_modules(self.translator.stacks.locations()[known..].to_vec())
+    }
+
+    pub fn with_modules(&self, locations: Vec<Code>) -> NewCode {
         let recognised = self.translator.servers.functions().collect();
         NewCode { locations, recognised, modules: self.tracker.modules.all().to_vec() }
     }

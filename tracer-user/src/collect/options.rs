@@ -25,6 +25,8 @@ pub struct Kinds {
 pub struct Options {
     pub selector: Selector,
     pub duration: Option<Duration>,
+    /// Only this much of the latest time is kept, and not the whole.
+    pub keep: Option<Duration>,
     pub kinds: Kinds,
     /// `None` records every event.
     pub budget: Option<f64>,
@@ -47,6 +49,7 @@ impl Options {
         Options {
             selector,
             duration: None,
+            keep: None,
             kinds: Kinds { alloc: true, wait: true, cpu: true },
             budget: Some(DEFAULT_BUDGET),
             lifetimes: false,

@@ -162,6 +162,7 @@ impl Collector {
             cpus: self.surroundings.cpus(),
             without_tables: self.options.without_tables,
             budget,
+            keep_ns: self.options.keep.map(|keep| keep.as_nanos() as u64),
             allocations: self.probes.source(kinds.alloc, UPROBES),
             page_faults: self.probes.source(kinds.alloc, PAGE_FAULTS),
             waits: self.probes.source(kinds.wait, SCHEDULER),

@@ -33,16 +33,18 @@ pub struct Namer {
     symbolizer: Symbolizer,
     symbols: Symbols,
     packages: FxHashMap<ModuleIndex, Option<String>>,
+    /// The numbers of the locations that were named by [`Namer::name_only`].
+    numbers: FxHashMap<observation::Code, usize>,
 }
 
 impl Namer {
     pub fn new(debug_dirs: &[PathBuf], detail: Detail) -> Namer {
-        let (symbols, packages) = Default::default();
+        let (symbols, packages, numbers) = Default::default();
         let symbolizer = match detail {
             Detail::Brief => Symbolizer::without_dwarf(debug_dirs),
             Detail::Full => Symbolizer::new(debug_dirs),
         };
-        Namer { detail, symbolizer, symbols, packages }
+        Namer { detail, symbolizer, symbols, packages, numbers }
     }
 
     pub fn known_locations(&self) -> usize {
@@ -54,6 +56,24 @@ impl Namer {
         self.name_jit_frames(&modules);
         self.symbols.modules = modules.iter().map(|module| self.describe(module)).collect();
         &self.symbols
+    }
+
+    /// For distinct locations in any order, and not for all from the known ones on.
+    pub fn name_only(&mut self, code: NewCode) -> Symbols {
+        let NewCode { locations: wanted, modules, recognised } = code;
+        let locations: Vec<_> =
+            wanted.iter().filter(|code| !self.numbers.contains_key(code)).cloned().collect();
+        self.numbers.extend(locations.iter().cloned().zip(self.symbols.locations.len()..));
+        self.name(NewCode { locations, modules, recognised });
+        let mut own = Symbols { modules: self.symbols.modules.clone(), ..Symbols::default() };
+        for code in &wanted {
+            let (known, first) =
+                (&self.symbols.locations[self.numbers[code]], own.frames.len() as u32);
+            own.frames
+                .extend_from_slice(&self.symbols.frames[known.start as usize..known.end as usize]);
+            own.locations.push(first..own.frames.len() as u32);
+        }
+        own
     }
 
     fn learn(

@@ -104,6 +104,17 @@ impl OffCpu {
         }
     }
 
+    /// The part from some time on.
+    pub fn part_from(self, from_ns: u64) -> OffCpu {
+        let own = self.counted_from(from_ns);
+        OffCpu {
+            since_ns: own.since_ns + from_ns,
+            woken_ns: own.woken_ns + from_ns,
+            running_ns: own.running_ns + from_ns,
+            ..own
+        }
+    }
+
     /// For an interval that was cut off: whether nothing had woken the thread by then.
     pub fn is_still_blocked(self) -> bool {
         self.woken_ns == self.running_ns

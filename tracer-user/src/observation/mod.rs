@@ -120,6 +120,8 @@ pub struct Start {
     pub without_tables: bool,
     /// `None` under `--exact`.
     pub budget: Option<f64>,
+    /// Only this much of the latest time is kept.
+    pub keep_ns: Option<u64>,
     pub allocations: Source,
     pub page_faults: Source,
     pub waits: Source,

@@ -5,6 +5,7 @@ use super::allocator::{MOST_LIVE_BLOCKS, Scope, Tally, slow_path_cause};
 use super::blindness::mark_counts;
 use super::blockers;
 use super::epoch::Epoch;
+use super::longest::Longest;
 use super::requests::restore_sessions;
 use super::stacks::MOST_STACKS;
 use super::threads::Threads;
@@ -15,9 +16,10 @@ use crate::observation::{Source, Symbols};
 use rustc_hash::FxHashSet;
 use stalltrace_common::control::Probe;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 /// A capture whose stacks hold the numbers of locations in place of frames.
-pub struct Unsymbolized(Capture);
+pub struct Unsymbolized(pub(super) Capture);
 
 impl Unsymbolized {
     pub fn symbolize(self, symbols: &Symbols) -> Capture {
@@ -37,25 +39,30 @@ impl Profile {
     /// Everything up to the last snapshot.
     pub fn capture(&mut self) -> Unsymbolized {
         self.close_epoch();
-        let mut runs = self.runs.open(&mut self.stacks);
-        runs.merge(&self.epochs.closed().runs);
-        Unsymbolized(self.assemble(self.epochs.closed(), runs.list()))
+        let open_runs = self.runs.open(&mut self.stacks);
+        let capture = self.assemble(self.epochs.closed(), 0, open_runs);
+        let stacks =
+            (0..self.stacks.ids()).map(|id| self.stacks.unsymbolized(StackId(id))).collect();
+        Unsymbolized(Capture { stacks, ..capture })
     }
 
-    fn assemble(&self, epoch: &Epoch, runs: Vec<Run>) -> Capture {
-        let duration_ns = self.since_start(self.snapshot.at_ns).max(1);
+    /// All but the stacks. The epoch began at `from_ns`.
+    pub(super) fn assemble(&self, epoch: &Epoch, from_ns: u64, mut runs: Longest<Run>) -> Capture {
+        runs.merge(&epoch.runs);
+        let duration_ns = self.since_start(self.snapshot.at_ns).max(from_ns + 1);
+        let (span_ns, length_ns) = (from_ns..duration_ns, duration_ns - from_ns);
         let mut timeline = self.timeline.spans.clone();
         let (waits, WaitLists { locks, deadlocks, dependencies, long_waits }) =
-            self.summarize_waits(epoch, timeline.as_mut());
+            self.summarize_waits(epoch, from_ns, timeline.as_mut());
         timeline
             .iter_mut()
             .for_each(|spans| spans.sort_by_key(|span| (span.start_ns, span.thread)));
         let tally = epoch.allocator.tally(epoch.costs.activity);
         let sizes = tally.sizes();
 
-        let (memory, growth) = self.memory(&tally.allocations, duration_ns);
+        let (memory, growth) = self.memory(&tally.allocations, &span_ns);
         let growth = (!memory.is_empty() && self.start.budget.is_some()).then_some(growth);
-        let (mut tables, slice_ns) = self.tables(epoch, (tally, growth), waits, duration_ns);
+        let (mut tables, slice_ns) = self.tables(epoch, (tally, growth), waits, &span_ns);
         if let Some(table) = tables.heap_growth.as_mut().filter(|table| table.samples.is_empty()) {
             let why = memory.iter().find_map(|memory| memory.site_unknown.as_ref());
             table.empty_because =
@@ -64,9 +71,9 @@ impl Profile {
         restore_sessions(&mut tables);
         let Threads { processes, threads, .. } = &self.threads;
         let blind_spots =
-            self.blindness.list((processes, threads), &self.stacks, &tables, duration_ns);
+            self.blindness.list((processes, threads), &self.stacks, &tables, length_ns);
         mark_counts(&mut tables, &blind_spots, threads);
-        let share = |cost_ns: f64| cost_ns / duration_ns as f64;
+        let share = |cost_ns: f64| cost_ns / length_ns as f64;
         let gauge = |((name, subject), readings): (&(String, String), &Vec<_>)| Gauge {
             name: name.clone(),
             subject: subject.clone(),
@@ -78,6 +85,7 @@ impl Profile {
             duration_ns,
             slice_ns,
             partial: !self.stopped,
+            focus_ns: None,
             cpus: self.start.cpus,
             without_tables: self.start.without_tables,
             overhead: Overhead {
@@ -93,7 +101,7 @@ impl Profile {
             threads: self.threads.threads.clone(),
             modules: Vec::new(),
             frames: Vec::new(),
-            stacks: self.stacks.unsymbolized(),
+            stacks: Vec::new(),
             labels: self.labels.clone(),
             statements: self.requests.statements.clone(),
             sessions: self.requests.sessions.clone(),
@@ -111,7 +119,7 @@ impl Profile {
             deadlocks,
             dependencies,
             long_waits,
-            runs,
+            runs: runs.list(),
             timeline,
             warnings: self.warnings.iter().cloned().chain(self.losses()).collect(),
             blind_spots,
@@ -121,21 +129,22 @@ impl Profile {
     fn summarize_waits(
         &self,
         epoch: &Epoch,
+        from_ns: u64,
         spans: Option<&mut Vec<Span>>,
     ) -> (WaitTables, WaitLists) {
         let start_ns = self.start.at_ns;
         let open = self.snapshot.open_waits.iter().map(|open| Unfinished {
             waiter: Waiter::new(&open.waiter, &self.threads, &self.stacks),
-            interval: open.interval.counted_from(start_ns),
+            interval: open.interval.counted_from(start_ns).part_from(from_ns),
             owners: &open.owners,
             blocker: self.roots.get(&open.waiter.thread).copied(),
         });
-        self.waits.clone().summarize(
-            epoch.waits.clone(),
-            &open.collect::<Vec<_>>(),
-            start_ns,
-            spans,
-        )
+        let (mut waits, mut sums) = (self.waits.clone(), epoch.waits.clone());
+        for (waiter, interval) in &epoch.lasting_waits {
+            let waiter = Waiter::new(waiter, &self.threads, &self.stacks);
+            waits.add_interval(&mut sums, &waiter, interval.part_from(from_ns));
+        }
+        waits.summarize(sums, &open.collect::<Vec<_>>(), start_ns, spans)
     }
 
     /// The tables, all on one length of slice, and that length.
@@ -144,8 +153,9 @@ impl Profile {
         epoch: &Epoch,
         (tally, growth): (Tally, Option<Weights>),
         waits: WaitTables,
-        duration_ns: u64,
+        span_ns: &Range<u64>,
     ) -> (Tables, u64) {
+        let duration_ns = span_ns.end - span_ns.start;
         // Samples inside windows were left out, and the others stand for them.
         let outside_ns = duration_ns.saturating_sub(epoch.costs.armed_ns).max(duration_ns / 2);
         let mut cpu = Weights::default();
@@ -189,7 +199,7 @@ impl Profile {
         while duration_ns / slice_ns >= MOST_SLICES {
             slice_ns *= 2;
         }
-        let last_slice = ((duration_ns - 1) / slice_ns) as u32;
+        let last_slice = ((span_ns.end - 1) / slice_ns) as u32;
         for (slot, weights, source) in parts {
             let table = slot.insert(weights.into_table(slice_ns));
             table.samples.iter_mut().for_each(|sample| sample.slice = sample.slice.min(last_slice));

@@ -77,8 +77,8 @@ impl Blockers {
         (known.wait_ns, known.from_ns, known.to_ns) = (wait_ns, from_ns, to_ns);
     }
 
-    pub fn merge(&mut self, later: Blockers) {
-        later.0.into_values().for_each(|blocker| self.include(blocker));
+    pub fn merge(&mut self, later: &Blockers) {
+        later.0.values().cloned().for_each(|blocker| self.include(blocker));
         if self.0.len() > 2 * MOST_BLOCKERS {
             let kept = self.list();
             self.0.clear();

@@ -11,7 +11,8 @@ use super::waits::WaitSums;
 use super::weights::Weights;
 use crate::budget::Costs;
 use crate::capture::Run;
-use std::collections::BTreeMap;
+use crate::observation::{OffCpu, Waiter};
+use std::collections::{BTreeMap, VecDeque};
 
 const EPOCH_NS: u64 = 1_000_000_000;
 /// Past this many readings, a gauge keeps every other one.
@@ -28,19 +29,22 @@ pub struct Epoch {
     /// By name and subject.
     pub gauges: BTreeMap<(String, String), Vec<(u64, u64)>>,
     pub costs: Costs,
+    /// In a rolling window, the waits that reach too far back to be spread over slices at once.
+    pub lasting_waits: Vec<(Waiter, OffCpu)>,
 }
 
 impl Epoch {
-    pub fn merge(&mut self, later: Epoch) {
+    pub fn merge(&mut self, later: &Epoch) {
         self.waits.merge(&later.waits);
-        self.blockers.merge(later.blockers);
+        self.blockers.merge(&later.blockers);
         self.allocator.merge(&later.allocator);
         self.cpu.merge(&later.cpu, 1.0);
         self.runs.merge(&later.runs);
         self.page_faults.merge(&later.page_faults, 1.0);
         self.costs.add(&later.costs);
-        for (gauge, new) in later.gauges {
-            let readings = self.gauges.entry(gauge).or_default();
+        self.lasting_waits.extend_from_slice(&later.lasting_waits);
+        for (gauge, new) in &later.gauges {
+            let readings = self.gauges.entry(gauge.clone()).or_default();
             if readings.len() >= MOST_READINGS {
                 *readings = readings.iter().copied().step_by(2).collect();
             }
@@ -53,6 +57,11 @@ impl Epoch {
 pub struct Epochs {
     /// All that are closed, as one.
     closed: Epoch,
+    /// In a rolling window they stay apart instead, each with its start.
+    kept: VecDeque<(u64, Epoch)>,
+    pub keep_ns: Option<u64>,
+    /// When the last one was closed.
+    closed_ns: u64,
     pub current: Epoch,
     /// When the current one began, from the start of the recording.
     began_ns: u64,
@@ -68,8 +77,24 @@ impl Epochs {
         is_due
     }
 
-    pub fn close(&mut self) {
-        self.closed.merge(std::mem::take(&mut self.current));
+    /// `now_ns` is no earlier than anything in it.
+    pub fn close(&mut self, now_ns: u64) {
+        let (epoch, from_ns) = (std::mem::take(&mut self.current), self.closed_ns);
+        self.closed_ns = now_ns.max(from_ns);
+        let Some(keep_ns) = self.keep_ns else { return self.closed.merge(&epoch) };
+        self.kept.push_back((from_ns, epoch));
+        while self.kept.get(1).is_some_and(|(from_ns, _)| from_ns + keep_ns <= now_ns) {
+            self.kept.pop_front();
+        }
+    }
+
+    /// Of a rolling window, the epochs that can hold anything from a time on, and when the first began.
+    pub fn since(&self, from_ns: u64) -> (u64, Epoch) {
+        let first =
+            self.kept.partition_point(|(began_ns, _)| *began_ns <= from_ns).saturating_sub(1);
+        let mut all = Epoch::default();
+        self.kept.range(first..).for_each(|(_, epoch)| all.merge(epoch));
+        (self.kept.get(first).map_or(0, |(began_ns, _)| *began_ns), all)
     }
 
     pub fn closed(&self) -> &Epoch {

@@ -57,6 +57,21 @@ impl Memories {
         self.growing.retain(|_, at_ns| *at_ns + 2 * LEAST_NS > reading.at_ns);
     }
 
+    pub fn forget_before(&mut self, at_ns: u64) {
+        self.all.retain(|_, Memory { readings, .. }| {
+            let old = readings.partition_point(|reading| reading.at_ns < at_ns);
+            // The last of them still holds if the next is the same.
+            let end = (old + 1).min(readings.len());
+            if let [last, next] = &mut readings[old.saturating_sub(1)..end]
+                && (MemoryReading { at_ns: last.at_ns, ..*next }) == *last
+            {
+                last.at_ns = last.at_ns.max(at_ns);
+            }
+            readings.retain(|reading| reading.at_ns >= at_ns);
+            !readings.is_empty()
+        });
+    }
+
     pub fn add_survey(&mut self, survey: Memory, start_ns: u64) {
         let memory = self.of(survey.process);
         if let Some((heap, reading)) = survey.heap.as_ref().zip(memory.readings.last_mut()) {
@@ -80,11 +95,17 @@ impl Profile {
     }
 
     /// All processes' memory, and the table of the blocks that stayed.
-    pub(super) fn memory(&self, allocations: &Weights, duration_ns: u64) -> (Vec<Memory>, Weights) {
+    pub(super) fn memory(
+        &self,
+        allocations: &Weights,
+        span_ns: &Range<u64>,
+    ) -> (Vec<Memory>, Weights) {
+        let duration_ns = span_ns.end;
         let (mut all, mut weights) = (Vec::new(), Weights::default());
         weights.estimated = true;
         for memory in self.memories.all.values() {
             let mut memory = memory.clone();
+            memory.readings.retain(|reading| reading.at_ns >= span_ns.start);
             // The last were taken just after the end.
             memory
                 .readings
@@ -112,7 +133,9 @@ impl Profile {
         allocations: &Weights,
     ) -> Result<Vec<(Key, Weight)>, &'static str> {
         let survivors = &self.allocator.survivors;
-        let spans = survivors.old_spans(memory.readings.last().map_or(0, |reading| reading.at_ns));
+        let [first_ns, last_ns] =
+            [memory.readings.first(), memory.readings.last()].map(|r| r.map_or(0, |r| r.at_ns));
+        let spans = survivors.old_spans(first_ns..last_ns);
         if spans.is_empty() {
             return Err("no blocks were followed for long enough");
         }
@@ -125,7 +148,7 @@ impl Profile {
             calls += weight.count * spans.iter().map(overlap).sum::<u64>() as f64 / slice_ns as f64;
         }
         let (blocks, occasions) =
-            survivors.stayed(is_own, spans.last().map_or(0, |span| span.end), calls);
+            survivors.stayed(is_own, spans[0].start..spans[spans.len() - 1].end, calls);
         let bytes: f64 = blocks.iter().map(|(_, weight)| weight.value).sum();
         let effective = bytes * bytes / blocks.iter().map(|(_, w)| w.value * w.value).sum::<f64>();
 

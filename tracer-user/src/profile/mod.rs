@@ -13,6 +13,7 @@ mod epoch;
 mod hits;
 mod longest;
 mod memory;
+mod recent;
 mod requests;
 mod runs;
 mod samples;
@@ -27,6 +28,7 @@ mod waits;
 mod weights;
 
 pub use assemble::Unsymbolized;
+pub use recent::{Recent, Settled};
 
 use crate::capture::{CallReport, Label, MemoryReading};
 use crate::observation::{Observation, Place, Snapshot, Start, Unseen};
@@ -66,6 +68,8 @@ pub struct Profile {
     blindness: Blindness,
     sample_counts: SampleCounts,
     snapshot: Snapshot,
+    /// The sums up to the first of these times have been observed, and nothing after the second.
+    drained_ns: (u64, u64),
     stopped: bool,
 }
 
@@ -139,6 +143,9 @@ impl Profile {
             Observation::Costs(costs) => self.epochs.current.costs.add(&costs),
             Observation::Drained { until_ns } => {
                 self.settle_windows(until_ns, None);
+                // A set of sums is drained once the next one is full.
+                let drained_ns = self.since_start(until_ns);
+                self.drained_ns = (drained_ns, (2 * drained_ns).saturating_sub(self.drained_ns.0));
                 if self.epochs.begin_next(self.since_start(until_ns)) {
                     self.close_epoch();
                     self.unseen.fade(&self.threads);
@@ -167,6 +174,7 @@ impl Profile {
     fn begin(&mut self, mut start: Start) {
         self.allocator.lifetimes.keep_live = start.budget.is_none();
         self.threads.without_tables = start.without_tables;
+        self.epochs.keep_ns = start.keep_ns;
         self.timeline = Timeline::new(start.timeline);
         self.calls = start.calls.take().map(Calls::new);
         self.start = start;
@@ -175,7 +183,11 @@ impl Profile {
     fn close_epoch(&mut self) {
         let tables = (&mut self.waits, &mut self.epochs.current.waits);
         self.unseen.share_out(tables, &self.threads, &self.stacks);
-        self.epochs.close();
+        let now_ns = self.drained_ns.1.max(self.since_start(self.snapshot.at_ns));
+        self.epochs.close(now_ns);
+        if let Some(keep_ns) = self.start.keep_ns {
+            self.memories.forget_before(now_ns.saturating_sub(keep_ns));
+        }
     }
 
     fn note_snapshot(&mut self, snapshot: Snapshot) {

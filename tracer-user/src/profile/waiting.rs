@@ -7,6 +7,9 @@ use crate::capture::{Cause, Happening, LockKind, Request};
 use crate::observation::{self, Extent, Glimpse, OpenWait, Wait, Wake};
 use stalltrace_common::records::{LONG_WAIT_NS, WaitClass};
 
+/// In a rolling window, a longer wait would make the slices of its epoch coarse.
+const LASTING_NS: u64 = 15_000_000_000;
+
 impl Profile {
     pub(super) fn add_wait(&mut self, wait: &Wait) {
         let waiter = Waiter::new(&wait.waiter, &self.threads, &self.stacks);
@@ -27,7 +30,13 @@ impl Profile {
             Extent::Single(interval) => {
                 self.unseen.note_long_wait(&wait.waiter);
                 let interval = interval.counted_from(self.start.at_ns);
-                self.waits.add_interval(&mut self.epochs.current.waits, &waiter, interval);
+                if self.start.keep_ns.is_some()
+                    && interval.running_ns - interval.since_ns > LASTING_NS
+                {
+                    self.epochs.current.lasting_waits.push((wait.waiter.clone(), interval));
+                } else {
+                    self.waits.add_interval(&mut self.epochs.current.waits, &waiter, interval);
+                }
             }
         }
     }
@@ -57,6 +66,10 @@ impl Profile {
             None => Waker { thread: wake.waker, stack, request: wake.waker_request },
         };
         let Wake { since_ns, at_ns, gap_ns, .. } = *wake;
+        let since_ns = match self.start.keep_ns {
+            Some(_) => since_ns.max(at_ns.saturating_sub(LASTING_NS)),
+            None => since_ns,
+        };
         let interval = Interval {
             since_ns,
             until_ns: at_ns.max(since_ns),

@@ -76,12 +76,19 @@ impl Weight {
 pub struct Weights {
     rows: FxHashMap<(Key, u32), Weight>,
     slice_ns: u64,
+    /// The earliest and the latest time that have a weight.
+    span_ns: (u64, u64),
     pub estimated: bool,
 }
 
 impl Default for Weights {
     fn default() -> Weights {
-        Weights { rows: FxHashMap::default(), slice_ns: FIRST_SLICE_NS, estimated: false }
+        Weights {
+            rows: FxHashMap::default(),
+            slice_ns: FIRST_SLICE_NS,
+            span_ns: (u64::MAX, 0),
+            estimated: false,
+        }
     }
 }
 
@@ -92,7 +99,10 @@ impl Weights {
 
     pub fn add(&mut self, mut key: Key, at_ns: u64, weight: Weight) {
         let crowded = self.rows.len() > COMFORTABLE_ROWS;
-        while at_ns / self.slice_ns >= if crowded { 2 * FEWEST_SLICES } else { MOST_SLICES } {
+        self.span_ns = (self.span_ns.0.min(at_ns), self.span_ns.1.max(at_ns));
+        while (self.span_ns.1 - self.span_ns.0) / self.slice_ns
+            >= if crowded { 2 * FEWEST_SLICES } else { MOST_SLICES }
+        {
             self.coarsen(self.slice_ns * 2);
             if crowded && self.rows.len() <= COMFORTABLE_ROWS {
                 break;

@@ -7,15 +7,17 @@ mod session;
 mod signals;
 
 pub use journal::replay;
-pub use signals::{Signals, runtime};
+pub use signals::{Signals, runtime, wait_for};
 
 use crate::capture::{CallReport, Capture};
 use crate::collect::{Detail, Namer, Options, check_descriptors};
+use crate::profile::Settled;
 use crate::sys;
 use crate::target::{Held, Launched, Selector};
 use anyhow::{Context, Result, anyhow};
 use service::{Request, Service, Status};
-use session::Reply;
+use session::{Extent, Reply};
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -52,6 +54,7 @@ pub struct Recording {
     status: Arc<Status>,
     /// For each [`Detail`].
     namers: [Namer; 2],
+    debug_dirs: Vec<PathBuf>,
     command: Option<Launched>,
     thread: Option<JoinHandle<()>>,
 }
@@ -69,6 +72,7 @@ impl Recording {
         let ((report_start, start), (outbox, replies)) = (mpsc::channel(), mpsc::channel());
         let namers =
             [Detail::Brief, Detail::Full].map(|detail| Namer::new(&options.debug_dirs, detail));
+        let debug_dirs = options.debug_dirs.clone();
         let status = Arc::new(Status::default());
         let (alive, running) = mpsc::channel();
         let queued = |wanted: bool| if wanted { QUEUED_REPORTS } else { 0 };
@@ -92,6 +96,7 @@ impl Recording {
             running,
             status,
             namers,
+            debug_dirs,
             command: None,
             thread: Some(thread),
         };
@@ -133,12 +138,49 @@ impl Recording {
         self.ask(true, Detail::Full)
     }
 
-    fn ask(&mut self, last: bool, detail: Detail) -> Result<Capture> {
-        let namer = &mut self.namers[detail as usize];
+    /// Of a rolling window, from about `from_ns` on. Times count from the start of the recording.
+    pub fn recent(&mut self, from_ns: u64, detail: Detail) -> Result<(Capture, Settled)> {
+        let Reply { capture, new_code, settled, .. } = self.send(false, Extent::Since(from_ns))?;
+        let symbols = match detail {
+            Detail::Brief => self.namers[detail as usize].name_only(new_code),
+            // What was read of debug files is not kept.
+            Detail::Full => Namer::new(&self.debug_dirs, detail).name_only(new_code),
+        };
+        let capture = Capture { partial: false, ..capture.symbolize(&symbols) };
+        Ok((capture, settled.context("the recording has no rolling window")?))
+    }
+
+    /// The one that ended the recording.
+    pub fn signal(&self) -> Option<i32> {
+        Some(self.status.signal.load(Relaxed)).filter(|signal| *signal != 0)
+    }
+
+    /// For a caller that outlives the recording.
+    pub fn take_command(&mut self) -> Option<Launched> {
+        self.command.take()
+    }
+
+    /// Whether the tables that only grow have grown large.
+    pub fn is_crowded(&self) -> bool {
+        self.status.is_crowded.load(Relaxed)
+    }
+
+    /// For the next seconds, from the budget's savings.
+    pub fn sample_densely(&self) {
+        self.status.wants_density.store(true, Relaxed);
+    }
+
+    fn send(&mut self, last: bool, extent: Extent) -> Result<Reply> {
         let stopped = || anyhow!("the recorder has stopped. Please report this as a bug");
-        let request = Request { last, known_locations: namer.known_locations() };
-        self.requests.send(request).map_err(|_| stopped())?;
-        let Reply { capture, new_code, journal } = self.replies.recv().map_err(|_| stopped())??;
+        self.requests.send(Request { last, extent }).map_err(|_| stopped())?;
+        self.replies.recv().map_err(|_| stopped())?
+    }
+
+    fn ask(&mut self, last: bool, detail: Detail) -> Result<Capture> {
+        let known_locations = self.namers[detail as usize].known_locations();
+        let Reply { capture, new_code, journal, .. } =
+            self.send(last, Extent::All { known_locations })?;
+        let namer = &mut self.namers[detail as usize];
         let symbols = namer.name(new_code);
         let mut capture = capture.symbolize(symbols);
         if let Some(Err(error)) = journal.map(|journal| journal.finish(symbols)) {
@@ -160,8 +202,8 @@ impl Recording {
     /// Waits for the launched command, and gives its exit status. It gets the signal that ended
     /// the recording, and any that come later.
     pub fn wait_for_command(&mut self) -> Result<Option<u8>> {
-        let signal = Some(self.status.signal.load(Relaxed)).filter(|signal| *signal != 0);
-        self.command.as_mut().map(|command| signals::wait_for(command, signal)).transpose()
+        let signal = self.signal();
+        self.command.as_mut().map(|command| wait_for(command, signal)).transpose()
     }
 }
 

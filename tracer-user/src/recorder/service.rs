@@ -2,7 +2,7 @@
 
 use super::Started;
 use super::pauses::Pauses;
-use super::session::{Reply, Session};
+use super::session::{Extent, Reply, Session};
 use super::signals::{self, Signals};
 use crate::capture::CallReport;
 use crate::collect::{Options, Sink};
@@ -10,7 +10,7 @@ use crate::observation::Observation;
 use crate::sys;
 use anyhow::Result;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Sender, SyncSender};
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
@@ -21,7 +21,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 /// Asks for a capture.
 pub struct Request {
     pub last: bool,
-    pub known_locations: usize,
+    pub extent: Extent,
 }
 
 #[derive(Default)]
@@ -31,6 +31,9 @@ pub struct Status {
     pub elapsed_ns: AtomicU64,
     pub overhead_ns: AtomicU64,
     pub stacks: AtomicU64,
+    pub is_crowded: AtomicBool,
+    /// Set by the caller, for the next tick.
+    pub wants_density: AtomicBool,
     /// Why the recording ended before it was meant to.
     pub failure: OnceLock<String>,
 }
@@ -87,8 +90,8 @@ impl Service {
             if request.is_none() {
                 request = self.requests.recv().await;
             }
-            let Some(Request { last, known_locations }) = request.take() else { return Ok(()) };
-            let _ = self.replies.send(session.capture(known_locations, last));
+            let Some(Request { last, extent }) = request.take() else { return Ok(()) };
+            let _ = self.replies.send(session.capture(extent, last));
             if last {
                 return Ok(());
             }
@@ -128,6 +131,10 @@ impl Service {
                 status.elapsed_ns.store(collector.since_start(now_ns), Relaxed);
                 status.overhead_ns.store(collector.overhead_ns(), Relaxed);
                 status.stacks.store(session.output.profile.stack_count() as u64, Relaxed);
+                status.is_crowded.store(session.output.profile.is_crowded(), Relaxed);
+                if status.wants_density.swap(false, Relaxed) {
+                    collector.sample_densely();
+                }
             }
             // A descriptor that is watched wakes the thread, even if nothing awaits it.
             if !session.collector.cadence.heeds_news(now_ns) {
@@ -150,8 +157,8 @@ impl Service {
                     return Ok(None);
                 }
                 request = self.requests.recv() => match request {
-                    Some(Request { last: false, known_locations }) => {
-                        let _ = self.replies.send(session.capture(known_locations, false));
+                    Some(Request { last: false, extent }) => {
+                        let _ = self.replies.send(session.capture(extent, false));
                     }
                     last => return Ok(last),
                 },

@@ -5,9 +5,19 @@ use crate::budget::{CpuPeriod, FunctionBudget};
 use crate::capture::CallReport;
 use crate::collect::{Collector, NewCode, Options, Sink};
 use crate::observation::{Block, Observation, Place, Waiter};
-use crate::profile::{Profile, Unsymbolized};
+use crate::profile::{Profile, Recent, Settled, Unsymbolized};
 use anyhow::Result;
 use std::sync::mpsc::SyncSender;
+
+/// What a capture is to hold.
+#[derive(Clone, Copy)]
+pub enum Extent {
+    All {
+        known_locations: usize,
+    },
+    /// Of a rolling window.
+    Since(u64),
+}
 
 /// A capture, and what it takes to name its frames.
 pub struct Reply {
@@ -15,6 +25,8 @@ pub struct Reply {
     pub new_code: NewCode,
     /// Only with the last capture.
     pub journal: Option<Journal>,
+    /// Only for the latest part of a rolling window.
+    pub settled: Option<Settled>,
 }
 
 pub struct Session {
@@ -109,15 +121,19 @@ impl Session {
         self.output.call_reports = None;
     }
 
-    pub fn capture(&mut self, known_locations: usize, last: bool) -> Result<Reply> {
+    pub fn capture(&mut self, extent: Extent, last: bool) -> Result<Reply> {
         self.collector.snapshot(&mut self.output)?;
         self.collector.choose_priority(true);
-        let capture = self.output.profile.capture();
+        let (capture, new_code, settled) = match extent {
+            Extent::All { known_locations } => {
+                (self.output.profile.capture(), self.collector.new_code(known_locations), None)
+            }
+            Extent::Since(from_ns) => {
+                let Recent { capture, code, settled } = self.output.profile.recent(from_ns);
+                (capture, self.collector.with_modules(code), Some(settled))
+            }
+        };
         self.collector.choose_priority(last);
-        Ok(Reply {
-            capture,
-            new_code: self.collector.new_code(known_locations),
-            journal: self.output.journal.take_if(|_| last),
-        })
+        Ok(Reply { capture, new_code, settled, journal: self.output.journal.take_if(|_| last) })
     }
 }

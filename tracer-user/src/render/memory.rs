@@ -71,7 +71,7 @@ pub fn summary(analysis: &Analysis) -> Option<String> {
             whose.unwrap_or_default(),
             bytes(heap.size_bytes() as f64),
             counted(heap.arenas.len() as u64, "arena"),
-            Trust::new(heap.is_estimated(), false)
+            Trust::new(heap.is_estimated(), swapped > 0)
                 .mark(bytes(heap.sum(|arena| arena.free_bytes) as f64)),
         );
     }

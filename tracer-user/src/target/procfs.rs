@@ -52,6 +52,10 @@ pub fn stat(tid: u32) -> Option<Stat> {
     })
 }
 
+pub fn has_ended(pid: u32) -> bool {
+    stat(pid).is_none_or(|stat| stat.is_zombie && tids(pid).len() <= 1)
+}
+
 /// The last word on a line of a thread's `status`.
 pub fn word_in<'a>(status: &'a str, key: &str) -> Option<&'a str> {
     let line = status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;

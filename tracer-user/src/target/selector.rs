@@ -96,10 +96,14 @@ fn process_of(id: u32) -> Result<u32> {
 
 /// Not the kernel's, not our own, and not dead. A process lives on after its first thread.
 pub(super) fn is_traceable(pid: u32) -> bool {
-    let ours = std::process::id();
+    let (ours, program) =
+        (std::process::id(), |pid| std::fs::read_link(format!("/proc/{pid}/exe")).ok());
     procfs::stat(pid).is_some_and(|stat| {
         let alive = !stat.is_zombie || procfs::tids(pid).len() > 1;
-        alive && !stat.is_kernel_thread && pid != ours && stat.parent != ours
+        alive
+            && !stat.is_kernel_thread
+            && pid != ours
+            && !(stat.parent == ours && program(pid) == program(ours))
     })
 }
 

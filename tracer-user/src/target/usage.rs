@@ -23,6 +23,12 @@ pub fn read(tid: u32, at_ns: u64) -> Option<MemoryReading> {
     })
 }
 
+/// How many processes the kernel has killed for lack of memory, in a cgroup or on the host.
+pub fn oom_kills() -> u64 {
+    let counters = procfs::read("/proc/vmstat").unwrap_or_default();
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+}
+
 /// Until the kernel must swap or kill.
 pub fn room(pid: u32) -> Option<Room> {
     let host = bytes_in(&procfs::read("/proc/meminfo")?, "MemAvailable")?;

@@ -11,7 +11,8 @@ use super::table::markdown;
 use super::workload::Workload;
 use super::{gauge, publish, save};
 use anyhow::Result;
-use stalltrace_tests::{Process, Recording, scratch, sleep_ms, stalltrace};
+use stalltrace_tests::watch::captures_in;
+use stalltrace_tests::{Process, Recording, scratch, sleep_ms, stalltrace, wait_until};
 use std::fs::File;
 use std::io::{Read, Write};
 use std::ops::Range;
@@ -43,6 +44,9 @@ pub struct Options {
     /// For each workload. The interval narrows with the square root of this
     #[arg(short, long, default_value_t = 240)]
     seconds: u64,
+    /// Measure `watch`, and not `record`
+    #[arg(long)]
+    watch: bool,
     /// The length of a slice
     #[arg(long, default_value_t = 100)]
     slice_ms: u64,
@@ -58,12 +62,17 @@ struct Tracer {
 
 impl Tracer {
     /// It is paused on return.
-    fn start(pid: u32, budget: f64) -> Result<Tracer> {
+    fn start(pid: u32, budget: f64, is_watch: bool) -> Result<Tracer> {
         let dir = scratch();
         let path = dir.path().join("pauses");
         let listener = UnixListener::bind(&path)?;
         let mut record = stalltrace();
-        record.args(["record", "-p", &pid.to_string(), "-o", Recording::FILE_NAME]);
+        record.args(if is_watch {
+            ["watch", "--dir", "."]
+        } else {
+            ["record", "-o", Recording::FILE_NAME]
+        });
+        record.args(["-p", &pid.to_string()]);
         record.args(["--budget", &budget.to_string()]).env("STALLTRACE_PAUSE_SOCKET", path);
         record.current_dir(&dir).stdin(Stdio::null()).stdout(Stdio::null());
         record.stderr(File::create(dir.path().join("stderr"))?);
@@ -88,8 +97,16 @@ impl Tracer {
     }
 
     /// Its stated overhead while it ran, and the lowest share of complete stacks in any view.
-    fn finish(mut self) -> Result<[f64; 2]> {
+    fn finish(mut self, is_watch: bool) -> Result<[f64; 2]> {
         self.toggle()?;
+        if is_watch {
+            let earlier = captures_in(self.dir.path());
+            let new =
+                || captures_in(self.dir.path()).into_iter().find(|path| !earlier.contains(path));
+            self.process.signal(libc::SIGUSR1);
+            wait_until("the watch saves", || new().is_some());
+            std::fs::copy(new().expect("it is there"), self.dir.path().join(Recording::FILE_NAME))?;
+        }
         self.process.signal(libc::SIGINT);
         let (status, stderr) = (self.process.wait(), read(&self.dir.path().join("stderr")));
         assert!(status.success(), "{stderr}");
@@ -141,10 +158,13 @@ pub fn run(options: &Options) -> Result<()> {
 
 fn compare(workload: Workload, options: &Options) -> Result<Vec<Vec<String>>> {
     let (mut operations, pid, _server) = workload.start_journaled();
-    let start = |budget: &f64| Tracer::start(pid, *budget);
+    let start = |budget: &f64| Tracer::start(pid, *budget, options.watch);
     let mut tracers: Vec<Tracer> = options.budgets.iter().map(start).collect::<Result<_>>()?;
     let spans = take_rounds(&mut tracers, &mut operations, options)?;
-    let finished = tracers.into_iter().map(Tracer::finish).collect::<Result<Vec<_>>>()?;
+    let finished = tracers
+        .into_iter()
+        .map(|tracer| tracer.finish(options.watch))
+        .collect::<Result<Vec<_>>>()?;
     let only_cpu = operations.only_cpu();
     let tally = operations.finish();
     let slice = |span: &Range<Instant>| (tally(span), gauge::slowness(span, only_cpu).ln());

@@ -47,6 +47,9 @@ enum Other {
     Memory {
         #[arg(long, default_value_t = 10.0)]
         minutes: f64,
+        /// Measure `watch`, and not `record`
+        #[arg(long)]
+        watch: bool,
     },
     /// Time and memory of each format, for many stacks and for ten times as many
     Report {
@@ -70,7 +73,9 @@ pub fn run(options: &Options) -> Result<()> {
         Some(Other::Peers(options)) => overhead::run(options),
         Some(Other::Intervals(options)) => publish("intervals.md", &intervals::run(options)),
         Some(Other::Heap) => publish("heap.md", &heap::run()),
-        Some(Other::Memory { minutes }) => publish("memory.md", &memory::run(*minutes)),
+        Some(Other::Memory { minutes, watch }) => {
+            publish("memory.md", &memory::run(*minutes, *watch))
+        }
         Some(Other::Report { stacks }) => publish("report.md", &report::run(*stacks)?),
         Some(Other::Unwind) => publish("unwind.md", &unwind::run()?),
     }

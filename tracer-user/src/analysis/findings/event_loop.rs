@@ -184,7 +184,11 @@ impl Stall {
     pub fn episode(&self, judge: &Judge) -> Episode {
         let what = format!("the event loop froze in {}", self.place(judge));
         let span_ns = self.start_ns..self.start_ns + self.duration_ns;
-        judge.analysis.episode(self.topic, span_ns, self.duration_ns, &what)
+        let name = self.command(judge).unwrap_or_else(|| judge.analysis.chain_of(&self.path));
+        Episode {
+            freeze: Some(name),
+            ..judge.analysis.episode(self.topic, span_ns, self.duration_ns, &what)
+        }
     }
 }
 

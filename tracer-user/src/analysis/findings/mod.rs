@@ -24,7 +24,8 @@ mod tests;
 use std::cmp::Reverse;
 
 use super::load::Topic;
-use super::{Analysis, Episode, Site, Verdict, View, share, shorten};
+use super::quantity::time;
+use super::{Analysis, Episode, Site, Verdict, View, crop, share, shorten, time_of_day};
 use crate::capture::LockId;
 use judge::Judge;
 
@@ -54,6 +55,8 @@ pub struct Finding {
     pub evidence: Evidence,
     /// Its share of the load, with what queues behind it. `None` if no load was recorded, or it takes no time.
     pub share: Option<f64>,
+    /// It is of the episode that a watch saved the capture for.
+    pub is_of_focus: bool,
     cost_ns: u64,
     rank: Rank,
 }
@@ -79,7 +82,16 @@ impl Finding {
         cost_ns: u64,
     ) -> Self {
         let rank = if matches!(id, "deadlock" | "hang") { Rank::Stuck } else { Rank::ByShare };
-        Self { id, text, advice: advice.trim().into(), evidence, share: None, cost_ns, rank }
+        Self {
+            id,
+            text,
+            advice: advice.trim().into(),
+            evidence,
+            share: None,
+            is_of_focus: false,
+            cost_ns,
+            rank,
+        }
     }
 
     pub(super) fn takes_time(&self) -> bool {
@@ -107,7 +119,39 @@ impl Evidence {
 }
 
 impl Analysis<'_> {
+    /// A capture that a watch saved leads with the episode that it was saved for.
     pub fn diagnose(&self) -> Diagnosis {
+        let whole = self.diagnose_whole();
+        let Some(focus_ns) = &self.capture.focus_ns else { return whole };
+        let mut part = self.capture.clone();
+        crop(&mut part, focus_ns.clone());
+        let Diagnosis { mut verdict, mut findings, .. } = Analysis::new(&part).diagnose_whole();
+        findings.retain(Finding::takes_time);
+        if findings.is_empty() {
+            return whole;
+        }
+        let during = format!(
+            "In the {} from {}",
+            time(part.duration_ns as f64),
+            time_of_day(&part, 0, "%H:%M:%S %Z")
+        );
+        verdict.text = format!("{during}: {}", verdict.text);
+        findings.iter_mut().for_each(|finding| {
+            (finding.text, finding.is_of_focus) = (format!("{during}: {}", finding.text), true)
+        });
+        let is_new = |other: &Finding| findings.iter().all(|finding| finding.id != other.id);
+        let others: Vec<_> = whole.findings.into_iter().filter(is_new).collect();
+        findings.extend(others);
+        Diagnosis { verdict, findings, episodes: whole.episodes }
+    }
+
+    /// The episodes in which an event loop stayed in one call.
+    pub fn freezes(&self) -> Vec<Episode> {
+        let judge = Judge::new(self, &[]);
+        event_loop::stalls(&judge).iter().map(|stall| stall.episode(&judge)).collect()
+    }
+
+    fn diagnose_whole(&self) -> Diagnosis {
         let mut episodes = self.episodes();
         let judge = Judge::new(self, &episodes);
         let stalls = event_loop::stalls(&judge);

@@ -30,6 +30,11 @@ pub enum Class {
 }
 
 impl Class {
+    pub const ALL: [Class; 9] = {
+        use Class::*;
+        [Cpu, Allocator, RunQueue, Lock, Disk, Network, Memory, Wait, Unexplained]
+    };
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Cpu => "cpu",
@@ -57,6 +62,10 @@ pub struct Part {
 }
 
 impl Part {
+    pub fn holds_up(&self) -> bool {
+        self.topic.holds_up()
+    }
+
     /// `lock: cache_lock`
     pub fn title(&self) -> String {
         format!("{}: {}", self.class.name(), shorten(&self.name))

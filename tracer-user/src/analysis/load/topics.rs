@@ -56,6 +56,14 @@ impl DiskUse {
 }
 
 impl Topic {
+    /// Whether work waits for it, and is not merely being done.
+    pub fn holds_up(self) -> bool {
+        !matches!(
+            self,
+            Self::Cpu | Self::Allocator | Self::Disk(DiskUse::Background) | Self::Unexplained(_)
+        )
+    }
+
     pub fn class(self) -> Class {
         match self {
             Self::Cpu => Class::Cpu,

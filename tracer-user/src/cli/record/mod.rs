@@ -99,6 +99,7 @@ impl Args {
         Ok(Options {
             selector: self.target.selector(),
             duration: self.duration,
+            keep: None,
             kinds: Kinds { alloc: has(Kind::Alloc), wait: has(Kind::Wait), cpu: has(Kind::Cpu) },
             budget: (!self.exact).then(|| self.budget.unwrap_or(DEFAULT_BUDGET)),
             lifetimes: self.lifetimes,

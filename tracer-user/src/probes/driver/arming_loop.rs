@@ -153,6 +153,7 @@ impl ArmingLoop {
             Order::Forget(ids) => self.arming.probes.retain(|defined| !ids.contains(&defined.id)),
             Order::Scope(scope) => self.arming.scope = scope,
             Order::CpuPeriodNs(period_ns) => self.budget.cpu_period_ns = period_ns,
+            Order::Lift => self.budget.plan.thinning.lift(),
             Order::SeekBlocks(seeks) => self.budget.plan.seek_blocks(seeks, sys::now_ns()),
             Order::Confirm(done) => {
                 self.account();

@@ -39,6 +39,8 @@ pub enum Order {
     Withdraw,
     Scope(Scope),
     CpuPeriodNs(u64),
+    /// Sample densely for a while, as far as savings allow.
+    Lift,
     /// Whether the allocator's returns are to be armed, to learn the addresses of blocks.
     SeekBlocks(bool),
     /// Nothing is armed or sampled from the one to the other.

@@ -180,31 +180,37 @@ impl Survivors {
     }
 
     /// The earlier two thirds of the time in which blocks were reported. Younger ones prove little.
-    pub fn old_spans(&self, end_ns: u64) -> Vec<Range<u64>> {
-        let first_ns = self.spans.first().map_or(0, |span| span.start);
+    pub fn old_spans(&self, Range { start: start_ns, end: end_ns }: Range<u64>) -> Vec<Range<u64>> {
+        let first = self.spans.iter().find(|span| span.end > start_ns);
+        let first_ns = first.map_or(0, |span| span.start.max(start_ns));
         let until_ns = end_ns.saturating_sub((end_ns.saturating_sub(first_ns) / 3).max(OLD_NS));
         let until_ns = until_ns - until_ns % self.births.slice_ns();
-        let spans = self.spans.iter().map(|span| span.start..span.end.min(until_ns));
+        let spans = self.spans.iter().map(|span| span.start.max(first_ns)..span.end.min(until_ns));
         spans.filter(|span| !span.is_empty()).collect()
     }
 
-    /// The blocks of some threads from before `until_ns` that are still there. The sampled ones are
+    /// The blocks of some threads from a span of time that are still there. The sampled ones are
     /// scaled up to the `calls` that those threads made meanwhile. Also gives on how many independent
     /// occasions they were seen.
     pub fn stayed(
         &self,
         is_own: impl Fn(ThreadId) -> bool,
-        until_ns: u64,
+        span_ns: Range<u64>,
         calls: f64,
     ) -> (Vec<(Key, Weight)>, usize) {
-        let births =
-            self.births.rows().filter(|(key, at_ns, _)| is_own(key.thread) && *at_ns < until_ns);
+        let births = self.births.rows().filter(|(key, at_ns, _)| {
+            is_own(key.thread)
+                && *at_ns < span_ns.end
+                && at_ns + self.births.slice_ns() > span_ns.start
+        });
         let (steady, sampled) =
             births.fold((0.0, 0.0), |sums, (_, _, w)| (sums.0 + w.count, sums.1 + w.value));
         let factor = ((calls - steady) / sampled).max(1.0);
         let is_watched = |followed: &Followed| followed.due_ns.is_none();
-        let old =
-            self.blocks.values().filter(|f| is_own(f.born.key.thread) && f.born.at_ns < until_ns);
+        let old = self
+            .blocks
+            .values()
+            .filter(|f| is_own(f.born.key.thread) && span_ns.contains(&f.born.at_ns));
         let old = old.filter(|followed| followed.is_old() || is_watched(followed));
         let (mut left, mut hashes) =
             (FxHashMap::<StackId, f64>::default(), FxHashMap::<_, u32>::default());
@@ -271,7 +277,7 @@ mod tests {
             });
             survivors.add_looks(at_ns, &looks.collect::<Vec<_>>());
         }
-        let (blocks, _) = survivors.stayed(|_| true, SECOND, 4000.0);
+        let (blocks, _) = survivors.stayed(|_| true, 0..SECOND, 4000.0);
         assert!(blocks.iter().all(|(_, weight)| weight.count == 100.0));
         [LEAK, OTHER].map(|stack| blocks.iter().filter(|(key, _)| key.stack == stack).count())
     }

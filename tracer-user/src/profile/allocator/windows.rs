@@ -98,6 +98,11 @@ impl Windows {
         Some(settled.scaled(start_ns, true, |_, from_ns| (from_ns, until_ns)))
     }
 
+    /// The end of the last period whose hits have been scaled up.
+    pub fn settled_ns(&self) -> Option<u64> {
+        Some(self.last_settled.as_ref()?.window.as_ref()?.until_ns)
+    }
+
     /// The recording ended before the last period had its window, so the one before serves.
     pub fn tail(&self, start_ns: u64, end_ns: u64, is_windowed: impl Fn(Probe) -> bool) -> Settled {
         let Some(last) = &self.last_settled else { return Settled::default() };

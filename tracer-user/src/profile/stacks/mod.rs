@@ -180,14 +180,20 @@ impl Stacks {
         Some(&self.reasons[usize::from(self.stacks[stack.0 as usize].1?)])
     }
 
-    /// Every stack, with the numbers of its locations in place of frames.
-    pub fn unsymbolized(&self) -> Vec<capture::Stack> {
-        let stack = |id: StackId| {
-            let mut frames: Vec<FrameId> = self.frames(id).map(|frame| FrameId(frame.id)).collect();
-            frames.reverse();
-            frames.shrink_to_fit();
-            capture::Stack { frames, incomplete: self.incomplete(id).map(str::to_owned) }
-        };
-        (0..self.stacks.len() as u32).map(StackId).map(stack).collect()
+    /// One more than the last id.
+    pub fn ids(&self) -> u32 {
+        self.stacks.len() as u32
+    }
+
+    pub fn code(&self, location: usize) -> Code {
+        self.locations[location].0.code.clone()
+    }
+
+    /// With the numbers of its locations in place of frames.
+    pub fn unsymbolized(&self, id: StackId) -> capture::Stack {
+        let mut frames: Vec<FrameId> = self.frames(id).map(|frame| FrameId(frame.id)).collect();
+        frames.reverse();
+        frames.shrink_to_fit();
+        capture::Stack { frames, incomplete: self.incomplete(id).map(str::to_owned) }
     }
 }

@@ -3,6 +3,7 @@
 mod allocator;
 mod epochs;
 mod holders;
+mod rolling;
 mod unseen;
 mod wait_classes;
 
@@ -32,12 +33,17 @@ struct Script {
 
 impl Script {
     fn new() -> Script {
+        Script::keeping(None)
+    }
+
+    fn keeping(keep_ns: Option<u64>) -> Script {
         let (profile, locations, open_waits) = Default::default();
         let mut script = Script { profile, locations, stacks: 1, open_waits };
         let [allocations, page_faults, waits, cpu] = [const { Source::Recorded }; 4];
         let start = Start {
             at_ns: START_NS,
             budget: Some(0.02),
+            keep_ns,
             allocations,
             page_faults,
             waits,

@@ -1,6 +1,9 @@
 //! Gzipped pprof, for `go tool pprof` and for profile stores.
 
 mod schema;
+mod store;
+
+pub use store::write as write_for_stores;
 
 use std::borrow::Cow;
 use std::io::{self, Write};
@@ -23,11 +26,7 @@ pub fn write(capture: &Capture, only: Option<View>, out: &mut dyn Write) -> io::
         only.map_or_else(|| View::recorded(capture).collect(), |view| vec![view]);
     let locks = analysis.locks();
     let causes = CauseNames::new(capture, &locks);
-    let mut tables = Tables {
-        capture,
-        strings: Interner::starting_with("".into()),
-        places: Interner::default(),
-    };
+    let mut tables = Tables::new(capture);
 
     let mut weights = Vec::new();
     for (column, &view) in views.iter().enumerate() {
@@ -58,7 +57,10 @@ pub fn write(capture: &Capture, only: Option<View>, out: &mut dyn Write) -> io::
 
     let default_view = only.or_else(|| analysis.default_view());
     let profile = Profile {
-        sample_type: views.iter().map(|&view| tables.value_type(view)).collect(),
+        sample_type: views
+            .iter()
+            .map(|&view| tables.value_type(view, view.name().into()))
+            .collect(),
         default_sample_type: tables.string(default_view.map_or("", View::name)),
         comment: views
             .iter()
@@ -86,6 +88,8 @@ enum Place<'a> {
     /// A frame, then those inlined into it.
     Code(&'a [FrameId]),
     Incomplete(&'a str),
+    /// Stands for the stacks that there was no room for.
+    Others,
 }
 
 /// In pprof the id 0 means none, so an id is one more than an index.
@@ -96,17 +100,21 @@ struct Tables<'a> {
 }
 
 impl<'a> Tables<'a> {
+    fn new(capture: &'a Capture) -> Self {
+        Tables { capture, strings: Interner::starting_with("".into()), places: Interner::default() }
+    }
+
     fn string(&mut self, text: impl Into<Cow<'a, str>>) -> u32 {
         self.strings.id(text.into())
     }
 
-    fn value_type(&mut self, view: View) -> ValueType {
+    fn value_type(&mut self, view: View, name: String) -> ValueType {
         let unit = match view.unit() {
             Unit::Calls | Unit::Faults => "count",
             Unit::Bytes => "bytes",
             Unit::Nanoseconds => "nanoseconds",
         };
-        ValueType { name: self.string(view.name()), unit: self.string(unit) }
+        ValueType { name: self.string(name), unit: self.string(unit) }
     }
 
     fn label(&mut self, key: &'static str, text: impl Into<Cow<'a, str>>) -> Option<Label> {
@@ -150,6 +158,11 @@ impl<'a> Tables<'a> {
                     line: (frames.iter().rev().map(|&frame| &capture[frame]))
                         .map(|frame| line((&frame.name).into(), frame.file.as_deref(), frame.line))
                         .collect(),
+                },
+                Place::Others => Location {
+                    id,
+                    line: vec![line("[other stacks]".into(), None, None)],
+                    ..Location::default()
                 },
                 Place::Incomplete(why) => {
                     let line = vec![line(paths::incomplete(why).into(), None, None)];

@@ -20,6 +20,10 @@ pub struct Profile {
     pub time_nanos: u64,
     #[prost(uint64, tag = "10")]
     pub duration_nanos: u64,
+    #[prost(message, optional, tag = "11")]
+    pub period_type: Option<ValueType>,
+    #[prost(uint64, tag = "12")]
+    pub period: u64,
     #[prost(uint32, repeated, tag = "13")]
     pub comment: Vec<u32>,
     #[prost(uint32, tag = "14")]

@@ -1,0 +1,67 @@
+//! Serves orders for profiles from the window, as far as a share of the budget allows.
+
+use super::server::{Order, Refusal};
+use super::window::Window;
+use crate::analysis::View;
+use crate::budget::Allowance;
+use crate::collect::Detail;
+use crate::{render, sys};
+use hyper::StatusCode;
+
+const SHARE_OF_BUDGET: f64 = 0.2;
+const SAVED_NS: u64 = 300_000_000;
+/// A profile ends when its weights are complete, which is at most this long ago: for the views that
+/// come from windows, and for the others.
+const LAGS_NS: [u64; 2] = [17_000_000_000, 2_000_000_000];
+
+pub struct Profiles(Allowance);
+
+impl Profiles {
+    pub fn new(budget: f64) -> Profiles {
+        Profiles(Allowance::new(
+            SHARE_OF_BUDGET * budget * sys::online_cpu_count() as f64,
+            SAVED_NS,
+        ))
+    }
+
+    pub fn serve(&mut self, order: Order, window: &mut Window, now_ns: u64) {
+        let began_ns = sys::process_cpu_ns();
+        let profile = match self.0.available_ns(sys::now_ns()) {
+            0 => Err((
+                StatusCode::TOO_MANY_REQUESTS,
+                "profiles have used up their share of the budget. Ask less often".into(),
+            )),
+            _ => take(&order, window, now_ns),
+        };
+        if profile.is_ok() {
+            self.0.spend(sys::process_cpu_ns() - began_ns);
+        }
+        // Its client may have left.
+        let _ = order.reply.send(profile);
+    }
+}
+
+fn take(
+    &Order { view, length, .. }: &Order,
+    window: &mut Window,
+    now_ns: u64,
+) -> Result<Vec<u8>, Refusal> {
+    if matches!(view, View::Temporary | View::LiveBytes) {
+        return Err((
+            StatusCode::NOT_FOUND,
+            format!("{view} takes `stalltrace record {}`", view.recorded_by()),
+        ));
+    }
+    let failed = |error: anyhow::Error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"));
+    let (length_ns, has_windows) = (length.as_nanos() as u64, view.has_windows());
+    let from_ns = now_ns.saturating_sub(length_ns + LAGS_NS[usize::from(!has_windows)]);
+    let mut stretch = window.since(from_ns, Detail::Brief).map_err(failed)?;
+    let until_ns =
+        if has_windows { stretch.settled.allocations_until_ns } else { stretch.settled.until_ns };
+    let until_ns = until_ns - until_ns.saturating_sub(stretch.start_ns) % stretch.capture.slice_ns;
+    stretch.crop(until_ns.saturating_sub(length_ns)..until_ns);
+    let mut profile = Vec::new();
+    render::pprof::write_for_stores(&stretch.capture, Some(view), &mut profile)
+        .map_err(|error| failed(error.into()))?;
+    Ok(profile)
+}
