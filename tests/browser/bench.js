@@ -32,9 +32,12 @@ async function report(name, measure) {
 
 const browser = await launch();
 await visit(browser, process.argv[2], async (page) => {
+  await page.locator("#flame").waitFor();
+  console.log(`statements: ${await page.locator("#statements table + button").allTextContents()}`);
   await report("load", async () => {
     await page.reload();
     await page.locator("#flame").waitFor();
+    await page.waitForFunction(() => (document.getElementById("flame")?.clientHeight ?? 0) > 150);
     return page.evaluate(() => performance.now());
   });
   const fromPlain = async (/** @type {string} */ hash) => {

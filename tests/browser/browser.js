@@ -1,7 +1,7 @@
 // Opens files in Chromium, and fails whatever logs an error, asks the network or shows a dialog.
 
 import assert from "node:assert/strict";
-import { existsSync } from "node:fs";
+import { existsSync, readFileSync } from "node:fs";
 import { delimiter, join, resolve } from "node:path";
 import { pathToFileURL } from "node:url";
 import { chromium } from "playwright-core";
@@ -16,9 +16,13 @@ export function launch() {
 }
 
 /** @param {Browser} browser @param {string} file @param {(page: Page) => Promise<void>} use */
-export async function visit(browser, file, use) {
-  const page = await browser.newPage({ viewport: { width: 1280, height: 1400 } });
-  const address = pathToFileURL(resolve(file)).href;
+export async function visit(browser, file, use, [width, height] = [1280, 1400]) {
+  // Debian's Firefox refuses to emulate these.
+  const media = { colorScheme: null, reducedMotion: null, forcedColors: null, contrast: null };
+  const isFirefox = browser.browserType().name() === "firefox";
+  const page = await browser.newPage({ viewport: { width, height }, ...(isFirefox ? media : {}) });
+  const [path, state = ""] = file.split("#");
+  const address = pathToFileURL(resolve(path)).href;
   /** @type {string[]} */
   const faults = [];
   page.setDefaultTimeout(15_000);
@@ -33,7 +37,7 @@ export async function visit(browser, file, use) {
     dialog.dismiss();
   });
   try {
-    await page.goto(address);
+    await page.goto(state ? `${address}#${state}` : address);
     await use(page);
     assert.equal(await page.locator("img").count(), 0, "a name became markup");
   } finally {
@@ -73,12 +77,33 @@ export async function pointAt(page, across, name) {
 }
 
 /** @param {Page} page @param {number} from @param {number} to Shares of the chart's width. */
-export async function dragChart(page, from, to) {
-  await page.locator("#chart").scrollIntoViewIfNeeded();
-  const box = await page.locator("#chart").boundingBox();
+export async function dragChart(page, from, to, chart = "#chart") {
+  await page.locator(chart).scrollIntoViewIfNeeded();
+  const box = await page.locator(chart).boundingBox();
   assert(box);
   await page.mouse.move(box.x + from * box.width, box.y + 50);
   await page.mouse.down();
   await page.mouse.move(box.x + to * box.width, box.y + 50, { steps: 3 });
   await page.mouse.up();
+}
+
+/** The JSON report of the same capture. @param {string} name */
+export function jsonOf(name) {
+  return JSON.parse(readFileSync(`${name}.json`, "utf8"));
+}
+
+/** Waits until all of an element is on the screen. @param {import("playwright-core").Locator} found */
+export async function isOnScreen(found) {
+  const check = (/** @type {Element} */ element) => {
+    const { top, bottom, left, right, height } = element.getBoundingClientRect();
+    return height > 0 && top >= 0 && left >= 0 && bottom <= innerHeight && right <= innerWidth;
+  };
+  const element = await found.first().elementHandle();
+  assert(element);
+  await found
+    .page()
+    .waitForFunction(check, element)
+    .catch(async () => {
+      assert.fail(`${found} is at ${JSON.stringify(await element.boundingBox())}`);
+    });
 }

@@ -1,11 +1,11 @@
-//! The HTML and SVG reports of real recordings, in Chromium. `tests/browser` has the assertions.
+//! The HTML and SVG reports of real recordings, in Chromium and Firefox. `tests/browser` has the assertions.
 
 use stalltrace_tests::{
     Fixture, Recording, Target, Tracer, command, root, run, scratch, stalltrace, trace,
 };
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-fn run_in_chromium(test_file: &str, files: &Path) {
+fn run_in_browser(test_file: &str, files: &Path) {
     let test_file = root().join("tests/browser").join(test_file);
     print!("{}", run(command("node", ["--test-reporter=spec"]).arg(test_file).current_dir(files)));
 }
@@ -17,7 +17,7 @@ fn the_report_works_offline_and_keeps_names_as_text() {
     for file in ["capture.svg", "capture.json"] {
         recording.report(&["-o", dir.join(file).to_str().unwrap()]);
     }
-    run_in_chromium("report.test.js", dir);
+    run_in_browser("report.test.js", dir);
 }
 
 #[test]
@@ -38,7 +38,7 @@ fn a_diff_shows_growth_in_red_and_no_change_in_grey() {
         let flags = ["--per", "total", "-o", file];
         run(stalltrace().arg("diff").args(captures).args(flags).current_dir(&base.dir));
     }
-    run_in_chromium("diff.test.js", base.dir.path());
+    run_in_browser("diff.test.js", base.dir.path());
 }
 
 #[test]
@@ -50,5 +50,63 @@ fn the_report_marks_lower_bounds_and_shows_a_deadlock() {
     for (file, recording) in [("tight.html", tight), ("deadlock.html", deadlock)] {
         recording.report(&["-o", files.path().join(file).to_str().unwrap()]);
     }
-    run_in_chromium("marks.test.js", files.path());
+    run_in_browser("marks.test.js", files.path());
+}
+
+/// Writes `NAME.html` and `NAME.json`.
+fn write_reports(files: &Path, name: &str, captures: &[PathBuf], flags: &[&str]) {
+    for ending in ["html", "json"] {
+        let mut report = stalltrace();
+        report.env("TZ", "UTC").arg("report").args(captures).args(flags);
+        run(report.arg("-o").arg(files.join(format!("{name}.{ending}"))));
+    }
+}
+
+#[test]
+fn the_reports_of_incidents_and_of_released_captures_agree_with_their_json() {
+    let dir = scratch();
+    let files = dir.path();
+    let replayed = |name: &str| {
+        let (journal, capture) = (
+            root().join(format!("tests/journals/{name}.journal")),
+            files.join(format!("{name}.stall")),
+        );
+        run(stalltrace().arg("replay").arg(journal).arg("-o").arg(&capture));
+        capture
+    };
+    let released = |name: &str| root().join(format!("tests/captures/{name}.stall"));
+    for name in [
+        "postgres-idle-in-transaction",
+        "postgres-brief-lock",
+        "postgres-gzip",
+        "redis-keys",
+        "deadlock",
+        "demo",
+    ] {
+        write_reports(files, name, &[replayed(name)], &[]);
+    }
+    for name in ["before", "after", "chain", "consolidation", "mariadb", "postgres"] {
+        write_reports(files, name, &[released(name)], &[]);
+    }
+    write_reports(
+        files,
+        "merged",
+        &[released("mariadb"), files.join("postgres-idle-in-transaction.stall")],
+        &[],
+    );
+    write_reports(files, "cut", &[files.join("demo.stall")], &["--from", "2s"]);
+    let (leak, _) = trace(&mut Target::fixture("memory.c", &["leak", "10"]), &[]);
+    write_reports(files, "leak", &[leak.capture()], &[]);
+    let (trim, _) = trace(&mut Target::fixture("heap.c", &["grow_and_shrink", "2"]), &[]);
+    write_reports(files, "trim", &[trim.capture()], &[]);
+    for file in ["diff.html", "diff.svg"] {
+        run(stalltrace()
+            .arg("diff")
+            .args([released("before"), released("after")])
+            .args(["--view", "alloc-calls", "-o"])
+            .arg(files.join(file)));
+    }
+    for test_file in ["incidents.test.js", "handling.test.js", "firefox.test.js"] {
+        run_in_browser(test_file, files);
+    }
 }

@@ -43,6 +43,7 @@ pub fn crop(capture: &mut Capture, span_ns: Range<u64>) {
     };
     if filter.apply(capture).is_ok() {
         capture.warnings.remove(0);
+        capture.skipped_ns = 0;
     }
 }
 
@@ -127,6 +128,7 @@ impl Filter {
         );
         capture.warnings.insert(0, note);
         capture.focus_ns = None;
+        capture.skipped_ns += range_ns.start;
         capture.started_unix_ns += range_ns.start;
         capture.duration_ns = range_ns.end - range_ns.start;
         Ok(())

@@ -27,12 +27,12 @@ mod waits;
 
 pub use episodes::{Episode, time_of_day};
 pub use filter::{Filter, crop};
-pub use findings::{Diagnosis, Finding};
+pub use findings::{Diagnosis, Evidence, Finding};
 pub use interval::Interval;
 pub use load::{Class, Part};
 pub use locks::{LockRow, Party};
 pub use names::shorten;
-pub use profile::{Profile, WeightedStack};
+pub use profile::{Profile, WeightedStack, heaviest_first};
 pub use requests::Served;
 pub use roles::without_suffix;
 pub use series::Series;

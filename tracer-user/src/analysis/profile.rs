@@ -147,7 +147,7 @@ impl<'a> Analysis<'a> {
 }
 
 /// Sums the weights of equal keys.
-pub(super) fn heaviest_first<K: Copy + Ord + std::hash::Hash>(
+pub fn heaviest_first<K: Copy + Ord + std::hash::Hash>(
     weights: impl IntoIterator<Item = (K, u64)>,
 ) -> Vec<(K, u64)> {
     let mut sums = FxHashMap::<K, u64>::default();

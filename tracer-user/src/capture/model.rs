@@ -44,6 +44,9 @@ pub struct Capture {
     pub slice_ns: u64,
     /// True for a checkpoint: the tracer was still running when it wrote this.
     pub partial: bool,
+    /// What a filter has cut from its start. It is not saved.
+    #[serde(skip)]
+    pub skipped_ns: u64,
     /// The episode for which a watch saved it.
     #[serde(skip_serializing_if = "is_default")]
     pub focus_ns: Option<std::ops::Range<u64>>,

@@ -6,6 +6,7 @@ mod console;
 mod diff;
 mod hints;
 mod manual;
+mod moment;
 mod record;
 mod replay;
 mod report;
@@ -24,7 +25,9 @@ const EXAMPLES: &str = "\
 Examples:
   sudo stalltrace -p 812 -d 10        Record a running process for 10 s
   sudo stalltrace -- ./server         Start a command and record it
+    sudo stalltrace watch -p 812 --dir stalls
   stalltrace report db.stall --view lock-wait
+
   stalltrace diff before.stall after.stall
 
 With a flag in place of a command, stalltrace means `stalltrace record`.

@@ -4,13 +4,13 @@ use std::io::{self, IsTerminal, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 
-use super::{Usage, say, to_stdout, units};
+use super::moment::{self, Moment};
+use super::{Usage, say, to_stdout};
 use crate::analysis::{Analysis, Filter, View};
 use crate::capture::{self, Capture, Output};
 use crate::{binary, render};
@@ -38,12 +38,12 @@ pub struct Args {
     /// Only this session: a connection's id, or a backend's pid
     #[arg(long, value_name = "ID")]
     session: Option<String>,
-    /// Only from this time on, counted from the start of the capture
-    #[arg(long, value_name = "TIME", value_parser = units::offset, allow_negative_numbers = true)]
-    from: Option<Duration>,
+    /// Only from this time on, counted from the start of the capture or as a time of day
+    #[arg(long, value_name = "TIME", value_parser = Moment::parse, allow_negative_numbers = true)]
+    from: Option<Moment>,
     /// Only up to this time
-    #[arg(long, value_name = "TIME", value_parser = units::duration, allow_negative_numbers = true)]
-    to: Option<Duration>,
+    #[arg(long, value_name = "TIME", value_parser = Moment::parse, allow_negative_numbers = true)]
+    to: Option<Moment>,
     /// Look here too for debug files that name frames; may be repeated
     #[arg(long, value_name = "DIR")]
     debug_dir: Vec<PathBuf>,
@@ -96,7 +96,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if is_binary && args.output.is_none() && io::stdout().is_terminal() {
         bail!(Usage("this format is binary, and would garble the terminal. Give -o FILE".into()));
     }
-    if args.from.zip(args.to).is_some_and(|(from, to)| from >= to) {
+    if let (Moment::After(from), Some(Moment::After(to))) =
+        (args.from.unwrap_or(Moment::After(Default::default())), args.to)
+        && from >= to
+    {
         bail!(Usage("--from must be before --to. Both count from the start of the capture".into()));
     }
     let output = create_output(args.output.as_deref(), &args.files)?;
@@ -146,8 +149,7 @@ fn load(args: &Args) -> anyhow::Result<Capture> {
     let captures = args.files.iter().map(|path| capture::read(path));
     let mut capture =
         capture::merge(capture::without_repeats(captures.collect::<anyhow::Result<_>>()?))?;
-    let nanoseconds = |time: Duration| time.as_nanos() as u64;
-    let (from_ns, to_ns) = (args.from.map(nanoseconds), args.to.map(nanoseconds));
+    let [from_ns, to_ns] = moment::range_ns([args.from, args.to], &capture)?;
     let (statement, session) = (args.statement.clone(), args.session.clone());
     Filter { thread: args.thread.clone(), statement, session, from_ns, to_ns }
         .apply(&mut capture)?;

@@ -80,6 +80,7 @@ impl Profile {
             readings: readings.clone(),
         };
         Capture {
+            skipped_ns: 0,
             tool_version: self.start.tool_version.clone(),
             started_unix_ns: self.start.unix_ns,
             duration_ns,

@@ -9,6 +9,7 @@ mod load;
 mod memory;
 mod mode;
 mod overhead;
+mod page;
 mod peers;
 mod plot;
 mod report;
@@ -56,7 +57,9 @@ enum Other {
         #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(1..=100_000))]
         stacks: u32,
     },
-    /// The time in BPF for each frame of MariaDB's allocating stacks
+    /// How fast the HTML report loads and reacts, with 100,000 stacks and 5,000 statements
+ Page,
+ /// The time in BPF for each frame of MariaDB's allocating stacks
     Unwind,
 }
 
@@ -77,7 +80,8 @@ pub fn run(options: &Options) -> Result<()> {
             publish("memory.md", &memory::run(*minutes, *watch))
         }
         Some(Other::Report { stacks }) => publish("report.md", &report::run(*stacks)?),
-        Some(Other::Unwind) => publish("unwind.md", &unwind::run()?),
+        Some(Other::Page) => publish("page.md", &page::run()),
+ Some(Other::Unwind) => publish("unwind.md", &unwind::run()?),
     }
 }
 

@@ -4,7 +4,7 @@ use super::Judge;
 use crate::analysis::load::Topic;
 use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{counted, percent};
-use crate::analysis::share;
+use crate::analysis::{View, share};
 use crate::capture::{Blocker, Sample, Session, SessionId};
 use crate::programs::{Problem, sql};
 use rustc_hash::FxHashSet;
@@ -55,11 +55,19 @@ impl<'a> Judge<'a> {
         let waiters: FxHashSet<SessionId> =
             self.waits_of(topic).filter_map(|s| s.request.session).collect();
         let wait_ns = self.waits_of(topic).map(|sample| sample.value).sum();
+        // Looks may have seen only a part of a short wait, and the release accounts for all of it.
+        let held_ns = |root: &Blocker| -> u64 {
+            let own = analysis
+                .samples(View::LockHolder)
+                .filter(|(s, _)| s.request.session == Some(root.session));
+            own.map(|(_, ns)| ns).sum()
+        };
         let mut roots: Vec<&Blocker> = analysis
             .roots()
             .filter(|root| {
                 let own = root.queue.iter().filter(|queued| waiters.contains(&queued.session));
-                share(root.wait_ns, wait_ns) >= NOTABLE && 2 * own.count() >= root.queue.len()
+                2 * own.count() >= root.queue.len()
+                    && share(root.wait_ns.max(held_ns(root)), wait_ns) >= NOTABLE
             })
             .collect();
         let are_certain = roots.iter().any(|root| root.certain);

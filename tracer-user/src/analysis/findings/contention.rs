@@ -87,7 +87,7 @@ pub fn find(judge: &Judge, cost: &Cost, group: u32) -> Option<Finding> {
     text += &judge
         .statement_of("the holding", analysis.samples(View::LockHolder).filter(|(s, _)| is_own(s)));
     if row.lock.kind != LockKind::MallocArena {
-        let advice = contention.advise(&site.map_or("its holder".into(), function));
+        let advice = contention.advise(&holder.as_ref().map_or("its holder".into(), function));
         return Some(Finding::new("lock-contention", text, advice, evidence, cost_ns));
     }
     let mut advice = judge.allocator_remedy(process, Problem::Lock(row.lock.kind, &row.name));

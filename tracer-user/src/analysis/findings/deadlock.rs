@@ -32,7 +32,7 @@ fn describe(judge: &Judge, deadlock: &Deadlock) -> Option<Finding> {
     let advice = "Only a restart frees them, so keep this capture. Then take these locks in one \
                   order everywhere, and none twice.";
     let site = Some(analysis.site(View::LockWait, first.stack).into());
-    let evidence = Evidence { view: View::LockWait, site, lock: Some(first.waits_for) };
+    let evidence = Evidence { view: View::LockWait, site, lock: Some(first.waits_for), part: None };
     let rows = deadlock.cycle.iter().filter_map(|member| judge.locks.get(&member.waits_for));
     Some(Finding::new("deadlock", text, advice.into(), evidence, rows.map(|row| row.wait_ns).sum()))
 }

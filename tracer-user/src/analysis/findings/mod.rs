@@ -27,6 +27,7 @@ use super::load::Topic;
 use super::quantity::time;
 use super::{Analysis, Episode, Site, Verdict, View, crop, share, shorten, time_of_day};
 use crate::capture::LockId;
+use crate::capture::{Cause, Sample, StackId};
 use judge::Judge;
 
 const MS: u64 = 1_000_000;
@@ -110,11 +111,35 @@ pub struct Evidence {
     /// A function to look for in that view.
     pub site: Option<String>,
     pub lock: Option<LockId>,
+    pub part: Option<Portion>,
+}
+
+/// The part of a view that a finding has counted.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Portion {
+    /// In order, each with the cause that it has there.
+    stacks: Vec<(StackId, Cause)>,
+    /// The finding's own figure. It is less than the stacks weigh if other findings have the rest.
+    pub weight: u64,
+}
+
+impl Portion {
+    fn of<'a>(samples: impl Iterator<Item = (&'a Sample, u64)>) -> Self {
+        let (mut stacks, weights): (Vec<_>, Vec<u64>) =
+            samples.map(|(s, weight)| ((s.stack, s.cause), weight)).unzip();
+        stacks.sort_unstable();
+        stacks.dedup();
+        Self { stacks, weight: weights.iter().sum() }
+    }
+
+    pub fn holds(&self, sample: &Sample) -> bool {
+        self.stacks.binary_search(&(sample.stack, sample.cause)).is_ok()
+    }
 }
 
 impl Evidence {
     fn at(view: View, site: Option<&Site>) -> Self {
-        Self { view, site: site.map(|site| site.name.into()), lock: None }
+        Self { view, site: site.map(|site| site.name.into()), lock: None, part: None }
     }
 }
 

@@ -1,7 +1,7 @@
 //! `heap-trim` and `mmap-churn`: memory goes back to the kernel, only to be faulted in again.
 
 use super::memory::fault_rate;
-use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, code, function};
+use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, Portion, code, function};
 use crate::analysis::load::Topic;
 use crate::analysis::quantity::{self, Trust, counted, time};
 use crate::analysis::{Site, SlowPathRow, View, roles};
@@ -15,6 +15,7 @@ struct Releases<'a> {
     trust: Trust,
     process: ProcessId,
     site: Site<'a>,
+    part: Portion,
 }
 
 pub fn find(judge: &Judge) -> impl Iterator<Item = Finding> {
@@ -33,7 +34,10 @@ fn explicit_trim(judge: &Judge, row: &SlowPathRow) -> Option<Finding> {
         analysis.names(sample.stack).any(|name| roles::bare(name) == "malloc_trim")
     };
     let inside = analysis.samples(View::SlowPath).filter(|(sample, _)| is_inside(sample));
-    trims.total_ns = trims.total_ns.max(inside.map(|(_, ns)| ns).sum());
+    let inside = Portion::of(inside);
+    if inside.weight > trims.total_ns {
+        (trims.total_ns, trims.part) = (inside.weight, inside);
+    }
     let repeated = row.calls >= 10 && judge.matters(trims.total_ns, 0.0005, 0.02);
     if row.path.max_ns < LONG_PAUSE_NS && !repeated && !trims.churn(judge) {
         return None;
@@ -54,7 +58,7 @@ fn explicit_trim(judge: &Judge, row: &SlowPathRow) -> Option<Finding> {
              pad such as 64 MiB. The process then keeps more memory between calls.",
             function(&trims.site)
         ),
-        Evidence::at(View::SlowPath, Some(&trims.site)),
+        trims.evidence(),
         trims.total_ns + faults_ns(judge),
     ))
 }
@@ -91,7 +95,7 @@ fn automatic_trim(
                 fault_rate(judge),
             ),
             judge.allocator_remedy(trims.process, Problem::Trimming),
-            Evidence::at(View::SlowPath, Some(&trims.site)),
+            trims.evidence(),
             trims.total_ns + faults_ns(judge),
         )
     })
@@ -139,13 +143,17 @@ impl<'a> Releases<'a> {
         samples: impl Iterator<Item = (&'a Sample, u64)>,
         trust: Trust,
     ) -> Option<Self> {
-        let mut calls = 0;
-        let stacks =
-            judge.analysis.sum_stacks(samples.inspect(|(sample, _)| calls += sample.count));
+        let samples: Vec<_> = samples.collect();
+        let calls = samples.iter().map(|(sample, _)| sample.count).sum();
+        let stacks = judge.analysis.sum_stacks(samples.iter().copied());
         let weights = stacks.iter().map(|s| (s.stack, s.value, false));
         let site = judge.analysis.sites_of(View::SlowPath, weights, 1).pop()?;
-        let total_ns = stacks.iter().map(|stack| stack.value).sum();
-        Some(Self { calls, total_ns, trust, process: stacks[0].process, site })
+        let part = Portion::of(samples.into_iter());
+        Some(Self { calls, total_ns: part.weight, trust, process: stacks[0].process, site, part })
+    }
+
+    fn evidence(&self) -> Evidence {
+        Evidence { part: Some(self.part.clone()), ..Evidence::at(View::SlowPath, Some(&self.site)) }
     }
 
     /// Faulting the pages in again costs several times the release, so the bars are low.

@@ -1,11 +1,11 @@
 //! `cpu-starvation` and `cpu-throttling`: threads are ready to run, and may not.
 
 use super::judge::FULL;
-use super::{Evidence, Finding, Judge, MS, Rank, code};
+use super::{Evidence, Finding, Judge, MS, Portion, Rank, code};
 use crate::analysis::load::Topic;
 use crate::analysis::quantity::{counted, percent, time};
 use crate::analysis::{View, share};
-use crate::capture::Gauge;
+use crate::capture::{Cause, Gauge};
 use crate::programs::Problem;
 
 const MOST_NEIGHBOURS: usize = 3;
@@ -60,8 +60,17 @@ pub fn starvation(judge: &Judge) -> Option<Finding> {
     let text = if rank == Rank::Symptom { text + &own_work(judge) } else { text };
     Some(Finding {
         rank,
-        ..Finding::new("cpu-starvation", text, advice, Evidence::at(View::RunQueue, None), wait_ns)
+        ..Finding::new("cpu-starvation", text, advice, evidence(judge, false, wait_ns), wait_ns)
     })
+}
+
+fn evidence(judge: &Judge, throttled: bool, wait_ns: u64) -> Evidence {
+    let samples = judge.analysis.samples(View::RunQueue);
+    let own = Portion::of(samples.filter(|(s, _)| (s.cause == Cause::Throttled) == throttled));
+    Evidence {
+        part: Some(Portion { weight: wait_ns, ..own }),
+        ..Evidence::at(View::RunQueue, None)
+    }
 }
 
 /// Who had the CPUs.
@@ -130,7 +139,7 @@ pub fn throttling(judge: &Judge) -> Option<Finding> {
         "Raise cpu.max (the container's CPU limit){demand}, or run fewer threads. It takes \
          effect at once, and leaves less CPU for the neighbours."
     );
-    Some(Finding::new("cpu-throttling", text, advice, Evidence::at(View::RunQueue, None), wait_ns))
+    Some(Finding::new("cpu-throttling", text, advice, evidence(judge, true, wait_ns), wait_ns))
 }
 
 fn own_work(judge: &Judge) -> String {

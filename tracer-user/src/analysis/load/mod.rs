@@ -168,6 +168,11 @@ impl<'a> Analysis<'a> {
         )
     }
 
+    /// The class of each sample of [`View::Load`], in their order.
+    pub fn load_classes(&self) -> impl Iterator<Item = Class> {
+        self.load_items().map(|item| item.topic.class())
+    }
+
     /// The mean number of threads that had work.
     pub fn busy_threads(&self) -> f64 {
         share(self.load().total_ns, self.capture.duration_ns)

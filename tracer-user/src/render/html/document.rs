@@ -20,8 +20,8 @@ pub(super) use page_files;
 const SCRIPTS: &str = page_files![
     "dom.js",
     "format.js",
-    "state.js",
     "data.js",
+    "state.js",
     "shell.js",
     "tree.js",
     "paint.js",

@@ -3,6 +3,8 @@
 mod columns;
 mod diff;
 mod document;
+mod findings;
+mod overview;
 mod report;
 
 use std::io::{self, Write};

@@ -1,15 +1,16 @@
 //! The data of the report of one capture, as `ReportData` in `page/types.d.ts` describes it.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
 use serde_json::{Value, json};
 
 use super::columns::Columns;
 use super::document::{Page, list, page_files};
+use super::{findings, overview};
 use crate::analysis::{
-    Analysis, Diagnosis, Finding, LockRow, Party, Profile, SlowPathRow, State, View, quantity,
+    Analysis, Class, Diagnosis, LockRow, Party, Profile, SlowPathRow, View, heaviest_first,
 };
 use crate::capture::{Capture, Cause, Deadlock, Sample, StackId};
 use crate::render::captions::{self, CauseNames};
@@ -20,20 +21,25 @@ use crate::render::{notes, text};
 const PAGE: Page = Page {
     scripts: page_files![
         "selection.js",
+        "clock.js",
+        "range.js",
         "chart.js",
+        "load.js",
+        "memory.js",
         "stacks.js",
+        "findings.js",
         "explorer.js",
         "requests.js",
         "locks.js",
         "allocator.js",
         "report.js",
     ],
-    styles: page_files!["report.css"],
+    styles: page_files!["overview.css", "report.css"],
 };
 
 /// `page/explorer.js` has the same figure.
 const SITES_LISTED: usize = 6;
-const STATEMENTS_LISTED: usize = 50;
+
 const BLOCKERS_LISTED: usize = 5;
 const LOCKS_LISTED: usize = 500;
 /// The flame graphs have the rest.
@@ -59,28 +65,41 @@ pub fn write_opening_on(
         sites: Interner::default(),
         causes: Interner::default(),
     };
-    let first = first
-        .or_else(|| findings.first().map(|finding| finding.evidence.view))
-        .or_else(|| analysis.default_view());
-    let profiles = View::ALL.into_iter().filter_map(|view| analysis.profile(view));
+    let found = list(findings.iter().enumerate(), |(index, found)| {
+        findings::finding(&analysis, found, index, &mut report.columns)
+    });
+    let mut opening = match found.get(0).filter(|_| first.is_none()) {
+        Some(found) => found["state"].clone(),
+        None => json!({"view": first.or_else(|| analysis.default_view()).map_or("", View::name)}),
+    };
+    opening["lock"] = "".into();
+    let mut profiles: Vec<_> =
+        View::ALL.into_iter().filter_map(|view| analysis.profile(view)).collect();
+    profiles.sort_by_key(|profile| (profile.total == 0, profile.view != View::Load));
     let data = json!({
         "title": captions::title(capture),
-        "facts": facts(capture),
+        "facts": overview::facts(capture),
+        "clock": overview::clock(capture),
+        "cpus": capture.cpus,
+        "classes": Class::ALL.map(Class::name),
+        "state": verdict.state.name(),
         "verdict": verdict.headline(),
-        "is_known": verdict.state != State::Unknown,
-        "episodes": list(&episodes, |episode| episode.text.clone().into()),
+
+        "episodes": list(&episodes, |episode| {
+            json!({"text": episode.text, "from_ns": episode.from_ns, "to_ns": episode.to_ns})
+        }),
         "warnings": notes(&analysis),
         "duration_ns": capture.duration_ns,
         "slice_ns": capture.slice_ns,
         "threads": list(&capture.threads, |thread| json!({"name": thread.name, "tid": thread.tid})),
-        "first_view": first.map_or("", View::name),
+        "opening": opening,
         "views": list(profiles, |profile| report.view(&profile)),
-        "findings": list(&findings, |found| finding(found, capture)),
-        "statements": list(analysis.statements().iter().take(STATEMENTS_LISTED), |row| {
-            json!({"text": capture[row.key], "ns": row.ns, "share": row.share, "split": row.split()})
-        }),
+        "findings": found,
+        "statements": capture.statements,
+        "sessions": overview::sessions(&analysis),
+        "memory": overview::memory(&analysis, &findings),
         "blockers": list(analysis.roots().take(BLOCKERS_LISTED), |root| {
-            text::blocker_tree(&analysis, root).into()
+            json!({"lines": text::blocker_tree(&analysis, root), "from_ns": root.from_ns, "to_ns": root.to_ns})
         }),
         "locks": list(locks.iter().take(LOCKS_LISTED), |row| report.lock(row)),
         "locks_left_out": locks.len().saturating_sub(LOCKS_LISTED),
@@ -112,6 +131,7 @@ impl Report<'_, '_> {
         let path = samples().map(|s| paths.path(Some(capture[s.thread].process), s.stack));
         let site = samples().map(|s| sites.id(analysis.site(view, s.stack)));
         let listed = analysis.sites(view, SITES_LISTED);
+        let classes = (view == View::Load).then(|| analysis.load_classes());
         json!({
             "name": view.name(),
             "unit": view.unit().name(),
@@ -135,6 +155,9 @@ impl Report<'_, '_> {
                 "slice": columns.add(samples().map(|s| s.slice)),
                 "cause": columns.add(samples().map(|s| causes.id(s.cause))),
                 "lower_bound": columns.add(samples().map(|s| s.lower_bound)),
+                "statement": columns.add(samples().map(|s| s.request.statement.map_or(0, |id| id.0 + 1))),
+                "session": columns.add(samples().map(|s| s.request.session.map_or(0, |id| id.0 + 1))),
+                "class": columns.add(classes.into_iter().flatten().map(|class| class as u8)),
                 "weight": columns.add(weights),
             },
         })
@@ -145,12 +168,33 @@ impl Report<'_, '_> {
         json!({"path": path, "site": site, "weight": weight.into()})
     }
 
+    /// Stacks that read alike are one row, whatever their process.
     fn parties(&mut self, parties: &[Party]) -> Value {
-        let listed = parties.iter().take(STACKS_LISTED);
-        list(listed, |party| self.stack(View::LockWait, party.stack, party.wait_ns))
+        let capture = self.analysis.capture;
+        let mut alike = BTreeMap::<Vec<&str>, (StackId, u64, BTreeSet<u32>)>::new();
+        for party in parties {
+            let names =
+                capture[party.stack].frames.iter().map(|&frame| capture[frame].name.as_str());
+            let names = names.chain(capture[party.stack].incomplete.as_deref()).collect();
+            let (_, wait_ns, pids) =
+                alike.entry(names).or_insert((party.stack, 0, BTreeSet::new()));
+            *wait_ns += party.wait_ns;
+            pids.extend(
+                (capture.processes.len() > 1).then(|| capture[capture[party.thread].process].pid),
+            );
+        }
+        let mut rows: Vec<_> = alike.into_values().collect();
+        rows.sort_by_key(|&(_, wait_ns, _)| Reverse(wait_ns));
+        list(rows.into_iter().take(STACKS_LISTED), |(stack, wait_ns, pids)| {
+            let mut row = self.stack(View::LockWait, stack, wait_ns);
+            row["pids"] = json!(pids);
+            row
+        })
     }
 
     fn lock(&mut self, row: &LockRow) -> Value {
+        let holder_waits =
+            heaviest_first(row.holder_waits.iter().map(|wait| (wait.what.as_str(), wait.wait_ns)));
         json!({
             "id": row.id,
             "cause": self.causes.id(Cause::Lock(row.id)),
@@ -166,9 +210,7 @@ impl Report<'_, '_> {
             "holder": self.analysis.party_sites(&row.holders, 1).first().map(|site| site.name),
             "waiters": self.parties(&row.waiters),
             "holders": self.parties(&row.holders),
-            "holder_waits": list(row.holder_waits.iter().take(STACKS_LISTED), |wait| {
-                json!([wait.what, wait.wait_ns])
-            }),
+            "holder_waits": holder_waits[..holder_waits.len().min(STACKS_LISTED)],
         })
     }
 
@@ -186,6 +228,7 @@ impl Report<'_, '_> {
     fn slow_path(&mut self, row: &SlowPathRow) -> Value {
         let path = row.path;
         json!({
+            "id": row.id,
             "name": path.name,
             "cause": self.causes.id(Cause::SlowPath(row.id)),
             "status": path.status.name(),
@@ -203,50 +246,6 @@ impl Report<'_, '_> {
             }),
         })
     }
-}
-
-fn finding(finding: &Finding, capture: &Capture) -> Value {
-    let evidence = &finding.evidence;
-    let search = evidence.site.as_ref().map_or(String::new(), |site| format!("\"{site}\""));
-    let lock = evidence.lock.map_or(String::new(), |lock| lock.0.to_string());
-    let target = match evidence.view {
-        _ if finding.id == "deadlock" && !capture.deadlocks.is_empty() => "locks".into(),
-        View::SlowPath => "slow-paths".into(),
-        _ if !lock.is_empty() => format!("lock-{lock}"),
-        _ => "stacks".into(),
-    };
-    json!({
-        "id": finding.id,
-        "text": finding.text,
-        "advice": finding.advice,
-        "target": target,
-        "state": {"view": evidence.view.name(), "search": search, "lock": lock},
-    })
-}
-
-fn facts(capture: &Capture) -> Vec<(&'static str, String)> {
-    let processes = || capture.processes.iter();
-    let started = jiff::Timestamp::from_nanosecond(capture.started_unix_ns.into())
-        .map(|time| time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string());
-    let cost = quantity::percent(capture.overhead.estimated);
-    let overhead = match capture.overhead.budget {
-        Some(budget) => format!("~{cost}, budget {}", quantity::percent(budget)),
-        None => format!("~{cost}, no budget"),
-    };
-    let mut facts = vec![
-        match &capture.processes[..] {
-            [only] => ("Pid", only.pid.to_string()),
-            all => ("Processes", all.len().to_string()),
-        },
-        ("Host", captions::listed(processes().map(|process| process.host.as_str()))),
-        ("Threads", capture.threads.len().to_string()),
-        ("Allocator", captions::listed(processes().filter_map(|p| p.allocator.as_deref()))),
-        ("Started", started.unwrap_or_default()),
-        ("Duration", quantity::time(capture.duration_ns as f64)),
-        ("Overhead", overhead),
-    ];
-    facts.retain(|(_, value)| !value.is_empty());
-    facts
 }
 
 /// All allocations by size class, then those of the busiest sites.

@@ -24,9 +24,15 @@ pub fn write_diff(diff: &Diff, out: &mut dyn Write) -> io::Result<()> {
     let mut weighted: Vec<_> = (stacks.iter().zip(0..))
         .map(|(stack, path)| Weighted { path, width: stack.base + stack.new, extra: stack })
         .collect();
-    let look = |_: Option<&Label>, members: &[Weighted<&StackChange>]| {
+    let look = |label: Option<&Label>, members: &[Weighted<&StackChange>]| {
         let sum = |of: fn(&StackChange) -> f64| members.iter().map(|m| of(m.extra)).sum::<f64>();
-        let (base, new, delta) = (sum(|s| s.base), sum(|s| s.new), sum(|s| s.delta));
+        let (base, new) = (sum(|s| s.base), sum(|s| s.new));
+        // A box has changed if most of its difference is beyond noise. `page/diff.js` has the same rule.
+        let delta = match label {
+            None => diff.total.delta,
+            Some(_) if new != base && sum(|s| s.delta) / (new - base) >= 0.5 => new - base,
+            Some(_) => 0.0,
+        };
         let colour = match (delta.abs() / base.max(new)).min(1.0) {
             ..FAINTEST_SHARE => SAME,
             share => blend(SAME, if delta > 0.0 { GREW } else { SHRANK }, 0.2 + 0.8 * share),

@@ -3,7 +3,7 @@
 import { badge, el, histogram, section } from "./dom.js";
 import { bytes, count, duration, figure, percent } from "./format.js";
 import { report, viewNamed } from "./selection.js";
-import { evidenceLink, stackList } from "./stacks.js";
+import { evidenceLink, onlyFor, stackList } from "./stacks.js";
 
 /** @param {SlowPathData} path */
 function slowPathCard(path) {
@@ -19,7 +19,7 @@ function slowPathCard(path) {
   const share = (/** @type {number} */ part) => `~${percent(part)}`;
   return el(
     "div",
-    { class: "card slow-path" },
+    { class: "card slow-path", id: `slow-path-${path.id}`, tabindex: "-1" },
     el(
       "header",
       {},
@@ -42,21 +42,22 @@ function slowPathCard(path) {
 }
 
 export function slowPathSection() {
-  if (!report.slow_paths.length) return null;
   const ran = (/** @type {SlowPathData} */ path) => path.calls > 0 || path.total_ns > 0;
+  if (!report.slow_paths.some(ran)) return null;
   const idle = report.slow_paths
     .filter((path) => !ran(path))
     .map(({ name, status, note }) => {
       const seen = { traced: "no calls", sampled: "no calls seen" }[status] ?? status;
       return el("li", {}, el("code", {}, name), ` ${seen}`, note && `: ${note}`);
     });
-  return section(
+  const whole = section(
     "slow-paths",
     "Slow paths",
     "Where the allocator stalled, and who caused it.",
     ...report.slow_paths.filter(ran).map(slowPathCard),
     idle.length > 0 && el("ul", { class: "card quiet idle" }, ...idle),
   );
+  return onlyFor("allocator", whole);
 }
 
 /** @param {number} bucket */
@@ -84,5 +85,8 @@ export function sizeSection() {
     return el("div", { class: "card" }, heading, histogram(bars));
   });
   const about = "Calls by the bytes that they ask for, rounded up to a power of two.";
-  return section("sizes", "Allocation sizes", about, el("div", { class: "tiles" }, ...cards));
+  return onlyFor(
+    "allocator",
+    section("sizes", "Allocation sizes", about, el("div", { class: "tiles" }, ...cards)),
+  );
 }

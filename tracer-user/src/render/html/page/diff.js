@@ -5,7 +5,7 @@ import { button, el, fill, meter, numberCell, reveal, section, tableHead, themed
 import { flameGraph } from "./flame.js";
 import { figure } from "./format.js";
 import { blend } from "./paint.js";
-import { showPage } from "./shell.js";
+import { showPage, warningList } from "./shell.js";
 import { state, update, watch } from "./state.js";
 import { sumOver } from "./tree.js";
 
@@ -93,12 +93,13 @@ function functionTable() {
 }
 
 /** @param {TreeNode} node @returns {ChangeData} */
-function changeOf({ paths }) {
-  const [base, now, delta] = [before, after, deltas].map((values) => sumOver(paths, values));
-  // Gains and losses below a box can cancel, up to rounding.
-  const cancelled = Math.abs(delta) < 1e-9 * (base + now);
+function changeOf({ paths, parent }) {
+  if (!parent) return diff.total;
+  const [base, now, beyondNoise] = [before, after, deltas].map((values) => sumOver(paths, values));
+  // A box has changed if most of its difference is beyond noise. `svg/diff.rs` has the same rule.
+  const changed = Math.abs(now - base) > 1e-9 * (base + now) && beyondNoise / (now - base) >= 0.5;
   const lower_bound = diff.lower_bound.map((column) => sumOver(paths, columns[column]) > 0);
-  return { name: "", base, new: now, delta: cancelled ? 0 : delta, lower_bound };
+  return { name: "", base, new: now, delta: changed ? now - base : 0, lower_bound };
 }
 
 function colourByChange() {
@@ -144,4 +145,4 @@ function changeGraph() {
   return section("stacks", "Stacks", about, el("div", { class: "card" }, flame));
 }
 
-showPage([totals(), functionTable(), changeGraph()]);
+showPage([warningList(), totals(), functionTable(), changeGraph()]);

@@ -81,6 +81,21 @@ export function reveal(id) {
   target?.scrollIntoView();
 }
 
+/** Keeps an element where it is on the screen, while what is above it changes its height.
+ * @param {Element} element @param {() => void} change */
+export function keepInPlace(element, change) {
+  const before = element.getBoundingClientRect().top;
+  change();
+  scrollBy(0, element.getBoundingClientRect().top - before);
+}
+
+/** A colour of the theme, and what it means. @param {string} colour @param {Child[]} children */
+export function colourKey(colour, ...children) {
+  const swatch = el("i");
+  swatch.style.background = `var(--${colour})`;
+  return el("span", { class: "key" }, swatch, ...children);
+}
+
 /** The current value of a custom property of the style sheet. @param {string} name */
 export function themed(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();

@@ -2,29 +2,35 @@
 
 import { timeChart } from "./chart.js";
 
-import { badge, button, el, fill, meter, numberCell, section } from "./dom.js";
+import { columns } from "./data.js";
+import { badge, button, el, fill, keepInPlace, meter, numberCell, section } from "./dom.js";
+import { findingTitle } from "./findings.js";
 import { flameGraph } from "./flame.js";
 import { count, figure, percent } from "./format.js";
 import { colourByKind } from "./paint.js";
-import { currentView, FILTERS, report, selection } from "./selection.js";
+import {
+  currentView,
+  FILTERS,
+  heaviest,
+  report,
+  selectedFinding,
+  selection,
+  sum,
+} from "./selection.js";
 import { shortcut } from "./shell.js";
 import { callerTrail } from "./stacks.js";
-import { state, update, watch } from "./state.js";
+import { opening, state, update, watch } from "./state.js";
 import { sumOver } from "./tree.js";
 
 const SITES_SHOWN = 6;
 const OPTIONS_SHOWN = 200;
 
-/** The heaviest of some weights, as `[index, weight]`.
- * @param {Float64Array} weights @param {number} most */
-function heaviest(weights, most) {
-  const entries = [...weights.entries()].filter(([, weight]) => weight > 0);
-  return entries.sort((a, b) => b[1] - a[1]).slice(0, most);
-}
-
 /** @param {ViewData} view */
 function showView(view) {
-  update({ view: view.name, zoom: "", cause: "" });
+  const search = state.search === opening.search ? "" : state.search;
+  keepInPlace(document.getElementById("views") ?? document.body, () =>
+    update({ view: view.name, search, zoom: "", cause: "", class: "", finding: "" }),
+  );
 }
 
 function viewTabs() {
@@ -36,7 +42,12 @@ function viewTabs() {
     const tab = button("", () => showView(view), { "data-view": view.name, title: view.about });
     tab.classList.toggle("empty", !view.total);
     watch(["view"], () => tab.setAttribute("aria-pressed", String(view === currentView())));
-    return fill(tab, el("small", {}, view.name), el("b", {}, view.total ? total : "none"));
+    return fill(
+      tab,
+      el("small", {}, view.name),
+      el("b", {}, view.total ? total : "none"),
+      el("span", {}, view.about),
+    );
   });
   for (const [key, step] of Object.entries({ "[": tabs.length - 1, "]": 1 })) {
     const index = () => report.views.indexOf(currentView());
@@ -66,6 +77,30 @@ function trust() {
     fill(line, el("span", {}, view.about), ...(view.total ? marks : [empty]));
   });
   return line;
+}
+
+/** Says that the view is narrowed to what one finding has counted. */
+function evidenceNote() {
+  const note = el("p", { id: "evidence" });
+  watch(["view", "finding"], () => {
+    const finding = selectedFinding();
+    note.hidden = !finding?.part;
+    if (!finding?.part) return;
+    const { unit, estimated, samples } = currentView();
+    const holds = columns[finding.part.holds];
+    const shown = sum(Float64Array.from(columns[samples.weight], (weight, i) => weight * holds[i]));
+    const rest =
+      shown > 1.005 * finding.part.weight
+        ? " The rest below followed the waits of other findings."
+        : "";
+    const text = `The evidence of ${findingTitle(finding)}: ${figure(finding.part.weight, unit, estimated)}.${rest} `;
+    fill(
+      note,
+      text,
+      button("Show the whole view", () => update({ finding: "" }), { class: "link" }),
+    );
+  });
+  return note;
 }
 
 function siteTable() {
@@ -106,7 +141,7 @@ function siteTable() {
  */
 function filterList(key, everything, choices) {
   const list = el("select", { id: key, "aria-label": `Filter by ${key}` });
-  list.addEventListener("change", () => update({ [key]: list.value }));
+  list.addEventListener("change", () => keepInPlace(list, () => update({ [key]: list.value })));
   watch(FILTERS, () => {
     const { unit, estimated } = currentView();
     const options = choices().map(({ value, text, weight }) =>
@@ -179,6 +214,6 @@ export function explorer() {
     ],
   });
   const overview = el("div", { class: "pair" }, timeChart(), siteTable());
-  const card = el("div", { class: "card" }, viewTabs(), trust(), overview, flame);
+  const card = el("div", { class: "card" }, viewTabs(), trust(), evidenceNote(), overview, flame);
   return section("stacks", "Stacks", "Each view is a weight on call stacks.", card);
 }

@@ -1,11 +1,11 @@
 // The flame graph, with its search box, pointer and keys.
 
 import { labels, moduleOf, sourceOf } from "./data.js";
-import { button, el, hideTooltip, redrawOnChange, showTooltip } from "./dom.js";
+import { button, colourKey, el, hideTooltip, redrawOnChange, showTooltip } from "./dom.js";
 import { percent } from "./format.js";
 import { layOut, nameOf, paint, ROW_PX } from "./paint.js";
 import { shortcut } from "./shell.js";
-import { state, update, watch } from "./state.js";
+import { endGesture, state, update, watch } from "./state.js";
 import { trail, Tree } from "./tree.js";
 
 /** @import { Box } from "./paint.js" */
@@ -137,9 +137,9 @@ export function flameGraph(source) {
     search.value = state.search;
     marked = null;
     matched.value = "";
-    if (!state.search) return;
+    if (!state.search.trim()) return;
     try {
-      const matches = matcher(state.search);
+      const matches = matcher(state.search.trim());
       marked = Uint8Array.from(labels, ({ name }) => +matches(name));
       matched.value = `${percent(tree.weightOf(marked) / tree.root.weight)} matched`;
     } catch {
@@ -163,6 +163,8 @@ export function flameGraph(source) {
   canvas.addEventListener("mouseleave", () => point(undefined));
   canvas.addEventListener("blur", () => point(undefined));
   canvas.addEventListener("click", (event) => {
+    // The second click of two would land on what the first has put there.
+    if (event.detail > 1) return;
     zoomTo(boxAt(event));
     if (canvas.getBoundingClientRect().top < 0) canvas.scrollIntoView();
   });
@@ -176,17 +178,18 @@ export function flameGraph(source) {
     } else return;
     event.preventDefault();
   });
-  search.addEventListener("input", () => update({ search: search.value }, "replaceState"));
-  shortcut("/", () => search.focus());
+  search.addEventListener("input", () => update({ search: search.value }, "search"));
+  search.addEventListener("blur", endGesture);
+  search.addEventListener("keydown", ({ key }) => key === "Enter" && search.blur());
+  shortcut("/", () => {
+    search.focus();
+    search.select();
+  });
   shortcut("i", flip);
   shortcut("f", () => canvas.focus());
   shortcut("Escape", () => update(state.zoom ? { zoom: "" } : { search: "" }));
 
-  const legend = source.legend.map(([kind, text]) => {
-    const swatch = el("i");
-    swatch.style.background = `var(--${kind})`;
-    return el("span", { class: "key" }, swatch, text);
-  });
+  const legend = source.legend.map(([colour, text]) => colourKey(colour, text));
   return el(
     "div",
     { class: "flame" },

@@ -1,9 +1,19 @@
 // The lock table. A row opens into its waiters and holders, side by side.
 
-import { badge, button, el, histogram, meter, numberCell, section, tableHead } from "./dom.js";
+import {
+  badge,
+  button,
+  el,
+  histogram,
+  keepInPlace,
+  meter,
+  numberCell,
+  section,
+  tableHead,
+} from "./dom.js";
 import { count, duration, figure, percent } from "./format.js";
-import { report, select, viewNamed } from "./selection.js";
-import { evidenceLink, frameList, stackList } from "./stacks.js";
+import { LOAD_FILTERS, report, select, viewNamed } from "./selection.js";
+import { evidenceLink, frameList, onlyFor, stackList } from "./stacks.js";
 import { state, update, watch } from "./state.js";
 
 const LOCKS_SHOWN = 10;
@@ -68,7 +78,9 @@ function lockRows(lock, selected) {
     el("td", {}, meter(lock.idle ? 0 : lock.wait_ns / report.locks[0].wait_ns)),
     selected,
   );
-  row.addEventListener("click", () => update({ lock: state.lock === id ? "" : id }));
+  row.addEventListener("click", () =>
+    keepInPlace(row, () => update({ lock: state.lock === id ? "" : id })),
+  );
   const cell = el("td", { colspan: "8" });
   const details = el("tr", { class: "details" }, cell);
   const rows = el("tbody", { id: `lock-${id}`, tabindex: "-1" }, row, details);
@@ -104,8 +116,11 @@ function lockTable() {
     rows.hidden = index >= LOCKS_SHOWN && state.lock !== String(lock.id);
     return rows;
   });
-  watch(["thread", "range"], () => {
-    const sums = lockWait && (state.thread || state.range) && select(lockWait, "").byCause;
+  watch(LOAD_FILTERS, () => {
+    const sums =
+      lockWait &&
+      (state.thread || state.range || state.statement || state.session) &&
+      select(lockWait, "").byCause;
     for (const cell of [selectedHead, ...selected]) cell.hidden = !sums;
     if (sums)
       report.locks.forEach(({ cause }, i) => (selected[i].textContent = waited(sums[cause])));
@@ -120,9 +135,11 @@ function lockTable() {
 }
 
 export function lockSection() {
-  if (!lockWait) return null;
-  const none = el("p", { class: "card quiet" }, "No thread waited for a lock.");
+  if (!report.locks.length && !report.deadlocks.length) return null;
   const about = "Who waited, and who held the lock meanwhile, over the whole capture.";
-  const table = report.locks.length ? lockTable() : none;
-  return section("locks", "Locks", about, ...report.deadlocks.map(deadlock), table);
+  const table = report.locks.length > 0 && lockTable();
+  return onlyFor(
+    "lock",
+    section("locks", "Locks", about, ...report.deadlocks.map(deadlock), table),
+  );
 }

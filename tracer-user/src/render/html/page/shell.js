@@ -2,7 +2,7 @@
 
 import { page } from "./data.js";
 import { button, el, fill, reveal } from "./dom.js";
-import { state, update, watch } from "./state.js";
+import { opening, record, state, watch } from "./state.js";
 
 /** @param {string} key @param {() => void} action */
 export function shortcut(key, action) {
@@ -25,7 +25,7 @@ function applyTheme() {
 }
 
 function switchTheme() {
-  update({ theme: isDark() ? "light" : "dark" }, "replaceState");
+  record({ theme: isDark() ? "light" : "dark" }, "replaceState");
 }
 
 watch(["theme"], applyTheme);
@@ -41,16 +41,46 @@ const COMMON_KEYS = [
   ["t", "theme"],
 ];
 
+/** The part of the page that the address is about, unless that is the top. */
+function addressedPart() {
+  const differs = (/** @type {keyof State} */ key) => state[key] !== opening[key];
+  if (state.zoom || state.cause || state.invert || state.width) return "stacks";
+  if (state.lock) return `lock-${state.lock}`;
+  return !state.class && (differs("view") || differs("search") || differs("finding"))
+    ? "stacks"
+    : "";
+}
+
+/** The canvases get their heights in the second frame. @param {string} id */
+async function revealOnceDrawn(id) {
+  for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame);
+  reveal(id);
+}
+
+export function warningList() {
+  const items = page.warnings.map((text) => el("li", {}, text));
+  return items.length
+    ? el("ul", { id: "warnings", tabindex: "-1", "aria-label": "Warnings" }, ...items)
+    : null;
+}
+
 /** @param {(HTMLElement | null)[]} parts @param {string[][]} keys Those of this page alone. */
 export function showPage(parts, keys = []) {
   const sections = parts.filter((part) => part !== null);
-  const links = sections.map((part) =>
-    button(part.querySelector("h2")?.textContent ?? "", () => reveal(part.id)),
-  );
+  const links = sections.flatMap((part) => {
+    const title = part.querySelector("h2")?.textContent;
+    if (!title) return [];
+    const link = button(title, () => reveal(part.id));
+    link.hidden = part.hidden;
+    new MutationObserver(() => (link.hidden = part.hidden)).observe(part, {
+      attributeFilter: ["hidden"],
+    });
+    return [link];
+  });
   const facts = page.facts.map(([name, value]) =>
     el("div", {}, el("dt", {}, name), el("dd", {}, value)),
   );
-  const warnings = page.warnings.map((text) => el("li", {}, text));
+
   const help = [...COMMON_KEYS, ...keys].map(([key, use]) =>
     el("span", {}, el("kbd", {}, key), use),
   );
@@ -69,9 +99,11 @@ export function showPage(parts, keys = []) {
       "main",
       {},
       el("header", {}, el("h1", {}, page.title), el("dl", {}, ...facts)),
-      warnings.length > 0 && el("ul", { id: "warnings", "aria-label": "Warnings" }, ...warnings),
+
       ...sections,
     ),
     el("footer", {}, ...help),
   );
+  const part = addressedPart();
+  if (part) revealOnceDrawn(part);
 }

@@ -2,7 +2,7 @@
 
 import { frameLabel, labels, pathFrames, pathStart, sourceOf } from "./data.js";
 import { button, el, meter, reveal } from "./dom.js";
-import { addressWith, afresh, update } from "./state.js";
+import { addressWith, afresh, state, update, watch } from "./state.js";
 
 /** A stack's frames, innermost first as a debugger prints them, and where its site is among them.
  * @param {StackData} stack */
@@ -43,6 +43,15 @@ export function frameList(stack) {
   return el("ol", { class: "frames" }, ...items);
 }
 
+const PIDS_SHOWN = 12;
+
+/** @param {number[]} pids */
+function pidList(pids) {
+  const more = pids.length > PIDS_SHOWN ? ` and ${pids.length - PIDS_SHOWN} more` : "";
+  const text = `${pids.length === 1 ? "pid" : "pids"} ${pids.slice(0, PIDS_SHOWN).join(", ")}${more}`;
+  return pids.length > 0 && el("small", { class: "pids" }, text);
+}
+
 /**
  * @param {string} title @param {StackData[]} stacks @param {number} total
  * @param {(weight: number) => string} format @param {string} whyEmpty
@@ -54,7 +63,13 @@ export function stackList(title, stacks, total, format, whyEmpty) {
     const name = el("code", { title: stack.site }, stack.site, callerTrail(callers));
     const figure = el("b", {}, format(stack.weight));
     const summary = el("summary", {}, name, meter(stack.weight / total), figure);
-    return el("details", index ? {} : { open: "" }, summary, frameList(stack));
+    return el(
+      "details",
+      index ? {} : { open: "" },
+      summary,
+      pidList(stack.pids ?? []),
+      frameList(stack),
+    );
   });
   const rest = stacks.reduce((left, { weight }) => left - weight, total);
   const note = items.length ? rest > total / 200 && `Not listed: ${format(rest)}` : whyEmpty;
@@ -77,4 +92,10 @@ export function evidenceLink(text, target, change) {
     reveal(target);
   });
   return link;
+}
+
+/** Hides a section while another class of the load is selected. @param {string} name @param {HTMLElement} part */
+export function onlyFor(name, part) {
+  watch(["class"], () => (part.hidden = !["", name].includes(state.class)));
+  return part;
 }

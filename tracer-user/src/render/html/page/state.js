@@ -1,5 +1,7 @@
 // The state of the page lives in its address, so that a link or the back button restores it.
 
+import { page } from "./data.js";
+
 /** @type {State} */
 const DEFAULTS = {
   view: "",
@@ -8,13 +10,20 @@ const DEFAULTS = {
   invert: "",
   thread: "",
   cause: "",
+  class: "",
+  statement: "",
+  session: "",
+  finding: "",
   range: "",
   lock: "",
   width: "",
   theme: "",
 };
 
+export const opening = { ...DEFAULTS, ...page.opening };
+
 function readAddress() {
+  if (location.hash.length < 2) return { ...opening };
   const given = new URLSearchParams(location.hash.slice(1));
   const entries = Object.keys(DEFAULTS).map((key) => [key, given.get(key) ?? ""]);
   return /** @type {State} */ (Object.fromEntries(entries));
@@ -47,8 +56,15 @@ export function addressWith(change) {
   return `#${new URLSearchParams(set)}`;
 }
 
+/** The gesture that made the newest entry of the history, while it goes on. */
+let gestureUnderWay = "";
+
+export function endGesture() {
+  gestureUnderWay = "";
+}
+
 /** @param {Partial<State>} change @param {"pushState" | "replaceState"} how */
-export function update(change, how = "pushState") {
+export function record(change, how) {
   try {
     history[how](null, "", addressWith(change));
   } catch {
@@ -57,9 +73,21 @@ export function update(change, how = "pushState") {
   apply(change);
 }
 
+/** One step for the back button. The updates of one gesture, such as typing, are one step together.
+ * @param {Partial<State>} change */
+export function update(change, gesture = "") {
+  if (addressWith(change) === addressWith({})) return;
+  const goesOn = gesture !== "" && gesture === gestureUnderWay;
+  gestureUnderWay = gesture;
+  record(change, goesOn ? "replaceState" : "pushState");
+}
+
 /** A change that starts from no filter, zoom or search. @param {Partial<State>} change */
 export function afresh(change) {
   return { ...DEFAULTS, theme: state.theme, lock: state.lock, ...change };
 }
 
-addEventListener("popstate", () => apply(readAddress()));
+addEventListener("popstate", () => {
+  endGesture();
+  apply(readAddress());
+});

@@ -23,6 +23,8 @@ interface PageData {
   facts: [string, string][];
   warnings: string[];
   paths: PathData;
+  /** The state of a page whose address has none. */
+  opening?: Partial<State>;
 }
 
 interface ViewData {
@@ -43,8 +45,18 @@ interface ViewData {
   interval: string;
   /** The slices that had no window. */
   unsampled: number[];
+  /** Statements and sessions count from 1, with 0 for none. Only the load has classes. */
   samples: Record<
-    "path" | "site" | "thread" | "slice" | "cause" | "weight" | "lower_bound",
+    | "path"
+    | "site"
+    | "thread"
+    | "slice"
+    | "cause"
+    | "statement"
+    | "session"
+    | "class"
+    | "weight"
+    | "lower_bound",
     Column
   >;
 }
@@ -54,12 +66,17 @@ interface StackData {
   path: number;
   site: string;
   weight: number;
+  /** Those of its processes, if the capture has several. */
+  pids?: number[];
 }
 
 interface FindingData {
   id: string;
   text: string;
   advice: string;
+  classes: string[];
+  /** For each sample of its view, whether it counted that, and its own figure. */
+  part: { holds: Column; weight: number } | null;
   /** The element that shows the evidence, and the state in which it does. */
   target: string;
   state: Partial<State>;
@@ -84,6 +101,7 @@ interface LockData {
 }
 
 interface SlowPathData {
+  id: number;
   name: string;
   cause: number;
   status: string;
@@ -103,6 +121,11 @@ interface SizesData {
   classes: [number, number][];
 }
 
+interface Span {
+  from_ns: number;
+  to_ns: number;
+}
+
 interface ReportData extends PageData {
   duration_ns: number;
   slice_ns: number;
@@ -110,15 +133,20 @@ interface ReportData extends PageData {
   causes: string[];
   sites: string[];
   views: ViewData[];
-  first_view: string;
+  /** `start_ns` counts from midnight. `skipped_ns` is what a filter has cut from the start. */
+  clock: { start_ns: number; zone: string; skipped_ns: number };
+  cpus: number;
+  classes: string[];
+  state: string;
   verdict: string;
-  is_known: boolean;
-  episodes: string[];
+  episodes: (Span & { text: string })[];
   findings: FindingData[];
-  /** `split` has the shares of CPU, locks, disk, allocator and the rest. */
-  statements: { text: string; ns: number; share: number; split: number[] }[];
+  statements: string[];
+  sessions: string[];
+  /** Each line has a name, and sizes at even distances from the start to the end. */
+  memory: { summary: string; lines: [string, number[]][] } | null;
   /** Each tree, as indented lines. */
-  blockers: string[][];
+  blockers: (Span & { lines: string[] })[];
   locks: LockData[];
   locks_left_out: number;
   deadlocks: { thread: string; lock: string; stack: StackData }[][];
@@ -153,6 +181,19 @@ interface DiffData extends PageData {
 
 /** Everything that the address holds. An empty string is the default. */
 type State = Record<
-  "view" | "zoom" | "search" | "invert" | "thread" | "cause" | "range" | "lock" | "width" | "theme",
+  | "view"
+  | "zoom"
+  | "search"
+  | "invert"
+  | "thread"
+  | "cause"
+  | "class"
+  | "statement"
+  | "session"
+  | "finding"
+  | "range"
+  | "lock"
+  | "width"
+  | "theme",
   string
 >;

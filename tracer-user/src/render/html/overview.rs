@@ -1,0 +1,95 @@
+//! The report's data on the recording as a whole: its facts, its clock, its sessions and its memory.
+
+use serde_json::{Value, json};
+
+use super::document::list;
+use crate::analysis::{Analysis, Finding, quantity};
+use crate::capture::{Capture, Memory, MemoryReading, SessionId};
+use crate::render::{captions, memory};
+
+const MEMORY_POINTS: u64 = 240;
+/// Memory that moves by less than this part of itself has nothing to say.
+const LEAST_MEMORY_CHANGE: f64 = 0.05;
+
+pub fn facts(capture: &Capture) -> Vec<(&'static str, String)> {
+    let processes = || capture.processes.iter();
+    let started = jiff::Timestamp::from_nanosecond(capture.started_unix_ns.into())
+        .map(|time| time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string());
+    let cost = quantity::percent(capture.overhead.estimated);
+    let overhead = match capture.overhead.budget {
+        Some(budget) => format!("~{cost}, budget {}", quantity::percent(budget)),
+        None => format!("~{cost}, no budget"),
+    };
+    let mut facts = vec![
+        match &capture.processes[..] {
+            [only] => ("Pid", only.pid.to_string()),
+            all => ("Processes", all.len().to_string()),
+        },
+        ("Host", captions::listed(processes().map(|process| process.host.as_str()))),
+        ("Threads", capture.threads.len().to_string()),
+        ("Allocator", captions::listed(processes().filter_map(|p| p.allocator.as_deref()))),
+        ("Started", started.unwrap_or_default()),
+        ("Duration", quantity::time(capture.duration_ns as f64)),
+        ("Overhead", overhead),
+    ];
+    facts.retain(|(_, value)| !value.is_empty());
+    facts
+}
+
+/// In the writer's time zone, as the times in the findings are.
+pub fn clock(capture: &Capture) -> Value {
+    let start =
+        jiff::Timestamp::from_nanosecond(capture.started_unix_ns.into()).unwrap_or_default();
+    let start = start.to_zoned_datetime(jiff::tz::TimeZone::system());
+    json!({
+        "start_ns": start.time().duration_since(jiff::civil::Time::midnight()).as_nanos() as u64,
+        "zone": start.strftime("%Z").to_string(),
+        "skipped_ns": capture.skipped_ns,
+    })
+}
+
+pub fn sessions(analysis: &Analysis) -> Value {
+    list(0..analysis.capture.sessions.len() as u32, |id| analysis.client(SessionId(id)).into())
+}
+
+/// All processes together, at even distances in time.
+pub fn memory(analysis: &Analysis, findings: &[Finding]) -> Option<Value> {
+    let all = &analysis.capture.memory;
+    let times_ns =
+        || (0..=MEMORY_POINTS).map(|point| analysis.capture.duration_ns / MEMORY_POINTS * point);
+    let ends = all.iter().filter_map(|memory| memory.readings.last());
+    let last_ns = ends.map(|reading| reading.at_ns).max()?;
+    let resident: Vec<u64> = times_ns()
+        .map(|at_ns| analysis.resident_bytes(|memory| reading_at(memory, at_ns.min(last_ns))))
+        .collect();
+    let sum = |figure: fn(&MemoryReading) -> u64| -> Vec<u64> {
+        let at = |at_ns: u64| {
+            all.iter().filter_map(|memory| reading_at(memory, at_ns.min(last_ns))).map(figure).sum()
+        };
+        times_ns().map(at).collect()
+    };
+    let (least, most) = (*resident.iter().min()? as f64, *resident.iter().max()? as f64);
+    let is_at_issue = findings
+        .iter()
+        .any(|found| found.id.starts_with("memory-") || found.id == "heap-fragmentation");
+    (is_at_issue || most - least > LEAST_MEMORY_CHANGE * most).then(|| {
+        let lines = [
+            ("resident", resident),
+            ("heap", sum(|r| r.heap_bytes.unwrap_or(0))),
+            ("swapped", sum(|r| r.swapped_bytes)),
+        ];
+        let lines: Vec<_> =
+            lines.into_iter().filter(|(_, sizes)| sizes.iter().any(|&size| size > 0)).collect();
+        json!({"summary": memory::summary(analysis), "lines": lines})
+    })
+}
+
+/// Processes are read in turn, so each counts for a moment before its first reading and after its last.
+fn reading_at(memory: &Memory, at_ns: u64) -> Option<&MemoryReading> {
+    const SLACK_NS: u64 = 1_000_000_000;
+    let (first, last) = (memory.readings.first()?, memory.readings.last()?);
+    let place = memory.readings.partition_point(|reading| reading.at_ns <= at_ns);
+    (first.at_ns.saturating_sub(SLACK_NS)..=last.at_ns.saturating_add(SLACK_NS))
+        .contains(&at_ns)
+        .then(|| &memory.readings[place.saturating_sub(1)])
+}
