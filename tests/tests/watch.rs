@@ -142,8 +142,10 @@ fn a_renewal_keeps_the_window_and_leaks_nothing() {
     assert_mentions(&report.warnings.concat(), &["renewed itself"]);
     assert_eq!((report.processes.len(), report.memory.len()), (1, 1));
     assert_at_least("its seconds", report.duration_ns as f64 / 1e9, 16.0);
-    // It sleeps for four fifths of the time, some of which no recording saw.
-    assert_within("its sleep", report.views["off-cpu"].total, report.duration_ns * 7 / 10, 0.2);
+    // It sleeps for four fifths of the time. Each recording lasts 2 s, and the gap after it about one.
+    let asleep_s = report.views["off-cpu"].total as f64 / 1e9;
+    assert_at_least("its sleep, in more than three recordings", asleep_s, 3.0 * 2.0 * 0.8);
+    assert_at_most("its sleep", asleep_s, 0.85 * report.duration_ns as f64 / 1e9);
     assert_at_most("its descriptors", descriptors(&watch) as f64, before as f64 + 10.0);
     watch.stop();
 }

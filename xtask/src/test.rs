@@ -65,7 +65,16 @@ fn run_stage(stage: Stage) -> Result<()> {
             // Otherwise the first test builds it, out of sight, while the others wait.
             shell::cargo().args(["build", "--locked", "--package", "stalltrace"]).run()?;
             runner(
-                &["--package", "stalltrace-tests", "--test", "replay", "--test", "report", "--test", "manual"],
+                &[
+                    "--package",
+                    "stalltrace-tests",
+                    "--test",
+                    "replay",
+                    "--test",
+                    "report",
+                    "--test",
+                    "manual",
+                ],
                 false,
             )
             .env("STALLTRACE", "target/debug/stalltrace")

@@ -58,8 +58,8 @@ enum Other {
         stacks: u32,
     },
     /// How fast the HTML report loads and reacts, with 100,000 stacks and 5,000 statements
- Page,
- /// The time in BPF for each frame of MariaDB's allocating stacks
+    Page,
+    /// The time in BPF for each frame of MariaDB's allocating stacks
     Unwind,
 }
 
@@ -81,7 +81,7 @@ pub fn run(options: &Options) -> Result<()> {
         }
         Some(Other::Report { stacks }) => publish("report.md", &report::run(*stacks)?),
         Some(Other::Page) => publish("page.md", &page::run()),
- Some(Other::Unwind) => publish("unwind.md", &unwind::run()?),
+        Some(Other::Unwind) => publish("unwind.md", &unwind::run()?),
     }
 }
 

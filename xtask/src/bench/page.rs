@@ -17,7 +17,7 @@ pub fn run() -> String {
     for number in 0..STATEMENTS {
         session.query(&format!("select pg_sleep(0.002) as column_{number} from pgbench_branches"));
     }
-    let statements = tracer.finish();
+    let statements = tracer.stop();
 
     let page = stacks.dir.path().join("large.html");
     let mut report = stalltrace();
