@@ -144,7 +144,8 @@ impl Filter {
             time(from_ns as f64),
             time(duration_ns as f64),
         );
-        let to_ns = self.to_ns.map_or(duration_ns, |to| to.max(from_ns).next_multiple_of(slice_ns));
+        let to_ns = self.to_ns.unwrap_or(duration_ns).clamp(from_ns, duration_ns);
+        let to_ns = to_ns.next_multiple_of(slice_ns);
         Ok(from_ns - from_ns % slice_ns..to_ns.min(duration_ns))
     }
 }

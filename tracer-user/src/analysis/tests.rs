@@ -105,6 +105,13 @@ fn a_time_range_keeps_whole_slices_and_drops_the_findings_outside_it() {
 }
 
 #[test]
+fn a_crop_without_an_end_keeps_all_that_follows() {
+    let mut capture = troubled();
+    crop(&mut capture, 4 * SECOND..u64::MAX);
+    assert_eq!(capture.duration_ns, 6 * SECOND);
+}
+
+#[test]
 fn threads_are_chosen_by_name_tid_part_or_pattern() {
     for typed in ["worker", "101", " Worker ", "work", "w*r"] {
         let capture = filtered(Some(typed), None, None).unwrap();
