@@ -11,6 +11,9 @@ HELPER void begin(void) {
         mmap(NULL, MOST_PAGES * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(area != MAP_FAILED);
     madvise(area, MOST_PAGES * PAGE, MADV_NOHUGEPAGE);
+    /* A guest's first touch of a page faults on its host too, and would make a burst ten times as long. */
+    memset(area, 1, MOST_PAGES * PAGE);
+    CHECK(madvise(area, MOST_PAGES * PAGE, MADV_DONTNEED) == 0);
     pages = area;
     ready();
 }
