@@ -49,7 +49,7 @@ export function selectedFinding() {
 const [BY_RANGE, BY_THREAD, BY_CAUSE, BY_CLASS, BY_STATEMENT, BY_SESSION] = [1, 2, 4, 8, 16, 32];
 
 /**
- * Calls `visit` with each sample that passes all filters, or all but some that it names.
+ * Calls `visit` with every sample, and the filters that it fails.
  * @param {ViewData} view @param {string} onlyCause
  * @param {(sample: number, slice: number, failed: number) => void} visit
  */
