@@ -145,7 +145,7 @@ impl Follower {
             missed.extend(spots.iter().map(|spot| (process, spot.clone())));
         }
         for (process, (aspect, why)) in missed {
-            let process = Some(translator.threads.process(process));
+            let process = Some(translator.process(process));
             translator.out.push(Observation::Blind { process, aspect, why });
         }
         let lost_host_thread = changes.regrouped && self.scoper.has_lost_host_thread(tracker);

@@ -22,8 +22,7 @@ impl Collector {
         let Collector { memory: Some(reader), tracker, maps, translator, .. } = self else {
             return;
         };
-        let number = &mut |process: &_| translator.threads.process(process);
-        let turn = &mut Turn { tracker, maps, number, out: &mut translator.out };
+        let turn = &mut Turn { tracker, maps, translator };
         if is_last { reader.finish(turn) } else { reader.tend(turn) }
     }
 

@@ -1,6 +1,7 @@
 //! Reads each process's use of memory, and surveys its heap, as far as the budget allows.
 
 use super::byte_counts::Counters;
+use super::translate::Translator;
 use crate::budget::{Allowance, HEAP_SURVEYS, MEMORY_READINGS, TURN_NS};
 use crate::capture::{Memory, MemoryReading, ProcessId};
 use crate::observation::Observation;
@@ -39,8 +40,7 @@ pub struct MemoryReader {
 pub struct Turn<'a> {
     pub tracker: &'a Tracker,
     pub maps: &'a Maps,
-    pub number: &'a mut dyn FnMut(&Process) -> ProcessId,
-    pub out: &'a mut Vec<Observation>,
+    pub translator: &'a mut Translator,
 }
 
 impl MemoryReader {
@@ -102,7 +102,7 @@ impl MemoryReader {
                 let share = known.pages(process).and_then(|pages| pages.transparent_huge_share());
                 let bytes = |share: f64| (share * known.latest.anonymous_bytes as f64) as u64;
                 survey.transparent_huge_bytes = share.map(bytes);
-                turn.out.push(Observation::Survey(Box::new(survey)));
+                turn.translator.out.push(Observation::Survey(Box::new(survey)));
             }
         }
     }
@@ -112,7 +112,7 @@ impl MemoryReader {
         let at_ns = sys::now_ns();
         let known = self.known.entry(process.serial).or_insert_with(|| {
             let (latest, surveyed, roots, counters) = Default::default();
-            Known { id: (turn.number)(process), latest, surveyed, roots, counters }
+            Known { id: turn.translator.process(process), latest, surveyed, roots, counters }
         });
         known.latest.at_ns = at_ns;
         known.latest = usage::read(process.live_thread()?, at_ns)?;
@@ -122,7 +122,7 @@ impl MemoryReader {
             known.latest.heap_bytes = Some(arena_bytes + mapped_bytes.unwrap_or(0));
             known.latest.mapped_bytes = mapped_bytes;
         }
-        turn.out.push(Observation::Memory(known.id, known.latest));
+        turn.translator.out.push(Observation::Memory(known.id, known.latest));
         Some(known.latest.own_bytes())
     }
 
@@ -139,7 +139,7 @@ impl MemoryReader {
         let urgent = turn.tracker.live().filter_map(|process| Some((urgency(process)?, process)));
         let (_, process) = urgent.max_by_key(|(changed, _)| *changed)?;
         let survey = self.known.get_mut(&process.serial)?.survey(process, TURN_NS);
-        turn.out.push(Observation::Survey(Box::new(survey)));
+        turn.translator.out.push(Observation::Survey(Box::new(survey)));
         Some(())
     }
 }

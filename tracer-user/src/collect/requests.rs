@@ -208,7 +208,7 @@ impl Translator {
         }
         let session = Session {
             id: located.id,
-            process: self.threads.process(process),
+            process: self.process(process),
             pid: if is_process { reader.memory.0 } else { process.pid },
             is_process,
             user,

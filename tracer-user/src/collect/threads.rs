@@ -49,8 +49,13 @@ impl ThreadTable {
         self.allocators.iter().flatten().map(String::as_str).collect::<BTreeSet<_>>().into_iter()
     }
 
-    /// A process's number, and whether it is new.
-    fn number(&mut self, process: &Process) -> (ProcessId, bool) {
+    /// A process's number. A new one is announced here, since the profile goes by their order.
+    pub fn process(
+        &mut self,
+        process: &Process,
+        servers: &mut Servers,
+        out: &mut Vec<Observation>,
+    ) -> ProcessId {
         let next = ProcessId(self.allocators.len() as u32);
         let id = match self.by_serial.get(&process.serial) {
             Some(id) => *id,
@@ -62,8 +67,11 @@ impl ThreadTable {
                 *self.by_name.entry(process.name.clone()).or_insert(next)
             }
         };
-        self.allocators.extend((id == next).then_some(None));
-        (id, id == next)
+        if id == next {
+            self.allocators.push(None);
+            self.announce(id, process, servers, out);
+        }
+        id
     }
 
     fn is_merged(&self, process: &Process) -> bool {
@@ -74,11 +82,6 @@ impl ThreadTable {
         self.roles.get(&process).copied().unwrap_or(own).to_owned()
     }
 
-    /// The number of a process that has been announced.
-    pub fn process(&mut self, process: &Process) -> ProcessId {
-        self.number(process).0
-    }
-
     pub fn set_role(
         &mut self,
         process: &Process,
@@ -86,7 +89,7 @@ impl ThreadTable {
         servers: &mut Servers,
         out: &mut Vec<Observation>,
     ) {
-        let id = self.process(process);
+        let id = self.process(process, servers, out);
         if !self.is_merged(process) && self.roles.insert(id, role).is_none() {
             self.refresh(&[process], servers, out);
             for (_, thread) in self.by_tid.get(&(id, process.pid)).into_iter().flatten() {
@@ -128,10 +131,7 @@ impl ThreadTable {
         servers: &mut Servers,
         out: &mut Vec<Observation>,
     ) -> ThreadId {
-        let (owner, is_new) = self.number(process);
-        if is_new {
-            self.announce(owner, process, servers, out);
-        }
+        let owner = self.process(process, servers, out);
         let is_full = self.threads >= MOST_THREADS;
         if self.is_merged(process) || (is_full && !self.by_tid.contains_key(&(owner, tid))) {
             (tid, self.merged_some) = (0, true);
@@ -162,9 +162,9 @@ impl ThreadTable {
         out: &mut Vec<Observation>,
     ) {
         // A child may have a lower pid than the eldest of its family, which needs a number first.
-        let numbered: Vec<_> = changed.iter().map(|process| self.number(process)).collect();
-        for (process, (owner, is_new)) in changed.iter().zip(numbered) {
-            if is_new || !self.is_merged(process) {
+        let ids: Vec<_> = changed.iter().map(|p| self.process(p, servers, out)).collect();
+        for (process, owner) in changed.iter().zip(ids) {
+            if !self.is_merged(process) {
                 self.announce(owner, process, servers, out);
             }
         }

@@ -8,10 +8,10 @@ use super::stacks::StackReader;
 use super::system_calls;
 use super::threads::ThreadTable;
 use super::waiters::Objects;
-use crate::capture::{Aspect, ThreadId};
+use crate::capture::{Aspect, ProcessId, ThreadId};
 use crate::observation::*;
 use crate::probes::{Event, Tables, TrapsNs};
-use crate::target::Tracker;
+use crate::target::{Process, Tracker};
 use stalltrace_common::control::Probe;
 use stalltrace_common::events;
 use stalltrace_common::records::{Sum, SumKey, Who, sum_kind};
@@ -66,6 +66,10 @@ impl Translator {
     /// Notes what cannot be seen of any process.
     pub fn miss(&mut self, aspect: Aspect, why: impl Into<String>) {
         self.out.push(Observation::Blind { process: None, aspect, why: why.into() });
+    }
+
+    pub fn process(&mut self, process: &Process) -> ProcessId {
+        self.threads.process(process, &mut self.servers, &mut self.out)
     }
 
     /// For an event that comes from a thread's own record, which dates its name.
