@@ -6,7 +6,7 @@
 
 use super::bucket::Bucket;
 use super::cadence::TICK_NS;
-use super::parts;
+use super::{Settings, parts};
 
 /// Long enough that attaching the hooks is not most of a window's price.
 const WINDOW_NS: u64 = 15_000_000;
@@ -112,17 +112,18 @@ impl Hooking {
     }
 
     /// Books the costs, and says how the hooks are to be until the next turn.
-    pub fn turn(&mut self, now_ns: u64, costs: HookCosts, thinning: u64) -> Hooked {
+    pub fn turn(&mut self, now_ns: u64, costs: HookCosts, settings: &Settings) -> Hooked {
+        let Settings { thinning, spare_share, .. } = *settings;
         let elapsed_ns = (now_ns - std::mem::replace(&mut self.turned_ns, now_ns)).max(1) as f64;
-        let allowed = self.budget / thinning as f64;
+        let window_share = parts::HOOKS * self.budget / thinning as f64 + spare_share;
         // Standing hooks have the parts of all that would replace them.
         let standing_share = (parts::HOOKS + parts::CENSUS + parts::STALLS) * self.budget;
-        self.book(elapsed_ns, costs, allowed, standing_share);
+        self.book(elapsed_ns, costs, window_share, standing_share);
         let next = match self.hooked {
             // The first window follows at once, so that the censuses have examples from the start.
             Hooked::Standing if self.credit.is_overdrawn() => Hooked::Window { weight: 1 },
             Hooked::Window { .. } if costs.hooks_ns > standing_share * elapsed_ns => {
-                self.place_window(now_ns, parts::HOOKS * allowed);
+                self.place_window(now_ns, window_share);
                 Hooked::Off
             }
             Hooked::Standing | Hooked::Window { .. } => Hooked::Standing,
@@ -151,7 +152,7 @@ impl Hooking {
         next
     }
 
-    fn book(&mut self, elapsed_ns: f64, costs: HookCosts, allowed: f64, standing_share: f64) {
+    fn book(&mut self, elapsed_ns: f64, costs: HookCosts, window_share: f64, standing_share: f64) {
         let HookCosts { hooks_ns, turn_ns } = costs;
         self.stall_credit.earn(parts::STALLS * self.budget * elapsed_ns);
         // The turns at the two ends of a window are its cost. One of their censuses was due anyway.
@@ -171,7 +172,7 @@ impl Hooking {
         if self.hooked == Hooked::Off {
             self.stall_credit.spend(hooks_ns);
         }
-        self.credit.earn(parts::HOOKS * allowed * elapsed_ns);
+        self.credit.earn(window_share * elapsed_ns);
         self.credit.spend(window_ns);
         self.window_cost_ns.1 += window_ns;
     }

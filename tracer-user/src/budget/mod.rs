@@ -48,6 +48,8 @@ const LONGEST_SUMMED_NS: u64 = 500_000_000;
 pub struct Settings {
     /// What the rates of sampling have been divided by.
     pub thinning: u64,
+    /// The share of a CPU that the uprobes leave to the windows of the scheduler's hooks.
+    pub spare_share: f64,
     pub cpu_period_ns: u64,
     /// Between the stacks of one thread's waits.
     pub stack_gap_ns: u64,
@@ -67,6 +69,7 @@ impl Settings {
     pub fn initial(cpu_period_ns: u64) -> Settings {
         Settings {
             thinning: 1,
+            spare_share: 0.0,
             cpu_period_ns,
             stack_gap_ns: 0,
             wake_gap_ns: 0,
@@ -158,7 +161,7 @@ impl Budget {
         let Some(pacers) = &mut self.pacers else { return };
         self.plan.charge_arming(costs.arming_ns);
         self.plan.account(now_ns, elapsed_ns, &costs.probes_ns, costs.other_ns());
-        settings.thinning = thinning;
+        (settings.thinning, settings.spare_share) = (thinning, self.plan.spare_share());
         settings.cpu_period_ns = match self.plan.thinning.is_lifted() {
             true => self.cpu_period_ns / THINNEST,
             false => {

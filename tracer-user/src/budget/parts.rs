@@ -19,5 +19,6 @@ pub const MEMORY_READINGS: f64 = 0.02;
 pub const HEAP_SURVEYS: f64 = 0.03;
 
 /// Uprobes get this much even if the other work takes it all, and the second when thinning can do
-/// no more. They get twice that while the blocks of a growing heap are sought.
+/// no more. They get twice that while the blocks of a growing heap are sought. What they do not use of
+/// it goes to the hooks' windows.
 pub const LEAST_FOR_UPROBES: [f64; 2] = [0.15, 0.1];

@@ -155,6 +155,14 @@ impl Plan {
         (self.budget * PLANNED - self.other_share).max(self.budget * least)
     }
 
+    /// What the uprobes leave of the least that is kept for them.
+    pub fn spare_share(&self) -> f64 {
+        match self.period {
+            Some(_) => 0.0,
+            None => (self.budget * LEAST_FOR_UPROBES[0] - self.steady_share).max(0.0),
+        }
+    }
+
     /// Books the costs of the last `elapsed_ns`, and moves probes between steady and windowed.
     /// `other_ns` is all work but uprobes.
     pub fn account(&mut self, now_ns: u64, elapsed_ns: f64, probes_ns: &ProbeCosts, other_ns: f64) {
@@ -168,7 +176,7 @@ impl Plan {
             state.recent_cost_ns = state.recent_cost_ns * (1.0 - fresh) + cost_ns;
         }
         self.peak_share = (self.peak_share * (1.0 - fresh)).max(steady_ns / elapsed_ns);
-        self.thinning.account(elapsed_ns, other_ns);
+        self.thinning.account(elapsed_ns, (other_ns - self.spare_share() * elapsed_ns).max(0.0));
         self.other_share += fresh * (other_ns / elapsed_ns - self.other_share);
         let share = self.uprobe_share();
         let allowed = share * if self.period.is_some() { STEADY_BESIDE_WINDOWS } else { 1.0 };

@@ -51,7 +51,7 @@ fn simulate(share: f64, seed: u64, host_at: impl Fn(u64) -> Host) -> Outcome {
         }
         if now_ns >= hooking.due_ns().unwrap_or(turned_ns + cadence::TICK_NS) {
             let before = hooking.hooked();
-            let next = hooking.turn(now_ns, unbooked, settings.thinning);
+            let next = hooking.turn(now_ns, unbooked, &settings);
             let has_census = (before, next) != (Hooked::Standing, Hooked::Standing);
             let has_changed = (before == Hooked::Off) != (next == Hooked::Off);
             costs.own_ns = f64::from(has_census) * host.census_ns + f64::from(has_changed) * 1e5;
@@ -95,6 +95,14 @@ fn every_host_keeps_the_budget_and_still_gets_every_kind_of_sample() {
             assert!(host.malloc == 0.0 || outcome.malloc_windows >= 15, "{share} {outcome:?}");
         }
     }
+}
+
+#[test]
+fn the_hooks_get_what_the_uprobes_do_not_need() {
+    let windows = |malloc| {
+        simulate(DEFAULT_BUDGET, 1, |_| Host { hooks: 0.12, malloc, ..DATABASE }).hook_windows
+    };
+    assert!(windows(0.0) > 3 * windows(0.4) / 2, "{} {}", windows(0.0), windows(0.4));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use crate::sys;
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 use stalltrace_common::control::Probe;
-use stalltrace_common::records::{NO_STACK, Thread, WaitClass};
+use stalltrace_common::records::{NO_STACK, Thread, WaitClass, YOUNG_WAIT_NS};
 use std::collections::VecDeque;
 
 /// A census reads the stack of one short wait at random, and of so many that are of a new class.
@@ -31,6 +31,8 @@ pub struct Census {
     /// Its time on the hook that a stall needed. That is not the census's, which would come more rarely for it.
     watching_ns: f64,
     cpus: f64,
+    /// When the recorder last woke. From then on it may have been in the way of those that it looks at.
+    woke_ns: u64,
     glimpsed: FxHashMap<u32, Glimpsed>,
     known_classes: FxHashSet<(u32, WaitClass)>,
     /// The threads that have waited a while for a lock, each with the start of that wait.
@@ -52,6 +54,7 @@ impl Census {
             turn_ns: 0.0,
             watching_ns: 0.0,
             cpus: sys::online_cpu_count() as f64,
+            woke_ns: now_ns,
             glimpsed,
             known_classes,
             stalled,
@@ -77,6 +80,10 @@ impl Census {
 }
 
 impl Collector {
+    pub fn note_wake(&mut self) {
+        self.census.woke_ns = sys::now_ns();
+    }
+
     /// Looks at the threads that are off the CPU, if that is due.
     pub fn take_turn(&mut self, now_ns: u64, sink: &mut dyn Sink) -> Result<()> {
         let Some(hooks) = &mut self.probes.hooks else { return Ok(()) };
@@ -88,7 +95,7 @@ impl Collector {
             hooks_ns: hooks.take_cost_ns(self.probes.traps) + self.census.watching_ns,
             turn_ns: self.census.turn_ns,
         };
-        let next = self.census.policy.turn(now_ns, costs, self.settings.thinning);
+        let next = self.census.policy.turn(now_ns, costs, &self.settings);
         // The windows of uprobes are compared with all that the targets do.
         let wants_activity = self.has_windows() && now_ns >= self.next_drain_ns();
         if next != Hooked::Standing || self.census.hooked.0 != Hooked::Standing || wants_activity {
@@ -190,7 +197,9 @@ impl Collector {
         let tids = std::mem::take(&mut translator.glimpsed);
         let mut threads: Vec<Thread> =
             tids.into_iter().filter_map(|tid| maps.thread(tid)).collect();
-        threads.retain(|thread| thread.since_ns != 0);
+        threads.retain(|thread| {
+            thread.since_ns != 0 && thread.since_ns + YOUNG_WAIT_NS <= census.woke_ns
+        });
         for thread in &threads {
             sleepers.classify(thread, tracker, translator);
             let new = Glimpsed { thread: *thread, censuses: 0, age_ns: 0 };

@@ -265,7 +265,6 @@ impl Collector {
         self.release_doomed_files();
         let drained = self.drain_sums_if_due();
         if drained {
-            self.surroundings.check_cpus(&mut self.translator);
             self.read_memory(false);
             self.search_if_growing(sink);
             self.follower.review_scope(&self.tracker, &self.probes, self.sums.last_gap_ns());
@@ -278,6 +277,7 @@ impl Collector {
         }
         if now_ns - self.housekeeping_ns >= HOUSEKEEPING_NS {
             self.housekeeping_ns = now_ns;
+            self.surroundings.check_cpus(&mut self.translator);
             self.check_real_time();
             self.choose_priority(false);
             self.tracker.forget_old(now_ns);

@@ -29,6 +29,7 @@ impl Collector {
         let end_ns = sys::now_ns();
         self.follow();
         self.observe_byte_counts(end_ns);
+        self.surroundings.check_cpus(&mut self.translator);
         self.probes.hooks = None;
         self.probes.driver.stop();
         self.follow();

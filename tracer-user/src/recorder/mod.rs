@@ -5,6 +5,7 @@ mod pauses;
 mod service;
 mod session;
 mod signals;
+mod timer;
 
 pub use journal::replay;
 pub use signals::{Signals, runtime, wait_for};

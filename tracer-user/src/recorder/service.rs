@@ -4,6 +4,7 @@ use super::Started;
 use super::pauses::Pauses;
 use super::session::{Extent, Reply, Session};
 use super::signals::{self, Signals};
+use super::timer::Timer;
 use crate::capture::CallReport;
 use crate::collect::{Options, Sink};
 use crate::observation::Observation;
@@ -118,7 +119,7 @@ impl Service {
             session.collector.start_ns().saturating_add(duration_ns.unwrap_or(u64::MAX));
         let pauses = Pauses::if_asked_for()?;
         let pause_asked: Vec<_> = pauses.iter().map(Pauses::watch).collect::<Result<_>>()?;
-        let mut tick_ns = 0;
+        let (timer, mut tick_ns) = (Timer::new()?, 0);
         loop {
             let now_ns = sys::now_ns();
             if now_ns >= deadline_ns || session.collector.is_deserted() {
@@ -143,10 +144,9 @@ impl Service {
                 let fds = session.collector.news_fds().into_iter();
                 news = fds.map(sys::watch_readable).collect::<Result<_, _>>()?;
             }
-            let pause =
-                Duration::from_nanos(tick_ns.min(deadline_ns).saturating_sub(sys::now_ns()));
+            timer.set(tick_ns.min(deadline_ns))?;
             tokio::select! {
-                () = tokio::time::sleep(pause) => {}
+                () = any_readable(std::slice::from_ref(&timer.0)) => {}
                 () = any_readable(&ring) => {}
                 () = any_readable(&news) => session.collector.cadence.note_news(),
                 () = any_readable(&pause_asked) => if let Some(pauses) = &pauses {
@@ -163,7 +163,7 @@ impl Service {
                     last => return Ok(last),
                 },
             }
-            session.read_events();
+            session.wake();
         }
     }
 }

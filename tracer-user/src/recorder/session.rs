@@ -93,7 +93,8 @@ impl Session {
         Ok(Session { collector, output, cpu_period, function_budget })
     }
 
-    pub fn read_events(&mut self) {
+    pub fn wake(&mut self) {
+        self.collector.note_wake();
         self.collector.read_events(&mut self.output);
     }
 
