@@ -1,7 +1,8 @@
 //! How far the truth may lie from an estimate. `docs/overhead.md` has the method.
 
+use super::profile::heaviest_first;
 use super::quantity::{self, Trust};
-use super::{Analysis, Unit, View};
+use super::{Analysis, Unit, View, share};
 use crate::capture::Sample;
 
 /// What no number of samples removes, as a share of the estimate: mostly that a target which is being
@@ -18,6 +19,8 @@ const WIDEST_SPREAD: f64 = 3.0;
 const FASTEST_CALL_NS: f64 = 8.0;
 /// An allocation and its release, outside a tight loop.
 const USUAL_CALL_NS: f64 = 40.0;
+/// So many functions stay in the caches and predictors across a trap.
+const HOT_FUNCTIONS: usize = 10;
 
 /// It holds the truth 95 times in 100. A lower bound has no upper end.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,6 +95,8 @@ pub(super) struct Sampling {
     missed_share: f64,
     /// The same for a burst that is too slight for CPU samples to show.
     unseen_share: f64,
+    /// What the traps may have slowed the target by beyond their own time, which hides as many calls.
+    hindered_share: f64,
 }
 
 impl Analysis<'_> {
@@ -121,6 +126,7 @@ impl Analysis<'_> {
             per_call: 1.0,
             missed_share: 0.0,
             unseen_share: 0.0,
+            hindered_share: 0.0,
         };
         if is_estimated && view.has_windows() {
             for (sample, time_ns) in self.samples(View::AllocTime) {
@@ -137,8 +143,19 @@ impl Analysis<'_> {
             let call_ns = sampling.allocator_ns.iter().sum::<f64>() / calls.max(1) as f64;
             let hidden_calls = self.cpu_period_ns() / call_ns.max(USUAL_CALL_NS);
             sampling.unseen_share = hidden_calls / calls.max(1) as f64;
+            let slowdown = view.table(capture).map_or(0, |table| table.window_slowdown_percent);
+            sampling.hindered_share = f64::from(slowdown) / 100.0 * self.cold_share();
         }
         sampling
+    }
+
+    /// The part of the CPU time that is spread over too much code to stay warm: most of a server's, and
+    /// none of a loop's. Without CPU samples it may be all.
+    fn cold_share(&self) -> f64 {
+        let weights =
+            self.samples(View::Cpu).map(|(s, ns)| (self.site_key(View::Cpu, s.stack), ns));
+        let hot_ns = heaviest_first(weights).iter().take(HOT_FUNCTIONS).map(|(_, ns)| ns).sum();
+        1.0 - share(hot_ns, self.total(View::Cpu))
     }
 
     fn cpu_period_ns(&self) -> f64 {
@@ -198,7 +215,8 @@ impl Sampling {
         // An estimate errs by a factor, so its interval reaches further up than down.
         let factor = noise.hypot(bias).min(WIDEST_SPREAD).exp();
         let unseen = self.unseen_share * inferred;
-        let high = total + (inferred * (factor - 1.0)).hypot(unseen) + self.missed_share * total;
+        let missed = self.missed_share * total + self.hindered_share * inferred;
+        let high = total + (inferred * (factor - 1.0)).hypot(unseen) + missed;
         let less = (inferred * (1.0 - 1.0 / factor)) as u64;
         let more = (high - total).ceil() as u64;
         Interval {
@@ -273,6 +291,25 @@ mod tests {
         slices[4].1 = 30;
         let (low, high) = interval_of(slices);
         assert!(low == 91 && high > 400, "{low} {high}");
+    }
+
+    #[test]
+    fn dear_probes_raise_the_upper_end_for_a_server_and_not_for_a_loop() {
+        let high = |functions: u64, window_slowdown_percent| {
+            let mut builder = Builder::default();
+            for slice in 0..10 {
+                builder.slice = slice;
+                builder.allocate("main;parse;malloc", 100_000, 8).inferred_percent = 100;
+                for function in 0..functions {
+                    builder.cpu(&format!("main;step{function}"), MS).observations = 1;
+                }
+            }
+            let table = builder.capture.tables.allocations.as_mut().unwrap();
+            (table.estimated, table.window_slowdown_percent) = (true, window_slowdown_percent);
+            Analysis::new(&builder.capture).interval(View::AllocCalls).high.unwrap() / 10_000
+        };
+        assert_eq!(high(3, 150), high(3, 0));
+        assert_eq!(high(20, 150) - high(20, 0), 75);
     }
 
     #[test]

@@ -159,6 +159,8 @@ fn append(into: &mut Capture, mut from: Capture) {
         let ours = ours.get_or_insert_default();
         ours.samples.extend(theirs.samples);
         ours.estimated |= theirs.estimated;
+        ours.window_slowdown_percent =
+            ours.window_slowdown_percent.max(theirs.window_slowdown_percent);
         ours.unsampled.extend(theirs.unsampled);
         ours.unsampled.sort_unstable();
         ours.unsampled.dedup();

@@ -279,6 +279,9 @@ pub struct Table {
     /// The slices, in order, that needed a window and had none. Their weights are a neighbour's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unsampled: Vec<u32>,
+    /// How much the probes were taken to slow the target in the windows that were scaled up.
+    #[serde(skip_serializing_if = "is_default")]
+    pub window_slowdown_percent: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -210,7 +210,10 @@ impl Profile {
         }
         let unsampled = epoch.allocator.coverage.unsampled_slices(slice_ns, last_slice);
         let windowed = [&mut tables.allocations, &mut tables.frees, &mut tables.temporary];
-        windowed.into_iter().flatten().for_each(|table| table.unsampled = unsampled.clone());
+        for table in windowed.into_iter().flatten() {
+            table.unsampled = unsampled.clone();
+            table.window_slowdown_percent = epoch.allocator.calibration.slowdown_percent();
+        }
         (tables, slice_ns)
     }
 

@@ -22,6 +22,8 @@ pub struct Calibration {
     hits: [f64; 3],
     /// The same with no allowance for the probes' cost, which is certainly not too many.
     unslowed_hits: f64,
+    /// What the probes would have cost if they had been armed throughout.
+    probes_ns: f64,
     /// CPU samples between windows, those in the allocator, and the time that all stand for.
     samples: [f64; 3],
 }
@@ -31,6 +33,7 @@ impl Calibration {
         self.estimated.add(other.estimated);
         self.inside.add(other.inside);
         self.unslowed_hits += other.unslowed_hits;
+        self.probes_ns += other.probes_ns;
         let sums = self.hits.iter_mut().chain(&mut self.samples);
         sums.zip(other.hits.iter().chain(&other.samples)).for_each(|(sum, part)| *sum += part);
     }
@@ -49,6 +52,7 @@ impl Calibration {
         for cpu in cpus {
             let factor = span_ns / cpu.free_ns;
             self.estimated.busy_ns += factor * cpu.busy_ns;
+            self.probes_ns += factor * (cpu.length_ns - cpu.free_ns).max(0.0);
             self.estimated.sleeps += factor * cpu.sleeps as f64;
             for (sum, counts) in
                 self.hits.iter_mut().zip([true, cpu.crowded, cpu.crowded && cpu.sleeps > 0])
@@ -65,13 +69,26 @@ impl Calibration {
             (*all + 1.0, *inside + f64::from(in_allocator), *all_ns + period_ns as f64);
     }
 
+    /// CPU time is the better measure of work, unless it is lost in the error of the trap's cost.
+    fn goes_by_sleeps(&self) -> bool {
+        let [hits, crowded, between_sleeps] = self.hits;
+        crowded > hits / 2.0 && between_sleeps > crowded / 2.0
+    }
+
+    /// The probes' time in the windows against the target's own, if the estimates rest on that.
+    pub fn slowdown_percent(&self) -> u32 {
+        if self.goes_by_sleeps() {
+            0
+        } else {
+            (100.0 * self.probes_ns / self.estimated.busy_ns) as u32
+        }
+    }
+
     /// What to multiply the estimates by, given all of the target's activity. And whether the
     /// result is only a lower bound.
     pub fn factor(&self, all: Activity) -> (f64, bool) {
-        let between = all.since(self.inside);
-        let [hits, crowded, between_sleeps] = self.hits;
-        // CPU time is the better measure, unless it is lost in the error of the trap's cost.
-        let (actual, estimated) = match crowded > hits / 2.0 && between_sleeps > crowded / 2.0 {
+        let (between, hits) = (all.since(self.inside), self.hits[0]);
+        let (actual, estimated) = match self.goes_by_sleeps() {
             true => (between.sleeps, self.estimated.sleeps),
             false => (between.busy_ns, self.estimated.busy_ns),
         };
