@@ -33,14 +33,16 @@ impl Episode {
     }
 }
 
-/// In the reader's time zone, by a format of `strftime`.
-pub fn time_of_day(capture: &Capture, at_ns: u64, format: &str) -> String {
+/// In the reader's time zone.
+pub fn local_time(capture: &Capture, at_ns: u64) -> jiff::ZonedDateTime {
     let at =
         jiff::Timestamp::from_nanosecond(i128::from(capture.started_unix_ns) + i128::from(at_ns));
-    at.unwrap_or_default()
-        .to_zoned_datetime(jiff::tz::TimeZone::system())
-        .strftime(format)
-        .to_string()
+    at.unwrap_or_default().to_zoned_datetime(jiff::tz::TimeZone::system())
+}
+
+/// By a format of `strftime`.
+pub fn time_of_day(capture: &Capture, at_ns: u64, format: &str) -> String {
+    local_time(capture, at_ns).strftime(format).to_string()
 }
 
 impl Analysis<'_> {

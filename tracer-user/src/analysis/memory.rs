@@ -23,16 +23,27 @@ impl Analysis<'_> {
         own_bytes + shared.values().sum::<u64>()
     }
 
+    pub fn last_reading_ns(&self) -> Option<u64> {
+        let ends = self.capture.memory.iter().filter_map(|memory| memory.readings.last());
+        ends.map(|reading| reading.at_ns).max()
+    }
+
     /// At the start and at the end. A process that has ended counts only at the start, unless all have.
     pub fn resident_ends(&self) -> Option<[u64; 2]> {
-        const SLACK_NS: u64 = 1_000_000_000;
-        let ends = self.capture.memory.iter().filter_map(|memory| memory.readings.last());
-        let last_ns = ends.map(|reading| reading.at_ns).max()?;
+        let last_ns = self.last_reading_ns()?;
         Some([
             self.resident_bytes(|memory| memory.readings.first()),
-            self.resident_bytes(|memory| {
-                memory.readings.last().filter(|last| last.at_ns + SLACK_NS >= last_ns)
-            }),
+            self.resident_bytes(|memory| reading_at(memory, last_ns)),
         ])
     }
+}
+
+/// Processes are read in turn, so each counts for a moment before its first reading and after its last.
+pub fn reading_at(memory: &Memory, at_ns: u64) -> Option<&MemoryReading> {
+    const SLACK_NS: u64 = 1_000_000_000;
+    let (first, last) = (memory.readings.first()?, memory.readings.last()?);
+    let place = memory.readings.partition_point(|reading| reading.at_ns <= at_ns);
+    (first.at_ns.saturating_sub(SLACK_NS)..=last.at_ns.saturating_add(SLACK_NS))
+        .contains(&at_ns)
+        .then(|| &memory.readings[place.saturating_sub(1)])
 }

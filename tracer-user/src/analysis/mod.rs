@@ -25,12 +25,13 @@ mod verdict;
 mod view;
 mod waits;
 
-pub use episodes::{Episode, time_of_day};
+pub use episodes::{Episode, local_time, time_of_day};
 pub use filter::{Filter, crop};
 pub use findings::{Diagnosis, Evidence, Finding};
 pub use interval::Interval;
 pub use load::{Class, Part};
 pub use locks::{LockRow, Party};
+pub use memory::reading_at;
 pub use names::shorten;
 pub use profile::{Profile, WeightedStack, heaviest_first};
 pub use requests::Served;

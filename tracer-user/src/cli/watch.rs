@@ -1,7 +1,7 @@
 //! `stalltrace watch`.
 
 use super::console::{say, to_stdout};
-use super::record::{TargetArgs, announce, budget};
+use super::record::{SharedArgs, TargetArgs, announce, budget};
 use super::units;
 use crate::collect::Options;
 use crate::probes::kernel;
@@ -31,15 +31,8 @@ pub struct Args {
     /// Serve /metrics and /debug/pprof/VIEW, with no authentication: a PORT on loopback, or HOST:PORT
     #[arg(long, value_name = "ADDRESS", value_parser = address)]
     listen: Option<SocketAddr>,
-    /// Read no statements or sessions from a database's memory
-    #[arg(long)]
-    no_statements: bool,
-    /// Look for debug files here too
-    #[arg(long, value_name = "DIR")]
-    debug_dir: Vec<PathBuf>,
-    /// Trace even on a kernel version whose BPF can deadlock the host
-    #[arg(long)]
-    allow_risky_kernel: bool,
+    #[command(flatten)]
+    shared: SharedArgs,
     /// Start a new recording after this long
     #[arg(long, hide = true, value_parser = units::duration)]
     renew_after: Option<Duration>,
@@ -78,10 +71,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let options = Options {
         keep: Some(args.keep),
         budget: Some(args.budget),
-        statements: !args.no_statements,
-        debug_dirs: args.debug_dir,
-        allow_risky_kernel: args.allow_risky_kernel,
-        ..Options::new(selector)
+        ..args.shared.options(selector)
     };
     let Args { dir: directory, max_size: most_bytes, listen, renew_after, .. } = args;
     let voice = Voice {

@@ -64,6 +64,21 @@ pub struct Args {
     /// Leave out the target's child processes
     #[arg(long)]
     no_children: bool,
+    #[command(flatten)]
+    shared: SharedArgs,
+    /// Print the rare failures of the kernel programs
+    #[arg(long)]
+    verbose: bool,
+    /// Use no knowledge of particular programs
+    #[arg(long, hide = true)]
+    without_tables: bool,
+    #[command(flatten)]
+    target: TargetArgs,
+}
+
+/// The flags that `watch` has too.
+#[derive(clap::Args)]
+pub struct SharedArgs {
     /// Read no statements or sessions from a database's memory
     #[arg(long)]
     no_statements: bool,
@@ -73,14 +88,17 @@ pub struct Args {
     /// Trace even on a kernel version whose BPF can deadlock the host
     #[arg(long)]
     allow_risky_kernel: bool,
-    /// Print the rare failures of the kernel programs
-    #[arg(long)]
-    verbose: bool,
-    /// Use no knowledge of particular programs
-    #[arg(long, hide = true)]
-    without_tables: bool,
-    #[command(flatten)]
-    target: TargetArgs,
+}
+
+impl SharedArgs {
+    pub fn options(&self, selector: Selector) -> Options {
+        Options {
+            statements: !self.no_statements,
+            debug_dirs: self.debug_dir.clone(),
+            allow_risky_kernel: self.allow_risky_kernel,
+            ..Options::new(selector)
+        }
+    }
 }
 
 pub fn budget(text: &str) -> Result<f64, String> {
@@ -97,20 +115,15 @@ impl Args {
             );
         }
         Ok(Options {
-            selector: self.target.selector(),
             duration: self.duration,
-            keep: None,
             kinds: Kinds { alloc: has(Kind::Alloc), wait: has(Kind::Wait), cpu: has(Kind::Cpu) },
             budget: (!self.exact).then(|| self.budget.unwrap_or(DEFAULT_BUDGET)),
             lifetimes: self.lifetimes,
             timeline: self.timeline,
             follow_children: !self.no_children,
-            statements: !self.no_statements,
-            allow_risky_kernel: self.allow_risky_kernel,
             verbose: self.verbose,
             without_tables: self.without_tables,
-            debug_dirs: self.debug_dir.clone(),
-            calls: None,
+            ..self.shared.options(self.target.selector())
         })
     }
 }

@@ -14,7 +14,7 @@ use crate::capture::{
 use crate::observation::{Call, Mark, Place, TracedCalls, TracedFunction};
 use rustc_hash::FxHashMap;
 use stalltrace_common::control::Probe;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use tree::{Builder, Evidence, Frame, Step, What};
 
 /// Roughly what one of our programs takes, with its stack.
@@ -40,6 +40,8 @@ pub struct Calls {
     requests: FxHashMap<ThreadId, Request>,
     costs_ns: BTreeMap<Place, f64>,
     reports: Vec<CallReport>,
+    /// What has been said to break the budget.
+    noted: BTreeSet<String>,
 }
 
 impl Calls {
@@ -61,16 +63,15 @@ impl Calls {
     }
 
     pub fn note_windowed(&mut self, probe: Probe) {
-        let calls_of = match probe {
-            // It goes to windows only together with another probe.
-            Probe::Free => return,
-            _ if probe.is_slow_path() => format!("the slow path {}", probe.name()),
-            _ => format!("{} and free", probe.name()),
+        let note = match probe.is_slow_path() {
+            true => format!("calls of the slow path {}", probe.name()),
+            false => "some calls of the allocator".to_owned(),
         };
-        self.reports.push(CallReport::Note(format!(
-            "calls of {calls_of} broke the budget, and are not shown while they do. Raise \
-             --budget, or use --exact"
-        )));
+        if self.noted.insert(note.clone()) {
+            self.note(&format!(
+                "{note} broke the budget, and are not shown while they do. Raise --budget, or use --exact"
+            ));
+        }
     }
 
     /// The probes of the other functions were away for a moment too, so every open call has a gap.

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::document::list;
-use crate::analysis::{Analysis, Finding, quantity};
-use crate::capture::{Capture, Memory, MemoryReading, SessionId};
+use crate::analysis::{Analysis, Finding, local_time, quantity, reading_at};
+use crate::capture::{Capture, MemoryReading, SessionId};
 use crate::render::{captions, memory};
 
 const MEMORY_POINTS: u64 = 240;
@@ -38,9 +38,7 @@ pub fn facts(capture: &Capture) -> Vec<(&'static str, String)> {
 
 /// In the writer's time zone, as the times in the findings are.
 pub fn clock(capture: &Capture) -> Value {
-    let start =
-        jiff::Timestamp::from_nanosecond(capture.started_unix_ns.into()).unwrap_or_default();
-    let start = start.to_zoned_datetime(jiff::tz::TimeZone::system());
+    let start = local_time(capture, 0);
     json!({
         "start_ns": start.time().duration_since(jiff::civil::Time::midnight()).as_nanos() as u64,
         "zone": start.strftime("%Z").to_string(),
@@ -57,8 +55,7 @@ pub fn memory(analysis: &Analysis, findings: &[Finding]) -> Option<Value> {
     let all = &analysis.capture.memory;
     let times_ns =
         || (0..=MEMORY_POINTS).map(|point| analysis.capture.duration_ns / MEMORY_POINTS * point);
-    let ends = all.iter().filter_map(|memory| memory.readings.last());
-    let last_ns = ends.map(|reading| reading.at_ns).max()?;
+    let last_ns = analysis.last_reading_ns()?;
     let resident: Vec<u64> = times_ns()
         .map(|at_ns| analysis.resident_bytes(|memory| reading_at(memory, at_ns.min(last_ns))))
         .collect();
@@ -82,14 +79,4 @@ pub fn memory(analysis: &Analysis, findings: &[Finding]) -> Option<Value> {
             lines.into_iter().filter(|(_, sizes)| sizes.iter().any(|&size| size > 0)).collect();
         json!({"summary": memory::summary(analysis), "lines": lines})
     })
-}
-
-/// Processes are read in turn, so each counts for a moment before its first reading and after its last.
-fn reading_at(memory: &Memory, at_ns: u64) -> Option<&MemoryReading> {
-    const SLACK_NS: u64 = 1_000_000_000;
-    let (first, last) = (memory.readings.first()?, memory.readings.last()?);
-    let place = memory.readings.partition_point(|reading| reading.at_ns <= at_ns);
-    (first.at_ns.saturating_sub(SLACK_NS)..=last.at_ns.saturating_add(SLACK_NS))
-        .contains(&at_ns)
-        .then(|| &memory.readings[place.saturating_sub(1)])
 }

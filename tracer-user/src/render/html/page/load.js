@@ -20,7 +20,7 @@ import { opening, state, update, watch } from "./state.js";
 const CLASS_TITLES = { cpu: "CPU", "run-queue": "waiting for a CPU", wait: "other waits" };
 
 /** @param {number} kind */
-export function classKey(kind, after = "") {
+function classKey(kind, after = "") {
   const name = report.classes[kind];
   return colourKey(`load-${name}`, `${CLASS_TITLES[name] ?? name}${after}`);
 }
