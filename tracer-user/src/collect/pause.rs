@@ -1,5 +1,6 @@
 //! A time with nothing attached, which no schedule or budget notices.
 
+use super::sleepers::CROWD_AGE_NS;
 use super::{Collector, Sink};
 use crate::budget::Hooked;
 use crate::probes::Order;
@@ -27,6 +28,8 @@ impl Collector {
         self.maps.control.set_report_waits(false);
         self.take_census(sink)?;
         self.maps.control.set_report_waits(self.options.kinds.wait);
+        // Those that are still open would have been given their stacks meanwhile.
+        self.catch_sleepers(CROWD_AGE_NS, sink)?;
         self.probes.driver.order(Order::Resume);
         self.probes.driver.settle();
         let paused_ns = sys::now_ns() - began_ns;

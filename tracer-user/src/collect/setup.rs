@@ -144,14 +144,11 @@ pub fn study(modules: &[Arc<Module>], without_tables: bool) -> Servers {
     })
 }
 
-/// The kernel takes a while to list its symbols, so that goes on beside the rest. On a single CPU it
-/// waits until they are wanted, since two threads of ours would keep the target away twice as long.
+/// The kernel takes a while to list its symbols.
 pub fn read_kernel_symbols() -> impl FnOnce() -> KernelSymbols {
-    let read =
-        || KernelSymbols::parse(&std::fs::read_to_string("/proc/kallsyms").unwrap_or_default());
-    let has_room = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
-    let reader = has_room.then(|| std::thread::spawn(read));
-    move || reader.map_or_else(read, |reader| reader.join().unwrap_or_default())
+    sys::beside(|| {
+        KernelSymbols::parse(&std::fs::read_to_string("/proc/kallsyms").unwrap_or_default())
+    })
 }
 
 /// Room for what the targets have now, and for growth. `rows` is what their modules need.

@@ -14,6 +14,7 @@ use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
 
 /// All that it takes to arm one probe.
 pub struct Sites {
@@ -41,11 +42,16 @@ impl Sites {
     }
 }
 
+/// The programs that nearly every recording needs, and that are slow to verify.
+const USUAL: [&str; 3] = ["enter_allocator", "enter_slow_path", "exit_slow_path"];
+
+type Loaded = BTreeMap<String, OwnedFd>;
+
 pub struct Links {
-    /// aya cannot load a program for such a link, so this is a second copy with the same maps.
-    object: Object,
-    types: OwnedFd,
-    programs: BTreeMap<String, OwnedFd>,
+    /// aya cannot load a program for such a link, so this is a second copy with the same maps, and its types.
+    object: Arc<(Object, OwnedFd)>,
+    programs: Loaded,
+    usual: Option<Box<dyn FnOnce() -> Loaded>>,
     /// The probed files, and the descriptions of their sites.
     files: Vec<File>,
 }
@@ -70,16 +76,21 @@ impl Links {
         };
         object.programs.retain(|name, _| is_used(name));
         object.relocate_calls(&sections)?;
-        Ok(Links { object, types, programs: BTreeMap::new(), files: Vec::new() })
+        let object = Arc::new((object, types));
+        Ok(Links { object, programs: Loaded::new(), usual: None, files: Vec::new() })
+    }
+
+    /// One that fails here is tried again, and reported, when it is needed.
+    pub fn load_usual_programs(&mut self) {
+        let object = self.object.clone();
+        let loaded = move |name: &str| Some((name.to_owned(), load(&object, name).ok()?));
+        self.usual = Some(sys::beside(|| USUAL.into_iter().filter_map(loaded).collect()));
     }
 
     fn program_id(&mut self, name: &str) -> Result<u32> {
+        self.programs.extend(self.usual.take().into_iter().flat_map(|usual| usual()));
         if !self.programs.contains_key(name) {
-            let program = self.object.programs.get(name).context("no such program")?;
-            let code = &self.object.functions[&program.function_key()];
-            let loaded = link::load_for_uprobes(code, &program.license, self.types.as_fd())
-                .with_context(|| format!("the kernel refused the BPF program {name}"))?;
-            self.programs.insert(name.to_owned(), loaded);
+            self.programs.insert(name.to_owned(), load(&self.object, name)?);
         }
         Ok(link::program_id(self.programs[name].as_fd())?)
     }
@@ -101,6 +112,13 @@ impl Links {
         self.files.extend([file, description]);
         Ok(id)
     }
+}
+
+fn load((object, types): &(Object, OwnedFd), name: &str) -> Result<OwnedFd> {
+    let program = object.programs.get(name).context("no such program")?;
+    let code = &object.functions[&program.function_key()];
+    link::load_for_uprobes(code, &program.license, types.as_fd())
+        .with_context(|| format!("the kernel refused the BPF program {name}"))
 }
 
 /// Verifying a program that takes stacks is most of our start-up, so like probes share one.

@@ -73,7 +73,11 @@ impl Uprobes {
                 warnings,
                 failures,
             };
-            uprobes.measure_traps(programs).map(|traps| (uprobes, traps))
+            let traps = uprobes.measure_traps(programs)?;
+            if let Way::Links(links) = &mut uprobes.way {
+                links.load_usual_programs();
+            }
+            Ok((uprobes, traps))
         };
         let linked = may_link.then(|| attempt(|all| Ok(Way::Links(Box::new(Links::new(all)?)))));
         // Opening tracefs sweeps up after killed tracers, whose probes may have been perf events.

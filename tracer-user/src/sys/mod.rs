@@ -90,6 +90,19 @@ pub fn watch_readable(fd: BorrowedFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(own, Interest::READABLE) }?)
 }
 
+/// Begins work of the start beside the rest, and gives the way to its result. On a single CPU it waits
+/// until that is wanted, since two threads of ours would keep the target away twice as long.
+pub fn beside<T: Default + Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Box<dyn FnOnce() -> T> {
+    if std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1) {
+        let thread = std::thread::spawn(work);
+        Box::new(|| thread.join().unwrap_or_default())
+    } else {
+        Box::new(work)
+    }
+}
+
 /// A harmless system call whose second argument is `mark`.
 pub fn marked_call(mark: u64) {
     // SAFETY: `getpid` ignores its arguments.
