@@ -96,3 +96,20 @@ fn the_journal_of_every_incident_gets_its_diagnosis() {
     });
     assert_eq!(faults.collect::<Vec<_>>(), [""; 0]);
 }
+
+#[test]
+fn every_slice_of_the_demo_has_the_holder_of_its_own_waits() {
+    for quarter in 0..16 {
+        let [from, to] = [quarter, quarter + 1].map(|quarter| format!("{}ms", 250 * quarter));
+        let text = replay("demo", &["--from", &from, "--to", &to, "--format", "json"]);
+        let report: json::Report = serde_json::from_str(&text).unwrap();
+        let [waited_ns, held_ns] =
+            ["lock-wait", "lock-holder"].map(|view| report.views[view].total);
+        assert!(
+            waited_ns > 0 && held_ns.abs_diff(waited_ns) < 100,
+            "{from}: {held_ns} of {waited_ns}"
+        );
+        assert!(report.lock("cache_lock").holders[0].stack.has("flush_cache"), "{from}");
+        assert!(!text.contains("before cache_lookup"), "{from}");
+    }
+}

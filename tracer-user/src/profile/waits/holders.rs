@@ -12,6 +12,7 @@
 //! The instants are at most 200 ms apart for locks, and for waits longer than that. Shorter waits of
 //! other kinds may get a grid of up to 8 s, so they are undercounted in what a holder waited for.
 
+use super::fit;
 use super::locks::Locks;
 use crate::capture::{Cause, Dependency, HolderWait, LockId, LockKind, Request, StackId, ThreadId};
 use crate::profile::stacks::HOLDER_UNKNOWN;
@@ -292,10 +293,8 @@ impl Holders {
         let factor = |cause| {
             lock_of(cause).and_then(|lock| Some(waited_ns.get(&lock)? / seen_ns.get(&lock)?))
         };
-        let mut weights =
-            charges.weights.map(|key, weight| Some((key, weight.times(factor(key.cause)?))));
+        let mut weights = fit::to_waits(charges.weights, off_cpu, lock_of);
         weights.estimated = charges.widest_gap_ns > 1;
-        weights.match_slices(off_cpu.slice_ns());
         let missable_ns = MISSABLE_GAPS * charges.widest_gap_ns as f64;
         for (key, at_ns, weight) in off_cpu.rows() {
             let unseen =

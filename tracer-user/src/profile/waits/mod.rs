@@ -1,6 +1,7 @@
 //! Time off the CPU: why threads waited, for which locks, and who ended it.
 
 mod classify;
+mod fit;
 mod holders;
 mod locks;
 mod open;
