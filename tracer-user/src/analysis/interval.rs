@@ -142,9 +142,12 @@ impl Analysis<'_> {
             sampling.missed_share = sampling.missed(&all) / all.total.max(1) as f64;
             let call_ns = sampling.allocator_ns.iter().sum::<f64>() / calls.max(1) as f64;
             let hidden_calls = self.cpu_period_ns() / call_ns.max(USUAL_CALL_NS);
-            sampling.unseen_share = hidden_calls / calls.max(1) as f64;
-            let slowdown = view.table(capture).map_or(0, |table| table.window_slowdown_percent);
-            sampling.hindered_share = f64::from(slowdown) / 100.0 * self.cold_share();
+            let percents =
+                view.table(capture).map(|t| [t.burst_room_percent, t.window_slowdown_percent]);
+            let [burst_room, slowdown] =
+                percents.unwrap_or_default().map(|own| f64::from(own) / 100.0);
+            sampling.unseen_share = burst_room.max(hidden_calls / calls.max(1) as f64);
+            sampling.hindered_share = slowdown * self.cold_share();
         }
         sampling
     }

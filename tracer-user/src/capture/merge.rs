@@ -159,6 +159,7 @@ fn append(into: &mut Capture, mut from: Capture) {
         let ours = ours.get_or_insert_default();
         ours.samples.extend(theirs.samples);
         ours.estimated |= theirs.estimated;
+        ours.burst_room_percent = ours.burst_room_percent.max(theirs.burst_room_percent);
         ours.window_slowdown_percent =
             ours.window_slowdown_percent.max(theirs.window_slowdown_percent);
         ours.unsampled.extend(theirs.unsampled);

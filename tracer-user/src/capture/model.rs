@@ -282,6 +282,9 @@ pub struct Table {
     /// How much the probes were taken to slow the target in the windows that were scaled up.
     #[serde(skip_serializing_if = "is_default")]
     pub window_slowdown_percent: u32,
+    /// How much more there may be in bursts like the densest window, which the others missed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub burst_room_percent: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

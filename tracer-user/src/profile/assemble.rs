@@ -212,6 +212,7 @@ impl Profile {
         let windowed = [&mut tables.allocations, &mut tables.frees, &mut tables.temporary];
         for table in windowed.into_iter().flatten() {
             table.unsampled = unsampled.clone();
+            table.burst_room_percent = epoch.allocator.calibration.burst_room_percent();
             table.window_slowdown_percent = epoch.allocator.calibration.slowdown_percent();
         }
         (tables, slice_ns)

@@ -12,6 +12,8 @@ const GREATEST_FACTOR: f64 = 2.0;
 /// No allocator serves a call in less.
 const LEAST_CALL_NS: f64 = 2.5;
 const LEAST_SAMPLES: f64 = 200.0;
+/// Windows of a steady load differ from their mean by less than this factor.
+const STEADY_FACTOR: f64 = 2.0;
 
 #[derive(Default)]
 pub struct Calibration {
@@ -24,6 +26,9 @@ pub struct Calibration {
     unslowed_hits: f64,
     /// What the probes would have cost if they had been armed throughout.
     probes_ns: f64,
+    windows: f64,
+    /// The hits in a nanosecond of the densest of them.
+    peak_rate: f64,
     /// CPU samples between windows, those in the allocator, and the time that all stand for.
     samples: [f64; 3],
 }
@@ -34,12 +39,16 @@ impl Calibration {
         self.inside.add(other.inside);
         self.unslowed_hits += other.unslowed_hits;
         self.probes_ns += other.probes_ns;
+        self.windows += other.windows;
+        self.peak_rate = self.peak_rate.max(other.peak_rate);
         let sums = self.hits.iter_mut().chain(&mut self.samples);
         sums.zip(other.hits.iter().chain(&other.samples)).for_each(|(sum, part)| *sum += part);
     }
 
     /// Once for each window, however many spans it stands for.
     pub fn note_inside(&mut self, cpus: &[CpuWindow]) {
+        let rate = cpus.iter().map(|cpu| cpu.hits as f64 / cpu.free_ns).sum();
+        (self.windows, self.peak_rate) = (self.windows + 1.0, self.peak_rate.max(rate));
         self.inside.wall_ns += cpus.first().map_or(0.0, |cpu| cpu.length_ns);
         for cpu in cpus {
             self.inside.busy_ns += cpu.busy_ns + cpu.length_ns - cpu.free_ns;
@@ -82,6 +91,13 @@ impl Calibration {
         } else {
             (100.0 * self.probes_ns / self.estimated.busy_ns) as u32
         }
+    }
+
+    /// What bursts as dense as the densest window would add, if they filled all the time that so few
+    /// windows can miss one time in twenty.
+    pub fn burst_room_percent(&self) -> u32 {
+        let peak = self.peak_rate * self.estimated.wall_ns / self.hits[0];
+        (100.0 * (peak - STEADY_FACTOR) * (1.0 - 0.05f64.powf(1.0 / self.windows))) as u32
     }
 
     /// What to multiply the estimates by, given all of the target's activity. And whether the
@@ -131,6 +147,21 @@ mod tests {
     fn bursts_between_sleeps_are_counted_by_the_sleeps() {
         let seen = Observed { hits: 600, probes_ns: 1200e3, busy_ns: 1190e3, sleeps: 20 };
         assert_eq!(estimate(seen, 0.02e9, 10_000.0, [0, 0]), (300_000.0, false));
+    }
+
+    #[test]
+    fn a_burst_that_one_brief_period_met_leaves_room_for_more() {
+        let room = |first_hits| {
+            let mut calibration = Calibration::default();
+            for (hits, span_ns) in [(first_hits, 25e6)].into_iter().chain([(50, 1e9); 9]) {
+                let cpus = [CpuWindow { hits, free_ns: 2e6, ..CpuWindow::default() }];
+                calibration.note_inside(&cpus);
+                calibration.add_window(&cpus, span_ns);
+            }
+            calibration.burst_room_percent()
+        };
+        assert_eq!(room(70), 0);
+        assert!((300..400).contains(&room(800)), "{}", room(800));
     }
 
     #[test]
