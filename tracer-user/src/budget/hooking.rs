@@ -47,6 +47,8 @@ pub struct HookCosts {
     pub hooks_ns: f64,
     /// By the tracer, on that turn's census and on attaching or detaching.
     pub turn_ns: f64,
+    /// The targets' part of all the switches that the hooks have seen.
+    pub targets_share: f64,
 }
 
 pub struct Hooking {
@@ -115,7 +117,9 @@ impl Hooking {
     pub fn turn(&mut self, now_ns: u64, costs: HookCosts, settings: &Settings) -> Hooked {
         let Settings { thinning, spare_share, .. } = *settings;
         let elapsed_ns = (now_ns - std::mem::replace(&mut self.turned_ns, now_ns)).max(1) as f64;
-        let window_share = parts::HOOKS * self.budget / thinning as f64 + spare_share;
+        // More windows tell nothing of a target that others' switches have sent the hooks away from.
+        let window_share =
+            parts::HOOKS * self.budget / thinning as f64 + spare_share * costs.targets_share;
         // Standing hooks have the parts of all that would replace them.
         let standing_share = (parts::HOOKS + parts::CENSUS + parts::STALLS) * self.budget;
         self.book(elapsed_ns, costs, window_share, standing_share);
@@ -153,7 +157,7 @@ impl Hooking {
     }
 
     fn book(&mut self, elapsed_ns: f64, costs: HookCosts, window_share: f64, standing_share: f64) {
-        let HookCosts { hooks_ns, turn_ns } = costs;
+        let HookCosts { hooks_ns, turn_ns, .. } = costs;
         self.stall_credit.earn(parts::STALLS * self.budget * elapsed_ns);
         // The turns at the two ends of a window are its cost. One of their censuses was due anyway.
         let window_ns = match self.hooked {

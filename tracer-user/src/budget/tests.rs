@@ -55,7 +55,11 @@ fn simulate(share: f64, seed: u64, host_at: impl Fn(u64) -> Host) -> Outcome {
             let has_census = (before, next) != (Hooked::Standing, Hooked::Standing);
             let has_changed = (before == Hooked::Off) != (next == Hooked::Off);
             costs.own_ns = f64::from(has_census) * host.census_ns + f64::from(has_changed) * 1e5;
-            unbooked = HookCosts { hooks_ns: 0.0, turn_ns: costs.own_ns };
+            unbooked = HookCosts {
+                hooks_ns: 0.0,
+                turn_ns: costs.own_ns,
+                targets_share: f64::from(host.wait_stacks > 0.0),
+            };
             outcome.hook_windows += u64::from(next.weight() > 0);
             outcome.longest_gap_ns = outcome.longest_gap_ns.max(now_ns - turned_ns);
             turned_ns = now_ns;
@@ -98,11 +102,13 @@ fn every_host_keeps_the_budget_and_still_gets_every_kind_of_sample() {
 }
 
 #[test]
-fn the_hooks_get_what_the_uprobes_do_not_need() {
-    let windows = |malloc| {
-        simulate(DEFAULT_BUDGET, 1, |_| Host { hooks: 0.12, malloc, ..DATABASE }).hook_windows
+fn the_hooks_get_what_the_uprobes_do_not_need_if_the_switches_are_the_targets() {
+    let windows = |malloc, wait_stacks| {
+        simulate(DEFAULT_BUDGET, 1, |_| Host { hooks: 0.12, malloc, wait_stacks, ..DATABASE })
+            .hook_windows
     };
-    assert!(windows(0.0) > 3 * windows(0.4) / 2, "{} {}", windows(0.0), windows(0.4));
+    let [spare, probed, others] = [windows(0.0, 0.1), windows(0.4, 0.1), windows(0.0, 0.0)];
+    assert!(spare > 3 * probed.max(others) / 2, "{spare} {probed} {others}");
 }
 
 #[test]

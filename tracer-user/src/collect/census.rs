@@ -94,6 +94,7 @@ impl Collector {
         let costs = HookCosts {
             hooks_ns: hooks.take_cost_ns(self.probes.traps) + self.census.watching_ns,
             turn_ns: self.census.turn_ns,
+            targets_share: hooks.targets_share(),
         };
         let next = self.census.policy.turn(now_ns, costs, &self.settings);
         // The windows of uprobes are compared with all that the targets do.

@@ -5,6 +5,7 @@ use super::programs::{Maps, Programs};
 use crate::budget::{Hooked, TrapCosts};
 use crate::sys::{self, link, link::TaskIterator};
 use anyhow::{Context, Result};
+use stalltrace_common::control::Work;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -93,6 +94,14 @@ impl Hooks {
     /// While the other is off, the hook on wake-ups tells who ends a long wait.
     pub fn watch_wakes(&mut self, watch: bool) -> Result<()> {
         self.wakes.iter_mut().try_for_each(|wakes| wakes.set_attached(watch))
+    }
+
+    /// The targets' part of the switches that they have seen. Most switches come with a wake-up.
+    pub fn targets_share(&self) -> f64 {
+        let costs = self.maps.costs();
+        let calls: u64 = costs.iter().map(|cpu| cpu.hook_calls).sum();
+        let own: u64 = costs.iter().map(|cpu| cpu.work[Work::Switches as usize].hits).sum();
+        (2.0 * own as f64 / calls.max(1) as f64).min(1.0)
     }
 
     /// What they have cost the worst CPU since the last call.
