@@ -4,30 +4,31 @@ use crate::capture::{Cause, LockId};
 use crate::profile::weights::{Key, Weight, Weights};
 use std::collections::BTreeMap;
 
-/// A slice in which no release of a lock was sampled takes the holders of the nearest that has one.
+/// Waits may be booked a slice later than their releases, so a release counts for the nearest slice
+/// that has waits. One that then has no release takes the holders of the nearest that has.
 pub fn to_waits(
     mut holders: Weights,
     off_cpu: &Weights,
     lock_of: impl Fn(Cause) -> Option<LockId>,
 ) -> Weights {
     holders.match_slices(off_cpu.slice_ns());
-    let mut sampled = BTreeMap::<(LockId, u64), Vec<(Key, Weight)>>::new();
-    for (key, at_ns, weight) in holders.rows().filter(|(.., weight)| weight.value > 0.0) {
-        let Some(lock) = lock_of(key.cause) else { continue };
-        sampled.entry((lock, at_ns)).or_default().push((key, weight));
-    }
     let mut waited_ns = BTreeMap::<(LockId, u64), f64>::new();
     for (key, at_ns, weight) in off_cpu.rows() {
         let Some(lock) = lock_of(key.cause) else { continue };
         *waited_ns.entry((lock, at_ns - at_ns % holders.slice_ns())).or_default() += weight.value;
     }
 
+    let mut sampled = BTreeMap::<(LockId, u64), Vec<(Key, Weight)>>::new();
+    for (key, at_ns, weight) in holders.rows().filter(|(.., weight)| weight.value > 0.0) {
+        if let Some(slice) = lock_of(key.cause).and_then(|lock| nearest(&waited_ns, lock, at_ns)) {
+            sampled.entry(slice).or_default().push((key, weight));
+        }
+    }
+
     let mut fitted = holders.map(|_, _| None);
     for ((lock, at_ns), wait_ns) in waited_ns {
-        let before = sampled.range((lock, 0)..(lock, at_ns)).next_back();
-        let after = sampled.range((lock, at_ns)..=(lock, u64::MAX)).next();
-        let nearest = after.into_iter().chain(before).min_by_key(|((_, ns), _)| ns.abs_diff(at_ns));
-        let Some((&(_, own_ns), rows)) = nearest else { continue };
+        let Some((_, own_ns)) = nearest(&sampled, lock, at_ns) else { continue };
+        let rows = &sampled[&(lock, own_ns)];
         let factor = wait_ns / rows.iter().map(|(_, weight)| weight.value).sum::<f64>();
         for (key, weight) in rows {
             let observations = if own_ns == at_ns { weight.observations } else { 0 };
@@ -35,6 +36,20 @@ pub fn to_waits(
         }
     }
     fitted
+}
+
+fn nearest<T>(
+    slices: &BTreeMap<(LockId, u64), T>,
+    lock: LockId,
+    at_ns: u64,
+) -> Option<(LockId, u64)> {
+    let before = slices.range((lock, 0)..(lock, at_ns)).next_back();
+    let after = slices.range((lock, at_ns)..=(lock, u64::MAX)).next();
+    after
+        .into_iter()
+        .chain(before)
+        .map(|(slice, _)| *slice)
+        .min_by_key(|(_, ns)| ns.abs_diff(at_ns))
 }
 
 #[cfg(test)]
