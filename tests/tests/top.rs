@@ -1,5 +1,6 @@
 //! `stalltrace top` in a real terminal: a tmux server of the test's own.
 
+use stalltrace_tests::database::Postgres;
 use stalltrace_tests::{
     Process, Target, assert_fails, assert_mentions, binary, children_of, command, lab, run,
     scratch, signal, stalltrace, wait_until,
@@ -114,6 +115,22 @@ fn it_shows_rates_opens_stacks_saves_and_quits() {
     terminal.press(&["q"]);
     terminal.assert_restored(0);
     assert!(target.process.is_alive());
+}
+
+#[test]
+fn statements_are_listed_by_shape_with_what_they_spend_their_time_on() {
+    let db = Postgres::start(&[]);
+    let [mut holder, mut waiter] = [db.session(), db.session()];
+    holder.query("begin; lock table pgbench_branches");
+    waiter.send_alone("select bid as stuck from pgbench_branches where bbalance = 8675309");
+    let terminal = Terminal::top(&["-p", &db.0.pid().to_string()]);
+    terminal.await_line(&["THREADS", "SPENT ON", "STATEMENT"]);
+    terminal.await_line(&[
+        "1.00",
+        "locks 100%",
+        "as stuck from pgbench_branches where bbalance = ?",
+    ]);
+    assert!(!terminal.screen().contains("8675309"));
 }
 
 #[test]
