@@ -16,6 +16,8 @@ const FEWEST_BLOCKS: usize = 3;
 const WANTED_BLOCKS: f64 = 5.0;
 /// The logarithm of the greatest factor between an estimate and an end of its interval.
 const WIDEST_SPREAD: f64 = 3.0;
+/// From this margin on, the ends are shown in place of the estimate.
+const WIDE_MARGIN: f64 = 0.5;
 const FASTEST_CALL_NS: f64 = 8.0;
 /// An allocation and its release, outside a tight loop.
 const USUAL_CALL_NS: f64 = 40.0;
@@ -38,30 +40,45 @@ impl serde::Serialize for Interval {
 impl Interval {
     /// For a table: `12,345`, `~1.2 s ±12%`, `100 ms–2.0 s` or `at least 5.1M`.
     pub fn figure(self, unit: Unit, value: u64) -> String {
-        let Some(high) = self.high else { return Trust::LowerBound.figure(unit, self.low) };
-        let margin = (high - value).max(value - self.low) as f64 / value.max(1) as f64;
-        match margin {
-            0.0 => Trust::Exact.figure(unit, value),
-            ..0.5 => {
+        match self.margin(value) {
+            None => Trust::LowerBound.figure(unit, self.low),
+            Some(0.0) => Trust::Exact.figure(unit, value),
+            Some(margin @ ..WIDE_MARGIN) => {
                 format!("{} ±{}%", Trust::Estimate.figure(unit, value), (100.0 * margin).ceil())
             }
-            _ => self.ends(unit).join("–"),
+            Some(_) => self.ends(|end| unit.format(end as f64)).join("–"),
+        }
+    }
+
+    /// What [`Interval::figure`] shows of a count, for each second. It stands beside that, and so has no mark.
+    pub fn rate(self, value: u64, per_second: impl Fn(u64) -> f64) -> String {
+        match self.margin(value) {
+            None => Trust::LowerBound.rate(per_second(self.low)),
+            Some(margin @ ..WIDE_MARGIN) => Trust::new(margin > 0.0, false).rate(per_second(value)),
+            Some(_) => self.ends(|end| quantity::count(per_second(end))).join("–"),
         }
     }
 
     /// For a sentence, after the estimate itself. Empty unless it has two different ends.
     pub fn remark(self, unit: Unit) -> String {
         match self.high {
-            Some(high) if high > self.low => format!(" ({})", self.ends(unit).join(" to ")),
+            Some(high) if high > self.low => {
+                format!(" ({})", self.ends(|end| unit.format(end as f64)).join(" to "))
+            }
             _ => String::new(),
         }
     }
 
-    fn ends(self, unit: Unit) -> [String; 2] {
+    /// The distance to the further end, as a share of the estimate.
+    fn margin(self, value: u64) -> Option<f64> {
+        Some((self.high? - value).max(value - self.low) as f64 / value.max(1) as f64)
+    }
+
+    fn ends(self, format: impl Fn(u64) -> String) -> [String; 2] {
         let high = self.high.unwrap_or(self.low);
         let digits = if high / 4 > self.low { 1 } else { 2 };
         [(self.low, f64::floor as fn(f64) -> f64), (high, f64::ceil)]
-            .map(|(end, round)| quantity::with_digits(&unit.format(end as f64), digits, round))
+            .map(|(end, round)| quantity::with_digits(&format(end), digits, round))
     }
 }
 
@@ -167,7 +184,7 @@ impl Analysis<'_> {
     }
 
     /// The interval of a view's total.
-    pub(super) fn interval(&self, view: View) -> Interval {
+    pub fn interval(&self, view: View) -> Interval {
         let (sampling, mut all) = (self.sampling(view), Evidence::default());
         self.samples(view).for_each(|(sample, weight)| sampling.add(&mut all, sample, weight));
         match view {
@@ -321,5 +338,14 @@ mod tests {
         assert_eq!(figure(1_100 * MS, Some(1_380 * MS)), "~1.2 s ±12%");
         assert_eq!(figure(345 * MS, Some(4_321 * MS)), "300 ms–5 s");
         assert!(figure(1_100 * MS, None).starts_with("at least 1.1"));
+    }
+
+    #[test]
+    fn a_rate_says_no_more_than_the_figure_beside_it() {
+        let rate = |low, high| Interval { low, high }.rate(26_345_000, |calls| calls as f64 / 10.0);
+        assert_eq!(rate(26_345_000, Some(26_345_000)), "2.63M");
+        assert_eq!(rate(24_000_000, Some(29_000_000)), "2.6M");
+        assert_eq!(rate(16_789_000, Some(41_234_000)), "1.6M–4.2M");
+        assert_eq!(rate(16_789_000, None), "1.6M");
     }
 }

@@ -31,11 +31,11 @@ impl Trust {
 
     /// A count for each second, rounded but not marked.
     pub fn rate(self, per_second: f64) -> String {
-        count(if per_second < 100.0 {
-            per_second
-        } else {
-            self.round(per_second.round() as u64) as f64
-        })
+        match self {
+            Self::Exact => count(per_second),
+            Self::Estimate => with_digits(&count(per_second), 2, f64::round),
+            Self::LowerBound => with_digits(&count(per_second), 2, f64::floor),
+        }
     }
 
     /// A figure for a table, rounded and marked.

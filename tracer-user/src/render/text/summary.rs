@@ -197,12 +197,12 @@ impl Summary<'_> {
     fn allocations(&mut self) {
         let analysis = self.analysis;
         let Some(profile) = self.section("Allocations", View::AllocCalls, |profile| {
-            let (trust, bytes) = (profile.trust(), analysis.total(View::AllocBytes));
+            let bytes = analysis.interval(View::AllocBytes);
             let mut text = format!(
                 "{} calls ({}/s) for {}",
                 profile.interval.figure(Unit::Calls, profile.total),
-                trust.rate(analysis.per_second(profile.total)),
-                trust.mark(quantity::bytes(bytes as f64)),
+                profile.interval.rate(profile.total, |calls| analysis.per_second(calls)),
+                bytes.figure(Unit::Bytes, analysis.total(View::AllocBytes)),
             );
             if View::Temporary.table(analysis.capture).is_some() {
                 let part = share(analysis.total(View::Temporary), profile.total).min(1.0);
