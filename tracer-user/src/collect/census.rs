@@ -69,6 +69,10 @@ impl Census {
         self.policy.due_ns()
     }
 
+    pub fn hooked(&self) -> Hooked {
+        self.policy.hooked()
+    }
+
     pub fn skip(&mut self, paused_ns: u64) {
         self.policy.skip(paused_ns);
     }
@@ -129,8 +133,7 @@ impl Collector {
     pub(super) fn take_census(&mut self, sink: &mut dyn Sink) -> Result<()> {
         let Some(hooks) = &mut self.probes.hooks else { return Ok(()) };
         let mut pids = self.tracker.live().map(|process| process.pid);
-        let (only, next) =
-            (pids.next().filter(|_| pids.next().is_none()), self.census.policy.hooked());
+        let (only, next) = (pids.next().filter(|_| pids.next().is_none()), self.census.hooked());
         drop(pids);
         hooks.take_census(next, only)?;
         let now_ns = sys::now_ns();

@@ -24,10 +24,14 @@ impl Collector {
         self.maps.control.set_recording(false);
         let waited = wait();
         self.maps.control.set_recording(true);
-        // The waits of the pause have no examples, so they are left out.
+        // The waits of the pause have no examples, so they are left out. Meanwhile the hooks note no
+        // registers, so nothing else is done in that time.
         self.maps.control.set_report_waits(false);
-        self.take_census(sink)?;
+        if let Some(hooks) = &mut self.probes.hooks {
+            hooks.take_census(self.census.hooked(), None)?;
+        }
         self.maps.control.set_report_waits(self.options.kinds.wait);
+        self.take_census(sink)?;
         // Those that are still open would have been given their stacks meanwhile.
         self.catch_sleepers(CROWD_AGE_NS, sink)?;
         self.probes.driver.order(Order::Resume);

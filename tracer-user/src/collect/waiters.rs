@@ -92,9 +92,9 @@ impl Translator {
             }
             let waiter = self.waiter(who, sleep, tracker)?;
             let blocked = thread.woken_ns < since_ns && !thread.class.has(WaitClass::PREEMPTED);
-            let woken_ns = if blocked { end_ns } else { thread.woken_ns.clamp(since_ns, end_ns) };
-            let slept_before = thread.last_switch_ns == 0 && since_ns - start_ns < FOUND_WITHIN_NS;
+            let slept_before = thread.last_switch_ns == 0 && since_ns < start_ns + FOUND_WITHIN_NS;
             let since_ns = if slept_before { start_ns } else { since_ns };
+            let woken_ns = if blocked { end_ns } else { thread.woken_ns.clamp(since_ns, end_ns) };
             let owners = match blocked && waiter.class.has(WaitClass::FUTEX) {
                 true => self.owners(
                     tracker.process(who)?,

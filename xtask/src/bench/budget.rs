@@ -10,7 +10,7 @@ use super::stats::{self, Ratio};
 use super::table::markdown;
 use super::workload::Workload;
 use super::{gauge, publish, save};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use stalltrace_tests::watch::captures_in;
 use stalltrace_tests::{Process, Recording, scratch, sleep_ms, stalltrace, wait_until};
 use std::fs::File;
@@ -84,8 +84,9 @@ impl Tracer {
     }
 
     fn toggle(&mut self) -> Result<()> {
-        self.socket.write_all(&[0])?;
-        Ok(self.socket.read_exact(&mut [0])?)
+        let answer = self.socket.write_all(&[0]).and_then(|()| self.socket.read_exact(&mut [0]));
+        answer
+            .with_context(|| format!("the tracer ended: {}", read(&self.dir.path().join("stderr"))))
     }
 
     fn run<T>(&mut self, work: impl FnOnce() -> T) -> Result<T> {
