@@ -7,12 +7,19 @@
 #include <sys/syscall.h>
 
 static Threads threads;
-static pthread_barrier_t turn;
 static pthread_mutex_t motor_lock, sensor_lock;
 
+static int arrived;
+static pid_t tids[2];
+
 HELPER void take_both(pthread_mutex_t *first, pthread_mutex_t *second) {
+    pin(pthread_self(), first == &motor_lock);
     pthread_mutex_lock(first);
-    pthread_barrier_wait(&turn);
+    int place = __atomic_fetch_add(&arrived, 1, __ATOMIC_SEQ_CST);
+    tids[place] = syscall(SYS_gettid);
+    while (__atomic_load_n(&arrived, __ATOMIC_SEQ_CST) < 2) {
+    }
+    spin_ns(rand() % (2 * US));
     pthread_mutex_lock(second);
     keep(first);
 }
@@ -27,16 +34,32 @@ SITE void *calibrate(void *unused) {
     return unused;
 }
 
-/* A deadlock of mutexes that lend their holder the waiter's priority. */
+/* The kernel refuses a lock that would close a cycle, and glibc then sleeps on another word. */
+HELPER int was_refused(pid_t tid) {
+    char path[64];
+    void *word = NULL;
+    snprintf(path, sizeof path, "/proc/self/task/%d/syscall", tid);
+    FILE *file = fopen(path, "r");
+    int call = -1, found = file ? fscanf(file, "%d %p", &call, &word) : 0;
+    CHECK(!file || fclose(file) == 0);
+    return found == 2 && call == SYS_futex && word != &motor_lock && word != &sensor_lock;
+}
+
+/* A deadlock of mutexes that lend their holder the waiter's priority. It starts anew until as many
+ * threads are refused as its argument says. */
 SITE void inheriting(void) {
     pthread_mutexattr_t kind;
     pthread_mutexattr_init(&kind);
     pthread_mutexattr_setprotocol(&kind, PTHREAD_PRIO_INHERIT);
     pthread_mutex_init(&motor_lock, &kind);
     pthread_mutex_init(&sensor_lock, &kind);
-    pthread_barrier_init(&turn, NULL, 2);
+    srand(now_ns());
     spawn(&threads, 1, steer);
     spawn(&threads, 1, calibrate);
+    sleep_ns(5 * MS);
+    if (was_refused(tids[0]) + was_refused(tids[1]) != atoi(argument)) {
+        CHECK(execl("/proc/self/exe", "odd_waits", "inheriting", argument, NULL) == 0);
+    }
     sleep_ns(200 * MS);
     ready();
 }

@@ -152,9 +152,9 @@ fn a_deadlock_from_before_the_attach() {
     expect::deadlock(&Tracer::attach(target.pid(), &["-d", "1"]).finish().json());
 }
 
-#[test]
-fn a_deadlock_of_mutexes_that_inherit_priority() {
-    let target = Target::fixture("odd_waits.c", &["inheriting"]);
+/// `refused` is the number of threads to which the kernel has refused their lock.
+fn deadlock_of_inheriting_mutexes(refused: &str) {
+    let target = Target::fixture("odd_waits.c", &["inheriting", refused]);
     let report = Tracer::attach(target.pid(), &["-d", "1"]).finish().json();
     assert_eq!(report.findings[0].id, "deadlock");
     report.assert_no_finding("lock-contention");
@@ -162,6 +162,16 @@ fn a_deadlock_of_mutexes_that_inherit_priority() {
         let cycle = &report.deadlocks[0].cycle;
         assert!(cycle.iter().any(|t| t.stack.has(function) && t.waits_for == lock), "{cycle:#?}");
     }
+}
+
+#[test]
+fn a_deadlock_of_mutexes_that_inherit_priority() {
+    deadlock_of_inheriting_mutexes("1");
+}
+
+#[test]
+fn the_same_when_both_threads_close_the_cycle_at_once() {
+    deadlock_of_inheriting_mutexes("2");
 }
 
 #[test]

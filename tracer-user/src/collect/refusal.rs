@@ -37,8 +37,7 @@ fn was_refused(thread: &Thread, process: &Process, modules: &Modules) -> bool {
     names.any(|name| name.contains("pthread_mutex_lock"))
 }
 
-/// It is held by a thread that waits for this one, and nobody sleeps on it although it was asked for.
-/// If no thread waits for this one, it has locked a mutex twice. `None` unless just one mutex fits.
+/// `None` unless just one mutex fits.
 pub fn refused_mutex(
     thread: &Thread,
     waiting: &[Thread],
@@ -46,12 +45,29 @@ pub fn refused_mutex(
     modules: &Modules,
 ) -> Option<u64> {
     was_refused(thread, process, modules).then_some(())?;
+    let is_sibling = |other: &&Thread| other.who.pid == thread.who.pid && other.who != thread.who;
+    let siblings: Vec<&Thread> = waiting.iter().filter(is_sibling).collect();
+    // Threads that close a cycle at the same moment may all be refused.
+    let also_refused =
+        siblings.iter().copied().filter(|other| was_refused(other, process, modules));
+    wanted_mutex(thread, [], &siblings).or_else(|| wanted_mutex(thread, also_refused, &siblings))
+}
+
+/// It is held by one of `peers`, or by a thread that waits for them or for this one, and nobody sleeps
+/// on it although it was asked for. If there is no such thread, this one has locked a mutex twice.
+fn wanted_mutex<'a>(
+    thread: &'a Thread,
+    peers: impl IntoIterator<Item = &'a Thread>,
+    siblings: &[&'a Thread],
+) -> Option<u64> {
     let (tid, own_id) = (thread.who.tid, procfs::own_id(thread.who.tid));
-    let sleepers = waiting.iter().filter(|other| other.who.pid == thread.who.pid);
-    let sleepers: Vec<_> =
-        sleepers.filter_map(|other| Some((other, owner(tid, other.class.object)?.0))).collect();
-    let (mut behind, mut next) = (vec![(thread, own_id)], 0);
-    while let Some(&(_, id)) = behind.get(next).filter(|_| next <= sleepers.len()) {
+    let sleepers: Vec<_> = siblings
+        .iter()
+        .filter_map(|other| Some((*other, owner(tid, other.class.object)?.0)))
+        .collect();
+    let peers = peers.into_iter().map(|peer| (peer, procfs::own_id(peer.who.tid)));
+    let (mut behind, mut next) = (Vec::from_iter([(thread, own_id)].into_iter().chain(peers)), 0);
+    while let Some(&(_, id)) = behind.get(next).filter(|_| next <= siblings.len()) {
         let waiters = sleepers.iter().filter(|(_, owner)| *owner == id);
         behind.extend(waiters.map(|(waiter, _)| (*waiter, procfs::own_id(waiter.who.tid))));
         next += 1;
@@ -65,7 +81,7 @@ pub fn refused_mutex(
     };
     let fits = |address: &u64| {
         owner(tid, *address).is_some_and(|(owner, was_asked_for)| match &behind[1..] {
-            [] => owner == own_id,
+            [] => owner == own_id && !was_asked_for,
             others => was_asked_for && others.iter().any(|(_, id)| *id == owner),
         }) && sleepers.iter().all(|(other, _)| other.class.object != *address)
     };
