@@ -78,6 +78,18 @@ test("a narrow screen has each name with its figure", async () => {
   }
 });
 
+test("a search that is begun while the page settles keeps the keyboard", () =>
+  visit(browser, "after.html#view=alloc-calls", async (page) => {
+    await page.clock.install({ time: 0 });
+    await page.clock.pauseAt(60_000);
+    await page.reload();
+    await page.keyboard.press("/");
+    await page.keyboard.type("ma");
+    await page.clock.runFor(200);
+    await page.keyboard.type("in");
+    assert.equal(await page.inputValue("#search"), "main");
+  }));
+
 test("Enter leaves the search, a trailing space is nothing, and a double click zooms once", () =>
   visit(browser, "after.html#view=alloc-calls", async (page) => {
     await shows(page, "#focus", /^all: /);

@@ -4,7 +4,7 @@ use super::console::{say, to_stdout};
 use super::record::{self, Files, TargetArgs};
 use super::units;
 use crate::budget::DEFAULT_BUDGET;
-use crate::capture::{Aspect, BlindSpot, CallReport};
+use crate::capture::{Aspect, BlindSpot, CallEvent, CallReport, CallTree};
 use crate::collect::{CallOptions, Options};
 use crate::recorder::Recording;
 use crate::render;
@@ -74,22 +74,22 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let printed = print(&recording.call_reports, steps);
     let capture = recording.finish()?;
     record::print_log(&recording);
-    if let Printed { trees: 0, disarmed } = printed? {
+    let printed = printed?;
+    if printed.calls == 0 {
         let which = args
             .slower_than
             .map(|least| format!(" that took {least:?} or longer"))
             .unwrap_or_default();
         let is_unarmed =
             |spot: &&BlindSpot| spot.aspect == Aspect::Allocations && spot.processes.is_empty();
-        match (disarmed.is_empty(), capture.blind_spots.iter().find(is_unarmed)) {
-            (_, Some(spot)) => {
+        match (capture.blind_spots.iter().find(is_unarmed), printed.doubt()) {
+            (Some(spot), _) => {
                 say(format_args!("Whether there was a call{which} is not known: {}.", spot.why))
             }
-            (true, _) => say(format_args!("No call of those functions{which} was seen.")),
-            (false, _) => say(format_args!(
-                "Whether there was a call{which} is not known, since {} was disarmed. Raise --budget, or use --exact.",
-                render::printable(&disarmed.join(", "))
-            )),
+            (None, Some(why)) => {
+                say(format_args!("Whether there was a call{which} is not known, since {why}."))
+            }
+            (None, None) => say(format_args!("No call of those functions{which} was seen.")),
         }
     }
     if let Some(files) = files {
@@ -100,8 +100,28 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 #[derive(Default)]
 struct Printed {
-    trees: u64,
+    calls: u64,
+    gaps: u64,
     disarmed: Vec<String>,
+}
+
+impl Printed {
+    fn count(&mut self, tree: &CallTree) {
+        match tree.lines.iter().all(|line| line.event == CallEvent::Gap) {
+            true => self.gaps += 1,
+            false => self.calls += 1,
+        }
+    }
+
+    /// Why a call may have gone unseen.
+    fn doubt(&self) -> Option<String> {
+        let names = self.disarmed.join(", ");
+        let names = render::printable(&names);
+        match self.disarmed.is_empty() {
+            true => (self.gaps > 0).then(|| "events were lost".to_owned()),
+            false => Some(format!("{names} was disarmed. Raise --budget, or use --exact")),
+        }
+    }
 }
 
 /// Prints reports until the recording is over, or the reader has left.
@@ -112,7 +132,7 @@ fn print(reports: &Receiver<CallReport>, mut steps: Option<File>) -> Result<Prin
             for report in std::iter::once(first).chain(reports.try_iter()) {
                 match report {
                     CallReport::Tree(tree) => {
-                        printed.trees += 1;
+                        printed.count(&tree);
                         render::calls::write(&tree, out)?;
                     }
                     CallReport::Step(line) => {
@@ -133,4 +153,25 @@ fn print(reports: &Receiver<CallReport>, mut steps: Option<File>) -> Result<Prin
         Ok(())
     })?;
     Ok(printed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::capture::CallLine;
+
+    #[test]
+    fn a_gap_is_no_call_and_no_all_clear() {
+        let mut printed = Printed::default();
+        assert_eq!(printed.doubt(), None);
+        printed.count(&CallTree {
+            pid: 1,
+            tid: 1,
+            thread_name: String::new(),
+            session: None,
+            statement: None,
+            lines: vec![CallLine { at_ns: 0, depth: 0, event: CallEvent::Gap }],
+        });
+        assert_eq!((printed.calls, printed.doubt().unwrap()), (0, "events were lost".into()));
+    }
 }

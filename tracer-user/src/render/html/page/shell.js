@@ -54,7 +54,8 @@ function addressedPart() {
 /** The canvases get their heights in the second frame. @param {string} id */
 async function revealOnceDrawn(id) {
   for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame);
-  reveal(id);
+  // On a slow page the reader may have begun to type meanwhile.
+  if (document.activeElement === document.body) reveal(id);
 }
 
 export function warningList() {
