@@ -83,6 +83,7 @@ test("a search that is begun while the page settles keeps the keyboard", () =>
     await page.clock.install({ time: 0 });
     await page.clock.pauseAt(60_000);
     await page.reload();
+    await page.locator("#search").waitFor();
     await page.keyboard.press("/");
     await page.keyboard.type("ma");
     await page.clock.runFor(200);
