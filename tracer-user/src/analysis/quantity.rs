@@ -29,13 +29,18 @@ impl Trust {
         }
     }
 
+    /// The same for the number that a figure begins with.
+    fn shorten(self, figure: String) -> String {
+        match self {
+            Self::Exact => figure,
+            Self::Estimate => with_digits(&figure, 2, f64::round),
+            Self::LowerBound => with_digits(&figure, 2, f64::floor),
+        }
+    }
+
     /// A count for each second, rounded but not marked.
     pub fn rate(self, per_second: f64) -> String {
-        match self {
-            Self::Exact => count(per_second),
-            Self::Estimate => with_digits(&count(per_second), 2, f64::round),
-            Self::LowerBound => with_digits(&count(per_second), 2, f64::floor),
-        }
+        self.shorten(count(per_second))
     }
 
     /// A figure for a table, rounded and marked.
@@ -46,7 +51,7 @@ impl Trust {
     /// For tables: `~12 ms`.
     pub fn mark(self, figure: String) -> String {
         match self {
-            Self::Estimate => format!("~{}", with_digits(&figure, 2, f64::round)),
+            Self::Estimate => format!("~{}", self.shorten(figure)),
             _ => self.say(figure),
         }
     }
@@ -55,8 +60,8 @@ impl Trust {
     pub fn say(self, figure: String) -> String {
         match self {
             Self::Exact => figure,
-            Self::Estimate => format!("about {}", with_digits(&figure, 2, f64::round)),
-            Self::LowerBound => format!("at least {}", with_digits(&figure, 2, f64::floor)),
+            Self::Estimate => format!("about {}", self.shorten(figure)),
+            Self::LowerBound => format!("at least {}", self.shorten(figure)),
         }
     }
 }
