@@ -40,6 +40,13 @@ SITE void drowsy(void) {
     }
 }
 
+SITE void napping(void) {
+    ready();
+    for (uint64_t end = deadline(); now_ns() < end;) {
+        sleep_ns(200 * MS);
+    }
+}
+
 SITE void *background(void *unused) {
     for (uint64_t end = deadline(); now_ns() < end; sleep_ns(1 * MS)) {
         now_and_then();
@@ -206,6 +213,7 @@ int main(int argc, char **argv) {
     SCENARIO(steady)
     SCENARIO(calm)
     SCENARIO(drowsy)
+    SCENARIO(napping)
     SCENARIO(tight)
     SCENARIO(phases)
     SCENARIO(bursts)

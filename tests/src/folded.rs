@@ -96,6 +96,7 @@ impl Folded {
     pub fn assert_share(&self, path: &str, floor: f64) {
         let share = self.share(path);
         assert!(share >= floor, "{path} has a share of {share:.3}, under {floor}, in:\n{self}");
+        println!("share of {path}: {share:.4}");
     }
 }
 

@@ -67,6 +67,22 @@ fn no_call_is_lost_while_the_probes_move_off_a_busy_thread() {
     recording.folded("alloc-calls").assert_exactly("count_slowly;now_and_then;malloc", 300);
 }
 
+#[test]
+fn each_of_a_crowd_of_unrelated_processes_gets_a_stack_for_its_waits() {
+    let program = Fixture::new("rates.c").build();
+    // Each begins at once, so that they wake out of step.
+    let start = |_| {
+        let mut target = Target::start(&program, &["napping", "60"]);
+        target.go();
+        target
+    };
+    let crowd: Vec<Target> = (0..200).map(start).collect();
+    let pids: Vec<String> = crowd.iter().map(|target| target.pid().to_string()).collect();
+    let recording = Tracer::start(&["-p", &pids.join(","), "-d", "6", "--budget", "0.5"]).finish();
+    // One process without a stack would take 0.005.
+    recording.folded("off-cpu").assert_share("main;napping", 0.998);
+}
+
 fn share_probed(truth: &Truth) -> f64 {
     truth["probed_ns"] as f64 / truth["elapsed_ns"] as f64
 }

@@ -166,8 +166,10 @@ pub struct Thread {
     /// 0 if a census found the wait, so that no hook saw its start.
     pub odds: u64,
     pub mean_switch_gap_ns: u64,
-    /// When it last had a stack taken only because its wait was of a new class.
-    pub last_novelty_ns: u64,
+    /// When it last had a stack taken only because its wait was of a new class. It wraps.
+    pub last_novelty_us: u32,
+    /// Marks of the latest classes that were found to have a stack, as in `unsummed`. They save a lookup.
+    pub known_classes: [u16; 2],
     /// Where the kernel saves its user registers.
     pub registers_at: u64,
     /// Its user registers as it left the CPU.

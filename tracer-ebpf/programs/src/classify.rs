@@ -1,7 +1,7 @@
 //! What a wait is, by its registers, and whether it gets a stack.
 
 use crate::arch;
-use crate::maps::load;
+use crate::maps::{load, opaque};
 use crate::saved::Saved;
 use crate::walk::{self, mix};
 use stalltrace_common::control::Control;
@@ -9,7 +9,8 @@ use stalltrace_common::records::{NO_CALL, Thread, WaitClass};
 
 const TASK_UNINTERRUPTIBLE: u32 = 2;
 const FUTEX_PRIVATE_FLAG: u64 = 128;
-const NOVELTY_GAP_NS: u64 = 2_000_000;
+const PREEMPTED: usize = WaitClass::PREEMPTED as usize;
+const NOVELTY_GAP_US: u32 = 2_000;
 const SHARING_GAP_NS: u64 = 1_000_000_000;
 /// A thread is young until it has spent this long off the CPU.
 const YOUNG_NS: u64 = 200_000_000;
@@ -88,23 +89,28 @@ pub fn choose_for_stack(control: &Control, thread: &mut Thread, now_ns: u64) -> 
     if (random * thread.odds) >> 32 == 0 {
         return true;
     }
-    // Waits without a stack borrow from the like waits that have one, so each class needs one.
+    is_novel(thread, wanted_ns >= SHARING_GAP_NS, now_ns)
+}
+
+/// Waits without a stack borrow from the like waits that have one, so each class needs one. A class
+/// that is passed over stays novel, and gets its stack at a later wait.
+#[inline(always)]
+fn is_novel(thread: &mut Thread, is_crowded: bool, now_ns: u64) -> bool {
     let class = thread.class;
-    let [blocked, preempted] = &thread.unsummed;
-    if class == blocked.class
-        || class == preempted.class
-        || now_ns - thread.last_novelty_ns < NOVELTY_GAP_NS
-    {
+    // Where processes come and go too fast for each to have a stack taken, one stack serves all the
+    // young siblings. Forked children share the addresses of their stack and code.
+    let owner = match is_crowded && thread.off_cpu_ns < YOUNG_NS && class.is_common() {
+        true => mix(thread.registers.sp >> 24, thread.registers.pc),
+        false => thread.who.tid.into(),
+    };
+    let id = mix(mix(owner, u64::from(class.call) << 32 | u64::from(class.flags)), class.object);
+    let (mark, now_us) = ((id >> 48) as u16, (now_ns / 1000) as u32);
+    let known = &mut thread.known_classes[opaque(class.flags.into()) as usize & PREEMPTED];
+    if *known == mark || now_us.wrapping_sub(thread.last_novelty_us) < NOVELTY_GAP_US {
         return false;
     }
-    // Where processes come and go too fast for each to have a stack taken, one stack serves all the
-    // young siblings.
-    let shares = wanted_ns >= SHARING_GAP_NS && thread.off_cpu_ns < YOUNG_NS && class.is_common();
-    // Forked children share a stack address, so it groups siblings.
-    let owner = if shares { thread.registers.sp >> 24 } else { thread.who.tid.into() };
-    let id = mix(owner << 32 | u64::from(class.call), class.object);
-    let id = mix(id, class.flags.into());
+    *known = mark;
     let Some(seen) = walk::seen(id).filter(|seen| **seen != id) else { return false };
-    (*seen, thread.last_novelty_ns, thread.odds) = (id, now_ns, 1);
+    (*seen, thread.last_novelty_us, thread.odds) = (id, now_us, 1);
     true
 }
