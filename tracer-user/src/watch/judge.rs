@@ -12,6 +12,8 @@ const MOST_SLICES: usize = 1200;
 /// A part stands out at this many times the threads that it has in all but its highest tenth of the time.
 const USUAL_TIMES: f64 = 4.0;
 const USUAL_QUANTILE: f64 = 0.9;
+/// The latest slices are not usual yet, or in a short history a stall would hide its own end.
+const UNSETTLED_SLICES: usize = 3;
 /// In a longer slice, a part must have half of the load of this long.
 const DOMINATED_NS: u64 = 500 * MS;
 const SHORTEST_NS: u64 = 300 * MS;
@@ -61,8 +63,9 @@ impl Judge {
     }
 
     fn usual_threads(&self, name: &str) -> f64 {
-        let mut threads: Vec<f64> =
-            self.history.get(name).into_iter().flatten().map(|(_, own)| *own).collect();
+        let all = self.history.get(name).into_iter().flatten();
+        let settled = all.filter(|(slice, _)| slice + UNSETTLED_SLICES < self.slices);
+        let mut threads: Vec<f64> = settled.map(|(_, own)| *own).collect();
         threads.sort_unstable_by(|a, b| b.total_cmp(a));
         let higher = self.slices.min(MOST_SLICES) as f64 * (1.0 - USUAL_QUANTILE);
         threads.get(higher as usize).copied().unwrap_or(0.0)
@@ -141,4 +144,23 @@ fn events(look: &Look) -> Vec<Surge> {
         least_ns: 0,
     };
     found.into_iter().map(surge).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// After 14 s, with a stall of 800 ms at 10 s, and another that has lasted for so many slices.
+    fn usual_in_second_stall(slices: usize) -> f64 {
+        let first = (40..).zip([2.4, 4.0, 4.0, 2.4]);
+        let own = first.chain((56..56 + slices).map(|slice| (slice, 4.0))).collect();
+        let history = BTreeMap::from([("lock: a".to_owned(), own)]);
+        Judge { history, slices: 56 + slices, history_ns: 0 }.usual_threads("lock: a")
+    }
+
+    #[test]
+    fn a_stall_does_not_make_itself_usual_until_it_has_counted() {
+        assert_eq!([1, 2, 3].map(usual_in_second_stall), [0.0; 3]);
+        assert_eq!(usual_in_second_stall(12), 4.0);
+    }
 }
