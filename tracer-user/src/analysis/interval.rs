@@ -185,8 +185,15 @@ impl Analysis<'_> {
 
     /// The interval of a view's total.
     pub fn interval(&self, view: View) -> Interval {
+        self.interval_of(view, |_| true)
+    }
+
+    /// The same for some of its samples.
+    pub(super) fn interval_of(&self, view: View, keep: impl Fn(&Sample) -> bool) -> Interval {
         let (sampling, mut all) = (self.sampling(view), Evidence::default());
-        self.samples(view).for_each(|(sample, weight)| sampling.add(&mut all, sample, weight));
+        for (sample, weight) in self.samples(view).filter(|(sample, _)| keep(sample)) {
+            sampling.add(&mut all, sample, weight);
+        }
         match view {
             // The kernel's counters give these totals, however they are shared out.
             View::OffCpu | View::RunQueue => Interval { low: all.total, high: Some(all.total) },

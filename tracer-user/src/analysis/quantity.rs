@@ -110,6 +110,11 @@ pub fn time(ns: f64) -> String {
     scaled(ns / 1000.0, 1000.0, &[" µs", " ms", " s"])
 }
 
+/// A mean number of threads: `0.25`, `2.4`.
+pub fn threads(mean: f64) -> String {
+    format!("{mean:.0$}", if mean < 0.995 { 2 } else { 1 })
+}
+
 /// A forecast: `40 seconds`, `3 hours`.
 pub fn lasting(seconds: f64) -> String {
     let units = [(86_400.0, "day"), (3600.0, "hour"), (60.0, "minute")];

@@ -2,7 +2,7 @@
 
 use super::filter::NOT_CHOSEN;
 use super::load::{DiskUse, Topic};
-use super::quantity::{counted, percent};
+use super::quantity::{self, counted, percent};
 use super::{Analysis, Class, Episode, Finding, Part, View, share};
 use crate::capture::BlindSpot;
 
@@ -167,9 +167,7 @@ impl Analysis<'_> {
         let entries: Vec<_> = shown
             .map(|part| format!("{} {}", percent(part.share), self.phrase(part.topic)))
             .collect();
-        let decimals = if threads < 0.995 { 2 } else { 1 };
-        let amount =
-            if threads < 0.005 { "Under 0.01".into() } else { format!("{threads:.decimals$}") };
+        let amount = if threads < 0.005 { "Under 0.01".into() } else { quantity::threads(threads) };
         let had = if first.class == Class::Unexplained { "may have had" } else { "had" };
         format!("{amount} threads {had} work on average: {}.", entries.join(", "))
     }

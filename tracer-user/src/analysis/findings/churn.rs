@@ -6,7 +6,7 @@ use super::{Evidence, Finding, Judge, MS, Rank, code, function};
 use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{self, Trust, percent};
 use crate::analysis::{Site, View, share};
-use crate::capture::{ProcessId, Sample};
+use crate::capture::{Capture, ProcessId, Sample};
 use crate::programs::Problem;
 
 /// The sums of all processes of one name, so that neither idle neighbours nor forks dilute them.
@@ -45,20 +45,23 @@ impl Program {
     }
 }
 
+fn name_of<'a>(capture: &'a Capture, sample: &Sample) -> &'a str {
+    &capture[capture[sample.thread].process].name
+}
+
 /// `is_explained` says that another finding accounts for time in the allocator.
 pub fn find(judge: &Judge, is_explained: bool) -> Option<Finding> {
     let analysis = judge.analysis;
     let capture = analysis.capture;
-    let name_of = |sample: &Sample| capture[capture[sample.thread].process].name.as_str();
     let mut programs = FxHashMap::<&str, Program>::default();
     for (sample, calls) in analysis.samples(View::AllocCalls) {
-        let program = programs.entry(name_of(sample)).or_default();
+        let program = programs.entry(name_of(capture, sample)).or_default();
         program.process = capture[sample.thread].process;
         program.calls += calls;
         program.lower_bound |= sample.lower_bound;
     }
     for (sample, cpu_ns) in analysis.samples(View::Cpu) {
-        let program = programs.entry(name_of(sample)).or_default();
+        let program = programs.entry(name_of(capture, sample)).or_default();
         program.process = capture[sample.thread].process;
         program.cpu_ns += cpu_ns;
         if analysis.in_allocator(sample.stack) {
@@ -70,7 +73,8 @@ pub fn find(judge: &Judge, is_explained: bool) -> Option<Finding> {
     let (name, program) = churning.max_by_key(|(name, p)| (p.calls, p.allocator_ns, *name))?;
 
     let view = if program.calls > 0 { View::AllocCalls } else { View::AllocTime };
-    let stacks = analysis.sum_stacks(analysis.samples(view).filter(|(s, _)| name_of(s) == name));
+    let stacks =
+        analysis.sum_stacks(analysis.samples(view).filter(|(s, _)| name_of(capture, s) == name));
     let stacks = stacks.iter().map(|s| (s.stack, s.value, s.lower_bound));
     let site = analysis.sites_of(View::AllocCalls, stacks, 1).pop()?;
     let pool = format!("Reuse or pool the memory that {} asks for.", function(&site));
@@ -79,8 +83,10 @@ pub fn find(judge: &Judge, is_explained: bool) -> Option<Finding> {
         judge.if_own_code(program.process, pool),
         judge.allocator_remedy(program.process, Problem::Churn)
     );
-    let statement = judge
-        .statement_of("the allocating", analysis.samples(view).filter(|(s, _)| name_of(s) == name));
+    let statement = judge.statement_of(
+        "the allocating",
+        analysis.samples(view).filter(|(s, _)| name_of(capture, s) == name),
+    );
     let (text, evidence) =
         (describe(judge, name, &program, &site) + &statement, Evidence::at(view, Some(&site)));
     let rank = if is_explained { Rank::Symptom } else { Rank::ByShare };
@@ -101,7 +107,12 @@ fn describe(judge: &Judge, name: &str, program: &Program, site: &Site) -> String
         );
     }
     let trust = Trust::new(analysis.estimated(View::AllocCalls), program.lower_bound);
-    let rate = trust.say(trust.rate(analysis.per_second(program.calls)));
+    let is_own = |sample: &Sample| name_of(analysis.capture, sample) == name;
+    let calls = match trust {
+        Trust::LowerBound => analysis.interval_of(View::AllocCalls, is_own).low,
+        _ => program.calls,
+    };
+    let rate = trust.say(trust.rate(analysis.per_second(calls)));
     let mut text = format!("{name} allocates {rate} times a second");
     // Probes on every call distort the CPU profile.
     if program.allocator_samples >= 5 && analysis.capture.overhead.budget.is_some() {

@@ -121,7 +121,7 @@ impl Summary<'_> {
         self.section("Load", View::Load, |profile| {
             format!(
                 "{} busy threads",
-                profile.trust().mark(format!("{:.2}", analysis.busy_threads()))
+                profile.trust().mark(quantity::threads(analysis.busy_threads()))
             )
         });
         for (part, index) in analysis.load_parts().iter().take(5).zip(0..) {
