@@ -278,8 +278,8 @@ pub struct CpuCosts {
     pub dropped_threads: u64,
     /// Children for which the table of processes had no room.
     pub dropped_processes: u64,
-    /// Page faults that the next one's stack will stand for.
-    pub stackless_faults: u64,
+    /// Page faults that no stack stands for yet. Below 0, the last one stands for some that are to come.
+    pub stackless_faults: i64,
     // Keeps two CPUs off one cache line.
     padding: [u64; 9],
 }

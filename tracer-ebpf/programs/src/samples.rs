@@ -106,6 +106,7 @@ fn is_ours(context: &PerfEventContext, control: &Control, pc: u64, now_ns: u64) 
 }
 
 /// Counts a fault. If its stack is to be taken, gives the number of faults that this stands for.
+/// Half of those are yet to come, or every burst would lose its end.
 #[inline(always)]
 fn count_fault(control: &Control, now_ns: u64) -> Option<u64> {
     let costs = maps::element(&maps::COSTS, maps::cpu())?;
@@ -113,13 +114,14 @@ fn count_fault(control: &Control, now_ns: u64) -> Option<u64> {
     if !Ids::current().watched() || now_ns >= control.faults_until_ns {
         return None;
     }
-    costs.stackless_faults += control.fault_weight;
+    let (weight, half) = (control.fault_weight as i64, (control.fault_spacing / 2) as i64);
+    costs.stackless_faults += weight;
     // The coin keeps samples from falling into step with a loop.
     // SAFETY: the helper takes no arguments.
-    let is_due = control.fault_spacing == 0
-        || (costs.stackless_faults >= control.fault_spacing
-            && unsafe { bpf_get_prandom_u32() } & 1 == 0);
-    is_due.then(|| core::mem::take(&mut costs.stackless_faults))
+    let is_due =
+        half == 0 || (costs.stackless_faults >= half && unsafe { bpf_get_prandom_u32() } & 1 == 0);
+    is_due
+        .then(|| (core::mem::replace(&mut costs.stackless_faults, -half) + half).max(weight) as u64)
 }
 
 #[perf_event]

@@ -113,7 +113,9 @@ impl Faults {
         };
         let fitting = FAULT_PERIODS.partition_point(|period| period * weight <= spacing);
         let period = fastrand::choice(&FAULT_PERIODS[..fitting]).copied().unwrap_or(1);
-        if self.events.is_empty() {
+        // An event that leaves a period of 1 overflows twice at once. In a storm the kernel then
+        // throttles it until the next tick, so it is replaced.
+        if self.events.is_empty() || (self.period == 1 && period > 1) {
             self.events = open_on_each_cpu(self.program.as_fd(), Counter::PageFaults, period)?;
         } else if period != self.period {
             self.events.iter().try_for_each(|event| event.set_period(period))?;
