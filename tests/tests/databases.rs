@@ -59,9 +59,10 @@ fn mariadb_under_sysbench_has_whole_stacks() {
 fn mariadbs_many_short_consolidations_raise_no_alarm() {
     let db = MariaDb::start(&[]);
     let mut load = db.repeat("select count(*) from information_schema.columns");
-    let report = record_under(&mut load, db.0.pid(), "5").json();
+    // They come in bursts, which the few windows of a short recording can all miss.
+    let report = record_under(&mut load, db.0.pid(), "15").json();
     let path = report.slow_path("malloc_consolidate");
-    assert!(["traced", "sampled"].contains(&path.status.as_str()) && path.calls > 1000, "{path:?}");
+    assert!(["traced", "sampled"].contains(&path.status.as_str()) && path.calls > 3000, "{path:?}");
     report.assert_no_finding("fastbin-consolidation");
 }
 
