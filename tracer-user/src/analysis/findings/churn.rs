@@ -73,8 +73,8 @@ pub fn find(judge: &Judge, is_explained: bool) -> Option<Finding> {
     let (name, program) = churning.max_by_key(|(name, p)| (p.calls, p.allocator_ns, *name))?;
 
     let view = if program.calls > 0 { View::AllocCalls } else { View::AllocTime };
-    let stacks =
-        analysis.sum_stacks(analysis.samples(view).filter(|(s, _)| name_of(capture, s) == name));
+    let own = || analysis.samples(view).filter(|(sample, _)| name_of(capture, sample) == name);
+    let stacks = analysis.sum_stacks(own());
     let stacks = stacks.iter().map(|s| (s.stack, s.value, s.lower_bound));
     let site = analysis.sites_of(View::AllocCalls, stacks, 1).pop()?;
     let pool = format!("Reuse or pool the memory that {} asks for.", function(&site));
@@ -83,10 +83,7 @@ pub fn find(judge: &Judge, is_explained: bool) -> Option<Finding> {
         judge.if_own_code(program.process, pool),
         judge.allocator_remedy(program.process, Problem::Churn)
     );
-    let statement = judge.statement_of(
-        "the allocating",
-        analysis.samples(view).filter(|(s, _)| name_of(capture, s) == name),
-    );
+    let statement = judge.statement_of("the allocating", own());
     let (text, evidence) =
         (describe(judge, name, &program, &site) + &statement, Evidence::at(view, Some(&site)));
     let rank = if is_explained { Rank::Symptom } else { Rank::ByShare };
