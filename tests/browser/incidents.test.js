@@ -191,7 +191,7 @@ test("like stacks are one row with their pids, and so is each cause of a holder'
   }));
 
 for (const [name, id] of [
-  ["trim", "heap-trim"],
+  ["heap-trim", "heap-trim"],
   ["postgres-gzip", "cpu-starvation"],
 ]) {
   test(`the evidence of ${id} has its figure`, () =>

@@ -68,7 +68,9 @@ SITE void freed_earlier(void) {
     fill_cache(BLOCKS);
     drop_cache(BLOCKS);
     ready();
-    build_reply();
+    uint64_t elapsed_ns = 0;
+    TIMED(elapsed_ns, build_reply());
+    report("elapsed_ns", elapsed_ns);
     report_pauses();
 }
 

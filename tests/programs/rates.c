@@ -78,6 +78,7 @@ SITE void tight(void) {
             probed_ns += after - before;
         }
     }
+    report("calls", progress * BATCH);
     report("probed_ns", probed_ns);
     report("elapsed_ns", now_ns() - start);
     join(&threads);

@@ -5,7 +5,7 @@
 static Threads threads;
 static volatile int stopping;
 static sem_t turns[2][2];
-static uint64_t wait_ns;
+static uint64_t wait_ns, held_ns, rally_off_cpu_ns;
 static pthread_mutex_t index_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* Two threads hand a turn back and forth. Each hand-over is one short wait. */
@@ -20,6 +20,8 @@ SITE void pass_turn(int pair, int side) {
 SITE void *rally(void *unused) {
     static int players;
     int player = __atomic_add_fetch(&players, 1, __ATOMIC_RELAXED);
+    uint64_t start_ns = now_ns();
+    pthread_setname_np(pthread_self(), "rally");
     pin(pthread_self(), 0);
     if (player % 2 == 1) {
         sem_wait(&turns[player / 2][1]);
@@ -27,6 +29,9 @@ SITE void *rally(void *unused) {
     while (!stopping) {
         pass_turn(player / 2, player % 2);
     }
+    /* Its partner may be waiting for one more turn. */
+    sem_post(&turns[player / 2][!(player % 2)]);
+    __atomic_fetch_add(&rally_off_cpu_ns, now_ns() - start_ns - cpu_ns(), __ATOMIC_RELAXED);
     return unused;
 }
 
@@ -46,14 +51,18 @@ static sem_t held;
 SITE void *rebuild(void *unused) {
     pthread_mutex_lock(&index_lock);
     sem_post(&held);
-    sleep_ns(200 * MS);
+    TIMED(held_ns, sleep_ns(200 * MS));
     pthread_mutex_unlock(&index_lock);
     return keep(unused);
 }
 
 HELPER void finish(uint64_t start_ns) {
     stopping = 1;
+    sem_post(&turns[0][1]);
+    join(&threads);
     report("wait_ns", wait_ns);
+    report("held_ns", held_ns);
+    report("rally_off_cpu_ns", rally_off_cpu_ns);
     report("short_waits_a_second", progress * SECOND / (now_ns() - start_ns));
 }
 

@@ -96,14 +96,23 @@ SITE void fault_in(int file) {
     munmap((void *)data, 1 << 20);
 }
 
+HELPER uint64_t off_cpu_ns(void (*step)(int), int file) {
+    uint64_t start = now_ns(), start_cpu = cpu_ns();
+    step(file);
+    return now_ns() - start - (cpu_ns() - start_cpu);
+}
+
 /* The second argument is a directory on a real disk. */
 SITE void disk(void) {
     int file = open(argument, O_TMPFILE | O_RDWR, 0600);
     ready();
+    uint64_t writing_ns = 0, faulting_ns = 0;
     for (int round = 0; round < 20; round++) {
-        write_through(file);
-        fault_in(file);
+        writing_ns += off_cpu_ns(write_through, file);
+        faulting_ns += off_cpu_ns(fault_in, file);
     }
+    report("write_through", writing_ns);
+    report("fault_in", faulting_ns);
 }
 
 static volatile int stopping;

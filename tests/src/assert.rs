@@ -23,6 +23,17 @@ pub fn assert_at_most(what: &str, value: f64, ceiling: f64) {
     println!("{what}: {value:.4}");
 }
 
+/// For a time whose bounds hold however slow the machine is: `inner_ns` was measured inside it,
+/// and `outer_ns` around it. The margin is for a figure's last digit, and for the time that a
+/// thread takes to leave the CPU.
+#[track_caller]
+pub fn assert_between(what: &str, reported_ns: u64, inner_ns: u64, outer_ns: u64) {
+    let figures = format!("{what}: {reported_ns} ns, against {inner_ns} to {outer_ns}");
+    let bounds = inner_ns - inner_ns / 20..=outer_ns + outer_ns / 50;
+    assert!(inner_ns > 0 && bounds.contains(&reported_ns), "{figures}");
+    println!("{figures}");
+}
+
 /// `text` holds each of the `phrases`, in any case. `a|b` stands for either.
 #[track_caller]
 pub fn assert_mentions(text: &str, phrases: &[&str]) {

@@ -3,11 +3,13 @@
 //!
 //! Each listens on a unix socket in a scratch directory.
 
-use crate::{Lines, Process, command, lab, root, run, wait_until};
+use crate::{Lines, Process, command, lab, root, run, sleep_ms, wait_until};
 use std::fs::File;
 use std::io::Write;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Instant;
 use tempfile::TempDir;
 
 /// A server, with its data.
@@ -87,6 +89,27 @@ impl Session {
         self.send(sql);
         self.receive()
     }
+
+    /// Has `waiter` send a statement that needs a lock of this session's open transaction, and
+    /// commits 1.2 s after the server shows the wait. Gives its least and greatest length, in ns.
+    pub fn block(
+        &mut self,
+        waiter: &mut Self,
+        sql: &str,
+        is_waiting: impl Fn() -> bool,
+    ) -> Range<u64> {
+        let sent = Instant::now();
+        waiter.send(sql);
+        wait_until("the statement waits", is_waiting);
+        let shown = Instant::now();
+        sleep_ms(1200);
+        let least = shown.elapsed();
+        self.send("commit");
+        waiter.receive();
+        let greatest = sent.elapsed();
+        self.receive();
+        least.as_nanos() as u64..greatest.as_nanos() as u64
+    }
 }
 
 /// MariaDB, or MySQL, which takes the same clients.
@@ -148,6 +171,20 @@ impl MariaDb {
 
     pub fn session(&self) -> Session {
         Session::open(self.client(&["sbtest"]))
+    }
+
+    /// How many connections wait for a row or a metadata lock, by the server's own views.
+    pub fn lock_waiters(&self) -> u64 {
+        let count =
+            "select count(*) from information_schema.processlist where state like '%metadata lock'";
+        let on_metadata: u64 = run(&mut self.client(&["-e", count])).trim().parse().unwrap();
+        on_metadata + self.status("Innodb_row_lock_current_waits")
+    }
+
+    /// One of the server's counters.
+    pub fn status(&self, name: &str) -> u64 {
+        let row = run(&mut self.client(&["-e", &format!("show global status like '{name}'")]));
+        row.split_whitespace().nth(1).unwrap_or_else(|| panic!("no status {name}")).parse().unwrap()
     }
 
     pub fn sysbench(&self, test: &str) -> Command {
@@ -230,6 +267,12 @@ impl Postgres {
 
     pub fn session(&self) -> Session {
         Session::open(self.client("psql", "-XAtq -v ON_ERROR_STOP=1"))
+    }
+
+    /// How many sessions wait for a heavyweight lock, by the server's own view.
+    pub fn lock_waiters(&self) -> u32 {
+        let count = "select count(*) from pg_stat_activity where wait_event_type = 'Lock'";
+        run(self.client("psql", "-XAtc").arg(count)).trim().parse().unwrap()
     }
 
     pub fn pgbench(&self, args: &str) -> Command {

@@ -1,7 +1,9 @@
 //! What is known of the test programs that run under several allocators, kernels and installs.
 
 use crate::json::Report;
-use crate::{Recording, Truth, assert_at_least, assert_mentions, assert_within, run, stalltrace};
+use crate::{
+    Folded, Recording, Truth, assert_between, assert_mentions, assert_within, run, stalltrace,
+};
 
 /// A path of frames, with the calls and bytes that it allocates in each round.
 pub type Site = (&'static str, u64, u64);
@@ -39,19 +41,52 @@ pub fn c_counts(recording: &Recording, truth: &Truth) {
     assert_eq!(frees.under("frees_null").total(), 0, "free(NULL) releases nothing");
 }
 
-/// A convoy's lock leads, with the waiting that the program measured, and with its holder.
+/// A convoy's lock leads, with its holder, and with the waiting that the program measured. That
+/// includes the time from each wake-up until the thread had a CPU.
 #[track_caller]
 pub fn convoy(recording: &Recording, truth: &Truth, waiter: &str, holder: &str) -> Report {
     let report = recording.json();
     let lock = report.locks.first().expect("no lock was reported");
     assert!(lock.waiters[0].stack.has(waiter), "{lock:#?}");
     assert!(lock.holders[0].stack.has(holder), "{lock:#?}");
-    assert_within("wait for the lock", lock.wait_ns, truth["wait_ns"], 0.05);
-    // Sampled holders may rest on only five instants a second.
-    let least = if report.views["lock-holder"].estimated { 0.65 } else { 0.9 };
-    assert_at_least("the holder's share", recording.folded("lock-holder").share(holder), least);
+    let queued = recording.folded("run-queue");
+    let queued_ns = queued.filter(|stack| stack.has(waiter) || stack.has(holder)).total();
+    assert_between(
+        "wait for the lock",
+        lock.wait_ns,
+        truth["wait_ns"] - queued_ns,
+        truth["wait_ns"],
+    );
     assert_eq!(recording.folded("lock-wait").under("*idle_worker").total(), 0);
     report
+}
+
+/// `locks.c chain`: each holder's own wait is named, and explains its lock.
+#[track_caller]
+pub fn chain(report: &Report) {
+    for (name, holder, blocker) in
+        [("cache_lock", "evict_and_log", "log_lock"), ("log_lock", "rotate_log", "sleep")]
+    {
+        let lock = report.lock(name);
+        assert!(lock.holders[0].stack.has(holder), "{lock:#?}");
+        let cause = lock.holder_waits.first().expect("the holder's own wait is missing");
+        assert_mentions(&cause.on, &[blocker]);
+        assert_within(&format!("{blocker} in {name}"), cause.wait_ns, lock.wait_ns, 0.25);
+    }
+}
+
+/// `switches.c` under the census. The kernel's counters give each thread's time off the CPU, however
+/// few of its waits were sampled.
+#[track_caller]
+pub fn census_totals(recording: &Recording, truth: &Truth) {
+    assert!(recording.json().views["off-cpu"].estimated, "the hooks never left");
+    let total = |view| {
+        Folded::parse(&recording.report(&["-f", "folded", "--view", view, "--thread", "rally"]))
+            .total()
+    };
+    let off_cpu_ns = total("off-cpu") + total("run-queue");
+    assert_within("the rally's time off the CPU", off_cpu_ns, truth["rally_off_cpu_ns"], 0.1);
+    recording.folded("off-cpu").assert_has("rally;pass_turn");
 }
 
 /// `locks.c deadlock`.

@@ -4,6 +4,7 @@ use crate::{command, lab, root, run};
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 /// Tail calls are off only so that each function of the source is a frame to assert.
 const C_FLAGS: &str = "-O2 -g -fomit-frame-pointer -fno-optimize-sibling-calls -fno-builtin \
@@ -32,8 +33,9 @@ impl Fixture {
     pub fn on_old_glibc(self) -> Self {
         let root = lab::cache().join("glibc-2.17/x86_64-conda-linux-gnu/sysroot");
         let root = root.display();
+        // Its headers lack a command of `fcntl` that the kernel has.
         self.flags(&format!(
-            "--sysroot={root} -B{root}/usr/lib64 -L{root}/lib64 -L{root}/usr/lib64 -ldl \
+            "-DF_OFD_SETLKW=38 --sysroot={root} -B{root}/usr/lib64 -L{root}/lib64 -L{root}/usr/lib64 -ldl \
              -Wl,--dynamic-linker={root}/lib64/ld-linux-x86-64.so.2,-rpath,{root}/lib64"
         ))
     }
@@ -53,10 +55,24 @@ impl Fixture {
             // Another test may be about to run the same program, so it must appear whole.
             let workshop = tempfile::tempdir_in(program.parent().unwrap()).unwrap();
             let draft = workshop.path().join("draft");
+            // Saved journals hold the paths of the sources.
+            compile.arg(format!("-ffile-prefix-map={}=.", root().display()));
             run(compile.arg(&self.source).args(&self.flags).arg("-o").arg(&draft));
             fs::rename(draft, &program).unwrap();
         }
         program
+    }
+
+    /// A command that runs it on the glibc of one of Debian's releases.
+    pub fn on_glibc_of(self, suite: &str) -> Command {
+        // What is linked with the oldest runs on all.
+        let program = self.on_old_glibc().build();
+        let root = lab::cache().join(format!("libcs/{suite}-amd64"));
+        let libraries = ["usr/lib", "lib"].map(|lib| root.join(lib).join("x86_64-linux-gnu"));
+        let libraries = libraries.into_iter().find(|dir| dir.join("libc.so.6").exists()).unwrap();
+        let mut loader = command(libraries.join("ld-linux-x86-64.so.2"), ["--inhibit-rpath", ""]);
+        loader.arg("--library-path").arg(libraries).arg(program);
+        loader
     }
 
     /// Builds `plugin.c` into `dir/libNAME.so`, where `NAME_allocates` calls a static function.

@@ -222,6 +222,12 @@ impl Report {
     }
 }
 
+impl Lock {
+    pub fn waits_in_histogram(&self) -> u64 {
+        self.histogram.iter().map(|bucket| bucket.waits).sum()
+    }
+}
+
 impl View {
     #[track_caller]
     pub fn site(&self, name: &str) -> &Site {

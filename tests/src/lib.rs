@@ -4,13 +4,19 @@
 //! compares the [`Recording`] with the [`Truth`] that the program measured of itself.
 //! Whatever goes wrong panics, and whatever was started is ended when its handle is dropped.
 
+pub mod calls;
 pub mod database;
 pub mod expect;
 pub mod guest;
 pub mod incidents;
 pub mod json;
+pub mod kept;
 pub mod lab;
+pub mod regression;
+pub mod scenarios;
 pub mod soak;
+pub mod stopping;
+pub mod top;
 pub mod traces;
 pub mod watch;
 
@@ -24,7 +30,9 @@ mod recording;
 mod target;
 mod tracer;
 
-pub use assert::{assert_at_least, assert_at_most, assert_fails, assert_mentions, assert_within};
+pub use assert::{
+    assert_at_least, assert_at_most, assert_between, assert_fails, assert_mentions, assert_within,
+};
 pub use cgroup::Cgroup;
 pub use debugger::Debugger;
 pub use fixture::Fixture;

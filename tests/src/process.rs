@@ -4,13 +4,15 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 /// How long anything may take before the test fails instead of hanging.
 const PATIENCE: Duration = Duration::from_secs(90);
+/// How long a process has to end by itself after a failure.
+const GRACE: Duration = Duration::from_secs(5);
 
 pub fn command<A: AsRef<OsStr>>(
     program: impl AsRef<OsStr>,
@@ -70,6 +72,12 @@ impl Process {
         Self::start(command.process_group(0))
     }
 
+    /// A client or a neighbour, whose output is of no interest.
+    #[track_caller]
+    pub fn in_background(command: &mut Command) -> Self {
+        Self::spawn(command.stdin(Stdio::null()).stdout(Stdio::null()))
+    }
+
     /// As from another login. The scheduler may share out the CPUs by session.
     #[track_caller]
     pub fn spawn_in_own_session(command: &mut Command) -> Self {
@@ -122,6 +130,14 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
+        // A tracer that is killed cannot finish the journal of the test that has failed.
+        if thread::panicking() && self.is_alive() {
+            self.signal(libc::SIGTERM);
+            let start = Instant::now();
+            while self.is_alive() && start.elapsed() < GRACE {
+                sleep_ms(10);
+            }
+        }
         // Once it has been reaped, its id may be somebody else's.
         if self.is_alive() {
             self.signal_group(libc::SIGKILL);

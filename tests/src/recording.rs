@@ -1,8 +1,8 @@
 //! What a recording left behind, read through `stalltrace report`.
 
 use crate::json::Report;
-use crate::{Folded, assert_at_least, run, stalltrace};
-use std::path::PathBuf;
+use crate::{Folded, assert_at_least, run, scratch, stalltrace};
+use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 pub struct Recording {
@@ -15,13 +15,21 @@ pub struct Recording {
 impl Recording {
     pub const FILE_NAME: &str = "capture.stall";
 
+    /// Makes the capture of a journal, as its recording did.
+    pub fn replay(journal: &Path) -> Self {
+        let mut recording = Self { stdout: String::new(), stderr: String::new(), dir: scratch() };
+        run(stalltrace().arg("replay").arg(journal).arg("-o").arg(recording.capture()));
+        recording.stdout = recording.report(&[]);
+        recording
+    }
+
     pub fn capture(&self) -> PathBuf {
         self.dir.path().join(Self::FILE_NAME)
     }
 
     #[track_caller]
     pub fn report(&self, args: &[&str]) -> String {
-        run(stalltrace().arg("report").arg(self.capture()).args(args))
+        run(stalltrace().env("TZ", "UTC").arg("report").arg(self.capture()).args(args))
     }
 
     #[track_caller]
@@ -37,7 +45,9 @@ impl Recording {
     /// At least this share of the weight of each view has a stack that reaches its root.
     #[track_caller]
     pub fn assert_complete(&self, floor: f64) {
-        for (name, view) in self.json().views.iter().filter(|(_, view)| view.total > 0) {
+        let views = self.json().views;
+        assert!(views.values().any(|view| view.total > 0), "nothing was recorded");
+        for (name, view) in views.iter().filter(|(_, view)| view.total > 0) {
             if view.complete_share < floor {
                 println!("{}", self.folded(name).incomplete());
             }

@@ -2,6 +2,7 @@
 
 use crate::{Fixture, Lines, Process, command, lab};
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::FileExt;
@@ -20,6 +21,22 @@ impl Truth {
             Some((name.to_owned(), value.trim().parse().ok()?))
         };
         Self(output.lines().filter_map(figure).collect())
+    }
+
+    pub fn figures(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), *value))
+    }
+}
+
+impl FromIterator<(String, u64)> for Truth {
+    fn from_iter<I: IntoIterator<Item = (String, u64)>>(figures: I) -> Self {
+        Self(figures.into_iter().collect())
+    }
+}
+
+impl fmt::Display for Truth {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.figures().try_for_each(|(name, value)| writeln!(f, "{name} {value}"))
     }
 }
 

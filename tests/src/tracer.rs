@@ -1,6 +1,6 @@
 //! A running `stalltrace record`.
 
-use crate::{Lines, Process, Recording, Target, Truth, lab, scratch, stalltrace};
+use crate::{Lines, Process, Recording, Target, Truth, kept, lab, scratch, stalltrace};
 use std::process::{Command, Stdio};
 use tempfile::TempDir;
 
@@ -38,6 +38,7 @@ impl Tracer {
     /// Starts a recording into `dir`, and returns at once.
     pub fn spawn(mut stalltrace: Command, args: &[&str], dir: TempDir) -> Self {
         lab::enter();
+        kept::journal(&mut stalltrace);
         stalltrace.arg("record").arg("-o").arg(dir.path().join(Recording::FILE_NAME)).args(args);
         stalltrace.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut process = Process::spawn(&mut stalltrace);

@@ -1,7 +1,7 @@
 //! A running `stalltrace watch`.
 
 use crate::json::Report;
-use crate::{Lines, Process, command, lab, run, sleep_ms, stalltrace};
+use crate::{Lines, Process, command, lab, run, scratch, sleep_ms, stalltrace};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -49,10 +49,16 @@ impl Watch {
         self.stdout.read().unwrap_or_else(|| panic!("the watch has ended: {}", self.stderr.seen))
     }
 
+    /// The next line that has this text. A busy machine can add an episode of its own.
+    #[track_caller]
+    pub fn line_with(&mut self, text: &str) -> String {
+        std::iter::repeat_with(|| self.line()).find(|line| line.contains(text)).unwrap()
+    }
+
     /// Sends SIGUSR1, and gives the line.
     pub fn save(&mut self) -> String {
         self.process.signal(libc::SIGUSR1);
-        self.line()
+        self.line_with("SIGUSR1")
     }
 
     /// The status and the body.
@@ -63,6 +69,14 @@ impl Watch {
         ));
         let (body, status) = answer.rsplit_once('\n').unwrap();
         (status.trim().parse().unwrap(), body.to_owned())
+    }
+
+    /// What `go tool pprof -top` makes of a profile, in milliseconds.
+    pub fn pprof_top(&self, profile: &str) -> String {
+        let (url, dir) = (format!("{}/debug/pprof/{profile}", self.url), scratch());
+        let mut pprof =
+            command("go", ["tool", "pprof", "-top", "-unit=ms", "-symbolize=none", &url]);
+        run(pprof.env("PPROF_TMPDIR", dir.path()).env("NO_PROXY", "127.0.0.1"))
     }
 
     /// Ends it, and gives the captures that it leaves, in order of their names.

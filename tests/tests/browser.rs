@@ -1,7 +1,7 @@
 //! The HTML and SVG reports of real recordings, in Chromium and Firefox. `tests/browser` has the assertions.
 
 use stalltrace_tests::{
-    Fixture, Recording, Target, Tracer, command, root, run, scratch, stalltrace, trace,
+    Fixture, Recording, Target, command, root, run, scratch, stalltrace, trace,
 };
 use std::path::{Path, PathBuf};
 
@@ -10,11 +10,15 @@ fn run_in_browser(test_file: &str, files: &Path) {
     print!("{}", run(command("node", ["--test-reporter=spec"]).arg(test_file).current_dir(files)));
 }
 
+fn replay(name: &str) -> Recording {
+    Recording::replay(&root().join(format!("tests/journals/{name}.journal")))
+}
+
 #[test]
 fn the_report_works_offline_and_keeps_names_as_text() {
-    let (recording, _) = trace(&mut Target::fixture("showcase.c", &["phases"]), &["--exact"]);
+    let recording = replay("showcase");
     let dir = recording.dir.path();
-    for file in ["capture.svg", "capture.json"] {
+    for file in ["capture.html", "capture.svg", "capture.json"] {
         recording.report(&["-o", dir.join(file).to_str().unwrap()]);
     }
     run_in_browser("report.test.js", dir);
@@ -44,11 +48,8 @@ fn a_diff_shows_growth_in_red_and_no_change_in_grey() {
 #[test]
 fn the_report_marks_lower_bounds_and_shows_a_deadlock() {
     let files = scratch();
-    let (tight, _) = trace(&mut Target::fixture("rates.c", &["tight", "3"]), &[]);
-    let stuck = Target::fixture("locks.c", &["deadlock"]);
-    let deadlock = Tracer::attach(stuck.pid(), &["-d", "1"]).finish();
-    for (file, recording) in [("tight.html", tight), ("deadlock.html", deadlock)] {
-        recording.report(&["-o", files.path().join(file).to_str().unwrap()]);
+    for (file, journal) in [("tight.html", "windows-tight"), ("deadlock.html", "deadlock")] {
+        replay(journal).report(&["-o", files.path().join(file).to_str().unwrap()]);
     }
     run_in_browser("marks.test.js", files.path());
 }
@@ -66,14 +67,6 @@ fn write_reports(files: &Path, name: &str, captures: &[PathBuf], flags: &[&str])
 fn the_reports_of_incidents_and_of_released_captures_agree_with_their_json() {
     let dir = scratch();
     let files = dir.path();
-    let replayed = |name: &str| {
-        let (journal, capture) = (
-            root().join(format!("tests/journals/{name}.journal")),
-            files.join(format!("{name}.stall")),
-        );
-        run(stalltrace().arg("replay").arg(journal).arg("-o").arg(&capture));
-        capture
-    };
     let released = |name: &str| root().join(format!("tests/captures/{name}.stall"));
     for name in [
         "postgres-idle-in-transaction",
@@ -82,8 +75,12 @@ fn the_reports_of_incidents_and_of_released_captures_agree_with_their_json() {
         "redis-keys",
         "deadlock",
         "demo",
+        "leak",
+        "heap-trim",
     ] {
-        write_reports(files, name, &[replayed(name)], &[]);
+        let capture = files.join(format!("{name}.stall"));
+        std::fs::copy(replay(name).capture(), &capture).unwrap();
+        write_reports(files, name, &[capture], &[]);
     }
     for name in ["before", "after", "chain", "consolidation", "mariadb", "postgres"] {
         write_reports(files, name, &[released(name)], &[]);
@@ -95,10 +92,6 @@ fn the_reports_of_incidents_and_of_released_captures_agree_with_their_json() {
         &[],
     );
     write_reports(files, "cut", &[files.join("demo.stall")], &["--from", "2s"]);
-    let (leak, _) = trace(&mut Target::fixture("memory.c", &["leak", "10"]), &[]);
-    write_reports(files, "leak", &[leak.capture()], &[]);
-    let (trim, _) = trace(&mut Target::fixture("heap.c", &["grow_and_shrink", "2"]), &[]);
-    write_reports(files, "trim", &[trim.capture()], &[]);
     for file in ["diff.html", "diff.svg"] {
         run(stalltrace()
             .arg("diff")

@@ -17,7 +17,7 @@ attach() {
     target=$!
     exec 3>"/tmp/$name"
     until grep -qs ready "$name/truth"; do sleep 0.1; done
-    stalltrace record -p $target $flags -o "$name/capture.stall" 2>"$name/log" 3>&- &
+    STALLTRACE_JOURNAL=$name/capture.journal stalltrace record -p $target $flags -o "$name/capture.stall" 2>"$name/log" 3>&- &
     tracer=$!
     until grep -qs ^Tracing "$name/log" || ! kill -0 $tracer; do sleep 0.1; done
     echo >&3
@@ -78,13 +78,8 @@ fn assert_traces(kernel: &str, arm64: bool) {
     locks.folded("lock-wait").assert_has("reader;lookup");
     locks.folded("off-cpu").assert_has("idle_worker");
 
-    let (census, _) = recording(&files, "census");
-    let report = census.json();
-    assert!(report.views["off-cpu"].estimated, "the hooks never left");
-    let times = ["off-cpu", "run-queue"].map(|view| report.views[view].total);
-    // Its six threads keep about one CPU busy.
-    assert_within("time off the CPU", times.iter().sum(), 5 * 3_000_000_000, 0.25);
-    census.folded("off-cpu").assert_has("rally;pass_turn");
+    let (census, truth) = recording(&files, "census");
+    expect::census_totals(&census, &truth);
 
     let (memory, truth) = recording(&files, "memory");
     expect::heap_at_rest(&memory.json(), &truth);

@@ -5,6 +5,7 @@ use crate::shell::{self, Run, root};
 use anyhow::{Context, Result, ensure};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -37,11 +38,22 @@ pub fn build(arch: Arch) -> Result<PathBuf> {
             "target/aarch64-unknown-linux-gnu/release/stalltrace"
         }
     };
-    // Only the last link needs the flag, so the dependencies of other release builds serve.
+    link_statically(cargo, built, arch.machine())
+}
+
+/// The same with debug assertions and without LTO, from the dependencies that the unit tests use.
+pub fn build_debug() -> Result<PathBuf> {
+    let mut cargo = shell::cargo();
+    cargo.args("rustc --quiet --locked --package stalltrace --bin stalltrace".split(' '));
+    link_statically(cargo, "target/debug/stalltrace", "debug")
+}
+
+fn link_statically(mut cargo: Command, built: &str, folder: &str) -> Result<PathBuf> {
+    // Only the last link needs the flag, so the dependencies of other builds serve.
     cargo.args(["--", "-Ctarget-feature=+crt-static"]).run()?;
 
     // The next ordinary build overwrites cargo's own copy.
-    let kept = root().join("target/static").join(arch.machine());
+    let kept = root().join("target/static").join(folder);
     fs::create_dir_all(&kept)?;
     let binary = kept.join("stalltrace");
     shell::command("install").arg(built).arg(&binary).run()?;

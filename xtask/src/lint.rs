@@ -1,9 +1,11 @@
-//! The formatter, linter and type check of each language in the project.
+//! The formatter, linter and type check of each language in the project, and the check of
+//! the committed kernel programs.
 
 use crate::arch::Arch;
 use crate::ebpf;
 use crate::shell::{self, Run};
 use anyhow::{Result, ensure};
+use std::thread;
 
 /// Shell command lines, each run in the root of the checkout.
 const CHECKS: &[&str] = &[
@@ -36,7 +38,14 @@ pub fn run() -> Result<()> {
         clippy.args(["--locked", "--", "-D", "warnings"]);
         commands.push(clippy);
     }
-    let errors = commands.iter_mut().filter_map(|command| command.run().err());
+    // The kernel programs' builds keep only one core busy, so the rest runs beside them.
+    let results = thread::scope(|scope| {
+        let objects = scope.spawn(|| ebpf::run(&ebpf::Options { check: true, arch: None }));
+        let mut results: Vec<_> = commands.iter_mut().map(Run::run).collect();
+        results.push(objects.join().expect("it returns its errors"));
+        results
+    });
+    let errors = results.into_iter().filter_map(Result::err);
     let errors: Vec<_> = errors.map(|error| format!("{error:#}")).collect();
     ensure!(errors.is_empty(), "{}", errors.join("\n"));
     Ok(())

@@ -1,10 +1,12 @@
 //! The project's chores, run as `cargo xtask COMMAND`.
 
+mod accuracy;
 mod arch;
 mod bench;
 mod dist;
 mod ebpf;
 mod incidents;
+mod journals;
 mod lint;
 mod shell;
 mod soak;
@@ -19,8 +21,12 @@ use std::process::ExitCode;
 enum Task {
     /// Build the kernel programs into tracer-user/bpf
     BuildEbpf(ebpf::Options),
-    /// Run every lint and test
+    /// Run the gate: the lints, and every test that gives the same answer each time
     Test(test::Options),
+    /// Repeat each statistical claim, and judge its pass rate
+    Accuracy(accuracy::Options),
+    /// Record the journals that the gate replays against their targets' truth
+    Journals(journals::Options),
     /// Run the tests of other kernels and of arm64, or a command, under QEMU
     Vm(vm::Options),
     /// Measure what tracing costs, beside other tracers
@@ -37,6 +43,8 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::BuildEbpf(options) => ebpf::run(&options),
         Task::Test(options) => test::run(&options),
+        Task::Accuracy(options) => accuracy::run(&options),
+        Task::Journals(options) => journals::run(&options),
         Task::Vm(options) => vm::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Incidents(options) => incidents::run(&options),

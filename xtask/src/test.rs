@@ -1,8 +1,8 @@
-//! Everything that a commit must pass.
+//! The gate: everything that a commit must pass. Each of its tests gives the same answer every time.
 
 use crate::arch::Arch;
 use crate::shell::{self, Run};
-use crate::{dist, ebpf, lint, vm};
+use crate::{dist, lint, vm};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use std::process::Command;
@@ -12,21 +12,26 @@ use std::time::Instant;
 enum Stage {
     /// Lint, unit and replay; needs no root
     Quick,
-    /// Formatters, linters and type checks, and whether the BPF objects are stale
+    /// Formatters, linters and type checks, and the state of the BPF objects
     Lint,
-    /// Tests inside the crates
+    /// Unit and property tests, and the simulator
     Unit,
-    /// Saved captures, read by a debug build
+    /// Saved captures and journals
     Replay,
-    /// Real recordings of real programs, and the replays, by the static binary; needs root
-    E2e,
-    /// Other kernels and arm64, under QEMU
-    Vm,
+    /// The page in Chromium and Firefox; needs root
+    Browser,
+    /// Exact facts of real recordings; needs root
+    #[value(alias = "e2e")]
+    Live,
+    /// Linux 5.10 under QEMU
+    Boot,
+    /// `cargo install` and the tarball, from release builds. It is no part of the gate
+    Install,
 }
 
 const QUICK: &[Stage] = &[Stage::Lint, Stage::Unit, Stage::Replay];
-/// `E2e` includes the replays.
-const EVERYTHING: &[Stage] = &[Stage::Lint, Stage::Unit, Stage::E2e, Stage::Vm];
+const GATE: &[Stage] =
+    &[Stage::Lint, Stage::Unit, Stage::Replay, Stage::Browser, Stage::Live, Stage::Boot];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -35,7 +40,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    run_stages(if options.stages.is_empty() { EVERYTHING } else { &options.stages })
+    run_stages(if options.stages.is_empty() { GATE } else { &options.stages })
 }
 
 /// A stage that fails does not stop the later ones, so that one run shows every fault.
@@ -57,45 +62,29 @@ fn run_stages(stages: &[Stage]) -> Result<()> {
 }
 
 fn run_stage(stage: Stage) -> Result<()> {
+    let on_debug_build = |name| suite(name).env("STALLTRACE", dist::build_debug()?).run();
     match stage {
         Stage::Quick => run_stages(QUICK),
-        Stage::Lint => lint::run().and(ebpf::run(&ebpf::Options { check: true, arch: None })),
-        Stage::Unit => runner(&["--workspace", "--exclude", "stalltrace-tests"], false).run(),
-        Stage::Replay => {
-            // Otherwise the first test builds it, out of sight, while the others wait.
-            shell::cargo().args(["build", "--locked", "--package", "stalltrace"]).run()?;
-            runner(
-                &[
-                    "--package",
-                    "stalltrace-tests",
-                    "--test",
-                    "replay",
-                    "--test",
-                    "report",
-                    "--test",
-                    "manual",
-                ],
-                false,
-            )
-            .env("STALLTRACE", "target/debug/stalltrace")
-            .run()
-        }
-        Stage::E2e => runner(&["--package", "stalltrace-tests"], true)
-            .env("STALLTRACE", dist::build(Arch::X86_64)?)
-            .run(),
-        Stage::Vm => vm::run(&vm::Options::default()),
+        Stage::Lint => lint::run(),
+        Stage::Unit => runner(&["--workspace", "--lib", "--bin", "xtask"]).run(),
+        Stage::Replay => on_debug_build("saved"),
+        Stage::Browser => on_debug_build("browser"),
+        Stage::Live => on_debug_build("live"),
+        Stage::Boot => vm::run(&vm::Options::oldest_kernel(dist::build_debug()?)),
+        Stage::Install => suite("install").env("STALLTRACE", dist::build(Arch::X86_64)?).run(),
     }
 }
 
-/// Runs tests with nextest if that is installed. Further arguments go to the test binaries.
-pub fn runner(selection: &[&str], one_at_a_time: bool) -> Command {
+/// Runs one binary of `tests/tests`. Further arguments go to it.
+pub fn suite(name: &str) -> Command {
+    runner(&["--package", "stalltrace-tests", "--test", name])
+}
+
+/// Runs tests with nextest if that is installed.
+fn runner(selection: &[&str]) -> Command {
     let has_nextest = shell::command("cargo-nextest").arg("--version").output().is_ok();
     let mut cargo = shell::cargo();
     cargo.args(if has_nextest { &["nextest", "run"][..] } else { &["test"] });
     cargo.args(["--locked", "--no-fail-fast"]).args(selection).arg("--");
-    if one_at_a_time {
-        // For `cargo test`. nextest has the same rule in `.config/nextest.toml`.
-        cargo.env("RUST_TEST_THREADS", "1");
-    }
     cargo
 }

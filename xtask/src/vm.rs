@@ -29,6 +29,12 @@ pub struct Options {
     command: Vec<String>,
 }
 
+impl Options {
+    pub fn oldest_kernel(binary: PathBuf) -> Self {
+        Self { kernel: Some(KERNELS[0].into()), binary: Some(binary), ..Self::default() }
+    }
+}
+
 pub fn run(options: &Options) -> Result<()> {
     let binary = |arch| match &options.binary {
         Some(path) => path.canonicalize().with_context(|| path.display().to_string()),
@@ -48,7 +54,7 @@ pub fn run(options: &Options) -> Result<()> {
     if options.kernel.is_none() && options.arch.is_none() && options.binary.is_none() {
         guests.push((Arch::Arm64, NEWEST));
     }
-    let mut tests = test::runner(&["--package", "stalltrace-tests", "--test", "vm"], true);
+    let mut tests = test::suite("vm");
     tests.arg("--exact");
     for (arch, kernel) in &guests {
         tests.arg(format!("{}_linux_{}", arch.machine(), kernel.replace('.', "_")));

@@ -23,6 +23,8 @@ pub struct Expectation {
     /// Whether the first finding must account for all the time spent on locks.
     pub covers_all_locks: bool,
     pub episode: Option<Span>,
+    /// Views, each with a function that one of its sites must have, or lie under.
+    pub sites: &'static [(&'static str, &'static str)],
     /// If there are any, nothing else is asked but that the first finding or the verdict holds these.
     pub names: Phrases,
 }
@@ -47,6 +49,7 @@ impl Expectation {
             lock_kind: None,
             covers_all_locks: false,
             episode: None,
+            sites: &[],
             names: &[],
         }
     }
@@ -91,6 +94,10 @@ impl Expectation {
 
     pub const fn covers_all_locks(self) -> Self {
         Self { covers_all_locks: true, ..self }
+    }
+
+    pub const fn sites(self, sites: &'static [(&'static str, &'static str)]) -> Self {
+        Self { sites, ..self }
     }
 
     pub const fn episode(self, from_ms: u64, length_ms: u64) -> Self {

@@ -34,16 +34,11 @@ fn sql(db: &MariaDb, statements: &str) -> String {
     run(&mut db.client(&["sbtest", "-e", statements]))
 }
 
-fn status(db: &MariaDb, name: &str) -> u64 {
-    let row = sql(db, &format!("show global status like '{name}'"));
-    row.split_whitespace().nth(1).unwrap_or_else(|| panic!("no status {name}")).parse().unwrap()
-}
-
 /// By how much counters of the server grow during a recording.
 fn record_counting<const N: usize>(db: &MariaDb, run: &Run, counters: [&str; N]) -> [u64; N] {
-    let before = counters.map(|counter| (counter, status(db, counter)));
+    let before = counters.map(|counter| (counter, db.status(counter)));
     run.record(db.0.pid());
-    before.map(|(counter, before)| status(db, counter) - before)
+    before.map(|(counter, before)| db.status(counter) - before)
 }
 
 /// The ids of the other clients that meet a condition.
@@ -72,7 +67,7 @@ pub fn open_transaction(db: &MariaDb, run: &Run) -> Staged {
     blocker.query("begin; update sbtest1 set pad = uuid() where id <= 20000");
     let update = db.repeating("update sbtest1 set pad = '?' where id = ?", 20_000);
     let load = start_clients(db, update, 8, 400);
-    let waiting = || status(db, "Innodb_row_lock_current_waits");
+    let waiting = || db.status("Innodb_row_lock_current_waits");
     wait_until("all clients wait for rows", || waiting() == 8);
     if run.is_remedied {
         blocker.query("commit");

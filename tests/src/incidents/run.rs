@@ -5,7 +5,7 @@ use crate::{Process, Tracer, run, stalltrace};
 use std::fmt::Display;
 use std::fs;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 pub struct Run {
     /// The path of the files, without their extensions.
@@ -86,7 +86,7 @@ pub struct Load(Process);
 
 impl Load {
     pub fn start(command: &mut Command) -> Self {
-        Self(Process::spawn(command.stdin(Stdio::null()).stdout(Stdio::null())))
+        Self(Process::in_background(command))
     }
 
     /// Ends it. A load that had ended by itself would have left the recording empty.

@@ -220,7 +220,10 @@ pub static INCIDENTS: &[Incident] = &[
         Redis(redis::background_save),
         Expectation::nothing_but(&["event-loop-stall", "page-faults"])
             .says(&["fork"])
-            .never_says(&["pool"]),
+            .never_says(&["pool"])
+            .states(&["busy"])
+            // The child's work, and the pages that the parent copies because of it.
+            .sites(&[("cpu", "rdbSaveDb"), ("page-faults", "setCommand")]),
     ),
     // It adds keys, so it comes last.
     incident("redis-healthy-flat-out", Redis(redis::flat_out_writes), FLAT_OUT),

@@ -5,6 +5,7 @@ mod tests;
 
 use super::expectation::{Expectation, Phrases, Span};
 use serde::Deserialize;
+use std::collections::BTreeMap;
 
 /// An episode is made of whole slices of time, so its ends are not exact.
 const EPISODE_START_TOLERANCE_MS: u64 = 1000;
@@ -18,6 +19,8 @@ pub struct Diagnosis {
     load: Option<Load>,
     episodes: Option<Vec<Episode>>,
     locks: Vec<Lock>,
+    #[serde(default)]
+    views: BTreeMap<String, View>,
 }
 
 #[derive(Deserialize)]
@@ -57,6 +60,17 @@ struct Lock {
     kind: String,
 }
 
+#[derive(Deserialize)]
+struct View {
+    sites: Vec<Site>,
+}
+
+#[derive(Deserialize)]
+struct Site {
+    name: String,
+    callers: Vec<String>,
+}
+
 impl Diagnosis {
     #[track_caller]
     pub fn parse(json: &str) -> Self {
@@ -77,6 +91,11 @@ impl Diagnosis {
         let verdict = self.verdict.iter().map(|verdict| verdict.text.clone());
         let episodes = self.episodes().map(|episode| episode.text.clone());
         self.findings.iter().map(Finding::sentences).chain(verdict).chain(episodes)
+    }
+
+    fn has_site(&self, view: &str, function: &str) -> bool {
+        let mut sites = self.views.get(view).into_iter().flat_map(|view| &view.sites);
+        sites.any(|site| site.callers.iter().chain([&site.name]).any(|name| name == function))
     }
 
     fn lock_share(&self) -> f64 {
@@ -118,6 +137,8 @@ impl Expectation {
         if let Some(kind) = self.lock_kind.filter(|kind| *kind != heaviest) {
             faults.push(format!("the heaviest lock's kind is {heaviest}, not {kind}"));
         }
+        let missing = self.sites.iter().filter(|(view, name)| !diagnosis.has_site(view, name));
+        faults.extend(missing.map(|(view, name)| format!("{view} has no site under {name}")));
         if diagnosis.sentences().any(|sentence| sentence.contains("[unknown]")) {
             faults.push("a sentence has `[unknown]`".into());
         }

@@ -9,6 +9,7 @@ const ROWS: Expectation = Expectation::finding(&["lock-contention", "hang"], 0.5
     .verdict_says(&["8"])
     .lock_kind("innodb-row")
     .covers_all_locks()
+    .sites(&[("lock-wait", "update_row")])
     .episode(31_000, 800);
 
 fn finding(id: &str, share: f64) -> Value {
@@ -22,6 +23,7 @@ fn right_report() -> Value {
         "findings": [finding("lock-contention", 0.7)],
         "episodes": [{"from_ns": 31_100_000_000u64, "to_ns": 32_000_000_000u64, "text": "At 14:02:11"}],
         "locks": [{"kind": "innodb-row"}],
+        "views": {"lock-wait": {"sites": [{"name": "lock_wait", "callers": ["update_row"]}]}},
     })
 }
 
@@ -46,6 +48,7 @@ fn each_flaw_is_one_fault() {
     let right_one_second = json!([finding("cpu-starvation", 0.8), finding("hang", 0.7)]);
     for (pointer, value, fault) in [
         ("/findings", json!([]), "no finding"),
+        ("/views/lock-wait/sites/0/callers", json!([]), "no site under update_row"),
         ("/findings", right_one_second, "the first finding is cpu-starvation"),
         ("/findings/0/text", json!("The heap grows."), "lacks `row|tuple`"),
         ("/findings/0/advice", json!("Commit, or Add CPUs."), "says `add CPUs`"),

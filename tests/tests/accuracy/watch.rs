@@ -1,0 +1,126 @@
+//! `stalltrace watch` saves each stall once, and counts what it saw.
+
+use stalltrace_tests::database::{Postgres, Redis};
+use stalltrace_tests::watch::{Watch, report_of};
+use stalltrace_tests::*;
+use std::fs;
+use std::net::TcpListener;
+use std::process::Stdio;
+
+fn prometheus(url: &str, dir: &std::path::Path) -> (Process, String) {
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let target = url.trim_start_matches("http://");
+    let job = format!(
+        "{{job_name: watch, scrape_interval: 1s, static_configs: [{{targets: ['{target}']}}]}}"
+    );
+    fs::write(dir.join("prometheus.yml"), format!("scrape_configs: [{job}]")).unwrap();
+    let flags = [
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=series",
+        &format!("--web.listen-address={address}"),
+    ];
+    (
+        Process::spawn(command("prometheus", flags).current_dir(dir).stderr(Stdio::null())),
+        format!("http://{address}"),
+    )
+}
+
+#[test]
+fn a_locked_table_is_saved_once_then_counted_and_reaches_prometheus() {
+    let (db, dir) = (Postgres::start_with(&[], "-c fsync=off", 4), scratch());
+    let _load = Process::in_background(&mut db.pgbench("-n -S -c 4 -T 600"));
+    let mut watch = Watch::start(&kept::dir(), &["-p", &db.0.pid().to_string()]);
+    let (_prometheus, url) = prometheus(&watch.url, dir.path());
+    let mut session = db.session();
+    let mut lock_table = || {
+        session.query("begin");
+        session.send_alone("lock table pgbench_accounts");
+        sleep_ms(800);
+        session.query("commit");
+    };
+    sleep_ms(10_000);
+    lock_table();
+    let report = report_of(&watch.line_with("lock-contention"));
+    assert_eq!(
+        (report.verdict.state.as_str(), report.findings[0].id.as_str()),
+        ("stalled", "lock-contention")
+    );
+    assert_mentions(&report.findings[0].text, &["lock table pgbench_accounts"]);
+    lock_table();
+    assert_mentions(&watch.line_with("lock-contention"), &["Seen 2 times"]);
+
+    sleep_ms(1500);
+    let query = r#"stalltrace_lock_wait_seconds_total{lock=~".*relation.*"}"#;
+    let answer = run(&mut command("promtool", ["query", "instant", &url, query]));
+    let seconds: f64 =
+        answer.split(' ').rev().nth(1).and_then(|word| word.parse().ok()).expect(&answer);
+    assert_within("the wait in milliseconds", (seconds * 1e3) as u64, 2 * 4 * 800, 0.2);
+    assert_eq!(watch.stop().len(), 1);
+}
+
+#[test]
+fn a_frozen_event_loop_is_saved() {
+    let db = Redis::start(&[]);
+    run(&mut db.client("debug populate 2000000"));
+    let mut gets = command("redis-benchmark", ["-c", "4", "-l", "-t", "get", "-s"]);
+    let _load = Process::in_background(gets.arg(db.0.dir().join("s.sock")));
+    let mut watch = Watch::ready(&kept::dir(), db.0.pid());
+    run(&mut db.client("keys *nothing*"));
+    let finding = &report_of(&watch.line()).findings[0];
+    assert_eq!(finding.id, "event-loop-stall");
+    assert_mentions(&finding.text, &["KEYS"]);
+    assert_eq!(watch.stop().len(), 1);
+}
+
+#[test]
+fn a_consolidation_is_saved() {
+    let mut target = Target::fixture("heap.c", &["pause_on_request"]);
+    let mut watch = Watch::start(&kept::dir(), &["-p", &target.pid().to_string()]);
+    sleep_ms(3000);
+    target.go();
+    let finding = &report_of(&watch.line()).findings[0];
+    assert_eq!(finding.id, "fastbin-consolidation");
+    assert_mentions(&finding.text, &["drop_all", "build_reply"]);
+    assert_eq!(watch.stop().len(), 1);
+}
+
+#[test]
+fn a_renewal_keeps_the_window_and_leaks_nothing() {
+    let mut target = Target::fixture("rates.c", &["calm", "600"]);
+    target.go();
+    let mut watch =
+        Watch::start(&kept::dir(), &["-p", &target.pid().to_string(), "--renew-after", "1s"]);
+    let descriptors =
+        |watch: &Watch| fs::read_dir(format!("/proc/{}/fd", watch.process.pid())).unwrap().count();
+    sleep_ms(3000);
+    let before = descriptors(&watch);
+    sleep_ms(14_000);
+    let report = report_of(&watch.save());
+    assert_mentions(&report.warnings.concat(), &["renewed itself"]);
+    assert_eq!((report.processes.len(), report.memory.len()), (1, 1));
+    assert_at_least("its seconds", report.duration_ns as f64 / 1e9, 16.0);
+    // It sleeps for four fifths of the time. Each recording lasts 2 s, and the gap after it about one.
+    let asleep_s = report.views["off-cpu"].total as f64 / 1e9;
+    assert_at_least("its sleep, in more than three recordings", asleep_s, 3.0 * 2.0 * 0.8);
+    assert_at_most("its sleep", asleep_s, 0.85 * report.duration_ns as f64 / 1e9);
+    assert_at_most("its descriptors", descriptors(&watch) as f64, before as f64 + 10.0);
+    watch.stop();
+}
+
+#[test]
+fn a_profile_has_the_waiting_of_its_seconds() {
+    let mut target = Target::fixture("locks.c", &["mutex_convoy", "60"]);
+    target.go();
+    let mut watch = Watch::start(&kept::dir(), &["-p", &target.pid().to_string()]);
+    sleep_ms(3000);
+    let top = watch.pprof_top("lock-wait?seconds=4");
+    let total = top
+        .lines()
+        .find(|line| line.starts_with("Showing nodes"))
+        .and_then(|line| line.rsplit(' ').nth(1));
+    let total_ms: f64 = total.unwrap().trim_end_matches("ms").parse().unwrap();
+    let report = report_of(&watch.save());
+    let usual_ms = report.views["lock-wait"].total as f64 / report.duration_ns as f64 * 4000.0;
+    assert_within("four seconds of waiting", total_ms as u64, usual_ms as u64, 0.2);
+    watch.stop();
+}

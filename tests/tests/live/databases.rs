@@ -1,0 +1,53 @@
+//! The locks of Debian's own MariaDB and PostgreSQL, against the times that their clients waited.
+
+use stalltrace_tests::database::{MariaDb, Postgres};
+use stalltrace_tests::*;
+
+#[test]
+fn mariadbs_row_and_metadata_locks_are_lock_waits() {
+    let db = MariaDb::start(&[]);
+    let checked = run(stalltrace().args(["check", "-p", &db.0.pid().to_string()]));
+    assert_mentions(&checked, &["not seen in MariaDB: who took a lock"]);
+    let (mut holder, mut waiter) = (db.session(), db.session());
+    // On the updated table, InnoDB's purge would queue for the metadata lock as well.
+    holder.query("create table aside (k int)");
+    let tracer = Tracer::attach(db.0.pid(), &[]);
+    let update = "update sbtest1 set k = k + 1 where id = 1";
+    let (read, alter) = ("select k from aside", "alter table aside comment 'altered'");
+    let [row, metadata] = [(update, update), (read, alter)].map(|(take, want)| {
+        holder.query(&format!("begin; {take}"));
+        holder.block(&mut waiter, want, || db.lock_waiters() == 1)
+    });
+    let report = tracer.stop().json();
+    for (kind, blocked) in [("innodb-row", row), ("metadata", metadata)] {
+        let lock = report.lock_of_kind(kind);
+        assert_between(kind, lock.wait_ns, blocked.start, blocked.end);
+        assert_eq!(lock.holders[0].pid, Some(db.0.pid()));
+        assert!(lock.holders[0].stack.has("mysql_execute_command"), "{lock:#?}");
+    }
+}
+
+#[test]
+fn postgres_row_and_table_locks_are_named_with_the_holders_pid() {
+    let db = Postgres::start(&[]);
+    let mut holder = db.session();
+    let holder_pid = holder.query("select pg_backend_pid()")[0].parse().ok();
+    let tracer = Tracer::attach(db.0.pid(), &[]);
+    // This backend starts after the attach.
+    let mut waiter = db.session();
+    waiter.query("select 1");
+    let update = "update pgbench_branches set bbalance = bbalance + 1";
+    let [row, table] = [update, "lock pgbench_branches"].map(|take| {
+        holder.query(&format!("begin; {take}"));
+        holder.block(&mut waiter, update, || db.lock_waiters() == 1)
+    });
+    let report = tracer.stop().json();
+    for (name, blocked) in [("transactionid", row), ("relation", table)] {
+        let lock = report.lock(name);
+        assert_eq!((lock.kind.as_str(), lock.holders[0].pid), ("postgres-lock", holder_pid));
+        assert!(lock.holders[0].stack.has("LockReleaseAll"), "{lock:#?}");
+        assert_between(name, lock.wait_ns, blocked.start, blocked.end);
+        // The deadlock timeout splits it into several sleeps.
+        assert_between("as one wait", lock.max_wait_ns, blocked.start, blocked.end);
+    }
+}

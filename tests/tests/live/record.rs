@@ -1,0 +1,205 @@
+//! How a recording starts and ends, and what it leaves behind even when things go wrong.
+
+use stalltrace_tests::*;
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::{lchown, symlink};
+use std::process::{Command, Stdio};
+use std::ptr::{null, null_mut};
+use std::time::Instant;
+use tempfile::TempDir;
+
+const SITE: &str = "main;calm;now_and_then";
+
+fn calm_target() -> Target {
+    let mut target = Target::fixture("rates.c", &["calm", "600"]);
+    target.go();
+    target
+}
+
+/// `stalltrace -p PID` in a scratch directory, with its capture under the harness's name.
+fn record_in(dir: &TempDir, target: &Target) -> Command {
+    let mut record = stalltrace();
+    kept::journal(&mut record);
+    record.current_dir(dir).args(["-p", &target.pid().to_string(), "-o", Recording::FILE_NAME]);
+    record
+}
+
+fn left_in(dir: TempDir) -> Recording {
+    Recording { stdout: String::new(), stderr: String::new(), dir }
+}
+
+#[test]
+fn the_short_form_prints_a_summary_and_leaves_a_capture_and_a_page() {
+    let (target, dir) = (calm_target(), scratch());
+    let mut short_form = stalltrace();
+    short_form.current_dir(&dir).args(["-p", &target.pid().to_string(), "-d", "1s"]);
+    let output = short_form.output().unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|s| String::from_utf8(s).unwrap());
+    assert!(output.status.success(), "{stderr}");
+    assert_eq!(stderr.lines().filter(|line| line.starts_with("Tracing")).count(), 1, "{stderr}");
+    assert_mentions(&stdout, &["now_and_then"]);
+
+    let files = fs::read_dir(&dir).unwrap().map(|file| file.unwrap().file_name());
+    let mut names: Vec<_> = files.map(|name| name.into_string().unwrap()).collect();
+    names.sort();
+    let stem = names[0].strip_suffix(".html").expect("no page");
+    assert!(stem.starts_with("rates-"), "{stem}");
+    assert_eq!(names[1..], [format!("{stem}.stall")]);
+    assert_mentions(&(stdout + &stderr), &[&names[0], &names[1]]);
+}
+
+#[test]
+fn every_view_of_a_real_capture_renders_in_every_format() {
+    let (recording, _) = trace(&mut Target::fixture("locks.c", &["arena", "1"]), &["--lifetimes"]);
+    let report = recording.json();
+    assert_eq!(report.schema, 1);
+    assert_eq!(report.views["alloc-bytes"].unit, "bytes");
+    for (name, view) in report.views.iter().filter(|(_, view)| view.total > 0) {
+        assert_eq!(recording.folded(name).total(), view.total, "{name}");
+        for (format, mark) in [("svg", "<svg"), ("html", "<html"), ("tree", "%")] {
+            assert_mentions(&recording.report(&["--format", format, "--view", name]), &[mark]);
+        }
+    }
+}
+
+#[test]
+fn only_records_what_it_is_told_and_reports_name_the_missing_flag() {
+    let (target, began) = (calm_target(), Instant::now());
+    let recording = Tracer::attach(target.pid(), &["--only", "wait", "-d", "500ms"]).finish();
+    let report = recording.json();
+    assert_between("duration", report.duration_ns, 500_000_000, began.elapsed().as_nanos() as u64);
+    assert!(report.views.contains_key("off-cpu") && !report.views.contains_key("cpu"));
+    for (view, flag) in [("alloc-calls", "--only"), ("temporary", "--lifetimes")] {
+        let mut ask = stalltrace();
+        ask.arg("report").arg(recording.capture()).args(["--format", "folded", "--view", view]);
+        assert_fails(&mut ask, 1, &[flag]);
+    }
+}
+
+#[test]
+fn sigterm_and_sighup_end_a_recording_as_ctrl_c_does() {
+    let target = calm_target();
+    for signal in [libc::SIGTERM, libc::SIGHUP] {
+        let tracer = Tracer::attach(target.pid(), &[]);
+        sleep_ms(300);
+        tracer.process.signal(signal);
+        tracer.finish().folded("alloc-calls").assert_has(SITE);
+    }
+}
+
+#[test]
+fn a_killed_tracer_leaves_a_checkpoint_that_opens() {
+    let target = calm_target();
+    let tracer = Tracer::attach(target.pid(), &[]);
+    wait_until("there is a checkpoint", || tracer.has_checkpoint());
+    tracer.process.signal(libc::SIGKILL);
+    let (_, recording) = tracer.outcome();
+    recording.folded("alloc-calls").assert_has(SITE);
+    assert_mentions(&recording.report(&[]), &["checkpoint"]);
+}
+
+#[test]
+fn a_full_disk_still_gives_the_summary_and_says_what_was_lost() {
+    let (target, dir) = (calm_target(), scratch());
+    let disk = dir.path().to_owned();
+    lab::mount_tmpfs(&disk, "4m");
+    let mut tracer = Tracer::spawn(stalltrace(), &["-p", &target.pid().to_string()], dir);
+    tracer.await_probes();
+    fs::write(disk.join("ballast"), vec![0; 5 << 20]).unwrap_err();
+    sleep_ms(300);
+    tracer.process.signal(libc::SIGINT);
+    let (_, recording) = tracer.outcome();
+    let has_torn_file = fs::read_dir(&disk).unwrap().count() > 1;
+    run(command("umount", ["--lazy"]).arg(&disk));
+    assert_mentions(&recording.stdout, &["now_and_then"]);
+    assert_mentions(&recording.stderr, &["space"]);
+    assert!(!has_torn_file);
+}
+
+#[test]
+fn a_closed_terminal_loses_nothing() {
+    let (target, dir) = (calm_target(), scratch());
+    let (mut screen, terminal) = open_terminal();
+    let mut tracer = Process::spawn(
+        record_in(&dir, &target).stdout(terminal.try_clone().unwrap()).stderr(terminal),
+    );
+    // The progress line is drawn again and again, each time from the start of the line.
+    let mut shown = String::new();
+    while shown.split_once("Tracing").is_none_or(|(_, rest)| rest.matches('\r').count() < 3) {
+        let mut bytes = [0; 1024];
+        let length = screen.read(&mut bytes).expect(&shown);
+        shown += &String::from_utf8_lossy(&bytes[..length]);
+    }
+    drop(screen);
+    sleep_ms(500);
+    tracer.signal(libc::SIGHUP);
+    assert_eq!(tracer.wait().code(), Some(0));
+    let recording = left_in(dir);
+    recording.folded("alloc-calls").assert_has(SITE);
+    assert!(recording.capture().with_extension("html").exists());
+}
+
+fn open_terminal() -> (File, File) {
+    let (mut screen, mut terminal) = (0, 0);
+    // SAFETY: openpty fills in two new descriptors, which the files then own.
+    unsafe {
+        assert_eq!(libc::openpty(&mut screen, &mut terminal, null_mut(), null(), null()), 0);
+        libc::fcntl(screen, libc::F_SETFD, libc::FD_CLOEXEC);
+        (File::from_raw_fd(screen), File::from_raw_fd(terminal))
+    }
+}
+
+#[test]
+fn a_reader_that_is_stuck_does_not_hold_up_the_capture() {
+    let (target, dir) = (calm_target(), scratch());
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    // SAFETY: only asks for the capacity of an open pipe.
+    let capacity = unsafe { libc::fcntl(writer.as_raw_fd(), libc::F_GETPIPE_SZ) };
+    writer.write_all(&vec![b'\n'; capacity as usize]).unwrap();
+    let mut tracer = Process::spawn(
+        record_in(&dir, &target).args(["-d", "1"]).stdout(writer).stderr(Stdio::null()),
+    );
+    let recording = left_in(dir);
+    wait_until("the capture is written", || recording.capture().exists());
+    recording.folded("alloc-calls").assert_has(SITE);
+    assert_mentions(&Lines::of(reader).finish(), &["now_and_then"]);
+    assert!(tracer.wait().success());
+}
+
+#[test]
+fn output_never_follows_a_planted_symlink() {
+    let target = calm_target();
+    let earlier = Tracer::attach(target.pid(), &["-d", "200ms"]).finish();
+    for name in [Recording::FILE_NAME, "capture.html", "report.svg"] {
+        let dir = scratch();
+        let (victim, link) = (dir.path().join("victim"), dir.path().join(name));
+        fs::write(&victim, "precious").unwrap();
+        symlink(&victim, &link).unwrap();
+        lchown(&link, Some(lab::NOBODY), None).unwrap();
+        let output = match name {
+            "report.svg" => {
+                stalltrace().arg("report").arg(earlier.capture()).arg("-o").arg(&link).output()
+            }
+            _ => record_in(&dir, &target).args(["-d", "200ms"]).output(),
+        };
+        assert_eq!(fs::read(&victim).unwrap(), b"precious", "written through {name}");
+        // It may replace the link, or refuse it.
+        if link.is_symlink() {
+            assert_mentions(&String::from_utf8_lossy(&output.unwrap().stderr), &["link"]);
+        }
+    }
+}
+
+#[test]
+fn a_test_that_fails_keeps_a_journal_that_replays() {
+    let mut target = Target::fixture("counts.c", &[]);
+    let failure = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        let _tracer = Tracer::attach(target.pid(), &["--exact"]);
+        target.work();
+        panic!("on purpose, while the tracer runs");
+    }));
+    assert!(failure.is_err());
+    expect::c_counts(&Recording::replay(&kept::last_journal()), &target.truth());
+}

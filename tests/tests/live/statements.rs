@@ -1,0 +1,116 @@
+//! Statements keep their shapes and their sessions, and never a literal.
+
+use stalltrace_tests::database::{MariaDb, Postgres, Redis};
+use stalltrace_tests::*;
+use std::fs;
+
+#[test]
+fn calls_prints_the_statement() {
+    let db = Postgres::start(&[]);
+    let path = db.0.dir().join("slow.sql");
+    fs::write(&path, "select pg_sleep(0.2), 'secret'").unwrap();
+    let _load = Process::in_background(db.pgbench("-n -T 60 -f").arg(path));
+    let options = "--function standard_ExecutorRun --slower-than 100ms -d 2 -p".split(' ');
+    let output = run(stalltrace().arg("calls").args(options).arg(db.0.pid().to_string()));
+    assert_mentions(&output, &[": select pg_sleep(?), ?"]);
+}
+
+/// The marker is in no file and no output, while the shape that had it is in the report.
+fn assert_kept_out(pid: u32, shapes: &[&str], send: impl FnOnce()) -> Recording {
+    let tracer = Tracer::attach(pid, &["--timeline"]);
+    send();
+    let recording = tracer.stop();
+    let unpacked = [kept::last_journal(), recording.capture()]
+        .map(|path| run(command("zstd", ["-dc"]).arg(path)));
+    let formats =
+        ["json", "text", "html", "timeline"].map(|format| recording.report(&["-f", format]));
+    for text in unpacked.iter().chain(&formats).chain([&recording.stdout, &recording.stderr]) {
+        assert!(!text.to_uppercase().contains("ZQXJ") && !text.contains("7171717171"));
+    }
+    assert!(formats[..3].iter().chain([&recording.stdout]).all(|text| !text.contains('\x1b')));
+    assert!(!formats[2].contains("<img"));
+    let statements = recording.json().statements;
+    for shape in shapes {
+        assert!(unpacked[0].contains(shape.split(['"', '\x1b']).next().unwrap()), "{shape}");
+        assert!(statements.iter().any(|row| row.text.contains(shape)), "{shape}: {statements:#?}");
+    }
+    recording
+}
+
+#[test]
+fn postgres_leaks_no_literal() {
+    let db = Postgres::start(&[]);
+    let mut session = db.session();
+    let shapes = ["as kinds", "as encoded", "as cut", "password …", "<img src onerror>\x1b[31m"];
+    assert_kept_out(db.0.pid(), &shapes, || {
+        session.query(
+            "select pg_sleep(0.2) as kinds, 'ZQXJ', $a$ZQXJ$a$, U&'ZQXJ', x'7171717171', 7171717171, \
+             1 +/* ZQXJ /* ZQXJ */ */ 1, E'\\'ZQXJ'",
+        );
+        session.query(&format!("select pg_sleep(0.2) as cut, '{}'", "ZQXJ ".repeat(300)));
+        session.query("select pg_sleep(0.2) as \"<img src onerror>\x1b[31m\"");
+        session.query("select pg_sleep(0.2) \\; create role someone password 'ZQXJ'");
+        let path = db.0.dir().join("latin.sql");
+        fs::write(&path, b"select pg_sleep(0.2) as encoded, '\xe9 ZQXJ' -- ZQXJ").unwrap();
+        run(db.client("psql", "-X -o /dev/null -f").arg(path).env("PGCLIENTENCODING", "LATIN1"));
+    });
+    let tracer = Tracer::attach(db.0.pid(), &["--no-statements"]);
+    session.query("select pg_sleep(0.2) as unread");
+    let capture = run(command("zstd", ["-dc"]).arg(tracer.stop().capture()));
+    assert!(
+        capture.contains("pg_sleep")
+            && !capture.contains("unread")
+            && !capture.contains("sessions")
+    );
+}
+
+#[test]
+fn a_stripped_mysql_gives_a_statement_its_session() {
+    let db = MariaDb::start_mysql();
+    let mut session = db.session();
+    let id: u32 = session.query("select connection_id()")[0].parse().unwrap();
+    let recording = assert_kept_out(db.0.pid(), &["select sleep(?) as napping, ?"], || {
+        session.query("select sleep(0.5) as napping, 'ZQXJ'");
+    });
+    let report = recording.json();
+    let own = report.sessions.iter().find(|session| session.session == id).expect("no session");
+    assert_eq!([own.user.as_deref(), own.database.as_deref()], [Some("root"), Some("sbtest")]);
+}
+
+#[test]
+fn mariadb_leaks_no_literal() {
+    let db = MariaDb::start(&[]);
+    assert_kept_out(db.0.pid(), &["as kinds", "as encoded", "as cut"], || {
+        let cut = format!("select sleep(0.2) as cut, \"{}\"", "ZQXJ ".repeat(300));
+        let statements: [(&str, &[u8]); 4] = [
+            ("utf8mb4", b"select sleep(0.2) as kinds, \"ZQXJ\", 0x7171717171 /*!999999 ZQXJ */ # ZQXJ\n, 'a\\'ZQXJ'"),
+            ("utf8mb4", cut.as_bytes()),
+            ("sjis", b"select sleep(0.2) as encoded, '\x95\\', 'ZQXJ'"),
+            ("utf8mb4", b"create user someone identified by 'ZQXJ'"),
+        ];
+        for (encoding, text) in statements {
+            let path = db.0.dir().join("statement.sql");
+            fs::write(&path, text).unwrap();
+            let mut client = db.client(&["--comments", "--default-character-set", encoding]);
+            assert!(client.stdin(fs::File::open(path).unwrap()).output().unwrap().status.success());
+        }
+    });
+}
+
+#[test]
+fn redis_and_valkey_give_commands_and_no_keys() {
+    for db in [Redis::start(&[]), Redis::start_valkey()] {
+        run(&mut db.client("debug populate 300000 ZQXJ"));
+        let recording = assert_kept_out(db.0.pid(), &["KEYS", "DEBUG", "CONFIG GET"], || {
+            run(&mut db.client("-r 10 keys ZQXJ:1"));
+            run(&mut db.client("-r 10 keys *ZQXJ:1"));
+            run(&mut db.client("debug sleep 0.2"));
+            for command in ["set ZQXJ 7171717171", "ZQXJ ZQXJ"] {
+                run(&mut db.client(&format!("-r 3000 {command}")));
+            }
+            run(&mut db.client("-r 1000 config get *"));
+        });
+        let keys = recording.report(&["-f", "folded", "--view", "cpu", "--statement", "keys"]);
+        Folded::parse(&keys).assert_has("keysCommand");
+    }
+}
