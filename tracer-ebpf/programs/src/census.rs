@@ -27,16 +27,18 @@ extern "C" fn census(context: *mut u64) -> u32 {
     let control = maps::control();
     if control.clock_is_stale != 0 {
         control.clock_is_stale = 0;
-        set_clock(control);
+        set_clock();
     }
     let ids = argument.ids();
     if !ids.watched() || maps::recording().is_none() {
         return 0;
     }
     let task = argument.task();
-    let Some(thread) = ids.thread_or_new(|| task) else { return 0 };
-    thread.thread_pointer = task.thread_pointer();
-    if visit(ids.tid, ids.pid, task.0) != 0 && thread.class.has(WaitClass::UNINTERRUPTIBLE) {
+    if prepare_record(ids.tid, ids.pid, task.0) != 0
+        && visit(ids.tid, ids.pid, task.0) != 0
+        && let Some(thread) = ids.watched_thread()
+        && thread.class.has(WaitClass::UNINTERRUPTIBLE)
+    {
         // A sleeping task's stack omits the scheduler's functions, and those of the kernel's locks
         // count as such. The call that its innermost frame is in tells which it was.
         let mut innermost = 0u64;
@@ -45,6 +47,16 @@ extern "C" fn census(context: *mut u64) -> u32 {
         thread.hidden_function = arch::callee(innermost).unwrap_or(0);
     }
     0
+}
+
+/// 0 if the thread can have no record. Inline, it would widen the frame of `census`, which adds to
+/// those of `visit` and its calls.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn prepare_record(tid: u32, pid: u32, task: u64) -> u32 {
+    let Some(thread) = (Ids { tid, pid }).thread_or_new(|| Task(task)) else { return 0 };
+    thread.thread_pointer = Task(task).thread_pointer();
+    1
 }
 
 /// A new thread's counters begin at 0, and it may be gone before the next census.
@@ -152,7 +164,8 @@ fn update(ids: Ids, task: u64, is_running: bool) -> u32 {
         thread.counters = counters;
     }
     if begins {
-        begin_interval(ids.tid, ids.pid, task, state);
+        // The record has the same ids, so `ids` need not be kept on the stack until here.
+        begin_interval(thread.who.tid, thread.who.pid, task, state);
         // Only a wait from before the attach has no switch to its name.
         if !is_first {
             note_sleeper(thread, counters.until_ns);
@@ -287,10 +300,13 @@ extern "C" fn report_long_wait(tid: u32, pid: u32, blocked_ns: u64, queued_ns: u
 
 /// The thread that takes the census has just had the kernel bring its own time on the CPU up to date.
 /// So that time, added to its arrival, is the present on the scheduler's clock.
-#[inline(always)]
-fn set_clock(control: &mut Control) {
-    let task = Task::current();
+/// It runs once in a census, and as a call keeps its values out of the frame of `census`.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn set_clock() -> u32 {
+    let (control, task) = (maps::control(), Task::current());
     let ran_ns: u64 = kernel(task.0 + offset!(task_ran));
     let run_ns = ran_ns - kernel::<u64>(task.0 + offset!(task_ran_before));
     control.clock_shift_ns = maps::now_ns().wrapping_sub(task.sched_info().arrived_ns + run_ns);
+    0
 }

@@ -122,7 +122,8 @@ extern "C" fn book_interval(tid: u32, pid: u32, since_ns: u64, now_ns: u64) -> u
         // Only userspace can know what it was for, from a census's glimpse of it.
         let is_preemption = u64::from(class.has(WaitClass::PREEMPTED));
         let times_ns = [blocked_ns, now_ns - woken_ns - throttled_ns, throttled_ns];
-        add_unseen(who, (1 - is_preemption, is_preemption), times_ns);
+        // Inline, so that it reuses this frame. A call would add its own to those of `sched_switch`.
+        add_unseen_inline(control, who, (1 - is_preemption, is_preemption), times_ns);
         return 0;
     }
     // The waits of a window are examples for those that the hooks miss, so their lengths matter.
@@ -175,15 +176,26 @@ extern "C" fn sum_unseen(
     throttled_ns: u64,
 ) -> u32 {
     let Some(thread) = Ids::from_word(ids).watched_thread() else { return 0 };
-    let mut key = SumKey { who: thread.who, kind: sum_kind::UNSEEN, ..SumKey::default() };
-    if let Some(sum) = output::sum(maps::control(), &mut key) {
-        sum.count += counts >> 32;
-        sum.count_passed_over += counts & u64::from(u32::MAX);
+    let counts = (counts >> 32, counts & u64::from(u32::MAX));
+    add_unseen_inline(maps::control(), thread.who, counts, [blocked_ns, queued_ns, throttled_ns]);
+    0
+}
+
+#[inline(always)]
+fn add_unseen_inline(
+    control: &mut Control,
+    who: Who,
+    (sleeps, preemptions): (u64, u64),
+    [blocked_ns, queued_ns, throttled_ns]: [u64; 3],
+) {
+    let mut key = SumKey { who, kind: sum_kind::UNSEEN, ..SumKey::default() };
+    if let Some(sum) = output::sum(control, &mut key) {
+        sum.count += sleeps;
+        sum.count_passed_over += preemptions;
         sum.value += blocked_ns;
         sum.queued_ns += queued_ns;
         sum.throttled_ns += throttled_ns;
     }
-    0
 }
 
 #[inline(always)]
