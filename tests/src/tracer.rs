@@ -4,6 +4,10 @@ use crate::{Lines, Process, Recording, Target, Truth, kept, lab, scratch, stallt
 use std::process::{Command, Stdio};
 use tempfile::TempDir;
 
+/// Flags for a test of one kind of event. A tracer starts and ends sooner without the other probes.
+pub const EVERY_WAIT: &[&str] = &["--exact", "--only", "wait"];
+pub const EVERY_ALLOCATION: &[&str] = &["--exact", "--only", "alloc"];
+
 /// Records all of a target's work.
 pub fn trace(target: &mut Target, flags: &[&str]) -> (Recording, Truth) {
     let tracer = Tracer::attach(target.pid(), flags);

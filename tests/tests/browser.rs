@@ -1,7 +1,7 @@
 //! The HTML and SVG reports of real recordings, in Chromium and Firefox. `tests/browser` has the assertions.
 
 use stalltrace_tests::{
-    Fixture, Recording, Target, command, root, run, scratch, stalltrace, trace,
+    EVERY_ALLOCATION, Fixture, Recording, Target, command, root, run, scratch, stalltrace, trace,
 };
 use std::path::{Path, PathBuf};
 
@@ -26,10 +26,10 @@ fn the_report_works_offline_and_keeps_names_as_text() {
 
 #[test]
 fn a_diff_shows_growth_in_red_and_no_change_in_grey() {
-    let record = |parses: u32| -> Recording {
-        // With debug information, the helper that all three sites inline would be the only site.
+    // With debug information, the helper that all three sites inline would be the only site.
+    let record = |parses: u32| {
         let program = Fixture::new("regress.c").flags(&format!("-g0 -DPARSES={parses}")).build();
-        trace(&mut Target::start(&program, &["1000"]), &["--exact", "--only", "alloc"]).0
+        trace(&mut Target::start(&program, &["1000"]), EVERY_ALLOCATION).0
     };
     let (base, again, tripled) = (record(2), record(2), record(6));
     for (file, from, to) in [

@@ -84,7 +84,7 @@ fn select<'a>(all: &[&'a str], names: &[String]) -> Result<Vec<&'a str>> {
 fn build_suite() -> Result<PathBuf> {
     let messages = shell::cargo()
         .args(["test", "--locked", "--no-run", "--message-format=json-render-diagnostics"])
-        .args(["--package", "stalltrace-tests", "--test", SUITE])
+        .args(["--workspace", "--test", SUITE])
         .read()?;
     let executable = |line: &str| {
         let message: serde_json::Value = serde_json::from_str(line).ok()?;

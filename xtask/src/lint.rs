@@ -14,7 +14,7 @@ const CHECKS: &[&str] = &[
     "cargo fmt --check --manifest-path tests/programs/rust/Cargo.toml",
     "cargo clippy --locked --workspace --all-targets --test '*' -- -D warnings",
     "cargo clippy --locked --manifest-path tests/programs/rust/Cargo.toml \
-        --target-dir target/fixtures/rust -- -D warnings",
+        --features sled --target-dir target/fixtures/rust -- -D warnings",
     "grep -rl '^#!/bin/bash' scripts .ci | xargs shellcheck",
     "gcc -fsyntax-only -Wall -Wextra -Werror scripts/demo.c",
     "gcc -fsyntax-only -Wall -Wextra -Werror -D_GNU_SOURCE -DNAME=name -DPARSES=1 \

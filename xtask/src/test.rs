@@ -77,7 +77,8 @@ fn run_stage(stage: Stage) -> Result<()> {
 
 /// Runs one binary of `tests/tests`. Further arguments go to it.
 pub fn suite(name: &str) -> Command {
-    runner(&["--package", "stalltrace-tests", "--test", name])
+    // With one package, cargo would build the dependencies again, for fewer features.
+    runner(&["--workspace", "--test", name])
 }
 
 /// Runs tests with nextest if that is installed.

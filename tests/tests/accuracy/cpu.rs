@@ -12,7 +12,8 @@ fn our_probes_do_not_count_as_the_allocators_time() {
 
 #[test]
 fn sled_has_inlined_frames_and_named_glibc_internals() {
-    let (recording, _) = trace(&mut Target::start(&Fixture::rust("store", ""), &[]), &[]);
+    let (recording, _) =
+        trace(&mut Target::start(&Fixture::rust("store", "--features sled"), &[]), &[]);
     let cpu = recording.folded("cpu");
     let inlined_sled = |frame: &String| frame.starts_with("sled::") && frame.ends_with("_[i]");
     assert!(cpu.0.iter().flat_map(|stack| &stack.frames).any(inlined_sled), "{cpu}");

@@ -18,7 +18,7 @@ fn every_threads_time_adds_up_and_a_long_wait_keeps_its_stack() {
 
 #[test]
 fn exact_keeps_the_hooks() {
-    let (recording, truth) = record(&["--exact"]);
+    let (recording, truth) = record(EVERY_WAIT);
     assert!(!recording.json().views["off-cpu"].estimated);
     let found_ns = recording.folded("off-cpu").whole("rebuild");
     assert_between("the holder's sleep", found_ns, HELD_NS, truth["held_ns"]);

@@ -178,7 +178,7 @@ fn a_temporary_is_freed_before_its_thread_allocates_again() {
 fn totals_stay_right_past_the_limit_of_stacks() {
     const STACKS: u64 = 300_000;
     let mut target = Target::fixture("stacks.c", &["many", &STACKS.to_string()]);
-    let (recording, _) = trace(&mut target, &["--exact", "--only", "alloc"]);
+    let (recording, _) = trace(&mut target, EVERY_ALLOCATION);
     let (report, calls) = (recording.json(), recording.folded("alloc-calls"));
     let view = &report.views["alloc-calls"];
     assert_eq!((view.total, calls.total()), (STACKS, STACKS));

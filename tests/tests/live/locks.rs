@@ -3,12 +3,12 @@
 use stalltrace_tests::*;
 
 fn record(args: &[&str]) -> (Recording, Truth) {
-    trace(&mut Target::fixture("locks.c", args), &["--exact"])
+    trace(&mut Target::fixture("locks.c", args), EVERY_WAIT)
 }
 
 fn rust_convoy(kind: &str) -> json::Lock {
     let (recording, truth) =
-        trace(&mut Target::start(&Fixture::rust("convoy", ""), &[kind]), &["--exact"]);
+        trace(&mut Target::start(&Fixture::rust("convoy", ""), &[kind]), EVERY_WAIT);
     expect::convoy(&recording, &truth, "convoy::lookup", "convoy::evict").locks.remove(0)
 }
 
@@ -57,7 +57,7 @@ fn parking_lot_is_known_by_the_code_that_takes_it() {
 
 #[test]
 fn the_locks_of_cpp() {
-    let report = trace(&mut Target::fixture("objects.cpp", &["locks"]), &["--exact"]).0.json();
+    let report = trace(&mut Target::fixture("objects.cpp", &["locks"]), EVERY_WAIT).0.json();
     for (name, kind, user) in
         [("shop::till", "mutex", "pay"), ("shop::catalogue", "rwlock", "reprice")]
     {
@@ -128,7 +128,7 @@ fn the_same_when_both_threads_close_the_cycle_at_once() {
 
 #[test]
 fn the_bound_on_locks_is_said() {
-    let (recording, _) = trace(&mut Target::fixture("odd_waits.c", &["countless"]), &["--exact"]);
+    let (recording, _) = trace(&mut Target::fixture("odd_waits.c", &["countless"]), EVERY_WAIT);
     assert_mentions(&recording.json().warnings.concat(), &["20000 locks"]);
 }
 

@@ -20,7 +20,7 @@ fn locks_are_whole_and_have_whole_stacks() {
         ("mutex_convoy", "lookup", "evict", "cache_lock", "mutex"),
         ("rwlock_convoy", "search_index", "rebuild_index", "index_lock", "rwlock"),
     ] {
-        let (recording, truth) = record("locks.c", &[scenario, "1"], &["--exact"]);
+        let (recording, truth) = record("locks.c", &[scenario, "1"], EVERY_WAIT);
         let lock = &expect::convoy(&recording, &truth, waiter, holder).locks[0];
         assert_eq!((lock.name.as_str(), lock.kind.as_str()), (name, kind));
         recording.folded("lock-wait").assert_share("start_thread", 1.0);

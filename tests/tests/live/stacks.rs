@@ -5,7 +5,7 @@ use std::fs;
 use std::process::Command;
 
 fn allocations(args: &[&str]) -> Folded {
-    trace(&mut Target::fixture("stacks.c", args), &["--exact"]).0.folded("alloc-calls")
+    trace(&mut Target::fixture("stacks.c", args), EVERY_ALLOCATION).0.folded("alloc-calls")
 }
 
 #[test]
@@ -73,7 +73,7 @@ fn jit_allocations(perf_map: impl Fn(u64) -> Vec<u8>) -> Folded {
     let mut target = Target::fixture("stacks.c", &["jit"]);
     let path = format!("/tmp/perf-{}.map", target.pid());
     fs::write(&path, perf_map(target.truth()["code_at"])).unwrap();
-    let (recording, _) = trace(&mut target, &["--exact"]);
+    let (recording, _) = trace(&mut target, EVERY_ALLOCATION);
     fs::remove_file(path).unwrap();
     recording.folded("alloc-calls")
 }
@@ -94,7 +94,7 @@ fn a_damaged_perf_map_costs_only_its_names() {
 #[test]
 fn the_workers_of_io_uring_are_whole_without_user_frames() {
     let (recording, _) =
-        trace(&mut Target::fixture("odd_waits.c", &["ring_workers", "1"]), &["--exact"]);
+        trace(&mut Target::fixture("odd_waits.c", &["ring_workers", "1"]), EVERY_WAIT);
     let blocked = recording.folded("off-cpu");
     blocked.assert_has("io_wq_worker_[k]");
     assert_eq!(blocked.under("io_wq_worker_[k]").incomplete().total(), 0, "{blocked}");

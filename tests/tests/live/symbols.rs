@@ -42,13 +42,13 @@ impl Plugin {
     }
 
     fn record(&self) -> Recording {
-        trace(&mut self.start(), &["--exact"]).0
+        trace(&mut self.start(), EVERY_ALLOCATION).0
     }
 }
 
 #[test]
 fn an_inlined_frame_has_its_name_file_and_line() {
-    let (recording, _) = trace(&mut Target::fixture("stacks.c", &["inlined"]), &["--exact"]);
+    let (recording, _) = trace(&mut Target::fixture("stacks.c", &["inlined"]), EVERY_ALLOCATION);
     recording.folded("alloc-calls").assert_exactly("outer_function;inlined_helper_[i];malloc", 1);
     let source = fs::read_to_string(root().join("tests/programs/stacks.c")).unwrap();
     let line = source.lines().position(|line| line.contains("void inlined_helper")).unwrap() + 1;
@@ -78,7 +78,7 @@ fn a_separate_debug_file_is_found_by_build_id() {
 #[test]
 fn debians_debug_package_names_libc() {
     lab::reveal_debug_files();
-    let (recording, truth) = trace(&mut Target::fixture("counts.c", &[]), &["--exact"]);
+    let (recording, truth) = trace(&mut Target::fixture("counts.c", &[]), EVERY_ALLOCATION);
     let calls = recording.folded("alloc-calls");
     calls.assert_exactly("start_thread;worker;by_malloc;malloc", truth["rounds"]);
 }
@@ -113,7 +113,7 @@ fn a_library_replaced_on_disk_is_named_from_the_old_file() {
     let plugin = Plugin::new();
     let mut target = plugin.start();
     fs::rename(Fixture::plugin("other", "", plugin.dir.path()), &plugin.library).unwrap();
-    trace(&mut target, &["--exact"]).0.folded("alloc-calls").assert_exactly(NAMED, 100);
+    trace(&mut target, EVERY_ALLOCATION).0.folded("alloc-calls").assert_exactly(NAMED, 100);
 }
 
 #[test]

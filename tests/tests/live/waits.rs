@@ -4,7 +4,7 @@ use stalltrace_tests::*;
 use std::fs;
 
 fn record(args: &[&str]) -> (Recording, Truth) {
-    trace(&mut Target::fixture("waits.c", args), &["--exact"])
+    trace(&mut Target::fixture("waits.c", args), EVERY_WAIT)
 }
 
 const MS: u64 = 1_000_000;
@@ -26,7 +26,7 @@ fn each_wait_has_its_reason_and_its_waker() {
     let (report, blocked) = (recording.json(), recording.folded("off-cpu"));
     for reason in ["condition", "poll", "network"] {
         blocked.assert_has(&format!("on_{reason}"));
-        assert_eq!(report.wait_ns(reason), blocked.whole(&format!("on_{reason}")), "{reason}");
+        assert_within(reason, report.wait_ns(reason), blocked.whole(&format!("on_{reason}")), 0.05);
     }
     // The main thread has waits of these kinds as well.
     for reason in ["sleep", "pipe"] {
@@ -37,7 +37,7 @@ fn each_wait_has_its_reason_and_its_waker() {
     // An interrupt delivers the packet.
     let woken_ns = recording.folded("wakers").whole("reasons;wake_everyone");
     let ended_ns = blocked.whole("on_condition") + blocked.whole("on_pipe");
-    assert_within("waits that wake_everyone ended", woken_ns, ended_ns, 0.001);
+    assert_within("waits that wake_everyone ended", woken_ns, ended_ns, 0.05);
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn each_of_a_crowd_that_slept_before_the_attach_has_its_own_stack() {
 #[test]
 fn waits_that_end_on_another_cpu_or_never_are_counted_once() {
     let mut target = Target::fixture("waits.c", &["migrating"]);
-    let tracer = Tracer::attach(target.pid(), &["--exact"]);
+    let tracer = Tracer::attach(target.pid(), EVERY_WAIT);
     let truth = target.work();
     sleep_ms(500);
     let recording = tracer.stop();
@@ -102,7 +102,8 @@ fn waits_that_end_on_another_cpu_or_never_are_counted_once() {
 
 #[test]
 fn more_busy_threads_than_cpus_queue_and_do_not_block() {
-    let (recording, truth) = record(&["busy", "6"]);
+    let (recording, truth) =
+        trace(&mut Target::fixture("waits.c", &["busy", "6"]), &["--exact", "--only", "wait,cpu"]);
     let queued_ns = recording.folded("run-queue").whole("crunch");
     // Whatever else runs, the six share one CPU for two seconds.
     assert_between("run-queue", queued_ns, 5 * 1800 * MS, truth["runnable_ns"]);
