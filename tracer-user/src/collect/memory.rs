@@ -51,7 +51,7 @@ impl MemoryReader {
         MemoryReader { known: FxHashMap::default(), readings, surveys }
     }
 
-    pub fn pages(&self, process: &Process) -> Option<Pages> {
+    pub fn pages(&self, process: &Process) -> Option<Pages<'static>> {
         self.known.get(&process.serial)?.pages(process)
     }
 
@@ -145,7 +145,7 @@ impl MemoryReader {
 }
 
 impl Known {
-    fn pages(&self, process: &Process) -> Option<Pages> {
+    fn pages(&self, process: &Process) -> Option<Pages<'static>> {
         Pages::open(process.live_thread()?, self.latest.swapped_bytes > 0)
     }
 
@@ -160,8 +160,9 @@ impl Known {
 
     fn survey(&mut self, process: &Process, allowed_ns: u64) -> Memory {
         self.surveyed = Some(self.latest);
-        let heap =
-            self.roots.and_then(|roots| heap::survey(&self.pages(process)?, &roots, allowed_ns));
+        let heap = self.roots.and_then(|roots| {
+            heap::survey(&self.pages(process)?, &roots, allowed_ns, &sys::now_ns)
+        });
         Memory { process: self.id, heap, room: usage::room(process.pid), ..Memory::default() }
     }
 }

@@ -36,7 +36,7 @@ struct Place {
 }
 
 struct Found {
-    seat: Seat,
+    seat: Seat<'static>,
     member: Member,
     /// A hash of what it is doing.
     doing: u64,
@@ -97,7 +97,7 @@ impl Collector {
         let (mut seats, mut members) = (Vec::new(), Vec::new());
         for place in &places {
             let process = place.record.and_then(|thread| tracker.process(thread.who));
-            let reader = Reader { memory: Live(place.tid), bias };
+            let reader = Reader { memory: Live::of(place.tid), bias };
             let Some(Found { mut seat, mut member, doing }) =
                 translator.find(&*sessions, process.unwrap_or(first), reader, place)
             else {
@@ -130,7 +130,7 @@ impl super::translate::Translator {
         &mut self,
         of: &dyn Sessions,
         process: &Process,
-        reader: Reader,
+        reader: Reader<'static>,
         place: &Place,
     ) -> Option<Found> {
         let read = || {

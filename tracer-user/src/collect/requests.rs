@@ -101,7 +101,11 @@ impl Translator {
     /// The caller must make sure that the thread has slept meanwhile.
     pub fn see(&mut self, process: &Process, thread: &Thread) -> Option<Seen> {
         let (sessions, bias) = self.servers.sessions(process)?;
-        Seen::of(&*sessions, Reader { memory: Live(thread.who.tid), bias }, thread.thread_pointer)
+        Seen::of(
+            &*sessions,
+            Reader { memory: Live::of(thread.who.tid), bias },
+            thread.thread_pointer,
+        )
     }
 
     /// Gives the request an id, as the kernel would.
@@ -133,7 +137,7 @@ impl Translator {
     ) -> Option<Request> {
         let (sessions, bias) = self.servers.sessions(process)?;
         self.threads.thread(process, (tid, u64::MAX), &mut self.servers, &mut self.out);
-        let reader = Reader { memory: Live(tid), bias };
+        let reader = Reader { memory: Live::of(tid), bias };
         Some(Request {
             statement: self.statement(&*sessions, text, located.command.wrapping_sub(bias)),
             session: self.session(&*sessions, process, reader, located),
@@ -200,7 +204,7 @@ impl Translator {
             return known;
         }
         let Details { user, database, role } = of.details(reader, located);
-        if let Some(role) = role.filter(|_| reader.memory.0 == process.pid) {
+        if let Some(role) = role.filter(|_| reader.memory.tid == process.pid) {
             self.threads.set_role(process, role, &mut self.servers, &mut self.out);
         }
         if known.is_some() && user.is_none() {
@@ -209,7 +213,7 @@ impl Translator {
         let session = Session {
             id: located.id,
             process: self.process(process),
-            pid: if is_process { reader.memory.0 } else { process.pid },
+            pid: if is_process { reader.memory.tid } else { process.pid },
             is_process,
             user,
             database,

@@ -39,12 +39,12 @@ pub trait Sessions: Send + Sync {
 }
 
 #[derive(Clone, Copy)]
-pub struct Reader {
-    pub memory: Live,
+pub struct Reader<'a> {
+    pub memory: Live<'a>,
     pub bias: u64,
 }
 
-impl Reader {
+impl Reader<'_> {
     /// The pointer in the variable at an ELF address.
     pub fn variable(self, address: u64) -> Option<u64> {
         self.memory.pointer(self.bias.wrapping_add(address))
@@ -69,8 +69,8 @@ pub struct Standing {
 }
 
 /// A session, and the thread that it is on.
-pub struct Seat {
-    pub reader: Reader,
+pub struct Seat<'a> {
+    pub reader: Reader<'a>,
     pub standing: Standing,
     /// The shape of the one that it runs.
     pub statement: Option<String>,

@@ -17,23 +17,52 @@ pub struct Place {
 
 /// A value from a live process.
 pub fn read<T: bytemuck::Pod>(tid: u32, address: u64) -> Option<T> {
-    let mut value = T::zeroed();
-    let read = sys::process::read_memory(tid, address, bytemuck::bytes_of_mut(&mut value)).ok()?;
-    (read == size_of::<T>()).then_some(value)
+    Live::of(tid).read(address)
+}
+
+/// Where a process's bytes come from: the kernel, or in tests an image.
+pub trait Source {
+    /// Copies up to the first page that cannot be read, and returns the count of bytes.
+    fn copy(&self, tid: u32, address: u64, into: &mut [u8]) -> Option<usize>;
+}
+
+struct Kernel;
+
+impl Source for Kernel {
+    fn copy(&self, tid: u32, address: u64, into: &mut [u8]) -> Option<usize> {
+        sys::process::read_memory(tid, address, into).ok()
+    }
 }
 
 /// The memory of a process that runs on, through one of its threads.
 #[derive(Clone, Copy)]
-pub struct Live(pub u32);
+pub struct Live<'a> {
+    pub tid: u32,
+    pub(super) source: &'a dyn Source,
+}
 
-impl Live {
+impl Live<'_> {
+    pub fn of(tid: u32) -> Live<'static> {
+        Live { tid, source: &Kernel }
+    }
+
+    /// `None` unless all of it was filled.
+    pub fn read_into(self, address: u64, into: &mut [u8]) -> Option<()> {
+        (self.source.copy(self.tid, address, into)? == into.len()).then_some(())
+    }
+
+    pub fn read<T: bytemuck::Pod>(self, address: u64) -> Option<T> {
+        let mut value = T::zeroed();
+        self.read_into(address, bytemuck::bytes_of_mut(&mut value)).map(|()| value)
+    }
+
     pub fn int(self, address: u64) -> Option<u32> {
-        read(self.0, address)
+        self.read(address)
     }
 
     /// `None` for a null pointer too.
     pub fn pointer(self, address: u64) -> Option<u64> {
-        read(self.0, address).filter(|pointer| *pointer != 0)
+        self.read(address).filter(|pointer| *pointer != 0)
     }
 
     /// Up to its first 0, which counts among the `most_bytes`.
@@ -42,9 +71,9 @@ impl Live {
         // The text may end just before a page that cannot be read.
         let in_page = bytes.len().min(4096 - address as usize % 4096);
         let (first, rest) = bytes.split_at_mut(in_page);
-        sys::process::read_memory(self.0, address, first).ok()?;
+        self.read_into(address, first)?;
         if !first.contains(&0) && !rest.is_empty() {
-            sys::process::read_memory(self.0, address.wrapping_add(in_page as u64), rest).ok()?;
+            self.read_into(address.wrapping_add(in_page as u64), rest)?;
         }
         bytes.truncate(memchr::memchr(0, &bytes).unwrap_or(bytes.len()));
         Some(bytes)
@@ -59,9 +88,9 @@ impl Live {
     }
 }
 
-impl Memory for Live {
+impl Memory for Live<'_> {
     fn word(&mut self, address: u64) -> Option<u64> {
-        read(self.0, address)
+        self.read(address)
     }
 }
 

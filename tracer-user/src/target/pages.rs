@@ -1,6 +1,7 @@
 //! Reads a live process's data, and leaves its pages where they are: none is swapped in, and none that
 //! it has given back is mapped again.
 
+use super::memory::Live;
 use super::procfs;
 use crate::sys;
 use std::fs::File;
@@ -8,31 +9,42 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 /// Bits of an entry of `pagemap`, and of `kpageflags`.
-const PRESENT: u64 = 1 << 63;
+pub(super) const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const FRAME: u64 = (1 << 55) - 1;
 const TRANSPARENT_HUGE: u64 = 1 << 22;
 /// A share of pages is estimated from this many.
 const SAMPLED_PAGES: u32 = 200;
 
-pub struct Pages {
-    tid: u32,
-    map: File,
-    has_swap: bool,
+/// Says where each page is: a process's `pagemap`, or in tests an image.
+pub(super) trait PageMap {
+    fn fill(&self, first_page: u64, entries: &mut [u64]) -> Option<()>;
+}
+
+impl PageMap for File {
+    fn fill(&self, first_page: u64, entries: &mut [u64]) -> Option<()> {
+        self.read_exact_at(bytemuck::cast_slice_mut(entries), first_page * 8).ok()
+    }
+}
+
+pub struct Pages<'a> {
+    pub(super) memory: Live<'a>,
+    pub(super) map: Box<dyn PageMap + 'a>,
+    pub(super) has_swap: bool,
     pub page_bytes: u64,
 }
 
-impl Pages {
-    pub fn open(tid: u32, has_swap: bool) -> Option<Pages> {
-        let map = File::open(format!("/proc/{tid}/pagemap")).ok()?;
-        Some(Pages { tid, map, has_swap, page_bytes: sys::page_bytes() as u64 })
+impl Pages<'_> {
+    pub fn open(tid: u32, has_swap: bool) -> Option<Pages<'static>> {
+        let map = Box::new(File::open(format!("/proc/{tid}/pagemap")).ok()?);
+        Some(Pages { memory: Live::of(tid), map, has_swap, page_bytes: sys::page_bytes() as u64 })
     }
 
     /// One for each page that the addresses touch.
     fn entries(&self, addresses: Range<u64>) -> Option<Vec<u64>> {
         let first = addresses.start / self.page_bytes;
         let mut entries = vec![0; (addresses.end.div_ceil(self.page_bytes) - first) as usize];
-        self.map.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first * 8).ok()?;
+        self.map.fill(first, &mut entries)?;
         Some(entries)
     }
 
@@ -53,7 +65,7 @@ impl Pages {
         if self.has_swap && self.entries(address..end)?.iter().any(|entry| entry & PRESENT == 0) {
             return None;
         }
-        (sys::process::read_memory(self.tid, address, into).ok()? == into.len()).then_some(())
+        self.memory.read_into(address, into)
     }
 
     pub fn read<T: bytemuck::Pod>(&self, address: u64) -> Option<T> {
@@ -73,7 +85,7 @@ impl Pages {
             if run[0] & PRESENT != 0 {
                 // A page that has just been unmapped stays zero.
                 let into = bytemuck::cast_slice_mut(&mut words[start..end]);
-                let _ = sys::process::read_memory(self.tid, from, into);
+                let _ = self.memory.read_into(from, into);
             }
             from = to;
         }
@@ -89,7 +101,8 @@ impl Pages {
     /// The share of its anonymous memory that is in transparent huge pages.
     pub fn transparent_huge_share(&self) -> Option<f64> {
         let frames = File::open("/proc/kpageflags").ok()?;
-        let ranges = procfs::anonymous_ranges(self.tid).into_iter().map(|range| (range, 1.0));
+        let ranges =
+            procfs::anonymous_ranges(self.memory.tid).into_iter().map(|range| (range, 1.0));
         let (addresses, _) = spread_over(&ranges.collect::<Vec<_>>(), self.page_bytes);
         let is_huge = |entry: u64| {
             let mut flags = [0; 8];

@@ -51,9 +51,9 @@ mod tests {
     use crate::programs::{Reader, Standing};
     use crate::target::memory::Live;
 
-    fn seat(statement: &str, in_transaction: bool, awaits: Option<LockKind>) -> Seat {
+    fn seat(statement: &str, in_transaction: bool, awaits: Option<LockKind>) -> Seat<'static> {
         Seat {
-            reader: Reader { memory: Live(0), bias: 0 },
+            reader: Reader { memory: Live::of(0), bias: 0 },
             standing: Standing { in_transaction, ..Standing::default() },
             statement: Some(statement.to_owned()).filter(|text| !text.is_empty()),
             awaits,

@@ -5,7 +5,7 @@ use super::relations::Relations;
 use crate::binary::Binary;
 use crate::binary::code::Root;
 use crate::programs::{Queue, Seat};
-use crate::target::memory::{self, Live};
+use crate::target::memory::Live;
 use rustc_hash::FxHashMap;
 
 // A backend's own record of a lock: its tag, its mode, and the shared record.
@@ -57,7 +57,7 @@ impl LockTable {
     fn wanted(&self, seat: &Seat) -> Option<Wanted> {
         let (own, memory) = (seat.reader.variable(self.awaited)?, seat.reader.memory);
         Some(Wanted {
-            tag: memory::read(memory.0, own)?,
+            tag: memory.read(own)?,
             mode: memory.int(own.wrapping_add(MODE)).filter(|mode| (1..=8).contains(mode))?,
             lock: memory.pointer(own.wrapping_add(SHARED))?,
         })
@@ -94,10 +94,10 @@ impl LockTable {
 impl Rings {
     /// `None` if they changed meanwhile, or are not laid out as we expect.
     fn read(memory: Live, wanted: &Wanted) -> Option<Rings> {
-        memory::read::<[u8; 16]>(memory.0, wanted.lock).filter(|tag| *tag == wanted.tag)?;
+        memory.read::<[u8; 16]>(wanted.lock).filter(|tag| *tag == wanted.tag)?;
         let hold = |link: u64| {
             let [lock, backend, leader, modes]: [u64; 4] =
-                memory::read(memory.0, link.wrapping_sub(HOLD_LINK))?;
+                memory.read(link.wrapping_sub(HOLD_LINK))?;
             (lock == wanted.lock).then_some((backend, leader, modes as u32))
         };
         let holds = ring(memory, wanted.lock.wrapping_add(HOLDS))?.into_iter().map(hold);

@@ -4,7 +4,7 @@
 use crate::binary::Binary;
 use crate::binary::code::Root;
 use crate::programs::Reader;
-use crate::target::memory::{self, Live};
+use crate::target::memory::Live;
 use rustc_hash::FxHashMap;
 use std::sync::Mutex;
 
@@ -40,12 +40,12 @@ impl Relations {
     }
 
     /// `readers` may have the table in their caches.
-    pub fn locked(
+    pub fn locked<'a>(
         &self,
         kind: u8,
         tag: &[u8; 16],
         waiter: Reader,
-        readers: impl Iterator<Item = Reader>,
+        readers: impl Iterator<Item = Reader<'a>>,
     ) -> Option<String> {
         match self.kinds.get(usize::from(kind))?.as_deref()? {
             "relation" | "extend" | "page" | "tuple" => {
@@ -73,9 +73,9 @@ impl Relations {
         let directory = memory.pointer(reader.variable(self.cache)?.wrapping_add(8))?;
         let segment = |index| {
             let start = memory.pointer(directory.wrapping_add(8 * index))?;
-            memory::read::<[u64; SEGMENT_BUCKETS]>(memory.0, start)
+            memory.read::<[u64; SEGMENT_BUCKETS]>(start)
         };
-        let element = |at: u64| (at != 0).then(|| memory::read::<[u64; 4]>(memory.0, at))?;
+        let element = |at: u64| (at != 0).then(|| memory.read::<[u64; 4]>(at))?;
         let chain = |first| std::iter::successors(element(first), |[next, ..]| element(*next));
         let buckets = (0..MOST_SEGMENTS).map_while(segment).flatten();
         let mut elements = buckets.flat_map(|first| chain(first).take(MOST_CHAINED));

@@ -84,7 +84,7 @@ impl Sessions for Backends {
     }
 
     fn details(&self, reader: Reader, _: &Located) -> Details {
-        of_title(&procfs::read(format!("/proc/{}/cmdline", reader.memory.0)).unwrap_or_default())
+        of_title(&procfs::read(format!("/proc/{}/cmdline", reader.memory.tid)).unwrap_or_default())
     }
 
     fn standing(&self, Reader { memory, .. }: Reader, located: &Located) -> Option<Standing> {

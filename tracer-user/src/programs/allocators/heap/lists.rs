@@ -2,8 +2,7 @@
 //! under us.
 
 use super::arenas::{BINS, Header};
-use super::{Chunk, FLAGS, SMALLEST_CHUNK_BYTES, unmasked};
-use crate::sys;
+use super::{Chunk, Deadline, FLAGS, SMALLEST_CHUNK_BYTES, unmasked};
 use crate::target::Pages;
 
 /// This bounds our own memory.
@@ -30,19 +29,19 @@ pub struct Walk {
 }
 
 struct Walker<'a> {
-    pages: &'a Pages,
+    pages: &'a Pages<'a>,
     header: &'a Header,
     /// The last block that was read, with its address, and the last chunk.
     block: (u64, Vec<u64>),
     last: u64,
-    until_ns: u64,
+    deadline: Deadline<'a>,
     walk: Walk,
 }
 
 impl Walk {
-    pub fn of(pages: &Pages, header: &Header, until_ns: u64) -> Walk {
+    pub fn of(pages: &Pages, header: &Header, deadline: Deadline) -> Walk {
         let (block, last, walk) = Default::default();
-        let mut walker = Walker { pages, header, block, last, until_ns, walk };
+        let mut walker = Walker { pages, header, block, last, deadline, walk };
         // The chunks that a sample could miss come first.
         let (large, small) = ((FIRST_LARGE_BIN..BINS).rev().chain([0]), 1..FIRST_LARGE_BIN);
         let mut broken = large.chain(small).filter(|bin| walker.bin(*bin).is_none()).count();
@@ -62,7 +61,7 @@ impl Walker<'_> {
     /// A chunk's size and its two links, if there is time for the step and it may be a chunk.
     fn step(&mut self, address: u64, steps: usize) -> Option<[u64; 3]> {
         let is_late = steps.is_multiple_of(STEPS_PER_CLOCK)
-            && (sys::now_ns() > self.until_ns || self.walk.chunks.len() >= MOST_CHUNKS);
+            && (self.deadline.has_passed() || self.walk.chunks.len() >= MOST_CHUNKS);
         if is_late || !address.is_multiple_of(16) {
             return None;
         }

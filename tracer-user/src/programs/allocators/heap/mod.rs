@@ -11,7 +11,6 @@ mod pieces;
 pub use arenas::Roots;
 
 use crate::capture::{Arena, Heap};
-use crate::sys;
 use crate::target::Pages;
 use arenas::Header;
 use lists::Walk;
@@ -24,6 +23,21 @@ const MAPPED: u64 = 2;
 const SMALLEST_CHUNK_BYTES: u64 = 32;
 /// The size and the links of a free chunk, which a trim leaves.
 const FREE_HEADER_BYTES: u64 = 48;
+
+/// Tells the time in nanoseconds.
+type Clock<'a> = &'a dyn Fn() -> u64;
+
+#[derive(Clone, Copy)]
+struct Deadline<'a> {
+    clock: Clock<'a>,
+    at_ns: u64,
+}
+
+impl Deadline<'_> {
+    fn has_passed(self) -> bool {
+        (self.clock)() > self.at_ns
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Chunk {
@@ -78,20 +92,20 @@ fn whole_pages(free: Range<u64>, page_bytes: u64) -> Range<u64> {
 }
 
 /// Takes about `allowed_ns` at most, however large the heap is.
-pub fn survey(pages: &Pages, roots: &Roots, allowed_ns: u64) -> Option<Heap> {
-    let (at_ns, mut headers) = (sys::now_ns(), roots.arenas(pages)?);
+pub fn survey(pages: &Pages, roots: &Roots, allowed_ns: u64, clock: Clock) -> Option<Heap> {
+    let (at_ns, mut headers) = (clock(), roots.arenas(pages)?);
     // The time that the small ones do not need is left to the large.
     headers.sort_by_key(|header| header.size_bytes);
     let share_until = |until_ns: u64, shares: usize| {
-        let now_ns = sys::now_ns();
-        now_ns + until_ns.saturating_sub(now_ns) / shares as u64
+        let now_ns = clock();
+        Deadline { clock, at_ns: now_ns + until_ns.saturating_sub(now_ns) / shares as u64 }
     };
     let (mut arenas, mut unfinished) = (Vec::new(), Vec::new());
     for (done, old) in headers.iter().enumerate() {
         let header = roots.header(pages, old.address)?;
         let top = header.top(pages)?;
-        let until_ns = share_until(at_ns + allowed_ns / 4 * 3, (headers.len() - done).min(2));
-        let mut walk = Walk::of(pages, &header, until_ns);
+        let deadline = share_until(at_ns + allowed_ns / 4 * 3, (headers.len() - done).min(2));
+        let mut walk = Walk::of(pages, &header, deadline);
         if walk.is_whole && header.is_current(pages) {
             arenas.push((!header.is_main, sum_up(pages, &header, top, &walk, None)));
         } else {
@@ -101,8 +115,8 @@ pub fn survey(pages: &Pages, roots: &Roots, allowed_ns: u64) -> Option<Heap> {
         }
     }
     for (done, (header, top, walk)) in unfinished.iter().enumerate() {
-        let until_ns = share_until(at_ns + allowed_ns, unfinished.len() - done);
-        let sample = pieces::sample(pages, header, top, walk, until_ns);
+        let deadline = share_until(at_ns + allowed_ns, unfinished.len() - done);
+        let sample = pieces::sample(pages, header, top, walk, deadline);
         arenas.push((!header.is_main, sum_up(pages, header, top.clone(), walk, Some(sample))));
     }
     arenas.sort_by_key(|(is_other, arena)| (*is_other, std::cmp::Reverse(arena.size_bytes)));

@@ -3,8 +3,9 @@
 
 use super::arenas::{FASTBINS, Header};
 use super::lists::Walk;
-use super::{Chunk, FLAGS, MAPPED, PREVIOUS_IN_USE, SMALLEST_CHUNK_BYTES, Tally, unmasked};
-use crate::sys;
+use super::{
+    Chunk, Deadline, FLAGS, MAPPED, PREVIOUS_IN_USE, SMALLEST_CHUNK_BYTES, Tally, unmasked,
+};
 use crate::target::Pages;
 use std::ops::Range;
 
@@ -13,7 +14,7 @@ pub const PIECE_BYTES: u64 = 64 << 10;
 const GOLDEN: f64 = 0.618_033_988_75;
 
 struct Scanner<'a> {
-    pages: &'a Pages,
+    pages: &'a Pages<'a>,
     header: &'a Header,
     extents: Vec<Range<u64>>,
     walk: &'a Walk,
@@ -25,7 +26,7 @@ pub fn sample(
     header: &Header,
     top: &Range<u64>,
     walk: &Walk,
-    until_ns: u64,
+    deadline: Deadline,
 ) -> Tally {
     let scanner = Scanner { pages, header, extents: header.extents(pages, top), walk };
     let mut ends = Vec::new();
@@ -48,7 +49,7 @@ pub fn sample(
         let piece = start.max(extent.start)..(start + PIECE_BYTES).min(extent.end);
         tally.add(&scanner.scan(piece), pages.page_bytes);
         scanned += 1;
-        if sys::now_ns() > until_ns {
+        if deadline.has_passed() {
             break;
         }
     }
