@@ -1,6 +1,6 @@
 //! Finds the arenas of a live process. No symbol names them, so they are known by their shape.
 
-use super::{FLAGS, SMALLEST_CHUNK_BYTES};
+use super::{CycleGuard, FLAGS, SMALLEST_CHUNK_BYTES};
 use crate::binary::Binary;
 use crate::target::Pages;
 use std::ops::Range;
@@ -92,8 +92,9 @@ impl Roots {
 
     /// The main one first. `None` unless they form a ring.
     pub(super) fn arenas(&self, pages: &Pages) -> Option<Vec<Header>> {
-        let (mut headers, mut next) = (Vec::new(), self.main);
+        let (mut headers, mut next, mut guard) = (Vec::new(), self.main, CycleGuard::default());
         while headers.len() < MOST_ARENAS {
+            guard.visit(next)?;
             let header = self.header(pages, next)?;
             next = header.words[self.top + NEXT];
             headers.push(header);
@@ -163,9 +164,14 @@ impl Header {
         };
         let newest = HEAP_ALIGNMENTS.iter().find_map(|bytes| heap(top.start & !(bytes - 1)));
         let newest = newest.map(|(range, previous)| (range.start..top.start, previous));
-        let heaps = std::iter::successors(newest, |(_, previous)| heap(*previous)).take(MOST_HEAPS);
-        let mut extents: Vec<_> = heaps.map(|(range, _)| range).collect();
+        let mut guard = CycleGuard::default();
+        let heaps = std::iter::successors(newest, |(_, previous)| {
+            guard.visit(*previous)?;
+            heap(*previous)
+        });
+        let mut extents: Vec<_> = heaps.take(MOST_HEAPS).map(|(range, _)| range).collect();
         extents.sort_by_key(|range| range.start);
+        extents.dedup_by(|later, kept| later.start < kept.end);
         extents
     }
 }

@@ -2,7 +2,7 @@
 //! under us.
 
 use super::arenas::{BINS, Header};
-use super::{Chunk, Deadline, FLAGS, SMALLEST_CHUNK_BYTES, unmasked};
+use super::{Chunk, CycleGuard, Deadline, FLAGS, SMALLEST_CHUNK_BYTES, unmasked};
 use crate::target::Pages;
 
 /// This bounds our own memory.
@@ -97,8 +97,9 @@ impl Walker<'_> {
 
     /// Takes its first steps even if the time is up, since only they tell how its chunks are linked.
     fn fastbin(&mut self, mut address: u64, size_bytes: u64) -> Option<()> {
-        let mut steps = 1;
+        let (mut steps, mut guard) = (1, CycleGuard::default());
         while address != 0 {
+            guard.visit(address)?;
             let [_, link, _] =
                 self.step(address, steps).filter(|[size, ..]| *size == size_bytes)?;
             let is_masked = match self.walk.is_masked {
