@@ -115,6 +115,11 @@ impl Roots {
 }
 
 impl Header {
+    /// Its lock's holder may have taken chunks off the lists, and be waiting for a CPU.
+    pub fn is_locked(&self) -> bool {
+        self.words[0] as u32 != 0
+    }
+
     /// Whether the arena is still as it was.
     pub fn is_current(&self, pages: &Pages) -> bool {
         let mut now = vec![0u64; self.words.len()];
@@ -134,6 +139,10 @@ impl Header {
         (self.address + 8 * (at as u64 - 2), self.words[at])
     }
 
+    pub fn last_in_bin(&self, index: usize) -> u64 {
+        self.words[self.top + FIRST_BIN + 2 * index + 1]
+    }
+
     pub fn has_bin_at(&self, address: u64) -> bool {
         (self.bin(0).0..=self.bin(BINS - 1).0).contains(&address)
     }
@@ -146,7 +155,8 @@ impl Header {
             let start: u64 = pages.read(self.address + 8 * self.top as u64)?;
             let size_bytes = pages.read::<u64>(start.checked_add(8)?)? & !FLAGS;
             let end = start.checked_add(size_bytes)?;
-            (end.is_multiple_of(4096) && size_bytes <= self.size_bytes).then_some(start..end)
+            let fits = (SMALLEST_CHUNK_BYTES..=self.size_bytes).contains(&size_bytes);
+            (fits && end.is_multiple_of(4096)).then_some(start..end)
         })
     }
 

@@ -72,27 +72,40 @@ impl Walker<'_> {
             self.block =
                 (start, self.pages.read::<[u64; BLOCK_BYTES as usize / 8]>(start)?.to_vec());
         }
-        let known =
-            self.block.1.get((address - start) as usize / 8..).filter(|_| start == self.block.0);
-        let [_, size_word, forward, back] = known
-            .and_then(|words| words.first_chunk().copied())
-            .or_else(|| self.pages.read(address))?;
+        let [_, size_word, forward, back] = self.chunk_at(address)?;
         let size_bytes = size_word & !FLAGS;
         (SMALLEST_CHUNK_BYTES..=self.header.size_bytes)
             .contains(&size_bytes)
             .then_some([size_bytes, forward, back])
     }
 
+    fn chunk_at(&self, address: u64) -> Option<[u64; 4]> {
+        let (start, words) = &self.block;
+        let known = address.checked_sub(*start).and_then(|at| words.get(at as usize / 8..));
+        known.and_then(|words| words.first_chunk().copied()).or_else(|| self.pages.read(address))
+    }
+
+    /// A small bin has one size. In the others, the next chunk must repeat it.
+    fn has_right_size(&self, chunk: Chunk, bin: usize) -> bool {
+        match bin {
+            1..FIRST_LARGE_BIN => chunk.size_bytes == 16 * (bin as u64 + 1),
+            _ => self.chunk_at(chunk.end()).is_some_and(|[size, ..]| size == chunk.size_bytes),
+        }
+    }
+
     fn bin(&mut self, index: usize) -> Option<()> {
         let (bin, mut address) = self.header.bin(index);
-        let (mut previous, mut steps) = (bin, 0);
+        let (mut previous, mut steps, mut sizes_agree) = (bin, 0, true);
         while address != bin {
             let [size_bytes, next, _] =
                 self.step(address, steps).filter(|[.., back]| *back == previous)?;
-            self.walk.chunks.push(Chunk { address, size_bytes, is_fast: false });
+            let chunk = Chunk { address, size_bytes, is_fast: false };
+            // One that has just been cut is still a better guess than none, so the walk goes on.
+            sizes_agree = sizes_agree && self.has_right_size(chunk, index);
+            self.walk.chunks.push(chunk);
             (previous, address, steps) = (address, next, steps + 1);
         }
-        Some(())
+        (sizes_agree && previous == self.header.last_in_bin(index)).then_some(())
     }
 
     /// Takes its first steps even if the time is up, since only they tell how its chunks are linked.

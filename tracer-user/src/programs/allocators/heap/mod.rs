@@ -128,7 +128,9 @@ pub fn survey(pages: &Pages, roots: &Roots, allowed_ns: u64, clock: Clock) -> Op
         let top = header.top(pages)?;
         let deadline = share_until(at_ns + allowed_ns / 4 * 3, (headers.len() - done).min(2));
         let mut walk = Walk::of(pages, &header, deadline);
-        if walk.is_whole && header.is_current(pages) {
+        let listed_bytes = walk.chunks.iter().map(|chunk| chunk.size_bytes).sum::<u64>();
+        let fits = listed_bytes <= header.size_bytes - (top.end - top.start);
+        if walk.is_whole && fits && !header.is_locked() && header.is_current(pages) {
             arenas.push((!header.is_main, sum_up(pages, &header, top, &walk, None)));
         } else {
             walk.chunks.retain(|chunk| chunk.size_bytes >= pieces::PIECE_BYTES);
