@@ -21,6 +21,7 @@ pub struct Walk {
     pub is_whole: bool,
     /// The chunks that were met in fastbins.
     pub fast_chunks: u64,
+    pub fast_bytes: u64,
     /// The steps that were taken there, and those of them that led far away.
     pub steps: u64,
     pub far_steps: u64,
@@ -52,8 +53,10 @@ impl Walk {
         walk.chunks.sort_unstable_by_key(|chunk| chunk.address);
         // A chunk that moved to another list, or back to the head of its own, is met again.
         walk.chunks.dedup_by(|later, kept| later.address < kept.end());
-        let fast_chunks = walk.chunks.iter().filter(|chunk| chunk.is_fast).count() as u64;
-        Walk { is_whole: broken == 0 && walk.chunks.len() == met, fast_chunks, ..walk }
+        let fast = walk.chunks.iter().filter(|chunk| chunk.is_fast);
+        let (fast_chunks, fast_bytes) =
+            (fast.clone().count() as u64, fast.map(|chunk| chunk.size_bytes).sum());
+        Walk { is_whole: broken == 0 && walk.chunks.len() == met, fast_chunks, fast_bytes, ..walk }
     }
 }
 

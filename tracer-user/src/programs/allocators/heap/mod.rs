@@ -161,7 +161,11 @@ fn sum_up(
     tally.add(&walk.chunks, pages.page_bytes);
 
     let top_bytes = top.end - top.start;
-    let free_bytes = (tally.free_bytes as u64 + top_bytes).min(header.size_bytes);
+    // A sample may have missed fast chunks that the walk has met.
+    let missed_bytes = walk.fast_bytes.saturating_sub(tally.fast_bytes as u64);
+    let free_bytes = (tally.free_bytes as u64 + missed_bytes + top_bytes).min(header.size_bytes);
+    let fast_bytes = (tally.fast_bytes as u64 + missed_bytes).min(free_bytes);
+    let fast_chunks = (tally.fast_chunks as u64).max(walk.fast_chunks);
     let top_pages = [(whole_pages(top, pages.page_bytes), 1.0)];
     let all_pages = tally.whole_pages.iter().chain(&top_pages);
     let paged: f64 =
@@ -170,13 +174,15 @@ fn sum_up(
         [&tally.whole_pages[..], &top_pages].map(|all| pages.resident_bytes(all) as u64);
     // A trim shortens only the main arena.
     let trimmed_top = if header.is_main { on_top } else { 0 };
+    let trimmable_bytes = (inside + trimmed_top).min(free_bytes);
+    let pinned_bytes = free_bytes.saturating_sub(paged as u64) + on_top - trimmed_top;
     Arena {
         size_bytes: header.size_bytes,
         free_bytes,
-        trimmable_bytes: (inside + trimmed_top).min(free_bytes),
-        pinned_bytes: free_bytes.saturating_sub(paged as u64) + on_top - trimmed_top,
-        fast_chunks: (tally.fast_chunks as u64).max(walk.fast_chunks),
-        fast_bytes: tally.fast_bytes as u64,
+        trimmable_bytes,
+        pinned_bytes: pinned_bytes.min(free_bytes - trimmable_bytes),
+        fast_chunks: fast_chunks.min(fast_bytes / SMALLEST_CHUNK_BYTES),
+        fast_bytes,
         scattered_percent: (100 * walk.far_steps / walk.steps.max(1)) as u8,
         estimated,
     }
