@@ -15,8 +15,6 @@ const SHARED: u64 = 24;
 // The shared record's two rings. A backend's record begins with its link in the second.
 const HOLDS: u64 = 24;
 const WAITERS: u64 = 40;
-/// In a link.
-const NEXT: u64 = 8;
 /// From the start of a hold's record.
 const HOLD_LINK: u64 = 32;
 const MOST_LINKS: usize = 10_000;
@@ -123,20 +121,23 @@ impl Rings {
             .filter(|waiter| mode_of(**waiter).is_some_and(|m| conflicts >> m & 1 == 1));
         let waiters = conflicting.take(MOST_IN_FRONT).filter_map(|waiter| leader_of(*waiter));
         let mut all: Vec<u64> =
-            holders.chain(waiters).filter(|other| *other != own_leader).collect();
+            holders.chain(waiters).filter(|other| ![own, own_leader].contains(other)).collect();
         all.sort_unstable();
         all.dedup();
         Some(all)
     }
 }
 
+/// Each link must point back to the one before, which no circle and no skip does.
 fn ring(memory: Live, head: u64) -> Option<Vec<u64>> {
-    let mut links = Vec::new();
+    let (mut links, [_, mut link]) = (Vec::new(), memory.read::<[u64; 2]>(head)?);
     while links.len() < MOST_LINKS {
-        match memory.pointer(links.last().unwrap_or(&head).wrapping_add(NEXT))? {
-            link if link == head => return Some(links),
-            link => links.push(link),
+        let before = *links.last().unwrap_or(&head);
+        let [_, next] = memory.read::<[u64; 2]>(link).filter(|[back, _]| *back == before)?;
+        if link == head {
+            return Some(links);
         }
+        links.push(std::mem::replace(&mut link, next));
     }
     None
 }
