@@ -14,6 +14,8 @@ const CLASS_ROW: [u64; 2] = [56, 48];
 const SEGMENT_BUCKETS: usize = 256;
 const MOST_SEGMENTS: u64 = 64;
 const MOST_CHAINED: usize = 16;
+/// The cache grows before it has more elements than buckets.
+const MOST_ELEMENTS: usize = MOST_SEGMENTS as usize * SEGMENT_BUCKETS;
 
 pub struct Relations {
     /// The variables that point to the cache, and to the innermost context for an error's message.
@@ -78,7 +80,8 @@ impl Relations {
         let element = |at: u64| (at != 0).then(|| memory.read::<[u64; 4]>(at))?;
         let chain = |first| std::iter::successors(element(first), |[next, ..]| element(*next));
         let buckets = (0..MOST_SEGMENTS).map_while(segment).flatten();
-        let mut elements = buckets.flat_map(|first| chain(first).take(MOST_CHAINED));
+        let mut elements =
+            buckets.flat_map(|first| chain(first).take(MOST_CHAINED)).take(MOST_ELEMENTS);
         let [.., cached] = elements.find(|[_, _, key, _]| *key as u32 == table)?;
         named(memory, cached).filter(|(number, _)| *number == table).map(|(_, name)| name)
     }
