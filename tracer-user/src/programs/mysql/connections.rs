@@ -78,9 +78,10 @@ impl Sessions for Checked {
     }
 
     fn standing(&self, Reader { memory, .. }: Reader, located: &Located) -> Option<Standing> {
-        let status =
-            self.offsets.status_at.and_then(|at| memory.int(located.session.wrapping_add(at)));
-        let in_transaction = status.is_some_and(|status| status & IN_TRANSACTION != 0);
+        let in_transaction = match self.offsets.status_at {
+            Some(at) => memory.int(located.session.wrapping_add(at))? & IN_TRANSACTION != 0,
+            None => false,
+        };
         let state = match (located.text, in_transaction) {
             (0, true) => Session::IDLE_IN_TRANSACTION,
             (0, false) => Session::IDLE,

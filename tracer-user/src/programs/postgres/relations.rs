@@ -11,6 +11,8 @@ use std::sync::Mutex;
 /// Where a cached table points to its row of `pg_class`: from version 13 on, and in 12. Its number
 /// stands two words later, and again at the start of that row, before its name.
 const CLASS_ROW: [u64; 2] = [56, 48];
+/// With its final 0.
+const NAME_BYTES: usize = 64;
 const SEGMENT_BUCKETS: usize = 256;
 const MOST_SEGMENTS: u64 = 64;
 const MOST_CHAINED: usize = 16;
@@ -93,6 +95,6 @@ fn named(memory: Live, cached: u64) -> Option<(u32, String)> {
         let row = memory.pointer(cached.wrapping_add(at))?;
         let number = memory.int(row).filter(|number| *number != 0)?;
         memory.int(cached.wrapping_add(at + 16)).filter(|own| *own == number)?;
-        Some((number, memory.name(row.wrapping_add(4))?))
+        Some((number, memory.name(row.wrapping_add(4)).filter(|name| name.len() < NAME_BYTES)?))
     })
 }

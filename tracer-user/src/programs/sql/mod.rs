@@ -133,7 +133,7 @@ pub fn table(shape: &str) -> Option<&str> {
         &["table", "if", "not", "exists", "only", "ignore", "low_priority", "with"];
     let after = words(shape).skip_while(|word| !is_one_of(word, BEFORE)).skip(1);
     let name = after.into_iter().find(|word| !is_one_of(word, BETWEEN))?;
-    Some(bare(name)).filter(|name| !is_one_of(name, &["?", CUT, "select", "read"]))
+    Some(bare(name)).filter(|name| !is_one_of(name, &["", "?", CUT, "select", "read"]))
 }
 
 pub fn mentions(shape: &str, table: &str) -> bool {
