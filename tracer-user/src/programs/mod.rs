@@ -2,6 +2,7 @@
 //! part names a server. `docs/architecture.md` says how to add one.
 
 mod allocators;
+mod cycle_guard;
 mod mariadb;
 mod mongodb;
 mod mysql;

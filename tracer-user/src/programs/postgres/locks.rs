@@ -4,6 +4,7 @@
 use super::relations::Relations;
 use crate::binary::Binary;
 use crate::binary::code::Root;
+use crate::programs::cycle_guard::CycleGuard;
 use crate::programs::{Queue, Seat};
 use crate::target::memory::Live;
 use rustc_hash::FxHashMap;
@@ -128,10 +129,13 @@ impl Rings {
     }
 }
 
-/// Each link must point back to the one before, which no circle and no skip does.
+/// Each link must point back to the one before.
 fn ring(memory: Live, head: u64) -> Option<Vec<u64>> {
     let (mut links, [_, mut link]) = (Vec::new(), memory.read::<[u64; 2]>(head)?);
+    // A waiter that has moved to another lock meanwhile leads into a sound ring without this head.
+    let mut guard = CycleGuard::default();
     while links.len() < MOST_LINKS {
+        guard.visit(link)?;
         let before = *links.last().unwrap_or(&head);
         let [_, next] = memory.read::<[u64; 2]>(link).filter(|[back, _]| *back == before)?;
         if link == head {

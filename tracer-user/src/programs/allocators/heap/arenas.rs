@@ -1,7 +1,8 @@
 //! Finds the arenas of a live process. No symbol names them, so they are known by their shape.
 
-use super::{CycleGuard, FLAGS, SMALLEST_CHUNK_BYTES};
+use super::{FLAGS, SMALLEST_CHUNK_BYTES};
 use crate::binary::Binary;
+use crate::programs::cycle_guard::CycleGuard;
 use crate::target::Pages;
 use std::ops::Range;
 

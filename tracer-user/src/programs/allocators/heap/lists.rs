@@ -2,7 +2,8 @@
 //! under us.
 
 use super::arenas::{BINS, Header};
-use super::{Chunk, CycleGuard, Deadline, FLAGS, SMALLEST_CHUNK_BYTES, unmasked};
+use super::{Chunk, Deadline, FLAGS, SMALLEST_CHUNK_BYTES, unmasked};
+use crate::programs::cycle_guard::CycleGuard;
 use crate::target::Pages;
 
 /// This bounds our own memory.
