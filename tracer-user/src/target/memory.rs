@@ -159,3 +159,46 @@ pub fn walk(
     }
     End::TooDeep
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::target::image::{Image, PAGE_BYTES};
+
+    /// The bytes end where the memory does.
+    fn at_the_end(bytes: &[u8]) -> (Image, u64) {
+        let (mut image, address) = (Image::default(), 3 * PAGE_BYTES - bytes.len() as u64);
+        image.write(address, bytes);
+        (image, address)
+    }
+
+    #[test]
+    fn a_text_ends_at_its_zero_or_its_limit_but_not_at_a_missing_page() {
+        let text = |bytes, most_bytes| {
+            let (image, address) = at_the_end(bytes);
+            image.live().text(address, most_bytes).map(|text| String::from_utf8(text).unwrap())
+        };
+        assert_eq!(text(b"begin\0", 1024).as_deref(), Some("begin"));
+        assert_eq!(text(b"begin", 4).as_deref(), Some("beg"));
+        assert_eq!([text(b"begin", 1024), text(b"begin", 0)], [None, None]);
+        assert_eq!(text(&[b'x'; 5000], 2 * PAGE_BYTES as usize), None);
+    }
+
+    #[test]
+    fn a_name_is_whole_and_printable() {
+        let name = |bytes: &[u8]| {
+            let (image, address) = at_the_end(&[bytes, b"\0"].concat());
+            image.live().name(address)
+        };
+        assert_eq!(name("größe".as_bytes()).as_deref(), Some("größe"));
+        for bytes in [&b""[..], b"a\x1b[2J", b"\xff", &[b'x'; 300]] {
+            assert_eq!(name(bytes), None, "{bytes:?}");
+        }
+    }
+
+    #[test]
+    fn a_value_that_is_only_partly_there_is_not_read() {
+        let (image, address) = at_the_end(&[1; 4]);
+        assert_eq!(image.live().int(address), Some(0x0101_0101));
+        assert_eq!([address, u64::MAX].map(|at| image.live().pointer(at)), [None, None]);
+    }
+}

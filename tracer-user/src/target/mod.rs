@@ -3,6 +3,8 @@
 mod allocator;
 pub mod cgroup;
 mod changes;
+#[cfg(test)]
+pub mod image;
 mod launch;
 mod libraries;
 pub mod memory;

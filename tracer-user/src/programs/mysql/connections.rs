@@ -25,10 +25,10 @@ pub struct Connections {
     pub status_at: Option<u64>,
 }
 
-struct Checked {
-    offsets: Connections,
-    id_at: u64,
-    methods: u64,
+pub(super) struct Checked {
+    pub(super) offsets: Connections,
+    pub(super) id_at: u64,
+    pub(super) methods: u64,
 }
 
 /// The fields of its argument that a function touches.

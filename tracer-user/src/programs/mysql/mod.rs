@@ -2,6 +2,8 @@
 
 pub(super) mod connections;
 mod queues;
+#[cfg(test)]
+mod tests;
 
 use super::{Meaning, Patterns, Problem, Program, Server};
 use crate::binary::Binary;

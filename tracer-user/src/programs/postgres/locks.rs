@@ -27,9 +27,9 @@ const CONFLICTS: [u32; 9] = [0, 0x100, 0x180, 0x1e0, 0x1f0, 0x1d8, 0x1f8, 0x1fc,
 
 pub struct LockTable {
     /// The variables that point to a backend's shared record, and to the lock that it waits for.
-    backend: u64,
-    awaited: u64,
-    relations: Option<Relations>,
+    pub(super) backend: u64,
+    pub(super) awaited: u64,
+    pub(super) relations: Option<Relations>,
 }
 
 struct Wanted {

@@ -3,6 +3,8 @@
 mod locks;
 mod relations;
 mod sessions;
+#[cfg(test)]
+mod tests;
 mod wait_events;
 
 use super::{Meaning, Patterns, Problem, Program, Server};

@@ -21,12 +21,12 @@ const MOST_ELEMENTS: usize = MOST_SEGMENTS as usize * SEGMENT_BUCKETS;
 
 pub struct Relations {
     /// The variables that point to the cache, and to the innermost context for an error's message.
-    cache: u64,
-    error_context: u64,
+    pub(super) cache: u64,
+    pub(super) error_context: u64,
     /// The kinds of lock, by number.
-    kinds: Vec<Option<String>>,
+    pub(super) kinds: Vec<Option<String>>,
     /// By database and table.
-    names: Mutex<FxHashMap<[u32; 2], String>>,
+    pub(super) names: Mutex<FxHashMap<[u32; 2], String>>,
 }
 
 impl Relations {

@@ -38,8 +38,8 @@ const ROLES: &[&str] = &[
 
 pub struct Backends {
     /// The variable that points to the entry.
-    entry: u64,
-    running: u32,
+    pub(super) entry: u64,
+    pub(super) running: u32,
     pub locks: Option<LockTable>,
 }
 

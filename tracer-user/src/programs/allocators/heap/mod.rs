@@ -7,6 +7,8 @@
 mod arenas;
 mod lists;
 mod pieces;
+#[cfg(test)]
+mod tests;
 
 pub use arenas::Roots;
 
