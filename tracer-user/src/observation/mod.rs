@@ -110,7 +110,6 @@ pub enum Observation {
 
 /// What is being recorded.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Start {
     pub at_ns: u64,
     pub unix_ns: u64,
@@ -149,7 +148,6 @@ pub struct TracedCalls {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Snapshot {
     pub at_ns: u64,
     /// No slice of the capture can be finer than the drains of the kernel's sums.
