@@ -25,10 +25,10 @@ pub struct Connections {
     pub status_at: Option<u64>,
 }
 
-struct Checked {
-    offsets: Connections,
-    id_at: u64,
-    methods: u64,
+pub(super) struct Checked {
+    pub(super) offsets: Connections,
+    pub(super) id_at: u64,
+    pub(super) methods: u64,
 }
 
 /// The fields of its argument that a function touches.
@@ -78,9 +78,10 @@ impl Sessions for Checked {
     }
 
     fn standing(&self, Reader { memory, .. }: Reader, located: &Located) -> Option<Standing> {
-        let status =
-            self.offsets.status_at.and_then(|at| memory.int(located.session.wrapping_add(at)));
-        let in_transaction = status.is_some_and(|status| status & IN_TRANSACTION != 0);
+        let in_transaction = match self.offsets.status_at {
+            Some(at) => memory.int(located.session.wrapping_add(at))? & IN_TRANSACTION != 0,
+            None => false,
+        };
         let state = match (located.text, in_transaction) {
             (0, true) => Session::IDLE_IN_TRANSACTION,
             (0, false) => Session::IDLE,

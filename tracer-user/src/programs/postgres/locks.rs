@@ -4,8 +4,9 @@
 use super::relations::Relations;
 use crate::binary::Binary;
 use crate::binary::code::Root;
+use crate::programs::cycle_guard::CycleGuard;
 use crate::programs::{Queue, Seat};
-use crate::target::memory::{self, Live};
+use crate::target::memory::Live;
 use rustc_hash::FxHashMap;
 
 // A backend's own record of a lock: its tag, its mode, and the shared record.
@@ -15,8 +16,6 @@ const SHARED: u64 = 24;
 // The shared record's two rings. A backend's record begins with its link in the second.
 const HOLDS: u64 = 24;
 const WAITERS: u64 = 40;
-/// In a link.
-const NEXT: u64 = 8;
 /// From the start of a hold's record.
 const HOLD_LINK: u64 = 32;
 const MOST_LINKS: usize = 10_000;
@@ -28,9 +27,9 @@ const CONFLICTS: [u32; 9] = [0, 0x100, 0x180, 0x1e0, 0x1f0, 0x1d8, 0x1f8, 0x1fc,
 
 pub struct LockTable {
     /// The variables that point to a backend's shared record, and to the lock that it waits for.
-    backend: u64,
-    awaited: u64,
-    relations: Option<Relations>,
+    pub(super) backend: u64,
+    pub(super) awaited: u64,
+    pub(super) relations: Option<Relations>,
 }
 
 struct Wanted {
@@ -57,7 +56,7 @@ impl LockTable {
     fn wanted(&self, seat: &Seat) -> Option<Wanted> {
         let (own, memory) = (seat.reader.variable(self.awaited)?, seat.reader.memory);
         Some(Wanted {
-            tag: memory::read(memory.0, own)?,
+            tag: memory.read(own)?,
             mode: memory.int(own.wrapping_add(MODE)).filter(|mode| (1..=8).contains(mode))?,
             lock: memory.pointer(own.wrapping_add(SHARED))?,
         })
@@ -94,10 +93,10 @@ impl LockTable {
 impl Rings {
     /// `None` if they changed meanwhile, or are not laid out as we expect.
     fn read(memory: Live, wanted: &Wanted) -> Option<Rings> {
-        memory::read::<[u8; 16]>(memory.0, wanted.lock).filter(|tag| *tag == wanted.tag)?;
+        memory.read::<[u8; 16]>(wanted.lock).filter(|tag| *tag == wanted.tag)?;
         let hold = |link: u64| {
             let [lock, backend, leader, modes]: [u64; 4] =
-                memory::read(memory.0, link.wrapping_sub(HOLD_LINK))?;
+                memory.read(link.wrapping_sub(HOLD_LINK))?;
             (lock == wanted.lock).then_some((backend, leader, modes as u32))
         };
         let holds = ring(memory, wanted.lock.wrapping_add(HOLDS))?.into_iter().map(hold);
@@ -123,20 +122,26 @@ impl Rings {
             .filter(|waiter| mode_of(**waiter).is_some_and(|m| conflicts >> m & 1 == 1));
         let waiters = conflicting.take(MOST_IN_FRONT).filter_map(|waiter| leader_of(*waiter));
         let mut all: Vec<u64> =
-            holders.chain(waiters).filter(|other| *other != own_leader).collect();
+            holders.chain(waiters).filter(|other| ![own, own_leader].contains(other)).collect();
         all.sort_unstable();
         all.dedup();
         Some(all)
     }
 }
 
+/// Each link must point back to the one before.
 fn ring(memory: Live, head: u64) -> Option<Vec<u64>> {
-    let mut links = Vec::new();
+    let (mut links, [_, mut link]) = (Vec::new(), memory.read::<[u64; 2]>(head)?);
+    // A waiter that has moved to another lock meanwhile leads into a sound ring without this head.
+    let mut guard = CycleGuard::default();
     while links.len() < MOST_LINKS {
-        match memory.pointer(links.last().unwrap_or(&head).wrapping_add(NEXT))? {
-            link if link == head => return Some(links),
-            link => links.push(link),
+        guard.visit(link)?;
+        let before = *links.last().unwrap_or(&head);
+        let [_, next] = memory.read::<[u64; 2]>(link).filter(|[back, _]| *back == before)?;
+        if link == head {
+            return Some(links);
         }
+        links.push(std::mem::replace(&mut link, next));
     }
     None
 }

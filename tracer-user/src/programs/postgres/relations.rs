@@ -4,25 +4,29 @@
 use crate::binary::Binary;
 use crate::binary::code::Root;
 use crate::programs::Reader;
-use crate::target::memory::{self, Live};
+use crate::target::memory::Live;
 use rustc_hash::FxHashMap;
 use std::sync::Mutex;
 
 /// Where a cached table points to its row of `pg_class`: from version 13 on, and in 12. Its number
 /// stands two words later, and again at the start of that row, before its name.
 const CLASS_ROW: [u64; 2] = [56, 48];
+/// With its final 0.
+const NAME_BYTES: usize = 64;
 const SEGMENT_BUCKETS: usize = 256;
 const MOST_SEGMENTS: u64 = 64;
 const MOST_CHAINED: usize = 16;
+/// The cache grows before it has more elements than buckets.
+const MOST_ELEMENTS: usize = MOST_SEGMENTS as usize * SEGMENT_BUCKETS;
 
 pub struct Relations {
     /// The variables that point to the cache, and to the innermost context for an error's message.
-    cache: u64,
-    error_context: u64,
+    pub(super) cache: u64,
+    pub(super) error_context: u64,
     /// The kinds of lock, by number.
-    kinds: Vec<Option<String>>,
+    pub(super) kinds: Vec<Option<String>>,
     /// By database and table.
-    names: Mutex<FxHashMap<[u32; 2], String>>,
+    pub(super) names: Mutex<FxHashMap<[u32; 2], String>>,
 }
 
 impl Relations {
@@ -40,12 +44,12 @@ impl Relations {
     }
 
     /// `readers` may have the table in their caches.
-    pub fn locked(
+    pub fn locked<'a>(
         &self,
         kind: u8,
         tag: &[u8; 16],
         waiter: Reader,
-        readers: impl Iterator<Item = Reader>,
+        readers: impl Iterator<Item = Reader<'a>>,
     ) -> Option<String> {
         match self.kinds.get(usize::from(kind))?.as_deref()? {
             "relation" | "extend" | "page" | "tuple" => {
@@ -73,12 +77,13 @@ impl Relations {
         let directory = memory.pointer(reader.variable(self.cache)?.wrapping_add(8))?;
         let segment = |index| {
             let start = memory.pointer(directory.wrapping_add(8 * index))?;
-            memory::read::<[u64; SEGMENT_BUCKETS]>(memory.0, start)
+            memory.read::<[u64; SEGMENT_BUCKETS]>(start)
         };
-        let element = |at: u64| (at != 0).then(|| memory::read::<[u64; 4]>(memory.0, at))?;
+        let element = |at: u64| (at != 0).then(|| memory.read::<[u64; 4]>(at))?;
         let chain = |first| std::iter::successors(element(first), |[next, ..]| element(*next));
         let buckets = (0..MOST_SEGMENTS).map_while(segment).flatten();
-        let mut elements = buckets.flat_map(|first| chain(first).take(MOST_CHAINED));
+        let mut elements =
+            buckets.flat_map(|first| chain(first).take(MOST_CHAINED)).take(MOST_ELEMENTS);
         let [.., cached] = elements.find(|[_, _, key, _]| *key as u32 == table)?;
         named(memory, cached).filter(|(number, _)| *number == table).map(|(_, name)| name)
     }
@@ -90,6 +95,6 @@ fn named(memory: Live, cached: u64) -> Option<(u32, String)> {
         let row = memory.pointer(cached.wrapping_add(at))?;
         let number = memory.int(row).filter(|number| *number != 0)?;
         memory.int(cached.wrapping_add(at + 16)).filter(|own| *own == number)?;
-        Some((number, memory.name(row.wrapping_add(4))?))
+        Some((number, memory.name(row.wrapping_add(4)).filter(|name| name.len() < NAME_BYTES)?))
     })
 }

@@ -2,6 +2,7 @@
 
 use super::{FLAGS, SMALLEST_CHUNK_BYTES};
 use crate::binary::Binary;
+use crate::programs::cycle_guard::CycleGuard;
 use crate::target::Pages;
 use std::ops::Range;
 
@@ -92,8 +93,9 @@ impl Roots {
 
     /// The main one first. `None` unless they form a ring.
     pub(super) fn arenas(&self, pages: &Pages) -> Option<Vec<Header>> {
-        let (mut headers, mut next) = (Vec::new(), self.main);
+        let (mut headers, mut next, mut guard) = (Vec::new(), self.main, CycleGuard::default());
         while headers.len() < MOST_ARENAS {
+            guard.visit(next)?;
             let header = self.header(pages, next)?;
             next = header.words[self.top + NEXT];
             headers.push(header);
@@ -114,6 +116,11 @@ impl Roots {
 }
 
 impl Header {
+    /// Its lock's holder may have taken chunks off the lists, and be waiting for a CPU.
+    pub fn is_locked(&self) -> bool {
+        self.words[0] as u32 != 0
+    }
+
     /// Whether the arena is still as it was.
     pub fn is_current(&self, pages: &Pages) -> bool {
         let mut now = vec![0u64; self.words.len()];
@@ -133,6 +140,10 @@ impl Header {
         (self.address + 8 * (at as u64 - 2), self.words[at])
     }
 
+    pub fn last_in_bin(&self, index: usize) -> u64 {
+        self.words[self.top + FIRST_BIN + 2 * index + 1]
+    }
+
     pub fn has_bin_at(&self, address: u64) -> bool {
         (self.bin(0).0..=self.bin(BINS - 1).0).contains(&address)
     }
@@ -145,7 +156,8 @@ impl Header {
             let start: u64 = pages.read(self.address + 8 * self.top as u64)?;
             let size_bytes = pages.read::<u64>(start.checked_add(8)?)? & !FLAGS;
             let end = start.checked_add(size_bytes)?;
-            (end.is_multiple_of(4096) && size_bytes <= self.size_bytes).then_some(start..end)
+            let fits = (SMALLEST_CHUNK_BYTES..=self.size_bytes).contains(&size_bytes);
+            (fits && end.is_multiple_of(4096)).then_some(start..end)
         })
     }
 
@@ -163,9 +175,14 @@ impl Header {
         };
         let newest = HEAP_ALIGNMENTS.iter().find_map(|bytes| heap(top.start & !(bytes - 1)));
         let newest = newest.map(|(range, previous)| (range.start..top.start, previous));
-        let heaps = std::iter::successors(newest, |(_, previous)| heap(*previous)).take(MOST_HEAPS);
-        let mut extents: Vec<_> = heaps.map(|(range, _)| range).collect();
+        let mut guard = CycleGuard::default();
+        let heaps = std::iter::successors(newest, |(_, previous)| {
+            guard.visit(*previous)?;
+            heap(*previous)
+        });
+        let mut extents: Vec<_> = heaps.take(MOST_HEAPS).map(|(range, _)| range).collect();
         extents.sort_by_key(|range| range.start);
+        extents.dedup_by(|later, kept| later.start < kept.end);
         extents
     }
 }

@@ -7,11 +7,12 @@
 mod arenas;
 mod lists;
 mod pieces;
+#[cfg(test)]
+mod tests;
 
 pub use arenas::Roots;
 
 use crate::capture::{Arena, Heap};
-use crate::sys;
 use crate::target::Pages;
 use arenas::Header;
 use lists::Walk;
@@ -24,6 +25,21 @@ const MAPPED: u64 = 2;
 const SMALLEST_CHUNK_BYTES: u64 = 32;
 /// The size and the links of a free chunk, which a trim leaves.
 const FREE_HEADER_BYTES: u64 = 48;
+
+/// Tells the time in nanoseconds.
+type Clock<'a> = &'a dyn Fn() -> u64;
+
+#[derive(Clone, Copy)]
+struct Deadline<'a> {
+    clock: Clock<'a>,
+    at_ns: u64,
+}
+
+impl Deadline<'_> {
+    fn has_passed(self) -> bool {
+        (self.clock)() > self.at_ns
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Chunk {
@@ -78,21 +94,23 @@ fn whole_pages(free: Range<u64>, page_bytes: u64) -> Range<u64> {
 }
 
 /// Takes about `allowed_ns` at most, however large the heap is.
-pub fn survey(pages: &Pages, roots: &Roots, allowed_ns: u64) -> Option<Heap> {
-    let (at_ns, mut headers) = (sys::now_ns(), roots.arenas(pages)?);
+pub fn survey(pages: &Pages, roots: &Roots, allowed_ns: u64, clock: Clock) -> Option<Heap> {
+    let (at_ns, mut headers) = (clock(), roots.arenas(pages)?);
     // The time that the small ones do not need is left to the large.
     headers.sort_by_key(|header| header.size_bytes);
     let share_until = |until_ns: u64, shares: usize| {
-        let now_ns = sys::now_ns();
-        now_ns + until_ns.saturating_sub(now_ns) / shares as u64
+        let now_ns = clock();
+        Deadline { clock, at_ns: now_ns + until_ns.saturating_sub(now_ns) / shares as u64 }
     };
     let (mut arenas, mut unfinished) = (Vec::new(), Vec::new());
     for (done, old) in headers.iter().enumerate() {
         let header = roots.header(pages, old.address)?;
         let top = header.top(pages)?;
-        let until_ns = share_until(at_ns + allowed_ns / 4 * 3, (headers.len() - done).min(2));
-        let mut walk = Walk::of(pages, &header, until_ns);
-        if walk.is_whole && header.is_current(pages) {
+        let deadline = share_until(at_ns + allowed_ns / 4 * 3, (headers.len() - done).min(2));
+        let mut walk = Walk::of(pages, &header, deadline);
+        let listed_bytes = walk.chunks.iter().map(|chunk| chunk.size_bytes).sum::<u64>();
+        let fits = listed_bytes <= header.size_bytes - (top.end - top.start);
+        if walk.is_whole && fits && !header.is_locked() && header.is_current(pages) {
             arenas.push((!header.is_main, sum_up(pages, &header, top, &walk, None)));
         } else {
             walk.chunks.retain(|chunk| chunk.size_bytes >= pieces::PIECE_BYTES);
@@ -101,8 +119,8 @@ pub fn survey(pages: &Pages, roots: &Roots, allowed_ns: u64) -> Option<Heap> {
         }
     }
     for (done, (header, top, walk)) in unfinished.iter().enumerate() {
-        let until_ns = share_until(at_ns + allowed_ns, unfinished.len() - done);
-        let sample = pieces::sample(pages, header, top, walk, until_ns);
+        let deadline = share_until(at_ns + allowed_ns, unfinished.len() - done);
+        let sample = pieces::sample(pages, header, top, walk, deadline);
         arenas.push((!header.is_main, sum_up(pages, header, top.clone(), walk, Some(sample))));
     }
     arenas.sort_by_key(|(is_other, arena)| (*is_other, std::cmp::Reverse(arena.size_bytes)));
@@ -123,7 +141,11 @@ fn sum_up(
     tally.add(&walk.chunks, pages.page_bytes);
 
     let top_bytes = top.end - top.start;
-    let free_bytes = (tally.free_bytes as u64 + top_bytes).min(header.size_bytes);
+    // A sample may have missed fast chunks that the walk has met.
+    let missed_bytes = walk.fast_bytes.saturating_sub(tally.fast_bytes as u64);
+    let free_bytes = (tally.free_bytes as u64 + missed_bytes + top_bytes).min(header.size_bytes);
+    let fast_bytes = (tally.fast_bytes as u64 + missed_bytes).min(free_bytes);
+    let fast_chunks = (tally.fast_chunks as u64).max(walk.fast_chunks);
     let top_pages = [(whole_pages(top, pages.page_bytes), 1.0)];
     let all_pages = tally.whole_pages.iter().chain(&top_pages);
     let paged: f64 =
@@ -132,13 +154,15 @@ fn sum_up(
         [&tally.whole_pages[..], &top_pages].map(|all| pages.resident_bytes(all) as u64);
     // A trim shortens only the main arena.
     let trimmed_top = if header.is_main { on_top } else { 0 };
+    let trimmable_bytes = (inside + trimmed_top).min(free_bytes);
+    let pinned_bytes = free_bytes.saturating_sub(paged as u64) + on_top - trimmed_top;
     Arena {
         size_bytes: header.size_bytes,
         free_bytes,
-        trimmable_bytes: (inside + trimmed_top).min(free_bytes),
-        pinned_bytes: free_bytes.saturating_sub(paged as u64) + on_top - trimmed_top,
-        fast_chunks: (tally.fast_chunks as u64).max(walk.fast_chunks),
-        fast_bytes: tally.fast_bytes as u64,
+        trimmable_bytes,
+        pinned_bytes: pinned_bytes.min(free_bytes - trimmable_bytes),
+        fast_chunks: fast_chunks.min(fast_bytes / SMALLEST_CHUNK_BYTES),
+        fast_bytes,
         scattered_percent: (100 * walk.far_steps / walk.steps.max(1)) as u8,
         estimated,
     }
