@@ -88,6 +88,8 @@ pub fn enter() {
     thread_local!(static TURN: OnceCell<MutexGuard<'static, ()>> = const { OnceCell::new() });
     TURN.with(|turn| {
         turn.get_or_init(|| {
+            // A build may take minutes, which a scene that has been set up cannot wait for.
+            binary();
             let turn = MACHINE.lock().unwrap_or_else(PoisonError::into_inner);
             // SAFETY: takes no pointer, and affects this thread only.
             let unshared = unsafe { libc::unshare(libc::CLONE_NEWNS) } == 0;
