@@ -29,20 +29,18 @@ pub struct Share {
 
 /// An example that was sure to be taken stands for nothing else, unless there is no other.
 pub fn shares(examples: &Examples) -> Vec<Share> {
-    let which = usize::from(examples.values().all(|claim| claim.count[0] == 0.0));
+    let is_sure = |claim: &Claim| claim.count[0] == 0.0 && claim.value[0] == 0.0;
+    let which = usize::from(examples.values().all(is_sure));
     let counts: f64 = examples.values().map(|claim| claim.count[which]).sum();
     let values: f64 = examples.values().map(|claim| claim.value[which]).sum();
+    let part = |own: f64, all: f64| (all > 0.0).then(|| own / all);
     let share = |(&(stack, cause, request), claim): (_, &Claim)| {
-        let count = claim.count[which] / counts;
-        Share {
-            stack,
-            cause,
-            request,
-            count,
-            value: if values > 0.0 { claim.value[which] / values } else { count },
-        }
+        // An example from a census may have time and, after rounding, no count.
+        let (count, value) = (part(claim.count[which], counts), part(claim.value[which], values));
+        let count = count.or(value).unwrap_or(1.0 / examples.len() as f64);
+        Share { stack, cause, request, count, value: value.unwrap_or(count) }
     };
-    examples.iter().map(share).filter(|share| share.count > 0.0).collect()
+    examples.iter().map(share).filter(|share| share.count + share.value > 0.0).collect()
 }
 
 /// Divides rows by the shares. Thousands of short-lived processes times dozens of stacks would make
@@ -137,5 +135,20 @@ mod tests {
                 "{totals:?}"
             );
         }
+    }
+
+    #[test]
+    fn an_example_with_time_and_no_count_keeps_its_share_of_the_time() {
+        let sums = |claims: &[(f64, f64)]| {
+            let example = |(&(count, value), stack)| {
+                let claim = Claim { count: [count; 2], value: [value; 2] };
+                ((StackId(stack), Cause::None, Request::default()), claim)
+            };
+            let shares = shares(&claims.iter().zip(0..).map(example).collect());
+            shares.iter().fold((0.0, 0.0), |sum, share| (sum.0 + share.count, sum.1 + share.value))
+        };
+        assert_eq!(sums(&[(1.0, 100.0), (0.0, 300.0)]), (1.0, 1.0));
+        assert_eq!(sums(&[(0.0, 300.0)]), (1.0, 1.0));
+        assert_eq!(sums(&[(0.0, 0.0)]), (1.0, 1.0));
     }
 }
