@@ -33,4 +33,7 @@ mod watch;
 
 mod cli;
 
+#[cfg(test)]
+mod simulator;
+
 pub use cli::run;

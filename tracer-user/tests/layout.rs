@@ -64,9 +64,8 @@ fn the_pure_parts_do_no_io_and_read_no_clock() {
     const PARTS: [&str; 5] = ["sys", "binary", "target", "probes", "collect"];
     const STD: [&str; 7] = ["fs", "io", "net", "env", "process", "thread", "time"];
     const CRATES: [&str; 5] = ["libc", "rustix", "aya", "tokio", "jiff"];
-    for (path, text) in
-        ["budget", "observation", "profile"].iter().flat_map(|part| code(&source().join(part)))
-    {
+    let pure = ["budget", "observation", "profile", "simulator"];
+    for (path, text) in pure.iter().flat_map(|part| code(&source().join(part))) {
         let mut impure: Vec<&str> = used(&text, "crate");
         impure.retain(|name| PARTS.contains(name));
         impure.extend(used(&text, "std").into_iter().filter(|name| STD.contains(name)));

@@ -19,7 +19,7 @@ mod runs;
 mod samples;
 mod stacks;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod threads;
 mod timeline;
 mod unseen;

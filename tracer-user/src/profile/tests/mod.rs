@@ -15,16 +15,16 @@ use stalltrace_common::control::Probe;
 use stalltrace_common::records::{NO_CALL, WaitClass};
 use std::collections::BTreeMap;
 
-const MS: u64 = 1_000_000;
+pub const MS: u64 = 1_000_000;
 /// Times in the tests count from here.
-const START_NS: u64 = 1000 * MS;
+pub const START_NS: u64 = 1000 * MS;
 
 const WORKER: ThreadId = ThreadId(0);
 const OTHER: ThreadId = ThreadId(1);
 const THIRD: ThreadId = ThreadId(2);
 
-/// A recording of one process with three threads.
-struct Script {
+/// A recording of one process.
+pub struct Script {
     profile: Profile,
     locations: Vec<String>,
     stacks: u64,
@@ -37,41 +37,33 @@ impl Script {
     }
 
     fn keeping(keep_ns: Option<u64>) -> Script {
+        Script::of(3, Some("MariaDB"), Start { budget: Some(0.02), keep_ns, ..Start::default() })
+    }
+
+    /// Records all kinds of event from [`START_NS`] on, and is otherwise as `start` says.
+    pub fn of(threads: u32, server: Option<&str>, start: Start) -> Script {
         let (profile, locations, open_waits) = Default::default();
         let mut script = Script { profile, locations, stacks: 1, open_waits };
         let [allocations, page_faults, waits, cpu] = [const { Source::Recorded }; 4];
-        let start = Start {
-            at_ns: START_NS,
-            budget: Some(0.02),
-            keep_ns,
-            allocations,
-            page_faults,
-            waits,
-            cpu,
-            ..Start::default()
-        };
+        let start = Start { at_ns: START_NS, allocations, page_faults, waits, cpu, ..start };
         script.observe(Observation::Start(Box::new(start)));
         let (id, allocator) = (ProcessId(0), Some("glibc 2.36".into()));
-        let process = capture::Process {
-            pid: 100,
-            allocator,
-            server: Some("MariaDB".into()),
-            ..Default::default()
-        };
+        let server = server.map(String::from);
+        let process = capture::Process { pid: 100, allocator, server, ..Default::default() };
         script.observe(Observation::Process { id, family: id, process });
-        for thread in [WORKER, OTHER, THIRD] {
+        for thread in (0..threads).map(ThreadId) {
             let listed = capture::Thread { tid: 100 + thread.0, ..Default::default() };
             script.observe(Observation::Thread(thread, listed));
         }
         script
     }
 
-    fn observe(&mut self, observation: Observation) {
+    pub fn observe(&mut self, observation: Observation) {
         self.profile.observe(observation);
     }
 
     /// Announces `outer;inner;kernel_[k]`. A function with a probe's name has that probe.
-    fn stack(&mut self, folded: &str) -> StackKey {
+    pub fn stack(&mut self, folded: &str) -> StackKey {
         let locations = folded.split(';').map(|name| self.location(name)).collect();
         self.stacks += 1;
         self.observe(Observation::Stack(Stack { key: self.stacks, locations, incomplete: None }));
@@ -144,13 +136,18 @@ impl Script {
 
     fn finish(mut self, end_ms: u64) -> Capture {
         let (at_ns, open_waits) = (START_NS + end_ms * MS, std::mem::take(&mut self.open_waits));
-        self.observe(Observation::Stop { at_ns, steady: ProbeSet::default() });
-        self.observe(Observation::Snapshot(Box::new(Snapshot {
-            at_ns,
-            open_waits,
-            ..Snapshot::default()
-        })));
-        let frame = |name: &String| Frame { name: name.clone(), ..Frame::default() };
+        self.stop(ProbeSet::default(), Snapshot { at_ns, open_waits, ..Snapshot::default() })
+    }
+
+    pub fn stop(mut self, steady: ProbeSet, snapshot: Snapshot) -> Capture {
+        self.observe(Observation::Stop { at_ns: snapshot.at_ns, steady });
+        self.observe(Observation::Snapshot(Box::new(snapshot)));
+        let frame = |name: &String| Frame {
+            name: name.trim_end_matches("_[k]").into(),
+            named: true,
+            kernel: name.ends_with("_[k]"),
+            ..Frame::default()
+        };
         self.profile.capture().symbolize(&Symbols {
             modules: Vec::new(),
             frames: self.locations.iter().map(frame).collect(),
