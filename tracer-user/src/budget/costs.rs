@@ -19,7 +19,6 @@ pub struct Costs {
     /// The time for which windows were armed.
     pub armed_ns: u64,
     /// What the targets did while `malloc` needed windows.
-    #[serde(alias = "between_windows")]
     pub activity: Activity,
     /// Some page faults went by without a stack of their own.
     pub faults_estimated: bool,

@@ -174,7 +174,6 @@ pub struct Wake {
     pub at_ns: u64,
     pub gap_ns: u64,
     /// In a window of the hooks, how many like wake-ups it stands for. Otherwise 0.
-    #[serde(default)]
     pub window_weight: u64,
     /// The running task, if that is traced.
     pub waker: Option<ThreadId>,
@@ -259,7 +258,6 @@ pub struct Call {
     pub sequence: u64,
     pub at_ns: u64,
     pub off_cpu_ns: u64,
-    #[serde(default)]
     pub queued_ns: u64,
     pub generation: u64,
     pub window: u32,

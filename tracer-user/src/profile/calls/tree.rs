@@ -28,7 +28,6 @@ pub struct Evidence {
     /// The traced functions among its callers, outermost first.
     pub callers: Vec<Frame>,
     /// The stack does not reach its root, as on a fiber.
-    #[serde(default)]
     pub cut: bool,
 }
 
