@@ -1,7 +1,7 @@
 //! Builds the programs of `tests/programs` as distributions do: optimized, no frame pointers.
 
 use crate::{command, lab, root, run};
-use std::fs;
+use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -86,22 +86,25 @@ impl Fixture {
     /// A binary of the crate in `tests/programs/rust`, built by `cargo rustc FLAGS`.
     pub fn rust(name: &str, flags: &str) -> PathBuf {
         lab::enter();
-        let target = root().join("target/fixtures/rust");
+        let (target, _turn) = (root().join("target/fixtures/rust"), lock("rust"));
         run(lab::cargo()
             .current_dir(programs().join("rust"))
             .args(["rustc", "--release", "--locked", "--bin", name, "--target-dir"])
             .arg(&target)
             .args(flags.split_whitespace()));
         // The next build, with other flags, overwrites cargo's own copy.
-        let program = output_dir((name, flags)).join(name);
-        fs::copy(target.join("release").join(name), &program).unwrap();
+        let built = target.join("release").join(name);
+        let program = output_dir(fs::read(&built).unwrap()).join(name);
+        if !program.exists() {
+            fs::copy(built, &program).unwrap();
+        }
         program
     }
 
     /// The program in `tests/programs/go`.
     pub fn go(cgo: bool, linker_flags: &str) -> PathBuf {
         lab::enter();
-        let program = output_dir((cgo, linker_flags)).join("gopher");
+        let (program, _turn) = (output_dir((cgo, linker_flags)).join("gopher"), lock("go"));
         run(command("go", ["build", "-buildvcs=false", "-ldflags", linker_flags, "-o"])
             .arg(&program)
             .current_dir(programs().join("go"))
@@ -112,6 +115,13 @@ impl Fixture {
 
 fn programs() -> PathBuf {
     root().join("tests/programs")
+}
+
+/// Keeps tests that run side by side from building into the same files.
+fn lock(name: &str) -> File {
+    let file = File::create(output_dir("locks").join(name)).unwrap();
+    file.lock().unwrap();
+    file
 }
 
 fn output_dir(key: impl Hash) -> PathBuf {

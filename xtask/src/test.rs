@@ -21,17 +21,16 @@ enum Stage {
     /// The page in Chromium and Firefox; needs root
     Browser,
     /// Exact facts of real recordings; needs root
-    #[value(alias = "e2e")]
-    Live,
+    E2e,
     /// Linux 5.10 under QEMU
-    Boot,
+    Vm,
     /// `cargo install` and the tarball, from release builds. It is no part of the gate
     Install,
 }
 
 const QUICK: &[Stage] = &[Stage::Lint, Stage::Unit, Stage::Replay];
 const GATE: &[Stage] =
-    &[Stage::Lint, Stage::Unit, Stage::Replay, Stage::Browser, Stage::Live, Stage::Boot];
+    &[Stage::Lint, Stage::Unit, Stage::Replay, Stage::Browser, Stage::E2e, Stage::Vm];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -69,8 +68,8 @@ fn run_stage(stage: Stage) -> Result<()> {
         Stage::Unit => runner(&["--workspace", "--lib", "--bin", "xtask"]).run(),
         Stage::Replay => on_debug_build("saved"),
         Stage::Browser => on_debug_build("browser"),
-        Stage::Live => on_debug_build("live"),
-        Stage::Boot => vm::run(&vm::Options::oldest_kernel(dist::build_debug()?)),
+        Stage::E2e => on_debug_build("e2e"),
+        Stage::Vm => vm::run(&vm::Options::oldest_kernel(dist::build_debug()?)),
         Stage::Install => suite("install").env("STALLTRACE", dist::build(Arch::X86_64)?).run(),
     }
 }

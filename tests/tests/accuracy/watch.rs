@@ -114,6 +114,7 @@ fn a_profile_has_the_waiting_of_its_seconds() {
     let mut watch = Watch::start(&kept::dir(), &["-p", &target.pid().to_string()]);
     sleep_ms(3000);
     let top = watch.pprof_top("lock-wait?seconds=4");
+    assert_mentions(&top, &["Duration: 4s"]);
     let total = top
         .lines()
         .find(|line| line.starts_with("Showing nodes"))

@@ -88,8 +88,8 @@ fn the_server_gives_metrics_and_profiles_beside_clients_that_misbehave() {
     let mut slow: Vec<_> = (0..20).map(|_| TcpStream::connect(&address).unwrap()).collect();
     slow.iter_mut().for_each(|client| client.write_all(b"GET /met").unwrap());
 
-    let top = watch.pprof_top("lock-wait?seconds=4");
-    assert_mentions(&top, &["Type: lock_wait", "Duration: 4s", "lookup"]);
+    let top = watch.pprof_top("lock-wait?seconds=2");
+    assert_mentions(&top, &["Type: lock_wait", "lookup"]);
 
     let (status, metrics) = watch.get("/metrics");
     assert_eq!(status, 200);
