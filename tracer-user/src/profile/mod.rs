@@ -138,7 +138,12 @@ impl Profile {
             }
             Observation::Disarmed { at_ns, functions } => {
                 let at_ns = self.since_start(at_ns);
-                self.with_calls(|calls, context| calls.disarm(&functions, at_ns, context));
+                let disarm = |calls: &mut Calls, context: &mut Context| {
+                    calls.disarm(&functions, at_ns, context)
+                };
+                if let Some(names) = self.with_calls(disarm) {
+                    self.warn(format!("{names} broke the budget, so its later calls are missing"));
+                }
             }
             Observation::Costs(costs) => self.epochs.current.costs.add(&costs),
             Observation::Drained { until_ns } => {
@@ -151,11 +156,7 @@ impl Profile {
                     self.unseen.fade(&self.threads);
                 }
             }
-            Observation::Warning(warning) => {
-                if self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning) {
-                    self.warnings.push(warning);
-                }
-            }
+            Observation::Warning(warning) => self.warn(warning),
 
             Observation::Blind { process, aspect, why } => {
                 if process.is_none() && self.blindness.reasons().all(|known| *known != why) {
@@ -202,12 +203,16 @@ impl Profile {
         time_ns.saturating_sub(self.start.at_ns)
     }
 
-    /// Runs `work` if calls are being traced.
-    fn with_calls(&mut self, work: impl FnOnce(&mut Calls, &mut Context)) {
-        let Profile { calls, stacks, threads, requests, timeline, .. } = self;
-        if let Some(calls) = calls {
-            work(calls, &mut Context { stacks, threads, requests, timeline });
+    fn warn(&mut self, warning: String) {
+        if self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
         }
+    }
+
+    /// Runs `work` if calls are being traced.
+    fn with_calls<T>(&mut self, work: impl FnOnce(&mut Calls, &mut Context) -> T) -> Option<T> {
+        let Profile { calls, stacks, threads, requests, timeline, .. } = self;
+        Some(work(calls.as_mut()?, &mut Context { stacks, threads, requests, timeline }))
     }
 
     pub fn warnings(&self) -> Vec<String> {

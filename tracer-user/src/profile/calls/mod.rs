@@ -75,15 +75,17 @@ impl Calls {
     }
 
     /// The probes of the other functions were away for a moment too, so every open call has a gap.
-    pub fn disarm(&mut self, functions: &[Place], at_ns: u64, context: &mut Context) {
+    /// Gives their names.
+    pub fn disarm(&mut self, functions: &[Place], at_ns: u64, context: &mut Context) -> String {
         let in_call = self.builders.iter().filter(|(_, builder)| builder.is_in_call());
         for thread in in_call.map(|(thread, _)| *thread).collect::<Vec<_>>() {
             self.gap(thread, at_ns, context);
         }
         self.costs_ns.retain(|function, _| !functions.contains(function));
         let removed = functions.iter().filter_map(|start| self.functions.remove(start));
-        let names: Vec<String> = removed.map(|function| function.name).collect();
-        self.reports.push(CallReport::Disarmed(names.join(", ")));
+        let names = removed.map(|function| function.name).collect::<Vec<_>>().join(", ");
+        self.reports.push(CallReport::Disarmed(names.clone()));
+        names
     }
 
     /// Takes the number of each event from a probe, which shows those that were lost.
