@@ -56,7 +56,7 @@ impl Fixture {
             let workshop = tempfile::tempdir_in(program.parent().unwrap()).unwrap();
             let draft = workshop.path().join("draft");
             // Saved journals hold the paths of the sources.
-            compile.arg(format!("-ffile-prefix-map={}=.", root().display()));
+            compile.arg(format!("-ffile-prefix-map={}=/stalltrace", root().display()));
             run(compile.arg(&self.source).args(&self.flags).arg("-o").arg(&draft));
             fs::rename(draft, &program).unwrap();
         }

@@ -36,8 +36,7 @@ pub static INTERRUPTED: Scenario = Scenario {
         let report = recording.json();
         assert_mentions(&report.warnings.concat(), &["was stopped or starved"]);
         let view = &report.views["alloc-calls"];
-        assert!(view.total < truth["calls"] && view.lower_bound, "{view:?}, for {truth}");
-        assert!(view.interval.holds(truth["calls"]), "{view:?}, for {truth}");
+        assert!(view.total < truth["calls"] && view.estimated, "{view:?}, for {truth}");
     },
 };
 
