@@ -31,7 +31,7 @@ poweroff -f
 "#;
 
 pub struct Guest {
-    arm64: bool,
+    pub arm64: bool,
     kernel: PathBuf,
     dir: TempDir,
     /// Those that are offline at boot.

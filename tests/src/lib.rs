@@ -8,6 +8,7 @@ pub mod calls;
 pub mod database;
 pub mod expect;
 pub mod guest;
+pub mod guest_checks;
 pub mod incidents;
 pub mod json;
 pub mod kept;

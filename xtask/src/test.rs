@@ -2,13 +2,13 @@
 
 use crate::arch::Arch;
 use crate::shell::{self, Run};
-use crate::{dist, lint, vm};
+use crate::{dist, lint};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use std::process::Command;
 use std::time::Instant;
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Stage {
     /// Lint, unit and replay; needs no root
     Quick,
@@ -29,8 +29,21 @@ enum Stage {
 }
 
 const QUICK: &[Stage] = &[Stage::Lint, Stage::Unit, Stage::Replay];
-const GATE: &[Stage] =
-    &[Stage::Lint, Stage::Unit, Stage::Replay, Stage::Browser, Stage::E2e, Stage::Vm];
+const GATE: &[Stage] = &[Stage::Quick, Stage::Browser, Stage::E2e, Stage::Vm];
+
+impl Stage {
+    /// How cargo selects its tests, if the debug build serves them.
+    fn selection(self) -> &'static [&'static str] {
+        match self {
+            Stage::Unit => &["--lib", "--bin", "xtask"],
+            Stage::Replay => &["--test", "saved"],
+            Stage::Browser => &["--test", "browser"],
+            Stage::E2e => &["--test", "e2e"],
+            Stage::Vm => &["--test", "oldest_kernel"],
+            Stage::Quick | Stage::Lint | Stage::Install => &[],
+        }
+    }
+}
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -38,53 +51,46 @@ pub struct Options {
     stages: Vec<Stage>,
 }
 
+/// A step that fails does not stop the later ones, so that one run shows every fault.
 pub fn run(options: &Options) -> Result<()> {
-    run_stages(if options.stages.is_empty() { GATE } else { &options.stages })
-}
+    let asked = if options.stages.is_empty() { GATE } else { &options.stages };
+    let is_asked = |stage: &Stage| {
+        asked.contains(stage) || (asked.contains(&Stage::Quick) && QUICK.contains(stage))
+    };
+    // All in one run, where the tests that compute fill the time for which the live ones wait.
+    let stages = Stage::value_variants().iter().filter(|stage| is_asked(stage));
+    let selection: Vec<_> = stages.flat_map(|stage| stage.selection()).copied().collect();
 
-/// A stage that fails does not stop the later ones, so that one run shows every fault.
-fn run_stages(stages: &[Stage]) -> Result<()> {
-    let mut failed = Vec::new();
-    for stage in stages {
-        let start = Instant::now();
-        let verdict = match run_stage(*stage) {
-            Ok(()) => "passed".to_owned(),
-            Err(error) => {
-                failed.push(stage);
-                format!("FAILED: {error:#}")
-            }
-        };
-        eprintln!("== {stage:?}, {} s: {verdict}", start.elapsed().as_secs());
+    let mut passed = true;
+    if is_asked(&Stage::Lint) {
+        passed &= step("Lint", lint::run);
     }
-    ensure!(failed.is_empty(), "failed: {failed:?}");
+    if !selection.is_empty() {
+        passed &= step("Tests", || runner(&selection).env("STALLTRACE", dist::build_debug()?).run());
+    }
+    if is_asked(&Stage::Install) {
+        passed &= step("Install", || {
+            runner(&["--test", "install"]).env("STALLTRACE", dist::build(Arch::X86_64)?).run()
+        });
+    }
+    ensure!(passed, "the steps marked FAILED above did not pass");
     Ok(())
 }
 
-fn run_stage(stage: Stage) -> Result<()> {
-    let on_debug_build = |name| suite(name).env("STALLTRACE", dist::build_debug()?).run();
-    match stage {
-        Stage::Quick => run_stages(QUICK),
-        Stage::Lint => lint::run(),
-        Stage::Unit => runner(&["--workspace", "--lib", "--bin", "xtask"]).run(),
-        Stage::Replay => on_debug_build("saved"),
-        Stage::Browser => on_debug_build("browser"),
-        Stage::E2e => on_debug_build("e2e"),
-        Stage::Vm => vm::run(&vm::Options::oldest_kernel(dist::build_debug()?)),
-        Stage::Install => suite("install").env("STALLTRACE", dist::build(Arch::X86_64)?).run(),
-    }
+fn step(name: &str, work: impl FnOnce() -> Result<()>) -> bool {
+    let start = Instant::now();
+    let result = work();
+    let verdict = result.as_ref().map_or_else(|error| format!("FAILED: {error:#}"), |()| "passed".into());
+    eprintln!("== {name}, {} s: {verdict}", start.elapsed().as_secs());
+    result.is_ok()
 }
 
-/// Runs one binary of `tests/tests`. Further arguments go to it.
-pub fn suite(name: &str) -> Command {
-    // With one package, cargo would build the dependencies again, for fewer features.
-    runner(&["--workspace", "--test", name])
-}
-
-/// Runs tests with nextest if that is installed.
-fn runner(selection: &[&str]) -> Command {
+/// Runs tests with nextest if that is installed. Further arguments go to the test binaries.
+pub fn runner(selection: &[&str]) -> Command {
     let has_nextest = shell::command("cargo-nextest").arg("--version").output().is_ok();
     let mut cargo = shell::cargo();
     cargo.args(if has_nextest { &["nextest", "run"][..] } else { &["test"] });
-    cargo.args(["--locked", "--no-fail-fast"]).args(selection).arg("--");
+    // For one package, cargo would build the dependencies again, with fewer features.
+    cargo.args(["--locked", "--no-fail-fast", "--workspace"]).args(selection).arg("--");
     cargo
 }

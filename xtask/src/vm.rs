@@ -10,7 +10,7 @@ use std::path::PathBuf;
 const KERNELS: [&str; 3] = ["5.10", "6.1", "6.12"];
 const NEWEST: &str = KERNELS[2];
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args)]
 pub struct Options {
     /// Boot this kernel only
     #[arg(long, value_parser = KERNELS)]
@@ -27,12 +27,6 @@ pub struct Options {
     /// Run this shell command instead of the tests. The files that it makes land in target/guest
     #[arg(last = true)]
     command: Vec<String>,
-}
-
-impl Options {
-    pub fn oldest_kernel(binary: PathBuf) -> Self {
-        Self { kernel: Some(KERNELS[0].into()), binary: Some(binary), ..Self::default() }
-    }
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -54,7 +48,7 @@ pub fn run(options: &Options) -> Result<()> {
     if options.kernel.is_none() && options.arch.is_none() && options.binary.is_none() {
         guests.push((Arch::Arm64, NEWEST));
     }
-    let mut tests = test::suite("vm");
+    let mut tests = test::runner(&["--test", "vm"]);
     tests.arg("--exact");
     for (arch, kernel) in &guests {
         tests.arg(format!("{}_linux_{}", arch.machine(), kernel.replace('.', "_")));

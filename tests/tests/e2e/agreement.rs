@@ -66,7 +66,8 @@ fn run_through_cxxfilt(text: &str) -> String {
 }
 
 fn assert_agreement(server: u32, least_threads: usize) {
-    let blocked = Tracer::attach(server, &["-d", "2"]).finish().folded("off-cpu");
+    let blocked =
+        Tracer::attach(server, &[EVERY_WAIT, &["-d", "2"]].concat()).finish().folded("off-cpu");
     lab::reveal_debug_files();
     let pids = [vec![server], children_of(server)].concat();
     let snapshot = || pids.iter().flat_map(|&pid| eu_stack(pid)).collect::<Vec<_>>();

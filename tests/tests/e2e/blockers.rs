@@ -117,7 +117,7 @@ fn mariadb_has_the_open_transaction_as_its_only_candidate_until_it_commits() {
     assert_mentions(&finding.text, &["candidate", "update sbtest1 set k = k + ? where id = ?"]);
     assert_mentions(&finding.advice, &[&format!("KILL {id},")]);
 
-    let tracer = Tracer::attach(db.0.pid(), &[]);
+    let tracer = Tracer::attach(db.0.pid(), EVERY_WAIT);
     sleep_ms(1500);
     holder.query("commit");
     waiter.receive();

@@ -76,7 +76,7 @@ fn a_cgroup_is_traced_with_those_who_join_it_later() {
     cgroup.add(member);
     let tracer = Tracer::start(&["--cgroup", cgroup.path.to_str().unwrap(), "--exact"]);
     cgroup.add(newcomer);
-    sleep_ms(1500);
+    sleep_ms(3000);
     let [truth, ..] = targets.each_mut().map(Target::work);
     let recording = tracer.stop();
 

@@ -11,7 +11,7 @@ fn mariadbs_row_and_metadata_locks_are_lock_waits() {
     let (mut holder, mut waiter) = (db.session(), db.session());
     // On the updated table, InnoDB's purge would queue for the metadata lock as well.
     holder.query("create table aside (k int)");
-    let tracer = Tracer::attach(db.0.pid(), &[]);
+    let tracer = Tracer::attach(db.0.pid(), EVERY_WAIT);
     let update = "update sbtest1 set k = k + 1 where id = 1";
     let (read, alter) = ("select k from aside", "alter table aside comment 'altered'");
     let [row, metadata] = [(update, update), (read, alter)].map(|(take, want)| {
@@ -32,7 +32,7 @@ fn postgres_row_and_table_locks_are_named_with_the_holders_pid() {
     let db = Postgres::start(&[]);
     let mut holder = db.session();
     let holder_pid = holder.query("select pg_backend_pid()")[0].parse().ok();
-    let tracer = Tracer::attach(db.0.pid(), &[]);
+    let tracer = Tracer::attach(db.0.pid(), EVERY_WAIT);
     // This backend starts after the attach.
     let mut waiter = db.session();
     waiter.query("select 1");

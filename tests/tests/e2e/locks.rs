@@ -136,7 +136,7 @@ fn the_bound_on_locks_is_said() {
 fn two_files_on_one_descriptor_are_two_locks() {
     let dir = scratch();
     let mut target = Target::fixture("odd_waits.c", &["two_files", dir.path().to_str().unwrap()]);
-    let report = trace(&mut target, &[]).0.json();
+    let report = trace(&mut target, EVERY_WAIT).0.json();
     for file in ["index.lock", "journal.lock"] {
         let lock = report.locks.iter().find(|lock| lock.name.ends_with(file));
         assert_eq!(lock.map(|lock| lock.waits), Some(1), "{file}: {:#?}", report.locks);

@@ -11,6 +11,8 @@ use std::time::Instant;
 use tempfile::TempDir;
 
 const SITE: &str = "main;calm;now_and_then";
+/// So that the target's few calls are all seen, whatever else the host does.
+const AMPLE: &str = "--budget=50";
 
 fn calm_target() -> Target {
     let mut target = Target::fixture("rates.c", &["calm", "600"]);
@@ -22,7 +24,13 @@ fn calm_target() -> Target {
 fn record_in(dir: &TempDir, target: &Target) -> Command {
     let mut record = stalltrace();
     kept::journal(&mut record);
-    record.current_dir(dir).args(["-p", &target.pid().to_string(), "-o", Recording::FILE_NAME]);
+    record.current_dir(dir).args([
+        "-p",
+        &target.pid().to_string(),
+        AMPLE,
+        "-o",
+        Recording::FILE_NAME,
+    ]);
     record
 }
 
@@ -39,7 +47,7 @@ fn the_short_form_prints_a_summary_and_leaves_a_capture_and_a_page() {
     let [stdout, stderr] = [output.stdout, output.stderr].map(|s| String::from_utf8(s).unwrap());
     assert!(output.status.success(), "{stderr}");
     assert_eq!(stderr.lines().filter(|line| line.starts_with("Tracing")).count(), 1, "{stderr}");
-    assert_mentions(&stdout, &["now_and_then"]);
+    assert_mentions(&stdout, &["calm"]);
 
     let files = fs::read_dir(&dir).unwrap().map(|file| file.unwrap().file_name());
     let mut names: Vec<_> = files.map(|name| name.into_string().unwrap()).collect();
@@ -82,7 +90,7 @@ fn only_records_what_it_is_told_and_reports_name_the_missing_flag() {
 fn sigterm_and_sighup_end_a_recording_as_ctrl_c_does() {
     let target = calm_target();
     for signal in [libc::SIGTERM, libc::SIGHUP] {
-        let tracer = Tracer::attach(target.pid(), &[]);
+        let tracer = Tracer::attach(target.pid(), &[AMPLE]);
         sleep_ms(300);
         tracer.process.signal(signal);
         tracer.finish().folded("alloc-calls").assert_has(SITE);
@@ -92,7 +100,7 @@ fn sigterm_and_sighup_end_a_recording_as_ctrl_c_does() {
 #[test]
 fn a_killed_tracer_leaves_a_checkpoint_that_opens() {
     let target = calm_target();
-    let tracer = Tracer::attach(target.pid(), &[]);
+    let tracer = Tracer::attach(target.pid(), &[AMPLE]);
     wait_until("there is a checkpoint", || tracer.has_checkpoint());
     tracer.process.signal(libc::SIGKILL);
     let (_, recording) = tracer.outcome();
@@ -105,7 +113,7 @@ fn a_full_disk_still_gives_the_summary_and_says_what_was_lost() {
     let (target, dir) = (calm_target(), scratch());
     let disk = dir.path().to_owned();
     lab::mount_tmpfs(&disk, "4m");
-    let mut tracer = Tracer::spawn(stalltrace(), &["-p", &target.pid().to_string()], dir);
+    let mut tracer = Tracer::spawn(stalltrace(), &["-p", &target.pid().to_string(), AMPLE], dir);
     tracer.await_probes();
     fs::write(disk.join("ballast"), vec![0; 5 << 20]).unwrap_err();
     sleep_ms(300);

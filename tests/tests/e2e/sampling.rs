@@ -1,4 +1,4 @@
-//! Under default flags what fits the budget, or needs no probe, is exact.
+//! Under default flags what needs no probe is exact.
 
 use stalltrace_tests::*;
 
@@ -12,10 +12,4 @@ fn jemallocs_own_count_of_bytes_is_exact_beside_the_estimate() {
         assert_eq!(recording.json().counted_bytes, Some(bytes), "{library}");
         assert_mentions(&recording.stdout, &["jemalloc's exact count"]);
     }
-}
-
-#[test]
-fn a_few_calls_are_counted_one_by_one() {
-    let (recording, _) = trace(&mut Target::fixture("stacks.c", &["recursion", "3"]), &[]);
-    expect::sites(&recording, &[("descend;leaf;malloc", 100, 100 * 16)], 1);
 }

@@ -17,7 +17,7 @@ fn calls_prints_the_statement() {
 
 /// The marker is in no file and no output, while the shape that had it is in the report.
 fn assert_kept_out(pid: u32, shapes: &[&str], send: impl FnOnce()) -> Recording {
-    let tracer = Tracer::attach(pid, &["--timeline"]);
+    let tracer = Tracer::attach(pid, &["--timeline", "--exact", "--only", "wait,cpu"]);
     send();
     let recording = tracer.stop();
     let unpacked = [kept::last_journal(), recording.capture()]
@@ -54,7 +54,7 @@ fn postgres_leaks_no_literal() {
         fs::write(&path, b"select pg_sleep(0.2) as encoded, '\xe9 ZQXJ' -- ZQXJ").unwrap();
         run(db.client("psql", "-X -o /dev/null -f").arg(path).env("PGCLIENTENCODING", "LATIN1"));
     });
-    let tracer = Tracer::attach(db.0.pid(), &["--no-statements"]);
+    let tracer = Tracer::attach(db.0.pid(), &[EVERY_WAIT, &["--no-statements"]].concat());
     session.query("select pg_sleep(0.2) as unread");
     let capture = run(command("zstd", ["-dc"]).arg(tracer.stop().capture()));
     assert!(
