@@ -28,6 +28,7 @@ attach() {
     cat "$name/log"
     rm "$name/capture.html"
 }
+"#;
 
 /// Takes one of the recordings that a guest left.
 pub fn recording(files: &TempDir, name: &str) -> (Recording, Truth) {
@@ -80,4 +81,3 @@ pub fn assert_traces(guest: &Guest) {
         .under("malloc_consolidate")
         .assert_has("main;freed_earlier;build_reply");
 }
-

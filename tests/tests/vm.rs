@@ -6,8 +6,6 @@ use stalltrace_tests::*;
 use std::path::Path;
 use std::{env, fs};
 
-"#;
-
 fn guest(kernel: &str, arm64: bool) -> Guest {
     let variable = if arm64 { "STALLTRACE_AARCH64" } else { "STALLTRACE_X86_64" };
     let binary = env::var_os(variable).expect("run this with `cargo xtask vm`");

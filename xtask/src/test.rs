@@ -66,7 +66,8 @@ pub fn run(options: &Options) -> Result<()> {
         passed &= step("Lint", lint::run);
     }
     if !selection.is_empty() {
-        passed &= step("Tests", || runner(&selection).env("STALLTRACE", dist::build_debug()?).run());
+        passed &=
+            step("Tests", || runner(&selection).env("STALLTRACE", dist::build_debug()?).run());
     }
     if is_asked(&Stage::Install) {
         passed &= step("Install", || {
@@ -80,7 +81,8 @@ pub fn run(options: &Options) -> Result<()> {
 fn step(name: &str, work: impl FnOnce() -> Result<()>) -> bool {
     let start = Instant::now();
     let result = work();
-    let verdict = result.as_ref().map_or_else(|error| format!("FAILED: {error:#}"), |()| "passed".into());
+    let verdict =
+        result.as_ref().map_or_else(|error| format!("FAILED: {error:#}"), |()| "passed".into());
     eprintln!("== {name}, {} s: {verdict}", start.elapsed().as_secs());
     result.is_ok()
 }
