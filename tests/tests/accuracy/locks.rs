@@ -12,9 +12,8 @@ fn assert_convoy(program: &Path, args: &[&str], waiter: &str, holder: &str) -> j
     // Waits without a stack are shared out among the stacks, and each share is rounded.
     assert_within("the histogram", lock.waits_in_histogram(), lock.waits, 0.02);
     recording.folded("lock-wait").assert_share("start_thread", 0.99);
-    let held = recording.folded("lock-holder");
-    let own_ns = held.filter(|stack| !stack.has("*update_stats")).total();
-    assert_within("the holder's time", held.whole(holder), own_ns, 0.1);
+    let held_ns = recording.folded("lock-holder").whole(holder);
+    assert_within("the holder's time", held_ns, truth["wait_ns"], 0.1);
     report
 }
 

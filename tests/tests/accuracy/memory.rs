@@ -68,19 +68,29 @@ fn record_leak(scenario: &str, flags: &str, seconds: &str) -> (Recording, Truth)
     )
 }
 
+fn assert_growth_says(scenario: &str, flags: &str, phrase: &str) {
+    let report = record_leak(scenario, flags, "8").0.json();
+    let finding = report.finding("memory-growth");
+    assert_mentions(&finding.text, &[phrase]);
+    assert!(
+        !finding.text.contains("parse_request") && !finding.text.contains("refresh_cache"),
+        "{finding:?}"
+    );
+}
+
 #[test]
-fn a_leak_whose_bytes_tell_nothing_is_named_or_said_to_be_unknown() {
-    for (scenario, flags) in
-        [("leak_zeros", ""), ("leak_written", ""), ("leak_alike", "-ljemalloc")]
-    {
-        let report = record_leak(scenario, flags, "8").0.json();
-        let finding = report.finding("memory-growth");
-        assert_mentions(&finding.text, &["remember_session|The site is not known"]);
-        assert!(
-            !finding.text.contains("parse_request") && !finding.text.contains("refresh_cache"),
-            "{finding:?}"
-        );
-    }
+fn a_leak_of_zeros_is_named() {
+    assert_growth_says("leak_zeros", "", "remember_session");
+}
+
+#[test]
+fn a_leak_of_blocks_that_look_like_the_others_is_named() {
+    assert_growth_says("leak_alike", "-ljemalloc", "remember_session");
+}
+
+#[test]
+fn a_leak_that_is_still_written_to_is_said_to_be_unknown() {
+    assert_growth_says("leak_written", "", "The site is not known");
 }
 
 #[test]
