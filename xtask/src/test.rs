@@ -66,8 +66,11 @@ pub fn run(options: &Options) -> Result<()> {
         passed &= step("Lint", lint::run);
     }
     if !selection.is_empty() {
-        passed &=
-            step("Tests", || runner(&selection).env("STALLTRACE", dist::build_debug()?).run());
+        let mut tests = runner(&selection);
+        if is_asked(&Stage::E2e) {
+            tests.env("NEXTEST_PROFILE", "beside-recordings");
+        }
+        passed &= step("Tests", || tests.env("STALLTRACE", dist::build_debug()?).run());
     }
     if is_asked(&Stage::Install) {
         passed &= step("Install", || {

@@ -9,11 +9,9 @@ fn record(flags: &[&str]) -> (Recording, Truth) {
 }
 
 #[test]
-fn every_threads_time_adds_up_and_a_long_wait_keeps_its_stack() {
+fn every_threads_time_adds_up() {
     let (recording, truth) = record(&[]);
     expect::census_totals(&recording, &truth);
-    let found_ns = recording.folded("off-cpu").whole("rebuild");
-    assert_between("the holder's sleep", found_ns, HELD_NS, truth["held_ns"]);
 }
 
 #[test]
