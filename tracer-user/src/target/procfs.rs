@@ -56,6 +56,13 @@ pub fn has_ended(pid: u32) -> bool {
     stat(pid).is_none_or(|stat| stat.is_zombie && tids(pid).len() <= 1)
 }
 
+/// Whether it was sent SIGKILL. That stays pending until it has been reaped.
+pub fn was_killed(pid: u32) -> bool {
+    let status = read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let pending = word_in(&status, "ShdPnd").and_then(|mask| u64::from_str_radix(mask, 16).ok());
+    pending.is_some_and(|mask| mask >> (libc::SIGKILL - 1) & 1 != 0)
+}
+
 /// The last word on a line of a thread's `status`.
 pub fn word_in<'a>(status: &'a str, key: &str) -> Option<&'a str> {
     let line = status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
@@ -205,6 +212,16 @@ pub fn kernel_frames(tid: u32) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_kill_shows_from_the_signal_on() {
+        let mut child = std::process::Command::new("sleep").arg("600").spawn().unwrap();
+        let before = was_killed(child.id());
+        child.kill().unwrap();
+        let after = was_killed(child.id());
+        child.wait().unwrap();
+        assert_eq!((before, after), (false, true));
+    }
 
     #[test]
     fn only_executable_lines_are_code_and_paths_keep_their_spaces() {

@@ -88,8 +88,13 @@ impl<'a> Keeper<'a> {
         let now: Vec<_> =
             capture.processes.iter().map(|process| (process.pid, process.name.clone())).collect();
         let known = std::mem::replace(&mut self.processes, now);
+        // The kernel counts a kill at once, and its victim takes a while to end. So the count is
+        // left for a later look until then.
+        let is_dying = |(pid, _): &(u32, _)| procfs::was_killed(*pid) && !procfs::has_ended(*pid);
         // A server outlives the process that the kernel kills, which is its largest as a rule.
         if !window.recording.is_over()
+            && self.oom_kills < usage::oom_kills()
+            && !self.processes.iter().any(is_dying)
             && self.was_short_of_memory()
             && let Some((pid, name)) =
                 known.iter().chain(&self.processes).find(|(pid, _)| procfs::has_ended(*pid))
