@@ -4,6 +4,7 @@ use crate::{command, run};
 use std::cell::OnceCell;
 use std::env;
 use std::fs::{self, Permissions};
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -142,4 +143,11 @@ pub fn probe_definitions() -> Vec<String> {
     mount_tracefs();
     let all = fs::read_to_string(Path::new(TRACEFS).join("uprobe_events")).unwrap();
     all.lines().filter(|line| line.contains(":stalltrace_")).map(str::to_owned).collect()
+}
+
+/// Removes the event of such a line, as a starting tracer does, unless it is in use.
+pub fn sweep_definition(line: &str) {
+    let name = line.trim_start_matches("p:").split(' ').next().unwrap();
+    let all = fs::OpenOptions::new().append(true).open(Path::new(TRACEFS).join("uprobe_events"));
+    _ = all.unwrap().write_all(format!("-:{name}\n").as_bytes());
 }

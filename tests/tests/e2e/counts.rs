@@ -2,7 +2,10 @@
 
 use stalltrace_tests::expect::{self, Site};
 use stalltrace_tests::*;
+use std::collections::HashSet;
+use std::thread;
 
+const MALLOCX: &str = "-DMALLOCX -ljemalloc";
 const CPP_SITES: [Site; 5] = [
     ("worker;shop::Cart::by_new", 1, 72),
     ("worker;shop::Cart::by_array", 1, 333),
@@ -62,11 +65,40 @@ fn c_linked_statically() {
     c_under(counts_c().flags("-static"), "glibc");
 }
 
+fn assert_mallocx_counts(recording: &Recording, truth: &Truth) {
+    expect::sites(recording, &[("worker;by_mallocx", 3, 4200)], truth["rounds"]);
+    recording.folded("free-calls").assert_exactly("by_mallocx;*dallocx", 2 * truth["rounds"]);
+}
+
 #[test]
 fn c_under_jemalloc_with_mallocx() {
-    let (recording, truth) = c_under(counts_c().flags("-DMALLOCX -ljemalloc"), "jemalloc");
-    expect::sites(&recording, &[("worker;by_mallocx", 3, 4200)], truth["rounds"]);
-    recording.folded("free-calls").assert_exactly("by_mallocx;*dallocx", 2 * truth["rounds"]);
+    let (recording, truth) = c_under(counts_c().flags(MALLOCX), "jemalloc");
+    assert_mallocx_counts(&recording, &truth);
+}
+
+/// A tracer that starts removes every definition that is not in use, and so one that is half written.
+#[test]
+fn no_function_is_left_out_when_its_probes_are_swept_while_they_are_defined() {
+    let mut target = Target::start(&counts_c().flags(MALLOCX).build(), &[]);
+    lab::mount_tracefs();
+    let args = ["-p", &target.pid().to_string(), "--exact"];
+    let mut tracer = Tracer::spawn(stalltrace(), &args, scratch());
+    let group = format!(":stalltrace_{}_", tracer.process.pid());
+    thread::scope(|scope| {
+        let starting = scope.spawn(|| tracer.await_probes());
+        let mut seen = HashSet::new();
+        while !starting.is_finished() {
+            let mut lines = lab::probe_definitions();
+            lines.retain(|line| line.contains(&group));
+            // Once for each place, so that the tracer can succeed.
+            lines.retain(|line| seen.insert(line.split(' ').nth(1).unwrap().to_owned()));
+            lines.iter().take(1).for_each(|line| lab::sweep_definition(line));
+        }
+    });
+    let truth = target.work();
+    let recording = tracer.stop();
+    expect::c_counts(&recording, &truth);
+    assert_mallocx_counts(&recording, &truth);
 }
 
 #[test]

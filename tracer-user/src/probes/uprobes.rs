@@ -201,12 +201,7 @@ impl Uprobes {
             Way::Events { anchors, tracefs } => (anchors, tracefs),
         };
         let program = programs.fd(&program_name(probe, exit))?;
-        let mut attempt = || -> std::io::Result<(u32, Event)> {
-            let id = tracefs.define(file, offsets)?;
-            Ok((id, Event::uprobe(id, Some(task))?))
-        };
-        // Another tracer's sweep can take a definition before it has its anchor.
-        let (id, anchor) = attempt().or_else(|_| attempt())?;
+        let (id, anchor) = tracefs.define(file, offsets, task)?;
         anchor.set_program(program)?;
         anchors.push(anchor);
         Ok(id)
