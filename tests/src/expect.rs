@@ -129,3 +129,12 @@ pub fn heap_at_rest(report: &Report, truth: &Truth) {
         ["mapped", "free", "fast_chunks", "fast_bytes"].map(|name| Some(truth[name]))
     );
 }
+
+/// Of `heap.c explicit_trim`.
+pub fn explicit_trims(recording: &Recording, truth: &Truth) {
+    let report = recording.json();
+    let trim = report.slow_path("malloc_trim");
+    assert_eq!((trim.status.as_str(), trim.calls), ("traced", truth["calls"]));
+    assert!(report.slow_path("madvise").calls >= truth["calls"]);
+    recording.folded("slow-path").assert_has("give_back;malloc_trim");
+}

@@ -42,4 +42,4 @@ pub use lab::{binary, root, scratch, stalltrace};
 pub use process::{Lines, Process, children_of, command, run, signal, sleep_ms, wait_until};
 pub use recording::Recording;
 pub use target::{Target, Truth};
-pub use tracer::{EVERY_ALLOCATION, EVERY_WAIT, Tracer, trace};
+pub use tracer::{EVERY_ALLOCATION, EVERY_WAIT, Tracer, launch_under_cpu_quota, trace};

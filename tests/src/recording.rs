@@ -1,7 +1,7 @@
 //! What a recording left behind, read through `stalltrace report`.
 
 use crate::json::Report;
-use crate::{Folded, assert_at_least, run, scratch, stalltrace};
+use crate::{Folded, assert_at_least, root, run, scratch, stalltrace};
 use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
@@ -21,6 +21,11 @@ impl Recording {
         run(stalltrace().arg("replay").arg(journal).arg("-o").arg(recording.capture()));
         recording.stdout = recording.report(&[]);
         recording
+    }
+
+    /// Replays one of `tests/journals`.
+    pub fn saved(name: &str) -> Self {
+        Self::replay(&root().join(format!("tests/journals/{name}.journal")))
     }
 
     pub fn capture(&self) -> PathBuf {

@@ -1,6 +1,8 @@
 //! A running `stalltrace record`.
 
-use crate::{Lines, Process, Recording, Target, Truth, kept, lab, scratch, stalltrace};
+use crate::{
+    Cgroup, Fixture, Lines, Process, Recording, Target, Truth, kept, lab, scratch, stalltrace,
+};
 use std::process::{Command, Stdio};
 use tempfile::TempDir;
 
@@ -13,6 +15,14 @@ pub fn trace(target: &mut Target, flags: &[&str]) -> (Recording, Truth) {
     let tracer = Tracer::attach(target.pid(), flags);
     let truth = target.work();
     (tracer.stop(), truth)
+}
+
+/// Records a busy command that moves itself to a cgroup with a fifth of a CPU.
+pub fn launch_under_cpu_quota() -> Recording {
+    let (cgroup, program) = (Cgroup::with_cpu_quota(20), Fixture::new("waits.c").build());
+    let procs = cgroup.path.join("cgroup.procs");
+    let script = format!("echo $$ >{} && exec {} busy 1", procs.display(), program.display());
+    Tracer::start(&["--", "sh", "-c", &script]).finish()
 }
 
 pub struct Tracer {

@@ -10,13 +10,9 @@ fn run_in_browser(test_file: &str, files: &Path) {
     print!("{}", run(command("node", ["--test-reporter=spec"]).arg(test_file).current_dir(files)));
 }
 
-fn replay(name: &str) -> Recording {
-    Recording::replay(&root().join(format!("tests/journals/{name}.journal")))
-}
-
 #[test]
 fn the_report_works_offline_and_keeps_names_as_text() {
-    let recording = replay("showcase");
+    let recording = Recording::saved("showcase");
     let dir = recording.dir.path();
     for file in ["capture.html", "capture.svg", "capture.json"] {
         recording.report(&["-o", dir.join(file).to_str().unwrap()]);
@@ -49,7 +45,7 @@ fn a_diff_shows_growth_in_red_and_no_change_in_grey() {
 fn the_report_marks_lower_bounds_and_shows_a_deadlock() {
     let files = scratch();
     for (file, journal) in [("tight.html", "windows-tight"), ("deadlock.html", "deadlock")] {
-        replay(journal).report(&["-o", files.path().join(file).to_str().unwrap()]);
+        Recording::saved(journal).report(&["-o", files.path().join(file).to_str().unwrap()]);
     }
     run_in_browser("marks.test.js", files.path());
 }
@@ -79,7 +75,7 @@ fn the_reports_of_incidents_and_of_released_captures_agree_with_their_json() {
         "heap-trim",
     ] {
         let capture = files.join(format!("{name}.stall"));
-        std::fs::copy(replay(name).capture(), &capture).unwrap();
+        std::fs::copy(Recording::saved(name).capture(), &capture).unwrap();
         write_reports(files, name, &[capture], &[]);
     }
     for name in ["before", "after", "chain", "consolidation", "mariadb", "postgres"] {

@@ -58,7 +58,7 @@ impl Scenario {
     /// Checks the run that was saved.
     pub fn replay(&self) {
         let truth = Truth::parse(&fs::read_to_string(self.file("truth")).unwrap());
-        (self.check)(&Recording::replay(&self.file("journal")), &truth);
+        (self.check)(&Recording::saved(self.name), &truth);
     }
 
     fn file(&self, extension: &str) -> PathBuf {

@@ -85,11 +85,7 @@ fn blocks_above_the_mmap_threshold() {
 #[test]
 fn malloc_trim_and_its_madvise() {
     let (recording, truth) = record(&["explicit_trim", "1"]);
-    let report = recording.json();
-    let trim = report.slow_path("malloc_trim");
-    assert_eq!((trim.status.as_str(), trim.calls), ("traced", truth["calls"]));
-    assert!(report.slow_path("madvise").calls >= truth["calls"]);
-    recording.folded("slow-path").assert_has("give_back;malloc_trim");
+    expect::explicit_trims(&recording, &truth);
 }
 
 #[test]

@@ -96,10 +96,7 @@ fn a_cpu_quota_is_throttling_and_not_starvation() {
 
 #[test]
 fn a_launched_command_under_a_cpu_quota_is_throttled_too() {
-    let (cgroup, program) = (Cgroup::with_cpu_quota(20), Fixture::new("waits.c").build());
-    let procs = cgroup.path.join("cgroup.procs");
-    let script = format!("echo $$ >{} && exec {} busy 1", procs.display(), program.display());
-    let report = Tracer::start(&["--", "sh", "-c", &script]).finish().json();
+    let report = launch_under_cpu_quota().json();
     report.finding("cpu-throttling");
     report.assert_no_finding("cpu-starvation");
 }

@@ -32,11 +32,7 @@ fn each_block_above_the_mmap_threshold_is_mapped_and_unmapped() {
 #[test]
 fn malloc_trim_and_its_madvise() {
     let (recording, truth) = record(&["explicit_trim", "0.3"]);
-    let report = recording.json();
-    let trim = report.slow_path("malloc_trim");
-    assert_eq!((trim.status.as_str(), trim.calls), ("traced", truth["calls"]));
-    assert!(report.slow_path("madvise").calls >= truth["calls"]);
-    recording.folded("slow-path").assert_has("give_back;malloc_trim");
+    expect::explicit_trims(&recording, &truth);
 }
 
 #[test]

@@ -116,9 +116,6 @@ fn more_busy_threads_than_cpus_queue_and_do_not_block() {
 
 #[test]
 fn a_launched_command_under_a_cpu_quota_is_throttled() {
-    let (cgroup, program) = (Cgroup::with_cpu_quota(20), Fixture::new("waits.c").build());
-    let procs = cgroup.path.join("cgroup.procs");
-    let script = format!("echo $$ >{} && exec {} busy 1", procs.display(), program.display());
-    let report = Tracer::start(&["--", "sh", "-c", &script]).finish().json();
+    let report = launch_under_cpu_quota().json();
     assert_eq!(report.findings[0].id, "cpu-throttling");
 }

@@ -7,10 +7,6 @@ use stalltrace_tests::*;
 use std::collections::BTreeSet;
 use std::fs;
 
-fn replay(name: &str) -> Recording {
-    Recording::replay(&root().join(format!("tests/journals/{name}.journal")))
-}
-
 #[test]
 fn journals_replay_to_their_summaries() {
     for name in ["demo", "deadlock", "mariadb-healthy-flat-out", "postgres-slow-transaction"] {
@@ -18,14 +14,15 @@ fn journals_replay_to_their_summaries() {
             snapshot_path => "../../journals",
             prepend_module_to_snapshot => false,
             omit_expression => true,
-        }, { insta::assert_snapshot!(name, replay(name).stdout) });
+        }, { insta::assert_snapshot!(name, Recording::saved(name).stdout) });
     }
 }
 
 #[test]
 fn the_journal_of_every_incident_gets_its_diagnosis() {
     let faults = INCIDENTS.iter().flat_map(|incident| {
-        let diagnosis = Diagnosis::parse(&replay(incident.name).report(&["--format", "json"]));
+        let diagnosis =
+            Diagnosis::parse(&Recording::saved(incident.name).report(&["--format", "json"]));
         incident
             .expectation
             .grade(&diagnosis)
@@ -37,7 +34,7 @@ fn the_journal_of_every_incident_gets_its_diagnosis() {
 
 #[test]
 fn every_slice_of_the_demo_has_the_holder_of_its_own_waits() {
-    let demo = replay("demo");
+    let demo = Recording::saved("demo");
     for quarter in 0..16 {
         let [from, to] = [quarter, quarter + 1].map(|quarter| format!("{}ms", 250 * quarter));
         let text = demo.report(&["--from", &from, "--to", &to, "--format", "json"]);
