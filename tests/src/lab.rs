@@ -145,9 +145,8 @@ pub fn probe_definitions() -> Vec<String> {
     all.lines().filter(|line| line.contains(":stalltrace_")).map(str::to_owned).collect()
 }
 
-/// Removes the event of such a line, as a starting tracer does, unless it is in use.
-pub fn sweep_definition(line: &str) {
-    let name = line.trim_start_matches("p:").split(' ').next().unwrap();
+/// Removes an event, as a starting tracer does, unless it is in use.
+pub fn sweep_definition(name: &str) {
     let all = fs::OpenOptions::new().append(true).open(Path::new(TRACEFS).join("uprobe_events"));
     _ = all.unwrap().write_all(format!("-:{name}\n").as_bytes());
 }

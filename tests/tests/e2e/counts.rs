@@ -88,11 +88,16 @@ fn no_function_is_left_out_when_its_probes_are_swept_while_they_are_defined() {
         let starting = scope.spawn(|| tracer.await_probes());
         let mut seen = HashSet::new();
         while !starting.is_finished() {
-            let mut lines = lab::probe_definitions();
-            lines.retain(|line| line.contains(&group));
-            // Once for each place, so that the tracer can succeed.
-            lines.retain(|line| seen.insert(line.split(' ').nth(1).unwrap().to_owned()));
-            lines.iter().take(1).for_each(|line| lab::sweep_definition(line));
+            let all = lab::probe_definitions();
+            let mut probes: Vec<_> = all.iter().filter_map(|line| line.split_once(' ')).collect();
+            probes.retain(|(event, _)| event.contains(&group));
+            probes.dedup_by_key(|(event, _)| *event);
+            // A second attempt begins at the same place, and is spared.
+            for (event, first_place) in probes {
+                if seen.insert(first_place.to_owned()) {
+                    lab::sweep_definition(event.trim_start_matches("p:"));
+                }
+            }
         }
     });
     let truth = target.work();
