@@ -93,6 +93,8 @@ HELPER int await_line(void) {
 }
 
 HELPER void ready(void) {
+    /* The first reading faults the clock's page in, and may wait for mmap_lock to do so. */
+    now_ns();
     report("pid", getpid());
     report("progress_at", (uintptr_t)&progress);
     say("ready\n");

@@ -159,7 +159,7 @@ fn a_recorder_that_fails_keeps_its_capture_and_ends_with_status_1() {
 #[test]
 fn a_program_that_is_overwritten_and_run_again_keeps_its_calls_and_names_or_says_why_not() {
     let script = r#"echo ready; read go
-        for build in "$1" "$2"; do cp "$build" "$0"; (sleep 0.5; echo) | "$0" plain >/dev/null; done
+        for build in "$1" "$2"; do cp "$build" "$0"; (sleep 3; echo) | "$0" plain >/dev/null; done
         echo done; read end"#;
     for (flags, is_probed_itself) in [("", false), ("-DSTATIC -static", true)] {
         let dir = scratch();

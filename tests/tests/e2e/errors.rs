@@ -155,7 +155,8 @@ fn without_uprobes_the_rest_is_recorded() {
     let mut target = Target::fixture("waits.c", &["known"]);
     lab::mount_tmpfs(Path::new("/sys/kernel/tracing"), "4k");
     // With that flag the probes are perf events on every kernel, and those need tracefs.
-    let args = ["-p", &target.pid().to_string(), "--no-children"];
+    // The budget keeps the scheduler's hooks in place, whatever else the host does.
+    let args = ["-p", &target.pid().to_string(), "--no-children", "--budget=50"];
     let tracer = Tracer::start_with(unable_to_mount(), &args);
     let truth = target.work();
     let recording = tracer.stop();

@@ -23,7 +23,9 @@ fn locks_are_whole_and_have_whole_stacks() {
         let (recording, truth) = record("locks.c", &[scenario, "1"], EVERY_WAIT);
         let lock = &expect::convoy(&recording, &truth, waiter, holder).locks[0];
         assert_eq!((lock.name.as_str(), lock.kind.as_str()), (name, kind));
-        recording.folded("lock-wait").assert_share("start_thread", 1.0);
+        let waits = recording.folded("lock-wait");
+        assert_eq!(waits.incomplete().to_string(), "");
+        waits.under(waiter).assert_share("start_thread", 1.0);
     }
 }
 

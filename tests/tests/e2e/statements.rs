@@ -25,7 +25,11 @@ fn assert_kept_out(pid: u32, shapes: &[&str], send: impl FnOnce()) -> Recording 
     let formats =
         ["json", "text", "html", "timeline"].map(|format| recording.report(&["-f", format]));
     for text in unpacked.iter().chain(&formats).chain([&recording.stdout, &recording.stderr]) {
-        assert!(!text.to_uppercase().contains("ZQXJ") && !text.contains("7171717171"));
+        // The page's columns are compressed numbers, whose base64 has any four letters now and then.
+        for line in text.lines().filter(|line| !line.starts_with(r#"<script id="columns""#)) {
+            let has_marker = line.to_uppercase().contains("ZQXJ") || line.contains("7171717171");
+            assert!(!has_marker, "a literal got into: {line:.2000}");
+        }
     }
     assert!(formats[..3].iter().chain([&recording.stdout]).all(|text| !text.contains('\x1b')));
     assert!(!formats[2].contains("<img"));
