@@ -170,6 +170,18 @@ SITE void grow_and_shrink(void) { repeat(handle_batch); }
 SITE void huge_blocks(void) { repeat(decode_image); }
 SITE void explicit_trim(void) { repeat(give_back); }
 
+SITE void *decode_images(void *unused) {
+    repeat(decode_image);
+    return unused;
+}
+
+/* The same in an arena other than the main one. */
+SITE void huge_blocks_on_a_thread(void) {
+    Threads threads = {0};
+    spawn(&threads, 1, decode_images);
+    join(&threads);
+}
+
 /* Each trim makes thousands of system calls, one for each hole. */
 SITE void trim_holes(void) {
     static void *holes[20000];
@@ -248,6 +260,7 @@ int main(int argc, char **argv) {
     SCENARIO(storm_with_pause)
     SCENARIO(grow_and_shrink)
     SCENARIO(huge_blocks)
+    SCENARIO(huge_blocks_on_a_thread)
     SCENARIO(explicit_trim)
     SCENARIO(trim_holes)
     return 2;

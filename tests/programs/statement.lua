@@ -3,6 +3,7 @@
 sysbench.cmdline.options = {
     statement = { "the SQL", "" },
     range = { "the largest number", 1000 },
+    first = { "SQL for the start of each connection", "" },
     prepared = { "prepare it once, and bind its one `?`", false },
 }
 
@@ -14,6 +15,9 @@ end
 
 function thread_init()
     connection = sysbench.sql.driver():connect()
+    if sysbench.opt.first ~= "" then
+        connection:query(sysbench.opt.first)
+    end
     if sysbench.opt.prepared then
         prepared = connection:prepare(sysbench.opt.statement)
         parameter = prepared:bind_create(sysbench.sql.type.INT)

@@ -65,7 +65,7 @@ pub struct Session {
 }
 
 impl Session {
-    fn open(mut client: Command) -> Self {
+    pub fn open(mut client: Command) -> Self {
         let mut client = Process::spawn(client.stdin(Stdio::piped()).stdout(Stdio::piped()));
         Self { answers: Lines::of(client.child.stdout.take().unwrap()), client }
     }
@@ -242,14 +242,32 @@ impl Postgres {
         let bin = format!("{} {}", as_user("postgres"), programs.display());
         let init = format!("{bin}/initdb -D data -A trust --no-sync --locale=C");
         run(words(&init).current_dir(&dir));
-        let server = format!(
-            "{bin}/postgres -D data -k {path} -c listen_addresses= -c synchronous_commit=off \
-             {options}"
-        );
-        let db = Self(Server::start(wrapper, &server, dir));
-        db.0.await_answer(db.client("pg_isready", ""));
+        // ALTER SYSTEM could not override the command line.
+        let mut settings =
+            File::options().append(true).open(format!("{path}/data/postgresql.conf")).unwrap();
+        writeln!(settings, "synchronous_commit = off").unwrap();
+        let db = Self::serve(&bin, wrapper, options, dir);
         run(&mut db.pgbench(&format!("-i -s {scale}")));
         db
+    }
+
+    fn serve(bin: &str, wrapper: &[&str], options: &str, dir: TempDir) -> Self {
+        let path = dir.path().display();
+        let server = format!("{bin}/postgres -D data -k {path} -c listen_addresses= {options}");
+        let db = Self(Server::start(wrapper, &server, dir));
+        db.0.await_answer(db.client("pg_isready", ""));
+        db
+    }
+
+    /// Starts a standby of this server, which must be Debian's.
+    pub fn standby(&self) -> Self {
+        let dir = scratch_of("postgres");
+        let bin = format!("{} {}", as_user("postgres"), Self::programs().display());
+        let primary = self.0.dir().display();
+        let copy =
+            format!("{bin}/pg_basebackup -h {primary} -U postgres -D data -R -c fast --no-sync");
+        run(words(&copy).current_dir(&dir));
+        Self::serve(&bin, &[], "", dir)
     }
 
     fn programs() -> PathBuf {

@@ -3,10 +3,14 @@
 //! A staging makes the trouble, records it through a [`Run`], and panics unless the target's own
 //! counters show that it happened. [`Expectation::grade`] then judges the JSON report alone.
 
+mod allocators;
+mod bystander;
 mod expectation;
 mod grade;
 mod mysql;
+mod mysql_locks;
 mod postgres;
+mod postgres_locks;
 mod programs;
 mod redis;
 mod run;
@@ -26,7 +30,7 @@ pub struct Incident {
     pub name: &'static str,
     staging: Staging,
     pub expectation: Expectation,
-    /// What the staging applies when its run is the remedied one.
+    /// What the staging does when its run is the remedied one.
     pub remedy: Option<&'static str>,
     pub without_tables: bool,
 }

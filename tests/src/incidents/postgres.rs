@@ -7,19 +7,13 @@ use crate::{Cgroup, Process, children_of, command, run, sleep_ms, wait_until};
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
-use std::time::Instant;
-
-/// When, in a recording of [`BRIEF_LOCK_SECONDS`], the table is locked, and for how long.
-pub const BRIEF_LOCK_AT_MS: u64 = 31_000;
-pub const BRIEF_LOCK_MS: u64 = 800;
-const BRIEF_LOCK_SECONDS: u64 = 48;
 
 const ACCOUNTS: [&str; 2] = ["pgbench_accounts", "pgbench_accounts_pkey"];
-const UPDATE_ONE_ROW: &str = "update pgbench_branches set bbalance = bbalance + 1 where bid = 1";
-const LOOK_UP: &str = "--builtin select-only";
+pub const LOOK_UP: &str = "--builtin select-only";
+pub const RELOAD: &str = "SELECT pg_reload_conf();";
 const MOSTLY_READ: &str = "--builtin select-only@9 --builtin simple-update@1";
-const OTHER_CLIENTS: &str =
-    "from pg_stat_activity where backend_type = 'client backend' and pid != pg_backend_pid()";
+const OTHER_CLIENTS: &str = "from pg_stat_activity where backend_type = 'client backend' \
+    and datname = current_database() and pid != pg_backend_pid()";
 
 pub fn start() -> Postgres {
     start_with_buffers("256MB")
@@ -49,15 +43,26 @@ pub fn reset(db: &Postgres) {
     wait_until("the clients are gone", || {
         sql(db, &format!("select pg_terminate_backend(pid) {OTHER_CLIENTS}")).is_empty()
     });
+    configure(db, &["alter system reset all".into(), RELOAD.into()]);
 }
 
-fn psql(db: &Postgres, statements: &str) -> Command {
+/// Runs commands, and gives the server the time to read its files again.
+pub fn configure(db: &Postgres, commands: &[String]) {
+    let loaded = || sql(db, "select pg_conf_load_time()");
+    for command in commands {
+        let before = loaded();
+        sql(db, command);
+        wait_until("it reloads", || command != RELOAD || loaded() != before);
+    }
+}
+
+pub fn psql(db: &Postgres, statements: &str) -> Command {
     let mut psql = db.client("psql", "-XAtq -c");
     psql.arg(statements);
     psql
 }
 
-fn sql(db: &Postgres, statements: &str) -> String {
+pub fn sql(db: &Postgres, statements: &str) -> String {
     run(&mut psql(db, statements))
 }
 
@@ -66,17 +71,13 @@ fn figure(db: &Postgres, query: &str) -> u64 {
 }
 
 /// The pids of the other clients' backends that meet a condition.
-fn backends(db: &Postgres, condition: &str) -> Vec<u32> {
+pub fn backends(db: &Postgres, condition: &str) -> Vec<u32> {
     let pids = sql(db, &format!("select pid {OTHER_CLIENTS} and {condition}"));
     pids.lines().map(|pid| pid.parse().unwrap()).collect()
 }
 
-fn lock_waiters(db: &Postgres) -> usize {
-    backends(db, "wait_event_type = 'Lock'").len()
-}
-
 /// Starts pgbench with `settings` for its sessions, and returns once it is at work.
-fn start_clients(db: &Postgres, clients: usize, options: &str, settings: &str) -> Load {
+pub fn start_clients(db: &Postgres, clients: usize, options: &str, settings: &str) -> Load {
     let already = backends(db, "true").len();
     let mut pgbench = db.pgbench(&format!("--no-vacuum -T 600 -c {clients} {options}"));
     let load = Load::start(pgbench.env("PGOPTIONS", settings));
@@ -86,76 +87,10 @@ fn start_clients(db: &Postgres, clients: usize, options: &str, settings: &str) -
 }
 
 /// Saves a script, and returns the option that makes pgbench repeat it.
-fn script(db: &Postgres, text: &str) -> String {
+pub fn script(db: &Postgres, text: &str) -> String {
     let path = db.0.dir().join("script.sql");
     fs::write(&path, text).unwrap();
     format!("--file {}", path.display())
-}
-
-fn update_one_row(db: &Postgres) -> Load {
-    start_clients(db, 8, &format!("--rate 200 {}", script(db, UPDATE_ONE_ROW)), "")
-}
-
-/// Records while this many backends wait for a lock, or after `release` has let them go.
-fn record_queue(db: &Postgres, run: &Run, length: usize, release: impl FnOnce()) -> Staged {
-    wait_until("all clients wait for a lock", || lock_waiters(db) == length);
-    if run.is_remedied {
-        release();
-        wait_until("the clients go on", || lock_waiters(db) == 0);
-        sleep_ms(300);
-    }
-    run.record(db.0.pid());
-    let waiting = lock_waiters(db);
-    let holds = if run.is_remedied { waiting < length / 2 } else { waiting == length };
-    Staged::proven(holds, format!("{waiting} backends wait for a lock"))
-}
-
-/// A session is idle in a transaction that updated the row which all want.
-pub fn idle_in_transaction(db: &Postgres, run: &Run) -> Staged {
-    let load = update_one_row(db);
-    let mut blocker = db.session();
-    let pid = blocker.query("select pg_backend_pid()")[0].parse().unwrap();
-    blocker.send_alone(&format!("begin; {UPDATE_ONE_ROW}"));
-    let staged = record_queue(db, run, 8, || drop(blocker.query("commit")));
-    load.stop();
-    staged.blaming(pid)
-}
-
-/// The same, begun and committed during the recording.
-pub fn slow_transaction(db: &Postgres, run: &Run) -> Staged {
-    let load = update_one_row(db);
-    let mut blocker = db.session();
-    let pid = blocker.query("select pg_backend_pid()")[0].parse().unwrap();
-    let waiting = run.record_while(db.0.pid(), run.seconds(), || {
-        sleep_ms(500);
-        blocker.query(&format!("begin; {UPDATE_ONE_ROW}"));
-        sleep_ms(2500);
-        let waiting = lock_waiters(db);
-        blocker.query("commit");
-        waiting
-    });
-    load.stop();
-    Staged::proven(waiting == 8, format!("{waiting} backends waited for pid {pid}")).blaming(pid)
-}
-
-/// `ALTER TABLE` waits for a long `SELECT`, and eight clients wait for the `ALTER`.
-pub fn alter_behind_select(db: &Postgres, run: &Run) -> Staged {
-    let read = script(db, "select tbalance from pgbench_tellers where tid = 1");
-    let load = start_clients(db, 8, &format!("--rate 400 {read}"), "");
-    let submit = |sql: &str| Load::start(psql(db, sql).stderr(Stdio::null()));
-    let tables = ["a", "b", "c", "d", "e", "f"].map(|alias| format!("pgbench_tellers {alias}"));
-    let _select = submit(&format!("select count(*) from {}", tables.join(", ")));
-    let selects = || backends(db, "state = 'active' and query like 'select count%tellers%'");
-    wait_until("the SELECT runs", || !selects().is_empty());
-    sleep_ms(100);
-    let _alter = submit("alter table pgbench_tellers alter tbalance set default 0");
-    let alters = || backends(db, "query like 'alter%'");
-    wait_until("the ALTER runs", || !alters().is_empty());
-    let (select, alter) = (selects()[0], alters()[0]);
-    let cancel = || drop(sql(db, &format!("select pg_cancel_backend({select})")));
-    let staged = record_queue(db, run, 9, cancel);
-    load.stop();
-    staged.blaming(select).blaming(alter)
 }
 
 /// By how much a statistic grows over a recording of the load that `start` starts.
@@ -163,6 +98,7 @@ fn record_counting(db: &Postgres, run: &Run, statistic: &str, start: impl FnOnce
     let before = figure(db, statistic);
     let load = start();
     run.record(db.0.pid());
+    run.look(|query| sql(db, query));
     load.stop();
     reset(db);
     figure(db, statistic) - before
@@ -170,10 +106,11 @@ fn record_counting(db: &Postgres, run: &Run, statistic: &str, start: impl FnOnce
 
 /// One client commits single rows, and each commit flushes the WAL.
 pub fn flushed_commits(db: &Postgres, run: &Run) -> Staged {
-    let setting = if run.is_remedied { "off" } else { "on" };
+    configure(db, &["alter system set synchronous_commit = on".into(), RELOAD.into()]);
+    configure(db, &run.remedy());
     let insert = script(db, "insert into pgbench_history (tid, delta) values (1, 1)");
     let flushes = record_counting(db, run, "select wal_sync from pg_stat_wal", || {
-        start_clients(db, 1, &insert, &format!("-c synchronous_commit={setting}"))
+        start_clients(db, 1, &insert, "")
     });
     Staged::proven((flushes > 400) != run.is_remedied, format!("{flushes} flushes of the WAL"))
 }
@@ -188,6 +125,7 @@ pub fn sequential_scan(db: &Postgres, run: &Run) -> Staged {
     let scanner = backends(db, "true")[0];
     let look_ups = start_clients(db, 8, &format!("--rate 500 {LOOK_UP}"), "");
     run.record(db.0.pid());
+    run.look(|query| sql(db, query));
     let cpu_ns = |pid| threads::scheduling(pid).cpu_ns as f64;
     let share = cpu_ns(scanner) / backends(db, "true").into_iter().map(cpu_ns).sum::<f64>();
     scans.stop();
@@ -199,11 +137,15 @@ pub fn sequential_scan(db: &Postgres, run: &Run) -> Staged {
 
 /// Two clients repeat a sort of 100,000 rows.
 pub fn large_sort(db: &Postgres, run: &Run) -> Staged {
-    let memory = if run.is_remedied { "64MB" } else { "64kB" };
     let sort = "select * from pgbench_accounts where aid <= 100000 \
                 order by hashint4(aid) offset 100000";
     let files = record_counting(db, run, "select sum(temp_files) from pg_stat_database", || {
-        start_clients(db, 2, &script(db, sort), &format!("-c work_mem={memory}"))
+        start_clients(
+            db,
+            2,
+            &script(db, &(run.remedy().concat() + "\n" + sort)),
+            "-c work_mem=64kB",
+        )
     });
     Staged::proven((files == 0) == run.is_remedied, format!("{files} temporary files"))
 }
@@ -228,24 +170,47 @@ pub fn busy_neighbours(db: &Postgres, run: &Run) -> Staged {
     Staged::proven((queued_ms > cpu_ms) != run.is_remedied, evidence)
 }
 
-/// One brief `LOCK TABLE` in a long recording. With two clients it is a small part of the whole.
-pub fn brief_table_lock(db: &Postgres, run: &Run) -> Staged {
-    let load = start_clients(db, 2, &format!("--rate 2000 {LOOK_UP}"), "");
-    let mut blocker = db.session();
-    let (waiting, held_ms) = run.record_while(db.0.pid(), BRIEF_LOCK_SECONDS, || {
-        sleep_ms(BRIEF_LOCK_AT_MS);
-        blocker.query("begin; lock table pgbench_accounts");
-        let start = Instant::now();
-        let elapsed_ms = || start.elapsed().as_millis() as u64;
-        sleep_ms(BRIEF_LOCK_MS / 4);
-        let waiting = lock_waiters(db);
-        sleep_ms(BRIEF_LOCK_MS.saturating_sub(elapsed_ms()));
-        blocker.query("commit");
-        (waiting, elapsed_ms())
+/// One backend is traced, while others fill the CPUs.
+pub fn busy_siblings(db: &Postgres, run: &Run) -> Staged {
+    let sum = script(db, "select sum(abalance) from pgbench_accounts where aid <= 10000");
+    let light = start_clients(db, 1, &format!("--rate 100 {sum}"), "");
+    let traced = backends(db, "true")[0];
+    let cpus = std::thread::available_parallelism().unwrap().get();
+    let heavy =
+        start_clients(db, 4 * cpus, &script(db, "select sum(abalance) from pgbench_accounts"), "");
+    let before = threads::scheduling(traced);
+    run.record(traced);
+    let queued_ms = (threads::scheduling(traced).queued_ns - before.queued_ns) / 1_000_000;
+    light.stop();
+    heavy.stop();
+    Staged::proven(queued_ms > 500, format!("it queued for {queued_ms} ms"))
+}
+
+/// Four clients write much through the smallest buffers, and no commit waits for its flush.
+pub fn small_wal_buffers(run: &Run) -> Staged {
+    let db = Postgres::start_with(&[], "-c wal_buffers=32kB -c autovacuum=off", 1);
+    let write = script(&db, "select pg_logical_emit_message(true, 'p', repeat('x', 200000))");
+    let full = record_counting(&db, run, "select wal_buffers_full from pg_stat_wal", || {
+        start_clients(&db, 4, &write, "")
     });
-    load.stop();
-    let holds = waiting == 2 && held_ms < BRIEF_LOCK_MS + 200;
-    Staged::proven(holds, format!("{waiting} backends waited for a lock of {held_ms} ms"))
+    Staged::proven(full > 1000, format!("the buffers were full {full} times"))
+}
+
+/// A session in a pid namespace prepares statements without end.
+pub fn growth_in_a_container(run: &Run) -> Staged {
+    let db = Postgres::start_with(&["unshare --pid --ipc --fork --kill-child"], "", 1);
+    let mut session = db.session();
+    let pid = session.query("select pg_backend_pid()").remove(0);
+    run.record_while(children_of(db.0.pid())[0], 6, || {
+        for batch in 0..300 {
+            let prepare = |number| format!("prepare s{batch}_{number} as select * from pg_stats; ");
+            session.query(&((0..2).map(prepare).collect::<String>() + "select 1"));
+            sleep_ms(20);
+        }
+    });
+    let logged = run.look(|query| sql(&db, query));
+    Staged::proven(logged.trim() == "t", format!("pid {pid} logged its memory"))
+        .naming(format!("contexts({pid})"))
 }
 
 pub fn paced_mix(db: &Postgres, run: &Run) -> Staged {
@@ -297,7 +262,8 @@ pub fn small_cgroup(confined: &Confined, run: &Run) -> Staged {
     let Confined { db, group } = confined;
     reset(db);
     confined.evict_data();
-    group.limit_memory(if run.is_remedied { 512 } else { 72 });
+    group.limit_memory(72);
+    run.remedy().iter().for_each(|line| drop(crate::run(&mut command("sh", ["-c", line]))));
     read_all(db, "read");
     let load = start_clients(db, 8, LOOK_UP, "");
     let before = group.refaults();

@@ -2,24 +2,25 @@
 
 use super::run::{Run, Staged};
 use super::threads;
-use crate::{Fixture, Target, Truth, children_of, command, root, scratch, wait_until};
+use crate::{Cgroup, Fixture, Target, Truth, children_of, command, root, scratch, wait_until};
+use std::path::Path;
 use std::process::Command;
 
 /// Starts a program that is to work for a little longer than the recording, which so has no idle end.
-fn start(program: &mut Command, run: &Run) -> Target {
+pub fn start(program: &mut Command, run: &Run) -> Target {
     Target::spawn(program.arg(format!("{}.2", run.seconds())))
 }
 
-fn scenario(fixture: &Fixture, name: &str) -> Command {
+pub fn scenario(fixture: &Fixture, name: &str) -> Command {
     command(fixture.build(), [name])
 }
 
-fn record(target: &mut Target, run: &Run) -> Truth {
+pub fn record(target: &mut Target, run: &Run) -> Truth {
     run.record_while(target.pid(), run.seconds(), || target.work())
 }
 
 /// The program must have waited for at least this long in all.
-fn record_waits(program: &mut Command, run: &Run, floor_ms: u64) -> Staged {
+pub fn record_waits(program: &mut Command, run: &Run, floor_ms: u64) -> Staged {
     let waited_ms = record(&mut start(program, run), run)["wait_ns"] / 1_000_000;
     Staged::proven(waited_ms >= floor_ms, format!("its threads waited for {waited_ms} ms"))
 }
@@ -69,33 +70,6 @@ pub fn inode_lock(run: &Run) -> Staged {
     still_stuck(&run.record_while(pids.join(","), run.seconds(), || target.work()), 3)
 }
 
-pub fn heap_statistics(run: &Run) -> Staged {
-    record_waits(&mut scenario(&Fixture::new("held_arena.c"), "metrics"), run, 300)
-}
-
-pub fn heap_trim(run: &Run) -> Staged {
-    record_waits(&mut scenario(&Fixture::new("held_arena.c"), "tidy"), run, 50)
-}
-
-/// The threads do nothing but allocate, so each voluntary switch is a wait inside the allocator.
-fn record_sleeps(program: &mut Command, run: &Run) -> Staged {
-    let sleeps = record(&mut start(program, run), run)["sleeps"];
-    Staged::proven((sleeps > 500) != run.is_remedied, format!("its threads slept {sleeps} times"))
-}
-
-/// The blocks are just larger than those that jemalloc caches for each thread.
-pub fn jemalloc_one_arena(run: &Run) -> Staged {
-    let mut program = scenario(&Fixture::new("decoders.c").flags("-ljemalloc"), "decode");
-    let setting = if run.is_remedied { "narenas:16" } else { "narenas:1" };
-    record_sleeps(program.env("MALLOC_CONF", setting), run)
-}
-
-/// The blocks are small. musl releases the pages of large ones, and that then leads.
-pub fn musl_heap(run: &Run) -> Staged {
-    let fixture = Fixture::new("decoders.c").compiler("musl-gcc").flags("-DSIZE_BYTES=200");
-    record_sleeps(&mut scenario(&fixture, "decode"), run)
-}
-
 pub fn many_small_locks(run: &Run) -> Staged {
     record_waits(&mut scenario(&Fixture::new("rows.c"), "walk"), run, 800)
 }
@@ -119,9 +93,35 @@ pub fn python_gil(run: &Run) -> Staged {
     record_waits(&mut command("/usr/bin/python3", [script]), run, 6000)
 }
 
+fn java(class: &str, classes: &Path) -> Command {
+    let source = root().join(format!("tests/programs/{class}.java"));
+    crate::run(command("javac", ["-Xlint:all", "-Werror", "-d"]).arg(classes).arg(source));
+    let mut java = command("java", ["-XX:-UsePerfData", "-Xmx128m", "-cp"]);
+    java.arg(classes).arg(class);
+    java
+}
+
 pub fn java_monitor(run: &Run) -> Staged {
-    let (source, classes) = (root().join("tests/programs/Dates.java"), scratch());
-    crate::run(command("javac", ["-Xlint:all", "-Werror", "-d"]).arg(classes.path()).arg(source));
-    let mut java = command("java", ["-XX:-UsePerfData", "-cp"]);
-    record_waits(java.arg(classes.path()).arg("Dates"), run, 10_000)
+    let classes = scratch();
+    record_waits(&mut java("Dates", classes.path()), run, 10_000)
+}
+
+pub fn java_warming(run: &Run) -> Staged {
+    let classes = scratch();
+    let mut target = Target::spawn(java("Warming", classes.path()).arg("6"));
+    let before = threads::anonymous_bytes(target.pid());
+    run.record_while(target.pid(), 6, || target.work());
+    let grown_mib = (threads::anonymous_bytes(target.pid()) - before) >> 20;
+    Staged::proven(grown_mib > 40, format!("it grew by {grown_mib} MiB"))
+}
+
+/// One busy thread, in a cgroup with a fifth of a CPU.
+pub fn small_quota(run: &Run) -> Staged {
+    let group = Cgroup::with_cpu_quota(20);
+    run.remedy().iter().for_each(|line| drop(crate::run(&mut command("sh", ["-c", line]))));
+    let mut target = start(&mut scenario(&Fixture::new("heap.c"), "storm"), run);
+    group.add(target.pid());
+    record(&mut target, run);
+    let cpu_ms = threads::scheduling(target.pid()).cpu_ns / 1_000_000;
+    Staged::proven((cpu_ms < 1200) != run.is_remedied, format!("it ran for {cpu_ms} ms"))
 }

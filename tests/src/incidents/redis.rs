@@ -23,6 +23,23 @@ fn cli(db: &Redis, args: &[&str]) -> Command {
     cli
 }
 
+pub fn connect(db: &Redis) -> UnixStream {
+    UnixStream::connect(db.0.dir().join("s.sock")).unwrap()
+}
+
+fn send(db: &Redis, line: &str) -> String {
+    run(&mut cli(db, &line.split(' ').collect::<Vec<_>>()))
+}
+
+/// Those of the first database.
+pub fn key_count(db: &Redis) -> u64 {
+    send(db, "dbsize").trim().parse().unwrap()
+}
+
+pub fn reset(db: &Redis) {
+    send(db, "config set lazyfree-lazy-user-del no lazyfree-lazy-user-flush no");
+}
+
 /// The number after `label` in the server's `INFO`, if that has the label.
 fn info(db: &Redis, label: &str) -> Option<u64> {
     let text = run(&mut cli(db, &["info", "everything"]));
@@ -42,7 +59,7 @@ fn under_writes<T>(db: &Redis, act: impl FnOnce() -> T) -> T {
     }
 
     run(&mut cli(db, &["config", "resetstat"]));
-    let mut socket = UnixStream::connect(db.0.dir().join("s.sock")).unwrap();
+    let mut socket = connect(db);
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -81,6 +98,109 @@ pub fn keys(db: &Redis, run: &Run) -> Staged {
     });
     let ms = info(db, "cmdstat_keys:calls=3,usec=").unwrap() / 1000;
     Staged::proven(ms > 150, format!("3 calls of KEYS took {ms} ms"))
+}
+
+/// A command frees a million values in the third database, while the first is written to.
+fn large_removal(db: &Redis, run: &Run, fill: &[&str], removal: &str) -> Staged {
+    crate::run(cli(db, &["-n", "2"]).args(fill));
+    run.remedy().iter().for_each(|command| drop(send(db, command)));
+    under_writes(db, || {
+        run.record_while(db.0.pid(), 3, || {
+            sleep_ms(500);
+            send(db, &format!("-n 2 {removal}"));
+        });
+    });
+    let name = removal.split(' ').next().unwrap();
+    let ms = info(db, &format!("cmdstat_{name}:calls=1,usec=")).unwrap() / 1000;
+    run.look(|query| send(db, query));
+    Staged::proven(if run.is_remedied { ms < 20 } else { ms > 120 }, format!("{name} took {ms} ms"))
+}
+
+pub fn flushdb(db: &Redis, run: &Run) -> Staged {
+    large_removal(db, run, &["debug", "populate", "1500000"], "flushdb")
+}
+
+pub fn large_del(db: &Redis, run: &Run) -> Staged {
+    let fill = "for n = 1, 1500000 do redis.call('sadd', KEYS[1], 'member' .. n) end";
+    large_removal(db, run, &["eval", fill, "1", "members"], "del members")
+}
+
+/// A call that never returns, and has lasted for longer than the server's patience.
+fn endless(db: &Redis, run: &Run, call: &[&str], kill: &str) -> Staged {
+    send(db, "config set busy-reply-threshold 500");
+    let _caller = Load::start(cli(db, call).stderr(std::process::Stdio::null()));
+    let is_busy = || !cli(db, &["ping"]).output().unwrap().status.success();
+    wait_until("it is busy", is_busy);
+    run.remedy().iter().for_each(|command| drop(send(db, command)));
+    wait_until("it answers", || is_busy() != run.is_remedied);
+    run.record(db.0.pid());
+    let was_busy = is_busy();
+    if was_busy {
+        send(db, kill);
+        wait_until("it answers", || !is_busy());
+    }
+    send(db, "config set busy-reply-threshold 5000");
+    Staged::proven(was_busy != run.is_remedied, format!("busy: {was_busy}"))
+}
+
+pub fn endless_script(db: &Redis, run: &Run) -> Staged {
+    endless(db, run, &["eval", "while true do end", "0"], "script kill")
+}
+
+pub fn endless_function(db: &Redis, run: &Run) -> Staged {
+    let library =
+        "#!lua name=jobs\nredis.register_function('spin', function() while true do end end)";
+    crate::run(&mut cli(db, &["function", "load", "replace", library]));
+    endless(db, run, &["fcall", "spin", "0"], "function kill")
+}
+
+/// A subscriber does not read, and nothing bounds its buffer.
+pub fn stuck_subscriber(run: &Run) -> Staged {
+    let db = &Redis::start(&[]);
+    super::bystander::beside_redis(db, run, || {
+        crate::run(&mut cli(db, &["config", "set", "client-output-buffer-limit", "pubsub 0 0 0"]));
+        let (mut subscriber, mut publisher) = (connect(db), connect(db));
+        subscriber.write_all(b"subscribe news\r\n").unwrap();
+        let message = format!("publish news {}\r\n", "x".repeat(4000)).repeat(5);
+        let mut publish = |rounds| {
+            for _ in 0..rounds {
+                publisher.write_all(message.as_bytes()).unwrap();
+                publisher.read_exact(&mut [0; 5 * ":1\r\n".len()]).unwrap();
+                sleep_ms(2);
+            }
+        };
+        publish(100);
+        if run.is_remedied {
+            let clients = send(db, &run.printed[0].text);
+            send(
+                db,
+                &format!("CLIENT KILL ID {}", &clients.split(' ').next().unwrap()["id=".len()..]),
+            );
+        }
+        run.record_while(db.0.pid(), 6, || publish(2800));
+        let held_mib = info(db, "mem_clients_normal:").unwrap() >> 20;
+        Staged::proven(
+            (held_mib > 20) != run.is_remedied,
+            format!("its clients hold {held_mib} MiB"),
+        )
+    })
+}
+
+/// Each write waits for the flush of the append-only file.
+pub fn flushed_writes(run: &Run) -> Staged {
+    let db = &Redis::start(&[]);
+    send(db, "config set appendonly yes appendfsync always");
+    wait_until("the file is written", || info(db, "aof_rewrite_in_progress:") == Some(0));
+    super::bystander::beside_redis(db, run, || {
+        run.remedy().iter().for_each(|command| drop(send(db, command)));
+        let load = Load::start(&mut db.benchmark(100_000_000));
+        sleep_ms(300);
+        run.record(db.0.pid());
+        load.stop();
+        let is_always = send(db, "config get appendfsync").contains("always");
+        assert_ne!(is_always, run.is_remedied);
+        count_writes(db)
+    })
 }
 
 /// `BGSAVE` under writes.

@@ -1,7 +1,10 @@
 //! One recording of one incident, and the files that it leaves.
 
 use super::Diagnosis;
-use crate::{Process, Tracer, run, stalltrace};
+use super::expectation::Phrases;
+use super::grade::Printed;
+use crate::{Process, Tracer, command, run, stalltrace};
+use std::cell::Cell;
 use std::fmt::Display;
 use std::fs;
 use std::path::PathBuf;
@@ -14,6 +17,10 @@ pub struct Run {
     pub is_remedied: bool,
     /// Whether the tracer must do without what it knows of particular programs.
     pub without_tables: bool,
+    /// The commands that the run before the remedied one was given, and parts of those to apply.
+    pub printed: Vec<Printed>,
+    pub applies: Phrases,
+    pub has_applied: Cell<bool>,
 }
 
 /// What a staging found out without the tracer.
@@ -67,6 +74,39 @@ impl Run {
         fs::copy(recording.capture(), self.file("stall")).unwrap();
         fs::write(self.file("txt"), &recording.stdout).unwrap();
         result
+    }
+
+    /// For the remedied run, the commands to apply, exactly as they were printed.
+    pub fn remedy(&self) -> Vec<String> {
+        if self.is_remedied { self.choose(&self.printed) } else { Vec::new() }
+    }
+
+    /// The same for commands that name a session, and so must come from a recording of this staging.
+    pub fn fresh_remedy(&self, pid: u32) -> Vec<String> {
+        self.record_while(pid, 2, || ());
+        self.choose(&self.diagnosis().commands())
+    }
+
+    fn choose(&self, printed: &[Printed]) -> Vec<String> {
+        self.has_applied.set(true);
+        let first_with = |part: &&str| {
+            let found = printed.iter().find(|command| command.text.contains(part));
+            found.unwrap_or_else(|| panic!("no command has {part}")).text.clone()
+        };
+        self.applies.iter().map(first_with).collect()
+    }
+
+    /// Gives a program the environment that the remedy's commands make.
+    pub fn restarted<'c>(&self, program: &'c mut Command) -> &'c mut Command {
+        let script = [self.remedy(), vec!["/usr/bin/env".into()]].concat().join("\n");
+        let variables = run(command("/bin/sh", ["-ec", &script]).env_clear());
+        program.envs(variables.lines().filter_map(|line| line.split_once('=')))
+    }
+
+    /// Runs those commands of the recording's first finding that only read, and gives their output.
+    pub fn look(&self, execute: impl Fn(&str) -> String) -> String {
+        let commands = self.diagnosis().commands();
+        commands.iter().filter(|own| own.risk.is_none()).map(|own| execute(&own.text)).collect()
     }
 
     /// Saves the JSON report of the recording, and reads it.

@@ -1,6 +1,6 @@
 //! Runs incidents one after another, and keeps a server for as long as they use the same one.
 
-use super::{Incident, Run, Staged, Staging, mysql, postgres, redis};
+use super::{Incident, Run, Staged, Staging, bystander, mysql, postgres, redis};
 use crate::database::{MariaDb, Postgres, Redis};
 use crate::lab;
 use std::path::Path;
@@ -36,8 +36,14 @@ impl Stage {
     /// and `STEM.remedied.*` for the recording after the remedy.
     pub fn play(&mut self, incident: &Incident, stem: &Path, with_remedy: bool) -> Outcome {
         lab::enter();
-        let run =
-            Run { stem: stem.into(), is_remedied: false, without_tables: incident.without_tables };
+        let run = Run {
+            stem: stem.into(),
+            is_remedied: false,
+            without_tables: incident.without_tables,
+            printed: Vec::new(),
+            applies: incident.expectation.applies,
+            has_applied: false.into(),
+        };
         let Staged { mut evidence, culprits } = self.stage(incident.staging, &run);
         let before = run.diagnosis();
         let mut faults = incident.expectation.grade(&before);
@@ -45,10 +51,12 @@ impl Stage {
         let culprits = culprits.iter().filter(|_| !incident.without_tables);
         faults.extend(culprits.filter_map(|culprit| before.fails_to_name(culprit)));
 
-        if with_remedy && incident.remedy.is_some() {
-            let run = Run { stem: stem.with_added_extension("remedied"), is_remedied: true, ..run };
+        if with_remedy && incident.remedy.is_some() && faults.is_empty() {
+            let (stem, printed) = (stem.with_added_extension("remedied"), before.commands());
+            let run = Run { stem, is_remedied: true, printed, ..run };
             evidence += &format!("; remedied: {}", self.stage(incident.staging, &run).evidence);
             faults.extend(incident.expectation.grade_remedy(&before, &run.diagnosis()));
+            assert!(run.applies.is_empty() || run.has_applied.get(), "no command was applied");
         }
         Outcome { evidence, faults }
     }
@@ -58,15 +66,18 @@ impl Stage {
             (Staging::MariaDb(stage), Server::MariaDb(db))
             | (Staging::MySql(stage), Server::MySql(db)) => {
                 mysql::reset(db);
-                stage(db, run)
+                bystander::beside_mysql(db, run, || stage(db, run))
             }
             (Staging::Postgres(stage), Server::Postgres(db)) => {
                 postgres::reset(db);
-                stage(db, run)
+                bystander::beside_postgres(db, run, || stage(db, run))
             }
             (Staging::ConfinedPostgres(stage), Server::ConfinedPostgres(db)) => stage(db, run),
             (Staging::Redis(stage), Server::Redis(db))
-            | (Staging::Valkey(stage), Server::Valkey(db)) => stage(db, run),
+            | (Staging::Valkey(stage), Server::Valkey(db)) => {
+                redis::reset(db);
+                bystander::beside_redis(db, run, || stage(db, run))
+            }
             (Staging::Program(stage), Server::None) => stage(run),
             _ => {
                 self.server = Server::None;

@@ -2,8 +2,11 @@
 
 use super::Staging::{self, ConfinedPostgres, MariaDb, MySql, Postgres, Program, Redis, Valkey};
 use super::expectation::Phrases;
-use super::postgres::{BRIEF_LOCK_AT_MS, BRIEF_LOCK_MS};
-use super::{Expectation, Incident, mysql, postgres, programs, redis};
+use super::postgres_locks::{BRIEF_LOCK_AT_MS, BRIEF_LOCK_MS};
+use super::{
+    Expectation, Incident, allocators, mysql, mysql_locks, postgres, postgres_locks, programs,
+    redis,
+};
 
 const LOCK: &[&str] = &["lock-contention"];
 /// Where every waiter is stuck throughout, either is right.
@@ -14,17 +17,32 @@ const DISK: &[&str] = &["disk-wait"];
 const FLUSH: &str = "flush|sync|fsync|fdatasync";
 const LATENCY: &str = "ms|µs";
 const RISK: &str = "crash|power|lose|loss";
+const THE_HOLDER: &str = "the end of the holder that the printed query gives";
 const ADD_CPUS: &str = "add CPUs";
 /// Advice for a lock in the reader's own code.
 const EDIT_THE_LOCK: &str = "move work out|split the lock";
-const MORE_ARENAS: &str = "raise MALLOC_ARENA_MAX";
+const MORE_ARENAS: &str = "MALLOC_ARENA_MAX";
 
 const PACED: Expectation = Expectation::nothing_but(&[]);
 const FLAT_OUT: Expectation = Expectation::nothing_but(&["cpu-starvation"]).states(&["busy"]);
 const METADATA_LOCK: Expectation = Expectation::finding(LOCK_OR_HANG, 0.7)
-    .says(&["metadata", "alter table sbtest1", "on table sbtest1", "select count(*)", "KILL QUERY"])
+    .says(&["metadata", "alter table sbtest1", "on table sbtest1", "select count(*)", "KILL"])
     .never_says(&[EDIT_THE_LOCK])
     .stalled();
+const ROW_LOCKS: Expectation =
+    Expectation::finding(LOCK, 0.7).says(&["row", "lock_waits"]).stalled();
+/// An idle session holds it, and no statement is to blame.
+const HELD_LOCK: Expectation =
+    Expectation::finding(LOCK, 0.7).never_says(&["DDL|ALTER|KILL QUERY"]).stalled();
+const BLOCKED: Expectation = Expectation::finding(LOCK, 0.7).stalled();
+const LOST_STANDBY: Expectation = Expectation::finding(LOCK_OR_HANG, 0.7)
+    .says(&["standby far_away", "synchronous_standby_names"])
+    .never_says(&["its client"])
+    .stalled();
+const FREEZE: Expectation = Expectation::finding(&["event-loop-stall"], 0.1).under_light_load();
+const GROWTH: Expectation = Expectation::finding(&["memory-growth"], 0.0).under_light_load();
+const TRIMMING: Expectation = Expectation::finding(&["heap-trim"], 0.2);
+const MAPPING: Expectation = Expectation::finding(&["mmap-churn"], 0.2);
 const TEMPORARY_TABLE: Expectation = Expectation::finding(DISK, 0.1).says(&[
     "temporary",
     "tmp_table_size",
@@ -57,16 +75,42 @@ impl Incident {
     const fn cured_by(self, remedy: &'static str) -> Self {
         Self { remedy: Some(remedy), ..self }
     }
+
+    /// The remedy is the printed commands that hold these parts.
+    const fn applying(self, applies: Phrases) -> Self {
+        Self {
+            expectation: Expectation { applies, ..self.expectation },
+            ..self.cured_by(applies[0])
+        }
+    }
 }
 
 /// Healthy loads come before a server's incidents, whose writes it would still be catching up on.
 pub static INCIDENTS: &[Incident] = &[
     incident("mariadb-healthy-paced", MariaDb(mysql::paced_reads), PACED),
     incident("mariadb-healthy-flat-out", MariaDb(mysql::flat_out_reads), FLAT_OUT),
-    incident("mariadb-metadata-lock", MariaDb(mysql::alter_behind_select), METADATA_LOCK)
-        .cured_by("KILL QUERY for the SELECT"),
+    incident("mariadb-warming-pool", MariaDb(mysql::warming_pool), PACED),
+    incident("mariadb-metadata-lock", MariaDb(mysql_locks::alter_behind_select), METADATA_LOCK)
+        .applying(&["INSTALL SONAME", "METADATA_LOCK_INFO"]),
+    incident("mariadb-locked-table", MariaDb(mysql_locks::locked_table), HELD_LOCK)
+        .applying(&["INSTALL SONAME", "METADATA_LOCK_INFO"]),
+    incident("mariadb-global-read-lock", MariaDb(mysql_locks::global_read_lock), HELD_LOCK)
+        .cured_by(THE_HOLDER),
+    incident("mariadb-user-lock", MariaDb(mysql_locks::user_lock), HELD_LOCK).cured_by(THE_HOLDER),
+    incident("mariadb-gap-lock", MariaDb(mysql_locks::gap_lock), ROW_LOCKS).cured_by(THE_HOLDER),
+    incident(
+        "mariadb-statement-in-transaction",
+        MariaDb(mysql_locks::statement_in_transaction),
+        ROW_LOCKS.never_says(&["KILL QUERY"]),
+    )
+    .cured_by(THE_HOLDER),
+    incident(
+        "mariadb-optimize-myisam",
+        MariaDb(mysql_locks::optimize_myisam),
+        BLOCKED.says(&["let the OPTIMIZE finish", "corrupt"]).never_says(&["KILL QUERY"]),
+    ),
     incident("mariadb-temporary-table", MariaDb(mysql::large_group_by), TEMPORARY_TABLE)
-        .cured_by("tmp_table_size and max_heap_table_size of 512 MiB"),
+        .applying(&["max_heap_table_size"]),
     incident(
         "mariadb-flush",
         MariaDb(mysql::flushed_commits),
@@ -74,7 +118,7 @@ pub static INCIDENTS: &[Incident] = &[
             .says(&[FLUSH, "ib_logfile0", LATENCY, "innodb_flush_log_at_trx_commit", RISK])
             .never_says(&[ADD_CPUS, EDIT_THE_LOCK]),
     )
-    .cured_by("innodb_flush_log_at_trx_commit = 2"),
+    .applying(&["innodb_flush_log_at_trx_commit = 2"]),
     incident(
         "mariadb-latches",
         MariaDb(mysql::bulk_inserts),
@@ -87,20 +131,26 @@ pub static INCIDENTS: &[Incident] = &[
     ),
     incident("mysql-healthy-paced", MySql(mysql::paced_reads), PACED),
     incident("mysql-healthy-flat-out", MySql(mysql::flat_out_reads), FLAT_OUT),
-    incident("mysql-metadata-lock", MySql(mysql::alter_behind_select), METADATA_LOCK)
-        .cured_by("KILL QUERY for the SELECT"),
+    incident("mysql-metadata-lock", MySql(mysql_locks::alter_behind_select), METADATA_LOCK)
+        .cured_by(THE_HOLDER),
+    incident("mysql-locked-table", MySql(mysql_locks::locked_table), HELD_LOCK)
+        .cured_by(THE_HOLDER),
+    incident("mysql-global-read-lock", MySql(mysql_locks::global_read_lock), HELD_LOCK)
+        .cured_by(THE_HOLDER),
+    incident("mysql-user-lock", MySql(mysql_locks::user_lock), HELD_LOCK).cured_by(THE_HOLDER),
+    incident("mysql-gap-lock", MySql(mysql_locks::gap_lock), ROW_LOCKS).cured_by(THE_HOLDER),
     incident("mysql-temporary-table", MySql(mysql::large_group_by), TEMPORARY_TABLE)
-        .cured_by("tmp_table_size of 512 MiB"),
+        .applying(&["SET SESSION tmp_table_size"]),
     incident(
         "mysql-row-locks",
-        MySql(mysql::open_transaction),
+        MySql(mysql_locks::open_transaction),
         Expectation::finding(LOCK_OR_HANG, 0.8)
             .says(&["row", "candidate", "idle in transaction"])
             .never_says(&[EDIT_THE_LOCK])
             .stalled()
             .verdict_says(&["8", "throughout"]),
     )
-    .cured_by("COMMIT of the open transaction"),
+    .cured_by(THE_HOLDER),
     incident(
         "mysql-flush",
         MySql(mysql::flushed_commits),
@@ -110,15 +160,15 @@ pub static INCIDENTS: &[Incident] = &[
                 "binlog.|ib_redo",
                 LATENCY,
                 "innodb_flush_log_at_trx_commit",
-                "sync_binlog",
+                "any number of committed transactions",
                 RISK,
             ])
             .never_says(&[ADD_CPUS, EDIT_THE_LOCK]),
     )
-    .cured_by("innodb_flush_log_at_trx_commit = 2 and sync_binlog = 0"),
+    .applying(&["innodb_flush_log_at_trx_commit = 2", "sync_binlog = 0"]),
     by_method(
         "mysql-row-locks-no-tables",
-        MySql(mysql::open_transaction),
+        MySql(mysql_locks::open_transaction),
         &["lock_wait_suspend_thread"],
     ),
     by_method(
@@ -130,28 +180,49 @@ pub static INCIDENTS: &[Incident] = &[
     incident("postgres-healthy-flat-out", Postgres(postgres::flat_out_mix), FLAT_OUT),
     incident(
         "postgres-idle-in-transaction",
-        Postgres(postgres::idle_in_transaction),
+        Postgres(postgres_locks::idle_in_transaction),
         Expectation::finding(LOCK_OR_HANG, 0.8)
             .says(&[
                 "row|transactionid",
                 "idle in transaction",
                 "last statement was `update pgbench_branches",
                 "on table pgbench_branches",
-                "pg_terminate_backend",
             ])
             .stalled(),
     )
-    .cured_by("COMMIT of the open transaction"),
+    .applying(&["pg_terminate_backend"]),
+    incident("postgres-long-statement", Postgres(postgres_locks::long_statement), BLOCKED)
+        .applying(&["pg_cancel_backend"]),
+    incident("postgres-savepoint", Postgres(postgres_locks::statement_after_savepoint), BLOCKED)
+        .applying(&["pg_terminate_backend"]),
+    incident("postgres-alter-behind-lock", Postgres(postgres_locks::alter_behind_lock), BLOCKED)
+        .applying(&["pg_terminate_backend"]),
+    incident(
+        "postgres-advisory-lock",
+        Postgres(postgres_locks::advisory_lock),
+        BLOCKED.says(&["advisory lock on purpose"]).never_says(&["commit"]),
+    ),
+    incident(
+        "postgres-spare-scheduler",
+        Postgres(postgres_locks::spare_scheduler),
+        BLOCKED.states(&["busy"]).verdict_says(&["1 session waited", "8 others were served"]),
+    ),
+    incident("postgres-lost-standby", Postgres(postgres_locks::lost_standby), LOST_STANDBY),
+    incident(
+        "postgres-lost-standby-conflicts",
+        Postgres(postgres_locks::lost_standby_with_conflicts),
+        LOST_STANDBY,
+    ),
     incident(
         "postgres-slow-transaction",
-        Postgres(postgres::slow_transaction),
+        Postgres(postgres_locks::slow_transaction),
         Expectation::finding(LOCK, 0.7)
             .says(&["row|transactionid", "its client|ClientRead"])
             .never_says(&["itself waited for tuple|itself waited for transactionid"]),
     ),
     incident(
         "postgres-table-lock",
-        Postgres(postgres::alter_behind_select),
+        Postgres(postgres_locks::alter_behind_select),
         Expectation::finding(LOCK_OR_HANG, 0.7)
             .says(&[
                 "table pgbench_tellers",
@@ -162,13 +233,13 @@ pub static INCIDENTS: &[Incident] = &[
             .never_says(&["spread the updates|more rows"])
             .stalled(),
     )
-    .cured_by("pg_cancel_backend for the SELECT"),
+    .applying(&["pg_cancel_backend"]),
     incident(
         "postgres-flush",
         Postgres(postgres::flushed_commits),
         Expectation::finding(DISK, 0.2).says(&[FLUSH, "WAL", LATENCY, "synchronous_commit", RISK]),
     )
-    .cured_by("synchronous_commit = off"),
+    .applying(&["synchronous_commit = off", "pg_reload_conf"]),
     by_method(
         "postgres-flush-no-tables",
         Postgres(postgres::flushed_commits),
@@ -186,18 +257,25 @@ pub static INCIDENTS: &[Incident] = &[
         Postgres(postgres::large_sort),
         Expectation::finding(DISK, 0.1).says(&["temporary", "work_mem"]),
     )
-    .cured_by("work_mem = 64MB"),
+    .applying(&["SET work_mem"]),
     incident(
         "postgres-gzip",
         Postgres(postgres::busy_neighbours),
         Expectation::finding(&["cpu-starvation"], 0.4)
-            .says(&["gzip", "%"])
+            .says(&["gzip is another program", "%"])
             .never_says(&["look in top"]),
     )
     .cured_by("the end of the gzip processes"),
     incident(
+        "postgres-busy-siblings",
+        Postgres(postgres::busy_siblings),
+        Expectation::finding(&["cpu-starvation"], 0.4)
+            .says(&["postgres", "trace them"])
+            .never_says(&["stop|another program"]),
+    ),
+    incident(
         "postgres-brief-lock",
-        Postgres(postgres::brief_table_lock),
+        Postgres(postgres_locks::brief_table_lock),
         Expectation::finding(LOCK, 0.0)
             .says(&["table"])
             .never_says(&["spread the updates|more rows"])
@@ -211,9 +289,52 @@ pub static INCIDENTS: &[Incident] = &[
             .says(&["limit", "72 MiB|72.0 MiB", "reclaim", "refault"])
             .never_says(&[ADD_CPUS]),
     )
-    .cured_by("a limit of 512 MiB"),
+    .applying(&["echo "]),
+    incident(
+        "postgres-replayed-lock",
+        Program(postgres_locks::replayed_lock),
+        BLOCKED.says(&["startup", "on the primary"]).never_says(&["commit"]),
+    ),
+    incident(
+        "postgres-wal-buffers",
+        Program(postgres::small_wal_buffers),
+        Expectation::finding(&["lock-contention", "disk-wait"], 0.1)
+            .says(&["wal_buffers"])
+            .never_says(&["synchronous_commit"]),
+    ),
+    incident("postgres-growth-in-container", Program(postgres::growth_in_a_container), GROWTH),
+    incident(
+        "mariadb-small-buffer-pool",
+        Program(mysql::small_buffer_pool),
+        Expectation::finding(DISK, 0.1)
+            .says(&["innodb_buffer_pool_size is 8 MiB", "needs a restart"]),
+    ),
+    incident(
+        "redis-stuck-subscriber",
+        Program(redis::stuck_subscriber),
+        GROWTH.says(&["subscriber", "CLIENT KILL"]).never_says(&["maxmemory"]),
+    )
+    .cured_by("CLIENT KILL of the client that the printed command lists"),
+    incident(
+        "redis-flush",
+        Program(redis::flushed_writes),
+        Expectation::finding(DISK, 0.2).says(&["two seconds"]),
+    )
+    .applying(&["appendfsync everysec"]),
     incident("redis-healthy-paced", Redis(redis::paced_writes), PACED),
     incident("redis-keys", Redis(redis::keys), KEYS).cured_by("SCAN"),
+    incident(
+        "redis-flushdb",
+        Redis(redis::flushdb),
+        FREEZE.says(&["FLUSHDB ASYNC"]).never_says(&["FLUSHALL"]),
+    )
+    .applying(&["lazyfree-lazy-user-flush yes"]),
+    incident("redis-large-del", Redis(redis::large_del), FREEZE.says(&["UNLINK"]))
+        .applying(&["lazyfree-lazy-user-del yes"]),
+    incident("redis-endless-script", Redis(redis::endless_script), FREEZE.stalled())
+        .applying(&["SCRIPT KILL"]),
+    incident("redis-endless-function", Redis(redis::endless_function), FREEZE.stalled())
+        .applying(&["FUNCTION KILL"]),
     by_method("redis-keys-no-tables", Redis(redis::keys), &["keysCommand"]),
     incident(
         "redis-bgsave",
@@ -228,6 +349,8 @@ pub static INCIDENTS: &[Incident] = &[
     // It adds keys, so it comes last.
     incident("redis-healthy-flat-out", Redis(redis::flat_out_writes), FLAT_OUT),
     incident("valkey-keys", Valkey(redis::keys), KEYS).cured_by("SCAN"),
+    incident("valkey-large-del", Valkey(redis::large_del), FREEZE.says(&["UNLINK"]))
+        .applying(&["lazyfree-lazy-user-del yes"]),
     incident(
         "forked-mutex",
         Program(programs::forked_mutex),
@@ -241,11 +364,55 @@ pub static INCIDENTS: &[Incident] = &[
         Program(programs::starved_writer),
         Expectation::finding(LOCK, 0.15).says(&["theme_lock", "reader", "writer", "starv"]),
     ),
-    incident("arena-mallinfo", Program(programs::heap_statistics), HELD_ARENA.says(&["mallinfo"])),
-    incident("arena-trim", Program(programs::heap_trim), HELD_ARENA.says(&["malloc_trim"])),
-    incident("arena-jemalloc", Program(programs::jemalloc_one_arena), ONE_HEAP.says(&["narenas"]))
-        .cured_by("MALLOC_CONF=narenas:16"),
-    incident("arena-musl", Program(programs::musl_heap), ONE_HEAP.says(&["musl"])),
+    incident(
+        "arena-mallinfo",
+        Program(allocators::heap_statistics),
+        HELD_ARENA.says(&["mallinfo"]),
+    ),
+    incident("arena-trim", Program(allocators::heap_trim), HELD_ARENA.says(&["malloc_trim"])),
+    incident(
+        "arena-jemalloc",
+        Program(allocators::jemalloc_one_arena),
+        ONE_HEAP.says(&["narenas"]),
+    )
+    .applying(&["=narenas:"]),
+    incident("arena-glibc", Program(allocators::glibc_one_arena), ONE_HEAP)
+        .applying(&["MALLOC_ARENA_MAX="]),
+    incident(
+        "glibc-consolidation",
+        Program(allocators::consolidation),
+        Expectation::finding(&["fastbin-consolidation"], 0.1),
+    )
+    .applying(&["mxfast=0"]),
+    incident("glibc-trim", Program(allocators::trimmed_heap), TRIMMING)
+        .applying(&["malloc.mmap_threshold="]),
+    incident("glibc-2.17-trim", Program(allocators::trimmed_heap_on_old_glibc), TRIMMING)
+        .applying(&["MALLOC_TRIM_THRESHOLD_="]),
+    incident("glibc-mapped-blocks", Program(allocators::mapped_blocks), MAPPING)
+        .applying(&["malloc.mmap_threshold="]),
+    incident("glibc-huge-blocks", Program(allocators::huge_blocks), MAPPING)
+        .applying(&["mmap_max=0"]),
+    incident(
+        "glibc-huge-blocks-on-a-thread",
+        Program(allocators::huge_blocks_on_a_thread),
+        MAPPING.says(&["reuse"]),
+    ),
+    incident("jemalloc-huge-blocks", Program(allocators::huge_blocks_on_jemalloc), TRIMMING)
+        .applying(&["oversize_threshold:0"]),
+    incident(
+        "small-quota",
+        Program(programs::small_quota),
+        Expectation::finding(&["cpu-throttling"], 0.5),
+    )
+    .applying(&["echo "]),
+    incident(
+        "java-warming",
+        Program(programs::java_warming),
+        Expectation::nothing_but(&[])
+            .states(&["idle", "busy", "unknown"])
+            .verdict_says(&["thread"]),
+    ),
+    incident("arena-musl", Program(allocators::musl_heap), ONE_HEAP.says(&["musl"])),
     incident(
         "python-gil",
         Program(programs::python_gil),

@@ -37,3 +37,9 @@ pub fn scheduling(pid: u32) -> Scheduling {
     let mut figures = line.split_whitespace().map(|figure| figure.parse().unwrap());
     Scheduling { cpu_ns: figures.next().unwrap(), queued_ns: figures.next().unwrap() }
 }
+
+pub fn anonymous_bytes(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let figure = status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap();
+    figure.parse::<u64>().unwrap() << 10
+}

@@ -46,6 +46,12 @@ pub struct Located {
 }
 
 impl SessionLayout {
+    /// A variable that all threads share says only what the main one does.
+    #[inline(always)]
+    pub fn speaks_for(&self, who: &crate::records::Who) -> bool {
+        self.is_thread_local != 0 || who.tid == who.pid
+    }
+
     #[inline(always)]
     pub fn locate(&self, thread_pointer: u64, memory: &mut impl Memory) -> Option<Located> {
         let base = if self.is_thread_local == 0 { 0 } else { thread_pointer };

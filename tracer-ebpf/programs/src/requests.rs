@@ -36,6 +36,9 @@ impl Memory for UserMemory {
 pub extern "C" fn read_request(slot: u32) -> u64 {
     let Some(scratch) = element(&SCRATCH, slot) else { return NO_REQUEST };
     let RequestScratch { layout, print, event } = &mut scratch.request;
+    if !layout.speaks_for(&scratch.stack.who) {
+        return NO_REQUEST;
+    }
     let thread_pointer = Task::current().thread_pointer();
     let Some(located) = layout.locate(thread_pointer, &mut UserMemory) else { return NO_REQUEST };
     (event.0.who, event.0.located, *print) = (scratch.stack.who, located, Fingerprint::default());

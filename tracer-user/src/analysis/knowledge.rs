@@ -58,7 +58,11 @@ impl Analysis<'_> {
         let telling = |row: &Row| {
             !matches!(
                 row.meaning,
-                Meaning::Wrapper | Meaning::Allocator | Meaning::AllocatorInItsFile
+                Meaning::Wrapper
+                    | Meaning::Allocator
+                    | Meaning::AllocatorInItsFile
+                    | Meaning::Runtime
+                    | Meaning::HeapWalk
             )
         };
         let rows = rows.get_or_init(|| {

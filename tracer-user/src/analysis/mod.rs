@@ -17,6 +17,7 @@ pub mod quantity;
 mod requests;
 mod roles;
 mod series;
+mod served;
 mod site;
 mod slow_paths;
 #[cfg(test)]

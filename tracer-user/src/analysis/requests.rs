@@ -95,7 +95,7 @@ impl<'a> Analysis<'a> {
     /// `pid 812 (shop_app on shop)`
     pub fn client(&self, session: SessionId) -> String {
         let session = &self.capture[session];
-        match (&session.user, &session.database) {
+        match (session.user.as_ref().or(session.role.as_ref()), &session.database) {
             (Some(user), Some(database)) => format!("{} ({user} on {database})", session.title()),
             (Some(user), None) => format!("{} ({user})", session.title()),
             _ => session.title(),

@@ -11,7 +11,7 @@ use super::{Analysis, View};
 use crate::capture::{Frame, FrameId, StackId};
 
 /// A function, with the weight of all the stacks whose site it is.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Site<'a> {
     pub name: &'a str,
     pub value: u64,

@@ -3,6 +3,7 @@
 use super::filter::NOT_CHOSEN;
 use super::load::{DiskUse, Topic};
 use super::quantity::{self, counted, percent};
+use super::served::FewWait;
 use super::{Analysis, Class, Episode, Finding, Part, View, share};
 use crate::capture::BlindSpot;
 
@@ -57,6 +58,7 @@ impl Analysis<'_> {
             parts.iter().filter(|part| is_wanted(part)).map(|part| part.share).sum::<f64>()
         };
         let unexplained = share_of(|part| part.class == Class::Unexplained);
+        let few = parts.first().and_then(|first| self.few_wait_on(first.topic));
         let held_up = share_of(|part| match part.topic {
             Topic::Disk(used) => used != DiskUse::Background,
             topic => matches!(
@@ -92,7 +94,7 @@ impl Analysis<'_> {
         let state = if !failed.is_empty() {
             State::Unknown
         } else if findings.iter().any(Finding::is_stuck)
-            || (held_up >= 0.5 && findings.iter().any(Finding::takes_time))
+            || (held_up >= 0.5 && few.is_none() && findings.iter().any(Finding::takes_time))
             || frozen_ns > self.capture.duration_ns / 4
         {
             State::Stalled
@@ -103,7 +105,16 @@ impl Analysis<'_> {
         } else {
             State::Busy
         };
-        let mut text = self.describe_load(&parts, threads);
+        let mut text = match few {
+            Some(FewWait { waiting, served }) => format!(
+                "{} waited throughout {}, while {} {} served.",
+                counted(waiting, "session"),
+                self.phrase(parts[0].topic),
+                counted(served, "other"),
+                if served == 1 { "was" } else { "were" },
+            ),
+            None => self.describe_load(&parts, threads),
+        };
         text.extend(episodes.first().map(|worst| format!(" {}", worst.text)));
         if findings.iter().any(|finding| finding.id == "memory-growth") {
             text += " Memory grows.";

@@ -43,6 +43,7 @@ impl Builder {
             name: name.into(),
             host: "host".into(),
             allocator,
+            allocator_settings: Some(vec!["mxfast".into(), "trim_threshold".into()]),
             ..Process::default()
         });
         self.thread(pid, name)

@@ -30,6 +30,11 @@ pub struct MemoryReading {
     pub swapped_bytes: u64,
     /// Reserved huge pages, which do not count as resident.
     pub huge_bytes: u64,
+    /// Its address space, and the part of that which is private and writable.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reserved_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub writable_bytes: Option<u64>,
     /// All that the allocator has from the kernel, and the part that is in mappings of single blocks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub heap_bytes: Option<u64>,

@@ -24,7 +24,7 @@ pub use memory::{Arena, Heap, Memory, MemoryReading, Rise, Room};
 pub use merge::{join, merge, without_repeats};
 pub use model::*;
 pub use output::Output;
-pub use sessions::{Blocker, Queued, Request, Session};
+pub use sessions::{Blocker, Ending, Queued, Request, Session};
 
 impl Tables {
     /// The tables that were recorded.

@@ -118,6 +118,9 @@ pub struct Process {
     /// Of the settings that differ between builds of its allocator, those that it has, if known.
     #[serde(skip_serializing_if = "is_default")]
     pub allocator_settings: Option<Vec<String>>,
+    /// Those of its server that remedies depend on, as last read.
+    #[serde(skip_serializing_if = "is_default")]
+    pub settings: std::collections::BTreeMap<String, String>,
     /// It is a target in its own right, and not as another's child.
     #[serde(skip_serializing_if = "is_default")]
     pub is_top: bool,
@@ -214,10 +217,17 @@ impl Gauge {
     /// Since the start, of the processes of one name that are not traced, on the targets' CPUs.
     pub const NEIGHBOUR_CPU_NS: &str = "neighbour_cpu_ns";
     pub const NEIGHBOUR_PROCESSES: &str = "neighbour_processes";
+    /// One of those processes, if it was seen to run another program than the targets and we do.
+    pub const NEIGHBOUR_PID: &str = "neighbour_pid";
+    /// These are of the file with a target's CPU quota, if it is under just one.
+    pub const CPU_QUOTA_US: &str = "cpu_quota_us";
+    pub const CPU_PERIOD_US: &str = "cpu_period_us";
     /// Since the start, by the allocator's own count for one process. It rounds each request up.
     pub const ALLOCATED_BYTES: &str = "allocated_bytes";
     /// These are of the cgroup with the lowest limit of memory above a target.
     pub const MEMORY_LIMIT_BYTES: &str = "memory_limit_bytes";
+    /// Of the file with that limit: how far the host and the other limits let it be raised.
+    pub const MEMORY_CEILING_BYTES: &str = "memory_ceiling_bytes";
     pub const MEMORY_USED_BYTES: &str = "memory_used_bytes";
     pub const RECLAIMED_BYTES: &str = "reclaimed_bytes";
     /// Pages that were read again soon after they had been reclaimed.

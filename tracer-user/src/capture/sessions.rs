@@ -42,6 +42,9 @@ pub struct Session {
     pub is_process: bool,
     pub user: Option<String>,
     pub database: Option<String>,
+    /// The job of one that serves no client.
+    #[serde(skip_serializing_if = "is_default")]
+    pub role: Option<String>,
     /// When it was last looked at.
     pub state: Option<String>,
 }
@@ -91,6 +94,20 @@ pub struct Blocker {
     pub wait_ns: u64,
     pub from_ns: u64,
     pub to_ns: u64,
+    /// It still blocked others when the recording ended.
+    #[serde(skip_serializing_if = "is_default")]
+    pub goes_on: bool,
+    /// As of the last look, if one transaction had lasted for a while and could safely be ended.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ending: Option<Ending>,
+}
+
+/// The least that must be ended to free a session's locks.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ending {
+    Statement,
+    Session,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -20,6 +20,7 @@ mod requests;
 mod resources;
 mod scope;
 mod servers;
+mod settings;
 mod setup;
 mod sight;
 mod sleepers;
@@ -94,6 +95,7 @@ pub struct Collector {
     memory: Option<MemoryReader>,
     search: Search,
     looks: Looks,
+    settings_due_ns: u64,
     sums: Sums,
     surroundings: Surroundings,
     functions: Option<Functions>,
@@ -278,6 +280,7 @@ impl Collector {
         if now_ns - self.housekeeping_ns >= HOUSEKEEPING_NS {
             self.housekeeping_ns = now_ns;
             self.surroundings.check_cpus(&mut self.translator);
+            self.read_settings_if_due(now_ns);
             self.check_real_time();
             self.choose_priority(false);
             self.tracker.forget_old(now_ns);

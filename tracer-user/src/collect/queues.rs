@@ -171,6 +171,7 @@ impl super::translate::Translator {
                 state: standing.state.into(),
                 statement,
                 transaction_age_ns: standing.transaction_age_ns,
+                ending: standing.ending,
                 ..Member::default()
             },
             doing: seen.hash() ^ slept_ns,

@@ -101,6 +101,7 @@ impl Translator {
     /// The caller must make sure that the thread has slept meanwhile.
     pub fn see(&mut self, process: &Process, thread: &Thread) -> Option<Seen> {
         let (sessions, bias) = self.servers.sessions(process)?;
+        sessions.layout(bias).speaks_for(&thread.who).then_some(())?;
         Seen::of(
             &*sessions,
             Reader { memory: Live::of(thread.who.tid), bias },
@@ -217,6 +218,7 @@ impl Translator {
             is_process,
             user,
             database,
+            role: role.map(Into::into),
             state: (located.text != 0).then(|| Session::ACTIVE.into()),
         };
         let id = *self.requests.by_number.entry(key).or_insert(SessionId(count as u32));

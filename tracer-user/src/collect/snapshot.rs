@@ -39,6 +39,7 @@ impl Collector {
         }
         self.census.release_until(u64::MAX, &mut self.translator.out);
         self.choose_priority(true);
+        self.read_settings();
         self.read_memory(true);
         self.translator.out.push(Observation::Stop { at_ns: end_ns, steady: self.steady() });
         self.observe_snapshot(sink);

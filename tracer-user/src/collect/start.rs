@@ -109,6 +109,7 @@ impl Collector {
             census: Census::new(None, 0),
             byte_counts: ByteCounts::default(),
             looks: Looks::default(),
+            settings_due_ns: 0,
             sums: Sums::default(),
             costs: Costs::default(),
             overhead_ns: 0.0,

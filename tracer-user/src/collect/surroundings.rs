@@ -3,11 +3,12 @@
 use super::translate::Translator;
 use crate::capture::{Aspect, Gauge};
 use crate::observation::Observation;
-use crate::target::cgroup::MemoryLimit;
-use crate::target::{Tracker, procfs};
+use crate::target::cgroup::{CpuQuota, MemoryLimit};
+use crate::target::{Tracker, procfs, usage};
 use rustc_hash::FxHashSet;
 use stalltrace_common::records::{LOST_STACK, Sum, SumKey};
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 /// The kernel sums a cgroup's counters up when they are read, so that is done no oftener.
 const READING_GAP_NS: u64 = 1_000_000_000;
@@ -21,6 +22,8 @@ const OTHERS: &str = "other processes";
 struct Neighbour {
     cpu_ns: u64,
     pids: FxHashSet<u32>,
+    /// One that runs another program than the targets and we do.
+    stranger: Option<u32>,
     /// What `cpu_ns` was at its last reading.
     reported_ns: Option<u64>,
 }
@@ -31,9 +34,18 @@ pub struct Surroundings {
     cpus: BTreeSet<u32>,
     /// All that were online at the start, and so have our perf events.
     online: Vec<u32>,
-    limits: BTreeSet<MemoryLimit>,
+    /// Each with a process under it.
+    limits: BTreeMap<MemoryLimit, u32>,
+    quotas: BTreeSet<CpuQuota>,
+    /// Those that the targets run, and ours.
+    programs: BTreeSet<PathBuf>,
     neighbours: BTreeMap<String, Neighbour>,
     read_ns: u64,
+}
+
+/// `None` for a thread of the kernel.
+fn program(pid: u32) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/{pid}/exe")).ok()
 }
 
 impl Surroundings {
@@ -43,7 +55,14 @@ impl Surroundings {
         Surroundings {
             cpus: pids.iter().flat_map(|pid| procfs::allowed_cpus(*pid)).collect(),
             online: aya::util::online_cpus().unwrap_or_default(),
-            limits: pids.iter().filter_map(|pid| MemoryLimit::of(*pid)).collect(),
+            limits: pids.iter().filter_map(|pid| Some((MemoryLimit::of(*pid)?, *pid))).collect(),
+            quotas: pids.iter().filter_map(|pid| CpuQuota::only_one_of(*pid)).collect(),
+            programs: pids
+                .iter()
+                .copied()
+                .chain([std::process::id()])
+                .filter_map(program)
+                .collect(),
             ..Surroundings::default()
         }
     }
@@ -78,9 +97,15 @@ impl Surroundings {
         {
             name = OTHERS.to_owned();
         }
-        let neighbour = self.neighbours.entry(name).or_default();
+        let (neighbour, pid) = (self.neighbours.entry(name.clone()).or_default(), key.who.pid);
         neighbour.cpu_ns += sum.value;
-        neighbour.pids.extend((neighbour.pids.len() < MOST_PIDS).then_some(key.who.pid));
+        let is_new = neighbour.pids.len() < MOST_PIDS && neighbour.pids.insert(pid);
+        if is_new && neighbour.stranger.is_none() {
+            // The pid may be of another namespace than ours, or have been taken again.
+            let own_name = procfs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+            let is_other = program(pid).is_some_and(|own| !self.programs.contains(&own));
+            neighbour.stranger = (is_other && own_name.trim_end() == name).then_some(pid);
+        }
     }
 
     pub fn read_if_due(&mut self, at_ns: u64, out: &mut Vec<Observation>) {
@@ -107,8 +132,21 @@ impl Surroundings {
             }
             report(Gauge::NEIGHBOUR_CPU_NS, name, at_ns, neighbour.cpu_ns);
             report(Gauge::NEIGHBOUR_PROCESSES, name, at_ns, neighbour.pids.len() as u64);
+            if let Some(pid) = neighbour.stranger {
+                report(Gauge::NEIGHBOUR_PID, name, at_ns, pid.into());
+            }
         }
-        for limit in &self.limits {
+        for quota in &self.quotas {
+            let Some((quota_us, period_us)) = quota.read() else { continue };
+            report(Gauge::CPU_QUOTA_US, &quota.file.to_string_lossy(), at_ns, quota_us);
+            report(Gauge::CPU_PERIOD_US, &quota.file.to_string_lossy(), at_ns, period_us);
+        }
+        for (limit, pid) in &self.limits {
+            let ceiling =
+                usage::available_bytes().and_then(|free| MemoryLimit::ceiling(*pid, free));
+            if let Some((file, bytes)) = ceiling {
+                report(Gauge::MEMORY_CEILING_BYTES, &file.to_string_lossy(), at_ns, bytes);
+            }
             let (usage, path) = (limit.read(), limit.directory.to_string_lossy());
             for (name, value) in [
                 (Gauge::MEMORY_LIMIT_BYTES, usage.limit_bytes),

@@ -5,7 +5,7 @@ use crate::capture::{self, ProcessId, ThreadId};
 use crate::observation::Observation;
 use crate::target::{Process, Serial, procfs};
 use rustc_hash::FxHashMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Past these, newcomers are merged under the id 0: processes by name, and threads by process.
 const MOST_PROCESSES: usize = 10_000;
@@ -24,6 +24,7 @@ pub struct ThreadTable {
     allocators: Vec<Option<String>>,
     /// The jobs by which some of a server's processes go.
     roles: FxHashMap<ProcessId, &'static str>,
+    settings: FxHashMap<ProcessId, BTreeMap<String, String>>,
     pub merged_some: bool,
 }
 
@@ -40,6 +41,7 @@ impl ThreadTable {
             splits_by_name: true,
             allocators,
             roles,
+            settings: FxHashMap::default(),
             merged_some: false,
         }
     }
@@ -99,6 +101,21 @@ impl ThreadTable {
         }
     }
 
+    /// Those of a process that has just ended read as none, and the earlier ones stay.
+    pub fn set_settings(
+        &mut self,
+        process: &Process,
+        settings: BTreeMap<String, String>,
+        servers: &mut Servers,
+        out: &mut Vec<Observation>,
+    ) {
+        let id = self.process(process, servers, out);
+        if !settings.is_empty() && self.settings.get(&id) != Some(&settings) {
+            self.settings.insert(id, settings);
+            self.refresh(&[process], servers, out);
+        }
+    }
+
     fn announce(
         &mut self,
         id: ProcessId,
@@ -118,6 +135,7 @@ impl ThreadTable {
             host: self.host.clone(),
             allocator_settings: allocator.is_some().then(|| process.allocator_settings()),
             allocator,
+            settings: self.settings.get(&id).cloned().unwrap_or_default(),
             is_top: process.is_top,
         };
         out.push(Observation::Process { id, family, process });

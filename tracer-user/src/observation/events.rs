@@ -158,6 +158,7 @@ pub struct Member {
     /// If it is idle, its last.
     pub statement: Option<StatementId>,
     pub transaction_age_ns: Option<u64>,
+    pub ending: Option<crate::capture::Ending>,
     /// Since the last look.
     pub waited_ns: u64,
     /// Those in front of it, by their places among the members.

@@ -106,7 +106,11 @@ impl Profile {
             labels: self.labels.clone(),
             statements: self.requests.statements.clone(),
             sessions: self.requests.sessions.clone(),
-            blockers: blockers::confirmed(epoch.blockers.list(), tables.holders.as_ref()),
+            blockers: blockers::confirmed(
+                epoch.blockers.list(),
+                tables.holders.as_ref(),
+                span_ns.end,
+            ),
             gauges: epoch.gauges.iter().map(gauge).collect(),
             memory,
             slow_paths: tables

@@ -7,6 +7,10 @@ use std::cmp::Reverse;
 
 const MOST_BLOCKERS: usize = 200;
 const MOST_QUEUED: usize = 64;
+/// A younger transaction may well end by itself before anyone can end it.
+const SETTLED_NS: u64 = 1_000_000_000;
+/// The look that goes with a snapshot comes at most this long before it.
+const LAST_LOOK_NS: u64 = 300_000_000;
 
 /// An epoch's part. A session is kept apart as a root and as a link in a chain.
 #[derive(Default)]
@@ -57,6 +61,8 @@ impl Blockers {
                 wait_ns: queue.iter().map(|member| member.waited_ns).sum(),
                 from_ns: at_ns.saturating_sub(first.waited_ns),
                 to_ns: at_ns,
+                goes_on: false,
+                ending: member.ending.filter(|_| member.transaction_age_ns >= Some(SETTLED_NS)),
             });
         }
         roots
@@ -69,6 +75,7 @@ impl Blockers {
             return;
         };
         let (wait_ns, from_ns, to_ns) = (known.wait_ns + later.wait_ns, known.from_ns, later.to_ns);
+        known.ending = later.ending;
         // A look that finds it letting go, in its COMMIT, says less than those before.
         let is_same = (&later.state, later.statement) == (&known.state, known.statement);
         if later.blocked > known.blocked || (later.blocked == known.blocked && is_same) {
@@ -94,12 +101,13 @@ impl Blockers {
 }
 
 /// A candidate is certain once it has been seen to release what most of its queue waited for.
-pub fn confirmed(mut blockers: Vec<Blocker>, holders: Option<&Table>) -> Vec<Blocker> {
+pub fn confirmed(mut blockers: Vec<Blocker>, holders: Option<&Table>, end_ns: u64) -> Vec<Blocker> {
     let mut held_ns = FxHashMap::<Option<SessionId>, u64>::default();
     for sample in holders.iter().flat_map(|table| &table.samples) {
         *held_ns.entry(sample.request.session).or_default() += sample.value;
     }
     for blocker in &mut blockers {
+        blocker.goes_on = blocker.to_ns + LAST_LOOK_NS >= end_ns;
         let own_ns = held_ns.get(&Some(blocker.session));
         blocker.certain |= own_ns.is_some_and(|own_ns| *own_ns > blocker.wait_ns / 2);
     }

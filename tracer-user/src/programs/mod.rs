@@ -8,20 +8,25 @@ mod mongodb;
 mod mysql;
 mod postgres;
 mod redis;
+mod remedies;
 mod runtimes;
 mod sessions;
+mod settings;
 pub mod sql;
 mod tables;
 #[cfg(test)]
 mod tests;
 
 pub use allocators::{CLibrary, heap};
+pub use remedies::{Advice, Facts, Problem, fact};
 pub use sessions::{Details, Queue, Reader, Seat, Sessions, Standing};
 pub use tables::{Row, Tables, is_listed};
 
 use crate::binary::{Binary, ElfAddress};
 use crate::capture::{LockKind, WaitReason};
+use remedies::Remedy;
 use serde::{Deserialize, Serialize};
+use settings::Setting;
 use std::sync::Arc;
 
 /// The tables of a server apply to the processes that run it.
@@ -62,12 +67,9 @@ pub trait Program: Sync {
         None
     }
 
-    /// What its user can do about a problem, with the price or the risk.
-    fn remedy(&self, problem: Problem) -> Option<String>;
-
-    /// The same for a build of an allocator that has these of the settings that differ between builds.
-    fn remedy_with(&self, _settings: &[String], problem: Problem) -> Option<String> {
-        self.remedy(problem)
+    /// Its tables of remedies, in the order in which they are tried.
+    fn remedies(&self) -> &'static [&'static [Remedy]] {
+        &[]
     }
 }
 
@@ -102,58 +104,12 @@ pub enum Meaning {
     Temporary,
     /// A wait under it is for another thread's flush, if there are flushes.
     BehindFlush,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Problem<'a> {
-    /// With the lock's name.
-    Lock(LockKind, &'a str),
-    /// This session keeps others waiting.
-    Blocker {
-        id: u32,
-        is_idle: bool,
-        /// The session right behind it, if the others wait only for that one's statement.
-        link: Option<u32>,
-    },
-    /// Allocating takes much of the time.
-    Churn,
-    /// `free` keeps returning heap memory to the kernel.
-    Trimming,
-    /// Blocks of about this size are mapped and unmapped every time.
-    Mapping {
-        block_bytes: u64,
-    },
-    Consolidation,
-    /// Its memory keeps growing. In the remedies of this and the next, `PID` stands for the process's.
-    Growth,
-    /// The allocator holds much that is free: a trim would return some, and the rest is pinned.
-    Fragmentation {
-        trim_helps: bool,
-        /// The arenas that hold much of it.
-        arenas: usize,
-    },
-    /// This function of the allocator keeps its lock for long.
-    ArenaHeldBy(&'a str),
-    Flush,
-    Reads,
-    Writes,
-    Temporary,
-    /// One session takes most of the CPU time.
-    HotThread {
-        pid: u32,
-        tid: u32,
-        session: Option<u32>,
-    },
-    /// This command or function keeps the event loop from turning.
-    Stall(&'a str),
-    /// Pages are copied after a fork.
-    CopyOnWrite,
-    /// The cgroup's limit is below what it uses.
-    MemoryLimit,
-    /// It has more busy threads than there are CPUs.
-    Crowding,
-    /// A wait inside the work that no table knows.
-    Wait,
+    /// The file that holds it is a language's runtime, and not the reader's to change.
+    Runtime,
+    /// It reserves address space for a heap in large steps, without bound.
+    GrowingHeap,
+    /// It keeps the allocator's lock while it walks the heap.
+    HeapWalk,
 }
 
 /// What one build of a server offers.
@@ -167,6 +123,9 @@ pub struct Server {
     pub sessions: Option<Arc<dyn Sessions>>,
     /// Names, for [`Program::frames`], of functions that were recognised by their code.
     pub functions: Vec<(ElfAddress, &'static str)>,
+    pub settings: Vec<Setting>,
+    /// Files that count as settings while they are loaded.
+    pub plugins: &'static [&'static str],
 }
 
 /// How to read the waits that a server publishes. The first three fields are as in the kernel

@@ -1,6 +1,6 @@
 //! What a server's memory tells of its clients.
 
-use crate::capture::LockKind;
+use crate::capture::{Ending, LockKind};
 use crate::target::memory::Live;
 use stalltrace_common::requests::{Located, SessionLayout};
 
@@ -66,6 +66,7 @@ pub struct Standing {
     pub transaction_age_ns: Option<u64>,
     /// The address of an idle session's last statement, where the server keeps that.
     pub last_text: Option<u64>,
+    pub ending: Option<Ending>,
 }
 
 /// A session, and the thread that it is on.

@@ -1,6 +1,7 @@
 //! Looks functions and problems up in the tables of the programs.
 
-use super::{LIBRARIES, Meaning, Problem, Program, SERVERS};
+use super::remedies::GENERAL;
+use super::{Advice, Facts, LIBRARIES, Meaning, Problem, Program, SERVERS, fact};
 use crate::capture::{LockKind, Process};
 
 /// The tables that apply to one process.
@@ -79,22 +80,21 @@ impl Tables {
         self.server?.command(function)
     }
 
-    pub fn remedy(self, problem: Problem) -> Option<String> {
-        match problem {
-            Problem::Lock(kind, _) => {
-                self.lock_owners(kind).find_map(|program| program.remedy(problem))
-            }
-            _ => self.server?.remedy(problem),
-        }
-    }
-
-    pub fn allocator_remedy(process: &Process, problem: Problem) -> Option<String> {
-        let name = process.allocator.as_ref()?;
-        let allocator = LIBRARIES.iter().find(|program| name.starts_with(program.name()))?;
-        match &process.allocator_settings {
-            Some(settings) => allocator.remedy_with(settings, problem),
-            None => allocator.remedy(problem),
-        }
+    /// What the tables of a process's server, runtime and allocator offer, and then the general one.
+    pub fn advise(self, process: &Process, problem: Problem, facts: Facts) -> Advice {
+        let name = process.allocator.as_deref().unwrap_or_default();
+        let allocator = LIBRARIES.iter().copied().find(|own| name.starts_with(own.name()));
+        let runtimes =
+            Some(&super::runtimes::Runtimes as &dyn Program).filter(|_| !self.switched_off);
+        let facts = facts
+            .with(fact::PID, Some(process.pid).filter(|pid| *pid != 0))
+            .with(fact::OFFERED, process.allocator_settings.iter().flatten())
+            .with(fact::GLIBC_MINOR, name.strip_prefix("glibc 2."));
+        let settings = process.settings.iter();
+        let facts = settings.fold(facts, |facts, (name, value)| facts.with(name, [value]));
+        let programs = [runtimes, self.server, allocator].into_iter().flatten();
+        let rows = programs.flat_map(|program| program.remedies()).copied().flatten();
+        Advice::of(rows.chain(GENERAL), problem, &facts)
     }
 }
 

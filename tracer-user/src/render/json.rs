@@ -272,8 +272,13 @@ fn deadlock(analysis: &Analysis, deadlock: &Deadlock, locks: &[LockRow]) -> Valu
 fn finding(finding: &Finding, locks: &[LockRow]) -> Value {
     let evidence = &finding.evidence;
     let lock = locks.iter().find(|row| Some(row.id) == evidence.lock).map(|row| &row.name);
+    let commands = finding.advice.0.iter().flat_map(|step| {
+        let command = |text| json!({"text": text, "run_in": step.run_in.name(), "risk": step.risk});
+        step.commands.iter().map(command)
+    });
     json!({
-        "id": finding.id, "share": finding.share, "text": finding.text, "advice": finding.advice,
+        "id": finding.id, "share": finding.share, "text": finding.text,
+        "advice": finding.advice.to_string(), "commands": commands.collect::<Vec<_>>(),
         "evidence": {"view": evidence.view.name(), "site": evidence.site, "lock": lock},
     })
 }

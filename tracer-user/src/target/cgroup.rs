@@ -58,6 +58,33 @@ pub fn may_be_throttled(pid: u32) -> bool {
     !own.exists() || own.ancestors().any(limited)
 }
 
+/// A cgroup that limits CPU time.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct CpuQuota {
+    pub file: PathBuf,
+}
+
+impl CpuQuota {
+    /// `None` unless the process is under exactly one, since another might bind next.
+    pub fn only_one_of(pid: u32) -> Option<CpuQuota> {
+        let (own, is_old) = controlling(pid, "cpu")?;
+        let name = if is_old { "cpu.cfs_quota_us" } else { "cpu.max" };
+        let groups = own.ancestors().map(|group| CpuQuota { file: group.join(name) });
+        let mut limited = groups.filter(|group| group.read().is_some());
+        limited.next().filter(|_| limited.next().is_none())
+    }
+
+    /// The quota and its period, in microseconds.
+    pub fn read(&self) -> Option<(u64, u64)> {
+        let text = procfs::read(&self.file)?;
+        let mut numbers = text.split_whitespace().map(|word| word.parse().ok());
+        let quota_us = numbers.next()??;
+        let apart =
+            || procfs::read(self.file.with_file_name("cpu.cfs_period_us"))?.trim().parse().ok();
+        Some((quota_us, numbers.next().unwrap_or_else(apart)?))
+    }
+}
+
 /// In version 1 not even a fatal signal ends a frozen process, so this one moves to where none is frozen.
 pub fn leave_freezer() -> std::io::Result<()> {
     match controlling(std::process::id(), "freezer") {
@@ -95,11 +122,31 @@ impl MemoryLimit {
         procfs::read(self.directory.join(file))?.trim().parse().ok()
     }
 
-    /// Version 1 spells "no limit" as a huge number.
+    /// Its files that hold a limit. Version 1 spells "no limit" as a huge number.
+    fn limits(&self) -> impl Iterator<Item = (u64, PathBuf)> + use<> {
+        let names = match self.is_old {
+            true => ["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"],
+            false => ["memory.max", "memory.high"],
+        };
+        let limits = names.map(|name| Some((self.number(name)?, self.directory.join(name))));
+        limits.into_iter().flatten().filter(|(bytes, _)| *bytes < 1 << 62)
+    }
+
     pub fn limit_bytes(&self) -> Option<u64> {
-        let files: &[&str] =
-            if self.is_old { &["memory.limit_in_bytes"] } else { &["memory.max", "memory.high"] };
-        files.iter().filter_map(|file| self.number(file)).min().filter(|bytes| *bytes < 1 << 62)
+        self.limits().min().map(|(bytes, _)| bytes)
+    }
+
+    /// The file of the lowest limit on a process, and how far that can be raised before it meets
+    /// another limit, or takes half of what the host has left.
+    pub fn ceiling(pid: u32, available_bytes: u64) -> Option<(PathBuf, u64)> {
+        let (own, is_old) = controlling(pid, "memory")?;
+        let groups =
+            own.ancestors().map(|directory| MemoryLimit { directory: directory.into(), is_old });
+        let mut limits: Vec<_> = groups.flat_map(|group| group.limits()).collect();
+        limits.sort_unstable();
+        let ((lowest, file), others) = limits.split_first()?;
+        let next = others.first().map_or(u64::MAX, |(bytes, _)| *bytes);
+        Some((file.clone(), next.min(lowest + available_bytes / 2)))
     }
 
     /// What more it can take without a kill. The cache of files counts as free.

@@ -19,6 +19,8 @@ pub fn read(tid: u32, at_ns: u64) -> Option<MemoryReading> {
         shared_bytes: bytes_in(&status, "RssShmem")?,
         swapped_bytes: bytes_in(&status, "VmSwap")?,
         huge_bytes: bytes_in(&status, "HugetlbPages").unwrap_or(0),
+        reserved_bytes: bytes_in(&status, "VmSize"),
+        writable_bytes: bytes_in(&status, "VmData"),
         ..MemoryReading::default()
     })
 }
@@ -29,9 +31,13 @@ pub fn oom_kills() -> u64 {
     counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }
 
+pub fn available_bytes() -> Option<u64> {
+    bytes_in(&procfs::read("/proc/meminfo")?, "MemAvailable")
+}
+
 /// Until the kernel must swap or kill.
 pub fn room(pid: u32) -> Option<Room> {
-    let host = bytes_in(&procfs::read("/proc/meminfo")?, "MemAvailable")?;
+    let host = available_bytes()?;
     let limited = MemoryLimit::of(pid).and_then(|limit| {
         let cgroup = (limit.directory.to_string_lossy().into_owned(), limit.limit_bytes()?);
         Some(Room { bytes: limit.free_bytes()?, cgroup: Some(cgroup) })

@@ -29,6 +29,15 @@ struct Finding {
     share: Option<f64>,
     text: String,
     advice: String,
+    #[serde(default)]
+    commands: Vec<Printed>,
+}
+
+/// A command of a finding.
+#[derive(Clone, Deserialize)]
+pub struct Printed {
+    pub text: String,
+    pub risk: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -81,6 +90,11 @@ impl Diagnosis {
     pub fn fails_to_name(&self, culprit: &str) -> Option<String> {
         let is_named = mentions(&self.findings.first()?.sentences(), culprit);
         (!is_named).then(|| format!("the finding does not name {culprit}"))
+    }
+
+    /// Those of the first finding.
+    pub fn commands(&self) -> Vec<Printed> {
+        self.findings.first().map(|first| first.commands.clone()).unwrap_or_default()
     }
 
     fn episodes(&self) -> impl Iterator<Item = &Episode> {
@@ -178,6 +192,12 @@ impl Expectation {
         let mut faults = lacking("the finding", &sentences, self.says);
         let wrong = self.never_says.iter().filter(|phrase| mentions(&sentences, phrase));
         faults.extend(wrong.map(|phrase| format!("the finding says `{phrase}`")));
+        let risky = || first.commands.iter().filter(|own| own.risk.is_some()).map(|own| &own.text);
+        let missing = self.applies.iter().filter(|part| !risky().any(|text| text.contains(*part)));
+        faults.extend(missing.map(|part| format!("no command has `{part}`")));
+        let allowed = [self.applies, self.may_offer].concat();
+        let stray = risky().filter(|text| !allowed.iter().any(|part| text.contains(part)));
+        faults.extend(stray.map(|text| format!("the finding offers `{text}`")));
         let all_locks = if self.covers_all_locks { 0.9 * diagnosis.lock_share() } else { 0.0 };
         let floor = self.min_share.max(all_locks);
         if first.share.unwrap_or(0.0) < floor {

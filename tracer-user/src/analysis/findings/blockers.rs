@@ -1,12 +1,14 @@
 //! What a finding says of statements and sessions: whose work it is, and who blocks it.
 
 use super::Judge;
+use super::advice::verb;
 use crate::analysis::load::Topic;
 use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{counted, percent};
+use crate::analysis::roles::bare;
 use crate::analysis::{View, share};
-use crate::capture::{Blocker, Sample, Session, SessionId};
-use crate::programs::{Problem, sql};
+use crate::capture::{Blocker, Ending, Sample, Session, SessionId};
+use crate::programs::{Facts, fact};
 use rustc_hash::FxHashSet;
 
 /// A statement or a blocker is named if it has this share of a finding's time.
@@ -49,8 +51,8 @@ impl<'a> Judge<'a> {
         self.statement_of("this time", samples)
     }
 
-    /// The sentences on the sessions at the head of a lock's queues, and the advice.
-    pub fn blocker(&self, topic: Topic) -> Option<(String, Option<String>)> {
+    /// The sentences on the sessions at the head of a lock's queues. What is known of those joins the facts.
+    pub fn blocker(&self, topic: Topic, facts: &mut Facts) -> Option<String> {
         let analysis = self.analysis;
         let waiters: FxHashSet<SessionId> =
             self.waits_of(topic).filter_map(|s| s.request.session).collect();
@@ -94,22 +96,62 @@ impl<'a> Judge<'a> {
             let named = others[..others.len().min(MOST_OTHERS)].join(", ");
             text += &format!(" It has {}, first {named}.", counted(others.len() as u64, noun));
         }
-        let link = followers.first().filter(|group| {
-            followers.len() > 1
-                && group.statement.is_some_and(|id| sql::is_exclusive(&analysis.capture[id]))
-        });
-        let session = &analysis.capture[root.session];
-        let problem = Problem::Blocker {
-            id: session.id,
-            is_idle: root.state != Session::ACTIVE,
-            link: link.map(|group| analysis.capture[group.first].id),
+        *facts = self.with_blocker(std::mem::take(facts), root, topic);
+        Some(text)
+    }
+
+    fn with_blocker(&self, facts: Facts, root: &Blocker, topic: Topic) -> Facts {
+        let (analysis, capture) = (self.analysis, self.analysis.capture);
+        let running = root.statement.filter(|_| root.state == Session::ACTIVE);
+        let facts = facts.with(
+            fact::BLOCKER_VERB,
+            running.map(|statement| verb(capture, statement).to_uppercase()),
+        );
+        if !root.certain {
+            return facts;
+        }
+        let session = &capture[root.session];
+        let stack = analysis.blocker_sample(root).map(|sample| sample.stack);
+        let mut fronts = root.queue.iter().flat_map(|queued| &queued.blocked_by);
+        let is_alone = fronts.all(|front| *front == root.session || is_behind(root, front));
+        // Where all the others are served, to end a session may do more harm than the wait does.
+        let is_harmful = analysis.few_wait_on(topic).is_none();
+        let id_to = |blocker: &Blocker, ending| {
+            let Session { id, user, .. } = &capture[blocker.session];
+            let is_due = blocker.goes_on && blocker.ending == Some(ending) && user.is_some();
+            (is_due && is_harmful).then_some(*id)
         };
-        Some((text, self.remedy(session.process, problem)))
+        let link = self.only_link(root).and_then(|link| id_to(link, Ending::Statement));
+        facts
+            .with(fact::BLOCKER, [session.title()])
+            .with(fact::BLOCKER_STATE, [&root.state])
+            .with(fact::BLOCKER_ROLE, &session.role)
+            .with(fact::UNDER, stack.into_iter().flat_map(|stack| analysis.names(stack).map(bare)))
+            .flag(fact::GOES_ON, root.goes_on)
+            .with(fact::TO_CANCEL, id_to(root, Ending::Statement).filter(|_| is_alone))
+            .with(fact::TO_END, id_to(root, Ending::Session).filter(|_| is_alone))
+            .with(fact::IN_BETWEEN, link)
+    }
+
+    /// The first in a root's queue, if the root's own lock would let all the others in.
+    fn only_link(&self, root: &Blocker) -> Option<&'a Blocker> {
+        let (first, rest) = root.queue.split_first()?;
+        let is_only_link = !rest.is_empty()
+            && rest
+                .iter()
+                .flat_map(|queued| &queued.blocked_by)
+                .all(|front| is_behind(root, front));
+        let mut links = self.analysis.capture.blockers.iter().filter(|b| !b.blocked_by.is_empty());
+        links.find(|link| link.session == first.session).filter(|_| is_only_link)
     }
 
     fn introduce(&self, root: &Blocker) -> String {
         let analysis = self.analysis;
-        let lead = if root.certain { "The blocker is" } else { "A candidate for the blocker is" };
+        let lead = if root.certain {
+            "The blocker is"
+        } else {
+            "A candidate for the blocker, which may be innocent, is"
+        };
         let verb = match (
             root.state == Session::ACTIVE,
             analysis.capture[root.session].keeps_last_statement(),
@@ -122,4 +164,8 @@ impl<'a> Judge<'a> {
         let (client, state) = (analysis.client(root.session), analysis.blocker_state(root));
         format!(" {lead} {client}, {state}.{}", statement.unwrap_or_default())
     }
+}
+
+fn is_behind(root: &Blocker, session: &SessionId) -> bool {
+    root.queue.iter().any(|queued| queued.session == *session)
 }

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Evidence, Finding, Judge, MS, Rank, code, function};
+use super::{Evidence, Finding, Judge, MS, Rank, code};
 use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{self, Trust, percent};
 use crate::analysis::{Site, View, share};
@@ -77,12 +77,8 @@ pub fn find(judge: &Judge, is_explained: bool) -> Option<Finding> {
     let stacks = analysis.sum_stacks(own());
     let stacks = stacks.iter().map(|s| (s.stack, s.value, s.lower_bound));
     let site = analysis.sites_of(View::AllocCalls, stacks, 1).pop()?;
-    let pool = format!("Reuse or pool the memory that {} asks for.", function(&site));
-    let advice = format!(
-        "{} {}",
-        judge.if_own_code(program.process, pool),
-        judge.allocator_remedy(program.process, Problem::Churn)
-    );
+    let advice =
+        judge.advise(program.process, Problem::Churn, judge.facts_at(program.process, Some(&site)));
     let statement = judge.statement_of("the allocating", own());
     let (text, evidence) =
         (describe(judge, name, &program, &site) + &statement, Evidence::at(view, Some(&site)));

@@ -1,6 +1,6 @@
 //! `fastbin-consolidation`: glibc merges many small free chunks at once, with the arena locked.
 
-use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, MS, code, function};
+use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, MS, code};
 use crate::analysis::quantity::{Trust, counted, percent, time};
 use crate::analysis::{SlowPathRow, View, share};
 use crate::capture::{SlowPathStatus, Trigger};
@@ -45,10 +45,9 @@ pub fn find(judge: &Judge) -> Option<Finding> {
             .into(),
     };
     text += &judge.statement_of("the merging", judge.analysis.slow_path_samples(row.id));
-    let culprit = cause.as_ref().map_or("the code that frees them".into(), |c| function(&c.0));
     let process = row.stacks[0].process;
-    let pool = judge.if_own_code(process, format!("Or pool the blocks in {culprit}."));
-    let advice = format!("{} {pool}", judge.allocator_remedy(process, Problem::Consolidation));
+    let facts = judge.facts_at(process, cause.as_ref().map(|(site, _)| site));
+    let advice = judge.advise(process, Problem::Consolidation, facts);
     let evidence = Evidence::at(View::SlowPath, Some(&payer));
     Some(Finding::new("fastbin-consolidation", text, advice, evidence, row.total_ns))
 }

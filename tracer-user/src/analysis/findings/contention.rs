@@ -1,13 +1,13 @@
 //! `lock-contention`, `arena-contention`, and a `hang` on a lock that nobody can release.
 
 use super::chains::Cost;
-use super::{Evidence, Finding, Judge, code, function};
+use super::{Evidence, Finding, Judge, code};
 use crate::analysis::locks::HolderWaitRow;
 use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{counted, percent, time};
-use crate::analysis::{LockRow, Party, Site, View, share, shorten};
+use crate::analysis::{LockRow, Party, Site, View, share};
 use crate::capture::{Cause, LockKind, ProcessId, Sample, Stack, WaitReason};
-use crate::programs::Problem;
+use crate::programs::{Facts, Meaning, Problem, fact};
 
 /// A group of locks, and who kept its waiters waiting.
 struct Contention<'j, 'a> {
@@ -68,18 +68,21 @@ pub fn find(judge: &Judge, cost: &Cost, group: u32) -> Option<Finding> {
     let site = holder.as_ref().or(waiter.as_ref());
     let evidence = Evidence { lock: Some(row.id), ..Evidence::at(view, site) };
     let mut cost_ns = cost.total_ns();
-    if let Some((blocker, remedy)) =
-        judge.blocker(cost.topic).filter(|_| row.lock.kind.is_transactional())
+    let mut facts = judge
+        .with_topic(judge.facts_at(process, holder.as_ref()), cost.topic)
+        .with(fact::LOCK_KIND, [row.lock.kind.name()])
+        .with(fact::LOCK, [row.lock.name.as_ref().unwrap_or(&row.name)]);
+    let is_transactional = row.lock.kind.is_transactional();
+    if let Some(blocker) = is_transactional.then(|| judge.blocker(cost.topic, &mut facts)).flatten()
     {
         text += &(blocker + &contention.describe_holders_wait());
-        let advice = remedy.unwrap_or_else(|| contention.advise("its holder"));
+        let advice = judge.advise(process, Problem::Lock, facts);
         return Some(Finding::new("lock-contention", text, advice, evidence, cost_ns));
     }
     text.extend(waiter.iter().map(|waiter| format!(" {} waits most.", code(waiter))));
     text += &judge.statement_in(cost.topic);
-    if let Some((id, cause, advice)) = contention.without_holder() {
-        let advice =
-            judge.remedy(process, Problem::Lock(row.lock.kind, &row.name)).unwrap_or(advice.into());
+    if let Some((id, cause, problem)) = contention.without_holder() {
+        let advice = judge.advise(process, problem, judge.facts_at(process, waiter.as_ref()));
         return Some(Finding::new(id, format!("{text} {cause}"), advice, evidence, cost_ns));
     }
     text += &contention.describe_holder(holder.as_ref());
@@ -87,21 +90,25 @@ pub fn find(judge: &Judge, cost: &Cost, group: u32) -> Option<Finding> {
     text += &judge
         .statement_of("the holding", analysis.samples(View::LockHolder).filter(|(s, _)| is_own(s)));
     if row.lock.kind != LockKind::MallocArena {
-        let advice = contention.advise(&holder.as_ref().map_or("its holder".into(), function));
+        let sleeps = holder.is_some_and(|holder| contention.alone_sleeps(&holder));
+        let advice =
+            judge.advise(process, Problem::Lock, facts.flag(fact::HOLDER_ALONE_SLEEPS, sleeps));
         return Some(Finding::new("lock-contention", text, advice, evidence, cost_ns));
     }
-    let mut advice = judge.allocator_remedy(process, Problem::Lock(row.lock.kind, &row.name));
-    if let Some((call, remedy)) = contention.heap_walker() {
-        text += &format!(" The holder was in {call}.");
-        advice = remedy;
-        let own = analysis
-            .samples(View::Cpu)
-            .filter(|(s, _)| analysis.allocator_call(s.stack) == Some(call));
-        cost_ns += own.map(|(_, ns)| ns).sum::<u64>();
-    }
-    if advice.is_empty() {
-        advice = "Allocate less often, or preload an allocator with a cache for each thread, which keeps more memory.".into();
-    }
+    let advice = match contention.heap_walker() {
+        Some(call) => {
+            text += &format!(" The holder was in {call}.");
+            let own = analysis
+                .samples(View::Cpu)
+                .filter(|(s, _)| analysis.allocator_call(s.stack) == Some(call));
+            cost_ns += own.map(|(_, ns)| ns).sum::<u64>();
+            judge.advise(process, Problem::HeapWalk, facts.with(fact::CALL, [call]))
+        }
+        None => {
+            let facts = Facts::default().with(fact::ARENAS, contention.arenas_wanted());
+            judge.advise(process, Problem::Arena, facts)
+        }
+    };
     Some(Finding::new("arena-contention", text, advice, evidence, cost_ns))
 }
 
@@ -157,15 +164,15 @@ impl<'j, 'a> Contention<'j, 'a> {
         marked().max_by_key(|party| party.wait_ns).filter(|_| is_most)
     }
 
-    /// The id, cause and advice for a lock that no one thread holds.
-    fn without_holder(&self) -> Option<(&'static str, &'static str, &'static str)> {
+    /// The id, cause and problem of a lock that no one thread holds.
+    fn without_holder(&self) -> Option<(&'static str, &'static str, Problem)> {
         let cases = [
             (
                 Stack::HOLDER_IN_PARENT,
                 (
                     "hang",
                     "fork copied it while it was locked, and its holder stayed in the parent, so nothing can release it.",
-                    "End this child. Then take the lock around fork with pthread_atfork, or have the child call exec at once.",
+                    Problem::ForkedLock,
                 ),
             ),
             (
@@ -173,7 +180,7 @@ impl<'j, 'a> Contention<'j, 'a> {
                 (
                     "hang",
                     "Its holder has exited, so nothing can release it.",
-                    "Only a restart frees them. Then unlock it on every way out of that thread, or make it a robust mutex.",
+                    Problem::AbandonedLock,
                 ),
             ),
             (
@@ -181,8 +188,7 @@ impl<'j, 'a> Contention<'j, 'a> {
                 (
                     "lock-contention",
                     "Readers hold it without a break, and so starve the writer.",
-                    "Make it prefer writers (PTHREAD_RWLOCK_PREFER_WRITER_NONRECURSIVE_NP), which deadlocks a reader that \
-                 takes it twice, or shorten the reads.",
+                    Problem::StarvedWriter,
                 ),
             ),
         ];
@@ -246,7 +252,13 @@ impl<'j, 'a> Contention<'j, 'a> {
         self.holder_blocked().map_or(String::new(), |(wait, part)| {
             let is_input =
                 matches!(wait.cause, Cause::Wait(WaitReason::Poll | WaitReason::Network));
-            let what = if is_input && self.row.lock.kind.is_transactional() {
+            // Inside a statement it waits for something else, such as a standby.
+            let is_between_statements =
+                wait.stack.zip(self.holders.first()).is_none_or(|(stack, holder)| {
+                    self.judge.analysis.purpose(holder.thread, stack) != Some(Meaning::Work)
+                });
+            let what = if is_input && is_between_statements && self.row.lock.kind.is_transactional()
+            {
                 "its client"
             } else {
                 &wait.what
@@ -261,57 +273,46 @@ impl<'j, 'a> Contention<'j, 'a> {
         })
     }
 
-    /// The call that kept the allocator's lock for long, if its allocator knows it as such, and the remedy.
-    fn heap_walker(&self) -> Option<(&'a str, String)> {
-        let calls = self.holders.iter().filter_map(|party| {
-            Some((self.judge.analysis.allocator_call(party.stack)?, party.wait_ns))
-        });
-        let large =
-            heaviest_first(calls).into_iter().filter(|(_, ns)| share(*ns, self.head_ns) >= 0.25);
-        let mut remedies = large.map(|(call, _)| {
-            (call, self.judge.allocator_remedy(self.process, Problem::ArenaHeldBy(call)))
-        });
-        remedies.find(|(_, remedy)| !remedy.is_empty())
-    }
-
-    fn advise(&self, culprit: &str) -> String {
-        let lock = self.row.lock;
-        let remedy = self.judge.remedy(
-            self.process,
-            Problem::Lock(lock.kind, lock.name.as_deref().unwrap_or_default()),
-        );
-        let holder_waited_for = self.holder_blocked().map(|(wait, _)| wait.cause);
-        let is_stuck = self
+    /// The call that kept the allocator's lock for long, if it is one that walks the heap.
+    fn heap_walker(&self) -> Option<&'a str> {
+        let analysis = self.judge.analysis;
+        let calls = self
             .holders
             .iter()
-            .all(|party| self.judge.analysis.capture[party.stack].frames.is_empty());
-        match (lock.kind, remedy, holder_waited_for) {
-            (LockKind::Kernel, ..) if lock.name.as_deref() == Some("mmap_lock") => {
-                "Map and unmap memory less often, at the price of keeping more of it.".into()
-            }
-            (LockKind::Kernel, ..) => "The kernel frames of --view lock-wait name the resource, such as a file's inode. Its \
-                 holder may be another process: look for one that uses the same resource, in /proc/PID/stack."
-                .into(),
-            (_, Some(remedy), _) => remedy,
-            (LockKind::Semaphore, ..) => "Post it sooner, or raise its count if what it guards can bear more users at once.".into(),
-            (LockKind::File, ..) if is_stuck => format!("lslocks names the process that holds {}.", shorten(&self.row.name)),
-            (.., Some(Cause::None | Cause::Throttled)) => {
-                "The holder lost its CPU with the lock held. Run fewer threads, or give them more CPU.".into()
-            }
-            (.., Some(Cause::Lock(_))) => {
-                format!("Ease the inner lock first, or do not take it in {culprit} while this one is held.")
-            }
-            (.., Some(Cause::Wait(reason))) if reason != WaitReason::Tracer => format!(
-                "Release the lock before {culprit} blocks. What it guards may then change meanwhile, so check that \
-                 again afterwards."
-            ),
-            _ if is_stuck => "Look for the thread that holds it in --view load and --view off-cpu. A longer recording \
-                 shows its stack once it lets go."
-                .into(),
-            _ => format!(
-                "Move work out of the critical section in {culprit}, or split the lock so that threads share less. \
-                 More threads only lengthen the queue."
-            ),
-        }
+            .filter_map(|party| Some((analysis.allocator_call(party.stack)?, party.wait_ns)));
+        let walks =
+            |call| analysis.tables(self.process).meanings(call).any(|own| own == Meaning::HeapWalk);
+        let mut large =
+            heaviest_first(calls).into_iter().filter(|(_, ns)| share(*ns, self.head_ns) >= 0.25);
+        large.find(|(call, _)| walks(call)).map(|(call, _)| call)
+    }
+
+    /// A thread frees into any arena, but allocates only from its own. So several that wait for one
+    /// lock to allocate share that arena, and one for each thread would part them.
+    fn arenas_wanted(&self) -> Option<usize> {
+        let (analysis, capture) = (self.judge.analysis, self.judge.analysis.capture);
+        let allocates = |party: &&Party| {
+            analysis.allocator_call(party.stack).is_some_and(|call| {
+                (call.contains("alloc") && !call.contains("dalloc")) || call.contains("memalign")
+            })
+        };
+        let waiters = self.row.waiters.iter().filter(allocates);
+        let by_thread = heaviest_first(waiters.map(|party| (party.thread, party.wait_ns)));
+        let others_ns = by_thread.iter().skip(1).map(|(_, ns)| ns).sum();
+        let threads =
+            capture.threads.iter().filter(|thread| thread.process == self.process).count();
+        (share(others_ns, self.row.wait_ns) >= 0.1).then(|| threads.next_power_of_two())
+    }
+
+    /// Waiters that would block in the same code gain nothing if it lets go of the lock first.
+    fn alone_sleeps(&self, holder: &Site) -> bool {
+        let analysis = self.judge.analysis;
+        let is_same = |party: &&Party| analysis.site(View::LockWait, party.stack) == holder.name;
+        let same_ns = self.row.waiters.iter().filter(is_same).map(|party| party.wait_ns).sum();
+        let sleeps = |(wait, _): (&HolderWaitRow, f64)| matches!(wait.cause, Cause::Wait(_));
+        self.row.lock.kind != LockKind::Semaphore
+            && self.holder_blocked().is_some_and(sleeps)
+            && share(holder.value, self.head_ns) >= 0.7
+            && share(same_ns, self.row.wait_ns) < 0.25
     }
 }

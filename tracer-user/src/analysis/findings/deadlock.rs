@@ -3,6 +3,7 @@
 use super::{Evidence, Finding, Judge, code};
 use crate::analysis::View;
 use crate::capture::Deadlock;
+use crate::programs::Problem;
 
 pub fn find(judge: &Judge) -> Vec<Finding> {
     judge.analysis.capture.deadlocks.iter().filter_map(|cycle| describe(judge, cycle)).collect()
@@ -29,10 +30,11 @@ fn describe(judge: &Judge, deadlock: &Deadlock) -> Option<Finding> {
         )
     });
     let text = format!("These threads can never go on: {}.", steps.collect::<Vec<_>>().join("; "));
-    let advice = "Only a restart frees them, so keep this capture. Then take these locks in one \
-                  order everywhere, and none twice.";
+    let process = capture[first.thread].process;
+    let waiter = analysis.sites_of(View::LockWait, [(first.stack, 1, false)], 1).pop();
+    let advice = judge.advise(process, Problem::Deadlock, judge.facts_at(process, waiter.as_ref()));
     let site = Some(analysis.site(View::LockWait, first.stack).into());
     let evidence = Evidence { view: View::LockWait, site, lock: Some(first.waits_for), part: None };
     let rows = deadlock.cycle.iter().filter_map(|member| judge.locks.get(&member.waits_for));
-    Some(Finding::new("deadlock", text, advice.into(), evidence, rows.map(|row| row.wait_ns).sum()))
+    Some(Finding::new("deadlock", text, advice, evidence, rows.map(|row| row.wait_ns).sum()))
 }

@@ -14,24 +14,12 @@ const MOST_FILES: usize = 2;
 
 pub fn find(judge: &Judge, cost: &Cost, used: DiskUse) -> Option<Finding> {
     let analysis = judge.analysis;
-    let (problem, general) = match used {
+    let problem = match used {
         DiskUse::Background => return None,
-        DiskUse::Flush => (
-            Problem::Flush,
-            "Flush once for many writes, or use a faster disk. What is not yet flushed is lost in a crash.",
-        ),
-        DiskUse::Read => (
-            Problem::Reads,
-            "Give the page cache more memory, read less, or use a faster disk. `iostat -x 1` shows whether others use it.",
-        ),
-        DiskUse::Write => (
-            Problem::Writes,
-            "Write less or from another thread, or use a faster disk. `iostat -x 1` shows whether others use it.",
-        ),
-        DiskUse::Temporary => (
-            Problem::Temporary,
-            "Give the work that spills more memory, or put its directory on a tmpfs. Both cost memory.",
-        ),
+        DiskUse::Flush => Problem::Flush,
+        DiskUse::Read => Problem::Reads,
+        DiskUse::Write => Problem::Writes,
+        DiskUse::Temporary => Problem::Temporary,
     };
     let is_behind =
         |sample: &&Sample| !matches!(sample.cause, Cause::None | Cause::Wait(WaitReason::Disk));
@@ -73,7 +61,9 @@ pub fn find(judge: &Judge, cost: &Cost, used: DiskUse) -> Option<Finding> {
         if used == DiskUse::Temporary { "Most of the time is in" } else { "Most calls come from" };
     text.extend(site.iter().map(|site| format!(" {lead} {}.", code(site))));
     text += &judge.statement_in(cost.topic);
-    let advice = judge.remedy(process, problem).unwrap_or(general.into());
+    let weights: Vec<_> = samples.iter().map(|sample| (*sample, sample.value)).collect();
+    let facts = judge.with_samples(judge.facts_at(process, site.as_ref()), &weights);
+    let advice = judge.advise(process, problem, facts);
     Some(Finding::new(
         "disk-wait",
         text,

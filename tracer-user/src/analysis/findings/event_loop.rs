@@ -1,16 +1,19 @@
 //! `event-loop-stall`: a thread that serves many clients in turn stays with one for long.
 
+use super::advice::verb;
 use super::{Evidence, Finding, Judge, MS};
 use crate::analysis::load::Topic;
 use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{counted, time};
 use crate::analysis::roles::bare;
-use crate::analysis::{Episode, View};
+use crate::analysis::{Episode, Site, View};
 use crate::capture::{Cause, FrameId, Run, Sample, StackId, ThreadId, WaitReason};
-use crate::programs::{Meaning, Problem, is_listed};
+use crate::programs::{Meaning, Problem, fact, is_listed};
 use rustc_hash::FxHashMap;
 
 const SHORTEST_STALL_NS: u64 = 100 * MS;
+/// A stall that is seen this near to the end of the recording goes on.
+const LAST_SAMPLE_NS: u64 = 200 * MS;
 /// A loop calls its poll through no more frames than this.
 const POLL_DEPTH: usize = 3;
 const POLLS: &[&str] = &["epoll_wait", "epoll_pwait*", "poll", "ppoll", "select", "pselect*"];
@@ -59,7 +62,11 @@ pub fn stalls(judge: &Judge) -> Vec<Stall> {
         };
         if leaves_its_loop(judge, thread, stack, &own.polls) && !is_chance(judge, run, &own.samples)
         {
-            let during = own.samples.iter().copied().filter(|sample| is_during(judge, sample, run));
+            let during = own
+                .samples
+                .iter()
+                .copied()
+                .filter(|sample| is_during(judge, sample, start_ns, duration_ns));
             let path = analysis
                 .common_path(during.filter(|sample| analysis.is_under(sample.stack, stack)));
             let path = if path.is_empty() { analysis.functions(stack) } else { path };
@@ -145,10 +152,9 @@ fn leaves_its_loop(
     is_deep && analysis.purpose(thread, stack) == Some(Meaning::Work)
 }
 
-fn is_during(judge: &Judge, sample: &Sample, run: &Run) -> bool {
+fn is_during(judge: &Judge, sample: &Sample, start_ns: u64, duration_ns: u64) -> bool {
     let slice_ns = judge.analysis.capture.slice_ns.max(1);
-    (run.start_ns / slice_ns..=(run.start_ns + run.duration_ns) / slice_ns)
-        .contains(&sample.slice.into())
+    (start_ns / slice_ns..=(start_ns + duration_ns) / slice_ns).contains(&sample.slice.into())
 }
 
 /// A thread that often runs one function, briefly, has some samples in a row there too. How often
@@ -169,10 +175,21 @@ fn is_chance(judge: &Judge, run: &Run, samples: &[&Sample]) -> bool {
 }
 
 impl Stall {
+    /// The server's own record tells. A command's function often ends in a jump, and leaves no frame.
     fn command(&self, judge: &Judge) -> Option<String> {
-        let capture = judge.analysis.capture;
-        let tables = judge.analysis.tables(capture[self.thread].process);
-        self.path.iter().find_map(|frame| tables.command(&capture[*frame].name))
+        let (analysis, capture) = (judge.analysis, judge.analysis.capture);
+        let tables = analysis.tables(capture[self.thread].process);
+        let is_own = |sample: &Sample| {
+            sample.thread == self.thread
+                && is_during(judge, sample, self.start_ns, self.duration_ns)
+                && analysis.functions(sample.stack).starts_with(&self.path)
+        };
+        let own =
+            analysis.items_of(self.topic).map(|item| item.sample).filter(|sample| is_own(sample));
+        let statements = heaviest_first(own.map(|sample| (sample.request.statement, sample.value)));
+        let recorded = statements.first().and_then(|(statement, _)| *statement);
+        let by_frame = || self.path.iter().find_map(|frame| tables.command(&capture[*frame].name));
+        recorded.map(|statement| verb(capture, statement).to_uppercase()).or_else(by_frame)
     }
 
     /// "KEYS (keysCommand < call)"
@@ -217,9 +234,17 @@ pub fn find(judge: &Judge, stalls: &[Stall]) -> Option<Finding> {
     let named =
         longest.path.iter().rev().find(|frame| capture[**frame].named).or(longest.path.last());
     let function = named.map(|frame| capture[*frame].name.as_str());
-    let advice = judge.remedy(thread.process, Problem::Stall(command.as_deref().or(function)?));
-    let advice =
-        advice.unwrap_or("Split that work into short turns, or hand it to another thread.".into());
+    let site =
+        Site { name: function?, frame: named.map(|frame| &capture[*frame]), ..Site::default() };
+    let facts = judge
+        .facts_at(thread.process, Some(&site))
+        .with(fact::VERB, command)
+        .with(fact::UNDER, longest.path.iter().map(|frame| bare(&capture[*frame].name)))
+        .flag(
+            fact::GOES_ON,
+            longest.start_ns + longest.duration_ns + LAST_SAMPLE_NS >= judge.duration_ns,
+        );
+    let advice = judge.advise(thread.process, Problem::Stall, facts);
     let evidence = Evidence { site: function.map(Into::into), ..Evidence::at(View::Load, None) };
     Some(Finding::new("event-loop-stall", text, advice, evidence, total_ns))
 }

@@ -5,21 +5,26 @@ use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{Trust, bytes, lasting, percent, time};
 use crate::analysis::{Site, View, share, shorten};
 use crate::capture::{Memory, MemoryReading, Rise, Sample};
-use crate::programs::Problem;
+use crate::programs::{Advice, Facts, Meaning, Problem, fact};
 
 const LEAST_BYTES: u64 = 8 << 20;
 const LEAST_NS: u64 = 3000 * MS;
 /// A slower growth than one that doubles the process, or fills its room, in this time is no incident.
 const HORIZON_SECONDS: f64 = 86_400.0;
+/// A growth that has ended matters if it is this part of the process, or of its room.
+const LEAST_PART_IF_ENDED: f64 = 0.5;
 
 pub fn find(judge: &Judge) -> Vec<Finding> {
     let of_process = |memory: &Memory| {
         let (rise, last) = (memory.rise()?, memory.readings.last()?);
         let room_bytes = memory.room.as_ref().map_or(u64::MAX, |room| room.bytes);
-        let matters =
-            rise.bytes_per_second() * HORIZON_SECONDS >= last.own_bytes().min(room_bytes) as f64;
+        let stake_bytes = last.own_bytes().min(room_bytes);
+        let matters = match rise.goes_on {
+            true => rise.bytes_per_second() * HORIZON_SECONDS >= stake_bytes as f64,
+            false => share(rise.bytes, stake_bytes) >= LEAST_PART_IF_ENDED,
+        };
         (rise.bytes >= LEAST_BYTES && rise.length_ns() >= LEAST_NS && matters)
-            .then(|| (rise.bytes, describe(judge, memory, &rise, last)))
+            .then(|| Some((rise.bytes, describe(judge, memory, &rise, last)?)))?
     };
     let mut found: Vec<_> = judge.analysis.capture.memory.iter().filter_map(of_process).collect();
     found.sort_by_key(|(bytes, _)| std::cmp::Reverse(*bytes));
@@ -27,9 +32,9 @@ pub fn find(judge: &Judge) -> Vec<Finding> {
 }
 
 /// A cause in words, what to do about it, and where to see it.
-type Cause = (String, String, Evidence);
+type Cause = (String, Advice, Evidence);
 
-fn describe(judge: &Judge, memory: &Memory, rise: &Rise, last: &MemoryReading) -> Finding {
+fn describe(judge: &Judge, memory: &Memory, rise: &Rise, last: &MemoryReading) -> Option<Finding> {
     let process = &judge.analysis.capture[memory.process];
     let mut text = format!(
         "{} (pid {}) grew by {}/s, from {} to {} in {}.",
@@ -58,16 +63,37 @@ fn describe(judge: &Judge, memory: &Memory, rise: &Rise, last: &MemoryReading) -
     } else if let Some(kept) = kept(judge, memory).filter(|_| !is_small(in_use)) {
         kept
     } else if is_small(in_arenas.or(in_use).or(asked)) {
+        if warms_up(judge, memory, rise, last) {
+            return None;
+        }
         touched(judge, memory, !is_large(in_mapped))
     } else {
         unknown(judge, memory)
     };
-    let remedy = judge.remedy(memory.process, Problem::Growth).unwrap_or_default();
-    let advice = format!("{} {advice}", remedy.replace("PID", &process.pid.to_string()));
-    Finding {
+    Some(Finding {
         rank: Rank::Growth,
         ..Finding::new("memory-growth", text + &cause, advice, evidence, 0)
-    }
+    })
+}
+
+/// It fills memory that it had set aside, as a buffer pool or a bounded heap does, and all of that fits.
+fn warms_up(judge: &Judge, memory: &Memory, rise: &Rise, last: &MemoryReading) -> bool {
+    let reserved = memory.change(&rise.span_ns, |reading| Some(reading.reserved_bytes? as i64));
+    let unfilled_bytes = last.writable_bytes.map(|bytes| bytes.saturating_sub(last.own_bytes()));
+    let is_unbounded = samples(judge, View::PageFaults, memory)
+        .iter()
+        .any(|(sample, _)| judge.analysis.means(sample.thread, sample.stack, Meaning::GrowingHeap));
+    reserved.is_some_and(|bytes| bytes < rise.bytes as f64 / 2.0)
+        && unfilled_bytes.zip(memory.room.as_ref()).is_some_and(|(bytes, room)| bytes < room.bytes)
+        && !is_unbounded
+}
+
+fn advise(judge: &Judge, memory: &Memory, facts: Facts, samples: &[(&Sample, u64)]) -> Advice {
+    let mut sessions = judge.analysis.capture.sessions.iter();
+    let pid = judge.analysis.capture[memory.process].pid;
+    let session = sessions.find(|own| own.is_process && own.pid == pid && own.user.is_some());
+    let facts = facts.with(fact::SESSION, session.map(|session| session.id));
+    judge.advise(memory.process, Problem::Growth, judge.with_samples(facts, samples))
 }
 
 fn outlook(memory: &Memory, rise: &Rise) -> String {
@@ -127,10 +153,8 @@ fn kept(judge: &Judge, memory: &Memory) -> Option<Cause> {
             path(&site)
         ),
     };
-    let own =
-        format!("Free what {} allocates, or bound the cache that keeps it.", shorten(site.name));
-    let advice =
-        judge.if_own_code(memory.process, own + " Until then only a restart gives it back.");
+    let facts = judge.facts_at(memory.process, Some(&site).filter(|_| part >= 0.5));
+    let advice = advise(judge, memory, facts, &samples);
     let statement = judge.statement_of("that", samples.into_iter());
     Some((text + &statement, advice, Evidence::at(view, Some(&site))))
 }
@@ -155,9 +179,9 @@ fn touched(judge: &Judge, memory: &Memory, is_outside: bool) -> Cause {
         site.iter()
             .map(|(site, _)| format!(" Most new pages are first touched in {}.", path(site))),
     );
+    let advice = advise(judge, memory, Facts::default(), &samples);
     text += &judge.statement_of("the touching", samples.into_iter());
-    let advice = "If that is a cache of a set size, the growth ends when it is full: check that this size fits.";
-    (text, advice.into(), Evidence::at(View::PageFaults, site.as_ref().map(|(site, _)| site)))
+    (text, advice, Evidence::at(View::PageFaults, site.as_ref().map(|(site, _)| site)))
 }
 
 fn unknown(judge: &Judge, memory: &Memory) -> Cause {
@@ -177,7 +201,6 @@ fn unknown(judge: &Judge, memory: &Memory) -> Cause {
             judge.analysis.quoted(*statement)
         );
     }
-    let advice = "Record for longer, or with a higher --budget. `--lifetimes --exact` sees every block that stays, \
-                  but slows a busy process several times over.";
-    (text, advice.into(), Evidence::at(View::AllocBytes, None))
+    let advice = advise(judge, memory, Facts::default(), &samples);
+    (text, advice, Evidence::at(View::AllocBytes, None))
 }

@@ -4,7 +4,7 @@ use super::{Evidence, Finding, Judge, Rank};
 use crate::analysis::quantity::{Trust, bytes, count, counted, percent, time, with_digits};
 use crate::analysis::{View, share};
 use crate::capture::{Arena, Heap, Memory};
-use crate::programs::Problem;
+use crate::programs::{Advice, Facts, Problem, fact};
 
 const LEAST_HELD_BYTES: u64 = 64 << 20;
 const LEAST_HELD_SHARE: f64 = 1.0 / 3.0;
@@ -44,14 +44,13 @@ fn holding(heap: &Heap) -> usize {
         .count()
 }
 
-pub fn remedy(judge: &Judge, memory: &Memory) -> String {
-    let Some(heap) = &memory.heap else { return String::new() };
-    let trim_helps = heap.sum(|arena| arena.trimmable_bytes) >= heap.sum(held_bytes) / 4;
-    let remedy = judge.allocator_remedy(
-        memory.process,
-        Problem::Fragmentation { trim_helps, arenas: holding(heap) },
-    );
-    remedy.replace("PID", &judge.analysis.capture[memory.process].pid.to_string())
+pub fn remedy(judge: &Judge, memory: &Memory) -> Advice {
+    let trim_helps = memory
+        .heap
+        .as_ref()
+        .is_some_and(|heap| heap.sum(|arena| arena.trimmable_bytes) >= heap.sum(held_bytes) / 4);
+    let facts = Facts::default().flag(fact::TRIM_HELPS, trim_helps);
+    judge.advise(memory.process, Problem::Fragmentation, facts)
 }
 
 fn fragmentation(judge: &Judge, memory: &Memory, heap: &Heap) -> Option<Finding> {
@@ -98,7 +97,7 @@ fn backlog(judge: &Judge, memory: &Memory, heap: &Heap) -> Option<Finding> {
         owner(judge, memory),
         Trust::new(arena.estimated, false).say(count(arena.fast_chunks as f64)),
     );
-    let advice = judge.allocator_remedy(memory.process, Problem::Consolidation);
+    let advice = judge.advise(memory.process, Problem::Consolidation, Facts::default());
     Some(Finding::new(
         "fastbin-consolidation",
         text,

@@ -5,7 +5,7 @@ use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{counted, percent};
 use crate::analysis::{View, share};
 use crate::capture::{FrameId, Sample, ThreadId};
-use crate::programs::{Meaning, Problem};
+use crate::programs::{Facts, Meaning, Problem, fact};
 use rustc_hash::FxHashMap;
 
 pub fn find(judge: &Judge) -> Option<Finding> {
@@ -61,11 +61,8 @@ pub fn find(judge: &Judge) -> Option<Finding> {
         analysis.chain_of(&path),
         judge.statement_of("its time", samples[&hot].iter().map(|sample| (*sample, sample.value))),
     );
-    let session = heaviest.request.session.map(|session| capture[session].id);
-    let advice = judge.remedy(thread.process, Problem::HotThread { pid, tid: thread.tid, session }).unwrap_or(format!(
-        "One request or key is far dearer than the rest: --view cpu --thread {} shows its work. Make that cheaper, or \
-         share it out.",
-        thread.tid
-    ));
+    let weights: Vec<_> = samples[&hot].iter().map(|sample| (*sample, sample.value)).collect();
+    let facts = judge.with_samples(Facts::default().with(fact::TID, [thread.tid]), &weights);
+    let advice = judge.advise(thread.process, Problem::HotThread, facts);
     Some(Finding::new("hot-thread", text, advice, Evidence::at(View::Cpu, site.as_ref()), hot_ns))
 }

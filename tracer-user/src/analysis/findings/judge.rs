@@ -8,7 +8,6 @@ use crate::analysis::quantity::{self, Trust, counted, percent};
 use crate::analysis::waits::RunQueue;
 use crate::analysis::{Analysis, Episode, LockRow, View, share};
 use crate::capture::{Gauge, LockId, LockKind, Process, ProcessId, Sample};
-use crate::programs::{Problem, Tables};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 
@@ -198,20 +197,5 @@ impl<'a> Judge<'a> {
             |other: &Process| other.name == *name || (server.is_some() && other.server == *server);
         let alone = capture.processes.iter().all(is_same);
         if alone { String::new() } else { format!(" in {name}") }
-    }
-
-    /// What the server that a process runs offers against a problem.
-    pub fn remedy(&self, process: ProcessId, problem: Problem) -> Option<String> {
-        self.analysis.tables(process).remedy(problem)
-    }
-
-    /// What the allocator of a process offers against a problem, or nothing.
-    pub fn allocator_remedy(&self, process: ProcessId, problem: Problem) -> String {
-        Tables::allocator_remedy(&self.analysis.capture[process], problem).unwrap_or_default()
-    }
-
-    /// Advice that takes a change of code, which the reader of a packaged server cannot make.
-    pub fn if_own_code(&self, process: ProcessId, advice: String) -> String {
-        if self.analysis.tables(process).is_server() { String::new() } else { advice }
     }
 }

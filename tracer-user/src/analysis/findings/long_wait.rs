@@ -1,11 +1,11 @@
 //! `long-wait` and `hang`: a wait inside the work that no other finding knows.
 
 use super::chains::{self, Cost};
-use super::{Evidence, Finding, Judge, code, function};
+use super::{Evidence, Finding, Judge, code};
 use crate::analysis::quantity::{counted, percent, time};
 use crate::analysis::{View, share};
 use crate::capture::{Sample, WaitReason};
-use crate::programs::Problem;
+use crate::programs::{Problem, fact};
 
 pub fn find(judge: &Judge, cost: &Cost, reason: WaitReason) -> Finding {
     let (analysis, process) = (judge.analysis, judge.process_of(cost.topic));
@@ -46,27 +46,10 @@ pub fn find(judge: &Judge, cost: &Cost, reason: WaitReason) -> Finding {
         text +=
             &format!(" For {part} of the time it was itself blocked {}.", analysis.phrase(topic));
     }
-    let waiter = site.as_ref().map_or("the waiter".into(), function);
-    let general = match (reason, &waker) {
-        (WaitReason::Sleep, _) => {
-            format!(
-                "Look at why {waiter} sleeps: a retry, a rate limit or a poll. Shorten the sleep, or mend what it waits out."
-            )
-        }
-        (WaitReason::Network | WaitReason::Poll | WaitReason::Pipe, None) => format!(
-            "The other end is slow, so trace that next: `ss -tpx` and `lsof -p {}` show who it is. A timeout in {waiter} \
-             bounds the wait.",
-            analysis.capture[process].pid
-        ),
-        (_, Some(waker)) => format!(
-            "Speed up what leads to {}, or give it more threads or a larger pool.",
-            function(waker)
-        ),
-        _ => format!(
-            "Find what {waiter} expects to wake it: --view off-cpu has the stacks of the other threads."
-        ),
-    };
-    let advice = judge.remedy(process, Problem::Wait).unwrap_or(general);
+    let facts = judge
+        .with_topic(judge.facts_at(process, site.as_ref()), cost.topic)
+        .with(fact::WAIT, waker.is_none().then(|| reason.name()));
+    let advice = judge.advise(process, Problem::Wait, facts);
     let id = if is_hang { "hang" } else { "long-wait" };
     Finding::new(id, text, advice, Evidence::at(View::Load, site.as_ref()), cost.total_ns())
 }

@@ -7,7 +7,7 @@ use crate::analysis::load::{DiskUse, Topic};
 use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{Trust, bytes};
 use crate::capture::{Gauge, Sample};
-use crate::programs::Problem;
+use crate::programs::{Facts, Problem, fact};
 
 const MANY_PROCESSES: usize = 50;
 const PAGE_BYTES: u64 = 4096;
@@ -19,7 +19,8 @@ struct Limited<'a> {
     path: &'a str,
     limit_bytes: u64,
     reclaimed_bytes: u64,
-    refaulted_bytes: u64,
+    /// Version 1 counts them only in newer kernels.
+    refaulted_bytes: Option<u64>,
 }
 
 /// Of the cgroups that are at their limits, the one that lost most.
@@ -36,7 +37,7 @@ fn limited<'a>(judge: &Judge<'a>) -> Option<Limited<'a>> {
             path: &limit.subject,
             limit_bytes: limit.latest(),
             reclaimed_bytes: own(Gauge::RECLAIMED_BYTES).map_or(0, Gauge::growth),
-            refaulted_bytes: own(Gauge::REFAULTED_BYTES).map_or(0, Gauge::growth),
+            refaulted_bytes: own(Gauge::REFAULTED_BYTES).map(Gauge::growth),
         })
     });
     cgroups.max_by_key(|cgroup| (cgroup.refaulted_bytes, cgroup.reclaimed_bytes))
@@ -46,7 +47,9 @@ fn limited<'a>(judge: &Judge<'a>) -> Option<Limited<'a>> {
 pub fn is_thrashing(judge: &Judge) -> bool {
     let reads = judge.waits_of(Topic::Disk(DiskUse::Read)).chain(judge.waits_of(Topic::Faults));
     let reads: u64 = reads.map(|sample| sample.count).sum();
-    limited(judge).is_some_and(|cgroup| cgroup.refaulted_bytes / PAGE_BYTES > reads / 2)
+    limited(judge).is_some_and(|cgroup| {
+        cgroup.refaulted_bytes.unwrap_or(cgroup.reclaimed_bytes) / PAGE_BYTES > reads / 2
+    })
 }
 
 pub fn pressure(judge: &Judge, cost: &Cost) -> Finding {
@@ -59,19 +62,23 @@ pub fn pressure(judge: &Judge, cost: &Cost) -> Finding {
         judge.duration(),
         judge.share_of(cost),
     );
-    let (text, advice) = match limited(judge) {
-        Some(cgroup) => (
-            format!(
-                "The cgroup {} is at its memory limit of {}: each second {} is reclaimed, and {} refaults (is read \
-                 again). {lost}",
+    let (text, facts) = match limited(judge) {
+        Some(cgroup) => {
+            let refaults = match cgroup.refaulted_bytes {
+                Some(amount) => format!("{} refaults (is read again)", rate(amount)),
+                None => "this kernel does not count how much of that is read again".into(),
+            };
+            let text = format!(
+                "The cgroup {} is at its memory limit of {}: each second {} is reclaimed, and {refaults}. {lost}",
                 cgroup.path,
                 bytes(cgroup.limit_bytes as f64),
                 rate(cgroup.reclaimed_bytes),
-                rate(cgroup.refaulted_bytes),
-            ),
-            "Raise the limit (memory.max or memory.high; memory.limit_in_bytes in v1), which takes effect at once and \
-             leaves less for the neighbours.",
-        ),
+            );
+            (
+                text,
+                higher_limit(judge, &cgroup).unwrap_or_default().with(fact::CGROUP, [cgroup.path]),
+            )
+        }
         None => {
             let samples: Vec<_> =
                 judge.analysis.items_of(cost.topic).map(|item| item.sample).collect();
@@ -80,17 +87,28 @@ pub fn pressure(judge: &Judge, cost: &Cost) -> Finding {
             } else {
                 ""
             };
-            (
-                format!("The host is short of free memory. {lost}{swaps}"),
-                "Add memory, or stop what takes it: `ps -eo rss,comm --sort=-rss` lists that.",
-            )
+            (format!("The host is short of free memory. {lost}{swaps}"), Facts::default())
         }
     };
-    let advice = format!(
-        "{advice} {}",
-        judge.remedy(judge.process_of(topic), Problem::MemoryLimit).unwrap_or_default()
-    );
+    let advice = judge.advise(judge.process_of(topic), Problem::MemoryShortage, facts);
     Finding::new("memory-pressure", text, advice, Evidence::at(View::Load, None), cost.total_ns())
+}
+
+/// A limit with room for the pages that came back, which is all that was seen to be missing.
+fn higher_limit(judge: &Judge, cgroup: &Limited) -> Option<Facts> {
+    const MOST_TIMES: u64 = 4;
+    let mut ceilings = judge.gauges(Gauge::MEMORY_CEILING_BYTES);
+    let is_own = |file: &str| file.rsplit_once('/').is_some_and(|(path, _)| path == cgroup.path);
+    let (file, ceiling_bytes) = ceilings.find(|(file, _)| is_own(file))?;
+    let missing_bytes = cgroup.refaulted_bytes.filter(|amount| *amount > 0)?;
+    let wanted = cgroup.limit_bytes.saturating_add(missing_bytes);
+    let mebibytes = wanted.min(cgroup.limit_bytes.saturating_mul(MOST_TIMES)).div_ceil(1 << 20);
+    (mebibytes <= ceiling_bytes >> 20).then(|| {
+        Facts::default()
+            .with(fact::LIMIT_FILE, [file])
+            .with(fact::LIMIT_VALUE, [mebibytes << 20])
+            .with(fact::LIMIT, [format!("{mebibytes} MiB")])
+    })
 }
 
 pub fn faults(judge: &Judge, cost: &Cost) -> Finding {
@@ -109,36 +127,20 @@ pub fn faults(judge: &Judge, cost: &Cost) -> Finding {
     let blocked_ns: u64 = judge.waits_of(cost.topic).map(|sample| sample.value).sum();
     let by_process =
         heaviest_first(samples.iter().map(|s| (analysis.capture[s.thread].process, s.value)));
-    let (cause, problem, general) = if by_process.len() >= MANY_PROCESSES
-        && by_process[0].1 < cost.own_ns / 10
-    {
+    let is_spread = by_process.len() >= MANY_PROCESSES && by_process[0].1 < cost.own_ns / 10;
+    let (cause, problem) = if is_spread {
         (
             " They are spread over many processes, each of which maps or copies its pages anew.",
-            None,
-            "Keep processes for longer, as a pool of workers or of connections does.",
+            Problem::NewProcesses,
         )
     } else if is_mostly(judge, &samples, COPIES) {
-        (
-            " They copy pages that change after a fork.",
-            Some(Problem::CopyOnWrite),
-            "Fork less often, or write less while the child lives. posix_spawn copies nothing.",
-        )
+        (" They copy pages that change after a fork.", Problem::CopyOnWrite)
     } else if blocked_ns > cost.own_ns / 2 {
-        (
-            " They read mapped files from disk.",
-            Some(Problem::Reads),
-            "Give the page cache more memory, or read the file ahead with madvise(MADV_WILLNEED).",
-        )
+        (" They read mapped files from disk.", Problem::Reads)
     } else {
-        (
-            " They touch memory for the first time.",
-            None,
-            "If its memory grows, this ends when the growth does. Otherwise keep and reuse that memory, or enable \
-             transparent huge pages; both use more of it.",
-        )
+        (" They touch memory for the first time.", Problem::FirstTouch)
     };
-    let advice =
-        problem.and_then(|problem| judge.remedy(process, problem)).unwrap_or(general.into());
+    let advice = judge.advise(process, problem, Facts::default());
     Finding::new(
         "page-faults",
         text + cause,

@@ -2,6 +2,7 @@
 //!
 //! `docs/findings.md` states each threshold.
 
+mod advice;
 mod blockers;
 mod chains;
 mod churn;
@@ -28,6 +29,7 @@ use super::quantity::time;
 use super::{Analysis, Episode, Site, Verdict, View, crop, share, shorten, time_of_day};
 use crate::capture::LockId;
 use crate::capture::{Cause, Sample, StackId};
+use crate::programs::Advice;
 use judge::Judge;
 
 const MS: u64 = 1_000_000;
@@ -52,7 +54,7 @@ pub struct Finding {
     pub id: &'static str,
     /// The evidence and the code at fault. It holds names from the target, unescaped.
     pub text: String,
-    pub advice: String,
+    pub advice: Advice,
     pub evidence: Evidence,
     /// Its share of the load, with what queues behind it. `None` if no load was recorded, or it takes no time.
     pub share: Option<f64>,
@@ -78,21 +80,12 @@ impl Finding {
     fn new(
         id: &'static str,
         text: String,
-        advice: String,
+        advice: Advice,
         evidence: Evidence,
         cost_ns: u64,
     ) -> Self {
         let rank = if matches!(id, "deadlock" | "hang") { Rank::Stuck } else { Rank::ByShare };
-        Self {
-            id,
-            text,
-            advice: advice.trim().into(),
-            evidence,
-            share: None,
-            is_of_focus: false,
-            cost_ns,
-            rank,
-        }
+        Self { id, text, advice, evidence, share: None, is_of_focus: false, cost_ns, rank }
     }
 
     pub(super) fn takes_time(&self) -> bool {
@@ -241,9 +234,4 @@ fn code(site: &Site) -> String {
         Some(caller) => format!("{} (from {})", shorten(site.name), shorten(caller)),
         None => shorten(site.name).into(),
     }
-}
-
-/// A site's name, where a sentence has already introduced it.
-fn function(site: &Site) -> String {
-    site.frame.map_or("that code".into(), |_| shorten(site.name).into())
 }

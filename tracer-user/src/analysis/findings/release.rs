@@ -1,12 +1,12 @@
 //! `heap-trim` and `mmap-churn`: memory goes back to the kernel, only to be faulted in again.
 
 use super::memory::fault_rate;
-use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, Portion, code, function};
+use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, Portion, code};
 use crate::analysis::load::Topic;
 use crate::analysis::quantity::{self, Trust, counted, time};
-use crate::analysis::{Site, SlowPathRow, View, roles};
-use crate::capture::{ProcessId, Sample};
-use crate::programs::Problem;
+use crate::analysis::{Site, SlowPathRow, View, roles, share};
+use crate::capture::{ProcessId, Sample, Thread};
+use crate::programs::{Facts, Problem, fact};
 
 /// Calls that gave memory back.
 struct Releases<'a> {
@@ -16,6 +16,7 @@ struct Releases<'a> {
     process: ProcessId,
     site: Site<'a>,
     part: Portion,
+    is_of_main_threads: bool,
 }
 
 pub fn find(judge: &Judge) -> impl Iterator<Item = Finding> {
@@ -53,10 +54,10 @@ fn explicit_trim(judge: &Judge, row: &SlowPathRow) -> Option<Finding> {
             time(row.path.max_ns as f64),
             fault_rate(judge),
         ),
-        format!(
-            "Call malloc_trim less often in {}, away from threads that serve requests, and with a \
-             pad such as 64 MiB. The process then keeps more memory between calls.",
-            function(&trims.site)
+        judge.advise(
+            trims.process,
+            Problem::HeapWalk,
+            trims.facts(judge).with(fact::CALL, ["malloc_trim"]),
         ),
         trims.evidence(),
         trims.total_ns + faults_ns(judge),
@@ -94,7 +95,7 @@ fn automatic_trim(
                 code(&trims.site),
                 fault_rate(judge),
             ),
-            judge.allocator_remedy(trims.process, Problem::Trimming),
+            judge.advise(trims.process, Problem::Trimming, trims.facts(judge)),
             trims.evidence(),
             trims.total_ns + faults_ns(judge),
         )
@@ -112,7 +113,11 @@ fn mmap_churn(judge: &Judge, munmap: &SlowPathRow, mmap: Option<&SlowPathRow>) -
         0 => String::new(),
         bytes => format!(" of about {}", quantity::bytes(bytes as f64)),
     };
-    let tuning = judge.allocator_remedy(unmaps.process, Problem::Mapping { block_bytes });
+    let known = Some(block_bytes.min(1 << 40)).filter(|bytes| *bytes > 0);
+    let facts = maps
+        .facts(judge)
+        .with(fact::BLOCK_BYTES, known)
+        .with(fact::KEEP_BYTES, known.map(|bytes| 4 * bytes.next_power_of_two()));
     Some(Finding::new(
         "mmap-churn",
         format!(
@@ -122,11 +127,7 @@ fn mmap_churn(judge: &Judge, munmap: &SlowPathRow, mmap: Option<&SlowPathRow>) -
             unmaps.tally(),
             fault_rate(judge),
         ),
-        format!(
-            "{} {tuning}",
-            judge
-                .if_own_code(maps.process, format!("Reuse the block in {}.", function(&maps.site)))
-        ),
+        judge.advise(maps.process, Problem::Mapping, facts),
         Evidence::at(View::SlowPath, Some(&maps.site)),
         unmaps.total_ns + maps.total_ns + faults_ns(judge),
     ))
@@ -148,8 +149,26 @@ impl<'a> Releases<'a> {
         let stacks = judge.analysis.sum_stacks(samples.iter().copied());
         let weights = stacks.iter().map(|s| (s.stack, s.value, false));
         let site = judge.analysis.sites_of(View::SlowPath, weights, 1).pop()?;
+        let capture = judge.analysis.capture;
+        let is_main = |thread: &Thread| thread.tid == capture[thread.process].pid;
+        let of_main = samples.iter().filter(|(sample, _)| is_main(&capture[sample.thread]));
+        let is_of_main_threads = share(of_main.map(|(sample, _)| sample.count).sum(), calls) >= 0.9;
         let part = Portion::of(samples.into_iter());
-        Some(Self { calls, total_ns: part.weight, trust, process: stacks[0].process, site, part })
+        Some(Self {
+            calls,
+            total_ns: part.weight,
+            trust,
+            process: stacks[0].process,
+            site,
+            part,
+            is_of_main_threads,
+        })
+    }
+
+    fn facts(&self, judge: &Judge) -> Facts {
+        judge
+            .facts_at(self.process, Some(&self.site))
+            .flag(fact::MAIN_ARENA, self.is_of_main_threads)
     }
 
     fn evidence(&self) -> Evidence {

@@ -6,7 +6,7 @@ use crate::analysis::load::Topic;
 use crate::analysis::quantity::{counted, percent, time};
 use crate::analysis::{View, share};
 use crate::capture::{Cause, Gauge};
-use crate::programs::Problem;
+use crate::programs::{Facts, Problem, fact};
 
 const MOST_NEIGHBOURS: usize = 3;
 
@@ -38,30 +38,44 @@ pub fn starvation(judge: &Judge) -> Option<Finding> {
         judge.of_load(wait_ns),
         takers(judge),
     );
-    let (rank, advice) = match judge.neighbours.first().filter(|_| judge.is_crowded_out()) {
-        Some((name, _)) => (
-            Rank::ByShare,
-            format!(
-                "Stop {name}, or lower its priority with renice or its cgroup's cpu.weight. It then takes longer."
-            ),
-        ),
-        None => {
-            let crowding = judge.remedy(judge.process_of(Topic::Queue), Problem::Crowding);
-            let general = "Or run no more busy threads than there are CPUs, which makes requests queue instead.";
-            (
-                Rank::Symptom,
-                format!(
-                    "Add CPUs, or widen the CPU affinity. {}",
-                    crowding.unwrap_or(general.into())
-                ),
-            )
-        }
-    };
+    let rank = if judge.is_crowded_out() { Rank::ByShare } else { Rank::Symptom };
+    let facts = stranger(judge).unwrap_or_default().flag(fact::CROWDED_OUT, judge.is_crowded_out());
+    let advice = judge.advise(judge.process_of(Topic::Queue), Problem::Starvation, facts);
     let text = if rank == Rank::Symptom { text + &own_work(judge) } else { text };
     Some(Finding {
         rank,
         ..Finding::new("cpu-starvation", text, advice, evidence(judge, false, wait_ns), wait_ns)
     })
+}
+
+/// The neighbour that took the CPUs, if it is neither a part of the targets' service nor a tracer.
+fn stranger(judge: &Judge) -> Option<Facts> {
+    let (name, _) = *judge.neighbours.first().filter(|_| judge.is_crowded_out())?;
+    let (_, pid) = judge.gauges(Gauge::NEIGHBOUR_PID).find(|(subject, _)| *subject == name)?;
+    let is_kin = name.starts_with(env!("CARGO_PKG_NAME"))
+        || judge.analysis.capture.processes.iter().any(|process| process.name == name);
+    (!is_kin)
+        .then(|| Facts::default().with(fact::NEIGHBOUR, [name]).with(fact::NEIGHBOUR_PID, [pid]))
+}
+
+/// A quota for what the threads ask, if there is only one to raise and the CPUs have room.
+fn higher_quota(judge: &Judge, wait_ns: u64) -> Option<Facts> {
+    let [(file, quota_us)] = judge.gauges(Gauge::CPU_QUOTA_US).collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let (_, period_us) = judge.gauges(Gauge::CPU_PERIOD_US).next()?;
+    let asked = share(judge.work_ns.saturating_add(wait_ns), judge.duration_ns);
+    // Bursts ask for more than their mean.
+    let cpus =
+        asked.max(2.0 * share(quota_us, period_us)).ceil().min(judge.analysis.capture.cpus.into());
+    let raised_us = period_us.checked_mul(cpus as u64).filter(|raised_us| *raised_us > quota_us)?;
+    judge.cpus_used().filter(|used| *used < FULL)?;
+    Some(
+        Facts::default()
+            .with(fact::LIMIT_FILE, [file])
+            .with(fact::LIMIT_VALUE, [raised_us])
+            .with(fact::LIMIT, [counted(cpus as u64, "CPU")]),
+    )
 }
 
 fn evidence(judge: &Judge, throttled: bool, wait_ns: u64) -> Evidence {
@@ -128,17 +142,8 @@ pub fn throttling(judge: &Judge) -> Option<Finding> {
         judge.of_load(wait_ns),
         own_work(judge),
     );
-    let demand = match judge.analysis.capture.tables.cpu {
-        Some(_) => {
-            let cpus = share(judge.work_ns + wait_ns, judge.duration_ns);
-            format!(" towards the {cpus:.1} CPUs that its threads ask for")
-        }
-        None => String::new(),
-    };
-    let advice = format!(
-        "Raise cpu.max (the container's CPU limit){demand}, or run fewer threads. It takes \
-         effect at once, and leaves less CPU for the neighbours."
-    );
+    let facts = higher_quota(judge, wait_ns).unwrap_or_default();
+    let advice = judge.advise(judge.process_of(Topic::Throttled), Problem::Throttling, facts);
     Some(Finding::new("cpu-throttling", text, advice, evidence(judge, true, wait_ns), wait_ns))
 }
 

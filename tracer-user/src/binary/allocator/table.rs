@@ -106,8 +106,7 @@ pub const FAMILIES: [&Family; 4] = [
 
 pub const JEMALLOC_PREFIXES: [&str; 2] = ["_rjem_", "je_"];
 /// Distributions backport these, so a version does not tell which there are.
-pub const GLIBC_TUNABLES: [&str; 3] =
-    ["glibc.malloc.trim_threshold", "glibc.malloc.tcache_count", "glibc.malloc.mxfast"];
+pub const GLIBC_TUNABLES: [&str; 2] = ["glibc.malloc.trim_threshold", "glibc.malloc.mxfast"];
 
 /// Where aliases differ in role, the earlier one counts.
 pub const STANDARD: [(&str, Role); 13] = [

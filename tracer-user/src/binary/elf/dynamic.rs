@@ -157,6 +157,24 @@ impl Elf {
         }
     }
 
+    /// The words of a section that point to one of `targets` once it is loaded, each with its target.
+    pub fn pointers_in(&self, section: &str, targets: &[u64]) -> Vec<(u64, u64)> {
+        let Some(range) = self.section(section).map(|own| own.addresses()) else {
+            return Vec::new();
+        };
+        let relocations = self.slots.get_or_init(|| self.read_slots()).iter();
+        let relocated = relocations.map(|(slot, r)| (*slot, r.r_addend.get(LE) as u64));
+        let bytes = self.read_at(range.start, range.end - range.start).unwrap_or_default();
+        let stored = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+        let words = relocated.chain(range.clone().step_by(8).zip(stored));
+        let mut found: Vec<_> = words
+            .filter(|(place, target)| range.contains(place) && targets.contains(target))
+            .collect();
+        found.sort_unstable();
+        found.dedup();
+        found
+    }
+
     /// Some of the places in the file's data that point to one of `targets` once it is loaded.
     pub fn pointers_to(&self, targets: &[u64]) -> Vec<u64> {
         const LIMIT: usize = 64;

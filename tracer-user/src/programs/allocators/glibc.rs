@@ -1,7 +1,10 @@
 //! glibc's allocator. All its tunables need a restart.
 
-use crate::capture::LockKind;
-use crate::programs::{Meaning, Patterns, Problem, Program};
+use crate::programs::fact::*;
+use crate::programs::remedies::Harm;
+use crate::programs::remedies::Need::{AtLeast, Below, Has, Is, Otherwise};
+use crate::programs::remedies::Problem::*;
+use crate::programs::{Meaning, Patterns, Program, Remedy};
 
 pub struct Glibc;
 
@@ -16,6 +19,55 @@ const FRAMES: &[(Meaning, Patterns)] = &[
         "libc_malloc*",
     ]),
     (Meaning::AllocatorInItsFile, &["libc_free*"]),
+    (Meaning::HeapWalk, &["malloc_trim", "mallinfo", "mallinfo2", "malloc_info", "malloc_stats"]),
+];
+
+const RESTART: &str = "Restart it with this in its environment";
+/// To set either threshold freezes the other, so both are set.
+const THRESHOLDS: &[&str] = &[
+    "export GLIBC_TUNABLES=glibc.malloc.trim_threshold=268435456:glibc.malloc.mmap_threshold=33554432",
+];
+const OLD_THRESHOLDS: &[&str] =
+    &["export MALLOC_TRIM_THRESHOLD_=268435456 MALLOC_MMAP_THRESHOLD_=33554432"];
+const KEEPS_MORE: &str = "lets each arena keep up to 256 MiB that it does not use";
+const HAS_TUNABLES: &[&str] = &["*trim_threshold"];
+
+#[rustfmt::skip]
+const REMEDIES: &[Remedy] = &[
+    Remedy::cure(&[Arena], "Several threads allocate from one arena. Restart it with this in its environment, in \
+        place of any glibc.malloc.arena_max")
+        .risk(Harm::Restart, "keeps more memory")
+        .shell(&["export MALLOC_ARENA_MAX={arenas}"]),
+    Remedy::cure(&[Trimming], RESTART)
+        .needs(&[Is(OFFERED, HAS_TUNABLES)])
+        .risk(Harm::Restart, KEEPS_MORE)
+        .shell(THRESHOLDS),
+    Remedy::cure(&[Mapping], RESTART)
+        .needs(&[Is(OFFERED, HAS_TUNABLES), Below(BLOCK_BYTES, MAX_MMAP_THRESHOLD_BYTES)])
+        .risk(Harm::Restart, KEEPS_MORE)
+        .shell(THRESHOLDS),
+    // Before 2.22 only the main arena obeys the threshold of trimming.
+    Remedy::cure(&[Trimming], RESTART)
+        .needs(&[Otherwise, Has(MAIN_ARENA), Below(GLIBC_MINOR, 34)])
+        .risk(Harm::Restart, KEEPS_MORE)
+        .shell(OLD_THRESHOLDS),
+    Remedy::cure(&[Mapping], RESTART)
+        .needs(&[Otherwise, Has(MAIN_ARENA), Below(GLIBC_MINOR, 34), Below(BLOCK_BYTES, MAX_MMAP_THRESHOLD_BYTES)])
+        .risk(Harm::Restart, KEEPS_MORE)
+        .shell(OLD_THRESHOLDS),
+    // Another arena's heaps end at 64 MiB, and it maps what does not fit whatever is set.
+    Remedy::cure(&[Mapping], RESTART)
+        .needs(&[Is(OFFERED, HAS_TUNABLES), AtLeast(BLOCK_BYTES, MAX_MMAP_THRESHOLD_BYTES), Has(MAIN_ARENA)])
+        .risk(Harm::Restart, "keeps the heap at its peak size")
+        .shell(&["export GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={keep_bytes}"]),
+    Remedy::cure(&[Consolidation], "To merge blocks as they are freed, restart it with this in its environment")
+        .needs(&[Is(OFFERED, &["*mxfast"])])
+        .risk(Harm::Restart, "makes small frees dearer. Measure it: some loads run at half speed")
+        .shell(&["export GLIBC_TUNABLES=glibc.malloc.mxfast=0"]),
+    Remedy::cure(&[Consolidation], "If its code is yours, call mallopt(M_MXFAST, 0) at its start to merge blocks as \
+        they are freed")
+        .needs(&[Otherwise])
+        .risk(Harm::Restart, "makes small frees dearer. Measure it: some loads run at half speed"),
 ];
 
 impl Program for Glibc {
@@ -27,106 +79,7 @@ impl Program for Glibc {
         FRAMES
     }
 
-    fn remedy(&self, problem: Problem) -> Option<String> {
-        Some(match problem {
-            Problem::Lock(LockKind::MallocArena, _) => {
-                "Unset or raise MALLOC_ARENA_MAX (glibc.malloc.arena_max) to the number of busy \
-                 threads, try GLIBC_TUNABLES=glibc.malloc.tcache_count=1024, or preload jemalloc. \
-                 Each needs a restart and uses more memory."
-                    .into()
-            }
-            Problem::ArenaHeldBy("malloc_trim") => {
-                "Call malloc_trim less often, and with a pad such as 64 MiB. The process then keeps \
-                 more memory. More arenas do not help, since it locks each in turn."
-                    .into()
-            }
-            Problem::ArenaHeldBy(function @ ("mallinfo" | "mallinfo2" | "malloc_info" | "malloc_stats")) => format!(
-                "Call {function} less often or not at all: it walks every free block with the arena \
-                 locked, so more arenas do not help. /proc/self/statm gives the size for free."
-            ),
-            Problem::Churn => {
-                "Without a rebuild, try GLIBC_TUNABLES=glibc.malloc.tcache_count=1024 or preloading \
-                 jemalloc; both need a restart and keep more memory in each thread."
-                    .into()
-            }
-            Problem::Trimming => {
-                "Restart with GLIBC_TUNABLES=glibc.malloc.trim_threshold=268435456:\
-                 glibc.malloc.mmap_threshold=33554432 (set both: one freezes the other). Each arena \
-                 may then keep 256 MiB that it does not use."
-                    .into()
-            }
-            Problem::Mapping { block_bytes: bytes @ MAX_MMAP_THRESHOLD_BYTES.. } => format!(
-                "Or restart with GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={} \
-                 and expect the heap to stay at its peak size.",
-                bytes.min(1 << 40).next_power_of_two() * 4
-            ),
-            Problem::Mapping { .. } => format!(
-                "Or restart with GLIBC_TUNABLES=glibc.malloc.mmap_threshold={MAX_MMAP_THRESHOLD_BYTES}:\
-                 glibc.malloc.trim_threshold=268435456 and expect each arena to keep up to 256 MiB more."
-            ),
-            Problem::Consolidation => {
-                "Restart with GLIBC_TUNABLES=glibc.malloc.mxfast=0 to merge blocks as they are freed. \
-                 Measure it: small frees get dearer, and some loads run at half speed."
-                    .into()
-            }
-            Problem::Fragmentation { trim_helps, arenas } => fragmentation_remedy(trim_helps, arenas),
-            _ => return None,
-        })
+    fn remedies(&self) -> &'static [&'static [Remedy]] {
+        &[REMEDIES]
     }
-
-    fn remedy_with(&self, settings: &[String], problem: Problem) -> Option<String> {
-        let lacks = |name: &str| !settings.iter().any(|setting| setting.ends_with(name));
-        Some(match problem {
-            Problem::Lock(LockKind::MallocArena, _) if lacks("tcache_count") => {
-                "Unset or raise MALLOC_ARENA_MAX to the number of busy threads, or preload jemalloc. \
-                 Each needs a restart and uses more memory."
-                    .into()
-            }
-            Problem::Churn if lacks("tcache_count") => {
-                "Without a rebuild, preload jemalloc, since this glibc has no cache for each thread. \
-                 That needs a restart and keeps more memory."
-                    .into()
-            }
-            Problem::Consolidation if lacks("mxfast") => {
-                "Restart with jemalloc preloaded, or call mallopt(M_MXFAST, 0) at the start to merge \
-                 blocks as they are freed. Measure it: some loads then run at half speed."
-                    .into()
-            }
-            _ if lacks("trim_threshold") => with_variables(&self.remedy(problem)?),
-            _ => self.remedy(problem)?,
-        })
-    }
-}
-
-fn fragmentation_remedy(trim_helps: bool, arenas: usize) -> String {
-    const FEW_ARENAS: usize = 4;
-    let trim = match trim_helps {
-        true => {
-            "Have it call malloc_trim(0), which locks each arena in turn. From outside that is `gdb -p PID \
-                 -batch -ex 'call (int) malloc_trim(0)'`, which stops the process, and can hang it if it is busy."
-        }
-        false => "A trim would not help.",
-    };
-    let restart = match (arenas > FEW_ARENAS, trim_helps) {
-        (true, _) => {
-            "A restart with MALLOC_ARENA_MAX=2 lets threads reuse what others freed, at the price of \
-                      more waiting for the arenas' locks. Preloading jemalloc does both."
-        }
-        (false, true) => {
-            "Fewer arenas would not help. Preloading jemalloc returns such pages by itself."
-        }
-        (false, false) => {
-            "Nor would fewer arenas. A restart frees it, and preloading jemalloc, which keeps \
-                           blocks of one size together, may keep it from coming back."
-        }
-    };
-    format!("{trim} {restart}")
-}
-
-/// Before there were tunables, each had a variable of its own.
-fn with_variables(remedy: &str) -> String {
-    let remedy = remedy.replace("GLIBC_TUNABLES=", "").replace(":glibc.", " glibc.");
-    ["trim_threshold", "mmap_threshold", "mmap_max"].iter().fold(remedy, |text, name| {
-        text.replace(&format!("glibc.malloc.{name}"), &format!("MALLOC_{}_", name.to_uppercase()))
-    })
 }

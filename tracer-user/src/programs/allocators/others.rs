@@ -1,9 +1,26 @@
 //! The allocators that can take the place of glibc's.
 
-use crate::capture::LockKind;
-use crate::programs::{Meaning, Patterns, Problem, Program};
+use crate::programs::remedies::Harm;
+use crate::programs::remedies::Problem::{Arena, Mapping, Trimming};
+use crate::programs::{Meaning, Patterns, Program, Remedy};
 
-const CACHES_ALREADY: &str = "This allocator already caches by thread, so tuning it gains little.";
+#[rustfmt::skip]
+const MUSL: &[Remedy] = &[
+    Remedy::look(&[Arena], "musl's allocator has one lock for all threads, and no setting. Only fewer calls, or a \
+        build with another allocator, can end this"),
+];
+
+/// A build whose functions have a prefix reads only the variable with that prefix, which is all that
+/// it is known to offer. Both options are in every version from 5.2 on.
+#[rustfmt::skip]
+const JEMALLOC: &[Remedy] = &[
+    Remedy::cure(&[Arena], "Several threads allocate from one arena. Restart it with this in its environment")
+        .risk(Harm::Restart, "keeps more memory")
+        .shell(&["export {offered}=narenas:{arenas}"]),
+    Remedy::cure(&[Trimming, Mapping], "Restart it with this in its environment")
+        .risk(Harm::Restart, "keeps freed memory for 30 s")
+        .shell(&["export {offered}=dirty_decay_ms:30000,oversize_threshold:0"]),
+];
 
 pub struct Musl;
 
@@ -19,22 +36,8 @@ impl Program for Musl {
         ]
     }
 
-    fn remedy(&self, problem: Problem) -> Option<String> {
-        let remedy = match problem {
-            Problem::Lock(LockKind::MallocArena, _) => {
-                "musl's allocator has one lock for all threads, and no setting. Preload or link \
-                 mimalloc or jemalloc, which needs a restart and keeps more memory."
-            }
-            Problem::Churn => {
-                "Without a rebuild, preload mimalloc or jemalloc, which are faster than musl's allocator but keep \
-                 more memory."
-            }
-            Problem::Trimming | Problem::Mapping { .. } => {
-                "Try jemalloc or mimalloc, which keep freed memory for a while."
-            }
-            _ => return None,
-        };
-        Some(remedy.into())
+    fn remedies(&self) -> &'static [&'static [Remedy]] {
+        &[MUSL]
     }
 }
 
@@ -55,26 +58,8 @@ impl Program for Jemalloc {
         ]
     }
 
-    fn remedy(&self, problem: Problem) -> Option<String> {
-        let remedy = match problem {
-            Problem::Churn => CACHES_ALREADY,
-            Problem::Lock(LockKind::MallocArena, _) => {
-                "Restart with MALLOC_CONF=narenas:N, for N as large as the number of busy threads, \
-                 and with tcache_max above the size of the blocks. Both keep more memory."
-            }
-            Problem::Trimming | Problem::Mapping { .. } => {
-                "Restart with MALLOC_CONF=background_thread:true,dirty_decay_ms:30000,\
-                 oversize_threshold:0 and expect freed memory to stay for 30 s."
-            }
-            _ => return None,
-        };
-        Some(remedy.into())
-    }
-    /// A build whose functions have a prefix reads only the variable with that prefix.
-    fn remedy_with(&self, settings: &[String], problem: Problem) -> Option<String> {
-        const PLAIN: &str = "MALLOC_CONF";
-        let variable = settings.iter().find(|name| name.ends_with(PLAIN));
-        Some(self.remedy(problem)?.replace(PLAIN, variable.map_or(PLAIN, String::as_str)))
+    fn remedies(&self) -> &'static [&'static [Remedy]] {
+        &[JEMALLOC]
     }
 }
 
@@ -91,20 +76,6 @@ impl Program for Tcmalloc {
             (Meaning::Allocator, &["tcmalloc::*", "tc_new*", "tc_delete*", "tc_free_sized"]),
             (Meaning::AllocatorInItsFile, &["tc_*"]),
         ]
-    }
-
-    fn remedy(&self, problem: Problem) -> Option<String> {
-        let remedy = match problem {
-            Problem::Churn => CACHES_ALREADY,
-            Problem::Lock(LockKind::MallocArena, _) => {
-                "Restart with a larger TCMALLOC_MAX_TOTAL_THREAD_CACHE_BYTES, which keeps more memory."
-            }
-            Problem::Trimming | Problem::Mapping { .. } => {
-                "Restart with TCMALLOC_RELEASE_RATE=0 and expect memory to stay at its peak."
-            }
-            _ => return None,
-        };
-        Some(remedy.into())
     }
 }
 
@@ -124,17 +95,5 @@ impl Program for Mimalloc {
             // MyISAM's functions begin with mi_ too.
             (Meaning::AllocatorInItsFile, &["mi_*"]),
         ]
-    }
-
-    fn remedy(&self, problem: Problem) -> Option<String> {
-        let remedy = match problem {
-            Problem::Churn => CACHES_ALREADY,
-            Problem::Trimming | Problem::Mapping { .. } => {
-                "Restart with MIMALLOC_PURGE_DELAY=10000 (MIMALLOC_DECOMMIT_DELAY before 2.1) and \
-                 expect freed memory to stay for 10 s."
-            }
-            _ => return None,
-        };
-        Some(remedy.into())
     }
 }

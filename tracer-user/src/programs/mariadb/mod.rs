@@ -1,10 +1,12 @@
 //! MariaDB. Its locks sleep on conditions, so they are known by the functions that sleep.
 
+mod remedies;
 mod row_locks;
 
+use super::mysql::HOLDERS;
 use super::mysql::connections::Connections;
-use super::mysql::{HOLDERS, shared_remedy};
-use super::{Meaning, Patterns, Problem, Program, Server};
+use super::mysql::remedies::{LAST, SHARED};
+use super::{Meaning, Patterns, Program, Remedy, Server};
 use crate::binary::code::{Callee, Root};
 use crate::binary::{Binary, ElfAddress};
 use crate::capture::LockKind;
@@ -59,7 +61,14 @@ impl Program for MariaDb {
         let functions = functions.chain(aria_writers(binary).map(|start| (start, ARIA_WRITE)));
         let sessions =
             connections(binary).and_then(|found| Some(Arc::new(found.checked(binary)?) as _));
-        Some(Server { functions: functions.collect(), sessions, blind_to, ..Server::default() })
+        Some(Server {
+            functions: functions.collect(),
+            sessions,
+            blind_to,
+            settings: remedies::settings(binary),
+            plugins: &[remedies::LOCK_INFO],
+            ..Server::default()
+        })
     }
 
     fn frames(&self) -> &'static [(Meaning, Patterns)] {
@@ -70,16 +79,8 @@ impl Program for MariaDb {
         super::mysql::MySql.lock_title(kind, name)
     }
 
-    fn remedy(&self, problem: Problem) -> Option<String> {
-        match problem {
-            Problem::Temporary => Some(
-                "Raise both tmp_table_size and max_heap_table_size (sort_buffer_size for a sort), or \
-                 index the GROUP BY. Every session may then take that much memory. A TEXT or BLOB \
-                 column sends a temporary table to disk at any size."
-                    .into(),
-            ),
-            _ => shared_remedy(problem),
-        }
+    fn remedies(&self) -> &'static [&'static [Remedy]] {
+        &[SHARED, remedies::OWN, LAST]
     }
 }
 

@@ -1,6 +1,6 @@
 //! MongoDB. Its names are its own, so they need no recognising, and the method finds the rest.
 
-use super::{Meaning, Patterns, Problem, Program};
+use super::{Meaning, Patterns, Program};
 
 pub struct MongoDb;
 
@@ -12,9 +12,5 @@ impl Program for MongoDb {
     fn frames(&self) -> &'static [(Meaning, Patterns)] {
         // Each driver keeps one `hello` open, which is answered when the topology changes.
         &[(Meaning::Idle, &["mongo::*CmdHello::*"])]
-    }
-
-    fn remedy(&self, _: Problem) -> Option<String> {
-        None
     }
 }

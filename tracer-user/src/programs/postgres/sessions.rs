@@ -1,5 +1,6 @@
 //! A backend's entry in the array that `pg_stat_activity` shows.
 
+use super::ending::Transactions;
 use super::locks::LockTable;
 use crate::binary::Binary;
 use crate::binary::code::Root;
@@ -41,6 +42,7 @@ pub struct Backends {
     pub(super) entry: u64,
     pub(super) running: u32,
     pub locks: Option<LockTable>,
+    pub(super) transactions: Option<Transactions>,
 }
 
 impl Backends {
@@ -62,6 +64,7 @@ impl Backends {
             entry,
             running,
             locks: LockTable::find(binary),
+            transactions: Transactions::find(binary),
         })
     }
 }
@@ -87,7 +90,11 @@ impl Sessions for Backends {
         of_title(&procfs::read(format!("/proc/{}/cmdline", reader.memory.tid)).unwrap_or_default())
     }
 
-    fn standing(&self, Reader { memory, .. }: Reader, located: &Located) -> Option<Standing> {
+    fn standing(
+        &self,
+        reader @ Reader { memory, .. }: Reader,
+        located: &Located,
+    ) -> Option<Standing> {
         let field = |at: u64| located.session.wrapping_add(at);
         let state = match memory.int(field(STATE.into()))?.checked_sub(self.running) {
             Some(after) => STATES.get(after as usize)?,
@@ -101,6 +108,7 @@ impl Sessions for Backends {
             in_transaction: began.is_some(),
             transaction_age_ns: age.map(|age| age.as_nanos() as u64),
             last_text: memory.pointer(field(TEXT.into())),
+            ending: self.transactions.as_ref().and_then(|own| own.ending(reader, state)),
         })
     }
 

@@ -1,6 +1,8 @@
 //! The locks of language runtimes and of C++ libraries.
 
-use super::{Meaning, Patterns, Problem, Program};
+use super::fact::LOCK;
+use super::remedies::Need::Is;
+use super::{Meaning, Patterns, Problem, Program, Remedy};
 use crate::capture::LockKind;
 
 pub struct Runtimes;
@@ -26,6 +28,21 @@ const FRAMES: &[(Meaning, Patterns)] = &[
         "runtime.stopm", "runtime.sysmon", "runtime.notetsleep*", "runtime.netpoll",
         "runtime.templateThread", "runtime.stoplockedm",
     ]),
+    (Meaning::Runtime, &[
+        "PyEval_*", "Py_RunMain", "PyObject_*", "JavaMain", "JavaCalls::*", "node::*", "v8::*", "rb_vm_*",
+        "vm_exec*", "zend_*", "execute_ex", "Perl_*", "erts_*", "lua_*",
+    ]),
+    (Meaning::GrowingHeap, &["runtime.*"]),
+];
+
+#[rustfmt::skip]
+const REMEDIES: &[Remedy] = &[
+    Remedy::look(&[Problem::Lock], "One thread at a time runs Python. --view lock-holder shows whether the GIL is \
+        kept by computation, or by a C call that blocks")
+        .needs(&[Is(LOCK, &[GIL])]),
+    Remedy::look(&[Problem::Lock], "`jcmd PID Thread.print` names the monitor and its owner, and pauses the JVM to \
+        do so")
+        .needs(&[Is(LOCK, &[MONITOR])]),
 ];
 
 impl Program for Runtimes {
@@ -45,18 +62,7 @@ impl Program for Runtimes {
         }
     }
 
-    fn remedy(&self, problem: Problem) -> Option<String> {
-        let remedy = match problem {
-            Problem::Lock(_, GIL) => {
-                "Make blocking C calls release the GIL (ctypes.CDLL, not PyDLL; \
-                 Py_BEGIN_ALLOW_THREADS), and move long computations to other processes."
-            }
-            Problem::Lock(_, MONITOR) => {
-                "`jcmd PID Thread.print` names the monitor and its owner. Shorten that synchronized \
-                 block, or give each thread an object of its own."
-            }
-            _ => return None,
-        };
-        Some(remedy.into())
+    fn remedies(&self) -> &'static [&'static [Remedy]] {
+        &[REMEDIES]
     }
 }

@@ -33,7 +33,7 @@ pub fn finding(
     json!({
         "id": finding.id,
         "text": finding.text,
-        "advice": finding.advice,
+        "advice": finding.advice.to_string(),
         "classes": classes(evidence.view).iter().map(|class| class.name()).collect::<Value>(),
         "part": part,
         "target": target,

@@ -87,6 +87,11 @@ impl Screen {
             .push((rank, lines.into_iter().map(|line| clip(line.trim_end(), WIDTH)).collect()));
     }
 
+    /// Adds lines that always stay, and are not cut.
+    pub fn add_whole(&mut self, lines: Vec<String>) {
+        self.blocks.push((0, lines));
+    }
+
     pub fn lines(mut self, max_lines: usize) -> Vec<String> {
         while self.blocks.iter().map(|(_, lines)| lines.len()).sum::<usize>() > max_lines {
             let least = (0..self.blocks.len()).max_by_key(|&index| self.blocks[index].0);

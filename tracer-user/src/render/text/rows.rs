@@ -5,6 +5,7 @@ use crate::analysis::quantity::{self, Trust, counted, percent, time};
 use crate::analysis::{
     Analysis, Class, Finding, LockRow, Part, Site, SlowPathRow, View, share, shorten,
 };
+use crate::render::printable;
 
 /// What stands before the name in a row, and so before the lines that continue it.
 pub const INDENT: &str = "                        ";
@@ -40,7 +41,13 @@ pub fn site_row(analysis: &Analysis, view: View, site: &Site, total: u64, remark
 
 pub fn finding(number: usize, finding: &Finding) -> (Vec<String>, Vec<String>) {
     let lead = format!("{number}. ");
-    let advice = wrap(&format!("{}→ ", " ".repeat(lead.len())), &finding.advice);
+    let indent = " ".repeat(lead.len());
+    let steps = finding.advice.0.iter().flat_map(|step| {
+        // A command that was broken over lines could not be pasted.
+        let commands = step.commands.iter().map(|text| format!("{indent}    {}", printable(text)));
+        wrap(&format!("{indent}→ "), &step.sentence()).into_iter().chain(commands)
+    });
+    let advice = steps.collect();
     (wrap(&lead, &format!("{}: {}", finding.id, finding.text)), advice)
 }
 

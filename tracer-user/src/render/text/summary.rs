@@ -103,7 +103,7 @@ impl Summary<'_> {
                 vec![clip(&format!("{lead}{headline}"), WIDTH - hint.len()) + &hint]
             };
             room = room.saturating_sub(lines.len()).max(1);
-            self.screen.add(0, lines);
+            self.screen.add_whole(lines);
         }
         self.screen.add(0, [String::new()]);
     }

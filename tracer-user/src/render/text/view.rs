@@ -20,12 +20,18 @@ pub fn view(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()
     let Some(profile) = analysis.profile(view) else { return Ok(()) };
     let mut lines = vec![subject(capture)];
     lines.extend(wrap("", &describe_view(analysis, &profile)));
+    lines.iter_mut().for_each(|line| *line = clip(line, WIDTH));
+    // These are wrapped, but for their commands, which must stay whole.
+    let findings = findings(analysis, view);
+    if !findings.is_empty() {
+        lines.extend([String::new(), "Findings".into()].into_iter().chain(findings));
+    }
     let mut section = |title: &str, rows: Vec<String>| {
         if !rows.is_empty() {
-            lines.extend([String::new(), title.into()].into_iter().chain(rows));
+            let all = [String::new(), title.into()].into_iter().chain(rows);
+            lines.extend(all.map(|line| clip(line.trim_end(), WIDTH)));
         }
     };
-    section("Findings", findings(analysis, view));
     match view {
         View::LockWait | View::LockHolder => {
             section("Deadlocks", deadlocks(analysis));
@@ -74,7 +80,7 @@ pub fn view(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()
         "Notes",
         crate::render::notes(analysis).iter().flat_map(|note| wrap("- ", note)).collect(),
     );
-    lines.iter().try_for_each(|line| writeln!(out, "{}", clip(line.trim_end(), WIDTH)))
+    lines.iter().try_for_each(|line| writeln!(out, "{line}"))
 }
 
 fn findings(analysis: &Analysis, view: View) -> Vec<String> {

@@ -80,7 +80,7 @@ pub fn backends() -> Backends {
     let names = Default::default();
     let relations = Some(Relations { cache: CACHE, error_context: ERROR_CONTEXT, kinds, names });
     let locks = Some(LockTable { backend: MY_PROC, awaited: AWAITED, relations });
-    Backends { entry: ENTRY, running: 2, locks }
+    Backends { transactions: None, entry: ENTRY, running: 2, locks }
 }
 
 impl Server {

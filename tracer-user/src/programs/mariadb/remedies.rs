@@ -1,0 +1,69 @@
+//! MariaDB's own remedies. It shares others with MySQL.
+
+use crate::binary::Binary;
+use crate::programs::fact::*;
+use crate::programs::mysql::remedies::{self, FLUSH_LOG, METADATA, POOL_MIB, POOL_MOST_MIB, ROWS};
+use crate::programs::remedies::Need::{AtLeast, Below, Has, Is, IsNot, Otherwise};
+use crate::programs::remedies::Problem::*;
+use crate::programs::remedies::{Harm, Remedy};
+use crate::programs::settings::{self, Form, Setting};
+
+/// The plugin without which no table has the holders of metadata locks.
+pub const LOCK_INFO: &str = "metadata_lock_info.so";
+
+pub fn settings(binary: &Binary) -> Vec<Setting> {
+    let labels = ["flush_log_at_trx_commit", "buffer_pool_size", "buffer_pool_size_max"];
+    let known =
+        [(FLUSH_LOG, Form::Int), (POOL_MIB, Form::Mebibytes), (POOL_MOST_MIB, Form::Mebibytes)];
+    let innodb = settings::in_table(binary, labels).into_iter().zip(known);
+    let innodb =
+        innodb.filter_map(|(entry, (name, form))| Some(Setting::new(name, entry?.variable, form)));
+    remedies::settings(binary).into_iter().chain(innodb).collect()
+}
+
+const HOLDERS: &str = "SELECT DISTINCT thread_id, lock_mode, table_name FROM \
+    information_schema.METADATA_LOCK_INFO JOIN information_schema.PROCESSLIST ON id = thread_id \
+    WHERE state NOT LIKE 'Waiting for%lock';";
+
+#[rustfmt::skip]
+pub const OWN: &[Remedy] = &[
+    // A transaction that has written nothing may have the id 0, as all readers do.
+    Remedy::look(&[Lock], "This gives the holder's id. Have its client commit, or else KILL SOFT that \
+        connection, which rolls back its transaction")
+        .needs(&[Otherwise, Is(LOCK_KIND, ROWS)])
+        .sql(&["SELECT DISTINCT trx_mysql_thread_id, trx_started, trx_rows_modified FROM \
+            information_schema.INNODB_LOCK_WAITS JOIN information_schema.INNODB_TRX ON trx_id = blocking_trx_id \
+            WHERE trx_state != 'LOCK WAIT' AND trx_lock_structs > 0;"]),
+    Remedy::look(&[Lock], "An application takes such a lock on purpose, often so that only one instance works. \
+        This gives the holder's id")
+        .needs(&[Otherwise, Is(UNDER, &["Item_func_get_lock::*"])])
+        .sql(&[r#"SELECT DISTINCT IS_USED_LOCK(REGEXP_SUBSTR(info, '(?i)(?<=get_lock[(].)[^''"]+')) FROM information_schema.PROCESSLIST WHERE state = 'User lock';"#]),
+    Remedy::look(&[Lock], "This lists the holders, of this table and of others. Have the client let go, or else \
+        KILL SOFT that connection, which rolls back its transaction and spares a repair")
+        .needs(&[Otherwise, Is(LOCK_KIND, METADATA), Has(LOCK_INFO)])
+        .sql(&[HOLDERS]),
+    // A global read lock lets readers in, and would keep the INSTALL waiting.
+    Remedy::look(&[Lock], "Have the holder's client let go, or else KILL SOFT that connection. Only one of \
+        MariaDB's own plugins lists the holders, of this table and of others. Load it")
+        .needs(&[Otherwise, Is(LOCK_KIND, METADATA), Is(VERB, &["SELECT"])])
+        .risk(Harm::Resources, "lasts until UNINSTALL SONAME")
+        .sql(&["INSTALL SONAME 'metadata_lock_info';", HOLDERS]),
+    Remedy::look(&[Lock], "The holder may be idle, under LOCK TABLES or a backup's read lock. It is among these, \
+        and the others are innocent, so ask their clients before you end one")
+        .needs(&[Otherwise, Is(LOCK_KIND, METADATA)])
+        .sql(&["SELECT id, user, host, time, info FROM information_schema.PROCESSLIST WHERE state NOT LIKE \
+            'Waiting for%lock' AND id != CONNECTION_ID() ORDER BY time DESC;"]),
+
+    Remedy::look(&[Reads], "Past innodb_buffer_pool_size_max, which is {innodb_buffer_pool_most_mib} MiB, a \
+        larger pool needs a restart")
+        .needs(&[IsNot(POOL_MOST_MIB, &["0"]), Below(POOL_MOST_MIB, 8 << 20)]),
+    // A table with a TEXT or BLOB column is never in memory, and so is never converted.
+    Remedy::cure(&[Temporary], "A temporary table outgrew its memory. Give it more, in its own sessions alone")
+        .needs(&[Is(EVER_UNDER, &["create_internal_tmp_table_from_heap"]), AtLeast(ROOM_EACH_MIB, 1024)])
+        .risk(Harm::Resources, "lets each take 256 MiB more")
+        .sql(&["SET SESSION tmp_table_size = @@tmp_table_size + 268435456, max_heap_table_size = \
+            @@max_heap_table_size + 268435456;"]),
+    Remedy::look(&[Temporary], "EXPLAIN the statement: an index may spare it the temporary table or the sort. A \
+        TEXT or BLOB column sends a table to disk whatever tmp_table_size is")
+        .needs(&[Otherwise]),
+];

@@ -1,0 +1,102 @@
+//! The remedies of MySQL, and those that MariaDB shares. Neither server lets us see who holds a lock
+//! while it is held, so no row names a connection to end.
+
+use crate::binary::Binary;
+use crate::programs::fact::*;
+use crate::programs::remedies::Need::{AtLeast, Is, Otherwise};
+use crate::programs::remedies::Problem::*;
+use crate::programs::remedies::{Harm, Remedy};
+use crate::programs::settings::{Form, Setting};
+
+const VERSION: &str = "version";
+pub const FLUSH_LOG: &str = "innodb_flush_log_at_trx_commit";
+pub const POOL_MIB: &str = "innodb_buffer_pool_mib";
+pub const POOL_MOST_MIB: &str = "innodb_buffer_pool_most_mib";
+const SYNC_BINLOG: &str = "sync_binlog";
+
+/// Those whose variables either server may export.
+pub fn settings(binary: &Binary) -> Vec<Setting> {
+    let all = [
+        (VERSION, "server_version", Form::Version),
+        (SYNC_BINLOG, "sync_binlog_period", Form::Int),
+        (FLUSH_LOG, "srv_flush_log_at_trx_commit", Form::Int),
+        (POOL_MIB, "srv_buf_pool_curr_size", Form::Mebibytes),
+    ];
+    let exported = |(name, symbol, form)| Setting::exported(binary, name, symbol, form);
+    all.into_iter().filter_map(exported).collect()
+}
+
+pub const ROWS: &[&str] = &["innodb-row"];
+pub const METADATA: &[&str] = &["metadata"];
+const REDO_LOGS: &[&str] = &["*ib_logfile*", "*ib_redo*"];
+/// A binary log ends in a number of six digits or more.
+const BINARY_LOGS: &[&str] = &["*.00*", "*bin.*", "*binlog.*"];
+
+/// They come before either server's own.
+#[rustfmt::skip]
+pub const SHARED: &[Remedy] = &[
+    Remedy::cure(&[Lock], "Let the {blocker_verb} finish. If the table is MyISAM or Aria, to interrupt it can \
+        leave that corrupt. MariaDB's KILL SOFT spares such work, and no other KILL does")
+        .needs(&[Is(BLOCKER_VERB, &["OPTIMIZE", "REPAIR", "ALTER", "CREATE", "DROP", "CHECK", "LOAD"])]),
+    Remedy::look(&[Lock], "Latches also queue when the redo log is short of room. Its section LOG has the age of \
+        the checkpoint, and SEMAPHORES any long waits")
+        .needs(&[Is(LOCK, &["InnoDB latch"])])
+        .sql(&["SHOW ENGINE INNODB STATUS;"]),
+
+    Remedy::cure(&[Flush], "Commit in larger batches")
+        .needs(&[Is(FILE, REDO_LOGS), Is(FLUSH_LOG, &["1", "3"])]),
+    Remedy::cure(&[Flush], "Or flush the redo log only once a second")
+        .needs(&[Is(FILE, REDO_LOGS), Is(FLUSH_LOG, &["1", "3"])])
+        .risk(Harm::Durability, "loses a second or more of acknowledged commits if the host crashes or loses power")
+        .sql(&["SET GLOBAL innodb_flush_log_at_trx_commit = 2;"]),
+    Remedy::cure(&[Flush], "To end the wait for the binary log, leave its flushes to the kernel")
+        .needs(&[Is(FILE, BINARY_LOGS), AtLeast(SYNC_BINLOG, 1)])
+        .risk(Harm::Durability, "can drop any number of committed transactions from it in a crash of the host, so \
+            that replicas and restores no longer match this server")
+        .sql(&["SET GLOBAL sync_binlog = 0;"]),
+
+    Remedy::look(&[Reads], "innodb_buffer_pool_size is {innodb_buffer_pool_mib} MiB. A larger pool helps only if \
+        the data in use then fits, and not a full scan that wants an index. These tables are the largest")
+        .sql(&["SELECT table_name, (data_length + index_length) >> 20 AS mib FROM information_schema.TABLES \
+            ORDER BY 2 DESC LIMIT 5;"]),
+    Remedy::look(&[HotThread], "EXPLAIN its statement, which this gives in full")
+        .sql(&["SELECT info FROM information_schema.PROCESSLIST WHERE id = {session};"]),
+    Remedy::look(&[Growth], "A client may never deallocate its prepared statements. This counts them")
+        .needs(&[Is(UNDER, &["Prepared_statement*"])])
+        .sql(&["SHOW GLOBAL STATUS LIKE 'Prepared_stmt_count';"]),
+];
+
+/// They come after either server's own.
+#[rustfmt::skip]
+pub const LAST: &[Remedy] = &[
+    Remedy::look(&[Lock, Wait], "This has the state and the statement of each session")
+        .needs(&[Otherwise])
+        .sql(&["SHOW FULL PROCESSLIST;"]),
+];
+
+#[rustfmt::skip]
+pub const OWN: &[Remedy] = &[
+    Remedy::look(&[Lock], "This gives the holder's id. Have its client commit, or else KILL that connection, \
+        which rolls back its transaction")
+        .needs(&[Otherwise, Is(LOCK_KIND, ROWS), AtLeast(VERSION, 80_000)])
+        .sql(&["SELECT DISTINCT trx_mysql_thread_id, trx_started, trx_rows_modified FROM \
+            performance_schema.data_lock_waits JOIN information_schema.INNODB_TRX ON trx_id = \
+            blocking_engine_transaction_id WHERE trx_state != 'LOCK WAIT';"]),
+    Remedy::look(&[Lock], "This gives the ids of those that hold what others wait for. Have their clients let \
+        go. KILL frees the locks too and rolls back, but can corrupt a MyISAM table that is being changed")
+        .needs(&[Otherwise, Is(LOCK_KIND, METADATA), AtLeast(VERSION, 80_000)])
+        .sql(&["SELECT DISTINCT t.processlist_id, h.lock_type, t.processlist_info FROM \
+            performance_schema.metadata_locks w JOIN performance_schema.metadata_locks h ON (h.object_type, \
+            h.object_schema, h.object_name) <=> (w.object_type, w.object_schema, w.object_name) JOIN \
+            performance_schema.threads t ON t.thread_id = h.owner_thread_id WHERE w.lock_status = 'PENDING' AND \
+            h.lock_status = 'GRANTED' AND h.owner_thread_id NOT IN (SELECT owner_thread_id FROM \
+            performance_schema.metadata_locks WHERE lock_status = 'PENDING');"]),
+    // Before 8.0.28 this setting does not bound the engine TempTable.
+    Remedy::cure(&[Temporary], "A temporary table outgrew tmp_table_size. Give it more, in its own sessions alone")
+        .needs(&[Is(EVER_UNDER, &["create_ondisk_from_heap"]), AtLeast(VERSION, 80_028),
+            AtLeast(ROOM_EACH_MIB, 1024)])
+        .risk(Harm::Resources, "lets each take 256 MiB more, within temptable_max_ram for all")
+        .sql(&["SET SESSION tmp_table_size = @@tmp_table_size + 268435456;"]),
+    Remedy::look(&[Temporary], "EXPLAIN the statement: an index may spare it the temporary table or the sort")
+        .needs(&[Otherwise]),
+];

@@ -1,0 +1,35 @@
+//! What it takes to free the locks of a backend's transaction.
+
+use crate::binary::Binary;
+use crate::binary::code::Root;
+use crate::capture::{Ending, Session};
+use crate::programs::Reader;
+
+pub struct Transactions {
+    /// The variable that points to the innermost transaction, and where that has its depth.
+    depth: [u64; 2],
+    /// The variable that is above 0 while it defers signals, as it does throughout a commit.
+    holdoff: u64,
+}
+
+impl Transactions {
+    pub fn find(binary: &Binary) -> Option<Transactions> {
+        let touches = binary.touches("GetCurrentTransactionNestLevel");
+        Some(Transactions {
+            depth: touches.iter().find_map(|touch| touch.field.from(Root::File))?,
+            holdoff: binary.symbol_address("InterruptHoldoffCount")?.0,
+        })
+    }
+
+    /// A commit that waits for a standby answers either signal by standing, unreplicated. After a
+    /// savepoint an error frees only the locks that were taken since.
+    pub fn ending(&self, reader: Reader, state: &str) -> Option<Ending> {
+        let ([innermost, depth_at], memory) = (self.depth, reader.memory);
+        memory.int(reader.bias.wrapping_add(self.holdoff)).filter(|count| *count == 0)?;
+        match (memory.int(reader.variable(innermost)?.wrapping_add(depth_at))?, state) {
+            (0, _) => None,
+            (1, Session::ACTIVE) => Some(Ending::Statement),
+            _ => Some(Ending::Session),
+        }
+    }
+}

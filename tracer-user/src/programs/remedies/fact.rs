@@ -1,0 +1,72 @@
+//! The names of what a finding can have seen. A server's settings go by their own names.
+
+/// The function at fault.
+pub const SITE: &str = "site";
+/// That function is in a program of the reader's own: no server, runtime, library or package.
+pub const OWN_CODE: &str = "own_code";
+/// Each function on the stacks of a large part of the time.
+pub const UNDER: &str = "under";
+/// Each function on any of its stacks.
+pub const EVER_UNDER: &str = "ever_under";
+/// Each file with a large part of the time.
+pub const FILE: &str = "file";
+/// The first word of each statement with a large part of the time, or an event loop's command.
+pub const VERB: &str = "verb";
+pub const PID: &str = "pid";
+pub const TID: &str = "tid";
+/// The server's own number for the one session that has the problem.
+pub const SESSION: &str = "session";
+/// It lasted to the end of the recording.
+pub const GOES_ON: &str = "goes_on";
+/// The memory that is left, for each session with the problem.
+pub const ROOM_EACH_MIB: &str = "room_each_mib";
+
+/// As in the JSON report.
+pub const LOCK_KIND: &str = "lock_kind";
+pub const LOCK: &str = "lock";
+/// The holder slept for most of the waiting, in other code than that of the waiters.
+pub const HOLDER_ALONE_SLEEPS: &str = "holder_alone_sleeps";
+
+/// The title of the session at the head of the queue, if that is certain.
+pub const BLOCKER: &str = "blocker";
+pub const BLOCKER_STATE: &str = "blocker_state";
+/// The job of a blocker that serves no client.
+pub const BLOCKER_ROLE: &str = "blocker_role";
+/// The first word of the statement that a blocker or a candidate runs.
+pub const BLOCKER_VERB: &str = "blocker_verb";
+/// The id of a client that alone, certainly and to the end kept others waiting, and whose
+/// statement's failure would free them.
+pub const TO_CANCEL: &str = "to_cancel";
+/// The same, where it takes the end of its session.
+pub const TO_END: &str = "to_end";
+/// The id of a statement that waits itself, and is all that the rest of the queue waits for.
+pub const IN_BETWEEN: &str = "in_between";
+
+/// Each setting that this build of the allocator reads, of those that differ between builds.
+pub const OFFERED: &str = "offered";
+/// The allocator's function that takes long.
+pub const CALL: &str = "call";
+/// Enough arenas for all threads, if several were seen to allocate from one.
+pub const ARENAS: &str = "arenas";
+/// The calls are those of the main thread, which has glibc's main arena.
+pub const MAIN_ARENA: &str = "main_arena";
+pub const GLIBC_MINOR: &str = "glibc_minor";
+pub const BLOCK_BYTES: &str = "block_bytes";
+/// Room for several such blocks.
+pub const KEEP_BYTES: &str = "keep_bytes";
+pub const TRIM_HELPS: &str = "trim_helps";
+
+/// The name of other programs' processes that took the CPUs, and one of their pids.
+pub const NEIGHBOUR: &str = "neighbour";
+pub const NEIGHBOUR_PID: &str = "neighbour_pid";
+/// Processes that were not traced took the CPUs.
+pub const CROWDED_OUT: &str = "crowded_out";
+/// The cgroup that is at its limit.
+pub const CGROUP: &str = "cgroup";
+/// The file of the one limit that binds, a value for it that the host has room for, and that in words.
+pub const LIMIT_FILE: &str = "limit_file";
+pub const LIMIT_VALUE: &str = "limit_value";
+pub const LIMIT: &str = "limit";
+
+/// The reason of a wait that no traced thread ends, as in the JSON report.
+pub const WAIT: &str = "wait";

@@ -1,0 +1,119 @@
+//! The rows for any program. They come after those of its server, its runtime and its allocator.
+
+use super::Need::{Has, Is, Lacks, Otherwise};
+use super::Problem::*;
+use super::fact::*;
+use super::{Harm, Remedy};
+
+#[rustfmt::skip]
+pub const GENERAL: &[Remedy] = &[
+    Remedy::cure(&[Deadlock], "Take these locks in one order everywhere, and none twice")
+        .needs(&[Has(OWN_CODE)]),
+    Remedy::cure(&[AbandonedLock], "Unlock it on every way out of that thread, or make it a robust mutex")
+        .needs(&[Has(OWN_CODE)]),
+    Remedy::cure(&[Deadlock, AbandonedLock], "Keep this capture. Only a restart frees these threads")
+        .risk(Harm::Restart, "ends all its other work too"),
+    Remedy::cure(&[ForkedLock], "Take the lock around fork with pthread_atfork, or have the child call exec at once")
+        .needs(&[Has(OWN_CODE)]),
+    Remedy::cure(&[ForkedLock], "Nothing frees this child but its end")
+        .risk(Harm::Session, "loses its work"),
+    Remedy::cure(&[StarvedWriter], "Shorten the reads, or make the lock prefer writers")
+        .needs(&[Has(OWN_CODE)])
+        .risk(Harm::None, "deadlocks a reader that takes it twice"),
+    Remedy::look(&[StarvedWriter], "--view load shows what the readers do").needs(&[Otherwise]),
+
+    Remedy::look(&[Lock], "The kernel frames of --view lock-wait name the resource. Its holder may be a \
+        process that was not traced: /proc/PID/stack shows what each does in the kernel")
+        .needs(&[Is(LOCK_KIND, &["kernel"])]),
+    Remedy::look(&[Lock], "`lslocks` names the process that holds {lock}")
+        .needs(&[Otherwise, Is(LOCK_KIND, &["file"]), Lacks(SITE)]),
+    Remedy::cure(&[Lock], "The waiters do other work than {site}, so they could go on if it let go of the \
+        lock before it blocks")
+        .needs(&[Otherwise, Has(OWN_CODE), Has(HOLDER_ALONE_SLEEPS)])
+        .risk(Harm::None, "lets what the lock guards change meanwhile"),
+    Remedy::look(&[Lock], "The queue moves as fast as {site} gets through. --view load shows what it runs or \
+        waits for, and --view lock-holder who calls it")
+        .needs(&[Otherwise]),
+    Remedy::look(&[Lock], "--view load shows what the other threads do meanwhile. A recording that lasts \
+        until the lock is released names its holder")
+        .needs(&[Otherwise]),
+
+    Remedy::look(&[Arena], "--view lock-wait shows the calls that meet at the allocator's lock. More arenas \
+        help only threads that allocate from one, and that was not seen")
+        .needs(&[Otherwise]),
+    Remedy::cure(&[HeapWalk], "Call {call} less often in {site}. It locks each arena in turn, so more arenas \
+        do not help")
+        .needs(&[Has(OWN_CODE)]),
+    Remedy::look(&[HeapWalk], "Look for what makes it call {call}, such as a setting or a request for \
+        statistics. That locks each arena in turn, so more arenas do not help")
+        .needs(&[Otherwise]),
+    Remedy::cure(&[Churn, Mapping], "Reuse the memory that {site} asks for").needs(&[Has(OWN_CODE)]),
+    Remedy::cure(&[Consolidation], "Pool the small blocks that {site} frees").needs(&[Has(OWN_CODE)]),
+    Remedy::look(&[Churn], "--view alloc-calls shows which work makes the calls").needs(&[Otherwise]),
+    Remedy::look(&[Trimming, Mapping, Consolidation, HeapWalk], "--view slow-path shows which work makes \
+        these calls")
+        .needs(&[Otherwise]),
+    Remedy::cure(&[Fragmentation], "If its code is yours, have it call malloc_trim(0) when it is quiet")
+        .needs(&[Has(TRIM_HELPS)])
+        .risk(Harm::Resources, "locks each arena in turn"),
+    Remedy::look(&[Fragmentation], "Later requests may reuse that memory, so record again to see whether it \
+        still grows. Nothing outside the process can give it back safely"),
+    Remedy::cure(&[Growth], "Free what {site} allocates, or bound the cache that keeps it")
+        .needs(&[Has(OWN_CODE)]),
+    Remedy::look(&[Growth], "A cache stops growing when it is full, and a leak does not: record again later, \
+        for longer. `--lifetimes --exact` sees every block that stays, but slows a busy process severalfold")
+        .needs(&[Otherwise]),
+
+    Remedy::cure(&[Flush], "Flush once for many writes in {site}")
+        .needs(&[Has(OWN_CODE)])
+        .risk(Harm::Durability, "leaves more to be lost in a crash"),
+    Remedy::look(&[Flush, Reads, Writes], "`iostat -x 1` shows whether the disk is slow or just busy, and \
+        `pidstat -d 1` who uses it")
+        .needs(&[Otherwise]),
+    Remedy::look(&[Temporary], "--view load shows the work that spills. Look for a setting that bounds its memory")
+        .needs(&[Otherwise]),
+
+    Remedy::cure(&[MemoryShortage], "Raise the limit to {limit}, here and in what starts the service")
+        .risk(Harm::Resources, "leaves less memory for the neighbours")
+        .shell(&["echo {limit_value} > {limit_file}"]),
+    Remedy::look(&[MemoryShortage], "The limit of {cgroup} is below what it uses. Before you raise it, see \
+        whether the host and the other limits have room")
+        .needs(&[Otherwise]),
+    Remedy::look(&[MemoryShortage], "`ps -eo rss,pid,comm --sort=-rss` lists what takes the memory")
+        .needs(&[Otherwise]),
+    Remedy::cure(&[NewProcesses], "Keep processes for longer, as a pool of workers or of connections does"),
+    Remedy::look(&[CopyOnWrite], "The copying lasts while a child lives: `ps --ppid {pid}` lists them")
+        .needs(&[Otherwise]),
+    Remedy::look(&[FirstTouch, CopyOnWrite], "--view page-faults shows who touches the pages. If its memory \
+        grows, this ends when the growth does")
+        .needs(&[Otherwise]),
+
+    Remedy::cure(&[Starvation], "{neighbour} is another program (pid {neighbour_pid}). If its work can wait, \
+        run it later or on other CPUs"),
+    Remedy::look(&[Starvation], "If those processes are a part of this service, trace them with it to see what \
+        they run: -p takes their parent")
+        .needs(&[Otherwise, Has(CROWDED_OUT)]),
+    Remedy::look(&[Starvation], "Its own work fills the CPUs. See in --view cpu whether that work is needed: one \
+        bad statement or a spinning lock looks the same as too small a host")
+        .needs(&[Otherwise]),
+    Remedy::cure(&[Throttling], "Raise the quota to {limit}, here and in what starts the service")
+        .risk(Harm::Resources, "leaves less CPU time for the neighbours")
+        .shell(&["echo {limit_value} > {limit_file}"]),
+    Remedy::look(&[Throttling], "The quota (cpu.max, or the container's CPU limit) is below what its threads \
+        ask for. --view cpu shows whether that work is needed")
+        .needs(&[Otherwise]),
+    Remedy::look(&[HotThread], "One request or key may be far dearer than the rest: --view cpu --thread {tid} \
+        shows its work")
+        .needs(&[Otherwise]),
+    Remedy::cure(&[Stall], "Split the work of {site} into short turns, or hand it to another thread")
+        .needs(&[Otherwise, Has(OWN_CODE)]),
+    Remedy::look(&[Stall, HotThread], "--view load shows the call and its callers").needs(&[Otherwise]),
+
+    Remedy::look(&[Wait], "The other end is slow or silent, so trace that next: `ss -tpx` and `lsof -p {pid}` \
+        show who it is")
+        .needs(&[Otherwise, Is(WAIT, &["network", "poll", "pipe"])]),
+    Remedy::look(&[Wait], "Look at why {site} sleeps: a retry, a rate limit or a poll")
+        .needs(&[Otherwise, Is(WAIT, &["sleep"])]),
+    Remedy::look(&[Wait], "--view load shows what the threads that should end these waits do meanwhile")
+        .needs(&[Otherwise]),
+];
