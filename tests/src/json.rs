@@ -156,6 +156,14 @@ pub struct Finding {
     pub id: String,
     pub text: String,
     pub advice: String,
+    pub commands: Vec<Command>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Command {
+    pub text: String,
+    pub run_in: String,
+    pub risk: Option<String>,
 }
 
 /// Root first.

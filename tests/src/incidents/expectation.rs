@@ -14,9 +14,8 @@ pub struct Expectation {
     /// Wrong advice, which they must not hold.
     pub never_says: Phrases,
     /// Parts of the commands with a risk that it must have, and that the remedied run applies.
+    /// It may have no other.
     pub applies: Phrases,
-    /// Parts of the only other such commands that it may have.
-    pub may_offer: Phrases,
     /// The least share of the load for the first finding.
     pub min_share: f64,
     /// The states that the verdict may have.
@@ -48,7 +47,6 @@ impl Expectation {
             says: &[],
             never_says: &[],
             applies: &[],
-            may_offer: &[],
             min_share,
             states: &["stalled", "busy"],
             verdict_says: &[],
@@ -75,10 +73,6 @@ impl Expectation {
 
     pub const fn never_says(self, never_says: Phrases) -> Self {
         Self { never_says, ..self }
-    }
-
-    pub const fn may_offer(self, may_offer: Phrases) -> Self {
-        Self { may_offer, ..self }
     }
 
     pub const fn states(self, states: &'static [&'static str]) -> Self {

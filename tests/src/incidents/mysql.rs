@@ -103,7 +103,7 @@ pub fn flushed_commits(db: &MariaDb, run: &Run) -> Staged {
 
 /// Two clients repeat a `GROUP BY` with 100,000 groups.
 pub fn large_group_by(db: &MariaDb, run: &Run) -> Staged {
-    sql(db, "set global tmp_table_size = 1048576, max_heap_table_size = 1048576");
+    sql(db, "set global tmp_table_size = 8 << 20, max_heap_table_size = 8 << 20");
     let query = "select c, count(*) n from sbtest1 group by c order by n desc limit 1";
     let mut clients = db.repeating(query, 1);
     clients.args(run.remedy().iter().map(|command| format!("--first={command}")));

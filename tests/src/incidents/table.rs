@@ -91,9 +91,9 @@ pub static INCIDENTS: &[Incident] = &[
     incident("mariadb-healthy-flat-out", MariaDb(mysql::flat_out_reads), FLAT_OUT),
     incident("mariadb-warming-pool", MariaDb(mysql::warming_pool), PACED),
     incident("mariadb-metadata-lock", MariaDb(mysql_locks::alter_behind_select), METADATA_LOCK)
-        .applying(&["INSTALL SONAME", "METADATA_LOCK_INFO"]),
+        .applying(&["INSTALL SONAME"]),
     incident("mariadb-locked-table", MariaDb(mysql_locks::locked_table), HELD_LOCK)
-        .applying(&["INSTALL SONAME", "METADATA_LOCK_INFO"]),
+        .applying(&["INSTALL SONAME"]),
     incident("mariadb-global-read-lock", MariaDb(mysql_locks::global_read_lock), HELD_LOCK)
         .cured_by(THE_HOLDER),
     incident("mariadb-user-lock", MariaDb(mysql_locks::user_lock), HELD_LOCK).cured_by(THE_HOLDER),

@@ -16,8 +16,9 @@ fn the_advice_against_trimming_works_there() {
     let program = Fixture::new("heap.c").on_old_glibc().build();
     let churn = || command(&program, ["grow_and_shrink", "1"]);
     let (recording, before) = trace(&mut Target::spawn(&mut churn()), &[]);
-    let advice = recording.json().finding("heap-trim").advice.clone();
-    let settings = advice.split(' ').filter_map(|word| word.split_once('='));
+    let report = recording.json();
+    let settings = report.finding("heap-trim").commands[0].text.split(' ');
+    let settings = settings.filter_map(|word| word.split_once('='));
     let after = Target::spawn(churn().envs(settings)).work();
     let faults = |truth: &Truth| truth["faults"] as f64 / truth["calls"] as f64;
     assert_at_most("the faults that are left", faults(&after) / faults(&before), 0.1);

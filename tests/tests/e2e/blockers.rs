@@ -115,7 +115,9 @@ fn mariadb_has_the_open_transaction_as_its_only_candidate_until_it_commits() {
     assert_eq!((only.session, &*only.state, only.certain), (id, "idle in transaction", false));
     let finding = &report.findings[0];
     assert_mentions(&finding.text, &["candidate", "update sbtest1 set k = k + ? where id = ?"]);
-    assert_mentions(&finding.advice, &[&format!("KILL {id},")]);
+    let [query] = &finding.commands[..] else { panic!("{finding:?}") };
+    assert_eq!((&*query.run_in, &query.risk), ("sql", &None));
+    assert!(idle.query(query.text.trim_end_matches(';'))[0].starts_with(&format!("{id}\t")));
 
     let tracer = Tracer::attach(db.0.pid(), EVERY_WAIT);
     sleep_ms(1500);
@@ -123,4 +125,35 @@ fn mariadb_has_the_open_transaction_as_its_only_candidate_until_it_commits() {
     waiter.receive();
     let released = &tracer.stop().json().blockers[0];
     assert_eq!((released.session, released.certain), (id, true));
+}
+
+#[test]
+fn a_command_that_is_pasted_late_spares_the_session() {
+    let db = Postgres::start(&[]);
+    let [mut holder, mut waiter] = [(); 2].map(|()| db.session());
+    let mut block = |holder: &mut Session| {
+        holder.query(&format!("begin; {UPDATE}"));
+        waiter.send(UPDATE);
+        wait_until("the update waits", || db.lock_waiters() == 1);
+    };
+    block(&mut holder);
+    let recording = Tracer::attach(db.0.pid(), &["-d", "2"]).finish();
+    let report = recording.json();
+    let [end] = &report.findings[0].commands[..] else { panic!("{:#?}", report.findings) };
+    assert_mentions(&end.text, &["pg_terminate_backend"]);
+    assert!(recording.stdout.lines().any(|line| line.trim() == end.text), "{}", recording.stdout);
+
+    holder.query("commit; begin");
+    wait_until("the update ends", || db.lock_waiters() == 0);
+    assert_eq!(run(db.client("psql", "-XAtc").arg(&end.text)), "");
+    assert_eq!(holder.query("commit; select 1"), ["1"]);
+
+    block(&mut holder);
+    let tracer = Tracer::attach(db.0.pid(), EVERY_WAIT);
+    sleep_ms(2000);
+    holder.query("commit");
+    sleep_ms(1000);
+    let ended = tracer.stop().json();
+    let finding = ended.finding("lock-contention");
+    assert!(finding.commands.iter().all(|command| command.risk.is_none()), "{finding:?}");
 }

@@ -85,3 +85,13 @@ fn a_cgroup_is_traced_with_those_who_join_it_later() {
     assert_eq!(pids, [member, newcomer]);
     recording.folded("alloc-calls").assert_exactly("worker;by_malloc", 2 * truth["rounds"]);
 }
+
+#[test]
+fn a_quota_that_is_set_during_the_recording_is_seen() {
+    let group = Cgroup::with_cpu_quota(20);
+    let mut target = Target::fixture("heap.c", &["storm", "6"]);
+    let tracer = Tracer::attach(target.pid(), &[]);
+    group.add(target.pid());
+    target.work();
+    assert_mentions(&tracer.stop().json().finding("cpu-throttling").text, &["CPU quota"]);
+}

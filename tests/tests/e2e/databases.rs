@@ -51,3 +51,17 @@ fn postgres_row_and_table_locks_are_named_with_the_holders_pid() {
         assert_between("as one wait", lock.max_wait_ns, blocked.start, blocked.end);
     }
 }
+
+#[test]
+fn redis_frees_in_the_background_for_no_command() {
+    let db = Redis::start(&[]);
+    run(&mut db.client("debug populate 1000000"));
+    let tracer = Tracer::attach(db.0.pid(), &[]);
+    // The main thread is in the second command while the other frees.
+    run(&mut db.client("flushdb async"));
+    run(&mut db.client("debug sleep 2"));
+    let recording = tracer.stop();
+    assert!(recording.report(&["--view", "cpu", "-f", "folded"]).contains("bio_lazy_free;"));
+    let of_thread = recording.report(&["--thread", "bio_lazy_free", "-f", "json"]);
+    assert_eq!(serde_json::from_str::<json::Report>(&of_thread).unwrap().statements.len(), 0);
+}

@@ -280,6 +280,11 @@ impl Collector {
         if now_ns - self.housekeeping_ns >= HOUSEKEEPING_NS {
             self.housekeeping_ns = now_ns;
             self.surroundings.check_cpus(&mut self.translator);
+            if self.surroundings.review_limits(&self.tracker)
+                && self.probes.programs.can_see_throttling
+            {
+                self.maps.control.watch_throttling();
+            }
             self.read_settings_if_due(now_ns);
             self.check_real_time();
             self.choose_priority(false);

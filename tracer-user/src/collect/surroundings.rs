@@ -3,7 +3,7 @@
 use super::translate::Translator;
 use crate::capture::{Aspect, Gauge};
 use crate::observation::Observation;
-use crate::target::cgroup::{CpuQuota, MemoryLimit};
+use crate::target::cgroup::{self, CpuQuota, MemoryLimit};
 use crate::target::{Tracker, procfs, usage};
 use rustc_hash::FxHashSet;
 use stalltrace_common::records::{LOST_STACK, Sum, SumKey};
@@ -14,6 +14,7 @@ use std::path::PathBuf;
 const READING_GAP_NS: u64 = 1_000_000_000;
 /// The processes whose CPUs and cgroups are looked up. Their children have the same, as a rule.
 const MOST_SURVEYED: usize = 16;
+const MOST_REVIEWED: usize = 4;
 const MOST_NEIGHBOURS: usize = 200;
 const MOST_PIDS: usize = 1000;
 const OTHERS: &str = "other processes";
@@ -65,6 +66,18 @@ impl Surroundings {
                 .collect(),
             ..Surroundings::default()
         }
+    }
+
+    /// A limit may be set while we record. Gives whether a target may be throttled now.
+    pub fn review_limits(&mut self, tracker: &Tracker) -> bool {
+        let tops = tracker.live().filter(|process| process.is_top).take(MOST_REVIEWED);
+        let mut may_be_throttled = false;
+        for pid in tops.map(|process| process.pid) {
+            self.limits.extend(MemoryLimit::of(pid).map(|limit| (limit, pid)));
+            self.quotas.extend(CpuQuota::only_one_of(pid));
+            may_be_throttled |= cgroup::may_be_throttled(pid);
+        }
+        may_be_throttled
     }
 
     pub fn cpus(&self) -> u32 {

@@ -74,11 +74,8 @@ pub fn in_table<const N: usize>(binary: &Binary, names: [&str; N]) -> [Option<En
     const MOST_WORDS: u64 = 24;
     const MOST_COPIES: usize = 64;
     let elf = &binary.elf;
-    let data: Vec<_> = [".data", ".bss"]
-        .into_iter()
-        .filter_map(|name| Some(elf.section(name)?.addresses()))
-        .collect();
-    let is_data = |address: &u64| data.iter().any(|range| range.contains(address));
+    let data = elf.sections().iter().filter(|section| [".data", ".bss"].contains(&&*section.name));
+    let is_data = |address: &u64| data.clone().any(|section| section.addresses().contains(address));
     let copies =
         elf.find_all(&elf.constant_ranges(), &names.map(|name| format!("{name}\0")), MOST_COPIES);
     let addresses: Vec<u64> = copies.iter().map(|(_, address)| *address).collect();

@@ -195,8 +195,7 @@ impl Expectation {
         let risky = || first.commands.iter().filter(|own| own.risk.is_some()).map(|own| &own.text);
         let missing = self.applies.iter().filter(|part| !risky().any(|text| text.contains(*part)));
         faults.extend(missing.map(|part| format!("no command has `{part}`")));
-        let allowed = [self.applies, self.may_offer].concat();
-        let stray = risky().filter(|text| !allowed.iter().any(|part| text.contains(part)));
+        let stray = risky().filter(|text| !self.applies.iter().any(|part| text.contains(part)));
         faults.extend(stray.map(|text| format!("the finding offers `{text}`")));
         let all_locks = if self.covers_all_locks { 0.9 * diagnosis.lock_share() } else { 0.0 };
         let floor = self.min_share.max(all_locks);

@@ -13,7 +13,7 @@ const ROWS: Expectation = Expectation::finding(&["lock-contention", "hang"], 0.5
     .episode(31_000, 800);
 
 fn finding(id: &str, share: f64) -> Value {
-    json!({"id": id, "share": share, "text": "Pid 812 holds Rows.", "advice": "Commit sooner."})
+    json!({"id": id, "share": share, "text": "Pid 812 holds Rows.", "advice": "Commit sooner.", "commands": []})
 }
 
 fn right_report() -> Value {
@@ -52,6 +52,7 @@ fn each_flaw_is_one_fault() {
         ("/findings", right_one_second, "the first finding is cpu-starvation"),
         ("/findings/0/text", json!("The heap grows."), "lacks `row|tuple`"),
         ("/findings/0/advice", json!("Commit, or Add CPUs."), "says `add CPUs`"),
+        ("/findings/0/commands", json!([{"text": "KILL 7", "risk": "ends it"}]), "offers `KILL 7`"),
         ("/findings/0/advice", json!("Commit in [unknown]."), "[unknown]"),
         ("/findings/0/share", json!(0.4), "share is 40%"),
         ("/findings/0/share", Value::Null, "share is none"),

@@ -137,7 +137,14 @@ fn leaves_its_loop(
     let (path, tables) =
         (analysis.functions(stack), analysis.tables(analysis.capture[thread].process));
     let common = |poll: &Vec<FrameId>| poll.iter().zip(&path).take_while(|(a, b)| a == b).count();
-    if polls.iter().any(|poll| common(poll) == path.len()) {
+    let is_loop = |frame: &FrameId| {
+        tables.meanings(&analysis.capture[*frame].name).any(|meaning| meaning == Meaning::EventLoop)
+    };
+    let depth = path.iter().position(is_loop);
+    // A long call may poll too, if only to turn clients away.
+    let is_the_loops =
+        |poll: &&Vec<FrameId>| depth.is_none_or(|depth| poll.len() <= depth + 1 + POLL_DEPTH);
+    if polls.iter().filter(is_the_loops).any(|poll| common(poll) == path.len()) {
         return false;
     }
     if !tables.is_server() {
@@ -145,11 +152,8 @@ fn leaves_its_loop(
             .iter()
             .any(|poll| common(poll) > 0 && poll.len() - common(poll) <= POLL_DEPTH);
     }
-    let is_loop = |frame: &FrameId| {
-        tables.meanings(&analysis.capture[*frame].name).any(|meaning| meaning == Meaning::EventLoop)
-    };
-    let is_deep = path.iter().position(is_loop).is_some_and(|depth| path.len() > depth + 2);
-    is_deep && analysis.purpose(thread, stack) == Some(Meaning::Work)
+    depth.is_some_and(|depth| path.len() > depth + 2)
+        && analysis.purpose(thread, stack) == Some(Meaning::Work)
 }
 
 fn is_during(judge: &Judge, sample: &Sample, start_ns: u64, duration_ns: u64) -> bool {

@@ -3,7 +3,7 @@
 use crate::binary::Binary;
 use crate::programs::fact::*;
 use crate::programs::mysql::remedies::{self, FLUSH_LOG, METADATA, POOL_MIB, POOL_MOST_MIB, ROWS};
-use crate::programs::remedies::Need::{AtLeast, Below, Has, Is, IsNot, Otherwise};
+use crate::programs::remedies::Need::{self, AtLeast, Below, Has, Is, IsNot, Lacks, Otherwise};
 use crate::programs::remedies::Problem::*;
 use crate::programs::remedies::{Harm, Remedy};
 use crate::programs::settings::{self, Form, Setting};
@@ -21,9 +21,15 @@ pub fn settings(binary: &Binary) -> Vec<Setting> {
     remedies::settings(binary).into_iter().chain(innodb).collect()
 }
 
-const HOLDERS: &str = "SELECT DISTINCT thread_id, lock_mode, table_name FROM \
+const USER_LOCK: &[&str] = &["Item_func_get_lock::*"];
+const END_HOLDER: &str = "This lists the holders, of this table and of others. Have the client let go, or else \
+    KILL SOFT that connection, which rolls back its transaction";
+const HOLDERS: &[&str] = &["SELECT DISTINCT thread_id, lock_mode, table_name FROM \
     information_schema.METADATA_LOCK_INFO JOIN information_schema.PROCESSLIST ON id = thread_id \
-    WHERE state NOT LIKE 'Waiting for%lock';";
+    WHERE state NOT LIKE 'Waiting for%lock';"];
+/// A global read lock lets readers in, and would keep an INSTALL waiting.
+const CAN_INSTALL: &[Need] =
+    &[Is(LOCK_KIND, METADATA), IsNot(UNDER, USER_LOCK), Lacks(LOCK_INFO), Is(VERB, &["SELECT"])];
 
 #[rustfmt::skip]
 pub const OWN: &[Remedy] = &[
@@ -36,18 +42,16 @@ pub const OWN: &[Remedy] = &[
             WHERE trx_state != 'LOCK WAIT' AND trx_lock_structs > 0;"]),
     Remedy::look(&[Lock], "An application takes such a lock on purpose, often so that only one instance works. \
         This gives the holder's id")
-        .needs(&[Otherwise, Is(UNDER, &["Item_func_get_lock::*"])])
+        .needs(&[Otherwise, Is(UNDER, USER_LOCK)])
         .sql(&[r#"SELECT DISTINCT IS_USED_LOCK(REGEXP_SUBSTR(info, '(?i)(?<=get_lock[(].)[^''"]+')) FROM information_schema.PROCESSLIST WHERE state = 'User lock';"#]),
-    Remedy::look(&[Lock], "This lists the holders, of this table and of others. Have the client let go, or else \
-        KILL SOFT that connection, which rolls back its transaction and spares a repair")
-        .needs(&[Otherwise, Is(LOCK_KIND, METADATA), Has(LOCK_INFO)])
-        .sql(&[HOLDERS]),
-    // A global read lock lets readers in, and would keep the INSTALL waiting.
-    Remedy::look(&[Lock], "Have the holder's client let go, or else KILL SOFT that connection. Only one of \
-        MariaDB's own plugins lists the holders, of this table and of others. Load it")
-        .needs(&[Otherwise, Is(LOCK_KIND, METADATA), Is(VERB, &["SELECT"])])
+    Remedy::look(&[Lock], END_HOLDER)
+        .needs(&[Is(LOCK_KIND, METADATA), IsNot(UNDER, USER_LOCK), Has(LOCK_INFO)])
+        .sql(HOLDERS),
+    Remedy::cure(&[Lock], "Only one of MariaDB's own plugins tells who holds it. Load that")
+        .needs(CAN_INSTALL)
         .risk(Harm::Resources, "lasts until UNINSTALL SONAME")
-        .sql(&["INSTALL SONAME 'metadata_lock_info';", HOLDERS]),
+        .sql(&["INSTALL SONAME 'metadata_lock_info';"]),
+    Remedy::look(&[Lock], END_HOLDER).needs(CAN_INSTALL).sql(HOLDERS),
     Remedy::look(&[Lock], "The holder may be idle, under LOCK TABLES or a backup's read lock. It is among these, \
         and the others are innocent, so ask their clients before you end one")
         .needs(&[Otherwise, Is(LOCK_KIND, METADATA)])

@@ -35,7 +35,7 @@ const BINARY_LOGS: &[&str] = &["*.00*", "*bin.*", "*binlog.*"];
 /// They come before either server's own.
 #[rustfmt::skip]
 pub const SHARED: &[Remedy] = &[
-    Remedy::cure(&[Lock], "Let the {blocker_verb} finish. If the table is MyISAM or Aria, to interrupt it can \
+    Remedy::cure(&[Lock], "If the candidate holds it, let the {blocker_verb} finish. If the table is MyISAM or Aria, to interrupt it can \
         leave that corrupt. MariaDB's KILL SOFT spares such work, and no other KILL does")
         .needs(&[Is(BLOCKER_VERB, &["OPTIMIZE", "REPAIR", "ALTER", "CREATE", "DROP", "CHECK", "LOAD"])]),
     Remedy::look(&[Lock], "Latches also queue when the redo log is short of room. Its section LOG has the age of \

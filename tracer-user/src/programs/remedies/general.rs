@@ -93,8 +93,8 @@ pub const GENERAL: &[Remedy] = &[
     Remedy::look(&[Starvation], "If those processes are a part of this service, trace them with it to see what \
         they run: -p takes their parent")
         .needs(&[Otherwise, Has(CROWDED_OUT)]),
-    Remedy::look(&[Starvation], "Its own work fills the CPUs. See in --view cpu whether that work is needed: one \
-        bad statement or a spinning lock looks the same as too small a host")
+    Remedy::look(&[Starvation], "See in --view cpu whether all its own work is needed. One bad statement, or a \
+        lock that spins, fills the CPUs just as too many requests do")
         .needs(&[Otherwise]),
     Remedy::cure(&[Throttling], "Raise the quota to {limit}, here and in what starts the service")
         .risk(Harm::Resources, "leaves less CPU time for the neighbours")

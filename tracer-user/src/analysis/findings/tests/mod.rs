@@ -1,3 +1,5 @@
+mod advice;
+
 use super::Finding;
 use crate::analysis::{Analysis, State};
 use crate::capture::builder::{Builder, MS, SECOND, troubled};
@@ -103,6 +105,7 @@ fn trimming_shows_whether_asked_for_or_automatic() {
     automatic.slow("main;request;free;libc.so.6+0x95000;brk", brk, 20_000, SECOND);
     only(&automatic, "heap-trim", &["request", "trim_threshold=", "mmap_threshold="]);
     automatic.capture.processes[0].allocator = Some("jemalloc 5.3".into());
+    automatic.capture.processes[0].allocator_settings = Some(vec!["MALLOC_CONF".into()]);
     only(&automatic, "heap-trim", &["dirty_decay_ms"]);
 }
 
@@ -174,7 +177,10 @@ fn arenas_have_a_finding_of_their_own() {
     let mut b = busy(2);
     let arena = b.lock(Some("main_arena"), LockKind::MallocArena, 9 * MS);
     b.wait("start_thread;fill;malloc;__lll_lock_wait_private", arena, 9000, 30 * SECOND);
-    only(&b, "arena-contention", &["fill", "MALLOC_ARENA_MAX"]);
+    only(&b, "arena-contention", &["fill", "that was not seen"]);
+    b.thread(101, "filler");
+    b.wait("start_thread;fill;malloc;__lll_lock_wait_private", arena, 9000, 9 * SECOND);
+    only(&b, "arena-contention", &["fill", "MALLOC_ARENA_MAX=2"]);
 }
 
 #[test]
