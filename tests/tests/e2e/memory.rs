@@ -28,3 +28,13 @@ fn a_heap_at_rest_has_the_figures_of_mallinfo() {
         "glibc",
     );
 }
+
+#[test]
+fn mapped_blocks_count_when_the_main_heap_is_in_pieces() {
+    // With that tunable glibc never calls brk, and maps each extension of the heap.
+    for (suite, glibc) in [("bookworm", "glibc 2.36"), ("trixie", "glibc 2.41")] {
+        let mut program = Fixture::new("memory.c").on_glibc_of(suite);
+        program.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=2").args(["at_rest", "5000"]);
+        assert_exact_at_rest(Target::spawn(&mut program), glibc);
+    }
+}

@@ -19,7 +19,10 @@ const HEAP_ALIGNMENTS: [u64; 3] = [64 << 20, 8 << 20, 4 << 30];
 const MOST_HEAPS: usize = 1 << 14;
 /// A static program has the arena among all its other data.
 const MOST_DATA_BYTES: u64 = 16 << 20;
+/// The defaults of `n_mmaps_max`, and of `arena_test` and `arena_max`.
 const USUAL_MOST_MAPPINGS: u32 = 65536;
+const USUAL_ARENA_LIMITS: [u64; 2] = [8, 0];
+const MOST_HUGE_PAGE_WORDS: usize = 6;
 
 /// Where one process keeps its allocator's state.
 #[derive(Clone, Copy)]
@@ -57,24 +60,16 @@ impl Roots {
                 .filter(|&at| words[at..at + 2] == [address(at - 2); 2]);
             let tops = last_bins.filter_map(|at| at.checked_sub(FIRST_BIN + 2 * (BINS - 1)));
             let mut layouts = tops.flat_map(|at| TOPS.map(|top| (at, top)));
-            let (mut roots, main) = layouts.find_map(|(at, top)| {
+            layouts.find_map(|(at, top)| {
                 // Arenas came to count their threads at 2.23, or earlier by a backport.
                 let counts_threads = top != TOPS[1] || *words.get(at + NEXT + 2)? < 4096;
                 let size = top + NEXT + 2 + usize::from(counts_threads);
                 let roots = Roots { main: address(at.checked_sub(top)?), top, size, mapped: None };
-                Some((roots, roots.arenas(pages)?.into_iter().next()?))
-            })?;
-            // Its parameters end with the start of the main heap. The limit of mappings, which
-            // comes a little before, has a known value in the file.
-            let base = main.top(pages)?.end.wrapping_sub(main.size_bytes);
-            let bases = (0..words.len()).filter(|&at| words[at] == base).map(address);
-            let mut sums = bases.flat_map(|at| [at - 16, at - 24]);
-            roots.mapped = sums.find(|sum| {
-                let before =
-                    binary.elf.read_at((sum - 16).wrapping_sub(bias), 8).unwrap_or_default();
-                before.chunks(4).any(|bytes| bytes == USUAL_MOST_MAPPINGS.to_le_bytes())
-            });
-            Some(roots)
+                roots.arenas(pages)?.first()?.top(pages)?;
+                let initial = binary.elf.read_at(start.wrapping_sub(bias), 8 * words.len() as u64);
+                let mapped = initial.and_then(|bytes| sum_of_mappings(&bytes)).map(address);
+                Some(Roots { mapped, ..roots })
+            })
         })
     }
 
@@ -113,6 +108,23 @@ impl Roots {
     pub fn arena_bytes(&self, pages: &Pages) -> Option<u64> {
         Some(self.arenas(pages)?.iter().map(|header| header.size_bytes).sum())
     }
+}
+
+/// The word of a segment in which `malloc_par` sums up the mapped blocks. That is known by its values
+/// in the file, since tunables change them in memory, and the heap need not lie in one piece.
+fn sum_of_mappings(initial: &[u8]) -> Option<usize> {
+    let words: Vec<u64> = bytemuck::pod_collect_to_vec(initial);
+    let halves: &[u32] = bytemuck::cast_slice(&words);
+    words.windows(5).enumerate().find_map(|(at, start)| {
+        // It begins with three sizes in whole pages, and two limits on arenas.
+        let is_size = |bytes: &u64| *bytes != 0 && bytes.is_multiple_of(4096);
+        (start[..3].iter().all(is_size) && start[3..] == USUAL_ARENA_LIMITS).then_some(())?;
+        // Releases differ in the fields on huge pages that follow. Then come the limit of mappings,
+        // two more integers, and the sum.
+        let mut later = (2 * (at + 5)..halves.len()).take(2 * MOST_HUGE_PAGE_WORDS + 2);
+        let limit = later.find(|half| halves[*half] == USUAL_MOST_MAPPINGS)?;
+        Some((limit + 3).div_ceil(2))
+    })
 }
 
 impl Header {

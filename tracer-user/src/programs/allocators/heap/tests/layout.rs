@@ -19,7 +19,8 @@ pub static LIBC: LazyLock<Binary> = LazyLock::new(|| {
     let mut words = [0u64; PAGE_BYTES as usize / 8];
     words[..8].copy_from_slice(&[0x1_0102_464c_457f, 0, 0x1_003e_0003, 0, 64, 0, 56 << 48, 1]);
     words[8..14].copy_from_slice(&[6 << 32 | 1, 0, 0, 0, PAGE_BYTES, PAGE_BYTES]);
-    words[PARAMETERS as usize / 8] = 65536 << 32;
+    let parameters = [128 << 10, 128 << 10, 128 << 10, 8, 0, 65536 << 32];
+    words[PARAMETERS as usize / 8 - 5..][..6].copy_from_slice(&parameters);
     Binary::from_bytes(bytemuck::cast_slice(&words).to_vec(), "libc.so.6").unwrap()
 });
 
