@@ -122,6 +122,28 @@ fn every_process_of_a_name() {
 }
 
 #[test]
+fn a_long_name_counts_in_full_for_a_program_a_link_and_a_script() {
+    // The kernel keeps 15 bytes, which end inside the letter ü.
+    let (dir, stem) = (scratch(), format!("long{:010}ü-", std::process::id()));
+    let [by_program, by_link, by_script, absent] =
+        ["a", "b", "c", "d"].map(|end| format!("{stem}{end}"));
+    let program = renamed("counts.c", &by_program, dir.path());
+    let (link, script) = (dir.path().join(&by_link), dir.path().join(&by_script));
+    std::os::unix::fs::symlink(Fixture::new("counts.c").build(), &link).unwrap();
+    fs::write(&script, "#!/bin/sh\necho ready\nread line\n").unwrap();
+    run(command("chmod", ["+x"]).arg(&script));
+    let targets = [program, link, script].map(|path| Target::start(&path, &[&absent]));
+    for (name, target) in [by_program, by_link, by_script].iter().zip(&targets) {
+        let recording = Tracer::start(&["-n", name, "--only", "cpu", "-d", "100ms"]).finish();
+        let pids: Vec<_> = recording.json().processes.iter().map(|process| process.pid).collect();
+        assert_eq!(pids, [target.pid()], "{name}");
+    }
+    let mut record = stalltrace();
+    record.args(["-n", &absent, "-d", "100ms"]).current_dir(&dir);
+    assert_fails(&mut record, 1, &["no such process", "15 bytes"]);
+}
+
+#[test]
 fn pids_as_pidof_prints_them() {
     let targets = [(); 2].map(|()| Target::fixture("counts.c", &[]));
     let [first, second] = targets.each_ref().map(|target| target.pid().to_string());

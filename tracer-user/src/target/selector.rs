@@ -27,10 +27,14 @@ impl Selector {
             Selector::Name(name) => {
                 let mut found = procfs::pids();
                 found.retain(|pid| is_named(*pid, name) && is_traceable(*pid));
+                let cut = match name.len() > NAME_BYTES {
+                    true => format!(", which shows their first {NAME_BYTES} bytes"),
+                    false => String::new(),
+                };
                 ensure!(
                     !found.is_empty(),
-                    "no such process: none is named {name:?}. List the names with `ps -e`, or give \
-                     a pid with -p"
+                    "no such process: none is named {name:?}. List the names with `ps -e`{cut}, or \
+                     give a pid with -p"
                 );
                 found
             }
@@ -108,11 +112,24 @@ pub(super) fn is_traceable(pid: u32) -> bool {
 }
 
 fn is_named(pid: u32, name: &str) -> bool {
-    let short = procfs::thread_name(pid, pid).unwrap_or_default();
+    let short = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+    let short = short.strip_suffix(b"\n").unwrap_or(&short);
     let program = std::fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
     let program = program.to_string_lossy();
     let program = program.trim_end_matches(" (deleted)");
-    short == name
-        || (short.len() == NAME_BYTES && name.starts_with(&short))
+    let may_be_cut = short.len() == NAME_BYTES && name.as_bytes().starts_with(short);
+    String::from_utf8_lossy(short) == name
         || (!name.is_empty() && (program == name || program.rsplit('/').next() == Some(name)))
+        || (may_be_cut && is_started_as(pid, short, name.as_bytes()))
+}
+
+/// The kernel takes a process's name from the link or the script that was run. The command line
+/// has that in full, before any argument that looks like it.
+fn is_started_as(pid: u32, short: &[u8], name: &[u8]) -> bool {
+    let line = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    let mut files =
+        line.split(|byte| *byte == 0).flat_map(|word| word.split(|byte| *byte == b'/').next_back());
+    // A server may have put its state after its name.
+    let rest = files.find(|file| file.starts_with(short)).and_then(|file| file.strip_prefix(name));
+    rest.is_some_and(|rest| matches!(rest, [] | [b' ', ..] | [b':', b' ', ..]))
 }
