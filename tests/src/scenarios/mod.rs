@@ -21,6 +21,7 @@ pub static SCENARIOS: &[&Scenario] = &[
     &waits::LONG_WAIT,
     &waits::SHORT_WAITS,
     &waits::POSTGRES,
+    &waits::FROZEN,
     &allocations::STEADY,
     &allocations::TIGHT,
     &allocations::CPU,

@@ -1,9 +1,11 @@
-//! Waits on a host that switches too often for the scheduler's hooks to stay.
+//! Waits that the scheduler's hooks do not see: on a host that switches too often for them to stay,
+//! and in a frozen cgroup.
 
-use super::{Scenario, record};
+use super::{Scenario, record, start};
 use crate::database::Postgres;
 use crate::*;
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 fn assert_under_census(recording: &Recording, truth: &Truth) {
     assert_at_least("short waits a second", truth["short_waits_a_second"] as f64, 50_000.0);
@@ -78,5 +80,35 @@ pub static POSTGRES: Scenario = Scenario {
             let difference = (share - count as f64 / all as f64).abs();
             assert_at_most(&format!("difference for {name}"), difference, 0.1);
         }
+    },
+};
+
+/// A freeze in the middle of a recording has its length, and a range of time has only its own part.
+pub static FROZEN: Scenario = Scenario {
+    name: "frozen",
+    record: || {
+        let cgroup = Cgroup::with_freezer();
+        let (mut target, _dir) = start(Fixture::new("rates.c"), &["drowsy", "600"]);
+        cgroup.add(target.pid());
+        target.go();
+        let tracer = Tracer::attach(target.pid(), &[]);
+        sleep_ms(1500);
+        let began = Instant::now();
+        cgroup.freeze(true);
+        sleep_ms(2000);
+        cgroup.freeze(false);
+        let frozen_ns = began.elapsed().as_nanos() as u64;
+        sleep_ms(1500);
+        (tracer.stop(), [("frozen_ns".into(), frozen_ns)].into_iter().collect())
+    },
+    check: |recording, truth| {
+        let report = recording.json();
+        assert_eq!((&*report.verdict.state, &*report.findings[0].id), ("stalled", "stopped"));
+        assert_within("the freeze", report.wait_ns("stopped"), truth["frozen_ns"], 0.15);
+        assert_mentions(
+            &recording.report(&["--from", "2", "--to", "3"]),
+            &["frozen", "throughout"],
+        );
+        assert!(!recording.report(&["--to", "1"]).contains("frozen"));
     },
 };

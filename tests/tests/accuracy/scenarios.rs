@@ -15,6 +15,7 @@ claims! {
     census_long_wait
     census_short_waits
     census_postgres
+    frozen
     windows_steady
     windows_tight
     samples_cpu

@@ -26,6 +26,7 @@ mod sampling;
 mod slow_paths;
 mod stacks;
 mod statements;
+mod stopped;
 mod symbols;
 mod top;
 mod waits;

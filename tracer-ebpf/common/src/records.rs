@@ -111,10 +111,16 @@ impl WaitClass {
     pub const LOCK_EVENT: u32 = 256;
     /// `object` is the id of a [`FileName`](crate::events::FileName).
     pub const FILE: u32 = 512;
+    /// A signal or a debugger has stopped the thread.
+    pub const STOPPED: u32 = 1024;
 
     /// The same wait, known by the event that its server published.
     #[inline(always)]
     pub const fn with_event(self, event: u32, lock_classes: u64) -> WaitClass {
+        // A stop leaves the event of the wait that it interrupted in place.
+        if self.has(Self::STOPPED) {
+            return self;
+        }
         let is_lock = (lock_classes >> (event >> 24 & 63) & 1) as u32;
         let flags = Self::WAIT_EVENT | (is_lock * Self::LOCK_EVENT);
         WaitClass { object: event as u64, call: self.call, flags }

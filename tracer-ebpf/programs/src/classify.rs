@@ -8,6 +8,8 @@ use stalltrace_common::control::Control;
 use stalltrace_common::records::{NO_CALL, Thread, WaitClass};
 
 const TASK_UNINTERRUPTIBLE: u32 = 2;
+const TASK_STOPPED: u32 = 4;
+const TASK_TRACED: u32 = 8;
 const FUTEX_PRIVATE_FLAG: u64 = 128;
 const PREEMPTED: usize = WaitClass::PREEMPTED as usize;
 const NOVELTY_GAP_US: u32 = 2_000;
@@ -21,6 +23,10 @@ pub fn note_registers(thread: &mut Thread, saved: &impl Saved, state: u32) -> u6
     thread.registers = saved.registers();
     thread.class = match state {
         0 => WaitClass { object: 0, call: NO_CALL, flags: WaitClass::PREEMPTED },
+        // The registers still show the call that the stop interrupted.
+        _ if state & (TASK_STOPPED | TASK_TRACED) != 0 => {
+            WaitClass { object: 0, call: NO_CALL, flags: WaitClass::STOPPED }
+        }
         _ => classify(saved, state),
     };
     saved.word(arch::CALL_ARGUMENTS[0])

@@ -112,6 +112,12 @@ impl Filter {
         }
         capture.runs.retain_mut(|run| clip(run.thread, &mut run.start_ns, &mut run.duration_ns));
 
+        capture.stops.retain_mut(|stop| {
+            [stop.from_ns, stop.to_ns] = [stop.from_ns, stop.to_ns]
+                .map(|at_ns| at_ns.clamp(range_ns.start, range_ns.end) - range_ns.start);
+            stop.from_ns < stop.to_ns
+        });
+
         narrow_blockers(capture, &chosen, &range_ns);
         if !chosen.is_all() {
             narrow_events(capture);

@@ -49,6 +49,11 @@ impl Analysis<'_> {
     pub(super) fn verdict(&self, findings: &[Finding], episodes: &[Episode]) -> Verdict {
         let (tables, parts, threads) =
             (&self.capture.tables, self.load_parts(), self.busy_threads());
+        // That is certain, whatever else could not be recorded.
+        let stop = findings.iter().find(|finding| finding.id == "stopped");
+        if let Some(stop) = stop.filter(|stop| findings.first() == Some(stop)) {
+            return Verdict { state: State::Stalled, text: stop.text.clone() };
+        }
         if View::Load.table(self.capture).is_none() {
             let text = "Neither waits nor CPU time were recorded, so the load is not known.";
             return Verdict { state: State::Unknown, text: text.into() };
@@ -89,7 +94,9 @@ impl Analysis<'_> {
         let is_partial = tables.off_cpu.is_none() || tables.cpu.is_none();
 
         let is_opaque = unexplained >= MUCH_UNEXPLAINED && unexplained * threads >= IDLE_THREADS;
-        let state = if !failed.is_empty() {
+        let state = if stop.is_some() {
+            State::Stalled
+        } else if !failed.is_empty() {
             State::Unknown
         } else if findings.iter().any(Finding::is_stuck)
             || (held_up >= 0.5 && findings.iter().any(Finding::takes_time))
@@ -105,6 +112,7 @@ impl Analysis<'_> {
         };
         let mut text = self.describe_load(&parts, threads);
         text.extend(episodes.first().map(|worst| format!(" {}", worst.text)));
+        text.extend(stop.map(|stop| format!(" {}", stop.text)));
         if findings.iter().any(|finding| finding.id == "memory-growth") {
             text += " Memory grows.";
         }

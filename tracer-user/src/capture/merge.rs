@@ -32,6 +32,7 @@ pub fn join(earlier: Capture, later: Capture) -> Capture {
     delay(&mut later, delay_ns.next_multiple_of(slice_ns));
     (all.started_unix_ns, all.partial) = (later.started_unix_ns, false);
     all.memory.iter_mut().for_each(|memory| memory.site_unknown = None);
+    all.stops.iter_mut().for_each(|stop| stop.lasts = false);
     append(&mut all, later);
 
     all.shorten(
@@ -79,7 +80,7 @@ fn delay(capture: &mut Capture, by_ns: u64) {
         let own = table.samples.iter_mut().map(|sample| &mut sample.slice);
         own.chain(&mut table.unsampled).for_each(|slice| *slice += slices);
     }
-    let Capture { gauges, memory, long_waits, runs, blockers, duration_ns, .. } = capture;
+    let Capture { gauges, memory, long_waits, runs, stops, blockers, duration_ns, .. } = capture;
     let times = (gauges.iter_mut().flat_map(|gauge| &mut gauge.readings).map(|(at_ns, _)| at_ns))
         .chain(memory.iter_mut().flat_map(|Memory { readings, heap, .. }| {
             readings
@@ -89,6 +90,7 @@ fn delay(capture: &mut Capture, by_ns: u64) {
         }))
         .chain(long_waits.iter_mut().map(|wait| &mut wait.start_ns))
         .chain(runs.iter_mut().map(|run| &mut run.start_ns))
+        .chain(stops.iter_mut().flat_map(|stop| [&mut stop.from_ns, &mut stop.to_ns]))
         .chain(blockers.iter_mut().flat_map(|blocker| [&mut blocker.from_ns, &mut blocker.to_ns]));
     times.chain([duration_ns]).for_each(|at_ns| *at_ns += by_ns);
     capture.started_unix_ns = capture.started_unix_ns.saturating_sub(by_ns);
@@ -189,6 +191,7 @@ fn append(into: &mut Capture, mut from: Capture) {
     into.dependencies.extend(from.dependencies);
     into.long_waits.extend(from.long_waits);
     into.runs.extend(from.runs);
+    into.stops.extend(from.stops);
     into.deadlocks.extend(from.deadlocks);
     if let Some(spans) = from.timeline {
         into.timeline.get_or_insert_default().extend(spans);

@@ -12,6 +12,7 @@ mod model;
 mod names;
 mod output;
 mod sessions;
+mod stops;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -25,6 +26,7 @@ pub use merge::{join, merge, without_repeats};
 pub use model::*;
 pub use output::Output;
 pub use sessions::{Blocker, Queued, Request, Session};
+pub use stops::{Stop, Stopper};
 
 impl Tables {
     /// The tables that were recorded.

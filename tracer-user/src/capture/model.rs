@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::file::{is_default, number_or_zero};
-use super::{BlindSpot, Blocker, Memory, Request, Session};
+use super::{BlindSpot, Blocker, Memory, Request, Session, Stop};
 
 macro_rules! ids {
     ($($name:ident => $list:ident: $item:ty),* $(,)?) => {$(
@@ -82,6 +82,8 @@ pub struct Capture {
     pub locks: Vec<Lock>,
     pub slow_paths: Vec<SlowPath>,
     pub deadlocks: Vec<Deadlock>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stops: Vec<Stop>,
     /// What the wakers did meanwhile, for waits that are not for a lock.
     pub dependencies: Vec<Dependency>,
     /// The longest waits of each stack.
@@ -344,6 +346,8 @@ pub enum WaitReason {
     /// On a pipe or a terminal.
     Pipe,
     PageFault,
+    /// By a signal, a debugger or a cgroup's freezer.
+    Stopped,
     /// Caused by our own probes.
     Tracer,
     /// Also a reason that a later release has added.

@@ -37,6 +37,7 @@ impl WaitReason {
             Self::Network => "network",
             Self::Pipe => "pipe",
             Self::PageFault => "page-fault",
+            Self::Stopped => "stopped",
             Self::Tracer => "tracer",
             Self::Other => "other",
         }
@@ -53,6 +54,7 @@ impl WaitReason {
             Self::Network => "the network",
             Self::Pipe => "a pipe",
             Self::PageFault => "a page fault",
+            Self::Stopped => "its process to be resumed",
             Self::Tracer => "stalltrace's own probes",
             Self::Other => "the kernel",
         }

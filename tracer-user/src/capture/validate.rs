@@ -61,6 +61,11 @@ pub fn validate(capture: &Capture) -> Verdict {
     }
     sum("the dependencies' weight", capture.dependencies.iter().map(|d| d.blocked.wait_ns))?;
     sum("the gauges' growth", capture.gauges.iter().map(|gauge| gauge.growth()))?;
+    for stop in &capture.stops {
+        ids.process(stop.process.0)?;
+        require(stop.from_ns <= stop.to_ns && stop.to_ns <= MAX_SUM, "the time of a stop")?;
+    }
+    sum("the stops' length", capture.stops.iter().map(|stop| stop.to_ns - stop.from_ns))?;
     for run in &capture.runs {
         ids.thread(run.thread.0)?;
         ids.stacks([run.stack])?;

@@ -242,6 +242,7 @@ impl Collector {
     /// Only a hook can tell who ends a wait for a lock, so one stays while such a wait lasts.
     fn watch_stalls(&mut self, sink: &mut dyn Sink) -> Result<()> {
         for thread in std::mem::take(&mut self.sleepers.lasting) {
+            self.stops.note(&thread);
             if let Some(kind) = self.awaited_lock(&thread, sink) {
                 self.census.stalled.insert(thread.who.tid, thread.since_ns);
                 self.looks.is_wanted |= kind.is_transactional();

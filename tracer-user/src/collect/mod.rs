@@ -26,6 +26,7 @@ mod sleepers;
 mod snapshot;
 mod stacks;
 mod start;
+mod stops;
 mod sums;
 mod surroundings;
 mod symbolize;
@@ -58,6 +59,7 @@ use sleepers::{CROWD_AGE_NS, Sleepers};
 use stalltrace_common::records::Thread;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use stops::Stops;
 use sums::Sums;
 use surroundings::Surroundings;
 use translate::Translator;
@@ -89,6 +91,7 @@ pub struct Collector {
     translator: Translator,
     sleepers: Sleepers,
     census: Census,
+    stops: Stops,
     byte_counts: ByteCounts,
     /// `None` unless the allocator is recorded.
     memory: Option<MemoryReader>,
@@ -263,6 +266,7 @@ impl Collector {
     /// Does the work that is not done at every tick. True if the sums were drained.
     pub fn tend(&mut self, now_ns: u64, sink: &mut dyn Sink) -> Result<bool> {
         self.release_doomed_files();
+        self.look_for_stops_if_due(now_ns);
         let drained = self.drain_sums_if_due();
         if drained {
             self.read_memory(false);

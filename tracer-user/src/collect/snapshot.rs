@@ -70,6 +70,7 @@ impl Collector {
         let of_code =
             self.follower.tables.warnings.drain(..).chain(self.tracker.modules.warnings.drain(..));
         self.translator.out.extend(of_probes.chain(of_code).map(Observation::Warning));
+        self.confirm_stops(at_ns);
         self.observe_blind_spots();
         self.observe_costs();
         if let Some(end_ns) = self.end_ns {

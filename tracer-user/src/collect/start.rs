@@ -107,6 +107,7 @@ impl Collector {
             translator,
             probes,
             census: Census::new(None, 0),
+            stops: Default::default(),
             byte_counts: ByteCounts::default(),
             looks: Looks::default(),
             sums: Sums::default(),
@@ -143,6 +144,7 @@ impl Collector {
         self.probes.hooks.iter_mut().for_each(|hooks| _ = hooks.take_cost_ns(self.probes.traps));
         sink.take(Observation::Start(Box::new(self.describe())));
         self.find_sleepers(sink)?;
+        self.begin_stops();
         self.begin_byte_counts();
         self.read_memory(false);
         self.search_if_growing(sink);

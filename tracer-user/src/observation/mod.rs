@@ -42,6 +42,8 @@ pub enum Observation {
     Wait(Wait),
     Wake(Wake),
     Queues(Queues),
+    /// A process was found stopped, or has since been resumed.
+    TargetStop(capture::Stop),
     Unseen(Unseen),
     Glimpse(Glimpse),
     /// A census that could have glimpses.

@@ -8,6 +8,7 @@ use super::epoch::Epoch;
 use super::longest::Longest;
 use super::requests::restore_sessions;
 use super::stacks::MOST_STACKS;
+use super::stops::book_freezes;
 use super::threads::Threads;
 use super::waits::{MOST_LOCKS, Unfinished, WaitLists, WaitTables, Waiter};
 use super::weights::{MOST_SLICES, Weights};
@@ -79,7 +80,7 @@ impl Profile {
             subject: subject.clone(),
             readings: readings.clone(),
         };
-        Capture {
+        let mut capture = Capture {
             skipped_ns: 0,
             tool_version: self.start.tool_version.clone(),
             started_unix_ns: self.start.unix_ns,
@@ -118,13 +119,16 @@ impl Profile {
             sizes,
             locks,
             deadlocks,
+            stops: self.stops.within(&span_ns),
             dependencies,
             long_waits,
             runs: runs.list(),
             timeline,
             warnings: self.warnings.iter().cloned().chain(self.losses()).collect(),
             blind_spots,
-        }
+        };
+        book_freezes(&mut capture);
+        capture
     }
 
     fn summarize_waits(

@@ -18,6 +18,7 @@ mod requests;
 mod runs;
 mod samples;
 mod stacks;
+mod stops;
 #[cfg(test)]
 pub mod tests;
 mod threads;
@@ -30,7 +31,7 @@ mod weights;
 pub use assemble::Unsymbolized;
 pub use recent::{Recent, Settled};
 
-use crate::capture::{CallReport, Label, MemoryReading};
+use crate::capture::{CallReport, Label, MemoryReading, Stop};
 use crate::observation::{Observation, Place, Snapshot, Start, Unseen};
 use allocator::Allocator;
 use blindness::Blindness;
@@ -40,6 +41,7 @@ use memory::Memories;
 use requests::Requests;
 use runs::Runs;
 use stacks::Stacks;
+use stops::Stops;
 use threads::Threads;
 use timeline::Timeline;
 use unseen::UnseenTime;
@@ -57,6 +59,7 @@ pub struct Profile {
     /// As of the latest look.
     roots: blockers::Roots,
     waits: Waits,
+    stops: Stops,
     unseen: UnseenTime,
     allocator: Allocator,
     memories: Memories,
@@ -102,6 +105,10 @@ impl Profile {
             Observation::Queues(queues) => {
                 let at_ns = self.since_start(queues.at_ns);
                 self.roots = self.epochs.current.blockers.add(&queues, at_ns);
+            }
+            Observation::TargetStop(stop) => {
+                let [from_ns, to_ns] = [stop.from_ns, stop.to_ns].map(|ns| self.since_start(ns));
+                self.stops.add(Stop { from_ns, to_ns, ..stop })
             }
             Observation::Unseen(unseen) => {
                 self.unseen.add(Unseen { at_ns: self.since_start(unseen.at_ns), ..unseen })

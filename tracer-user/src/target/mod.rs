@@ -14,6 +14,7 @@ mod process;
 pub mod procfs;
 mod selector;
 mod space;
+mod stoppers;
 mod tracker;
 pub mod usage;
 
@@ -23,4 +24,5 @@ pub use pages::Pages;
 pub use process::{Process, Serial};
 pub use selector::Selector;
 pub use space::Space;
+pub use stoppers::stoppers;
 pub use tracker::Tracker;

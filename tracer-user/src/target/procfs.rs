@@ -32,6 +32,9 @@ pub fn thread_name(pid: u32, tid: u32) -> Option<String> {
 pub struct Stat {
     pub parent: u32,
     pub is_zombie: bool,
+    /// By a signal or a debugger.
+    pub is_stopped: bool,
+    pub is_held_by_debugger: bool,
     pub is_kernel_thread: bool,
     /// Up to 10 ms too high.
     pub age_ns: u64,
@@ -43,6 +46,8 @@ pub fn stat(tid: u32) -> Option<Stat> {
     let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
     Some(Stat {
         is_zombie: matches!(*fields.first()?, "Z" | "X"),
+        is_stopped: matches!(*fields.first()?, "T" | "t"),
+        is_held_by_debugger: *fields.first()? == "t",
         parent: fields.get(1)?.parse().ok()?,
         is_kernel_thread: fields.get(6)?.parse::<u64>().ok()? & PF_KTHREAD != 0,
         age_ns: {

@@ -18,6 +18,7 @@ mod long_wait;
 mod memory;
 mod release;
 mod scheduling;
+mod stopped;
 #[cfg(test)]
 mod tests;
 
@@ -197,6 +198,7 @@ impl Analysis<'_> {
                 _ => None,
             });
         }
+        findings.extend(stopped::find(&judge));
         findings.extend(event_loop::find(&judge, &stalls));
         findings.extend(hot_thread::find(&judge));
         findings.extend(scheduling::throttling(&judge));

@@ -78,7 +78,11 @@ impl Homes {
             }
             _ => false,
         };
-        let waits = || analysis.samples(View::OffCpu).map(|(sample, _)| sample);
+        // A stop may strike anywhere, so its place is no evidence.
+        let waits = || {
+            let all = analysis.samples(View::OffCpu).map(|(sample, _)| sample);
+            all.filter(|sample| sample.cause != Cause::Wait(WaitReason::Stopped))
+        };
         let places =
             places(analysis, waits().filter(|s| !is_work(s) && by_tables(analysis, s).is_none()));
         let work = || {

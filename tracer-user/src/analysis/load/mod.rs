@@ -226,6 +226,7 @@ impl<'a> Analysis<'a> {
             Topic::Disk(used) => used.name().into(),
             Topic::Faults => "page faults".into(),
             Topic::Reclaim => "reclaim".into(),
+            Topic::Stopped => "stopped".into(),
             Topic::Wait(site, _) | Topic::Unexplained(site) => {
                 site.map_or("no stack".into(), |frame| self.capture[frame].name.clone())
             }
@@ -249,6 +250,7 @@ impl<'a> Analysis<'a> {
             Topic::Disk(used) => format!("on {}", used.phrase()),
             Topic::Faults => "on page faults".into(),
             Topic::Reclaim => "on reclaiming memory".into(),
+            Topic::Stopped => "on a stop from outside".into(),
             Topic::Wait(_, WaitReason::Poll) => format!("on an answer{}", place()),
             Topic::Wait(_, reason) => format!("on {}{}", reason.awaited(), place()),
             Topic::Unexplained(_) => format!("asleep{}", place()),

@@ -17,6 +17,8 @@ pub enum Topic {
     Disk(DiskUse),
     Faults,
     Reclaim,
+    /// By a signal, a debugger or a freezer, whatever the thread was at.
+    Stopped,
     /// Any other wait inside the work, by its site.
     Wait(Option<FrameId>, WaitReason),
     Unexplained(Option<FrameId>),
@@ -73,7 +75,7 @@ impl Topic {
             Self::Disk(_) => Class::Disk,
             Self::Faults | Self::Reclaim => Class::Memory,
             Self::Wait(_, WaitReason::Network | WaitReason::Poll) => Class::Network,
-            Self::Wait(..) => Class::Wait,
+            Self::Wait(..) | Self::Stopped => Class::Wait,
             Self::Unexplained(_) => Class::Unexplained,
         }
     }
@@ -101,6 +103,7 @@ impl Analysis<'_> {
             (Phase::Queued, Cause::Throttled) => Topic::Throttled,
             (Phase::Queued, _) => Topic::Queue,
             (_, Cause::Wait(WaitReason::Tracer)) => return None,
+            (_, Cause::Wait(WaitReason::Stopped)) => Topic::Stopped,
             (_, Cause::Lock(lock)) if load.groups_of_locks.contains_key(&lock) => {
                 Topic::Lock(load.groups_of_locks[&lock])
             }

@@ -122,6 +122,9 @@ pub fn classify(waiter: &Waiter) -> Result<Found, WaitReason> {
     let kernel: Vec<&str> = waiter.stacks.kernel_frames(waiter.stack).map(|f| f.name()).collect();
     let has = |text: &str| kernel.iter().any(|name| name.contains(text));
     let is_lock = |name: &&str| is_listed(patterns::KERNEL_LOCKS, name);
+    if class.has(WaitClass::STOPPED) {
+        return Err(WaitReason::Stopped);
+    }
     if waiter.stacks.is_in_uprobe(waiter.stack) {
         return Err(WaitReason::Tracer);
     }
