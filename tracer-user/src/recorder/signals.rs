@@ -1,5 +1,6 @@
 //! The signals that end a recording.
 
+use crate::sys;
 use crate::target::Launched;
 use anyhow::Result;
 use std::task::Poll;
@@ -16,8 +17,12 @@ pub struct Signals(Vec<(i32, Signal)>);
 impl Signals {
     pub fn listen() -> Result<Signals> {
         let listen = |number| Ok((number, signal(SignalKind::from_raw(number))?));
-        [libc::SIGINT, libc::SIGTERM, libc::SIGHUP]
+        // `nohup` asks us to outlive the terminal. An ignored SIGINT says no such thing: a script
+        // starts each background job so, and may still end it with that signal.
+        let hangup = Some(libc::SIGHUP).filter(|number| !sys::process::is_ignored(*number));
+        [libc::SIGINT, libc::SIGTERM]
             .into_iter()
+            .chain(hangup)
             .map(listen)
             .collect::<Result<_>>()
             .map(Signals)

@@ -33,6 +33,15 @@ pub fn send_signal(pid: u32, signal: i32) {
     }
 }
 
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and without a new one the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 const HIGHEST_REAL_TIME: i32 = 99;
 
 /// Lets this thread run the moment that it wakes, even beside a real-time target. Where real-time

@@ -102,7 +102,7 @@ impl Debuginfod {
                 }
                 Answer::Failed(problem) => problem,
             };
-            eprintln!("warning: no debug files from {url}: {problem}.");
+            warn(&url, &problem);
             self.urls.retain(|other| *other != url);
             self.has_lost_server = true;
         }
@@ -153,6 +153,12 @@ impl Debuginfod {
     }
 }
 
+/// `eprintln!` would panic on a terminal that has gone, before the capture is written.
+fn warn(url: &str, problem: &str) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "warning: no debug files from {url}: {problem}.");
+}
+
 /// A tag such as `ima:enforcing` holds for the servers that follow it.
 fn usable_urls(list: &str) -> Vec<String> {
     let (mut urls, mut is_enforcing) = (Vec::new(), false);
@@ -160,9 +166,10 @@ fn usable_urls(list: &str) -> Vec<String> {
         match word.strip_prefix("ima:") {
             Some(policy) => is_enforcing = policy == "enforcing",
             None if !word.contains("://") => {}
-            None if is_enforcing => eprintln!(
-                "warning: no debug files from {word}: ima:enforcing asks for signatures, which \
-                 stalltrace cannot verify. Fetch them with debuginfod-find, and give --debug-dir."
+            None if is_enforcing => warn(
+                word,
+                "ima:enforcing asks for signatures, which stalltrace cannot verify. Fetch them \
+                 with debuginfod-find, and give --debug-dir",
             ),
             None => urls.push(word.trim_end_matches('/').into()),
         }

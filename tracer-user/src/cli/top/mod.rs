@@ -75,7 +75,8 @@ impl Top {
             }
             // A launched command may have written over the screen.
             terminal.draw(&screen, matches!(self.selector, Selector::Command(_)))?;
-            let timeout = if screen.ended { Duration::MAX } else { due - Instant::now() };
+            // If SIGHUP is ignored, only a drawing that fails tells that the terminal has gone.
+            let timeout = if screen.ended { REFRESH } else { due - Instant::now() };
             let request = match terminal.next_input(timeout) {
                 Some(Input::Key(key)) => screen.press(key),
                 Some(Input::Stop) => Some(Request::Quit),
