@@ -2,7 +2,7 @@
 
 use stalltrace_tests::*;
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::{lchown, symlink};
 use std::process::{Command, Stdio};
@@ -99,13 +99,163 @@ fn sigterm_and_sighup_end_a_recording_as_ctrl_c_does() {
 
 #[test]
 fn a_killed_tracer_leaves_a_checkpoint_that_opens() {
-    let target = calm_target();
-    let tracer = Tracer::attach(target.pid(), &[AMPLE]);
-    wait_until("there is a checkpoint", || tracer.has_checkpoint());
-    tracer.process.signal(libc::SIGKILL);
-    let (_, recording) = tracer.outcome();
+    let (target, dir) = (calm_target(), scratch());
+    let mut tracer = Process::spawn(record_in(&dir, &target).stderr(Stdio::null()));
+    let recording = left_in(dir);
+    wait_until("there is a checkpoint", || recording.capture().exists());
+    assert_at_most("the seconds of the first", recording.json().duration_ns as f64 / 1e9, 9.0);
+    wait_until("one has calls", || recording.folded("alloc-calls").total() > 0);
+    tracer.signal(libc::SIGKILL);
+    tracer.wait();
     recording.folded("alloc-calls").assert_has(SITE);
     assert_mentions(&recording.report(&[]), &["checkpoint"]);
+}
+
+#[test]
+fn a_users_file_is_refused_before_the_recording_and_stays() {
+    let (target, dir) = (calm_target(), scratch());
+    for (theirs, output, why) in [
+        ("dump.sql", "dump.sql", "it exists"),
+        ("index.html", "index.stall", "the report goes beside index.stall"),
+        ("r.stall", "r.json", "the capture goes beside r.json"),
+    ] {
+        fs::write(dir.path().join(theirs), "precious").unwrap();
+        for words in [&["record"][..], &["calls", "-f", "now_and_then"]] {
+            let mut refused = stalltrace();
+            refused.args(words).args(["-p", &target.pid().to_string(), "-d", "1", "-o", output]);
+            assert_fails(refused.current_dir(&dir), 1, &[theirs, why, "Move it away"]);
+        }
+        assert_eq!(fs::read(dir.path().join(theirs)).unwrap(), b"precious");
+    }
+    assert_eq!(fs::read_dir(&dir).unwrap().count(), 3);
+}
+
+#[test]
+fn files_that_appear_meanwhile_stay_and_the_recording_goes_beside_them() {
+    let (target, dir) = (calm_target(), scratch());
+    let theirs = [Recording::FILE_NAME, "capture.html"].map(|name| dir.path().join(name));
+    let mut tracer = Tracer::spawn(stalltrace(), &["-p", &target.pid().to_string(), AMPLE], dir);
+    tracer.await_probes();
+    // The next checkpoint then cannot cross with the test's own writing.
+    wait_until("there is a checkpoint", || tracer.has_checkpoint());
+    theirs.iter().for_each(|path| fs::write(path, "precious").unwrap());
+    tracer.process.signal(libc::SIGINT);
+    let (status, recording) = tracer.outcome();
+    assert_eq!(status, Some(1));
+    assert_mentions(&recording.stderr, &["left as it is", "capture-2.stall", "capture-2.html"]);
+    assert_eq!(theirs.each_ref().map(|path| fs::read(path).unwrap()), [b"precious"; 2]);
+    assert!(recording.dir.path().join("capture-2.html").exists());
+    fs::rename(recording.dir.path().join("capture-2.stall"), recording.capture()).unwrap();
+    recording.folded("alloc-calls").assert_has(SITE);
+    assert!(!recording.report(&[]).contains("checkpoint"));
+}
+
+#[test]
+fn each_name_gives_its_format_and_its_own_pair_of_files() {
+    let (target, dir) = (calm_target(), scratch());
+    fs::write(dir.path().join("tmp.x7Qz"), "").unwrap();
+    let pairs = [
+        ("db.before", "db.before", "db.before.html", "html"),
+        ("db.after", "db.after", "db.after.html", "html"),
+        ("tmp.x7Qz", "tmp.x7Qz", "tmp.x7Qz.html", "html"),
+        ("page.html", "page.stall", "page.html", "html"),
+        ("r.JSON", "r.stall", "r.JSON", "json"),
+        ("r.JSON", "r.stall", "r.JSON", "json"),
+        ("t.pftrace", "t.stall", "t.pftrace", "timeline"),
+    ];
+    for (output, ..) in pairs {
+        let mut record = stalltrace();
+        record.args(["-p", &target.pid().to_string(), "-d", "100ms", "--only", "wait"]);
+        run(record.args(["-o", output]).current_dir(&dir));
+    }
+    for (_, capture, report, format) in pairs {
+        let again = stalltrace().args(["report", capture, "-f", format]).current_dir(&dir).output();
+        assert!(again.unwrap().stdout == fs::read(dir.path().join(report)).unwrap(), "{report}");
+    }
+    assert_eq!(fs::read_dir(&dir).unwrap().count(), 12);
+}
+
+#[test]
+fn a_capture_on_standard_output_is_all_that_goes_there() {
+    let (target, dir) = (calm_target(), scratch());
+    for output in ["-", "/dev/stdout"] {
+        let mut record = stalltrace();
+        record.args(["-p", &target.pid().to_string(), "-d", "100ms", "--only", "wait"]);
+        let bytes = record.args(["-o", output]).current_dir(&dir).output().unwrap().stdout;
+        assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
+        assert!(!String::from_utf8_lossy(&bytes).contains("overhead ~"), "-o {output}");
+        let recording = left_in(scratch());
+        fs::write(recording.capture(), bytes).unwrap();
+        assert_eq!(recording.json().processes[0].pid, target.pid());
+    }
+}
+
+#[test]
+fn a_list_of_kinds_is_taken_as_people_type_it() {
+    let target = calm_target();
+    for only in [&["--only", "cpu, wait"][..], &["--only", "CPU,", "--only= waits"]] {
+        let views =
+            Tracer::attach(target.pid(), &[only, &["-d", "100ms"]].concat()).finish().json().views;
+        assert_eq!(
+            ["cpu", "off-cpu", "alloc-calls"].map(|view| views.contains_key(view)),
+            [true, true, false]
+        );
+    }
+}
+
+/// Starts stalltrace with SIGHUP ignored and on a terminal, and logs out once it traces.
+fn log_out_from(dir: &TempDir, args: &[&str]) -> Process {
+    let (screen, terminal) = open_terminal();
+    let mut ignoring = command("env", ["--ignore-signal=HUP"]);
+    ignoring.arg(binary()).args(args).current_dir(dir).stdin(Stdio::null());
+    let tracer = Process::spawn(ignoring.stdout(terminal.try_clone().unwrap()).stderr(terminal));
+    drop(ignoring);
+    assert!(BufReader::new(screen).lines().any(|line| line.unwrap().starts_with("Tracing")));
+    tracer.signal_group(libc::SIGHUP);
+    children_of(tracer.pid()).into_iter().for_each(|child| signal(child, libc::SIGHUP));
+    tracer
+}
+
+#[test]
+fn under_nohup_a_logout_ends_neither_a_recording_nor_its_command() {
+    let (program, calls) = (Fixture::new("rates.c").build(), ["calls", "-f", "now_and_then"]);
+    // The program has no use for a terminal that has gone.
+    let script = format!("exec {} calm 600 >/dev/null", program.display());
+    for words in [&["record"][..], &calls] {
+        let (target, recording) = (calm_target(), left_in(scratch()));
+        let pid = target.pid().to_string();
+        let whom = if words == calls { vec!["-p", &pid] } else { vec!["--", "sh", "-c", &script] };
+        let args = [words, &[AMPLE, "-o", Recording::FILE_NAME], &whom].concat();
+        let mut tracer = log_out_from(&recording.dir, &args);
+        // A recording that has ended takes no checkpoint.
+        let _ = fs::remove_file(recording.capture());
+        wait_until("there is a capture", || recording.capture().exists());
+        assert_mentions(&recording.report(&[]), &["checkpoint"]);
+        tracer.signal(libc::SIGTERM);
+        assert_eq!(
+            tracer.wait().code(),
+            Some(if words == calls { 0 } else { 128 + libc::SIGTERM })
+        );
+        let summary = recording.report(&[]);
+        assert!(!summary.contains("checkpoint"), "{summary}");
+        assert!(recording.capture().with_extension("html").exists());
+    }
+}
+
+#[test]
+fn under_nohup_a_watch_outlives_a_logout() {
+    let (target, dir) = (calm_target(), scratch());
+    let mut watch = log_out_from(&dir, &["watch", "--dir", ".", "-p", &target.pid().to_string()]);
+    for saves in [1, 2] {
+        watch.signal(libc::SIGUSR1);
+        wait_until("it has saved a capture and its page", || {
+            assert!(watch.is_alive());
+            let names = fs::read_dir(&dir).unwrap().map(|file| file.unwrap().path());
+            names.filter(|name| name.extension().unwrap_or_default() == "html").count() >= saves
+        });
+    }
+    watch.signal(libc::SIGTERM);
+    assert!(watch.wait().success());
 }
 
 #[test]
@@ -119,7 +269,10 @@ fn a_full_disk_still_gives_the_summary_and_says_what_was_lost() {
     sleep_ms(300);
     tracer.process.signal(libc::SIGINT);
     let (_, recording) = tracer.outcome();
-    let has_torn_file = fs::read_dir(&disk).unwrap().count() > 1;
+    // A checkpoint may have come before the ballast.
+    let opens = |path| stalltrace().arg("report").arg(path).output().unwrap().status.success();
+    let mut files = fs::read_dir(&disk).unwrap().map(|file| file.unwrap().path());
+    let has_torn_file = files.any(|path| !path.ends_with("ballast") && !opens(path));
     run(command("umount", ["--lazy"]).arg(&disk));
     assert_mentions(&recording.stdout, &["now_and_then"]);
     assert_mentions(&recording.stderr, &["space"]);

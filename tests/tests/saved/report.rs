@@ -3,7 +3,8 @@
 use serde_json::Value;
 use stalltrace_tests::*;
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 fn capture(name: &str) -> PathBuf {
@@ -189,4 +190,124 @@ fn a_file_that_unpacks_to_gigabytes_is_refused_in_little_memory() {
     let mut limited = command("prlimit", ["--data=200000000"]);
     limited.arg(binary()).arg("report").arg(dir.path().join("huge.stall"));
     assert_fails(&mut limited, 1, &["huge.stall", "unpacks"]);
+}
+
+/// Whether `report -o` writes over a file. One that it refuses must be as it was.
+fn replaces(path: &Path) -> bool {
+    let before = fs::read(path).unwrap();
+    let output = report("after", &["-f", "json", "-o"]).arg(path).output().unwrap();
+    if !output.status.success() {
+        assert_eq!(output.status.code(), Some(1));
+        assert_mentions(&String::from_utf8_lossy(&output.stderr), &["it exists", "Move it away"]);
+        assert_eq!(fs::read(path).unwrap(), before);
+    }
+    output.status.success()
+}
+
+#[test]
+fn each_output_of_ours_is_replaced() {
+    let dir = scratch();
+    let (path, timeline) = (dir.path().join("out"), "ce868a9/timeline");
+    let mut writers = vec![report(timeline, &["-f", "timeline"]), report("mariadb", &[])];
+    for format in ["text", "json", "html", "svg", "folded", "pprof", "pprof-store", "tree"] {
+        writers.push(report("chain", &["-f", format]));
+        writers.push(report("before", &["-f", format, "--view", "cpu"]));
+        // This view is empty.
+        writers.push(report("before", &["-f", format, "--view", "lock-wait"]));
+    }
+    for (format, per) in [("text", "second"), ("text", "total")]
+        .into_iter()
+        .chain(["json", "html", "svg"].map(|format| (format, "second")))
+    {
+        let mut diff = stalltrace();
+        diff.args(["diff", "-f", format, "--per", per]).args(["before", "after"].map(capture));
+        writers.push(diff);
+    }
+    for mut writer in writers {
+        run(writer.arg("-o").arg(&path));
+        assert!(replaces(&path), "{writer:?}");
+    }
+}
+
+#[test]
+fn so_is_each_of_the_first_release_and_an_empty_file() {
+    let (dir, released) = (scratch(), root().join("tests/outputs/ce868a9"));
+    let mut files: Vec<_> = fs::read_dir(released).unwrap().map(|f| f.unwrap().path()).collect();
+    assert_eq!(files.len(), 12);
+    files.extend([capture("ce868a9/leak"), "/dev/null".into()]);
+    for file in files {
+        let path = dir.path().join(file.file_name().unwrap());
+        fs::write(&path, fs::read(&file).unwrap()).unwrap();
+        assert!(replaces(&path), "{}", file.display());
+    }
+}
+
+fn gzipped(bytes: &[u8]) -> Vec<u8> {
+    let dir = scratch();
+    fs::write(dir.path().join("plain"), bytes).unwrap();
+    command("gzip", ["-c", "plain"]).current_dir(&dir).output().unwrap().stdout
+}
+
+#[test]
+fn no_file_of_anybody_elses_is_replaced_even_in_a_format_of_ours() {
+    // A type of sample, a sample, a mapping that ends at 4096, and the string "process".
+    let profile = b"\x0a\x00\x12\x00\x1a\x03\x18\x80\x20\x32\x07process";
+    let dir = scratch();
+    let path = dir.path().join("theirs");
+    for theirs in [
+        &b"INSERT INTO orders VALUES (1);\n"[..],
+        b"\n",
+        b"<!doctype html>\n<html lang=\"en\">\n<title>stalltrace</title><p>Our notes on it",
+        b"<?xml version='1.0' encoding='UTF-8'?>\n<svg xmlns='http://www.w3.org/2000/svg'/>",
+        b"{\n  \"schema\": 1,\n  \"tool_version\": \"2\"\n}\n",
+        b"Stalled: the database, since 14:02.\nCalled the vendor.\n",
+        b"# Notes\n\nmysqld (pid 812) was slow\n",
+        b"server;main;a 30\nserver;main;b 20\nserver;main;c 10\n",
+        b"server;main;c 10\nserver;main;b 20\nserver;main;a 30\n",
+        &gzipped(profile),
+        &gzipped(&fs::read(capture("before")).unwrap()),
+    ] {
+        fs::write(&path, theirs).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o644)).unwrap();
+        assert!(!replaces(&path), "{}", String::from_utf8_lossy(theirs));
+    }
+    let mut diff = stalltrace();
+    diff.arg("diff").args(["before", "after"].map(capture)).arg("-o").arg(&path);
+    assert_fails(&mut diff, 1, &["it exists"]);
+}
+
+#[test]
+fn a_gzipped_capture_opens_and_another_packed_one_names_its_unpacker() {
+    let (dir, plain) = (scratch(), fs::read(capture("chain")).unwrap());
+    let of = |bytes: &[u8]| {
+        fs::write(dir.path().join("packed"), bytes).unwrap();
+        let mut report = stalltrace();
+        report.arg("report").arg(dir.path().join("packed"));
+        report
+    };
+    let packed = gzipped(&plain);
+    assert_eq!(total(of(&packed), "off-cpu"), total(report("chain", &[]), "off-cpu"));
+    assert_fails(&mut of(&packed[..packed.len() / 2]), 1, &["truncated", "again"]);
+    assert_fails(&mut of(&gzipped(&[&plain[..20], &vec![0; 40 << 20]].concat())), 1, &["unpacks"]);
+    for (packer, remedy) in [(&["tar", "-cz"][..], "`tar -xf`"), (&["zstd", "-c"], "`unzstd`")] {
+        let packed = command(packer[0], &packer[1..]).arg(capture("chain")).output().unwrap();
+        assert_fails(&mut of(&packed.stdout), 1, &[remedy]);
+    }
+}
+
+#[test]
+fn names_are_taken_as_people_type_them() {
+    for (typed, meant) in [
+        (["LOCK_WAIT", "txt"], ["lock-wait", "text"]),
+        ([" Lock Wait\r", ".Collapsed"], ["lock-wait", "folded"]),
+    ] {
+        let with =
+            |[view, format]: [&str; 2]| run(&mut report("chain", &["--view", view, "-f", format]));
+        assert_eq!(with(typed), with(meant));
+    }
+    let mut diff = stalltrace();
+    diff.arg("diff").args(["before", "after"].map(capture));
+    let text = run(diff.args(["-f", "TXT", "--view", "alloc_bytes", "--per", "Total "]));
+    assert_mentions(&text, &["function, alloc-bytes in total"]);
+    assert_fails(&mut report("chain", &["-f", "PNG"]), 2, &["'PNG'", "folded"]);
 }

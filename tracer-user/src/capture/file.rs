@@ -13,9 +13,21 @@ use super::Capture;
 use super::validate::validate;
 
 /// Skippable frame 0xA, the 12 bytes that it holds, and the first 8 of those.
-const MAGIC: &[u8; 16] = b"\x5a\x2a\x4d\x18\x0c\0\0\0STALLCAP";
+pub(super) const MAGIC: &[u8; 16] = b"\x5a\x2a\x4d\x18\x0c\0\0\0STALLCAP";
+pub(super) const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+/// How other packed files begin, and what unpacks them.
+const PACKERS: &[(&[u8], &str)] = &[
+    (b"\xfd7zXZ\0", "unxz"),
+    (b"BZh", "bunzip2"),
+    (b"\x28\xb5\x2f\xfd", "unzstd"),
+    (b"\x04\x22\x4d\x18", "unlz4"),
+    (b"PK\x03\x04", "unzip"),
+    (GZIP_MAGIC, "gunzip"),
+];
+/// A tar archive has its mark this far in.
+const TAR_MAGIC_AT: usize = 257;
+const HEAD_BYTES: u64 = 512;
 const FORMAT: u32 = 1;
-const HEADER_BYTES: usize = MAGIC.len() + size_of::<u32>();
 const MAX_BODY_BYTES: u64 = 4 << 30;
 const SPARE_BYTES: u64 = 32 << 20;
 const MAX_MEAN_RECORD_BYTES: u64 = 4096;
@@ -53,13 +65,23 @@ pub fn read(path: &Path) -> anyhow::Result<Capture> {
              it: run as that user, or with sudo"
         ),
         io::ErrorKind::IsADirectory => anyhow!("{name} is a directory. Give a .stall file"),
+        io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidInput => {
+            anyhow!("{name} is damaged or truncated (gzip: {error}). Copy or record it again")
+        }
         _ => anyhow!("cannot read {name}: {error}"),
     })?;
     decode(&bytes).map_err(|fault| match fault {
         Fault::Empty => anyhow!("{name} is empty, not a capture. Copy or record it again"),
-        Fault::Foreign => anyhow!(
-            "{name} is not a stalltrace capture. Give the .stall file that `stalltrace record` wrote"
-        ),
+        Fault::Foreign => match unpacker(&bytes) {
+            Some(program) => anyhow!(
+                "{name} is not a stalltrace capture, but a packed file. Unpack it with `{program}`, \
+                 and give the .stall file"
+            ),
+            None => anyhow!(
+                "{name} is not a stalltrace capture. Give the .stall file that `stalltrace record` \
+                 wrote"
+            ),
+        },
         Fault::Truncated => anyhow!(
             "{name} is truncated: it ends after {} bytes. Copy or record it again",
             bytes.len()
@@ -76,18 +98,51 @@ pub fn read(path: &Path) -> anyhow::Result<Capture> {
     })
 }
 
-/// Stops after the header of a foreign file, which may be endless, as /dev/zero is.
+pub fn is_capture(path: &Path) -> bool {
+    let start = || File::open(path).and_then(|mut file| head(&mut file));
+    path.is_file() && start().is_ok_and(|bytes| bytes.starts_with(MAGIC))
+}
+
+fn head(file: &mut dyn Read) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take(HEAD_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+/// Stops after the head of a foreign file, which may be endless, as /dev/zero is.
 fn load(path: &Path) -> io::Result<Vec<u8>> {
     let mut file: Box<dyn Read> = match path == "-" {
         true => Box::new(io::stdin()),
         false => Box::new(File::open(path)?),
     };
-    let mut bytes = Vec::new();
-    file.by_ref().take(HEADER_BYTES as u64).read_to_end(&mut bytes)?;
+    let mut bytes = head(&mut file)?;
+    if bytes.starts_with(GZIP_MAGIC) {
+        return load_gzipped(bytes.as_slice().chain(file));
+    }
     if bytes.starts_with(MAGIC) {
         file.take(MAX_BODY_BYTES).read_to_end(&mut bytes)?;
     }
     Ok(bytes)
+}
+
+/// A capture is packed already, so gzip gains next to nothing. What grows much is none, and is
+/// not let fill the memory.
+fn load_gzipped(file: impl Read) -> io::Result<Vec<u8>> {
+    let mut gzip = flate2::read::MultiGzDecoder::new(file.take(MAX_BODY_BYTES));
+    let mut bytes = head(&mut gzip)?;
+    while bytes.starts_with(MAGIC) && gzip.by_ref().take(PIECE_BYTES).read_to_end(&mut bytes)? > 0 {
+        let packed_bytes = MAX_BODY_BYTES - gzip.get_ref().limit();
+        if bytes.len() as u64 > SPARE_BYTES + 2 * packed_bytes {
+            let why = "it unpacks to more than a capture can";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+        }
+    }
+    Ok(bytes)
+}
+
+fn unpacker(head: &[u8]) -> Option<&'static str> {
+    let is_tar = head.get(TAR_MAGIC_AT..).is_some_and(|rest| rest.starts_with(b"ustar"));
+    let packer = PACKERS.iter().find(|(magic, _)| head.starts_with(magic));
+    packer.map(|(_, program)| *program).or(is_tar.then_some("tar -xf"))
 }
 
 pub(super) fn decode(bytes: &[u8]) -> Result<Capture, Fault> {

@@ -19,12 +19,12 @@ mod validate;
 
 pub use blind_spots::{Aspect, BlindSpot};
 pub use calls::{CallEvent, CallLine, CallReport, CallTree, Happening};
-pub use file::{read, write};
+pub use file::{is_capture, read, write};
 pub use ids::List;
 pub use memory::{Arena, Heap, Memory, MemoryReading, Rise, Room};
 pub use merge::{join, merge, without_repeats};
 pub use model::*;
-pub use output::Output;
+pub use output::{NotOurs, Output};
 pub use sessions::{Blocker, Queued, Request, Session};
 pub use stops::{Stop, Stopper};
 

@@ -1,7 +1,7 @@
 //! `stalltrace calls`.
 
 use super::console::{say, to_stdout};
-use super::record::{self, Files, TargetArgs};
+use super::record::{self, Checkpoints, Files, POLL, TargetArgs};
 use super::units;
 use crate::budget::DEFAULT_BUDGET;
 use crate::capture::{Aspect, BlindSpot, CallEvent, CallReport, CallTree};
@@ -10,10 +10,10 @@ use crate::recorder::Recording;
 use crate::render;
 use anyhow::Result;
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
 #[derive(clap::Args)]
@@ -27,7 +27,7 @@ pub struct Args {
     /// Stop after this long [default: at Ctrl-C or the target's end]
     #[arg(short, long, value_parser = units::duration)]
     duration: Option<Duration>,
-    /// Also write a capture, whose timeline shows the calls
+    /// Also write a capture, whose timeline shows the calls, and a report, as `record -o` does
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Disarm a function that slows the target by more than this [default: 2%]
@@ -50,7 +50,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let files = args.output.as_deref().map(Files::create).transpose()?;
+    let mut files = args.output.as_deref().map(Files::create).transpose()?;
     let steps =
         std::env::var_os("STALLTRACE_CALL_STEPS").and_then(|path| File::create_new(path).ok());
     let slower_than_ns =
@@ -71,11 +71,27 @@ pub fn run(args: Args) -> Result<ExitCode> {
     });
     let options = Options { calls, ..plain.clone() };
     let mut recording = Recording::start(options, |started| record::announce(&plain, started))?;
-    let printed = print(&recording.call_reports, steps);
+    let mut checkpoints = Checkpoints::new(args.duration);
+    let mut tend = |recording: &mut Recording| {
+        files.iter_mut().for_each(|files| checkpoints.tend(recording, files))
+    };
+    let printed = print(&mut recording, steps, &mut tend);
+    // The terminal may have gone at a logout, and the capture is still wanted.
+    while printed.is_err() && args.output.is_some() && !recording.wait_until_over(POLL) {
+        recording.call_reports.try_iter().for_each(drop);
+        tend(&mut recording);
+    }
     let capture = recording.finish()?;
+    let saved = files.as_mut().map(|files| files.save(&capture));
     record::print_log(&recording);
-    let printed = printed?;
-    if printed.calls == 0 {
+    let printed = match printed {
+        Err(error) if files.is_some() => {
+            say(format_args!("warning: {error:#}"));
+            None
+        }
+        printed => Some(printed?),
+    };
+    if let Some(printed) = printed.filter(|printed| printed.calls == 0) {
         let which = args
             .slower_than
             .map(|least| format!(" that took {least:?} or longer"))
@@ -92,8 +108,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
             (None, None) => say(format_args!("No call of those functions{which} was seen.")),
         }
     }
-    if let Some(files) = files {
-        files.announce(files.save(&capture))?;
+    if let Some((files, saved)) = files.zip(saved) {
+        if saved.capture.is_ok() {
+            checkpoints.warn();
+        }
+        files.announce(saved)?;
     }
     record::end_with_command(&mut recording)
 }
@@ -124,35 +143,50 @@ impl Printed {
     }
 }
 
-/// Prints reports until the recording is over, or the reader has left.
-fn print(reports: &Receiver<CallReport>, mut steps: Option<File>) -> Result<Printed> {
+/// Prints reports until the recording is over, or the reader has left. It calls `meanwhile` between them.
+fn print(
+    recording: &mut Recording,
+    mut steps: Option<File>,
+    mut meanwhile: impl FnMut(&mut Recording),
+) -> Result<Printed> {
     let mut printed = Printed::default();
     to_stdout(|out| {
-        while let Ok(first) = reports.recv() {
-            for report in std::iter::once(first).chain(reports.try_iter()) {
-                match report {
-                    CallReport::Tree(tree) => {
-                        printed.count(&tree);
-                        render::calls::write(&tree, out)?;
-                    }
-                    CallReport::Step(line) => {
-                        steps.iter_mut().try_for_each(|file| writeln!(file, "{line}"))?
-                    }
-                    CallReport::Disarmed(names) => {
-                        let note = "broke the budget, and was disarmed. Raise --budget to see it";
-                        writeln!(out, "Note: {} {note}\n", render::printable(&names))?;
-                        printed.disarmed.push(names);
-                    }
-                    CallReport::Note(note) => {
-                        writeln!(out, "Note: {}\n", render::printable(&note))?
-                    }
-                }
+        loop {
+            let reports = &recording.call_reports;
+            let first = match reports.recv_timeout(POLL) {
+                Err(RecvTimeoutError::Disconnected) => return Ok(()),
+                first => first.ok(),
+            };
+            for report in first.into_iter().chain(reports.try_iter()) {
+                print_one(report, &mut printed, &mut steps, out)?;
             }
             out.flush()?;
+            meanwhile(recording);
         }
-        Ok(())
     })?;
     Ok(printed)
+}
+
+fn print_one(
+    report: CallReport,
+    printed: &mut Printed,
+    steps: &mut Option<File>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    match report {
+        CallReport::Tree(tree) => {
+            printed.count(&tree);
+            render::calls::write(&tree, out)
+        }
+        CallReport::Step(line) => steps.iter_mut().try_for_each(|file| writeln!(file, "{line}")),
+        CallReport::Disarmed(names) => {
+            let note = "broke the budget, and was disarmed. Raise --budget to see it";
+            writeln!(out, "Note: {} {note}\n", render::printable(&names))?;
+            printed.disarmed.push(names);
+            Ok(())
+        }
+        CallReport::Note(note) => writeln!(out, "Note: {}\n", render::printable(&note)),
+    }
 }
 
 #[cfg(test)]

@@ -7,8 +7,9 @@ use anyhow::{Context, ensure};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 
-use super::report::{choose_format, create_output, emit};
-use super::{say, units};
+use super::format::{choose_format, emit};
+use super::report::create_output;
+use super::{names, say, units};
 use crate::analysis::diff::{Diff, Per};
 use crate::analysis::quantity::percent;
 use crate::analysis::{Analysis, View};
@@ -23,16 +24,16 @@ pub struct Args {
     /// The capture from after it
     new: PathBuf,
     /// What to write [default: by the extension of -o, else text]
-    #[arg(short, long, ignore_case = true)]
+    #[arg(short, long, value_parser = names::name::<Format>())]
     format: Option<Format>,
     /// Which view to compare by function [default: the one that changed most; alloc-calls for JSON and --fail-over]
-    #[arg(long, ignore_case = true)]
+    #[arg(long, value_parser = names::name::<View>())]
     view: Option<View>,
     /// Write to this file instead of standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Compare rates, so that lengths may differ, or totals
-    #[arg(long, ignore_case = true, default_value = "second")]
+    #[arg(long, value_parser = names::name::<Per>(), default_value = "second")]
     per: Per,
     /// Exit with status 3 if the view grew by more than this, beyond noise
     #[arg(long, value_name = "PERCENT", value_parser = units::percent, allow_negative_numbers = true)]
@@ -42,10 +43,12 @@ pub struct Args {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Format {
     /// Totals, then a table by function
+    #[value(alias = "txt")]
     Text,
     /// The same for scripts
     Json,
     /// The same with a red and blue flame graph, as one offline file
+    #[value(alias = "htm")]
     Html,
     /// That flame graph above the table, as a picture
     Svg,

@@ -5,11 +5,11 @@ use std::process::ExitCode;
 
 use clap_mangen::Man;
 
-use super::to_stdout;
+use super::{names, to_stdout};
 
 #[derive(clap::Args)]
 pub struct CompletionsArgs {
-    #[arg(ignore_case = true)]
+    #[arg(value_parser = names::name::<clap_complete::Shell>())]
     shell: clap_complete::Shell,
 }
 

@@ -4,9 +4,11 @@ mod calls;
 mod check;
 mod console;
 mod diff;
+mod format;
 mod hints;
 mod manual;
 mod moment;
+mod names;
 mod record;
 mod replay;
 mod report;
@@ -25,9 +27,8 @@ const EXAMPLES: &str = "\
 Examples:
   sudo stalltrace -p 812 -d 10        Record a running process for 10 s
   sudo stalltrace -- ./server         Start a command and record it
-    sudo stalltrace watch -p 812 --dir stalls
+  sudo stalltrace watch -p 812 --dir stalls
   stalltrace report db.stall --view lock-wait
-
   stalltrace diff before.stall after.stall
 
 With a flag in place of a command, stalltrace means `stalltrace record`.

@@ -1,6 +1,7 @@
 //! `stalltrace replay`, a hidden command for tests and bug reports.
 
-use super::report::{create_output, emit};
+use super::format::emit;
+use super::report::create_output;
 use crate::{capture, recorder};
 use std::path::PathBuf;
 use std::process::ExitCode;

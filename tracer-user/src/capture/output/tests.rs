@@ -3,6 +3,11 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, symlink};
 
 use super::*;
 
+/// Begins as a capture does, so that it may be replaced.
+fn own(text: &str) -> Vec<u8> {
+    [crate::capture::file::MAGIC, text.as_bytes()].concat()
+}
+
 fn put(path: &Path, text: &str) -> anyhow::Result<()> {
     Output::create(path)?.replace(|out| out.write_all(text.as_bytes()))
 }
@@ -18,8 +23,8 @@ fn a_file_is_private_and_appears_only_when_written() {
     let output = Output::create(&path).unwrap();
     assert_eq!(entries(directory.path()), 0);
     for text in ["first", "second"] {
-        output.replace(|out| out.write_all(text.as_bytes())).unwrap();
-        assert_eq!(fs::read_to_string(&path).unwrap(), text);
+        output.replace(|out| out.write_all(&own(text))).unwrap();
+        assert_eq!(fs::read(&path).unwrap(), own(text));
     }
     assert_eq!((path.metadata().unwrap().mode() & 0o777, entries(directory.path())), (0o600, 1));
 }
@@ -28,14 +33,14 @@ fn a_file_is_private_and_appears_only_when_written() {
 fn a_failed_write_keeps_the_previous_version_and_no_litter() {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("a.stall");
-    put(&path, "good").unwrap();
+    fs::write(&path, own("good")).unwrap();
     let fill_disk = |out: &mut dyn Write| {
         out.write_all(&vec![0; 1 << 20])?;
         Err(io::ErrorKind::StorageFull.into())
     };
     let error = Output::create(&path).unwrap().replace(fill_disk).unwrap_err();
     assert!(error.to_string().contains("no space is left"), "{error}");
-    assert_eq!((fs::read_to_string(&path).unwrap(), entries(directory.path())), ("good".into(), 1));
+    assert_eq!((fs::read(&path).unwrap(), entries(directory.path())), (own("good"), 1));
 }
 
 #[test]
@@ -74,14 +79,29 @@ fn links_of_untrusted_users_are_refused_anywhere_in_the_path() {
 fn a_link_that_appears_later_is_replaced_and_not_followed() {
     let directory = tempfile::tempdir().unwrap();
     let (path, victim) = (directory.path().join("a"), directory.path().join("victim"));
-    put(&victim, "precious").unwrap();
+    fs::write(&victim, own("precious")).unwrap();
     let output = Output::create(&path).unwrap();
     symlink(&victim, &path).unwrap();
     output.replace(|out| out.write_all(b"capture")).unwrap();
     assert_eq!(
-        [victim, path].map(|file| fs::read_to_string(file).unwrap()),
-        ["precious", "capture"]
+        [victim, path].map(|file| fs::read(file).unwrap()),
+        [own("precious"), b"capture".into()]
     );
+}
+
+#[test]
+fn a_foreign_file_or_a_link_to_one_stays_whenever_it_appears() {
+    let directory = tempfile::tempdir().unwrap();
+    let [file, link] = ["file", "link"].map(|name| directory.path().join(name));
+    let early = [&file, &link].map(|path| Output::create(path).unwrap());
+    fs::write(&file, "precious").unwrap();
+    symlink(&file, &link).unwrap();
+    for output in early {
+        assert!(output.replace(|out| out.write_all(b"capture")).unwrap_err().is::<NotOurs>());
+        assert!(Output::create(output.path()).unwrap_err().is::<NotOurs>());
+        assert_eq!(fs::read_to_string(output.path()).unwrap(), "precious");
+    }
+    assert!(link.is_symlink() && entries(directory.path()) == 2);
 }
 
 #[test]

@@ -1,71 +1,88 @@
-//! The capture and the HTML report that a recording leaves.
+//! The capture and the report that a recording leaves.
 
-use crate::capture::{self, Capture, Output};
+use super::paths::{Paths, free_path};
+use crate::capture::{self, Capture, NotOurs, Output};
 use crate::cli::console::say;
-use crate::render;
-use crate::target::{Selector, procfs};
-use anyhow::Result;
+use crate::cli::format::Format;
+use anyhow::{Context, Result, bail};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 pub struct Files {
-    capture: Output,
+    capture: Place,
     /// A capture that goes to a device or a pipe has nothing to lie beside.
-    html: Option<Output>,
+    report: Option<(Place, Format)>,
 }
 
-/// `NAME-DATE-TIME.stall`, with a number if that is taken.
-pub fn default_path(selector: &Selector, pids: &[u32]) -> PathBuf {
-    let base_name = |path: &Path| Some(path.file_name()?.to_string_lossy().into_owned());
-    let name = match selector {
-        Selector::All => Some("all".to_owned()),
-        Selector::Cgroup(path) => base_name(path),
-        Selector::Command(words) => words.first().and_then(|program| base_name(program.as_ref())),
-        _ => pids.first().and_then(|pid| procfs::thread_name(*pid, *pid)),
-    };
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.+".contains(c);
-    let name = name.unwrap_or_default().replace(|c| !is_plain(c), "_");
-    let name = Some(name.trim_start_matches(['-', '.']))
-        .filter(|name| !name.is_empty())
-        .unwrap_or("process");
-    let stem = format!("{name}-{}", jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S"));
-    let numbered = (2..).map(|number| format!("{stem}-{number}.stall"));
-    let mut paths = std::iter::once(format!("{stem}.stall")).chain(numbered).map(PathBuf::from);
-    paths.find(|path| path.symlink_metadata().is_err()).unwrap_or_default()
+/// Where one file goes. It gives way to a file of somebody else's that appears there.
+struct Place {
+    output: Output,
+    /// The path that it has left for that reason.
+    given_up: Option<PathBuf>,
+}
+
+impl Place {
+    /// An error says why we came to a path that was not `named`.
+    fn create(path: &Path, what: &str, named: &Path) -> Result<Place> {
+        let output = match Output::create(path) {
+            output if path == named => output,
+            output => output.with_context(|| format!("{what} goes beside {}", named.display())),
+        };
+        Ok(Place { output: output?, given_up: None })
+    }
+
+    fn write(&mut self, write: impl Fn(&Output) -> Result<()>) -> Result<()> {
+        match write(&self.output) {
+            Err(error) if error.is::<NotOurs>() => {
+                let taken = self.given_up.get_or_insert_with(|| self.output.path().into());
+                self.output = Output::create(&free_path(taken))?;
+                write(&self.output)
+            }
+            written => written,
+        }
+    }
 }
 
 impl Files {
-    pub fn create(path: &Path) -> Result<Files> {
-        let capture = Output::create(path)?;
-        let mut html = path.with_extension("html");
-        if html == path {
-            html.as_mut_os_string().push(".html");
-        }
-        Ok(Files {
-            html: (!capture.is_stream()).then(|| Output::create(&html)).transpose()?,
-            capture,
-        })
+    /// Fails if either file cannot be written, or would replace one that we did not write.
+    pub fn create(named: &Path) -> Result<Files> {
+        let Paths { capture, report, format } = Paths::of(named);
+        let capture = Place::create(&capture, "the capture", named)?;
+        let has_report = report == named || !capture.output.is_stream();
+        let report = has_report.then(|| Place::create(&report, "the report", named)).transpose()?;
+        Ok(Files { capture, report: report.map(|place| (place, format)) })
+    }
+
+    fn places(&self) -> impl Iterator<Item = &Place> {
+        std::iter::once(&self.capture).chain(self.report.iter().map(|(place, _)| place))
+    }
+
+    pub fn needs_timeline(&self) -> bool {
+        matches!(self.report, Some((_, Format::Timeline)))
     }
 
     pub fn takes_checkpoints(&self) -> bool {
-        !self.capture.is_stream()
+        !self.capture.output.is_stream()
     }
 
     pub fn uses_stdout(&self) -> bool {
         let identity = |path: &Path| path.metadata().ok().map(|about| (about.dev(), about.ino()));
-        self.capture.is_stream()
-            && identity(self.capture.path()) == identity("/dev/stdout".as_ref())
+        let mut streams = self.places().map(|place| &place.output).filter(|own| own.is_stream());
+        streams.any(|own| {
+            own.path() == "-" || identity(own.path()) == identity("/dev/stdout".as_ref())
+        })
     }
 
-    pub fn checkpoint(&self, capture: &Capture) -> Result<()> {
-        self.capture.replace(|out| capture::write(capture, out))
+    pub fn checkpoint(&mut self, capture: &Capture) -> Result<()> {
+        self.capture.write(|output| output.replace(|out| capture::write(capture, out)))
     }
 
     /// If the capture cannot be written it goes somewhere else: the incident may not come again.
-    pub fn save(&self, capture: &Capture) -> Saved {
+    pub fn save(&mut self, capture: &Capture) -> Saved {
         let written = self.checkpoint(capture);
         let rescue = |directory: PathBuf| {
-            let path = directory.join(format!("stalltrace-{}.stall", std::process::id()));
+            let path =
+                free_path(&directory.join(format!("stalltrace-{}.stall", std::process::id())));
             Output::create(&path)
                 .ok()?
                 .replace(|out| capture::write(capture, out))
@@ -74,23 +91,32 @@ impl Files {
         };
         let elsewhere = [std::env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()];
         let rescued = written.is_err().then(|| elsewhere.into_iter().find_map(rescue)).flatten();
-        let html = self
-            .html
-            .iter()
-            .try_for_each(|html| html.replace(|out| render::html::write(capture, out)));
-        Saved { capture: written, rescued, html }
+        let report = self.report.iter_mut().try_for_each(|(place, format)| {
+            place.write(|output| format.write(capture, None, Some(output)))
+        });
+        Saved { capture: written, rescued, report }
     }
 
-    /// Names the files that were written, and fails if one was not.
+    /// Names the files that were written, and fails if one is not where a script would look for it.
     pub fn announce(&self, saved: Saved) -> Result<()> {
         if let Some(path) = saved.rescued {
             say(format_args!("The capture was saved to {} instead.", path.display()));
         }
-        saved
-            .capture
-            .inspect(|()| say(format_args!("Capture: {}", self.capture.path().display())))?;
-        saved.html?;
-        self.html.iter().for_each(|html| say(format_args!("Report:  {}", html.path().display())));
+        saved.capture?;
+        say(format_args!("Capture: {}", self.capture.output.path().display()));
+        saved.report?;
+        if let Some((place, _)) = &self.report {
+            say(format_args!("Report:  {}", place.output.path().display()));
+        }
+        for place in self.places() {
+            if let Some(taken) = &place.given_up {
+                bail!(
+                    "another program wrote {} during the recording, so it was left as it is. Use {}",
+                    taken.display(),
+                    place.output.path().display()
+                );
+            }
+        }
         Ok(())
     }
 }
@@ -98,5 +124,5 @@ impl Files {
 pub struct Saved {
     pub capture: Result<()>,
     rescued: Option<PathBuf>,
-    html: Result<()>,
+    report: Result<()>,
 }

@@ -1,53 +1,57 @@
 //! `stalltrace record`.
 
+mod checkpoints;
 mod files;
+mod paths;
 mod progress;
 mod target;
 
-pub use files::{Files, default_path};
+pub use checkpoints::{Checkpoints, POLL};
+pub use files::Files;
+pub use paths::default_path;
 pub use target::{Pids, TargetArgs, pids};
 
 use super::console::{Usage, say, to_stdout};
-use super::units;
+use super::{names, units};
 use crate::budget::DEFAULT_BUDGET;
 use crate::collect::{Kinds, Options};
 use crate::probes::kernel;
 use crate::recorder::{Recording, Started};
+use crate::render;
 use crate::target::Selector;
-use crate::{render, sys};
 use anyhow::Result;
 use progress::ProgressLine;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
-
-const FIRST_CHECKPOINT: Duration = Duration::from_secs(10);
-const LONGEST_CHECKPOINT_GAP: Duration = Duration::from_secs(300);
-/// Checkpoints are spaced so that they take no more than one part in this many of a CPU.
-const CHECKPOINT_DUTY: u32 = 1000;
-const POLL: Duration = Duration::from_millis(500);
+use std::time::Duration;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Kind {
     /// Allocations, slow paths and page faults
+    #[value(aliases = ["allocs", "allocation", "allocations"])]
     Alloc,
     /// Blocked time, locks and the run queue
+    #[value(alias = "waits")]
     Wait,
     /// CPU samples
     Cpu,
 }
+
+/// What one `--only` gives. Without a name of its own, clap would take it for that flag's values.
+type KindList = Vec<Kind>;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Stop after this long, such as 30, 500ms or 1.5m [default: at Ctrl-C or the target's end]
     #[arg(short, long, value_parser = units::duration)]
     duration: Option<Duration>,
-    /// Write the capture here, and the HTML report beside it [default: NAME-DATE-TIME.stall]
+    /// Write the capture here, and the HTML report beside it. A name such as r.json or r.html
+    /// is that report, with the capture beside it [default: NAME-DATE-TIME.stall]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Record only these kinds of event
-    #[arg(long, value_name = "KINDS", value_delimiter = ',', ignore_case = true)]
-    only: Vec<Kind>,
+    #[arg(long, value_name = "KINDS", value_parser = names::list::<Kind>())]
+    only: Vec<KindList>,
     /// Aim to slow the target and other processes by no more than this, and estimate what does not fit [default: 2%]
     #[arg(long, value_name = "PERCENT", value_parser = budget, conflicts_with = "exact")]
     budget: Option<f64>,
@@ -108,7 +112,7 @@ pub fn budget(text: &str) -> Result<f64, String> {
 
 impl Args {
     fn options(&self) -> Result<Options> {
-        let has = |kind| self.only.is_empty() || self.only.contains(&kind);
+        let has = |kind| self.only.is_empty() || self.only.iter().any(|list| list.contains(&kind));
         if self.lifetimes && !has(Kind::Alloc) {
             return Err(
                 Usage("--lifetimes needs allocations: add alloc to --only".to_owned()).into()
@@ -129,23 +133,29 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let options = args.options()?;
+    let mut options = args.options()?;
     let pids = options.selector.resolve()?;
     kernel::check_privilege()?;
-    let files =
+    let mut files =
         Files::create(&args.output.unwrap_or_else(|| default_path(&options.selector, &pids)))?;
+    options.timeline |= files.needs_timeline();
     let mut recording = Recording::start(options.clone(), |started| announce(&options, started))?;
 
     // A launched command has the terminal.
     let progress = ProgressLine::new(!matches!(options.selector, Selector::Command(_)));
-    let checkpoint_failure = watch(&mut recording, &options, &files, &progress);
+    let mut checkpoints = Checkpoints::new(options.duration);
+    while !recording.wait_until_over(POLL) {
+        print_log(&recording);
+        progress.show(&recording.progress(), options.duration);
+        checkpoints.tend(&mut recording, &mut files);
+    }
     let capture = recording.finish()?;
     // The files come first, since a terminal can block us.
     let saved = files.save(&capture);
     progress.close();
     print_log(&recording);
-    if let Some(error) = checkpoint_failure.filter(|_| saved.capture.is_ok()) {
-        say(format_args!("warning: a checkpoint failed: {error:#}"));
+    if saved.capture.is_ok() {
+        checkpoints.warn();
     }
     if !files.uses_stdout()
         && let Err(error) = to_stdout(|out| render::summary(&capture, out))
@@ -186,35 +196,4 @@ pub fn announce(options: &Options, started: &Started) {
         format!("within {}% overhead", (b * 1e6).round() / 1e4)
     });
     say(format_args!("Tracing {what} {until}, {cost}."));
-}
-
-/// Waits for the end, and keeps the capture file up to date meanwhile. Gives the last failure.
-fn watch(
-    recording: &mut Recording,
-    options: &Options,
-    files: &Files,
-    line: &ProgressLine,
-) -> Option<anyhow::Error> {
-    let (mut due, mut failure) = (Instant::now() + FIRST_CHECKPOINT, None);
-    while !recording.wait_until_over(POLL) {
-        let progress = recording.progress();
-        print_log(recording);
-        line.show(&progress, options.duration);
-        let nearly_over = options
-            .duration
-            .is_some_and(|all| all.saturating_sub(progress.elapsed) < FIRST_CHECKPOINT / 5);
-        if Instant::now() >= due && files.takes_checkpoints() && !nearly_over {
-            let began_ns = sys::process_cpu_ns();
-            failure = recording
-                .checkpoint()
-                .and_then(|capture| files.checkpoint(&capture))
-                .err()
-                .or(failure);
-            sys::trim_heap();
-            let cost = Duration::from_nanos(sys::process_cpu_ns() - began_ns);
-            let gap = (cost * CHECKPOINT_DUTY).min(6 * progress.elapsed);
-            due = Instant::now() + gap.clamp(FIRST_CHECKPOINT, LONGEST_CHECKPOINT_GAP);
-        }
-    }
-    failure
 }

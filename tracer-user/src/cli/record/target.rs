@@ -1,5 +1,6 @@
 //! The flags that say what to trace.
 
+use crate::cli::names;
 use crate::target::Selector;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -30,9 +31,9 @@ pub struct Pids(Vec<u32>);
 
 /// With commas or spaces between them, as `pidof` and `pgrep` print them.
 pub fn pids(text: &str) -> Result<Pids, String> {
-    let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
     let pid = |word: &str| word.parse().ok().filter(|pid| (1..=i32::MAX as u32).contains(pid));
-    let pids = words.map(pid).collect::<Option<Vec<u32>>>().filter(|pids| !pids.is_empty());
+    let pids =
+        names::entries(text).map(pid).collect::<Option<Vec<u32>>>().filter(|pids| !pids.is_empty());
     pids.map(Pids)
         .ok_or_else(|| "a pid is a positive number; to trace by name, use -n NAME".to_owned())
 }
