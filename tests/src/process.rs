@@ -93,9 +93,12 @@ impl Process {
 
     #[track_caller]
     fn start(command: &mut Command) -> Self {
-        // SAFETY: prctl is async-signal-safe. It ends the child if the test itself is killed.
+        // SAFETY: both calls are async-signal-safe.
         unsafe {
             command.pre_exec(|| {
+                // The tests may run under nohup, which stalltrace would honour.
+                libc::signal(libc::SIGHUP, libc::SIG_DFL);
+                // This ends the child if the test itself is killed.
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
                 Ok(())
             });
