@@ -81,13 +81,19 @@ fn finding(judge: &Judge, situation: &Situation, members: &[(ProcessId, u64)]) -
     };
     let lasts = !situation.lasting.is_empty();
     let still = if lasts { format!(", and still {is} at the end") } else { String::new() };
-    let text = format!("{name} (pid {pid}){others} {was} {how} {length}{still}.");
+    let mut text = format!("{name} (pid {pid}){others} {was} {how} {length}{still}.");
 
     let waits =
         judge.waits_of(Topic::Stopped).filter(|wait| ids.contains(&capture[wait.thread].process));
     let part = Portion::of(waits.map(|wait| (wait, wait.value)));
     let pids: BTreeSet<u32> = ids.iter().map(|process| capture[*process].pid).collect();
-    let cost_ns = part.weight;
+    let mut cost_ns = part.weight;
+    // Those who queue behind a stopped thread count with the finding that has most of the stops.
+    if let Some(cost) = judge.cost(Topic::Stopped).filter(|cost| 2 * part.weight > cost.own_ns) {
+        cost_ns += cost.behind_ns();
+        let behind = cost.followers.first().map(|(topic, _)| judge.analysis.phrase(*topic));
+        text.extend(behind.map(|phrase| format!(" Others queue behind it {phrase}.")));
+    }
     let evidence = Evidence { part: Some(part), ..Evidence::at(View::OffCpu, None) };
     Finding {
         rank: if lasts { Rank::Stuck } else { Rank::ByShare },
