@@ -203,3 +203,24 @@ pub fn replayed_lock(run: &Run) -> Staged {
     load.stop();
     staged
 }
+
+/// A backend is stopped with a row locked. No signal of the server's would reach it.
+pub fn stopped_blocker(db: &Postgres, run: &Run) -> Staged {
+    let load = update_one_row(db);
+    let (mut blocker, pid) = holder(db, &format!("begin; {UPDATE_ONE_ROW}"));
+    wait_until("all clients wait for a lock", || lock_waiters(db) == 8);
+    crate::signal(pid, libc::SIGSTOP);
+    wait_until("it stops", || super::threads::state(pid) == 'T');
+    blocker.send_alone("commit");
+    if run.is_remedied {
+        let lines = run.fresh_remedy(db.0.pid());
+        lines.iter().for_each(|line| drop(crate::run(&mut crate::command("sh", ["-c", line]))));
+        wait_until("the clients go on", || lock_waiters(db) == 0);
+    }
+    run.record(db.0.pid());
+    let waiting = lock_waiters(db);
+    crate::signal(pid, libc::SIGCONT);
+    load.stop();
+    Staged::proven((waiting == 8) != run.is_remedied, format!("{waiting} backends wait"))
+        .blaming(pid)
+}

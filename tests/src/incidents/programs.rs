@@ -125,3 +125,18 @@ pub fn small_quota(run: &Run) -> Staged {
     let cpu_ms = threads::scheduling(target.pid()).cpu_ns / 1_000_000;
     Staged::proven((cpu_ms < 1200) != run.is_remedied, format!("it ran for {cpu_ms} ms"))
 }
+
+/// A busy process gets SIGSTOP.
+pub fn stopped(run: &Run) -> Staged {
+    let mut target = Target::fixture("heap.c", &["storm", "600"]);
+    target.go();
+    target.process.signal(libc::SIGSTOP);
+    wait_until("it stops", || threads::state(target.pid()) == 'T');
+    if run.is_remedied {
+        let lines = run.fresh_remedy(target.pid());
+        lines.iter().for_each(|line| drop(crate::run(&mut command("sh", ["-c", line]))));
+    }
+    run.record(target.pid());
+    let state = threads::state(target.pid());
+    Staged::proven((state == 'T') != run.is_remedied, format!("its state is {state}"))
+}

@@ -198,6 +198,12 @@ pub static INCIDENTS: &[Incident] = &[
     incident("postgres-alter-behind-lock", Postgres(postgres_locks::alter_behind_lock), BLOCKED)
         .applying(&["pg_terminate_backend"]),
     incident(
+        "postgres-stopped-blocker",
+        Postgres(postgres_locks::stopped_blocker),
+        Expectation::finding(&["stopped"], 0.7).says(&["row locks"]).stalled(),
+    )
+    .applying(&["kill -CONT"]),
+    incident(
         "postgres-advisory-lock",
         Postgres(postgres_locks::advisory_lock),
         BLOCKED.says(&["advisory lock on purpose"]).never_says(&["commit"]),
@@ -405,6 +411,12 @@ pub static INCIDENTS: &[Incident] = &[
         Expectation::finding(&["cpu-throttling"], 0.5),
     )
     .applying(&["echo "]),
+    incident(
+        "stopped",
+        Program(programs::stopped),
+        Expectation::finding(&["stopped"], 0.9).stalled(),
+    )
+    .applying(&["kill -CONT"]),
     incident(
         "java-warming",
         Program(programs::java_warming),

@@ -12,19 +12,21 @@ mod model;
 mod names;
 mod output;
 mod sessions;
+mod stops;
 #[cfg(test)]
 mod tests;
 mod validate;
 
 pub use blind_spots::{Aspect, BlindSpot};
 pub use calls::{CallEvent, CallLine, CallReport, CallTree, Happening};
-pub use file::{read, write};
+pub use file::{is_capture, read, write};
 pub use ids::List;
 pub use memory::{Arena, Heap, Memory, MemoryReading, Rise, Room};
 pub use merge::{join, merge, without_repeats};
 pub use model::*;
-pub use output::Output;
+pub use output::{NotOurs, Output};
 pub use sessions::{Blocker, Ending, Queued, Request, Session};
+pub use stops::{Stop, Stopper};
 
 impl Tables {
     /// The tables that were recorded.

@@ -117,6 +117,7 @@ fn steps(judge: &Judge) -> FxHashMap<Topic, Topic> {
                 && analysis.load().flushes.can_explain(analysis, ns)
         });
         let root = match (topic, main.or(flushing).map(|(topic, _)| *topic)) {
+            (_, Some(Topic::Stopped)) => Some(Topic::Stopped),
             (Topic::Lock(_), Some(inner @ Topic::Lock(_))) => Some(inner),
             // In the reader's own code, holding the lock meanwhile is the fault to mend.
             (Topic::Lock(_), _) if !is_server => None,

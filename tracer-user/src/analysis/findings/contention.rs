@@ -291,13 +291,14 @@ impl<'j, 'a> Contention<'j, 'a> {
     /// lock to allocate share that arena, and one for each thread would part them.
     fn arenas_wanted(&self) -> Option<usize> {
         let (analysis, capture) = (self.judge.analysis, self.judge.analysis.capture);
-        let allocates = |party: &&Party| {
-            analysis.allocator_call(party.stack).is_some_and(|call| {
-                (call.contains("alloc") && !call.contains("dalloc")) || call.contains("memalign")
-            })
+        let allocates = |sample: &Sample| {
+            let call = analysis.allocator_call(sample.stack).unwrap_or_default();
+            (call.contains("alloc") && !call.contains("dalloc")) || call.contains("memalign")
         };
-        let waiters = self.row.waiters.iter().filter(allocates);
-        let by_thread = heaviest_first(waiters.map(|party| (party.thread, party.wait_ns)));
+        let waits = analysis
+            .samples(View::LockWait)
+            .filter(|(sample, _)| sample.cause == Cause::Lock(self.row.id) && allocates(sample));
+        let by_thread = heaviest_first(waits.map(|(sample, ns)| (sample.thread, ns)));
         let others_ns = by_thread.iter().skip(1).map(|(_, ns)| ns).sum();
         let threads =
             capture.threads.iter().filter(|thread| thread.process == self.process).count();

@@ -11,15 +11,16 @@ const MUSL: &[Remedy] = &[
 ];
 
 /// A build whose functions have a prefix reads only the variable with that prefix, which is all that
-/// it is known to offer. Both options are in every version from 5.2 on.
+/// it is known to offer. Its first arena gives blocks of over 8 MiB back at once whatever
+/// `oversize_threshold` is, unless one kind of decay is off.
 #[rustfmt::skip]
 const JEMALLOC: &[Remedy] = &[
     Remedy::cure(&[Arena], "Several threads allocate from one arena. Restart it with this in its environment")
         .risk(Harm::Restart, "keeps more memory")
         .shell(&["export {offered}=narenas:{arenas}"]),
     Remedy::cure(&[Trimming, Mapping], "Restart it with this in its environment")
-        .risk(Harm::Restart, "keeps freed memory for 30 s")
-        .shell(&["export {offered}=dirty_decay_ms:30000,oversize_threshold:0"]),
+        .risk(Harm::Restart, "keeps freed memory for 30 s, and then until the kernel needs it")
+        .shell(&["export {offered}=dirty_decay_ms:30000,muzzy_decay_ms:-1,oversize_threshold:0"]),
 ];
 
 pub struct Musl;

@@ -2,8 +2,12 @@
 
 use crate::binary::Binary;
 use crate::programs::fact::*;
-use crate::programs::mysql::remedies::{self, FLUSH_LOG, METADATA, POOL_MIB, POOL_MOST_MIB, ROWS};
-use crate::programs::remedies::Need::{self, AtLeast, Below, Has, Is, IsNot, Lacks, Otherwise};
+use crate::programs::mysql::remedies::{
+    self, FLUSH_LOG, METADATA, POOL_MIB, POOL_MOST_MIB, REBUILDS, ROWS,
+};
+use crate::programs::remedies::Need::{
+    self, AtLeast, Below, Has, Is, IsNot, Lacks, Otherwise, Unless,
+};
 use crate::programs::remedies::Problem::*;
 use crate::programs::remedies::{Harm, Remedy};
 use crate::programs::settings::{self, Form, Setting};
@@ -28,8 +32,13 @@ const HOLDERS: &[&str] = &["SELECT DISTINCT thread_id, lock_mode, table_name FRO
     information_schema.METADATA_LOCK_INFO JOIN information_schema.PROCESSLIST ON id = thread_id \
     WHERE state NOT LIKE 'Waiting for%lock';"];
 /// A global read lock lets readers in, and would keep an INSTALL waiting.
-const CAN_INSTALL: &[Need] =
-    &[Is(LOCK_KIND, METADATA), IsNot(UNDER, USER_LOCK), Lacks(LOCK_INFO), Is(VERB, &["SELECT"])];
+const CAN_INSTALL: &[Need] = &[
+    Is(LOCK_KIND, METADATA),
+    Unless(UNDER, USER_LOCK),
+    Unless(BLOCKER_VERB, REBUILDS),
+    Lacks(LOCK_INFO),
+    Is(VERB, &["SELECT"]),
+];
 
 #[rustfmt::skip]
 pub const OWN: &[Remedy] = &[
@@ -45,7 +54,7 @@ pub const OWN: &[Remedy] = &[
         .needs(&[Otherwise, Is(UNDER, USER_LOCK)])
         .sql(&[r#"SELECT DISTINCT IS_USED_LOCK(REGEXP_SUBSTR(info, '(?i)(?<=get_lock[(].)[^''"]+')) FROM information_schema.PROCESSLIST WHERE state = 'User lock';"#]),
     Remedy::look(&[Lock], END_HOLDER)
-        .needs(&[Is(LOCK_KIND, METADATA), IsNot(UNDER, USER_LOCK), Has(LOCK_INFO)])
+        .needs(&[Is(LOCK_KIND, METADATA), Unless(UNDER, USER_LOCK), Has(LOCK_INFO)])
         .sql(HOLDERS),
     Remedy::cure(&[Lock], "Only one of MariaDB's own plugins tells who holds it. Load that")
         .needs(CAN_INSTALL)

@@ -28,6 +28,7 @@ pub fn settings(binary: &Binary) -> Vec<Setting> {
 
 pub const ROWS: &[&str] = &["innodb-row"];
 pub const METADATA: &[&str] = &["metadata"];
+pub const REBUILDS: &[&str] = &["OPTIMIZE", "REPAIR", "ALTER", "CREATE", "DROP", "CHECK", "LOAD"];
 const REDO_LOGS: &[&str] = &["*ib_logfile*", "*ib_redo*"];
 /// A binary log ends in a number of six digits or more.
 const BINARY_LOGS: &[&str] = &["*.00*", "*bin.*", "*binlog.*"];
@@ -37,7 +38,7 @@ const BINARY_LOGS: &[&str] = &["*.00*", "*bin.*", "*binlog.*"];
 pub const SHARED: &[Remedy] = &[
     Remedy::cure(&[Lock], "If the candidate holds it, let the {blocker_verb} finish. If the table is MyISAM or Aria, to interrupt it can \
         leave that corrupt. MariaDB's KILL SOFT spares such work, and no other KILL does")
-        .needs(&[Is(BLOCKER_VERB, &["OPTIMIZE", "REPAIR", "ALTER", "CREATE", "DROP", "CHECK", "LOAD"])]),
+        .needs(&[Is(BLOCKER_VERB, REBUILDS)]),
     Remedy::look(&[Lock], "Latches also queue when the redo log is short of room. Its section LOG has the age of \
         the checkpoint, and SEMAPHORES any long waits")
         .needs(&[Is(LOCK, &["InnoDB latch"])])

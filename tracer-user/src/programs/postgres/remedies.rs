@@ -2,7 +2,7 @@
 
 use crate::binary::Binary;
 use crate::programs::fact::*;
-use crate::programs::remedies::Need::{AtLeast, Below, Has, Is, IsNot, Lacks, Otherwise};
+use crate::programs::remedies::Need::{AtLeast, Below, Has, Is, IsNot, Lacks, Otherwise, Unless};
 use crate::programs::remedies::Problem::*;
 use crate::programs::remedies::{Harm, Remedy};
 use crate::programs::settings::{self, Form, Setting};
@@ -92,7 +92,7 @@ pub const REMEDIES: &[Remedy] = &[
         .sql(&[while_it_blocks!("pg_terminate_backend", "{to_end}")]),
     Remedy::look(&[Lock], "This lists who blocks others now")
         .needs(&[Is(LOCK_KIND, &["postgres-lock"]), Lacks(TO_CANCEL), Lacks(TO_END), Lacks(BLOCKER_ROLE),
-            IsNot(LOCK, &["advisory"]), IsNot(UNDER, FOR_STANDBY)])
+            Unless(LOCK, &["advisory"]), Unless(UNDER, FOR_STANDBY)])
         .sql(&["SELECT pid, state, xact_start, query FROM pg_stat_activity WHERE pid IN \
             (SELECT unnest(pg_blocking_pids(pid)) FROM pg_locks WHERE NOT granted);"]),
 

@@ -70,3 +70,11 @@ pub const LIMIT: &str = "limit";
 
 /// The reason of a wait that no traced thread ends, as in the JSON report.
 pub const WAIT: &str = "wait";
+
+/// `signal`, `debugger` or `freezer`, for each that had not let go by the end.
+pub const STOPPER: &str = "stopper";
+/// Each of the stopped processes, if all their pids are known.
+pub const STOPPED_PID: &str = "stopped_pid";
+/// The file of the frozen cgroup, and the word that thaws it.
+pub const FREEZER_FILE: &str = "freezer_file";
+pub const THAW: &str = "thaw";

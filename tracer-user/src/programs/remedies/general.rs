@@ -116,4 +116,22 @@ pub const GENERAL: &[Remedy] = &[
         .needs(&[Otherwise, Is(WAIT, &["sleep"])]),
     Remedy::look(&[Wait], "--view load shows what the threads that should end these waits do meanwhile")
         .needs(&[Otherwise]),
+
+    Remedy::cure(&[Stopped], "Find out who stopped it. A shell's job is resumed in that shell")
+        .needs(&[Is(STOPPER, &["signal"])]),
+    Remedy::cure(&[Stopped], "Or resume it yourself")
+        .needs(&[Is(STOPPER, &["signal"])])
+        .risk(Harm::Statement, "spoils a snapshot or a failover that it was stopped for")
+        .shell(&["kill -CONT {stopped_pid...}"]),
+    Remedy::cure(&[Stopped], "Have whatever froze it thaw it. A container runtime or systemd would otherwise still \
+        take it for paused")
+        .needs(&[Is(STOPPER, &["freezer"])]),
+    Remedy::cure(&[Stopped], "Or thaw the whole cgroup yourself")
+        .risk(Harm::Statement, "spoils a snapshot or a migration that is under way")
+        .shell(&["echo {thaw} > {freezer_file}"]),
+    Remedy::cure(&[Stopped], "Have whoever runs the debugger continue or detach. To kill it can leave a breakpoint, \
+        of which the process dies")
+        .needs(&[Is(STOPPER, &["debugger"])]),
+    Remedy::look(&[Stopped], "Look at what ran on the host then, such as a backup, a debugger or a CPU limiter")
+        .needs(&[Otherwise]),
 ];

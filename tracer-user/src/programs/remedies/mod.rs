@@ -51,6 +51,8 @@ pub enum Problem {
     Throttling,
     /// A wait inside the work that no other finding knows.
     Wait,
+    /// A signal, a debugger or a freezer keeps a process from running.
+    Stopped,
 }
 
 /// The worst that a step does, from the gentlest up.
@@ -85,12 +87,13 @@ impl RunIn {
     }
 }
 
-/// A condition on a [`fact`] or on a server's setting. Only `Lacks` holds for one that was not seen.
+/// A condition on a [`fact`] or on a server's setting. Only `Lacks` and `Unless` hold for one that was
+/// not seen, so they only keep a row out where another fits better.
 #[derive(Clone, Copy, Debug)]
 pub enum Need {
     Has(&'static str),
-    /// For steps that do no harm.
     Lacks(&'static str),
+    Unless(&'static str, &'static [&'static str]),
     /// One of its values matches one of these patterns.
     Is(&'static str, &'static [&'static str]),
     IsNot(&'static str, &'static [&'static str]),
@@ -100,7 +103,8 @@ pub enum Need {
     Otherwise,
 }
 
-/// In its texts `{name}` stands for a fact, which must then have been seen too.
+/// In its texts `{name}` stands for a fact, which must then have been seen too, and `{name...}`
+/// for all its values.
 #[derive(Clone, Copy, Debug)]
 pub struct Remedy {
     against: &'static [Problem],
@@ -194,6 +198,7 @@ impl Facts {
         match need {
             Need::Has(name) => has(name),
             Need::Lacks(name) => !has(name),
+            Need::Unless(name, patterns) => !is(name, patterns),
             Need::Is(name, patterns) => is(name, patterns),
             Need::IsNot(name, patterns) => has(name) && !is(name, patterns),
             Need::AtLeast(name, least) => number(name).is_some_and(|own| own >= least),
@@ -207,7 +212,10 @@ impl Facts {
         let first = pieces.next()?.to_owned();
         pieces.try_fold(first, |text, piece| {
             let (name, rest) = piece.split_once('}')?;
-            Some(text + &spell(self.values(name).next()?)? + rest)
+            let (name, most) =
+                name.strip_suffix("...").map_or((name, 1), |name| (name, usize::MAX));
+            let values: Vec<_> = self.values(name).take(most).map(&spell).collect::<Option<_>>()?;
+            (!values.is_empty()).then(|| text + &values.join(" ") + rest)
         })
     }
 }
