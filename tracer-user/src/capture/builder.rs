@@ -106,7 +106,7 @@ impl Builder {
         ModuleId(known.unwrap_or_else(|| {
             modules.push(Module {
                 name: name.into(),
-                path: format!("/usr/lib/{name}"),
+                path: format!("/srv/{name}"),
                 build_id: Some(format!("b1d{}", modules.len())),
                 is_allocator: name.contains("malloc"),
                 debug_package: None,

@@ -391,7 +391,8 @@ fn starvation_names_the_neighbours_that_took_the_cpus() {
     assert_eq!(ids(&b), [""; 0], "the CPUs are idle");
     gauge(&mut b, Gauge::NEIGHBOUR_CPU_NS, "gzip", 0, 17 * SECOND);
     gauge(&mut b, Gauge::NEIGHBOUR_PROCESSES, "gzip", 6, 6);
-    only(&b, "cpu-starvation", &["85% went to gzip (6 processes)", "Stop gzip"]);
+    gauge(&mut b, Gauge::NEIGHBOUR_PID, "gzip", 7, 7);
+    only(&b, "cpu-starvation", &["85% went to gzip (6 processes)", "another program (pid 7)"]);
 }
 
 #[test]
