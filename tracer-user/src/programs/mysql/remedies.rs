@@ -58,8 +58,9 @@ pub const SHARED: &[Remedy] = &[
 
     Remedy::look(&[Reads], "innodb_buffer_pool_size is {innodb_buffer_pool_mib} MiB. A larger pool helps only if \
         the data in use then fits, and not a full scan that wants an index. These tables are the largest")
-        .sql(&["SELECT table_name, (data_length + index_length) >> 20 AS mib FROM information_schema.TABLES \
-            ORDER BY 2 DESC LIMIT 5;"]),
+        // information_schema.TABLES would open every table.
+        .sql(&["SELECT table_name, (clustered_index_size + sum_of_other_index_sizes) * @@innodb_page_size >> 20 AS \
+            mib FROM mysql.innodb_table_stats ORDER BY 2 DESC LIMIT 5;"]),
     Remedy::look(&[HotThread], "EXPLAIN its statement, which this gives in full")
         .sql(&["SELECT info FROM information_schema.PROCESSLIST WHERE id = {session};"]),
     Remedy::look(&[Growth], "A client may never deallocate its prepared statements. This counts them")
