@@ -5,10 +5,12 @@
 //! literal, all that follows is hashed. Each byte is one step in a table, which leaves the verifier
 //! no branches to follow.
 
+use crate::requests::may_be_cut;
+
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Fingerprint {
-    pub hash: u64,
+    hash: u64,
     state: u64,
 }
 
@@ -18,6 +20,12 @@ impl Fingerprint {
         let step = u64::from(STEPS[self.state as usize % STATES][usize::from(byte)]);
         self.hash = self.hash.wrapping_mul(step >> 16).wrapping_add(step >> 8 & 0xff);
         self.state = step & 0xff;
+    }
+
+    /// A text that was cut has another shape than one that ends there.
+    #[inline(always)]
+    pub fn finish(&self, length_bytes: usize) -> u64 {
+        self.hash ^ u64::from(may_be_cut(length_bytes)) << 63
     }
 
     /// Nothing after a 0 counts.
@@ -82,7 +90,7 @@ const fn step(state: u32, byte: u8) -> u32 {
         (WORD, b'0'..=b'9') => hashed(byte, WORD),
         (_, b'0'..=b'9') => hashed(b'0', NUMBER),
         (DOLLAR, _) | (DASH, b'-') | (_, b'#') => hashed(byte, VERBATIM),
-        (WORD, b'$') | (_, b'a'..=b'z' | b'A'..=b'Z' | b'_' | b'@' | 0x80..) => hashed(byte, WORD),
+        (WORD, b'$') | (_, b'a'..=b'z' | b'A'..=b'Z' | b'_' | 0x80..) => hashed(byte, WORD),
         (_, b'\'') => hashed(byte, STRING),
         (_, b'"') => hashed(byte, DOUBLE_QUOTED),
         (_, b'`') => hashed(byte, BACKQUOTED),
@@ -96,7 +104,7 @@ const fn step(state: u32, byte: u8) -> u32 {
 pub fn fingerprint(text: &[u8]) -> u64 {
     let mut print = Fingerprint::default();
     text.iter().for_each(|byte| print.add(*byte));
-    print.hash
+    print.finish(text.iter().position(|byte| *byte == 0).unwrap_or(text.len()))
 }
 
 #[cfg(test)]
@@ -113,6 +121,12 @@ mod tests {
     }
 
     #[test]
+    fn a_text_that_fills_the_buffer_is_not_one_that_ends_there() {
+        let with = |length| format!("select '{}' from t", "a".repeat(length));
+        assert!(are_alike(&with(1), &with(900)) && !are_alike(&with(1), &with(1007)));
+    }
+
+    #[test]
     fn names_do_wherever_they_stand() {
         for pattern in [
             "select * from tN",
@@ -122,6 +136,7 @@ mod tests {
             "select -- it's\n * from tN where a = ''",
             "select # it's\n * from tN where a = ''",
             "select $$it's$$ from tN where a = ''",
+            "select @$$it's$$ from tN where a = ''",
             "select /* /* */ it's */ * from tN where a = ''",
         ] {
             assert!(

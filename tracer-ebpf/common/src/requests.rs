@@ -9,6 +9,14 @@ pub const TEXT_BYTES: usize = 1024;
 /// The id of a request where there is none, or it could not be read.
 pub const NO_REQUEST: u64 = 0;
 
+/// Whether a text of this length may go on. A server that cuts one leaves out a character that does
+/// not fit whole.
+#[inline(always)]
+pub fn may_be_cut(length_bytes: usize) -> bool {
+    const LONGEST_CHARACTER_BYTES: usize = 4;
+    length_bytes >= TEXT_BYTES - LONGEST_CHARACTER_BYTES
+}
+
 /// Where a server keeps a thread's session. A field that ends in `_at` is an offset into that.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]

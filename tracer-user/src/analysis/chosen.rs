@@ -53,14 +53,16 @@ fn plain(text: &str) -> String {
 fn statements(capture: &Capture, typed: &str) -> Result<Vec<bool>> {
     ensure!(!plain(typed).is_empty(), "--statement is empty. Give a part of a statement's text");
     let shapes: Vec<String> = capture.statements.iter().map(|shape| plain(shape)).collect();
-    let shaped = Dialect::ALL.into_iter().filter_map(|dialect| {
-        let shape = sql::shape(format!("select {typed}").as_bytes(), dialect)?;
-        Some(shape["select".len()..].to_owned())
-    });
+    let shaped = Dialect::ALL.map(|dialect| sql::search_text(typed, dialect));
     let parts = std::iter::once(typed.to_owned()).chain(shaped).map(|part| plain(&part));
+    // A shape may lack some of its statement's words.
+    let whole =
+        Dialect::ALL.into_iter().filter_map(|dialect| sql::shape(typed.as_bytes(), dialect));
+    let whole = whole.map(|own| plain(&own));
     let mut readings = parts
         .filter(|part| part.contains(char::is_alphabetic) || *part == plain(typed))
-        .map(|part| shapes.iter().map(|shape| shape.contains(&part)).collect::<Vec<_>>());
+        .map(|part| shapes.iter().map(|shape| shape.contains(&part)).collect::<Vec<_>>())
+        .chain(whole.map(|own| shapes.iter().map(|shape| *shape == own).collect()));
     match readings.find(|chosen| chosen.contains(&true)) {
         Some(chosen) => Ok(chosen),
         None => bail!("no statement has '{typed}' in it. `--view load` lists the heaviest"),

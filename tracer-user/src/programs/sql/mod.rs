@@ -1,10 +1,17 @@
-//! The shapes of SQL statements: their words and signs, with `?` for each literal or list of them.
+//! The shapes of SQL statements: keywords, names where the grammar has names, and `?` for the rest.
+//!
+//! `lex` makes tokens, `parse` fits them to `grammar.txt`, `keep` decides what is safe, and `print`
+//! writes that.
 
+mod grammar;
+mod keep;
 mod lex;
+mod parse;
+mod print;
 #[cfg(test)]
 mod tests;
 
-use lex::{Kind, Piece};
+use lex::{Ending, Kind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Dialect {
@@ -18,89 +25,22 @@ impl Dialect {
 
 /// Ends a shape of which the rest was dropped.
 const CUT: &str = "…";
-/// Statements that may carry a password, quoted or not.
-const ADMINISTRATIVE: &[&str] = &["create", "alter", "set", "grant", "change", "start"];
-const BEFORE_SECRETS: &[&str] = &["password", "identified", "master_password", "source_password"];
 
 /// `None` if the text does not begin like a statement.
 pub fn shape(text: &[u8], dialect: Dialect) -> Option<String> {
-    let (pieces, mut is_cut) = lex::pieces(text, dialect);
-    pieces.iter().find(|piece| piece.text != "(").filter(|first| first.begins_statement)?;
-    let mut kept: Vec<Piece> = Vec::new();
-    let mut verb = 0;
-    for mut piece in pieces {
-        let (in_statement, last) = (&kept[verb.min(kept.len())..], kept.last());
-        let began_with = |words: &[&str]| in_statement.first().is_some_and(|p| p.is_any(words));
-        let follows = |words: &[&str]| last.is_some_and(|last| last.is_any(words));
-        if began_with(ADMINISTRATIVE) && follows(BEFORE_SECRETS) {
-            is_cut = true;
-            break;
-        }
-        // A setting's value needs no quotes.
-        let sets = began_with(&["set"]) || (began_with(&["alter"]) && has(in_statement, "set"));
-        let is_setting = sets
-            && (follows(&["=", ":=", "to"])
-                || matches!(in_statement, [.., value, _] if value.is_value() && follows(&[",", "."])));
-        let is_constant = piece.is_any(&["true", "false", "null"]) && !follows(&["is", "not"]);
-        if piece.kind != Kind::Sign && (is_setting || is_constant) {
-            piece = piece.as_value();
-        }
-        if piece.text == ";" {
-            verb = kept.len() + 1;
-        }
-        push(&mut kept, piece);
-    }
-    // Where a list was cut must not make a shape of its own.
-    let is_loose =
-        |p: &mut Piece| p.text == ";" || (is_cut && (p.is_value() || p.is_any(&[",", "("])));
-    while kept.pop_if(is_loose).is_some() {}
-    let spaced =
-        kept.iter().flat_map(|piece| [if piece.is_spaced { " " } else { "" }, &piece.text]);
-    let shape: String = spaced.chain(is_cut.then_some([" ", CUT]).into_iter().flatten()).collect();
-    Some(shape.trim_start().to_owned())
+    let (tokens, ending) = lex::tokens(text, dialect);
+    let (is_safe, is_whole) = keep::kept(&tokens, ending);
+    tokens.iter().zip(&is_safe).find(|(token, is_safe)| **is_safe && token.kind != Kind::Sign)?;
+    Some(print::print(&tokens, &is_safe, is_whole))
 }
 
-fn has(pieces: &[Piece], word: &str) -> bool {
-    pieces.iter().any(|piece| piece.is_any(&[word]))
-}
-
-/// Adds a piece, and folds what it completes.
-fn push(kept: &mut Vec<Piece>, mut piece: Piece) {
-    if piece.is_value() {
-        if let [.., before, sign] = &kept[..]
-            && sign.is_any(&["-", "+"])
-            && (before.kind == Kind::Sign && !before.is_any(&[")", "]"])
-                || before.is_before_operand())
-        {
-            piece.is_spaced = sign.is_spaced;
-            kept.pop();
-        }
-        match &kept[..] {
-            [.., value] if value.is_value() => return,
-            [.., value, comma] if value.is_value() && comma.text == "," => return drop(kept.pop()),
-            _ => {}
-        }
-    }
-    kept.push(piece);
-    if let Some(start) = group_start(kept)
-        && let ([earlier @ .., comma], group) = kept.split_at(start)
-        && comma.text == ","
-        && group.iter().any(Piece::is_value)
-        && earlier.len() >= group.len()
-        && earlier.iter().rev().zip(group.iter().rev()).all(|(a, b)| a.text == b.text)
-    {
-        kept.truncate(start - 1);
-    }
-}
-
-/// Where the parenthesis opened that the last piece closes.
-fn group_start(pieces: &[Piece]) -> Option<usize> {
-    pieces.last().filter(|last| last.text == ")")?;
-    let mut depth = 0;
-    pieces.iter().rposition(|piece| {
-        depth += i32::from(piece.text == ")") - i32::from(piece.text == "(");
-        depth == 0
-    })
+/// Any part of a statement with `?` for its literals, to search shapes for. It keeps every word, so
+/// it is not safe to store.
+pub fn search_text(part: &str, dialect: Dialect) -> String {
+    let (tokens, ending) = lex::tokens(part.as_bytes(), dialect);
+    let is_word = |kind| matches!(kind, Kind::Name | Kind::OddName | Kind::Sign);
+    let is_kept: Vec<bool> = tokens.iter().map(|token| is_word(token.kind)).collect();
+    print::print(&tokens, &is_kept, ending == Ending::Whole)
 }
 
 fn words(shape: &str) -> impl Iterator<Item = &str> {

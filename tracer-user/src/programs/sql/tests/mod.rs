@@ -1,0 +1,2 @@
+mod markers;
+mod shapes;
