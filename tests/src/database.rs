@@ -135,6 +135,21 @@ impl MariaDb {
         Self::with_table(Server::start(wrapper, &server, dir))
     }
 
+    /// Starts Debian 11's MariaDB with the same table.
+    pub fn start_10_5() -> Self {
+        let (base, dir) = (lab::conda_servers().join("mariadb-10.5/usr"), scratch_of("mysql"));
+        assert!(base.is_dir(), "run scripts/setup");
+        let (base, path) = (base.display(), dir.path().display());
+        let env = format!("{} env LD_LIBRARY_PATH={base}/lib/x86_64-linux-gnu", as_user("mysql"));
+        let common =
+            format!("--no-defaults --basedir={base} --datadir={path}/data --tmpdir={path}");
+        let install = format!("{env} {base}/bin/mariadb-install-db {common} --skip-test-db");
+        run(words(&install).arg("--auth-root-authentication-method=normal").current_dir(&dir));
+        let server =
+            format!("{env} {base}/sbin/mariadbd {common} --socket={path}/s.sock --skip-networking");
+        Self::with_table(Server::start(&[], &server, dir))
+    }
+
     /// Starts MySQL with the same table. Its binary log is on, as by default.
     pub fn start_mysql() -> Self {
         let (base, dir) = (lab::conda_servers().display(), scratch_of("mysql"));

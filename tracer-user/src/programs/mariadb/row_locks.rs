@@ -6,6 +6,8 @@ use crate::binary::{Binary, ElfAddress};
 
 const ROW_LOCK: u64 = 3;
 const TABLE_LOCK: u64 = 6;
+/// Up to version 10.5 it sleeps on an event, whose functions lie between it and the condition.
+const EVENT_DEPTH: u32 = 3;
 
 /// `None` if the file is not a server's.
 pub fn find(binary: &Binary) -> Option<Vec<ElfAddress>> {
@@ -16,10 +18,13 @@ pub fn find(binary: &Binary) -> Option<Vec<ElfAddress>> {
         let with_kind =
             binary.values(body).filter(|(call, _)| calls.binary_search(&call.address).is_ok());
         // InnoDB chooses between the two kinds at run time. Every other caller has a constant.
-        let mut locks = with_kind.filter(|(_, before)| {
-            matches!(before.constant(kind_register), None | Some(ROW_LOCK | TABLE_LOCK))
-        });
-        locks.next().is_some_and(|(call, _)| sleeps_after(binary, body, call))
+        let mut locks =
+            with_kind.filter_map(|(call, before)| match before.constant(kind_register) {
+                None => Some((call, 0)),
+                Some(ROW_LOCK | TABLE_LOCK) => Some((call, EVENT_DEPTH)),
+                Some(_) => None,
+            });
+        locks.next().is_some_and(|(call, depth)| sleeps_after(binary, body, call, depth))
     };
     let callers = binary.callers_of(begin);
     Some(
@@ -31,17 +36,25 @@ pub fn find(binary: &Binary) -> Option<Vec<ElfAddress>> {
     )
 }
 
-fn sleeps_after(binary: &Binary, body: &Body, call: &Instruction) -> bool {
+fn sleeps_after(binary: &Binary, body: &Body, call: &Instruction, depth: u32) -> bool {
     let reached = body.reached_from([call.end()], |instruction| binary.never_returns(instruction));
-    let is_sleep = |name: &str| matches!(name, "pthread_cond_wait" | "pthread_cond_timedwait");
     body.instructions.iter().zip(reached).any(|(instruction, is_reached)| match instruction.flow {
-        Flow::Call(target) if is_reached => match binary.callee(target) {
-            Callee::Named(name) => is_sleep(&name),
-            Callee::Local(start) => {
-                binary.function_at(ElfAddress(start)).and_then(|f| f.name).is_some_and(is_sleep)
-            }
-            _ => false,
-        },
+        Flow::Call(target) if is_reached => sleeps(binary, binary.callee(target), depth),
         _ => false,
     })
+}
+
+/// Whether it is a sleep on a condition, or leads to one through `depth` functions at most.
+fn sleeps(binary: &Binary, callee: Callee, depth: u32) -> bool {
+    let is_sleep = |name: &str| matches!(name, "pthread_cond_wait" | "pthread_cond_timedwait");
+    match callee {
+        Callee::Named(name) => is_sleep(&name),
+        Callee::Local(start) => {
+            let leads =
+                |body: Body| binary.callees(&body).any(|next| sleeps(binary, next, depth - 1));
+            binary.function_at(ElfAddress(start)).and_then(|f| f.name).is_some_and(is_sleep)
+                || (depth > 0 && binary.body(start).is_some_and(leads))
+        }
+        _ => false,
+    }
 }
