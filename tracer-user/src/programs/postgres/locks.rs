@@ -13,11 +13,13 @@ use rustc_hash::FxHashMap;
 const KIND: usize = 14;
 const MODE: u64 = 16;
 const SHARED: u64 = 24;
-// The shared record's two rings. A backend's record begins with its link in the second.
+// The shared record's two rings.
 const HOLDS: u64 = 24;
 const WAITERS: u64 = 40;
 /// From the start of a hold's record.
 const HOLD_LINK: u64 = 32;
+/// No backend's record is larger.
+const MOST_BACKEND_BYTES: u64 = 4096;
 const MOST_LINKS: usize = 10_000;
 /// All who are further ahead are behind these too, so the tree keeps its members.
 const MOST_IN_FRONT: usize = 32;
@@ -100,8 +102,13 @@ impl Rings {
             (lock == wanted.lock).then_some((backend, leader, modes as u32))
         };
         let holds = ring(memory, wanted.lock.wrapping_add(HOLDS))?.into_iter().map(hold);
-        let waiters = ring(memory, wanted.lock.wrapping_add(WAITERS))?;
-        Some(Rings { holds: holds.collect::<Option<_>>()?, waiters })
+        let links = ring(memory, wanted.lock.wrapping_add(WAITERS))?;
+        let holds: Vec<_> = holds.collect::<Option<_>>()?;
+        let link_at = link_offset(&links, holds.iter().map(|hold| hold.0).collect())?;
+        Some(Rings {
+            holds,
+            waiters: links.iter().map(|link| link.wrapping_sub(link_at)).collect(),
+        })
     }
 
     /// `None` if the backend is no longer in the queue.
@@ -127,6 +134,15 @@ impl Rings {
         all.dedup();
         Some(all)
     }
+}
+
+/// Where a backend's record has its link in a queue: at its start up to version 18, and further in
+/// from 19 on. Each waiter has a hold too, so a link lies in the nearest of those records below it.
+fn link_offset(links: &[u64], mut backends: Vec<u64>) -> Option<u64> {
+    backends.sort_unstable();
+    let offset =
+        |link: &u64| Some(link - backends[..backends.partition_point(|at| at <= link)].last()?);
+    links.iter().filter_map(offset).min().filter(|offset| *offset < MOST_BACKEND_BYTES)
 }
 
 /// Each link must point back to the one before.

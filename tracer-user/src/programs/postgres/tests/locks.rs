@@ -55,6 +55,12 @@ proptest! {
 }
 
 #[test]
+fn version_19_has_the_same_queues_though_it_moved_their_links() {
+    let server = Server { version: 19, ..pile_up() };
+    assert_eq!(fronts(server.read(&server.build())), [vec![], vec![0], vec![1], vec![1]]);
+}
+
+#[test]
 fn a_parallel_query_blocks_as_its_leader_and_never_itself() {
     let mut server = pile_up();
     server.backends.push(Backend::default());

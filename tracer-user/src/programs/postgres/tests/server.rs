@@ -35,7 +35,7 @@ pub fn bias(backend: usize) -> u64 {
     0x100_0000 + 0x1000 * backend as u64
 }
 
-/// A backend's shared record, which begins with its link in a lock's queue.
+/// A backend's shared record. Up to version 18 it begins with its link in a lock's queue.
 pub fn record(backend: usize) -> u64 {
     0x200_0000 + 0x1000 * backend as u64
 }
@@ -72,7 +72,8 @@ pub fn servers() -> impl Strategy<Value = Server> {
     let hold = || prop::option::of(1..=8usize);
     let backend = ([hold(), hold()], prop::option::of((0..2usize, 1..=8usize)));
     let backend = backend.prop_map(|(holds, awaits)| Backend { holds, awaits, leader: None });
-    (12..14u32, vec(backend, BACKENDS)).prop_map(|(version, backends)| Server { version, backends })
+    (prop::sample::select(&[12, 13, 19][..]), vec(backend, BACKENDS))
+        .prop_map(|(version, backends)| Server { version, backends })
 }
 
 pub fn backends() -> Backends {
@@ -94,7 +95,7 @@ impl Server {
                 if let Some((_, mode)) = awaits {
                     image.put_trusted(own + LOCAL_LOCK, &[tag[0], tag[1], mode as u64, at]);
                     image.put_trusted(own + CALLBACK + 16, &[own + CALLBACK + 24, 0, relation(1)]);
-                    waiters.push(record(place));
+                    waiters.push(record(place) + if self.version >= 19 { 432 } else { 0 });
                 }
                 if awaits.is_some() || backend.holds[lock].is_some() {
                     let (link, leader) = (hold_link(place, lock), backend.leader.unwrap_or(place));
