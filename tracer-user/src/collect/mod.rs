@@ -2,6 +2,7 @@
 //! [`Observation`]s.
 
 mod byte_counts;
+mod cache;
 mod census;
 mod files;
 mod follower;
@@ -21,6 +22,7 @@ mod resources;
 mod scope;
 mod servers;
 mod setup;
+mod shapes;
 mod sight;
 mod sleepers;
 mod snapshot;
@@ -32,6 +34,7 @@ mod symbolize;
 mod system_calls;
 mod threads;
 mod translate;
+mod unexplained;
 mod waiters;
 
 pub use options::{CallOptions, Kinds, Options};

@@ -1,15 +1,17 @@
 //! Looks at all the sessions of a server, for as long as some of them wait for each other's locks.
 
 use super::requests::Seen;
+use super::shapes::ShapeKey;
+use super::unexplained::{self, Unexplained};
 use super::{Collector, Sink};
-use crate::capture::{LockKind, SessionId, StatementId};
+use crate::capture::{Aspect, LockKind, SessionId};
 use crate::observation::{Member, Observation, Queues};
 use crate::programs::{Reader, Seat, Sessions};
 use crate::sys;
 use crate::target::memory::Live;
 use crate::target::{Process, Serial, procfs};
 use anyhow::Result;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use stalltrace_common::records::Thread;
 use stalltrace_common::requests::TEXT_BYTES;
 use std::collections::BTreeMap;
@@ -18,6 +20,8 @@ const SHORTEST_GAP_NS: u64 = 150_000_000;
 /// The gap after a look is this many times its cost, so looks take 0.25% of one CPU at most.
 const GAP_PER_COST: u64 = 400;
 const LONGEST_GAP_NS: u64 = 5_000_000_000;
+/// Each wait that has nobody in front costs a read of `/proc` to confirm.
+const MOST_UNEXPLAINED: usize = 8;
 
 #[derive(Default)]
 pub struct Looks {
@@ -26,6 +30,8 @@ pub struct Looks {
     due_ns: u64,
     /// What each thread was doing at the last look, as a hash, and whether it waited.
     before: FxHashMap<u32, (u64, bool)>,
+    /// By the server's family.
+    unexplained: FxHashMap<Serial, Unexplained>,
 }
 
 /// A thread to look at. It has no record if its process is not traced.
@@ -37,7 +43,9 @@ struct Place {
 
 struct Found {
     seat: Seat<'static>,
+    /// It has no statement until it is known to be in a queue.
     member: Member,
+    shape: Option<ShapeKey>,
     /// A hash of what it is doing.
     doing: u64,
 }
@@ -81,7 +89,7 @@ impl Collector {
         now_ns: u64,
         seen: &mut FxHashMap<u32, (u64, bool)>,
     ) -> Option<Queues> {
-        let Collector { tracker, translator, looks, start_ns, .. } = self;
+        let Collector { tracker, translator, looks, sleepers, start_ns, .. } = self;
         let waiter = places.iter().find(|place| place.awaits.is_some())?.record?;
         let first = tracker.process(waiter.who)?;
         let (sessions, bias) = translator.servers.sessions(first)?;
@@ -94,11 +102,11 @@ impl Collector {
             let others = others.filter(|pid| tracker.current(*pid).is_none());
             places.extend(others.map(|tid| Place { tid, record: None, awaits: None }));
         }
-        let (mut seats, mut members) = (Vec::new(), Vec::new());
+        let (mut seats, mut members, mut shapes) = (Vec::new(), Vec::new(), Vec::new());
         for place in &places {
             let process = place.record.and_then(|thread| tracker.process(thread.who));
             let reader = Reader { memory: Live::of(place.tid), bias };
-            let Some(Found { mut seat, mut member, doing }) =
+            let Some(Found { mut seat, mut member, shape, doing }) =
                 translator.find(&*sessions, process.unwrap_or(first), reader, place)
             else {
                 continue;
@@ -116,11 +124,36 @@ impl Collector {
             seen.insert(place.tid, (doing, place.awaits.is_some()));
             seats.push(seat);
             members.push(member);
+            shapes.push(shape);
         }
         for (member, queue) in members.iter_mut().zip(sessions.queues(&seats)) {
             (member.behind, member.object) = (queue.behind, queue.object);
         }
-        let members = only_those_in_queues(members);
+        if sessions.knows_holders() {
+            let behind = seats.iter().zip(&members).filter(|(_, member)| !member.behind.is_empty());
+            let explained: FxHashSet<u32> =
+                behind.map(|(seat, _)| seat.reader.memory.tid).collect();
+            let others =
+                places.iter().filter(|p| p.awaits.is_some() && !explained.contains(&p.tid));
+            let others = others.filter_map(|place| place.record).take(MOST_UNEXPLAINED);
+            let asleep = others.filter(|thread| sleepers.is_still_asleep(thread));
+            let waits = asleep.map(|thread| (thread.who.tid, thread.since_ns)).collect();
+            let server = looks.unexplained.entry(first.family).or_default();
+            if server.add_look(waits, !explained.is_empty()) {
+                translator.miss(Aspect::Locks, unexplained::WHY);
+            }
+        }
+        let (is_kept, known) = (are_in_queues(&members), &mut translator.requests.shapes);
+        let waited_ns = members.iter().map(|member| member.waited_ns).sum();
+        for ((member, shape), _) in
+            members.iter_mut().zip(shapes).zip(&is_kept).filter(|all| *all.1)
+        {
+            member.statement = shape.and_then(|shape| {
+                known.favour(shape, waited_ns, &mut translator.out);
+                known.id(shape)
+            });
+        }
+        let members = only(members, is_kept);
         Some(Queues { at_ns: now_ns, certain: sessions.knows_holders(), members })
     }
 }
@@ -151,28 +184,22 @@ impl super::translate::Translator {
         let session = self.session(of, process, reader, &seen.located)?;
         self.set_state(session, standing.state);
         let running = self.statement(of, &seen.text, 0);
-        let statement = match seen.located.text {
+        let shape = match seen.located.text {
             0 => self.last_statement(of, session, last),
             _ => running,
         };
         let slept_ns = place.record.filter(|_| seen.located.text == 0).map_or(0, |t| t.since_ns);
-        let shape = running.map(|id| self.shape(id).to_owned());
+        let statement = running.and_then(|key| self.requests.shapes.text(key)).map(String::from);
         Some(Found {
-            seat: Seat {
-                reader,
-                standing,
-                statement: shape,
-                awaits: place.awaits,
-                is_steady: false,
-            },
+            seat: Seat { reader, standing, statement, awaits: place.awaits, is_steady: false },
             member: Member {
                 session,
                 thread,
                 state: standing.state.into(),
-                statement,
                 transaction_age_ns: standing.transaction_age_ns,
                 ..Member::default()
             },
+            shape,
             doing: seen.hash() ^ slept_ns,
         })
     }
@@ -183,7 +210,7 @@ impl super::translate::Translator {
         of: &dyn Sessions,
         session: SessionId,
         text: Option<Vec<u8>>,
-    ) -> Option<StatementId> {
+    ) -> Option<ShapeKey> {
         match text {
             Some(text) => self.statement(of, &text, 0),
             None => self.requests.last_statement(session),
@@ -191,9 +218,13 @@ impl super::translate::Translator {
     }
 }
 
-fn only_those_in_queues(members: Vec<Member>) -> Vec<Member> {
+fn are_in_queues(members: &[Member]) -> Vec<bool> {
     let mut is_kept: Vec<bool> = members.iter().map(|member| !member.behind.is_empty()).collect();
     members.iter().flat_map(|member| &member.behind).for_each(|front| is_kept[*front] = true);
+    is_kept
+}
+
+fn only(members: Vec<Member>, is_kept: Vec<bool>) -> Vec<Member> {
     let count_before = |count: &mut usize, is_kept: &bool| {
         Some(std::mem::replace(count, *count + usize::from(*is_kept)))
     };

@@ -1,8 +1,10 @@
-//! Turns the text of a statement into its shape, and numbers the shapes and the sessions. No text
-//! leaves here as it was read.
+//! Turns the text of a statement into its shape, and numbers the sessions. No text leaves here as
+//! it was read.
 
+use super::cache::Cache;
+use super::shapes::{ShapeKey, Shapes};
 use super::translate::Translator;
-use crate::capture::{Request, Session, SessionId, StatementId};
+use crate::capture::{Request, Session, SessionId};
 use crate::observation::Observation;
 use crate::programs::{Details, Reader, Sessions};
 use crate::target::memory::Live;
@@ -14,63 +16,41 @@ use stalltrace_common::records::Thread;
 use stalltrace_common::requests::{Located, NO_REQUEST};
 use std::hash::{BuildHasher, Hash};
 
-const MOST_SHAPES: usize = 5000;
-const LATER_SHAPES: &str = "[other statements]";
 const MOST_SESSIONS: usize = 20_000;
 const GENERATION: usize = 100_000;
-
-/// Forgets what has not been asked for while a generation of newer entries came.
-struct Recent<V>([FxHashMap<u64, V>; 2]);
-
-impl<V> Default for Recent<V> {
-    fn default() -> Self {
-        Recent(Default::default())
-    }
-}
-
-impl<V: Copy> Recent<V> {
-    fn get(&mut self, key: u64) -> Option<V> {
-        self.0[0].get(&key).copied().or_else(|| {
-            let value = self.0[1].remove(&key)?;
-            self.insert(key, value);
-            Some(value)
-        })
-    }
-
-    fn insert(&mut self, key: u64, value: V) {
-        if self.0[0].len() >= GENERATION {
-            self.0[1] = std::mem::take(&mut self.0[0]);
-        }
-        self.0[0].insert(key, value);
-    }
-}
 
 fn hash(value: impl Hash) -> u64 {
     std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new().hash_one(value)
 }
 
+/// A request whose shape may yet gain or lose its id.
+type Known = (Option<ShapeKey>, Option<SessionId>);
+
 #[derive(Default)]
 pub struct Requests {
-    by_id: Recent<Request>,
-    by_fingerprint: Recent<Option<StatementId>>,
-    by_shape: FxHashMap<String, StatementId>,
-    shapes: Vec<String>,
+    by_id: Cache<Known, GENERATION>,
+    by_fingerprint: Cache<Option<ShapeKey>, GENERATION>,
+    pub shapes: Shapes,
     /// By the process, or for one that is not traced, a traced one of its server.
     by_number: FxHashMap<(Serial, u32), SessionId>,
     /// Each with the statement that it was last seen to run.
-    sessions: Vec<(Session, Option<StatementId>)>,
+    sessions: Vec<(Session, Option<ShapeKey>)>,
 }
 
 impl Requests {
     pub fn get(&mut self, id: u64) -> Request {
-        let request = (id != NO_REQUEST).then(|| self.by_id.get(id)).flatten().unwrap_or_default();
-        if let Request { session: Some(session), statement: Some(_) } = request {
-            self.sessions[session.0 as usize].1 = request.statement;
+        let (shape, session) = self.known(id);
+        if let (Some(_), Some(session)) = (shape, session) {
+            self.sessions[session.0 as usize].1 = shape;
         }
-        request
+        Request { statement: shape.and_then(|shape| self.shapes.id(shape)), session }
     }
 
-    pub fn last_statement(&self, session: SessionId) -> Option<StatementId> {
+    fn known(&mut self, id: u64) -> Known {
+        (id != NO_REQUEST).then(|| self.by_id.get(id).copied()).flatten().unwrap_or_default()
+    }
+
+    pub fn last_statement(&self, session: SessionId) -> Option<ShapeKey> {
         self.sessions[session.0 as usize].1
     }
 }
@@ -134,47 +114,44 @@ impl Translator {
         tid: u32,
         located: &Located,
         text: &[u8],
-    ) -> Option<Request> {
+    ) -> Option<Known> {
         let (sessions, bias) = self.servers.sessions(process)?;
         self.threads.thread(process, (tid, u64::MAX), &mut self.servers, &mut self.out);
         let reader = Reader { memory: Live::of(tid), bias };
-        Some(Request {
-            statement: self.statement(&*sessions, text, located.command.wrapping_sub(bias)),
-            session: self.session(&*sessions, process, reader, located),
-        })
+        Some((
+            self.statement(&*sessions, text, located.command.wrapping_sub(bias)),
+            self.session(&*sessions, process, reader, located),
+        ))
     }
 
-    pub fn statement(
-        &mut self,
-        of: &dyn Sessions,
-        text: &[u8],
-        command: u64,
-    ) -> Option<StatementId> {
+    pub fn statement(&mut self, of: &dyn Sessions, text: &[u8], command: u64) -> Option<ShapeKey> {
         let layout = of.layout(0);
         let key =
             hash((fingerprint(text), layout.pointer, (layout.command_at != 0).then_some(command)));
-        if let Some(known) = self.requests.by_fingerprint.get(key) {
+        let Requests { by_fingerprint, shapes, .. } = &mut self.requests;
+        if let Some(&mut known) = by_fingerprint.get(key)
+            && known.is_none_or(|shape| shapes.text(shape).is_some())
+        {
             return known;
         }
-        let id = of.shape(text, command).map(|shape| self.number_shape(shape));
-        self.requests.by_fingerprint.insert(key, id);
-        id
+        let shape = of.shape(text, command).map(|shape| shapes.add(shape, &mut self.out));
+        by_fingerprint.insert(key, shape);
+        shape
     }
 
-    fn number_shape(&mut self, mut shape: String) -> StatementId {
-        let count = self.requests.by_shape.len();
-        if count >= MOST_SHAPES && !self.requests.by_shape.contains_key(&shape) {
-            self.warn(format!(
-                "the limit of {MOST_SHAPES} statements was reached: later ones are merged as \
-                 {LATER_SHAPES}"
-            ));
-            shape = LATER_SHAPES.into();
+    /// Counts time for a request's statement. This comes before the request is looked up, so that
+    /// a single long wait has its statement.
+    pub fn weigh(&mut self, request: u64, time_ns: u64) {
+        if let (Some(shape), _) = self.requests.known(request) {
+            self.requests.shapes.weigh(shape, time_ns, &mut self.out);
         }
-        *self.requests.by_shape.entry(shape).or_insert_with_key(|shape| {
-            self.out.push(Observation::Statement(shape.clone()));
-            self.requests.shapes.push(shape.clone());
-            StatementId(count as u32)
-        })
+    }
+
+    /// The same for a wait that has not ended, which each snapshot reports anew.
+    pub fn weigh_open_wait(&mut self, request: u64, time_ns: u64) {
+        if let (Some(shape), _) = self.requests.known(request) {
+            self.requests.shapes.favour(shape, time_ns, &mut self.out);
+        }
     }
 
     /// A server's own threads have the id 0, and are no session.
@@ -234,9 +211,5 @@ impl Translator {
             session.state = Some(state.into());
             self.out.push(Observation::Session(id, session.clone()));
         }
-    }
-
-    pub fn shape(&self, id: StatementId) -> &str {
-        &self.requests.shapes[id.0 as usize]
     }
 }

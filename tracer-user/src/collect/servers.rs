@@ -62,6 +62,14 @@ impl Servers {
         })
     }
 
+    pub fn note_on_locks(&mut self, process: &Process) -> Option<String> {
+        let (Server { name, hidden_locks, .. }, _) = self.of_process(process)?;
+        Some(format!(
+            "this build of {name} hides {}, so waits for locks may pass for others",
+            (*hidden_locks)?
+        ))
+    }
+
     pub fn describe(&mut self, process: &Process, event: u32) -> Option<WaitEvent> {
         (self.of_process(process)?.0.wait_events.as_ref()?.describe)(event)
     }

@@ -44,6 +44,7 @@ pub fn of_process(process: &Process, servers: &mut Servers) -> Vec<Spot> {
         )
     }));
     spots.extend(servers.note_on_sessions(process).map(|why| (Aspect::Statements, why)));
+    spots.extend(servers.note_on_locks(process).map(|why| (Aspect::Locks, why)));
     spots.dedup();
     spots
 }

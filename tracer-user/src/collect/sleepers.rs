@@ -170,7 +170,7 @@ impl Sleepers {
         }
     }
 
-    fn is_still_asleep(&self, thread: &Thread) -> bool {
+    pub fn is_still_asleep(&self, thread: &Thread) -> bool {
         let tid = thread.who.tid;
         // Without the hooks, its record is only as new as the last census.
         self.maps.thread(tid).is_some_and(|now| {

@@ -133,15 +133,10 @@ impl Translator {
                 sleepers.note_long_wait(wait.class);
                 self.long_waits.push((who.tid, since_ns));
                 tracker.catch_up_past(who.born_ns);
-                let waiter = self.waiter(
-                    who,
-                    sleepers.caught_or(
-                        who,
-                        since_ns,
-                        Sleep { class: wait.class, stack: wait.stack, request: wait.request },
-                    ),
-                    tracker,
-                )?;
+                let sleep = Sleep { class: wait.class, stack: wait.stack, request: wait.request };
+                let sleep = sleepers.caught_or(who, since_ns, sleep);
+                self.weigh(sleep.request, running_ns.saturating_sub(since_ns));
+                let waiter = self.waiter(who, sleep, tracker)?;
                 Observation::Wait(Wait {
                     waiter,
                     extent: Extent::Single(OffCpu { since_ns, woken_ns, running_ns, throttled_ns }),
@@ -176,7 +171,10 @@ impl Translator {
             Event::CpuSample(sample) => Observation::CpuSample(CpuSample {
                 thread: self.thread_at(tracker, sample.who, sample.at_ns)?,
                 stack: sample.stack,
-                request: self.requests.get(sample.request),
+                request: {
+                    self.weigh(sample.request, sample.period_ns.into());
+                    self.requests.get(sample.request)
+                },
                 label: self.files.label(sample.file),
                 sleeps: sample.sleeps,
                 at_ns: sample.at_ns,
@@ -222,6 +220,9 @@ impl Translator {
         let (thread, Sum { count, value, .. }) = (self.thread_at(tracker, who, named_ns), sum);
         self.has_missed_processes |= thread.is_none() && tracker.has_lost_news;
         let thread = thread?;
+        if key.kind == sum_kind::WAIT {
+            self.weigh(key.request, value);
+        }
         let request = self.requests.get(key.request);
         let hits = |kind| {
             let probe = *Probe::ALL.get(class.call as usize)?;

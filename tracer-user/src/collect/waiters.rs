@@ -90,6 +90,7 @@ impl Translator {
             {
                 sleep.class.object = mutex;
             }
+            self.weigh_open_wait(sleep.request, end_ns - since_ns);
             let waiter = self.waiter(who, sleep, tracker)?;
             let blocked = thread.woken_ns < since_ns && !thread.class.has(WaitClass::PREEMPTED);
             let slept_before = thread.last_switch_ns == 0 && since_ns < start_ns + FOUND_WITHIN_NS;

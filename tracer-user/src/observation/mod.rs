@@ -11,10 +11,13 @@ pub use events::*;
 
 use crate::budget::{Costs, Window};
 use crate::capture::{
-    self, Aspect, Label, ProcessId, Session, SessionId, SlowPathStatus, ThreadId,
+    self, Aspect, Label, ProcessId, Session, SessionId, SlowPathStatus, StatementId, ThreadId,
 };
 use serde::{Deserialize, Serialize};
 use stalltrace_common::control::Probe;
+
+/// Stands for the statements that are too light to be named.
+pub const OTHER_STATEMENTS: &str = "[other statements]";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Observation {
@@ -36,6 +39,8 @@ pub enum Observation {
     Label(Label),
     /// The next statement's shape.
     Statement(String),
+    /// This statement, with all its weights, is now one of [`OTHER_STATEMENTS`].
+    Displaced(StatementId),
     /// A new session, or a change to one.
     Session(SessionId, Session),
 

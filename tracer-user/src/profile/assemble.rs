@@ -6,7 +6,7 @@ use super::blindness::mark_counts;
 use super::blockers;
 use super::epoch::Epoch;
 use super::longest::Longest;
-use super::requests::restore_sessions;
+use super::requests::{merge_other_statements, restore_sessions};
 use super::stacks::MOST_STACKS;
 use super::threads::Threads;
 use super::waits::{MOST_LOCKS, Unfinished, WaitLists, WaitTables, Waiter};
@@ -79,7 +79,7 @@ impl Profile {
             subject: subject.clone(),
             readings: readings.clone(),
         };
-        Capture {
+        let mut capture = Capture {
             skipped_ns: 0,
             tool_version: self.start.tool_version.clone(),
             started_unix_ns: self.start.unix_ns,
@@ -124,7 +124,9 @@ impl Profile {
             timeline,
             warnings: self.warnings.iter().cloned().chain(self.losses()).collect(),
             blind_spots,
-        }
+        };
+        merge_other_statements(&mut capture);
+        capture
     }
 
     fn summarize_waits(

@@ -95,6 +95,7 @@ impl Profile {
             Observation::Stack(stack) => self.stacks.add(stack),
             Observation::Label(label) => self.labels.push(label),
             Observation::Statement(shape) => self.requests.statements.push(shape),
+            Observation::Displaced(id) => self.requests.displace(id),
             Observation::Session(id, session) => self.requests.set_session(id, session),
 
             Observation::Wait(wait) => self.add_wait(&wait),

@@ -1,6 +1,7 @@
 //! The statements and sessions that weights are labelled with.
 
-use crate::capture::{Request, Session, SessionId, Tables, ThreadId};
+use crate::capture::{Capture, List, Request, Session, SessionId, StatementId, Tables, ThreadId};
+use crate::observation::OTHER_STATEMENTS;
 use rustc_hash::FxHashMap;
 
 #[derive(Default)]
@@ -10,6 +11,12 @@ pub struct Requests {
 }
 
 impl Requests {
+    pub fn displace(&mut self, id: StatementId) {
+        if let Some(shape) = self.statements.get_mut(id.0 as usize) {
+            *shape = OTHER_STATEMENTS.into();
+        }
+    }
+
     pub fn set_session(&mut self, id: SessionId, session: Session) {
         match self.sessions.get_mut(id.0 as usize) {
             Some(known) => *known = session,
@@ -23,6 +30,15 @@ impl Requests {
             request.session.map(|id| self.sessions[id.0 as usize].title()),
             request.statement.map(|id| self.statements[id.0 as usize].clone()),
         )
+    }
+}
+
+/// Makes one statement of all that were displaced.
+pub fn merge_other_statements(capture: &mut Capture) {
+    if capture.statements.iter().filter(|shape| *shape == OTHER_STATEMENTS).count() > 1 {
+        let key =
+            |capture: &Capture, id| (capture.statements[id] != OTHER_STATEMENTS).then_some(id);
+        capture.shorten(List::Statements, |capture| &mut capture.statements, key);
     }
 }
 

@@ -162,6 +162,8 @@ pub struct Server {
     pub name: &'static str,
     /// What a recording of it cannot show.
     pub blind_to: Vec<&'static str>,
+    /// The locks that it is known to have, and that failed our checks of this build.
+    pub hidden_locks: Option<&'static str>,
     pub wait_events: Option<WaitEvents>,
     /// `None` for a build whose sessions cannot be read.
     pub sessions: Option<Arc<dyn Sessions>>,

@@ -51,15 +51,19 @@ impl Program for MariaDb {
         // MySQL has no such function.
         binary.symbol_address("thd_query_string")?;
         let row_lock_waits = row_locks::find(binary)?;
-        let mut blind_to = vec![HOLDERS];
-        if row_lock_waits.is_empty() {
-            blind_to.push("InnoDB's row locks, whose code was not found");
-        }
+        let blind_to = vec![HOLDERS];
+        let hidden_locks = row_lock_waits.is_empty().then_some("the code of InnoDB's row locks");
         let functions = row_lock_waits.into_iter().map(|start| (start, ROW_LOCK_WAIT));
         let functions = functions.chain(aria_writers(binary).map(|start| (start, ARIA_WRITE)));
         let sessions =
             connections(binary).and_then(|found| Some(Arc::new(found.checked(binary)?) as _));
-        Some(Server { functions: functions.collect(), sessions, blind_to, ..Server::default() })
+        Some(Server {
+            functions: functions.collect(),
+            sessions,
+            blind_to,
+            hidden_locks,
+            ..Server::default()
+        })
     }
 
     fn frames(&self) -> &'static [(Meaning, Patterns)] {

@@ -44,13 +44,11 @@ impl Program for MySql {
 
     fn recognise(&self, binary: &Binary) -> Option<Server> {
         binary.symbol_address("_Z16thd_query_unsafeP3THD")?;
-        let mut blind_to = vec![HOLDERS];
-        if binary.symbol_address("_Z24lock_wait_suspend_threadP9que_thr_t").is_none() {
-            blind_to.push("InnoDB's locks as such, since this build does not name its functions");
-        }
+        let row_lock_wait = binary.symbol_address("_Z24lock_wait_suspend_threadP9que_thr_t");
+        let hidden_locks = row_lock_wait.is_none().then_some("the names of InnoDB's functions");
         let sessions =
             connections(binary).and_then(|found| Some(Arc::new(found.checked(binary)?) as _));
-        Some(Server { blind_to, sessions, ..Server::default() })
+        Some(Server { blind_to: vec![HOLDERS], hidden_locks, sessions, ..Server::default() })
     }
 
     fn frames(&self) -> &'static [(Meaning, Patterns)] {

@@ -38,14 +38,12 @@ impl Program for Postgres {
         binary.symbol_address("PostgresMain")?;
         let (wait_events, backends) = (wait_events::find(binary), sessions::Backends::find(binary));
         let mut blind_to = vec!["who took an LWLock before the attach"];
-        if wait_events.is_none() {
-            blind_to.push("its locks, whose wait events were not found");
-        }
+        let hidden_locks = wait_events.is_none().then_some("its wait events");
         if backends.as_ref().is_none_or(|backends| backends.locks.is_none()) {
             blind_to.push("who blocks whom");
         }
         let sessions = backends.map(|backends| Arc::new(backends) as _);
-        Some(Server { wait_events, sessions, blind_to, ..Server::default() })
+        Some(Server { wait_events, sessions, blind_to, hidden_locks, ..Server::default() })
     }
 
     fn frames(&self) -> &'static [(Meaning, Patterns)] {
