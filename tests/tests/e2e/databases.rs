@@ -51,3 +51,34 @@ fn postgres_row_and_table_locks_are_named_with_the_holders_pid() {
         assert_between("as one wait", lock.max_wait_ns, blocked.start, blocked.end);
     }
 }
+
+#[test]
+fn a_row_lock_of_mariadb_10_5_is_contention_and_no_hang() {
+    let db = MariaDb::start_10_5();
+    let (mut holder, mut waiter) = (db.session(), db.session());
+    let update = "update sbtest1 set k = k + 1 where id = 1";
+    holder.query(&format!("begin; {update}"));
+    waiter.send(update);
+    wait_until("the update waits", || db.lock_waiters() == 1);
+    let report = Tracer::attach(db.0.pid(), &["-d", "2"]).finish().json();
+    assert_eq!(report.findings[0].id, "lock-contention", "{:#?}", report.findings);
+    assert!(report.lock_of_kind("innodb-row").wait_ns > 0);
+}
+
+#[test]
+fn a_holder_that_cannot_be_read_is_a_blind_spot() {
+    let db = Postgres::start_with(&[], "-c max_prepared_transactions=1", 1);
+    let (mut holder, mut waiter) = (db.session(), db.session());
+    let update = "update pgbench_branches set bbalance = 1";
+    holder.query(&format!("begin; {update}"));
+    waiter.send(update);
+    wait_until("the update waits", || db.lock_waiters() == 1);
+    let is_blind = || {
+        let text = Tracer::attach(db.0.pid(), &["-d", "3"]).finish().report(&["-f", "json"]);
+        text.contains("whose holder could not be read")
+    };
+    assert!(!is_blind());
+    // Its locks now belong to no session.
+    holder.query("prepare transaction 'aside'");
+    assert!(is_blind());
+}

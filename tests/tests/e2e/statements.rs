@@ -68,6 +68,93 @@ fn postgres_leaks_no_literal() {
     );
 }
 
+/// With a quote that the client forgot to escape. A server rejects it at once, so only many
+/// repeats are sure to be sampled.
+const UNESCAPED: &str =
+    "insert into patients values ('Pat O'ZQXJ', '12 ZQXJ Road', 'tested ZQXJ positive')";
+
+#[test]
+fn postgres_leaks_no_value_whose_quotes_are_rare_wrong_or_missing() {
+    let db = Postgres::start(&[]);
+    let texts = [
+        ("select $€$ZQXJ$€$ as tagged", "select ? as tagged"),
+        ("SET TIME ZONE ZQXJ", "SET TIME ZONE ?"),
+        (
+            "CREATE FUNCTION f() RETURNS int LANGUAGE sql SET app.key = ZQXJ AS 'select 1'",
+            "CREATE FUNCTION f …",
+        ),
+        ("select 1 from pg_class where relname = \"ZQXJ@example.com\"", "where relname = ?"),
+        ("select 1 from pg_class where relkind = ZQXJ", "where relkind = ?"),
+        ("notify ZQXJ, 'ZQXJ'", "notify …"),
+    ];
+    let shapes = [&texts.map(|(_, shape)| shape)[..], &["insert into patients values …"]].concat();
+    assert_kept_out(db.0.pid(), &shapes, || {
+        // Some of these fail, but only once the sleep is over.
+        for (text, _) in texts {
+            db.client("psql", "-Xc").arg(format!("select pg_sleep(0.2); {text}")).output().unwrap();
+        }
+        let path = db.0.dir().join("rejected.sql");
+        let script = format!("select $${UNESCAPED}$$ from generate_series(1, 30000) \\gexec");
+        fs::write(&path, script).unwrap();
+        db.client("psql", "-Xf").arg(path).output().unwrap();
+    });
+}
+
+#[test]
+fn mariadb_leaks_no_value_whose_quotes_are_rare_wrong_or_missing() {
+    let db = MariaDb::start(&[]);
+    let texts = [
+        (
+            "select sleep(0.2) as versioned, 1 /*!100000 , \"it's\", 'x */ ZQXJ y' */",
+            "as versioned",
+        ),
+        ("select sleep(0.2) as skipped, 1 /*!80000 , \"it's\", 'x */ ZQXJ", "as skipped"),
+        ("set @a = sleep(0.2), @b = \"ZQXJ\", time_zone = ZQXJ", "@b = ?, time_zone = ?"),
+    ];
+    let shapes = [&texts.map(|(_, shape)| shape)[..], &["insert into patients values …"]].concat();
+    assert_kept_out(db.0.pid(), &shapes, || {
+        for (text, _) in texts {
+            db.client(&["--comments", "-e", text]).output().unwrap();
+        }
+        // The client ends a statement only where its quotes pair up.
+        let path = db.0.dir().join("rejected.sql");
+        fs::write(&path, format!("{UNESCAPED}, ('O'ZQXJ');\n").repeat(30_000)).unwrap();
+        db.client(&["--force"]).stdin(fs::File::open(path).unwrap()).output().unwrap();
+    });
+}
+
+#[test]
+fn a_blocker_and_a_slow_statement_are_named_after_5000_trivial_ones() {
+    let db = Postgres::start(&[]);
+    let [mut holder, mut waiter] = [(); 2].map(|()| db.session());
+    let tracer = Tracer::attach(db.0.pid(), &["--exact", "--only", "wait"]);
+    let trivial = "select 'select pg_sleep(0.001) as a' || n from generate_series(1, 5500) n";
+    holder.query(&format!("{trivial} \\gexec\nselect pg_sleep(0.5) as slow"));
+    holder.send_alone("begin; update pgbench_branches set bbalance = 7 where bid = 1");
+    let is_idle = "select count(*) from pg_stat_activity \
+                   where state = 'idle in transaction' and query like 'update%'";
+    wait_until("it holds the row", || waiter.query(is_idle) == ["1"]);
+    holder.block(&mut waiter, "delete from pgbench_branches", || db.lock_waiters() == 1);
+    let recording = tracer.stop();
+    let report = recording.json();
+    assert_eq!(
+        report.blockers[0].statement.as_deref(),
+        Some("update pgbench_branches set bbalance = ? where bid = ?")
+    );
+    for text in ["delete from pgbench_branches", "select pg_sleep(?) as slow", "[other statements]"]
+    {
+        assert_eq!(report.statements.iter().filter(|row| row.text == text).count(), 1, "{text}");
+    }
+    let capture = run(command("zstd", ["-dc"]).arg(recording.capture()));
+    assert_between(
+        "the trivial ones",
+        capture.matches("pg_sleep(?) as a").count() as u64,
+        4900,
+        5000,
+    );
+    assert_eq!(capture.matches("\"[other statements]\"").count(), 1);
+}
+
 #[test]
 fn a_stripped_mysql_gives_a_statement_its_session() {
     let db = MariaDb::start_mysql();

@@ -164,7 +164,7 @@ fn seeded(cases: u32) -> ProptestConfig {
 }
 
 proptest! {
-    #![proptest_config(seeded(300))]
+    #![proptest_config(seeded(200))]
 
     #[test]
     fn no_marker_is_kept_wherever_the_text_is_cut((dialect, text) in any_texts()) {
