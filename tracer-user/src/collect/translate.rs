@@ -168,21 +168,21 @@ impl Translator {
                     waker_request: self.requests.get(wake.waker_request),
                 })
             }
-            Event::CpuSample(sample) => Observation::CpuSample(CpuSample {
-                thread: self.thread_at(tracker, sample.who, sample.at_ns)?,
-                stack: sample.stack,
-                request: {
-                    self.weigh(sample.request, sample.period_ns.into());
-                    self.requests.get(sample.request)
-                },
-                label: self.files.label(sample.file),
-                sleeps: sample.sleeps,
-                at_ns: sample.at_ns,
-                period_ns: sample.period_ns,
-                in_window: sample.in_window != 0,
-                slow_call: system_calls::slow_path(sample.call),
-                steady: self.steady,
-            }),
+            Event::CpuSample(sample) => {
+                self.weigh(sample.request, sample.period_ns);
+                Observation::CpuSample(CpuSample {
+                    thread: self.thread_at(tracker, sample.who, sample.at_ns)?,
+                    stack: sample.stack,
+                    request: self.requests.get(sample.request),
+                    label: self.files.label(sample.file),
+                    sleeps: sample.sleeps,
+                    at_ns: sample.at_ns,
+                    period_ns: sample.period_ns,
+                    in_window: sample.in_window != 0,
+                    slow_call: system_calls::slow_path(sample.call),
+                    steady: self.steady,
+                })
+            }
             Event::Entry(call) => Observation::Call(self.call(call, false, tracker)?),
             Event::Exit(call) => Observation::Call(self.call(call, true, tracker)?),
         };

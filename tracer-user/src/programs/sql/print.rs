@@ -60,7 +60,10 @@ fn push<'a>(kept: &mut Vec<Piece<'a>>, mut piece: Piece<'a>) {
         }
         match &kept[..] {
             [.., value] if value.is_value() => return,
-            [.., value, comma] if value.is_value() && comma.text == "," => return drop(kept.pop()),
+            [.., value, comma] if value.is_value() && comma.text == "," => {
+                kept.pop();
+                return;
+            }
             _ => {}
         }
     }
