@@ -5,6 +5,7 @@
 
 mod allocations;
 mod blindness;
+mod statements;
 mod waits;
 
 use crate::{Fixture, Recording, Target, Truth, kept, root, scratch, trace};
@@ -32,6 +33,7 @@ pub static SCENARIOS: &[&Scenario] = &[
     &blindness::OWN_MALLOC,
     &blindness::INTERRUPTED,
     &blindness::DISARMED,
+    &statements::MANY,
 ];
 
 impl Scenario {

@@ -74,7 +74,9 @@ fn a_holder_that_cannot_be_read_is_a_blind_spot() {
     waiter.send(update);
     wait_until("the update waits", || db.lock_waiters() == 1);
     let is_blind = || {
-        let text = Tracer::attach(db.0.pid(), &["-d", "3"]).finish().report(&["-f", "json"]);
+        let recording = Tracer::attach(db.0.pid(), &["-d", "3"]).finish();
+        assert_mentions(&recording.stdout, &["Stalled"]);
+        let text = recording.report(&["-f", "json"]);
         text.contains("whose holder could not be read")
     };
     assert!(!is_blind());

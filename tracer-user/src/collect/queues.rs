@@ -140,7 +140,7 @@ impl Collector {
             let waits = asleep.map(|thread| (thread.who.tid, thread.since_ns)).collect();
             let server = looks.unexplained.entry(first.family).or_default();
             if server.add_look(waits, !explained.is_empty()) {
-                translator.miss(Aspect::Locks, unexplained::WHY);
+                translator.miss(Aspect::Statements, unexplained::WHY);
             }
         }
         let (is_kept, known) = (are_in_queues(&members), &mut translator.requests.shapes);
