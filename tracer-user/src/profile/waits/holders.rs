@@ -228,7 +228,9 @@ impl Holders {
             let (thread, piece) = unclaimed.remove(at);
             let since_ns = pieces.iter().map(|piece| piece.since_ns).min().unwrap_or(0);
             // Of a wait in short pieces, only those that span an instant of the grid are seen.
-            if since_ns.saturating_sub(piece.until_ns) < super::RESUMED_WITHIN_NS + rest.gap_ns {
+            // The widest gap stands for no grid at all.
+            let gap_ns = if rest.gap_ns == u64::MAX { 0 } else { rest.gap_ns };
+            if since_ns.saturating_sub(piece.until_ns) < super::RESUMED_WITHIN_NS + gap_ns {
                 pieces.push(piece);
             } else {
                 charges.add_unknown(lock, (thread, piece));
