@@ -65,3 +65,36 @@ fn redis_frees_in_the_background_for_no_command() {
     let of_thread = recording.report(&["--thread", "bio_lazy_free", "-f", "json"]);
     assert_eq!(serde_json::from_str::<json::Report>(&of_thread).unwrap().statements.len(), 0);
 }
+
+#[test]
+fn a_row_lock_of_mariadb_10_5_is_contention_and_no_hang() {
+    let db = MariaDb::start_10_5();
+    let (mut holder, mut waiter) = (db.session(), db.session());
+    let update = "update sbtest1 set k = k + 1 where id = 1";
+    holder.query(&format!("begin; {update}"));
+    waiter.send(update);
+    wait_until("the update waits", || db.lock_waiters() == 1);
+    let report = Tracer::attach(db.0.pid(), &["-d", "2"]).finish().json();
+    assert_eq!(report.findings[0].id, "lock-contention", "{:#?}", report.findings);
+    assert!(report.lock_of_kind("innodb-row").wait_ns > 0);
+}
+
+#[test]
+fn a_holder_that_cannot_be_read_is_a_blind_spot() {
+    let db = Postgres::start_with(&[], "-c max_prepared_transactions=1", 1);
+    let (mut holder, mut waiter) = (db.session(), db.session());
+    let update = "update pgbench_branches set bbalance = 1";
+    holder.query(&format!("begin; {update}"));
+    waiter.send(update);
+    wait_until("the update waits", || db.lock_waiters() == 1);
+    let is_blind = || {
+        let recording = Tracer::attach(db.0.pid(), &["-d", "3"]).finish();
+        assert_mentions(&recording.stdout, &["Stalled"]);
+        let text = recording.report(&["-f", "json"]);
+        text.contains("whose holder could not be read")
+    };
+    assert!(!is_blind());
+    // Its locks now belong to no session.
+    holder.query("prepare transaction 'aside'");
+    assert!(is_blind());
+}

@@ -1,6 +1,7 @@
 //! Statements keep their shapes and their sessions, and never a literal.
 
 use stalltrace_tests::database::{MariaDb, Postgres, Redis};
+use stalltrace_tests::scenarios::Scenario;
 use stalltrace_tests::*;
 use std::fs;
 
@@ -66,6 +67,66 @@ fn postgres_leaks_no_literal() {
             && !capture.contains("unread")
             && !capture.contains("sessions")
     );
+}
+
+/// With a quote that the client forgot to escape. A server rejects it at once, so only many
+/// repeats are sure to be sampled.
+const UNESCAPED: &str =
+    "insert into patients values ('Pat O'ZQXJ', '12 ZQXJ Road', 'tested ZQXJ positive')";
+
+#[test]
+fn postgres_leaks_no_value_whose_quotes_are_rare_wrong_or_missing() {
+    let db = Postgres::start(&[]);
+    let texts = [
+        ("select $€$ZQXJ$€$ as tagged", "select ? as tagged"),
+        ("SET TIME ZONE ZQXJ", "SET TIME ZONE ?"),
+        (
+            "CREATE FUNCTION f() RETURNS int LANGUAGE sql SET app.key = ZQXJ AS 'select 1'",
+            "CREATE FUNCTION f …",
+        ),
+        ("select 1 from pg_class where relname = \"ZQXJ@example.com\"", "where relname = ?"),
+        ("select 1 from pg_class where relkind = ZQXJ", "where relkind = ?"),
+        ("notify ZQXJ, 'ZQXJ'", "notify …"),
+    ];
+    let shapes = [&texts.map(|(_, shape)| shape)[..], &["insert into patients values …"]].concat();
+    assert_kept_out(db.0.pid(), &shapes, || {
+        // Some of these fail, but only once the sleep is over.
+        for (text, _) in texts {
+            db.client("psql", "-Xc").arg(format!("select pg_sleep(0.2); {text}")).output().unwrap();
+        }
+        let path = db.0.dir().join("rejected.sql");
+        let script = format!("select $${UNESCAPED}$$ from generate_series(1, 30000) \\gexec");
+        fs::write(&path, script).unwrap();
+        db.client("psql", "-Xf").arg(path).output().unwrap();
+    });
+}
+
+#[test]
+fn mariadb_leaks_no_value_whose_quotes_are_rare_wrong_or_missing() {
+    let db = MariaDb::start(&[]);
+    let texts = [
+        (
+            "select sleep(0.2) as versioned, 1 /*!100000 , \"it's\", 'x */ ZQXJ y' */",
+            "as versioned",
+        ),
+        ("select sleep(0.2) as skipped, 1 /*!80000 , \"it's\", 'x */ ZQXJ", "as skipped"),
+        ("set @a = sleep(0.2), @b = \"ZQXJ\", time_zone = ZQXJ", "@b = ?, time_zone = ?"),
+    ];
+    let shapes = [&texts.map(|(_, shape)| shape)[..], &["insert into patients values …"]].concat();
+    assert_kept_out(db.0.pid(), &shapes, || {
+        for (text, _) in texts {
+            db.client(&["--comments", "-e", text]).output().unwrap();
+        }
+        // The client ends a statement only where its quotes pair up.
+        let path = db.0.dir().join("rejected.sql");
+        fs::write(&path, format!("{UNESCAPED}, ('O'ZQXJ');\n").repeat(30_000)).unwrap();
+        db.client(&["--force"]).stdin(fs::File::open(path).unwrap()).output().unwrap();
+    });
+}
+
+#[test]
+fn a_blocker_and_a_slow_statement_are_named_after_5000_trivial_ones() {
+    Scenario::named("many-statements").run();
 }
 
 #[test]

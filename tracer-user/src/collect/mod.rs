@@ -2,6 +2,7 @@
 //! [`Observation`]s.
 
 mod byte_counts;
+mod cache;
 mod census;
 mod files;
 mod follower;
@@ -22,6 +23,7 @@ mod scope;
 mod servers;
 mod settings;
 mod setup;
+mod shapes;
 mod sight;
 mod sleepers;
 mod snapshot;
@@ -34,6 +36,7 @@ mod symbolize;
 mod system_calls;
 mod threads;
 mod translate;
+mod unexplained;
 mod waiters;
 
 pub use options::{CallOptions, Kinds, Options};

@@ -6,7 +6,7 @@ use super::blindness::mark_counts;
 use super::blockers;
 use super::epoch::Epoch;
 use super::longest::Longest;
-use super::requests::restore_sessions;
+use super::requests::{merge_other_statements, restore_sessions};
 use super::stacks::MOST_STACKS;
 use super::stops::book_freezes;
 use super::threads::Threads;
@@ -132,6 +132,7 @@ impl Profile {
             blind_spots,
         };
         book_freezes(&mut capture);
+        merge_other_statements(&mut capture);
         capture
     }
 

@@ -53,10 +53,8 @@ impl Program for MariaDb {
         // MySQL has no such function.
         binary.symbol_address("thd_query_string")?;
         let row_lock_waits = row_locks::find(binary)?;
-        let mut blind_to = vec![HOLDERS];
-        if row_lock_waits.is_empty() {
-            blind_to.push("InnoDB's row locks, whose code was not found");
-        }
+        let blind_to = vec![HOLDERS];
+        let hidden_locks = row_lock_waits.is_empty().then_some("the code of InnoDB's row locks");
         let functions = row_lock_waits.into_iter().map(|start| (start, ROW_LOCK_WAIT));
         let functions = functions.chain(aria_writers(binary).map(|start| (start, ARIA_WRITE)));
         let sessions =
@@ -67,6 +65,7 @@ impl Program for MariaDb {
             blind_to,
             settings: remedies::settings(binary),
             plugins: &[remedies::LOCK_INFO],
+            hidden_locks,
             ..Server::default()
         })
     }
