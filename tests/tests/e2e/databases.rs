@@ -1,6 +1,6 @@
 //! The locks of Debian's own MariaDB and PostgreSQL, against the times that their clients waited.
 
-use stalltrace_tests::database::{MariaDb, Postgres};
+use stalltrace_tests::database::{MariaDb, Postgres, Redis};
 use stalltrace_tests::*;
 
 #[test]
