@@ -5,8 +5,10 @@ use super::window::Window;
 use crate::analysis::View;
 use crate::budget::Allowance;
 use crate::collect::Detail;
-use crate::{render, sys};
+use crate::render::pprof::{Series, write_next_for_stores};
+use crate::sys;
 use hyper::StatusCode;
+use std::collections::BTreeMap;
 
 const SHARE_OF_BUDGET: f64 = 0.2;
 const SAVED_NS: u64 = 300_000_000;
@@ -14,27 +16,28 @@ const SAVED_NS: u64 = 300_000_000;
 /// come from windows, and for the others.
 const LAGS_NS: [u64; 2] = [17_000_000_000, 2_000_000_000];
 
-pub struct Profiles(Allowance);
+pub struct Profiles {
+    allowance: Allowance,
+    series: BTreeMap<View, Series>,
+}
 
 impl Profiles {
     pub fn new(budget: f64) -> Profiles {
-        Profiles(Allowance::new(
-            SHARE_OF_BUDGET * budget * sys::online_cpu_count() as f64,
-            SAVED_NS,
-        ))
+        let cpus = SHARE_OF_BUDGET * budget * sys::online_cpu_count() as f64;
+        Profiles { allowance: Allowance::new(cpus, SAVED_NS), series: BTreeMap::new() }
     }
 
     pub fn serve(&mut self, order: Order, window: &mut Window, now_ns: u64) {
         let began_ns = sys::process_cpu_ns();
-        let profile = match self.0.available_ns(sys::now_ns()) {
+        let profile = match self.allowance.available_ns(sys::now_ns()) {
             0 => Err((
                 StatusCode::TOO_MANY_REQUESTS,
                 "profiles have used up their share of the budget. Ask less often".into(),
             )),
-            _ => take(&order, window, now_ns),
+            _ => take(&order, window, self.series.entry(order.view).or_default(), now_ns),
         };
         if profile.is_ok() {
-            self.0.spend(sys::process_cpu_ns() - began_ns);
+            self.allowance.spend(sys::process_cpu_ns() - began_ns);
         }
         // Its client may have left.
         let _ = order.reply.send(profile);
@@ -44,6 +47,7 @@ impl Profiles {
 fn take(
     &Order { view, length, .. }: &Order,
     window: &mut Window,
+    series: &mut Series,
     now_ns: u64,
 ) -> Result<Vec<u8>, Refusal> {
     if matches!(view, View::Temporary | View::LiveBytes) {
@@ -61,7 +65,8 @@ fn take(
     let until_ns = until_ns - until_ns.saturating_sub(stretch.start_ns) % stretch.capture.slice_ns;
     stretch.crop(until_ns.saturating_sub(length_ns)..until_ns);
     let mut profile = Vec::new();
-    render::pprof::write_for_stores(&stretch.capture, Some(view), &mut profile)
+    series.advance(now_ns);
+    write_next_for_stores(&stretch.capture, Some(view), series, &mut profile)
         .map_err(|error| failed(error.into()))?;
     Ok(profile)
 }

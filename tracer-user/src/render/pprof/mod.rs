@@ -1,9 +1,11 @@
 //! Gzipped pprof, for `go tool pprof` and for profile stores.
 
 mod schema;
+mod series;
 mod store;
 
-pub use store::write as write_for_stores;
+pub use series::Series;
+pub use store::{write as write_for_stores, write_next as write_next_for_stores};
 
 use std::borrow::Cow;
 use std::io::{self, Write};
