@@ -268,9 +268,7 @@ impl Collector {
             self.read_memory(false);
             self.search_if_growing(sink);
             self.follower.review_scope(&self.tracker, &self.probes, self.sums.last_gap_ns());
-            if self.options.selector.is_open()
-                && self.tracker.adopt_newcomers(&self.options.selector)
-            {
+            if self.tracker.adopt_newcomers(&self.options.selector) {
                 self.follow();
                 self.find_sleepers(sink)?;
             }

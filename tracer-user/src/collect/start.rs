@@ -35,6 +35,10 @@ impl Collector {
         resources::be_fair();
         let symbols = setup::read_kernel_symbols();
         let mut tracker = Tracker::new(options.follow_children)?;
+        // A rolling window outlives the restarts of its targets.
+        if options.keep.is_some() && matches!(options.selector, Selector::Name(_)) {
+            tracker.expect_namesakes();
+        }
         tracker.adopt(&options.selector.resolve()?);
         if let (Selector::Command(words), Some(pid)) = (&options.selector, command_pid) {
             tracker.await_command(pid, words);

@@ -9,6 +9,7 @@ mod launch;
 mod libraries;
 pub mod memory;
 mod modules;
+mod namesakes;
 mod pages;
 mod process;
 pub mod procfs;

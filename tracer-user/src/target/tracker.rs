@@ -3,6 +3,7 @@
 use super::changes::{Change, Feed, What};
 use super::memory;
 use super::modules::Modules;
+use super::namesakes::Namesakes;
 use super::process::{Process, Serial};
 use super::procfs::{self, CodeMapping};
 use super::selector::is_traceable;
@@ -48,6 +49,8 @@ pub struct Tracker {
     awaited: Option<u32>,
     /// Candidates of an open selection that cannot be traced.
     refused: FxHashSet<u32>,
+    /// Set if the targets are chosen by a name that later processes may have too.
+    namesakes: Option<Namesakes>,
     /// Those whose code has changed since it was last known which file serves their `malloc`.
     unbound: BTreeSet<u32>,
     /// The kernel has had no room for some forks, exits or mappings.
@@ -67,6 +70,7 @@ impl Tracker {
             live: BTreeSet::new(),
             awaited: None,
             refused: FxHashSet::default(),
+            namesakes: None,
             unbound: BTreeSet::new(),
             has_lost_news: false,
             next_serial: 0,
@@ -153,8 +157,20 @@ impl Tracker {
         self.processes.values_mut().flatten().for_each(|process| process.earlier_names.clear());
     }
 
+    /// From now on, processes that get the targets' name are newcomers too.
+    pub fn expect_namesakes(&mut self) {
+        self.namesakes = Some(Namesakes::default());
+    }
+
     /// Adopts those that have joined an open selection. True if there were any.
     pub fn adopt_newcomers(&mut self, selector: &Selector) -> bool {
+        if let (Selector::Name(name), Some(namesakes)) = (selector, &mut self.namesakes) {
+            let mut found = namesakes.search(name);
+            found.retain(|pid| self.current(*pid).is_none());
+            if !found.is_empty() {
+                self.adopt(&found);
+            }
+        }
         let candidates: FxHashSet<u32> = selector.candidates().into_iter().collect();
         self.refused.retain(|pid| candidates.contains(pid));
         for pid in candidates {
@@ -261,6 +277,15 @@ impl Tracker {
     fn apply(&mut self, Change { at_ns, pid, tid, what }: Change) {
         // What `/proc` showed at an adoption already includes older changes.
         let followed = self.current(pid).is_some_and(|process| process.started_ns <= at_ns);
+        if let Some(namesakes) = self.namesakes.as_mut().filter(|_| !followed && pid == tid) {
+            match what {
+                What::Executed { .. } | What::Renamed { .. } => namesakes.note_name(pid),
+                What::Exited => namesakes.note_exit(pid),
+                What::Lost => namesakes.note_lost_news(),
+                What::Forked { parent_pid, .. } => namesakes.note_fork(pid, parent_pid),
+                What::Mapped(_) => {}
+            }
+        }
         match what {
             What::Lost => {
                 self.has_lost_news = true;
