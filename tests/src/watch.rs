@@ -36,7 +36,7 @@ impl Watch {
         Self { process, stdout, stderr, url, dir: dir.into() }
     }
 
-    /// Returns once it has seen enough to judge by.
+    /// Returns once it has seen some of the target's usual work.
     pub fn ready(dir: &Path, pid: u32) -> Self {
         let watch = Self::start(dir, &["-p", &pid.to_string()]);
         sleep_ms(10_000);

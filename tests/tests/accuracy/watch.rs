@@ -58,6 +58,47 @@ fn a_locked_table_is_saved_once_then_counted_and_reaches_prometheus() {
     assert_eq!(watch.stop().len(), 1);
 }
 
+/// The length in a line such as `…, for 1.50 s: lock-contention: …`.
+fn length_ms(line: &str) -> u64 {
+    let words: Vec<_> = line.split_once(", for ").unwrap().1.split([' ', ':']).collect();
+    (words[0].parse::<f64>().unwrap() * if words[1] == "s" { 1e3 } else { 1.0 }) as u64
+}
+
+#[test]
+fn frequent_stalls_are_each_counted_with_their_lengths_and_the_first_is_saved() {
+    let mut target = Target::fixture("outages.c", &["1500"]);
+    let mut watch = Watch::start(&kept::dir(), &["-p", &target.pid().to_string()]);
+    for _ in 0..5 {
+        sleep_ms(4000);
+        target.go();
+    }
+    let lines: Vec<_> = (0..5).map(|_| watch.line()).collect();
+    lines.iter().for_each(|line| assert_within("its length", length_ms(line), 1500, 0.1));
+    assert_mentions(&lines[4], &["Seen 5 times"]);
+    assert_eq!(watch.stop().len(), 1);
+}
+
+#[test]
+fn a_long_stall_is_saved_while_it_lasts_and_again_with_its_end() {
+    let mut target = Target::fixture("outages.c", &["25000"]);
+    let mut watch = Watch::start(&kept::dir(), &["-p", &target.pid().to_string()]);
+    target.go();
+    assert_mentions(&watch.line(), &["so far", "Saved as"]);
+    let last = watch.line();
+    assert_within("its length", length_ms(&last), 25_000, 0.02);
+    assert_mentions(&report_of(&last).verdict.text, &["In the 25."]);
+    assert_eq!(watch.stop().len(), 1);
+}
+
+#[test]
+fn a_healthy_server_gives_no_episode_idle_or_flat_out() {
+    let db = Postgres::start_with(&[], "-c fsync=off", 4);
+    let watch = Watch::ready(&kept::dir(), db.0.pid());
+    let _load = Process::in_background(&mut db.pgbench("-n -S -c 8 -T 600"));
+    sleep_ms(25_000);
+    assert_eq!(watch.stop().len(), 0);
+}
+
 #[test]
 fn a_frozen_event_loop_is_saved() {
     let db = Redis::start(&[]);

@@ -31,6 +31,88 @@ fn it_outlives_a_restart_and_saves_the_end() {
     watch.stop();
 }
 
+/// The shortest window, so that looks are never far apart.
+const KEEP: [&str; 2] = ["--keep", "10s"];
+
+/// Has all threads of `outages.c` stall once, and gives the watch's line.
+fn stall(target: &mut Target, watch: &mut Watch) -> String {
+    target.go();
+    let line = watch.line_with("lock-contention");
+    assert_mentions(&line, &["config_lock"]);
+    line
+}
+
+#[test]
+fn each_stall_is_counted_from_the_start_and_a_removed_directory_is_made_again() {
+    let (mut target, dir) = (Target::fixture("outages.c", &["1500"]), kept::dir().join("dir"));
+    let pid = target.pid().to_string();
+    let mut watch = Watch::start(&dir, &[&KEEP[..], &["-p", &pid]].concat());
+    let counter = |count| format!("episodes_total{{finding=\"lock-contention\"}} {count}\n");
+    assert_mentions(&watch.get("/metrics").1, &[&counter(0), r#"{finding="deadlock"} 0"#]);
+
+    let report = report_of(&stall(&mut target, &mut watch));
+    assert_mentions(&report.finding("lock-contention").text, &["config_lock"]);
+    assert_mentions(&stall(&mut target, &mut watch), &["Seen 2 times"]);
+    fs::remove_dir_all(&dir).unwrap();
+    report_of(&stall(&mut target, &mut watch));
+    assert_mentions(&watch.get("/metrics").1, &[&counter(3)]);
+    watch.stop();
+}
+
+#[test]
+fn a_stall_that_is_under_way_at_the_start_is_saved_at_the_end() {
+    let mut target = Target::fixture("outages.c", &["600000"]);
+    target.go();
+    target.stdout.until("stalled");
+    let mut watch = Watch::start(&kept::dir(), &["-p", &target.pid().to_string()]);
+    wait_until("it has seen the stall", || watch.get("/metrics").1.contains("config_lock"));
+    watch.process.signal(libc::SIGTERM);
+    let line = watch.line_with("lock-contention");
+    assert_mentions(&line, &["so far"]);
+    assert_eq!(report_of(&line).verdict.state, "stalled");
+    assert!(watch.process.wait().success());
+}
+
+#[test]
+fn one_of_two_processes_of_a_name_crashes_and_is_traced_again() {
+    let programs = scratch();
+    let name = format!("twin{}", std::process::id());
+    fs::copy(Fixture::new("outages.c").build(), programs.path().join(&name)).unwrap();
+    let start = || Target::start(&programs.path().join(&name), &["1500"]);
+    let (_survivor, mut first) = (start(), start());
+    let mut watch = Watch::start(&kept::dir(), &[&KEEP[..], &["-n", &name]].concat());
+    let has = |report: json::Report, pid| report.processes.iter().any(|own| own.pid == pid);
+
+    first.process.signal(libc::SIGKILL);
+    first.process.wait();
+    let mut second = start();
+    let line = watch.line_with(&format!("{name} (pid {}) ended", first.pid()));
+    assert!(has(report_of(&line), first.pid()));
+    wait_until("the new one is traced", || has(report_of(&watch.save()), second.pid()));
+    assert!(has(report_of(&stall(&mut second, &mut watch)), second.pid()));
+    watch.stop();
+}
+
+/// Any other mode that stops the watch has systemd kill what is left as soon as the watch has died.
+#[test]
+fn the_unit_of_the_manual_leaves_the_watchdog_to_end_by_itself() {
+    let manual = fs::read_to_string(root().join("docs/watch.md")).unwrap();
+    let modes: Vec<_> = manual.lines().filter_map(|line| line.strip_prefix("KillMode=")).collect();
+    assert_eq!(modes, ["process"]);
+
+    let target = Target::fixture("outages.c", &["1"]);
+    for number in [libc::SIGTERM, libc::SIGKILL] {
+        let mut watch = Watch::start(&kept::dir(), &["-p", &target.pid().to_string()]);
+        let children = children_of(watch.process.pid());
+        assert!(!children.is_empty());
+        watch.process.signal(number);
+        watch.process.wait();
+        // A zombie has no program.
+        let runs = |pid: &u32| fs::read_link(format!("/proc/{pid}/exe")).is_ok();
+        wait_until("the watchdog has ended", || !children.iter().any(runs));
+    }
+}
+
 #[test]
 fn a_launched_command_gives_its_status() {
     let mut watch = Watch::start(&kept::dir(), &["--", "sh", "-c", "sleep 1; exit 7"]);
@@ -59,7 +141,8 @@ fn only_its_own_oldest_files_go_and_a_full_disk_costs_only_captures() {
     let disk = dir.path().join("disk");
     fs::create_dir(&disk).unwrap();
     lab::mount_tmpfs(&disk, "4m");
-    let strangers = ["watch-20200101-000000-keep.stall", "notes.html"].map(|name| disk.join(name));
+    let strangers =
+        ["watch-20200101-000000.stall", "watch-20200101-000000.html"].map(|name| disk.join(name));
     strangers.iter().for_each(|path| fs::write(path, vec![0; 500_000]).unwrap());
     let mut watch = Watch::start(&disk, &["-p", &target.pid().to_string(), "--max-size", "300k"]);
     let lines: Vec<String> = (0..12).map(|_| watch.save()).collect();

@@ -1,173 +1,217 @@
-//! Joins surges into episodes, says when each is to be saved, and knows which have been. It does no I/O.
+//! Joins slices of time into episodes. It does no I/O.
+//!
+//! A suspect delay belongs to the calm time if that usually has much of it too. If not, it belongs
+//! to a lasting episode that has, or else it begins a new one. Each keeps its own measure of what is
+//! usual. So no stall makes the next one usual, and one that never ends hides no other.
 
-use super::judge::Surge;
+use super::delays::{Delay, Slice};
+use super::look::{length, union};
+use crate::analysis::share;
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::ops::Range;
 
 const SECOND: u64 = 1_000_000_000;
-/// An episode has ended once this long has passed without a surge.
-const CALM_NS: u64 = 2 * SECOND;
-/// One that goes on is saved when it has lasted this long.
-const LASTING_NS: u64 = 15 * SECOND;
-const MOST_KNOWN: usize = 1000;
-/// A known trouble is saved again if it costs this many times what the saved one did, or after this long.
-const WORSE_TIMES: u64 = 4;
-const REMEMBERED_NS: u64 = 86_400 * SECOND;
+/// An episode has ended once this long has passed without it.
+pub const CALM_NS: u64 = SECOND;
+/// One that goes on is judged when it has lasted this long.
+pub const LASTING_NS: u64 = 15 * SECOND;
+/// A delay stands out at this many times its usual threads.
+const USUAL_TIMES: f64 = 4.0;
+/// What is usual is a mean over about this long.
+const MEMORY_NS: u64 = 60 * SECOND;
+/// Fewer threads than this are forgotten.
+const FEWEST_THREADS: f64 = 0.01;
 
-struct Open {
-    /// One for each name, with all of its time.
-    surges: Vec<Surge>,
-    is_told: bool,
-}
-
+/// For each name, the mean number of threads in any of its waits, and in its long ones.
 #[derive(Default)]
-pub struct Episodes(Option<Open>);
+struct Usual {
+    threads: BTreeMap<String, [f64; 2]>,
+    seen_ns: u64,
+}
 
-impl Open {
-    fn end_ns(&self) -> u64 {
-        self.surges.iter().map(|surge| surge.span_ns.end).max().unwrap_or(0)
+impl Usual {
+    fn covers(&self, delay: &Delay, slice_ns: u64) -> bool {
+        let usual =
+            self.threads.get(&delay.name).map_or(0.0, |own| own[usize::from(delay.is_long)]);
+        share(delay.ns, slice_ns) < USUAL_TIMES * usual
     }
 
-    /// The costliest that counts, unless it has been told.
-    fn tell(&mut self) -> Option<Surge> {
-        let counting = self.surges.iter().filter(|surge| surge.counts() && !self.is_told);
-        let worst = counting.max_by_key(|surge| surge.cost_ns)?.clone();
-        self.is_told = true;
-        Some(worst)
+    fn add(&mut self, slice: &Slice) {
+        let slice_ns = length(&slice.span_ns);
+        self.seen_ns = self.seen_ns.min(MEMORY_NS) + slice_ns;
+        let weight = share(slice_ns, self.seen_ns);
+        self.threads.values_mut().flatten().for_each(|threads| *threads *= 1.0 - weight);
+        for delay in &slice.delays {
+            let own = self.threads.entry(delay.name.clone()).or_default();
+            let counted = &mut own[..=usize::from(delay.is_long)];
+            counted.iter_mut().for_each(|threads| *threads += weight * share(delay.ns, slice_ns));
+        }
+        let is_present = |name: &str| slice.delays.iter().any(|delay| delay.name == name);
+        self.threads.retain(|name, [any, _]| *any >= FEWEST_THREADS || is_present(name));
+    }
+
+    /// Takes the higher of each figure.
+    fn include(&mut self, other: Usual) {
+        for (name, theirs) in other.threads {
+            let ours = self.threads.entry(name).or_default();
+            ours.iter_mut().zip(theirs).for_each(|(ours, theirs)| *ours = ours.max(theirs));
+        }
+        self.seen_ns = self.seen_ns.max(other.seen_ns);
     }
 }
 
-impl Episodes {
-    /// Takes the surges up to `until_ns`, and gives the episodes that are now to be told.
-    pub fn add(&mut self, surges: Vec<Surge>, until_ns: u64) -> Vec<Surge> {
-        let mut due = Vec::new();
-        for surge in surges {
-            due.extend(self.close_if_calm(surge.span_ns.start));
-            let open = self.0.get_or_insert(Open { surges: Vec::new(), is_told: false });
-            let goes_on = |known: &&mut Surge| {
-                known.name == surge.name && known.span_ns.end >= surge.span_ns.start
-            };
-            match open.surges.iter_mut().rfind(goes_on) {
-                Some(known) => {
-                    known.span_ns.end = known.span_ns.end.max(surge.span_ns.end);
-                    known.cost_ns += surge.cost_ns;
-                }
-                None => {
-                    open.surges.retain(|known| {
-                        known.counts() && !open.is_told || known.span_ns.end >= surge.span_ns.start
-                    });
-                    open.surges.push(surge);
-                }
+pub struct Episode {
+    pub span_ns: Range<u64>,
+    /// The time that threads lost, by the name of the delay.
+    costs_ns: BTreeMap<String, u64>,
+    /// It is a stall if it lasts this long without a break.
+    least_ns: u64,
+    usual: Usual,
+    /// The calm time since its last slice.
+    calm_ns: u64,
+}
+
+impl Episode {
+    fn begin(first: &Delay) -> Episode {
+        let (costs_ns, usual, calm_ns) = Default::default();
+        let (span_ns, least_ns) = (first.span_ns.clone(), first.least_ns);
+        Episode { span_ns, costs_ns, least_ns, usual, calm_ns }
+    }
+
+    /// That of its costliest delay.
+    pub fn name(&self) -> &str {
+        self.costs_ns.iter().max_by_key(|(_, ns)| **ns).map_or("", |(name, _)| name)
+    }
+
+    pub fn cost_ns(&self) -> u64 {
+        self.costs_ns.values().sum()
+    }
+
+    fn add(&mut self, slice: &Slice, own: &[&Delay]) {
+        for delay in own {
+            self.span_ns.end = self.span_ns.end.max(delay.span_ns.end);
+            self.least_ns = self.least_ns.min(delay.least_ns);
+            *self.costs_ns.entry(delay.name.clone()).or_default() += delay.ns;
+        }
+        self.usual.add(slice);
+        self.calm_ns = 0;
+    }
+
+    fn join(mut self, later: Episode) -> Episode {
+        self.span_ns = union(self.span_ns, later.span_ns);
+        later
+            .costs_ns
+            .into_iter()
+            .for_each(|(name, ns)| *self.costs_ns.entry(name).or_default() += ns);
+        self.usual.include(later.usual);
+        Episode { calm_ns: 0, ..self }
+    }
+}
+
+/// A lasting episode comes with what the caller has noted of it.
+pub struct Episodes<Note> {
+    calm: Usual,
+    /// Slices in a row that are too few yet to be a stall.
+    tentative: Option<Episode>,
+    /// It has not been judged.
+    young: Option<Episode>,
+    /// The oldest first.
+    lasting: Vec<(Episode, Note)>,
+}
+
+impl<Note> Default for Episodes<Note> {
+    fn default() -> Self {
+        Episodes { calm: Usual::default(), tentative: None, young: None, lasting: Vec::new() }
+    }
+}
+
+impl<Note> Episodes<Note> {
+    /// Gives the episodes that have ended.
+    pub fn add(&mut self, slice: &Slice) -> Vec<(Episode, Option<Note>)> {
+        let slice_ns = length(&slice.span_ns);
+        let stands_out = |delay: &&Delay| delay.is_suspect && !self.calm.covers(delay, slice_ns);
+        let mut rest: Vec<&Delay> = slice.delays.iter().filter(stands_out).collect();
+        if rest.is_empty() {
+            self.calm.add(slice);
+        }
+        for (episode, _) in &mut self.lasting {
+            // It may merely be hidden by a later episode.
+            episode.calm_ns += if rest.is_empty() { slice_ns } else { 0 };
+            let own: Vec<_> =
+                rest.extract_if(.., |delay| episode.usual.covers(delay, slice_ns)).collect();
+            if !own.is_empty() {
+                episode.add(slice, &own);
             }
         }
-        due.extend(self.close_if_calm(until_ns));
-        if let Some(open) = &mut self.0
-            && open.surges.iter().any(|surge| surge.span_ns.start + LASTING_NS <= until_ns)
-        {
-            due.extend(open.tell());
-        }
-        due
-    }
+        self.add_new(slice, &rest);
 
-    fn close_if_calm(&mut self, at_ns: u64) -> Option<Surge> {
-        self.0.take_if(|open| open.end_ns() + CALM_NS <= at_ns)?.tell()
-    }
-
-    /// Whether one has begun that has yet to be told.
-    pub fn is_under_way(&self) -> bool {
-        self.0.as_ref().is_some_and(|open| !open.is_told && open.surges.iter().any(Surge::counts))
-    }
-
-    /// For the end of a recording.
-    pub fn cut_short(&mut self) -> Option<Surge> {
-        self.0.as_mut()?.tell()
-    }
-}
-
-/// A trouble that has been saved.
-pub struct Known {
-    pub path: PathBuf,
-    pub times: u64,
-    saved_ns: u64,
-    cost_ns: u64,
-}
-
-#[derive(Default)]
-pub struct Troubles(BTreeMap<String, Known>);
-
-impl Troubles {
-    /// Counts it, if its capture still speaks for it.
-    pub fn repeat(
-        &mut self,
-        cause: &str,
-        surge: &Surge,
-        exists: impl Fn(&Known) -> bool,
-    ) -> Option<&Known> {
-        let known = self.0.get_mut(cause).filter(|known| {
-            surge.span_ns.start < known.saved_ns + REMEMBERED_NS
-                && surge.cost_ns / WORSE_TIMES < known.cost_ns
-                && exists(known)
-        })?;
-        known.times += 1;
-        Some(known)
-    }
-
-    pub fn add(&mut self, cause: String, surge: &Surge, path: PathBuf) {
-        if self.0.len() >= MOST_KNOWN {
-            let oldest_ns = self.0.values().map(|known| known.saved_ns).min();
-            self.0.retain(|_, known| Some(known.saved_ns) != oldest_ns);
-        }
-        self.0.insert(
-            cause,
-            Known { path, times: 1, saved_ns: surge.span_ns.start, cost_ns: surge.cost_ns },
-        );
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const QUARTER: u64 = SECOND / 4;
-
-    fn surge(quarter: u64, threads: u64) -> Surge {
-        let span_ns = quarter * QUARTER..(quarter + 1) * QUARTER;
-        Surge { span_ns, name: "lock: a".into(), cost_ns: threads * QUARTER, least_ns: 300_000_000 }
-    }
-
-    /// With a look every 5 s for two minutes: each episode's first and last quarter of a second.
-    fn told(is_high: impl Fn(u64) -> bool) -> Vec<(u64, u64)> {
-        let mut episodes = Episodes::default();
-        let look = |look: u64| {
-            let surges =
-                (look * 20..(look + 1) * 20).filter(|at| is_high(*at)).map(|at| surge(at, 8));
-            episodes.add(surges.collect(), (look + 1) * 5 * SECOND)
+        let is_over = |episode: &Episode| {
+            episode.calm_ns >= CALM_NS || episode.span_ns.end + MEMORY_NS <= slice.span_ns.start
         };
-        (0..24)
-            .flat_map(look)
-            .map(|s| (s.span_ns.start / QUARTER, s.span_ns.end / QUARTER - 1))
-            .collect()
+        let lasting = self.lasting.extract_if(.., |(episode, _)| is_over(episode));
+        let young = self.young.take_if(|episode| is_over(episode)).map(|episode| (episode, None));
+        lasting.map(|(episode, note)| (episode, Some(note))).chain(young).collect()
     }
 
-    #[test]
-    fn an_episode_that_two_looks_share_is_one() {
-        assert_eq!(told(|at| (19..=21).contains(&at)), [(19, 21)]);
-    }
-
-    #[test]
-    fn blips_are_none_and_a_lasting_one_is_told_once() {
-        assert_eq!(told(|at| at % 4 == 0), []);
-        assert_eq!(told(|at| at >= 40), [(40, 99)]);
-    }
-
-    #[test]
-    fn a_repeat_is_counted_unless_it_is_far_worse_or_its_file_is_gone() {
-        let mut troubles = Troubles::default();
-        troubles.add("a".into(), &surge(0, 2), "a.stall".into());
-        let mut times = |cause, threads, exists| {
-            troubles.repeat(cause, &surge(9, threads), |_| exists).map(|k| k.times)
+    fn add_new(&mut self, slice: &Slice, delays: &[&Delay]) {
+        let Some(first) = delays.iter().min_by_key(|delay| delay.span_ns.start) else {
+            self.tentative = None;
+            self.young.iter_mut().for_each(|young| young.calm_ns += length(&slice.span_ns));
+            return;
         };
-        assert_eq!([times("a", 3, true), times("a", 1, true)], [Some(2), Some(3)]);
-        assert_eq!([times("b", 2, true), times("a", 8, true), times("a", 2, false)], [None; 3]);
+        if let Some(young) = self.young.as_mut().filter(|young| young.calm_ns == 0) {
+            return young.add(slice, delays);
+        }
+        self.tentative.get_or_insert_with(|| Episode::begin(first)).add(slice, delays);
+        let counts = |own: &mut Episode| length(&own.span_ns).min(own.cost_ns()) >= own.least_ns;
+        if let Some(later) = self.tentative.take_if(counts) {
+            self.young = self.young.take().into_iter().chain([later]).reduce(Episode::join);
+        }
+    }
+
+    /// The young episode, if it has lasted long enough to be judged. Keep it or dismiss it.
+    pub fn take_lasting(&mut self) -> Option<Episode> {
+        self.young.take_if(|young| length(&young.span_ns) >= LASTING_NS)
+    }
+
+    pub fn keep(&mut self, episode: Episode, note: Note) {
+        self.lasting.push((episode, note));
+    }
+
+    /// It was no stall, so its like is usual from now on.
+    pub fn dismiss(&mut self, episode: Episode) {
+        self.calm.include(episode.usual);
+    }
+
+    /// Ends them all.
+    pub fn close(&mut self) -> Vec<(Episode, Option<Note>)> {
+        let lasting = self.lasting.drain(..).map(|(episode, note)| (episode, Some(note)));
+        lasting.chain(self.young.take().map(|young| (young, None))).collect()
+    }
+
+    pub fn young(&self) -> Option<&Episode> {
+        self.young.as_ref()
+    }
+
+    /// When the oldest slice began that has yet to be judged.
+    pub fn unjudged_from_ns(&self) -> Option<u64> {
+        self.young.as_ref().or(self.tentative.as_ref()).map(|episode| episode.span_ns.start)
+    }
+
+    /// When the last slice of an open episode ended.
+    pub fn open_until_ns(&self) -> u64 {
+        let lasting = self.lasting.iter().map(|(episode, _)| episode);
+        lasting.chain(&self.young).map(|episode| episode.span_ns.end).max().unwrap_or(0)
+    }
+
+    /// Whether a delay of this name is part of an open episode.
+    pub fn has(&self, name: &str) -> bool {
+        let mut all = self.lasting.iter().map(|(episode, _)| episode).chain(&self.young);
+        all.any(|episode| episode.costs_ns.contains_key(name))
+    }
+
+    /// How much calm time its measure of the usual rests on.
+    pub fn calm_seen_ns(&self) -> u64 {
+        self.calm.seen_ns
     }
 }

@@ -1,166 +1,281 @@
-//! Tells the spans of time that stand out against the target's own recent load. It does no I/O.
+//! Decides what was a stall, by the diagnosis that `record` gives. It does no I/O.
+//!
+//! Brief stalls are found, and all are timed, slice by slice. Each look is also judged as a whole,
+//! by its verdict, which no history has a part in. Times count from the start of the watch.
 
-use crate::analysis::{Analysis, Class, Series, View, share};
-use crate::capture::Cause;
-use std::collections::{BTreeMap, VecDeque};
+use super::delays::{Reader, Slice, Slices};
+use super::episodes::{CALM_NS, Episode, Episodes, LASTING_NS};
+use super::look::{Look, length, overlap, union};
+use crate::analysis::{Analysis, Class, Diagnosis, Finding, Series, State, crop};
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-const MS: u64 = 1_000_000;
-/// Nothing is judged by less history than this.
-const LEAST_HISTORY_NS: u64 = 6000 * MS;
-const MOST_SLICES: usize = 1200;
-/// A part stands out at this many times the threads that it has in all but its highest tenth of the time.
-const USUAL_TIMES: f64 = 4.0;
-const USUAL_QUANTILE: f64 = 0.9;
-/// The latest slices are not usual yet, or in a short history a stall would hide its own end.
-const UNSETTLED_SLICES: usize = 3;
-/// In a longer slice, a part must have half of the load of this long.
-const DOMINATED_NS: u64 = 500 * MS;
-const SHORTEST_NS: u64 = 300 * MS;
-/// A run queue comes and goes with all that the host does.
-const SHORTEST_QUEUE_NS: u64 = 2000 * MS;
-const SHORTEST_PAUSE_NS: u64 = 50 * MS;
+const SECOND: u64 = 1_000_000_000;
+/// A look begins this long before an episode that is to be judged, to see the threads at their usual work.
+const CONTEXT_NS: u64 = 2 * SECOND;
+/// A burst of the target's own work stands out only against this much calm time.
+const LEAST_CALM_NS: u64 = 6 * SECOND;
+const MOST_FAMILIAR: usize = 1000;
 
-/// Times count from the start of the watch.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Surge {
+#[derive(Clone, Debug)]
+pub struct Stall {
     pub span_ns: Range<u64>,
-    /// Such as `lock: relation`. The same trouble has the same name when it comes again.
-    pub name: String,
+    pub began_unix_ns: u64,
     /// The time that threads lost.
     pub cost_ns: u64,
-    /// It counts if it has lasted this long.
-    pub least_ns: u64,
+    /// The id and the text of its finding.
+    pub finding: &'static str,
+    pub text: String,
+    /// It is the same when the same trouble comes again.
+    pub cause: String,
+    /// A lasting stall is told twice: while it goes on, and at its end.
+    pub is_new: bool,
+    pub goes_on: bool,
 }
 
-/// A capture of the latest seconds.
-pub struct Look<'a> {
-    pub analysis: &'a Analysis<'a>,
-    pub series: &'a [Series],
-    /// When the capture begins.
-    pub start_ns: u64,
-    /// The slices that no earlier look had, and that are complete.
-    pub new: Range<usize>,
+impl Stall {
+    fn new(look: &Look, span_ns: Range<u64>, cost_ns: u64, name: &str, finding: &Finding) -> Stall {
+        let (capture, own_ns) = (look.analysis.capture, look.to_capture(&span_ns));
+        let mut roots = look.analysis.roots();
+        let root = roots.find(|root| overlap(&(root.from_ns..root.to_ns), &own_ns).is_some());
+        let statement = root.and_then(|root| root.statement).map_or("", |id| &capture[id]);
+        Stall {
+            began_unix_ns: (capture.started_unix_ns + span_ns.start).saturating_sub(look.start_ns),
+            span_ns,
+            cost_ns,
+            finding: finding.id,
+            text: finding.text.clone(),
+            cause: format!("{}\n{name}\n{statement}", finding.id),
+            is_new: true,
+            goes_on: false,
+        }
+    }
+
+    /// Gives it to be told now, and keeps what is to be told at its end.
+    fn tell_early(&mut self) -> Stall {
+        let early = Stall { goes_on: true, ..self.clone() };
+        self.is_new = false;
+        early
+    }
 }
 
-impl Surge {
-    pub fn counts(&self) -> bool {
-        (self.span_ns.end - self.span_ns.start).min(self.cost_ns) >= self.least_ns
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Blocked,
+    Queued,
+}
+
+impl Kind {
+    /// Whether a finding can be the cause of such a stall. A throttled thread may hold a lock.
+    fn explains(self, finding: &Finding) -> bool {
+        finding.is_stall()
+            && match self {
+                Kind::Blocked => finding.id != "cpu-starvation",
+                Kind::Queued => is_of_queue(finding),
+            }
     }
 }
 
 #[derive(Default)]
 pub struct Judge {
-    /// For each part, its threads in the latest slices in which it had any, with the slices' numbers.
-    history: BTreeMap<String, VecDeque<(usize, f64)>>,
-    slices: usize,
-    history_ns: u64,
+    reader: Reader,
+    /// For each [`Kind`].
+    episodes: [Episodes<Stall>; 2],
+    /// Looks in a row whose verdict is stalled, though no episode stands out in them.
+    diffuse: Option<Stall>,
+    /// The end of the latest episode that was a stall.
+    told_until_ns: u64,
+    /// The names of the episodes that have been judged.
+    familiar: BTreeSet<String>,
 }
 
 impl Judge {
-    pub fn is_ready(&self) -> bool {
-        self.history_ns >= LEAST_HISTORY_NS
+    /// The time that the next look must reach back to.
+    pub fn needs_from_ns(&self) -> u64 {
+        let starts_ns = self.episodes.iter().filter_map(Episodes::unjudged_from_ns);
+        starts_ns.min().map_or(u64::MAX, |ns| ns.saturating_sub(CONTEXT_NS))
     }
 
-    fn usual_threads(&self, name: &str) -> f64 {
-        let all = self.history.get(name).into_iter().flatten();
-        let settled = all.filter(|(slice, _)| slice + UNSETTLED_SLICES < self.slices);
-        let mut threads: Vec<f64> = settled.map(|(_, own)| *own).collect();
-        threads.sort_unstable_by(|a, b| b.total_cmp(a));
-        let higher = self.slices.min(MOST_SLICES) as f64 * (1.0 - USUAL_QUANTILE);
-        threads.get(higher as usize).copied().unwrap_or(0.0)
+    /// Whether an episode has begun that has yet to be judged.
+    pub fn is_under_way(&self) -> bool {
+        self.episodes.iter().any(|episodes| episodes.young().is_some())
     }
 
-    /// In order of their starts. A piece of one may be too short to count yet.
-    pub fn surges(&mut self, look: &Look) -> Vec<Surge> {
-        let mut found = events(look);
-        let slice_ns = look.analysis.capture.slice_ns;
-        for slice in look.new.clone() {
-            let all_ns: u64 = look.series.iter().map(|own| own.slices_ns[slice]).sum();
-            let least_ns =
-                (all_ns.max(slice_ns) as f64 * share(DOMINATED_NS, slice_ns).min(1.0)) as u64 / 2;
-            let waits =
-                || look.series.iter().filter(|own| own.part.holds_up() && own.slices_ns[slice] > 0);
-            let from_ns = look.start_ns + slice as u64 * slice_ns;
-            for Series { part, slices_ns } in waits().filter(|own| own.slices_ns[slice] >= least_ns)
-            {
-                let (name, cost_ns) = (part.title(), slices_ns[slice]);
-                if self.is_ready()
-                    && share(cost_ns, slice_ns) >= USUAL_TIMES * self.usual_threads(&name)
-                {
-                    let least_ns =
-                        if part.class == Class::RunQueue { SHORTEST_QUEUE_NS } else { SHORTEST_NS };
-                    found.push(Surge {
-                        span_ns: from_ns..from_ns + slice_ns,
-                        name,
-                        cost_ns,
-                        least_ns,
-                    });
+    /// The same, for one whose like has not been seen.
+    pub fn is_news_under_way(&self) -> bool {
+        let mut young = self.episodes.iter().filter_map(Episodes::young);
+        young.any(|episode| !self.familiar.contains(episode.name()))
+    }
+
+    /// The stalls that are to be told now. After the last look, none stays open.
+    pub fn judge(&mut self, look: &Look, is_last: bool) -> Vec<Stall> {
+        let whole = look.analysis.diagnose();
+        let has_frozen = whole.findings.iter().any(|finding| finding.id == "event-loop-stall");
+        let freezes = if has_frozen { look.analysis.freezes() } else { Vec::new() };
+        let Slices { blocked, queued } = self.reader.read(look, freezes);
+
+        let mut stalls = self.follow(Kind::Blocked, &blocked, look, &whole);
+        stalls.extend(self.follow(Kind::Queued, &queued, look, &whole));
+        stalls.extend(self.follow_verdict(look, &whole));
+        if is_last {
+            let mut open = Vec::new();
+            for kind in [Kind::Blocked, Kind::Queued] {
+                let ended = self.episodes[kind as usize].close();
+                open.extend(self.conclude(kind, ended, look, &whole));
+            }
+            let until_ns = look.span_of(look.new.clone()).end;
+            let cut = |stall: Stall| Stall { goes_on: stall.span_ns.end >= until_ns, ..stall };
+            stalls.extend(open.into_iter().chain(self.diffuse.take()).map(cut));
+        }
+        let blocked = &self.episodes[Kind::Blocked as usize];
+        self.reader.retain(|name| blocked.has(name));
+        let is_calm = blocked.open_until_ns().max(self.told_until_ns) <= look.start_ns;
+        if is_calm && blocked.unjudged_from_ns().is_none() {
+            self.reader.note_calm(look.analysis);
+        }
+        stalls.sort_by_key(|stall| stall.span_ns.start);
+        stalls
+    }
+
+    fn follow(
+        &mut self,
+        kind: Kind,
+        slices: &[Slice],
+        look: &Look,
+        whole: &Diagnosis,
+    ) -> Vec<Stall> {
+        let mut stalls = Vec::new();
+        for slice in slices {
+            let ended = self.episodes[kind as usize].add(slice);
+            stalls.extend(self.conclude(kind, ended, look, whole));
+            if let Some(episode) = self.episodes[kind as usize].take_lasting() {
+                match self.diagnose(kind, &episode, look, whole) {
+                    Some(mut stall) => {
+                        stalls.push(stall.tell_early());
+                        self.episodes[kind as usize].keep(episode, stall);
+                    }
+                    None => self.episodes[kind as usize].dismiss(episode),
                 }
             }
-            for Series { part, slices_ns } in waits() {
-                let threads = share(slices_ns[slice], slice_ns);
-                self.history.entry(part.title()).or_default().push_back((self.slices, threads));
+        }
+        stalls
+    }
+
+    fn conclude(
+        &mut self,
+        kind: Kind,
+        ended: Vec<(Episode, Option<Stall>)>,
+        look: &Look,
+        whole: &Diagnosis,
+    ) -> Vec<Stall> {
+        let mut stalls = Vec::new();
+        for (episode, told) in ended {
+            let (span_ns, cost_ns) = (episode.span_ns.clone(), episode.cost_ns());
+            if let Some(told) = told {
+                self.told_until_ns = self.told_until_ns.max(span_ns.end);
+                stalls.push(Stall { span_ns, cost_ns, ..told });
+            } else if let Some(stall) = self.diagnose(kind, &episode, look, whole) {
+                stalls.push(stall);
+            } else if kind == Kind::Queued {
+                stalls.extend(self.as_burst(&episode, look));
+                self.episodes[kind as usize].dismiss(episode);
             }
-            (self.slices, self.history_ns) = (self.slices + 1, self.history_ns + slice_ns);
         }
-        self.history.retain(|_, own| {
-            own.retain(|(slice, _)| slice + MOST_SLICES >= self.slices);
-            !own.is_empty()
-        });
-        found.sort_by_key(|surge| surge.span_ns.start);
-        found
+        stalls
+    }
+
+    /// An episode is a stall if a finding gives its cause.
+    fn diagnose(
+        &mut self,
+        kind: Kind,
+        episode: &Episode,
+        look: &Look,
+        whole: &Diagnosis,
+    ) -> Option<Stall> {
+        if self.familiar.len() >= MOST_FAMILIAR {
+            self.familiar.clear();
+        }
+        self.familiar.insert(episode.name().into());
+        if kind == Kind::Queued && self.is_aftermath(episode) {
+            return None;
+        }
+        let own = findings_during(look, &episode.span_ns);
+        // On its own, a stall may not show that its waits are inside the work.
+        let own_ns = look.to_capture(&episode.span_ns);
+        let mut listed = whole.episodes.iter().map(|other| other.from_ns..other.to_ns);
+        let is_in_whole = kind == Kind::Blocked
+            && (whole.verdict.state == State::Stalled
+                || listed.any(|other_ns| overlap(&other_ns, &own_ns).is_some()));
+        let mut findings = own.iter().chain(whole.findings.iter().filter(|_| is_in_whole));
+        let finding = findings.find(|finding| kind.explains(finding))?;
+        self.told_until_ns = self.told_until_ns.max(episode.span_ns.end);
+        Some(Stall::new(look, episode.span_ns.clone(), episode.cost_ns(), episode.name(), finding))
+    }
+
+    /// After a stall, its threads queue for the CPUs until they have caught up.
+    fn is_aftermath(&self, episode: &Episode) -> bool {
+        let young = self.episodes[Kind::Blocked as usize].young();
+        young.is_some() || self.told_until_ns + CALM_NS > episode.span_ns.start.max(CALM_NS)
+    }
+
+    /// A target that fills its CPUs by itself is busy, and not stalled. That is news only if it is
+    /// brief, and unlike the time before.
+    fn as_burst(&self, episode: &Episode, look: &Look) -> Option<Stall> {
+        let has_calm = self.episodes[Kind::Queued as usize].calm_seen_ns() >= LEAST_CALM_NS;
+        let has_ended = episode.span_ns.end + CALM_NS <= look.span_of(look.new.clone()).end;
+        (has_calm && has_ended && !self.is_aftermath(episode)).then_some(())?;
+        let finding = findings_during(look, &episode.span_ns).into_iter().find(is_of_queue)?;
+        Some(Stall::new(look, episode.span_ns.clone(), episode.cost_ns(), episode.name(), &finding))
+    }
+
+    /// Finds the stalls that no slice shows: many short waits, few threads, or a slow rise.
+    fn follow_verdict(&mut self, look: &Look, whole: &Diagnosis) -> Option<Stall> {
+        let finding = whole.findings.iter().find(|finding| Kind::Blocked.explains(finding));
+        let finding = finding.filter(|_| whole.verdict.state == State::Stalled);
+        if self.diffuse.as_ref().is_none_or(|stall| stall.is_new) {
+            if self.told_until_ns > look.start_ns {
+                // An episode explains this verdict, and the look before may have seen its start.
+                let new_ns = look.span_of(look.new.clone()).start;
+                return self.diffuse.take().filter(|stall| stall.span_ns.end + CALM_NS <= new_ns);
+            }
+            let kind = if finding.is_some_and(is_of_queue) { Kind::Queued } else { Kind::Blocked };
+            if self.episodes[kind as usize].open_until_ns() > look.start_ns {
+                return None;
+            }
+        }
+        let Some(finding) = finding else { return self.diffuse.take() };
+        let (span_ns, cost_ns, name) = held_up(look)?;
+        let begin = || Stall::new(look, span_ns.clone(), 0, &name, finding);
+        let stall = self.diffuse.get_or_insert_with(begin);
+        stall.span_ns = union(stall.span_ns.clone(), span_ns);
+        stall.cost_ns += cost_ns;
+        (stall.is_new && length(&stall.span_ns) >= LASTING_NS).then(|| stall.tell_early())
     }
 }
 
-/// What is a stall however usual it is: a frozen event loop, a pause of the allocator, a deadlock.
-fn events(look: &Look) -> Vec<Surge> {
-    let (analysis, capture) = (look.analysis, look.analysis.capture);
-    let slice_ns = capture.slice_ns;
-    let new_ns = look.new.start as u64 * slice_ns..look.new.end as u64 * slice_ns;
-    let mut found = Vec::new();
-    for episode in analysis.freezes() {
-        found.extend(
-            episode.freeze.map(|name| (episode.from_ns..episode.to_ns, format!("freeze: {name}"))),
-        );
-    }
-    for row in analysis.slow_paths().iter().filter(|row| row.path.max_ns >= SHORTEST_PAUSE_NS) {
-        let own = analysis.samples(View::SlowPath).filter(|(sample, _)| {
-            sample.cause == Cause::SlowPath(row.id) && Some(sample.stack) == row.path.max_stack
-        });
-        if let Some((sample, _)) = own.max_by_key(|(_, ns)| *ns) {
-            let from_ns = u64::from(sample.slice) * slice_ns;
-            let span_ns =
-                from_ns.saturating_sub(row.path.max_ns)..from_ns + slice_ns + row.path.max_ns;
-            found.push((span_ns, format!("allocator: {}", row.path.name)));
-        }
-    }
-    found.extend((!capture.deadlocks.is_empty()).then(|| (new_ns.clone(), "deadlock".into())));
-    found.retain(|(span_ns, _)| span_ns.start < new_ns.end && span_ns.end > new_ns.start);
-    let surge = |(span_ns, name): (Range<u64>, String)| Surge {
-        cost_ns: span_ns.end.min(new_ns.end) - span_ns.start.max(new_ns.start),
-        span_ns: look.start_ns + span_ns.start..look.start_ns + span_ns.end,
-        name,
-        least_ns: 0,
-    };
-    found.into_iter().map(surge).collect()
+fn is_of_queue(finding: &Finding) -> bool {
+    matches!(finding.id, "cpu-starvation" | "cpu-throttling")
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// As if no more had been recorded.
+fn findings_during(look: &Look, span_ns: &Range<u64>) -> Vec<Finding> {
+    let mut part = look.analysis.capture.clone();
+    crop(&mut part, look.to_capture(span_ns));
+    Analysis::new(&part).diagnose().findings
+}
 
-    /// After 14 s, with a stall of 800 ms at 10 s, and another that has lasted for so many slices.
-    fn usual_in_second_stall(slices: usize) -> f64 {
-        let first = (40..).zip([2.4, 4.0, 4.0, 2.4]);
-        let own = first.chain((56..56 + slices).map(|slice| (slice, 4.0))).collect();
-        let history = BTreeMap::from([("lock: a".to_owned(), own)]);
-        Judge { history, slices: 56 + slices, history_ns: 0 }.usual_threads("lock: a")
+/// Of a look that is stalled: when in its new slices that was, what it cost, and the heaviest wait.
+fn held_up(look: &Look) -> Option<(Range<u64>, u64, String)> {
+    let is_held = |own: &&Series| own.part.holds_up() && own.part.class != Class::RunQueue;
+    let held = || look.series.iter().filter(is_held);
+    // The verdict may rest on something that is not among the waits.
+    if held().map(|own| own.part.share).sum::<f64>() < 0.5 {
+        let span_ns = Some(look.span_of(look.new.clone())).filter(|span_ns| !span_ns.is_empty())?;
+        return Some((span_ns.clone(), length(&span_ns), String::new()));
     }
-
-    #[test]
-    fn a_stall_does_not_make_itself_usual_until_it_has_counted() {
-        assert_eq!([1, 2, 3].map(usual_in_second_stall), [0.0; 3]);
-        assert_eq!(usual_in_second_stall(12), 4.0);
-    }
+    let held_ns = |slice: usize| held().map(|own| own.slices_ns[slice]).sum::<u64>();
+    let load_ns = |slice: usize| look.series.iter().map(|own| own.slices_ns[slice]).sum::<u64>();
+    let slices = || look.new.clone().filter(|slice| held_ns(*slice) > load_ns(*slice) / 2);
+    let span_ns = look.span_of(slices().next()?..slices().next_back()? + 1);
+    Some((span_ns, slices().map(held_ns).sum(), held().next()?.part.title()))
 }

@@ -1,11 +1,12 @@
 //! What `/metrics` shows. `docs/watch.md` lists it.
 
-use super::judge::Look;
-use crate::analysis::{Class, View, shorten};
+use super::look::Look;
+use crate::analysis::{Class, Finding, View, shorten};
 use crate::capture::{Cause, Heap};
 use crate::render::printable;
 use anyhow::Result;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry};
+use stalltrace_common::control::Probe;
 use std::collections::BTreeMap;
 
 /// Past so many locks, the one that was waited for longest ago gives up its series.
@@ -75,10 +76,16 @@ impl Metrics {
             locks: BTreeMap::new(),
             looks: 0,
         };
-        ["saved", "lost"]
-            .iter()
-            .for_each(|outcome| _ = metrics.captures.with_label_values(&[outcome]));
-        metrics.episodes.with_label_values(&["lock-contention"]);
+        // `increase()` misses what a counter had when it first appeared.
+        let slow_paths = Probe::ALL.into_iter().filter(|probe| probe.is_slow_path());
+        for (counter, values) in [
+            (&metrics.captures, vec!["saved", "lost"]),
+            (&metrics.episodes, Finding::IDS.to_vec()),
+            (&metrics.busy_seconds, Class::ALL.map(Class::name).to_vec()),
+            (&metrics.slow_path_seconds, slow_paths.map(Probe::name).collect()),
+        ] {
+            values.into_iter().for_each(|value| _ = counter.with_label_values(&[value]));
+        }
         metrics.set_up(false);
         Ok(metrics)
     }
@@ -175,6 +182,21 @@ mod tests {
     use crate::analysis::Analysis;
     use crate::capture::LockKind;
     use crate::capture::builder::{Builder, MS};
+
+    #[test]
+    fn counters_start_at_zero() {
+        let families = Metrics::new().unwrap().registry.gather();
+        let text = prometheus::TextEncoder::new().encode_to_string(&families).unwrap();
+        let episodes = Finding::IDS.iter().map(|id| format!("episodes_total{{finding=\"{id}\"}}"));
+        let others = [
+            r#"busy_seconds_total{class="lock"}"#,
+            r#"slow_path_seconds_total{path="malloc_consolidate"}"#,
+            r#"captures_total{outcome="lost"}"#,
+        ];
+        for series in episodes.chain(others.map(String::from)) {
+            assert!(text.contains(&format!("stalltrace_{series} 0\n")), "{series} in {text}");
+        }
+    }
 
     #[test]
     fn names_stay_text_and_locks_that_come_and_go_keep_their_series_bounded() {

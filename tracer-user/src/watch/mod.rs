@@ -1,12 +1,19 @@
-//! `stalltrace watch`: a recording without end, which saves what stands out. `docs/watch.md` has the rules.
+//! `stalltrace watch`: a recording without end, which saves each stall. `docs/watch.md` has the rules.
 
+mod delays;
 mod directory;
 mod episodes;
+mod exits;
 mod judge;
 mod keeper;
+mod ledger;
+mod look;
 mod metrics;
 mod profiles;
 mod server;
+#[cfg(test)]
+mod tests;
+mod troubles;
 mod window;
 
 use crate::collect::Options;
@@ -54,6 +61,12 @@ pub struct Voice {
     /// One for each episode and each save.
     pub tell: fn(&str),
     pub warn: fn(&str),
+}
+
+impl Voice {
+    fn warn_of(&self, error: &anyhow::Error) {
+        (self.warn)(&format!("warning: {error:#}"));
+    }
 }
 
 /// What wakes the watch, besides the time.
@@ -132,10 +145,6 @@ pub fn run(settings: &Settings, voice: &Voice) -> Result<Option<u8>> {
 }
 
 impl Watch<'_> {
-    fn now_ns(&self) -> u64 {
-        self.origin.elapsed().as_nanos() as u64
-    }
-
     fn open(&self) -> Result<Window> {
         let options = &self.settings.options;
         Window::open(options, self.origin, |started| (self.keeper.voice.announce)(options, started))
@@ -152,7 +161,7 @@ impl Watch<'_> {
                     return self.keeper.finish(&mut window).map(|()| Some(signal));
                 }
                 Outcome::TargetEnded => {
-                    self.keeper.note_end(&mut window, self.now_ns())?;
+                    self.keeper.note_end(&mut window)?;
                     window.recording.outcome()?;
                     if !may_return {
                         return Ok(None);
@@ -161,11 +170,10 @@ impl Watch<'_> {
                     None
                 }
                 Outcome::Old => {
-                    self.keeper.finish(&mut window)?;
                     if let Selector::Pids(pids) = &mut options.selector {
                         pids.retain(|pid| !procfs::has_ended(*pid));
                     }
-                    match window.renew(&options, self.origin) {
+                    match window.renew(&options) {
                         Ok(new) => {
                             window = new;
                             continue;
@@ -186,13 +194,16 @@ impl Watch<'_> {
         let (began, mut due) = (Instant::now(), Instant::now() + LOOK_GAPS[1]);
         let Settings { options, renew_after, .. } = self.settings;
         let cpus = options.budget.unwrap_or(1.0) * SHARE_FOR_LOOKS * sys::online_cpu_count() as f64;
+        // A longer gap would let time leave the window unjudged.
+        let longest_gap =
+            (options.keep.unwrap_or_default() / 2).clamp(LOOK_GAPS[0], LONGEST_LOOK_GAP);
         let mut last_cost = Duration::ZERO;
         loop {
             match self.inputs.next(due.saturating_duration_since(Instant::now()).min(POLL)).await {
                 Input::End(signal) => return Ok(Outcome::Stopped(signal)),
-                Input::Save => self.keeper.save_all(window, "asked for by SIGUSR1")?,
+                Input::Save => _ = self.keeper.save_all(window, "asked for by SIGUSR1")?,
                 Input::Order(order) => {
-                    let now_ns = self.now_ns();
+                    let now_ns = window.now_ns();
                     self.profiles.serve(order, window, now_ns);
                 }
                 Input::Time => {}
@@ -216,7 +227,7 @@ impl Watch<'_> {
             let gap = if is_alert {
                 LOOK_GAPS[1]
             } else {
-                usual.div_f64(cpus).clamp(LOOK_GAPS[0], LONGEST_LOOK_GAP)
+                usual.div_f64(cpus).clamp(LOOK_GAPS[0], longest_gap)
             };
             due = Instant::now() + gap;
             if !is_alert && is_worn(began.elapsed(), window.recording.is_crowded(), *renew_after) {
@@ -229,7 +240,7 @@ impl Watch<'_> {
     async fn await_return(&mut self, failure: Option<anyhow::Error>) -> Result<Window, i32> {
         let warn = self.keeper.voice.warn;
         self.keeper.metrics.set_up(false);
-        failure.into_iter().for_each(|error| warn(&format!("warning: {error:#}")));
+        failure.iter().for_each(|error| self.keeper.voice.warn_of(error));
         warn("Waiting for the target to come back.");
         let mut due = Instant::now() + POLL;
         loop {
@@ -243,7 +254,7 @@ impl Watch<'_> {
                 Input::Time => match self.open() {
                     Ok(window) => return Ok(window),
                     Err(error) => {
-                        warn(&format!("warning: {error:#}"));
+                        self.keeper.voice.warn_of(&error);
                         due = Instant::now() + RETRY;
                     }
                 },

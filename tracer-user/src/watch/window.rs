@@ -39,6 +39,7 @@ pub struct Window {
     pub recording: Recording,
     /// When that began.
     pub start_ns: u64,
+    origin: Instant,
     keep_ns: u64,
     earlier: Option<Stretch>,
 }
@@ -56,12 +57,21 @@ impl Window {
             announce(started);
         })?;
         let keep_ns = options.keep.unwrap_or_default().as_nanos() as u64;
-        Ok(Window { recording, start_ns, keep_ns, earlier: None })
+        Ok(Window { recording, start_ns, origin, keep_ns, earlier: None })
+    }
+
+    pub fn now_ns(&self) -> u64 {
+        self.origin.elapsed().as_nanos() as u64
+    }
+
+    /// Whether nothing from a time on has been forgotten.
+    pub fn holds(&self, from_ns: u64) -> bool {
+        self.now_ns() <= from_ns + self.keep_ns
     }
 
     /// The old recording ends first, since two would take twice the memory and twice the budget.
-    pub fn renew(mut self, options: &Options, origin: Instant) -> Result<Window> {
-        let earlier = Some(self.since(0, Detail::Brief)?);
+    pub fn renew(mut self, options: &Options) -> Result<Window> {
+        let (earlier, origin) = (Some(self.since(0, Detail::Brief)?), self.origin);
         drop(self);
         crate::sys::trim_heap();
         Ok(Window { earlier, ..Window::open(options, origin, |_| {})? })

@@ -14,6 +14,7 @@ mod growth;
 mod heap;
 mod hot_thread;
 mod judge;
+mod kinds;
 mod long_wait;
 mod memory;
 mod release;

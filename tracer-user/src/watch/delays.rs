@@ -1,0 +1,285 @@
+//! Reads from a look what kept threads from their work in each new slice of time. It does no I/O.
+//!
+//! Times count from the start of the watch.
+
+use super::look::{Look, length, overlap, union};
+use crate::analysis::{Analysis, Class, Episode, Part, Series, View, heaviest_first, share};
+use crate::capture::{Cause, Sample, StackId};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use std::hash::BuildHasher;
+use std::ops::Range;
+
+const MS: u64 = 1_000_000;
+const SHORTEST_NS: u64 = 300 * MS;
+/// A run queue comes and goes with all that the host does.
+const SHORTEST_QUEUE_NS: u64 = 2000 * MS;
+const SHORTEST_PAUSE_NS: u64 = 50 * MS;
+/// A capture lists only the longest waits of each stack. With this many, the rest are taken to be like them.
+const MANY_WAITS: usize = 16;
+
+/// The time that threads lost to one thing in one slice.
+#[derive(Clone, Debug)]
+pub struct Delay {
+    /// Such as `lock: relation`. The same trouble has the same name when it comes again.
+    pub name: String,
+    pub ns: u64,
+    /// When it was, as closely as that is known.
+    pub span_ns: Range<u64>,
+    /// A single wait lasted long enough to be a stall.
+    pub is_long: bool,
+    /// It may be part of a stall.
+    pub is_suspect: bool,
+    /// A stall of its kind lasts at least this long.
+    pub least_ns: u64,
+}
+
+pub struct Slice {
+    pub span_ns: Range<u64>,
+    pub delays: Vec<Delay>,
+}
+
+/// The waits for a CPU are kept apart, since a healthy process that is busy has them all the time.
+pub struct Slices {
+    pub blocked: Vec<Slice>,
+    pub queued: Vec<Slice>,
+}
+
+/// One part of the load that holds work up.
+struct Waiting {
+    name: String,
+    class: Class,
+    /// The name without the class.
+    site: String,
+    slices_ns: Vec<u64>,
+    /// Its longest single waits.
+    waits_ns: Vec<Range<u64>>,
+}
+
+/// Only a thread that goes round its loop shows which of its calls are work and which are idling. In
+/// the middle of a long stall no thread does. So the stall's stacks are carried from look to look.
+#[derive(Default)]
+pub struct Reader {
+    /// By [`fingerprint`], each with its part of the load.
+    waits: FxHashMap<u64, Part>,
+    /// The same for the calls in which an event loop froze.
+    freezes: FxHashMap<u64, String>,
+    /// Where threads spent much of the last calm look. One look that takes such a wait for work
+    /// must not make a stall of it for good.
+    calm: FxHashSet<u64>,
+}
+
+/// Unlike a stack's id, it is the same in every capture.
+fn fingerprint(analysis: &Analysis, stack: StackId) -> u64 {
+    FxBuildHasher.hash_one(analysis.names(stack).collect::<Vec<_>>())
+}
+
+impl Reader {
+    pub fn read(&mut self, look: &Look, freezes: Vec<Episode>) -> Slices {
+        let parts = self.waiting(look);
+        // The unexplained waits that an earlier look has explained are among the parts.
+        let is_rest = |part: &Part| match part.class {
+            Class::Unexplained => parts.iter().all(|own| own.site != part.name),
+            _ => !part.holds_up(),
+        };
+        let rest: Vec<_> = look.series.iter().filter(|own| is_rest(&own.part)).collect();
+        let mut events = self.frozen(look, freezes);
+        events.extend(pauses(look).chain(deadlocks(look)));
+
+        let mut slices = Slices { blocked: Vec::new(), queued: Vec::new() };
+        for index in look.new.clone() {
+            let span_ns = look.span_of(index..index + 1);
+            let loads_ns = rest.iter().map(|own| &own.slices_ns);
+            let load_ns: u64 =
+                loads_ns.chain(parts.iter().map(|own| &own.slices_ns)).map(|ns| ns[index]).sum();
+            let [mut blocked, queued] = [false, true].map(|is_queue| {
+                let own = parts.iter().filter(|own| (own.class == Class::RunQueue) == is_queue);
+                let mut delays: Vec<_> = own.filter_map(|own| own.delay(index, &span_ns)).collect();
+                mark_suspect(&mut delays, load_ns, length(&span_ns));
+                Slice { span_ns: span_ns.clone(), delays }
+            });
+            blocked.delays.extend(events.iter().filter_map(|(name, own_ns)| {
+                let ns = length(&overlap(own_ns, &span_ns)?);
+                Some(Delay {
+                    name: name.clone(),
+                    ns,
+                    span_ns: own_ns.start..own_ns.end.min(span_ns.end),
+                    is_long: length(own_ns) >= SHORTEST_NS,
+                    is_suspect: true,
+                    least_ns: 0,
+                })
+            }));
+            slices.blocked.push(blocked);
+            slices.queued.push(queued);
+        }
+        slices
+    }
+
+    /// Forgets the stacks, but for those of the stalls that go on.
+    pub fn retain(&mut self, goes_on: impl Fn(&str) -> bool) {
+        self.waits.retain(|stack, part| goes_on(&part.title()) && !self.calm.contains(stack));
+        self.freezes.retain(|_, name| goes_on(name));
+    }
+
+    pub fn note_calm(&mut self, analysis: &Analysis) {
+        let waits = analysis.samples(View::OffCpu).map(|(sample, ns)| (sample.stack, ns));
+        let is_much = |(_, ns): &(StackId, u64)| *ns >= analysis.capture.duration_ns / 2;
+        let stacks = heaviest_first(waits).into_iter().take_while(is_much);
+        self.calm = stacks.map(|(stack, _)| fingerprint(analysis, stack)).collect();
+    }
+
+    fn waiting(&mut self, look: &Look) -> Vec<Waiting> {
+        let (analysis, capture) = (look.analysis, look.analysis.capture);
+        let (mut parts, mut places) = (Vec::new(), FxHashMap::<(StackId, Cause), usize>::default());
+        let earlier = self.waits.clone();
+        for Series { part, slices_ns } in look.series.iter().filter(|own| own.part.holds_up()) {
+            let is_judged_by_loop = matches!(part.class, Class::Wait | Class::Network);
+            if part.class != Class::RunQueue && part.ns >= SHORTEST_PAUSE_NS {
+                for &Sample { stack, cause, .. } in analysis.part_samples(part) {
+                    let is_first = places.insert((stack, cause), parts.len()).is_none();
+                    if is_first && is_judged_by_loop && !capture[stack].frames.is_empty() {
+                        self.waits.insert(fingerprint(analysis, stack), part.clone());
+                    }
+                }
+            }
+            parts.push(Waiting::new(part, slices_ns.clone()));
+        }
+        if !earlier.is_empty() {
+            add_hidden(look, &earlier, &mut parts, &mut places);
+        }
+        for wait in &capture.long_waits {
+            if let Some(index) = wait.stack.and_then(|stack| places.get(&(stack, wait.cause))) {
+                let span_ns = look.to_watch(wait.start_ns..wait.start_ns + wait.duration_ns);
+                parts[*index].waits_ns.push(span_ns);
+            }
+        }
+        parts
+    }
+
+    /// The freezes of event loops, with those that go on from before this look.
+    fn frozen(&mut self, look: &Look, freezes: Vec<Episode>) -> Vec<(String, Range<u64>)> {
+        let (analysis, runs) = (look.analysis, &look.analysis.capture.runs);
+        let mut found = Vec::new();
+        for Episode { from_ns, to_ns, freeze, .. } in freezes {
+            let name = format!("freeze: {}", freeze.unwrap_or_default());
+            let is_same =
+                |start_ns, duration_ns| (start_ns, duration_ns) == (from_ns, to_ns - from_ns);
+            let own = runs.iter().filter(|run| is_same(run.start_ns, run.duration_ns));
+            self.freezes.extend(own.map(|run| (fingerprint(analysis, run.stack), name.clone())));
+            found.push((name, look.to_watch(from_ns..to_ns)));
+        }
+        for run in runs.iter().filter(|run| run.start_ns == 0 && !self.freezes.is_empty()) {
+            let name = self.freezes.get(&fingerprint(analysis, run.stack));
+            let freeze = name.map(|name| (name.clone(), look.to_watch(0..run.duration_ns)));
+            found.extend(freeze.filter(|freeze| !found.contains(freeze)));
+        }
+        found
+    }
+}
+
+/// Adds the waits at `earlier` stacks that this look has not taken for a delay.
+fn add_hidden(
+    look: &Look,
+    earlier: &FxHashMap<u64, Part>,
+    parts: &mut Vec<Waiting>,
+    places: &mut FxHashMap<(StackId, Cause), usize>,
+) {
+    let (analysis, capture) = (look.analysis, look.analysis.capture);
+    let slices = capture.duration_ns.div_ceil(capture.slice_ns.max(1)).max(1) as usize;
+    let mut hidden = FxHashMap::default();
+    for (sample, ns) in analysis.samples(View::OffCpu) {
+        let place = (sample.stack, sample.cause);
+        let index = hidden.entry(place).or_insert_with(|| {
+            let known = earlier.get(&fingerprint(analysis, sample.stack));
+            let part = known.filter(|_| !places.contains_key(&place))?;
+            Some(parts.iter().position(|own| own.name == part.title()).unwrap_or_else(|| {
+                parts.push(Waiting::new(part, vec![0; slices]));
+                parts.len() - 1
+            }))
+        });
+        if let Some(index) = index {
+            parts[*index].slices_ns[(sample.slice as usize).min(slices - 1)] += ns;
+        }
+    }
+    places.extend(hidden.into_iter().filter_map(|(place, index)| Some((place, index?))));
+}
+
+impl Waiting {
+    fn new(part: &Part, slices_ns: Vec<u64>) -> Waiting {
+        let (name, site) = (part.title(), part.name.clone());
+        Waiting { name, class: part.class, site, slices_ns, waits_ns: Vec::new() }
+    }
+
+    fn delay(&self, index: usize, slice_ns: &Range<u64>) -> Option<Delay> {
+        let ns = Some(self.slices_ns[index]).filter(|ns| *ns > 0)?;
+        let inside =
+            || self.waits_ns.iter().filter_map(|wait| Some((wait, overlap(wait, slice_ns)?)));
+        // Single waits give the exact times, if they are most of the part.
+        let are_most = inside().count() >= MANY_WAITS
+            || inside().map(|(_, common)| length(&common)).sum::<u64>() >= ns / 2;
+        let exact_ns = inside().map(|(_, common)| common).reduce(union).filter(|_| are_most);
+        Some(Delay {
+            name: self.name.clone(),
+            ns,
+            span_ns: exact_ns.unwrap_or(slice_ns.clone()),
+            is_long: are_most && inside().any(|(wait, _)| length(wait) >= SHORTEST_NS),
+            is_suspect: false,
+            least_ns: if self.class == Class::RunQueue { SHORTEST_QUEUE_NS } else { SHORTEST_NS },
+        })
+    }
+}
+
+/// Marks the heaviest delay, if together they have half of the load and half a thread. A slice can be
+/// much longer than a stall, so for long waits that need only hold while they last.
+fn mark_suspect(delays: &mut [Delay], load_ns: u64, slice_ns: u64) {
+    for only_long in [false, true] {
+        let is_counted = |delay: &Delay| delay.is_long || !only_long;
+        let held_ns: u64 = delays.iter().filter(|own| is_counted(own)).map(|own| own.ns).sum();
+        let counted = delays.iter_mut().filter(|own| is_counted(own));
+        let Some(heaviest) = counted.max_by_key(|own| own.ns) else { return };
+        let during_ns = if only_long { length(&heaviest.span_ns) } else { slice_ns };
+        let rest_ns = (load_ns - held_ns) as f64 * share(during_ns, slice_ns);
+        if held_ns >= (during_ns / 2).max(rest_ns as u64) {
+            heaviest.is_suspect = true;
+            return;
+        }
+    }
+}
+
+/// Long calls in the allocator's slow paths. Only the slice in which each ended is known.
+fn pauses<'a>(look: &'a Look) -> impl Iterator<Item = (String, Range<u64>)> + 'a {
+    let (analysis, slice_ns) = (look.analysis, look.analysis.capture.slice_ns);
+    let rows = analysis.slow_paths().into_iter();
+    rows.filter(|row| row.path.max_ns >= SHORTEST_PAUSE_NS).flat_map(move |row| {
+        let own = || {
+            let all = analysis.samples(View::SlowPath);
+            all.filter(|(sample, _)| sample.cause == Cause::SlowPath(row.id))
+        };
+        let at_longest = own().filter(|(sample, _)| Some(sample.stack) == row.path.max_stack);
+        let longest = at_longest.max_by_key(|(_, ns)| *ns).map(|(s, _)| (s.slice, row.path.max_ns));
+        let means = own().map(|(s, ns)| (s.slice, (ns / s.count.max(1)).min(row.path.max_ns)));
+        let others = means.filter(|(slice, ns)| {
+            *ns >= SHORTEST_PAUSE_NS && longest.is_none_or(|(known, _)| known != *slice)
+        });
+        let pause = |(slice, pause_ns): (u32, u64)| {
+            let from_ns = u64::from(slice) * slice_ns;
+            let span_ns = from_ns.saturating_sub(pause_ns)..from_ns + slice_ns + pause_ns;
+            (format!("allocator: {}", row.path.name), look.to_watch(span_ns))
+        };
+        others.chain(longest).map(pause).collect::<Vec<_>>()
+    })
+}
+
+/// A deadlock is a stall however few threads it has. It began with the last of their waits.
+fn deadlocks<'a>(look: &'a Look) -> impl Iterator<Item = (String, Range<u64>)> + 'a {
+    let capture = look.analysis.capture;
+    capture.deadlocks.iter().map(|deadlock| {
+        let own = capture.long_waits.iter().filter(|wait| {
+            let place = (wait.thread, wait.cause);
+            deadlock.cycle.iter().any(|stuck| (stuck.thread, Cause::Lock(stuck.waits_for)) == place)
+        });
+        let from_ns = own.map(|wait| wait.start_ns).max().unwrap_or(0);
+        let tids = deadlock.cycle.iter().map(|stuck| capture[stuck.thread].tid);
+        let name = format!("deadlock: tid {}", tids.min().unwrap_or(0));
+        (name, look.to_watch(from_ns..capture.duration_ns))
+    })
+}
