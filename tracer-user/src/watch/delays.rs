@@ -3,10 +3,10 @@
 //! Times count from the start of the watch.
 
 use super::look::{Look, length, overlap, union};
-use crate::analysis::{Analysis, Class, Episode, Part, Series, View, heaviest_first, share};
-use crate::capture::{Cause, Sample, StackId};
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
-use std::hash::BuildHasher;
+use super::stacks::{Stacks, fingerprint};
+use crate::analysis::{Class, Episode, Part, Series, View, share};
+use crate::capture::{Cause, StackId};
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 
 const MS: u64 = 1_000_000;
@@ -42,6 +42,8 @@ pub struct Slice {
 pub struct Slices {
     pub blocked: Vec<Slice>,
     pub queued: Vec<Slice>,
+    /// The look has taken idling for work, so its verdict is not to be trusted.
+    pub is_mostly_idling: bool,
 }
 
 /// One part of the load that holds work up.
@@ -53,29 +55,18 @@ struct Waiting {
     slices_ns: Vec<u64>,
     /// Its longest single waits.
     waits_ns: Vec<Range<u64>>,
+    /// When it began, if earlier looks saw it and could not tell that it was work.
+    unexplained_from_ns: Option<u64>,
 }
 
-/// Only a thread that goes round its loop shows which of its calls are work and which are idling. In
-/// the middle of a long stall no thread does. So the stall's stacks are carried from look to look.
 #[derive(Default)]
 pub struct Reader {
-    /// By [`fingerprint`], each with its part of the load.
-    waits: FxHashMap<u64, Part>,
-    /// The same for the calls in which an event loop froze.
-    freezes: FxHashMap<u64, String>,
-    /// Where threads spent much of the last calm look. One look that takes such a wait for work
-    /// must not make a stall of it for good.
-    calm: FxHashSet<u64>,
-}
-
-/// Unlike a stack's id, it is the same in every capture.
-fn fingerprint(analysis: &Analysis, stack: StackId) -> u64 {
-    FxBuildHasher.hash_one(analysis.names(stack).collect::<Vec<_>>())
+    pub stacks: Stacks,
 }
 
 impl Reader {
     pub fn read(&mut self, look: &Look, freezes: Vec<Episode>) -> Slices {
-        let parts = self.waiting(look);
+        let (parts, is_mostly_idling) = self.waiting(look);
         // The unexplained waits that an earlier look has explained are among the parts.
         let is_rest = |part: &Part| match part.class {
             Class::Unexplained => parts.iter().all(|own| own.site != part.name),
@@ -85,7 +76,7 @@ impl Reader {
         let mut events = self.frozen(look, freezes);
         events.extend(pauses(look).chain(deadlocks(look)));
 
-        let mut slices = Slices { blocked: Vec::new(), queued: Vec::new() };
+        let mut slices = Slices { blocked: Vec::new(), queued: Vec::new(), is_mostly_idling };
         for index in look.new.clone() {
             let span_ns = look.span_of(index..index + 1);
             let loads_ns = rest.iter().map(|own| &own.slices_ns);
@@ -97,6 +88,11 @@ impl Reader {
                 mark_suspect(&mut delays, load_ns, length(&span_ns));
                 Slice { span_ns: span_ns.clone(), delays }
             });
+            for delay in blocked.delays.iter_mut().filter(|_| index == look.new.start) {
+                let part = parts.iter().find(|own| own.name == delay.name);
+                let from_ns = part.and_then(|own| own.unexplained_from_ns);
+                delay.span_ns.start = from_ns.unwrap_or(u64::MAX).min(delay.span_ns.start);
+            }
             blocked.delays.extend(events.iter().filter_map(|(name, own_ns)| {
                 let ns = length(&overlap(own_ns, &span_ns)?);
                 Some(Delay {
@@ -114,34 +110,30 @@ impl Reader {
         slices
     }
 
-    /// Forgets the stacks, but for those of the stalls that go on.
-    pub fn retain(&mut self, goes_on: impl Fn(&str) -> bool) {
-        self.waits.retain(|stack, part| goes_on(&part.title()) && !self.calm.contains(stack));
-        self.freezes.retain(|_, name| goes_on(name));
-    }
-
-    pub fn note_calm(&mut self, analysis: &Analysis) {
-        let waits = analysis.samples(View::OffCpu).map(|(sample, ns)| (sample.stack, ns));
-        let is_much = |(_, ns): &(StackId, u64)| *ns >= analysis.capture.duration_ns / 2;
-        let stacks = heaviest_first(waits).into_iter().take_while(is_much);
-        self.calm = stacks.map(|(stack, _)| fingerprint(analysis, stack)).collect();
-    }
-
-    fn waiting(&mut self, look: &Look) -> Vec<Waiting> {
+    /// The parts that hold work up, and whether most of what seems to is idling.
+    fn waiting(&mut self, look: &Look) -> (Vec<Waiting>, bool) {
         let (analysis, capture) = (look.analysis, look.analysis.capture);
         let (mut parts, mut places) = (Vec::new(), FxHashMap::<(StackId, Cause), usize>::default());
-        let earlier = self.waits.clone();
+        let (earlier, mut idling_ns, mut blocked_ns) = (self.stacks.waits.clone(), 0, 0);
         for Series { part, slices_ns } in look.series.iter().filter(|own| own.part.holds_up()) {
-            let is_judged_by_loop = matches!(part.class, Class::Wait | Class::Network);
+            let mut waiting = Waiting::new(part, slices_ns.clone());
             if part.class != Class::RunQueue && part.ns >= SHORTEST_PAUSE_NS {
-                for &Sample { stack, cause, .. } in analysis.part_samples(part) {
-                    let is_first = places.insert((stack, cause), parts.len()).is_none();
-                    if is_first && is_judged_by_loop && !capture[stack].frames.is_empty() {
-                        self.waits.insert(fingerprint(analysis, stack), part.clone());
+                let own: FxHashSet<_> =
+                    analysis.part_samples(part).map(|s| (s.stack, s.cause)).collect();
+                if matches!(part.class, Class::Wait | Class::Network) {
+                    let prints: FxHashSet<u64> =
+                        own.iter().filter_map(|(stack, _)| fingerprint(analysis, *stack)).collect();
+                    if self.stacks.was_idling(&prints, share(part.ns, capture.duration_ns)) {
+                        idling_ns += part.ns;
+                        continue;
                     }
+                    waiting.unexplained_from_ns = self.stacks.take_unexplained_from_ns(&prints);
+                    self.stacks.waits.extend(prints.into_iter().map(|print| (print, part.clone())));
                 }
+                blocked_ns += part.ns;
+                places.extend(own.into_iter().map(|place| (place, parts.len())));
             }
-            parts.push(Waiting::new(part, slices_ns.clone()));
+            parts.push(waiting);
         }
         if !earlier.is_empty() {
             add_hidden(look, &earlier, &mut parts, &mut places);
@@ -152,7 +144,7 @@ impl Reader {
                 parts[*index].waits_ns.push(span_ns);
             }
         }
-        parts
+        (parts, idling_ns > blocked_ns)
     }
 
     /// The freezes of event loops, with those that go on from before this look.
@@ -164,11 +156,13 @@ impl Reader {
             let is_same =
                 |start_ns, duration_ns| (start_ns, duration_ns) == (from_ns, to_ns - from_ns);
             let own = runs.iter().filter(|run| is_same(run.start_ns, run.duration_ns));
-            self.freezes.extend(own.map(|run| (fingerprint(analysis, run.stack), name.clone())));
+            let prints = own.filter_map(|run| fingerprint(analysis, run.stack));
+            self.stacks.freezes.extend(prints.map(|print| (print, name.clone())));
             found.push((name, look.to_watch(from_ns..to_ns)));
         }
-        for run in runs.iter().filter(|run| run.start_ns == 0 && !self.freezes.is_empty()) {
-            let name = self.freezes.get(&fingerprint(analysis, run.stack));
+        for run in runs.iter().filter(|run| run.start_ns == 0 && !self.stacks.freezes.is_empty()) {
+            let name =
+                fingerprint(analysis, run.stack).and_then(|own| self.stacks.freezes.get(&own));
             let freeze = name.map(|name| (name.clone(), look.to_watch(0..run.duration_ns)));
             found.extend(freeze.filter(|freeze| !found.contains(freeze)));
         }
@@ -189,7 +183,7 @@ fn add_hidden(
     for (sample, ns) in analysis.samples(View::OffCpu) {
         let place = (sample.stack, sample.cause);
         let index = hidden.entry(place).or_insert_with(|| {
-            let known = earlier.get(&fingerprint(analysis, sample.stack));
+            let known = earlier.get(&fingerprint(analysis, sample.stack)?);
             let part = known.filter(|_| !places.contains_key(&place))?;
             Some(parts.iter().position(|own| own.name == part.title()).unwrap_or_else(|| {
                 parts.push(Waiting::new(part, vec![0; slices]));
@@ -206,7 +200,14 @@ fn add_hidden(
 impl Waiting {
     fn new(part: &Part, slices_ns: Vec<u64>) -> Waiting {
         let (name, site) = (part.title(), part.name.clone());
-        Waiting { name, class: part.class, site, slices_ns, waits_ns: Vec::new() }
+        Waiting {
+            name,
+            class: part.class,
+            site,
+            slices_ns,
+            waits_ns: Vec::new(),
+            unexplained_from_ns: None,
+        }
     }
 
     fn delay(&self, index: usize, slice_ns: &Range<u64>) -> Option<Delay> {

@@ -112,11 +112,13 @@ impl Judge {
         let whole = look.analysis.diagnose();
         let has_frozen = whole.findings.iter().any(|finding| finding.id == "event-loop-stall");
         let freezes = if has_frozen { look.analysis.freezes() } else { Vec::new() };
-        let Slices { blocked, queued } = self.reader.read(look, freezes);
+        let Slices { blocked, queued, is_mostly_idling } = self.reader.read(look, freezes);
 
         let mut stalls = self.follow(Kind::Blocked, &blocked, look, &whole);
         stalls.extend(self.follow(Kind::Queued, &queued, look, &whole));
-        stalls.extend(self.follow_verdict(look, &whole));
+        let is_stalled = whole.verdict.state == State::Stalled && !is_mostly_idling;
+        let cause = whole.findings.iter().find(|finding| Kind::Blocked.explains(finding));
+        stalls.extend(self.follow_verdict(look, cause.filter(|_| is_stalled)));
         if is_last {
             let mut open = Vec::new();
             for kind in [Kind::Blocked, Kind::Queued] {
@@ -128,11 +130,11 @@ impl Judge {
             stalls.extend(open.into_iter().chain(self.diffuse.take()).map(cut));
         }
         let blocked = &self.episodes[Kind::Blocked as usize];
-        self.reader.retain(|name| blocked.has(name));
         let is_calm = blocked.open_until_ns().max(self.told_until_ns) <= look.start_ns;
         if is_calm && blocked.unjudged_from_ns().is_none() {
-            self.reader.note_calm(look.analysis);
+            self.reader.stacks.note_calm(look);
         }
+        self.reader.stacks.retain(|name| blocked.has(name));
         stalls.sort_by_key(|stall| stall.span_ns.start);
         stalls
     }
@@ -229,9 +231,8 @@ impl Judge {
     }
 
     /// Finds the stalls that no slice shows: many short waits, few threads, or a slow rise.
-    fn follow_verdict(&mut self, look: &Look, whole: &Diagnosis) -> Option<Stall> {
-        let finding = whole.findings.iter().find(|finding| Kind::Blocked.explains(finding));
-        let finding = finding.filter(|_| whole.verdict.state == State::Stalled);
+    /// `finding` is the look's, if its verdict is stalled.
+    fn follow_verdict(&mut self, look: &Look, finding: Option<&Finding>) -> Option<Stall> {
         if self.diffuse.as_ref().is_none_or(|stall| stall.is_new) {
             if self.told_until_ns > look.start_ns {
                 // An episode explains this verdict, and the look before may have seen its start.

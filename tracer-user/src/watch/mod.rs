@@ -11,6 +11,7 @@ mod look;
 mod metrics;
 mod profiles;
 mod server;
+mod stacks;
 #[cfg(test)]
 mod tests;
 mod troubles;

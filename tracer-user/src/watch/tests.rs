@@ -2,7 +2,7 @@
 
 use super::judge::{Judge, Stall};
 use super::look::{Look, length, overlap};
-use crate::analysis::Analysis;
+use crate::analysis::{Analysis, State};
 use crate::capture::builder::{Builder, MS};
 use crate::capture::{Capture, Cause, Gauge, LockKind, Run, Span, ThreadId, WaitReason};
 use std::ops::Range;
@@ -15,6 +15,8 @@ enum Doing {
     Contend(&'static str, u64),
     /// It waits for another service's answer, in a call that only its loop shows to be work.
     Ask,
+    /// The same in a deeper call, which is unexplained while its loop is not seen.
+    Fetch,
     /// It waits for a CPU for four fifths of the time.
     Queue,
     /// The same, while other processes have the CPUs.
@@ -49,14 +51,15 @@ struct Target {
 }
 
 const CACHE: Doing = Doing::Lock("cache_lock");
-const WORK: &str = "start_thread;worker;handle;parse";
-const LOCK: &str = "start_thread;worker;handle;lookup;pthread_mutex_lock";
-const ASK: &str = "start_thread;worker;handle;nanosleep";
-const COMPUTE: &str = "start_thread;worker;handle;rebuild_index";
+const WORK: &str = "libc.so.6!start_thread;worker;handle;parse";
+const LOCK: &str = "libc.so.6!start_thread;worker;handle;lookup;libc.so.6!pthread_mutex_lock";
+const ASK: &str = "libc.so.6!start_thread;worker;handle;libc.so.6!nanosleep";
+const FETCH: &str = "libc.so.6!start_thread;worker;handle;fetch;retry;libc.so.6!nanosleep";
+const COMPUTE: &str = "libc.so.6!start_thread;worker;handle;rebuild_index";
 
 impl Target {
     fn new(steps: impl IntoIterator<Item = Step>) -> Target {
-        let idle = ("start_thread;worker;recv", WaitReason::Network);
+        let idle = ("libc.so.6!start_thread;worker;libc.so.6!recv", WaitReason::Network);
         Target {
             steps: steps.into_iter().collect(),
             threads: 4,
@@ -102,6 +105,7 @@ impl Target {
                             b.cpu(WORK, ns * (100 - percent) / 100);
                         }
                         Doing::Ask => _ = b.wait(ASK, sleep, 1, ns),
+                        Doing::Fetch => _ = b.wait(FETCH, sleep, 1, ns),
                         Doing::Compute => _ = b.cpu(COMPUTE, ns),
                         Doing::Queue | Doing::Starve => {
                             b.add(|t| &mut t.run_queue, WORK, Cause::None, 50, ns * 4 / 5);
@@ -123,6 +127,7 @@ impl Target {
                 let (stack, cause) = match step.doing {
                     Doing::Lock(name) => (LOCK, cause_of(&mut b, name)),
                     Doing::Ask => (ASK, sleep),
+                    Doing::Fetch => (FETCH, sleep),
                     Doing::Compute => (COMPUTE, Cause::None),
                     _ => continue,
                 };
@@ -236,17 +241,26 @@ fn one_that_never_ends_is_told_once_and_hides_no_other() {
 #[test]
 fn a_long_stall_does_not_end_when_its_loop_is_out_of_sight() {
     assert_each_is_told(Target::new([all(10_000..100_000, Doing::Ask)]), "long-wait", 120_000);
-    let idle = ("start_thread;worker;epoll_wait", WaitReason::Poll);
+    let idle = ("libc.so.6!start_thread;worker;libc.so.6!epoll_wait", WaitReason::Poll);
     let frozen = Target { threads: 1, idle, ..Target::new([all(10_000..100_000, Doing::Compute)]) };
     assert_each_is_told(frozen, "event-loop-stall", 120_000);
 }
 
 #[test]
-fn a_wait_that_was_idling_before_a_stall_does_not_outlast_it() {
+fn a_wait_that_is_unexplained_from_the_start_is_told_whole_once_its_loop_is_seen() {
+    let mut steps = vec![all(0..29_000, Doing::Fetch)];
+    steps.extend(every(3000, 32_000..33_500, 5, Doing::Fetch));
+    assert_each_is_told(Target::new(steps), "long-wait", 60_000);
+}
+
+#[test]
+fn idling_that_one_look_takes_for_work_is_no_stall() {
     // The looks that see the thread elsewhere too take its long sleep for a part of its work.
     let steps = [all(0..20_000, Doing::Ask), all(22_000..100_000, Doing::Ask)];
-    let stalls = Target { threads: 1, ..Target::new(steps) }.stalls(100_000, 4000);
-    assert!(stalls.iter().all(|stall| stall.span_ns.end < 50_000 * MS), "{stalls:?}");
+    let target = Target { threads: 1, ..Target::new(steps) };
+    let state = |ms| Analysis::new(&target.capture(ms)).diagnose().verdict.state;
+    assert_eq!([state(0..5000), state(19_000..28_000)], [State::Idle, State::Stalled]);
+    assert_eq!(target.told(100_000), []);
 }
 
 #[test]
