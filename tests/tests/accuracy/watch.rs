@@ -86,7 +86,7 @@ fn a_long_stall_is_saved_while_it_lasts_and_again_with_its_end() {
     assert_mentions(&watch.line(), &["so far", "Saved as"]);
     let last = watch.line();
     assert_within("its length", length_ms(&last), 25_000, 0.02);
-    assert_mentions(&report_of(&last).verdict.text, &["In the 25."]);
+    assert_mentions(&report_of(&last).findings[0].text, &["In the 25."]);
     assert_eq!(watch.stop().len(), 1);
 }
 

@@ -42,8 +42,8 @@ pub struct Slice {
 pub struct Slices {
     pub blocked: Vec<Slice>,
     pub queued: Vec<Slice>,
-    /// The look has taken idling for work, so its verdict is not to be trusted.
-    pub is_mostly_idling: bool,
+    /// The parts of the load that are idling, though this look has taken them for work.
+    pub idling: Vec<Part>,
 }
 
 /// One part of the load that holds work up.
@@ -66,7 +66,7 @@ pub struct Reader {
 
 impl Reader {
     pub fn read(&mut self, look: &Look, freezes: Vec<Episode>) -> Slices {
-        let (parts, is_mostly_idling) = self.waiting(look);
+        let (parts, idling) = self.waiting(look);
         // The unexplained waits that an earlier look has explained are among the parts.
         let is_rest = |part: &Part| match part.class {
             Class::Unexplained => parts.iter().all(|own| own.site != part.name),
@@ -76,7 +76,7 @@ impl Reader {
         let mut events = self.frozen(look, freezes);
         events.extend(pauses(look).chain(deadlocks(look)));
 
-        let mut slices = Slices { blocked: Vec::new(), queued: Vec::new(), is_mostly_idling };
+        let mut slices = Slices { blocked: Vec::new(), queued: Vec::new(), idling };
         for index in look.new.clone() {
             let span_ns = look.span_of(index..index + 1);
             let loads_ns = rest.iter().map(|own| &own.slices_ns);
@@ -110,11 +110,11 @@ impl Reader {
         slices
     }
 
-    /// The parts that hold work up, and whether most of what seems to is idling.
-    fn waiting(&mut self, look: &Look) -> (Vec<Waiting>, bool) {
+    /// The parts that hold work up, and those that only seem to.
+    fn waiting(&mut self, look: &Look) -> (Vec<Waiting>, Vec<Part>) {
         let (analysis, capture) = (look.analysis, look.analysis.capture);
         let (mut parts, mut places) = (Vec::new(), FxHashMap::<(StackId, Cause), usize>::default());
-        let (earlier, mut idling_ns, mut blocked_ns) = (self.stacks.waits.clone(), 0, 0);
+        let (earlier, mut idling) = (self.stacks.waits.clone(), Vec::new());
         for Series { part, slices_ns } in look.series.iter().filter(|own| own.part.holds_up()) {
             let mut waiting = Waiting::new(part, slices_ns.clone());
             if part.class != Class::RunQueue && part.ns >= SHORTEST_PAUSE_NS {
@@ -124,13 +124,12 @@ impl Reader {
                     let prints: FxHashSet<u64> =
                         own.iter().filter_map(|(stack, _)| fingerprint(analysis, *stack)).collect();
                     if self.stacks.was_idling(&prints, share(part.ns, capture.duration_ns)) {
-                        idling_ns += part.ns;
+                        idling.push(part.clone());
                         continue;
                     }
                     waiting.unexplained_from_ns = self.stacks.take_unexplained_from_ns(&prints);
                     self.stacks.waits.extend(prints.into_iter().map(|print| (print, part.clone())));
                 }
-                blocked_ns += part.ns;
                 places.extend(own.into_iter().map(|place| (place, parts.len())));
             }
             parts.push(waiting);
@@ -144,7 +143,7 @@ impl Reader {
                 parts[*index].waits_ns.push(span_ns);
             }
         }
-        (parts, idling_ns > blocked_ns)
+        (parts, idling)
     }
 
     /// The freezes of event loops, with those that go on from before this look.

@@ -6,7 +6,7 @@
 use super::delays::{Reader, Slice, Slices};
 use super::episodes::{CALM_NS, Episode, Episodes, LASTING_NS};
 use super::look::{Look, length, overlap, union};
-use crate::analysis::{Analysis, Class, Diagnosis, Finding, Series, State, crop};
+use crate::analysis::{Analysis, Class, Diagnosis, Finding, Part, Series, State, crop};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -109,16 +109,17 @@ impl Judge {
 
     /// The stalls that are to be told now. After the last look, none stays open.
     pub fn judge(&mut self, look: &Look, is_last: bool) -> Vec<Stall> {
-        let whole = look.analysis.diagnose();
+        let mut whole = look.analysis.diagnose();
         let has_frozen = whole.findings.iter().any(|finding| finding.id == "event-loop-stall");
         let freezes = if has_frozen { look.analysis.freezes() } else { Vec::new() };
-        let Slices { blocked, queued, is_mostly_idling } = self.reader.read(look, freezes);
+        let Slices { blocked, queued, idling } = self.reader.read(look, freezes);
+        discount(&idling, look, &mut whole);
 
         let mut stalls = self.follow(Kind::Blocked, &blocked, look, &whole);
         stalls.extend(self.follow(Kind::Queued, &queued, look, &whole));
-        let is_stalled = whole.verdict.state == State::Stalled && !is_mostly_idling;
+        let is_stalled = whole.verdict.state == State::Stalled;
         let cause = whole.findings.iter().find(|finding| Kind::Blocked.explains(finding));
-        stalls.extend(self.follow_verdict(look, cause.filter(|_| is_stalled)));
+        stalls.extend(self.follow_verdict(look, &idling, cause.filter(|_| is_stalled)));
         if is_last {
             let mut open = Vec::new();
             for kind in [Kind::Blocked, Kind::Queued] {
@@ -232,7 +233,12 @@ impl Judge {
 
     /// Finds the stalls that no slice shows: many short waits, few threads, or a slow rise.
     /// `finding` is the look's, if its verdict is stalled.
-    fn follow_verdict(&mut self, look: &Look, finding: Option<&Finding>) -> Option<Stall> {
+    fn follow_verdict(
+        &mut self,
+        look: &Look,
+        idling: &[Part],
+        finding: Option<&Finding>,
+    ) -> Option<Stall> {
         if self.diffuse.as_ref().is_none_or(|stall| stall.is_new) {
             if self.told_until_ns > look.start_ns {
                 // An episode explains this verdict, and the look before may have seen its start.
@@ -245,7 +251,7 @@ impl Judge {
             }
         }
         let Some(finding) = finding else { return self.diffuse.take() };
-        let (span_ns, cost_ns, name) = held_up(look)?;
+        let (span_ns, cost_ns, name) = held_up(look, idling)?;
         let begin = || Stall::new(look, span_ns.clone(), 0, &name, finding);
         let stall = self.diffuse.get_or_insert_with(begin);
         stall.span_ns = union(stall.span_ns.clone(), span_ns);
@@ -265,17 +271,42 @@ fn findings_during(look: &Look, span_ns: &Range<u64>) -> Vec<Finding> {
     Analysis::new(&part).diagnose().findings
 }
 
+/// The parts of the load that are not `idling`.
+fn load<'a>(look: &'a Look, idling: &'a [Part]) -> impl Iterator<Item = &'a Series> {
+    look.series.iter().filter(|own| !idling.contains(&own.part))
+}
+
+fn is_blocked(own: &&Series) -> bool {
+    own.part.holds_up() && own.part.class != Class::RunQueue
+}
+
+/// Whether threads were blocked for half of the load.
+fn is_mostly_blocked(look: &Look, idling: &[Part]) -> bool {
+    let blocked_ns: u64 = load(look, idling).filter(is_blocked).map(|own| own.part.ns).sum();
+    blocked_ns > load(look, idling).map(|own| own.part.ns).sum::<u64>() / 2
+}
+
+/// Takes out of a diagnosis what rests on waits that are known to be idling.
+fn discount(idling: &[Part], look: &Look, diagnosis: &mut Diagnosis) {
+    let is_idle = |site: &String| idling.iter().any(|part| part.name == *site);
+    diagnosis.findings.retain(|finding| {
+        !(matches!(finding.id, "long-wait" | "hang") && finding.evidence.site.iter().any(is_idle))
+    });
+    if !idling.is_empty() && !is_mostly_blocked(look, idling) {
+        diagnosis.verdict.state = State::Unknown;
+    }
+}
+
 /// Of a look that is stalled: when in its new slices that was, what it cost, and the heaviest wait.
-fn held_up(look: &Look) -> Option<(Range<u64>, u64, String)> {
-    let is_held = |own: &&Series| own.part.holds_up() && own.part.class != Class::RunQueue;
-    let held = || look.series.iter().filter(is_held);
+fn held_up(look: &Look, idling: &[Part]) -> Option<(Range<u64>, u64, String)> {
     // The verdict may rest on something that is not among the waits.
-    if held().map(|own| own.part.share).sum::<f64>() < 0.5 {
+    if !is_mostly_blocked(look, idling) {
         let span_ns = Some(look.span_of(look.new.clone())).filter(|span_ns| !span_ns.is_empty())?;
         return Some((span_ns.clone(), length(&span_ns), String::new()));
     }
+    let held = || load(look, idling).filter(is_blocked);
     let held_ns = |slice: usize| held().map(|own| own.slices_ns[slice]).sum::<u64>();
-    let load_ns = |slice: usize| look.series.iter().map(|own| own.slices_ns[slice]).sum::<u64>();
+    let load_ns = |slice: usize| load(look, idling).map(|own| own.slices_ns[slice]).sum::<u64>();
     let slices = || look.new.clone().filter(|slice| held_ns(*slice) > load_ns(*slice) / 2);
     let span_ns = look.span_of(slices().next()?..slices().next_back()? + 1);
     Some((span_ns, slices().map(held_ns).sum(), held().next()?.part.title()))
