@@ -202,7 +202,7 @@ impl Judge {
         if kind == Kind::Queued && self.is_aftermath(episode) {
             return None;
         }
-        let own = findings_during(look, &episode.span_ns);
+        let own = findings_during(look, &episode.span_ns)?;
         // On its own, a stall may not show that its waits are inside the work.
         let own_ns = look.to_capture(&episode.span_ns);
         let mut listed = whole.episodes.iter().map(|other| other.from_ns..other.to_ns);
@@ -227,7 +227,7 @@ impl Judge {
         let has_calm = self.episodes[Kind::Queued as usize].calm_seen_ns() >= LEAST_CALM_NS;
         let has_ended = episode.span_ns.end + CALM_NS <= look.span_of(look.new.clone()).end;
         (has_calm && has_ended && !self.is_aftermath(episode)).then_some(())?;
-        let finding = findings_during(look, &episode.span_ns).into_iter().find(is_of_queue)?;
+        let finding = findings_during(look, &episode.span_ns)?.into_iter().find(is_of_queue)?;
         Some(Stall::new(look, episode.span_ns.clone(), episode.cost_ns(), episode.name(), &finding))
     }
 
@@ -264,11 +264,16 @@ fn is_of_queue(finding: &Finding) -> bool {
     matches!(finding.id, "cpu-starvation" | "cpu-throttling")
 }
 
-/// As if no more had been recorded.
-fn findings_during(look: &Look, span_ns: &Range<u64>) -> Vec<Finding> {
+/// As if no more had been recorded. `None` if locks have most of the load and the verdict is still
+/// busy, as when a spare session waits its turn while all others are served.
+fn findings_during(look: &Look, span_ns: &Range<u64>) -> Option<Vec<Finding>> {
     let mut part = look.analysis.capture.clone();
     crop(&mut part, look.to_capture(span_ns));
-    Analysis::new(&part).diagnose().findings
+    let analysis = Analysis::new(&part);
+    let Diagnosis { verdict, findings, .. } = analysis.diagnose();
+    let locks = analysis.load_parts().into_iter().filter(|part| part.class == Class::Lock);
+    (verdict.state != State::Busy || locks.map(|part| part.share).sum::<f64>() < 0.5)
+        .then_some(findings)
 }
 
 /// The parts of the load that are not `idling`.
