@@ -23,6 +23,7 @@ impl Finding {
         "memory-pressure",
         "mmap-churn",
         "page-faults",
+        "stopped",
     ];
 
     /// Whether something keeps the threads from their work. If not, that work is only costly, or

@@ -54,11 +54,11 @@ pub const REMEDIES: &[Remedy] = &[
     Remedy::cure(&[Stall], "Split it into shorter calls")
         .needs(&[Is(VERB, &["EVAL*", "FCALL*"])])
         .risk(Harm::None, "are no longer atomic together"),
-    Remedy::cure(&[Stall], "The script still runs. You can stop it")
+    Remedy::cure(&[Stall], "If the script still runs, you can stop it")
         .needs(&[Is(VERB, &["EVAL*"]), Has(GOES_ON)])
         .risk(Harm::Statement, REFUSED)
         .redis(&["SCRIPT KILL"]),
-    Remedy::cure(&[Stall], "The function still runs. You can stop it")
+    Remedy::cure(&[Stall], "If the function still runs, you can stop it")
         .needs(&[Is(VERB, &["FCALL*"]), Has(GOES_ON)])
         .risk(Harm::Statement, REFUSED)
         .redis(&["FUNCTION KILL"]),
