@@ -23,7 +23,7 @@ pub fn start() -> Postgres {
 fn start_with_buffers(size: &str) -> Postgres {
     let options = format!(
         "-c shared_buffers={size} -c autovacuum=off -c max_parallel_workers_per_gather=0 \
-         -c track_wal_io_timing=on"
+         -c track_wal_io_timing=on -c max_prepared_transactions=1"
     );
     let db = Postgres::start_with(&[], &options, 10);
     sql(&db, "create extension pg_prewarm; checkpoint");

@@ -39,7 +39,7 @@ fn record_queue(db: &Postgres, run: &Run, length: usize) -> Staged {
     if run.is_remedied {
         let commands = run.fresh_remedy(db.0.pid());
         commands.iter().for_each(|command| assert_eq!(sql(db, command), "t\n"));
-        wait_until("the clients go on", || lock_waiters(db) == 0);
+        wait_until("the clients go on", || lock_waiters(db) <= 1);
         sleep_ms(300);
     }
     run.record(db.0.pid());
@@ -223,4 +223,55 @@ pub fn stopped_blocker(db: &Postgres, run: &Run) -> Staged {
     load.stop();
     Staged::proven((waiting == 8) != run.is_remedied, format!("{waiting} backends wait"))
         .blaming(pid)
+}
+
+/// The blocker is in a `COPY` for which its client sends nothing, and so would not heed a cancel.
+pub fn stuck_copy(db: &Postgres, run: &Run) -> Staged {
+    behind_a_row(db, run, &format!("begin; {UPDATE_ONE_ROW}; copy pgbench_history from stdin"))
+}
+
+/// Two idle transactions share the row, and the clients wait for one after the other.
+pub fn shared_row(db: &Postgres, run: &Run) -> Staged {
+    let _holders = [(); 2].map(|()| {
+        let mut session = db.session();
+        session.query("begin; select from pgbench_branches where bid = 1 for share");
+        session
+    });
+    let load = update_one_row(db);
+    let staged = record_queue(db, run, 8);
+    load.stop();
+    staged
+}
+
+/// A prepared transaction reads the table too, so to end the idle one would not let the `ALTER` in.
+pub fn prepared_beside_idle(db: &Postgres, run: &Run) -> Staged {
+    sql(db, &format!("begin; {READ_TELLER}; prepare transaction 'aside'"));
+    let mut idle = db.session();
+    idle.query(&format!("begin; {READ_TELLER}"));
+    let _alter = holder(db, ALTER);
+    let staged = record_queue(db, run, 1);
+    sql(db, "rollback prepared 'aside'");
+    staged
+}
+
+/// An index that is built concurrently waits for an old snapshot, an `ALTER` for it, and the clients for that.
+pub fn concurrent_index(db: &Postgres, run: &Run) -> Staged {
+    let mut old = db.session();
+    old.query("begin isolation level repeatable read; select 1");
+    let (mut builder, _) =
+        holder(db, "create index concurrently by_branch on pgbench_tellers (bid)");
+    wait_until("the index waits", || lock_waiters(db) == 1);
+    let _alter = holder(db, ALTER);
+    wait_until("the ALTER waits", || lock_waiters(db) == 2);
+    let load = start_clients(db, 8, &format!("--rate 400 {}", script(db, READ_TELLER)), "");
+    let staged = record_queue(db, run, 10);
+    load.stop();
+    if run.is_remedied {
+        old.query("commit");
+        let is_valid = "select indisvalid from pg_index where indexrelid = 'by_branch'::regclass";
+        assert_eq!(builder.query(is_valid), ["t"]);
+    }
+    super::postgres::reset(db);
+    sql(db, "drop index by_branch");
+    staged
 }

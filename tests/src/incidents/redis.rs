@@ -198,8 +198,8 @@ pub fn flushed_writes(run: &Run) -> Staged {
         run.record(db.0.pid());
         load.stop();
         let is_always = send(db, "config get appendfsync").contains("always");
-        assert_ne!(is_always, run.is_remedied);
-        count_writes(db)
+        let writes = info(db, "cmdstat_set:calls=").unwrap();
+        Staged::proven(is_always != run.is_remedied && writes > 1000, format!("{writes} writes"))
     })
 }
 

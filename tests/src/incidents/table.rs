@@ -203,6 +203,16 @@ pub static INCIDENTS: &[Incident] = &[
         Expectation::finding(&["stopped"], 0.7).says(&["row locks"]).stalled(),
     )
     .applying(&["kill -CONT"]),
+    incident("postgres-stuck-copy", Postgres(postgres_locks::stuck_copy), BLOCKED)
+        .applying(&["pg_terminate_backend"]),
+    incident("postgres-shared-row", Postgres(postgres_locks::shared_row), BLOCKED),
+    incident(
+        "postgres-prepared-beside-idle",
+        Postgres(postgres_locks::prepared_beside_idle),
+        BLOCKED,
+    ),
+    incident("postgres-concurrent-index", Postgres(postgres_locks::concurrent_index), BLOCKED)
+        .applying(&["pg_cancel_backend"]),
     incident(
         "postgres-advisory-lock",
         Postgres(postgres_locks::advisory_lock),

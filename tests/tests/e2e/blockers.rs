@@ -143,12 +143,12 @@ fn a_command_that_is_pasted_late_spares_the_session() {
     assert_mentions(&end.text, &["pg_terminate_backend"]);
     assert!(recording.stdout.lines().any(|line| line.trim() == end.text), "{}", recording.stdout);
 
-    holder.query("commit; begin");
+    holder.query("commit");
     wait_until("the update ends", || db.lock_waiters() == 0);
-    assert_eq!(run(db.client("psql", "-XAtc").arg(&end.text)), "");
-    assert_eq!(holder.query("commit; select 1"), ["1"]);
-
     block(&mut holder);
+    assert_eq!(run(db.client("psql", "-XAtc").arg(&end.text)), "");
+    assert_eq!(holder.query("select 1"), ["1"]);
+
     let tracer = Tracer::attach(db.0.pid(), EVERY_WAIT);
     sleep_ms(2000);
     holder.query("commit");

@@ -61,9 +61,10 @@ fn redis_frees_in_the_background_for_no_command() {
     run(&mut db.client("flushdb async"));
     run(&mut db.client("debug sleep 2"));
     let recording = tracer.stop();
-    assert!(recording.report(&["--view", "cpu", "-f", "folded"]).contains("bio_lazy_free;"));
     let of_thread = recording.report(&["--thread", "bio_lazy_free", "-f", "json"]);
-    assert_eq!(serde_json::from_str::<json::Report>(&of_thread).unwrap().statements.len(), 0);
+    let report: json::Report = serde_json::from_str(&of_thread).unwrap();
+    assert!(report.views["cpu"].total > 0);
+    assert_eq!(report.statements.len(), 0);
 }
 
 #[test]

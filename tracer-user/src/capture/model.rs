@@ -120,7 +120,7 @@ pub struct Process {
     /// Of the settings that differ between builds of its allocator, those that it has, if known.
     #[serde(skip_serializing_if = "is_default")]
     pub allocator_settings: Option<Vec<String>>,
-    /// Those of its server that remedies depend on, as last read.
+    /// Those of its server and its allocator that remedies depend on, as last read.
     #[serde(skip_serializing_if = "is_default")]
     pub settings: std::collections::BTreeMap<String, String>,
     /// It is a target in its own right, and not as another's child.

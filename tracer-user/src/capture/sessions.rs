@@ -97,7 +97,8 @@ pub struct Blocker {
     /// It still blocked others when the recording ended.
     #[serde(skip_serializing_if = "is_default")]
     pub goes_on: bool,
-    /// As of the last look, if one transaction had lasted for a while and could safely be ended.
+    /// As of the last look, if one transaction had lasted for a while and could safely be ended, and
+    /// all that its queue waited for was seen.
     #[serde(skip_serializing_if = "is_default")]
     pub ending: Option<Ending>,
 }

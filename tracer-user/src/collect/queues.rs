@@ -128,6 +128,7 @@ impl Collector {
         }
         for (member, queue) in members.iter_mut().zip(sessions.queues(&seats)) {
             (member.behind, member.object) = (queue.behind, queue.object);
+            member.is_partial = queue.is_partial;
         }
         if sessions.knows_holders() {
             let behind = seats.iter().zip(&members).filter(|(_, member)| !member.behind.is_empty());

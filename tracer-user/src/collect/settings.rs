@@ -1,9 +1,11 @@
-//! Reads the servers' settings that remedies depend on, now and then and at the end.
+//! Reads the settings of servers and allocators that remedies depend on, now and then and at the end.
 
 use super::Collector;
-use crate::programs::Reader;
+use crate::programs::{self, Reader};
 use crate::sys;
 use crate::target::memory::Live;
+use crate::target::procfs;
+use std::collections::BTreeMap;
 
 const SHORTEST_GAP_NS: u64 = 2_000_000_000;
 /// The gap after a reading is this many times its cost, so readings take 0.05% of one CPU at most.
@@ -22,20 +24,24 @@ impl Collector {
     pub(super) fn read_settings(&mut self) {
         let translator = &mut self.translator;
         for process in self.tracker.live() {
-            let Some(((server, bias), tid)) =
-                translator.servers.of_process(process).zip(process.live_thread())
-            else {
-                continue;
-            };
-            let reader = Reader { memory: Live::of(tid), bias };
-            let values =
-                server.settings.iter().filter_map(|own| Some((own.name, own.read(reader)?)));
-            let is_loaded =
-                |name: &&&str| process.binaries().any(|(_, file)| file.name() == **name);
-            let plugins =
-                server.plugins.iter().filter(is_loaded).map(|name| (*name, "loaded".into()));
-            let settings =
-                values.chain(plugins).map(|(name, value)| (name.into(), value)).collect();
+            let Some(tid) = process.live_thread() else { continue };
+            let mut settings = BTreeMap::new();
+            if let Some((server, bias)) = translator.servers.of_process(process) {
+                let reader = Reader { memory: Live::of(tid), bias };
+                let values = server
+                    .settings
+                    .iter()
+                    .filter_map(|own| Some((own.name.into(), own.read(reader)?)));
+                let is_loaded =
+                    |name: &&&str| process.binaries().any(|(_, file)| file.name() == **name);
+                let plugins = server.plugins.iter().filter(is_loaded);
+                settings
+                    .extend(values.chain(plugins.map(|name| (name.to_string(), "loaded".into()))));
+            }
+            let environment =
+                process.is_top.then(|| procfs::read(format!("/proc/{tid}/environ"))).flatten();
+            let tunings = programs::tuned_by(environment.as_deref().unwrap_or_default());
+            settings.extend(tunings.map(|name| (name.into(), "yes".into())));
             translator.threads.set_settings(
                 process,
                 settings,

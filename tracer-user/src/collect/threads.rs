@@ -109,8 +109,11 @@ impl ThreadTable {
         servers: &mut Servers,
         out: &mut Vec<Observation>,
     ) {
+        if settings.is_empty() {
+            return;
+        }
         let id = self.process(process, servers, out);
-        if !settings.is_empty() && self.settings.get(&id) != Some(&settings) {
+        if self.settings.get(&id) != Some(&settings) {
             self.settings.insert(id, settings);
             self.refresh(&[process], servers, out);
         }

@@ -163,6 +163,9 @@ pub struct Member {
     pub waited_ns: u64,
     /// Those in front of it, by their places among the members.
     pub behind: Vec<usize>,
+    /// Something that is no member is in front of it too.
+    #[serde(default)]
+    pub is_partial: bool,
     /// The table that it waits for.
     pub object: Option<String>,
 }

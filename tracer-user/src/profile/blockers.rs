@@ -62,7 +62,10 @@ impl Blockers {
                 from_ns: at_ns.saturating_sub(first.waited_ns),
                 to_ns: at_ns,
                 goes_on: false,
-                ending: member.ending.filter(|_| member.transaction_age_ns >= Some(SETTLED_NS)),
+                ending: member.ending.filter(|_| {
+                    member.transaction_age_ns >= Some(SETTLED_NS)
+                        && queue.iter().all(|member| !member.is_partial)
+                }),
             });
         }
         roots

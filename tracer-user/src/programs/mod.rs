@@ -17,7 +17,7 @@ mod tables;
 #[cfg(test)]
 mod tests;
 
-pub use allocators::{CLibrary, heap};
+pub use allocators::{CLibrary, heap, tuned_by};
 pub use remedies::{Advice, Facts, Problem, fact};
 pub use sessions::{Details, Queue, Reader, Seat, Sessions, Standing};
 pub use tables::{Row, Tables, is_listed};
@@ -65,6 +65,16 @@ pub trait Program: Sync {
     /// The command that a function serves, if it is a command's.
     fn command(&self, _function: &str) -> Option<String> {
         None
+    }
+
+    /// Whether a wait with these functions, outermost first, is for only the first of several holders.
+    fn hides_holders(&self, _functions: &[&str]) -> bool {
+        false
+    }
+
+    /// Whether a restart would lose its data, as far as we can see.
+    fn lives_in_memory(&self) -> bool {
+        false
     }
 
     /// Its tables of remedies, in the order in which they are tried.

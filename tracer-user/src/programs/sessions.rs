@@ -84,6 +84,8 @@ pub struct Seat<'a> {
 pub struct Queue {
     /// By their places among the seats.
     pub behind: Vec<usize>,
+    /// Something that is on no seat, such as a prepared transaction, is in front of it too.
+    pub is_partial: bool,
     /// The table that it waits for.
     pub object: Option<String>,
 }

@@ -80,6 +80,10 @@ impl Tables {
         self.server?.command(function)
     }
 
+    pub fn hides_holders(self, functions: &[&str]) -> bool {
+        self.server.is_some_and(|server| server.hides_holders(functions))
+    }
+
     /// What the tables of a process's server, runtime and allocator offer, and then the general one.
     pub fn advise(self, process: &Process, problem: Problem, facts: Facts) -> Advice {
         let name = process.allocator.as_deref().unwrap_or_default();
@@ -88,12 +92,15 @@ impl Tables {
             Some(&super::runtimes::Runtimes as &dyn Program).filter(|_| !self.switched_off);
         let facts = facts
             .with(fact::PID, Some(process.pid).filter(|pid| *pid != 0))
+            .flag(fact::SERVER, self.is_server())
             .with(fact::OFFERED, process.allocator_settings.iter().flatten())
             .with(fact::GLIBC_MINOR, name.strip_prefix("glibc 2."));
         let settings = process.settings.iter();
         let facts = settings.fold(facts, |facts, (name, value)| facts.with(name, [value]));
         let programs = [runtimes, self.server, allocator].into_iter().flatten();
         let rows = programs.flat_map(|program| program.remedies()).copied().flatten();
+        let may_restart = self.server.is_none_or(|server| !server.lives_in_memory());
+        let rows = rows.filter(|row| may_restart || !row.takes_a_restart());
         Advice::of(rows.chain(GENERAL), problem, &facts)
     }
 }

@@ -7,8 +7,8 @@ use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{counted, percent};
 use crate::analysis::roles::bare;
 use crate::analysis::{View, share};
-use crate::capture::{Blocker, Ending, Sample, Session, SessionId};
-use crate::programs::{Facts, fact};
+use crate::capture::{Blocker, Ending, Sample, Session, SessionId, StatementId};
+use crate::programs::{Facts, fact, sql};
 use rustc_hash::FxHashSet;
 
 /// A statement or a blocker is named if it has this share of a finding's time.
@@ -113,13 +113,19 @@ impl<'a> Judge<'a> {
         let session = &capture[root.session];
         let stack = analysis.blocker_sample(root).map(|sample| sample.stack);
         let mut fronts = root.queue.iter().flat_map(|queued| &queued.blocked_by);
-        let is_alone = fronts.all(|front| *front == root.session || is_behind(root, front));
+        let hides_holders = |sample: &Sample| {
+            let functions: Vec<_> = analysis.names(sample.stack).map(bare).collect();
+            analysis.tables(session.process).hides_holders(&functions)
+        };
+        let is_alone = fronts.all(|front| *front == root.session || is_behind(root, front))
+            && !self.waits_of(topic).any(hides_holders)
+            && !root.queue.iter().any(|queued| self.is_in_stages(queued.statement));
         // Where all the others are served, to end a session may do more harm than the wait does.
         let is_harmful = analysis.few_wait_on(topic).is_none();
         let id_to = |blocker: &Blocker, ending| {
             let Session { id, user, .. } = &capture[blocker.session];
             let is_due = blocker.goes_on && blocker.ending == Some(ending) && user.is_some();
-            (is_due && is_harmful).then_some(*id)
+            (is_due && is_harmful && !self.is_in_stages(blocker.statement)).then_some(*id)
         };
         let link = self.only_link(root).and_then(|link| id_to(link, Ending::Statement));
         facts
@@ -131,18 +137,27 @@ impl<'a> Judge<'a> {
             .with(fact::TO_CANCEL, id_to(root, Ending::Statement).filter(|_| is_alone))
             .with(fact::TO_END, id_to(root, Ending::Session).filter(|_| is_alone))
             .with(fact::IN_BETWEEN, link)
+            .with(
+                fact::BEGUN_BY,
+                [capture.started_unix_ns.saturating_add(root.to_ns) / 1_000_000_000],
+            )
     }
 
-    /// The first in a root's queue, if the root's own lock would let all the others in.
+    /// Such a statement commits as it goes. It leaves an invalid index if it fails, and keeps its lock
+    /// for long after it has got its way.
+    fn is_in_stages(&self, statement: Option<StatementId>) -> bool {
+        statement.is_some_and(|id| sql::mentions(&self.analysis.capture[id], "concurrently"))
+    }
+
+    /// The one in a root's queue that half of it waits for, and for nothing else.
     fn only_link(&self, root: &Blocker) -> Option<&'a Blocker> {
-        let (first, rest) = root.queue.split_first()?;
-        let is_only_link = !rest.is_empty()
-            && rest
-                .iter()
-                .flat_map(|queued| &queued.blocked_by)
-                .all(|front| is_behind(root, front));
+        let sole_fronts = root.queue.iter().filter_map(|queued| match queued.blocked_by[..] {
+            [front] if front != root.session => Some((front, 1)),
+            _ => None,
+        });
+        let (front, freed) = *heaviest_first(sole_fronts).first()?;
         let mut links = self.analysis.capture.blockers.iter().filter(|b| !b.blocked_by.is_empty());
-        links.find(|link| link.session == first.session).filter(|_| is_only_link)
+        links.find(|link| link.session == front && 2 * freed >= root.queue.len() as u64)
     }
 
     fn introduce(&self, root: &Blocker) -> String {

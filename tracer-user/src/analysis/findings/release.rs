@@ -16,7 +16,7 @@ struct Releases<'a> {
     process: ProcessId,
     site: Site<'a>,
     part: Portion,
-    is_of_main_threads: bool,
+    facts: Facts,
 }
 
 pub fn find(judge: &Judge) -> impl Iterator<Item = Finding> {
@@ -57,7 +57,7 @@ fn explicit_trim(judge: &Judge, row: &SlowPathRow) -> Option<Finding> {
         judge.advise(
             trims.process,
             Problem::HeapWalk,
-            trims.facts(judge).with(fact::CALL, ["malloc_trim"]),
+            trims.facts.clone().with(fact::CALL, ["malloc_trim"]),
         ),
         trims.evidence(),
         trims.total_ns + faults_ns(judge),
@@ -95,7 +95,7 @@ fn automatic_trim(
                 code(&trims.site),
                 fault_rate(judge),
             ),
-            judge.advise(trims.process, Problem::Trimming, trims.facts(judge)),
+            judge.advise(trims.process, Problem::Trimming, trims.facts.clone()),
             trims.evidence(),
             trims.total_ns + faults_ns(judge),
         )
@@ -115,7 +115,8 @@ fn mmap_churn(judge: &Judge, munmap: &SlowPathRow, mmap: Option<&SlowPathRow>) -
     };
     let known = Some(block_bytes.min(1 << 40)).filter(|bytes| *bytes > 0);
     let facts = maps
-        .facts(judge)
+        .facts
+        .clone()
         .with(fact::BLOCK_BYTES, known)
         .with(fact::KEEP_BYTES, known.map(|bytes| 4 * bytes.next_power_of_two()));
     Some(Finding::new(
@@ -153,6 +154,8 @@ impl<'a> Releases<'a> {
         let is_main = |thread: &Thread| thread.tid == capture[thread.process].pid;
         let of_main = samples.iter().filter(|(sample, _)| is_main(&capture[sample.thread]));
         let is_of_main_threads = share(of_main.map(|(sample, _)| sample.count).sum(), calls) >= 0.9;
+        let facts = judge.with_samples(judge.facts_at(stacks[0].process, Some(&site)), &samples);
+        let facts = facts.flag(fact::MAIN_ARENA, is_of_main_threads);
         let part = Portion::of(samples.into_iter());
         Some(Self {
             calls,
@@ -161,14 +164,8 @@ impl<'a> Releases<'a> {
             process: stacks[0].process,
             site,
             part,
-            is_of_main_threads,
+            facts,
         })
-    }
-
-    fn facts(&self, judge: &Judge) -> Facts {
-        judge
-            .facts_at(self.process, Some(&self.site))
-            .flag(fact::MAIN_ARENA, self.is_of_main_threads)
     }
 
     fn evidence(&self) -> Evidence {

@@ -1,6 +1,9 @@
 //! The allocators that can take the place of glibc's.
 
+use super::SLOW_DECAY;
+use crate::programs::fact::UNDER;
 use crate::programs::remedies::Harm;
+use crate::programs::remedies::Need::{Lacks, Unless};
 use crate::programs::remedies::Problem::{Arena, Mapping, Trimming};
 use crate::programs::{Meaning, Patterns, Program, Remedy};
 
@@ -19,6 +22,7 @@ const JEMALLOC: &[Remedy] = &[
         .risk(Harm::Restart, "keeps more memory")
         .shell(&["export {offered}=narenas:{arenas}"]),
     Remedy::cure(&[Trimming, Mapping], "Restart it with this in its environment")
+        .needs(&[Lacks(SLOW_DECAY), Unless(UNDER, &["*mallctl*", "jemalloc_purge"])])
         .risk(Harm::Restart, "keeps freed memory for 30 s, and then until the kernel needs it")
         .shell(&["export {offered}=dirty_decay_ms:30000,muzzy_decay_ms:-1,oversize_threshold:0"]),
 ];

@@ -3,7 +3,7 @@
 use crate::binary::Binary;
 use crate::programs::fact::*;
 use crate::programs::mysql::remedies::{
-    self, FLUSH_LOG, METADATA, POOL_MIB, POOL_MOST_MIB, REBUILDS, ROWS,
+    self, FLUSH_LOG, METADATA, OLD_TABLE, POOL_MIB, POOL_MOST_MIB, REBUILDS, ROWS,
 };
 use crate::programs::remedies::Need::{
     self, AtLeast, Below, Has, Is, IsNot, Lacks, Otherwise, Unless,
@@ -36,6 +36,8 @@ const CAN_INSTALL: &[Need] = &[
     Is(LOCK_KIND, METADATA),
     Unless(UNDER, USER_LOCK),
     Unless(BLOCKER_VERB, REBUILDS),
+    Unless(BLOCKER_VERB, &["FLUSH", "BACKUP"]),
+    Unless(UNDER, OLD_TABLE),
     Lacks(LOCK_INFO),
     Is(VERB, &["SELECT"]),
 ];
@@ -43,14 +45,16 @@ const CAN_INSTALL: &[Need] = &[
 #[rustfmt::skip]
 pub const OWN: &[Remedy] = &[
     // A transaction that has written nothing may have the id 0, as all readers do.
-    Remedy::look(&[Lock], "This gives the holder's id. Have its client commit, or else KILL SOFT that \
-        connection, which rolls back its transaction")
+    Remedy::look(&[Lock], "This gives the holder's id. If its state says that it waits itself, the cause is \
+        further on, and the id 0 is a prepared transaction of XA RECOVER. Otherwise have its client commit, or \
+        else KILL SOFT that connection, which rolls back its transaction")
         .needs(&[Otherwise, Is(LOCK_KIND, ROWS)])
-        .sql(&["SELECT DISTINCT trx_mysql_thread_id, trx_started, trx_rows_modified FROM \
+        .sql(&["SELECT DISTINCT trx_mysql_thread_id, state, trx_rows_modified FROM \
             information_schema.INNODB_LOCK_WAITS JOIN information_schema.INNODB_TRX ON trx_id = blocking_trx_id \
-            WHERE trx_state != 'LOCK WAIT' AND trx_lock_structs > 0;"]),
+            LEFT JOIN information_schema.PROCESSLIST ON id = trx_mysql_thread_id WHERE trx_state != 'LOCK WAIT' \
+            AND trx_lock_structs > 0;"]),
     Remedy::look(&[Lock], "An application takes such a lock on purpose, often so that only one instance works. \
-        This gives the holder's id")
+        This gives the holder's id, if the waiter's statement spells the lock's name out")
         .needs(&[Otherwise, Is(UNDER, USER_LOCK)])
         .sql(&[r#"SELECT DISTINCT IS_USED_LOCK(REGEXP_SUBSTR(info, '(?i)(?<=get_lock[(].)[^''"]+')) FROM information_schema.PROCESSLIST WHERE state = 'User lock';"#]),
     Remedy::look(&[Lock], END_HOLDER)
@@ -58,7 +62,7 @@ pub const OWN: &[Remedy] = &[
         .sql(HOLDERS),
     Remedy::cure(&[Lock], "Only one of MariaDB's own plugins tells who holds it. Load that")
         .needs(CAN_INSTALL)
-        .risk(Harm::Resources, "lasts until UNINSTALL SONAME")
+        .risk(Harm::Resources, "lasts until UNINSTALL SONAME, and waits if a backup holds its lock")
         .sql(&["INSTALL SONAME 'metadata_lock_info';"]),
     Remedy::look(&[Lock], END_HOLDER).needs(CAN_INSTALL).sql(HOLDERS),
     Remedy::look(&[Lock], "The holder may be idle, under LOCK TABLES or a backup's read lock. It is among these, \

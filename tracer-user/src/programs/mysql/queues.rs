@@ -22,7 +22,11 @@ pub fn infer(seats: &[Seat]) -> Vec<Queue> {
             && !is_exclusive(seat)
             && let Some(&head) = exclusive.iter().find(is_in_front)
         {
-            return Some(Queue { behind: vec![head], object: table_of(head).map(String::from) });
+            return Some(Queue {
+                behind: vec![head],
+                object: table_of(head).map(String::from),
+                ..Queue::default()
+            });
         }
         let table = sql::table(shape);
         let may_hold = |place: &usize| {
@@ -34,7 +38,7 @@ pub fn infer(seats: &[Seat]) -> Vec<Queue> {
             uses_table || standing.in_transaction
         };
         let behind = steady.iter().copied().filter(may_hold).take(MOST_CANDIDATES).collect();
-        Some(Queue { behind, object: table.map(String::from) })
+        Some(Queue { behind, object: table.map(String::from), ..Queue::default() })
     };
     seats.iter().map(|seat| queue(seat).unwrap_or_default()).collect()
 }

@@ -29,6 +29,7 @@ pub fn settings(binary: &Binary) -> Vec<Setting> {
 pub const ROWS: &[&str] = &["innodb-row"];
 pub const METADATA: &[&str] = &["metadata"];
 pub const REBUILDS: &[&str] = &["OPTIMIZE", "REPAIR", "ALTER", "CREATE", "DROP", "CHECK", "LOAD"];
+pub const OLD_TABLE: &[&str] = &["TABLE_SHARE::wait_for_old_version"];
 const REDO_LOGS: &[&str] = &["*ib_logfile*", "*ib_redo*"];
 /// A binary log ends in a number of six digits or more.
 const BINARY_LOGS: &[&str] = &["*.00*", "*bin.*", "*binlog.*"];
@@ -39,6 +40,11 @@ pub const SHARED: &[Remedy] = &[
     Remedy::cure(&[Lock], "If the candidate holds it, let the {blocker_verb} finish. If the table is MyISAM or Aria, to interrupt it can \
         leave that corrupt. MariaDB's KILL SOFT spares such work, and no other KILL does")
         .needs(&[Is(BLOCKER_VERB, REBUILDS)]),
+    Remedy::look(&[Lock], "A FLUSH TABLES waits for an older statement that has the table open, and the others \
+        wait for the flush. To end the FLUSH frees nobody. The oldest of these is the cause")
+        .needs(&[Is(UNDER, OLD_TABLE)])
+        .sql(&["SELECT id, time, info FROM information_schema.PROCESSLIST WHERE command = 'Query' AND state NOT \
+            LIKE 'Waiting for%' ORDER BY time DESC;"]),
     Remedy::look(&[Lock], "Latches also queue when the redo log is short of room. Its section LOG has the age of \
         the checkpoint, and SEMAPHORES any long waits")
         .needs(&[Is(LOCK, &["InnoDB latch"])])
@@ -78,12 +84,14 @@ pub const LAST: &[Remedy] = &[
 
 #[rustfmt::skip]
 pub const OWN: &[Remedy] = &[
-    Remedy::look(&[Lock], "This gives the holder's id. Have its client commit, or else KILL that connection, \
-        which rolls back its transaction")
+    Remedy::look(&[Lock], "This gives the holder's id. If its state says that it waits itself, the cause is \
+        further on, and the id 0 is a prepared transaction of XA RECOVER. Otherwise have its client commit, or \
+        else KILL that connection, which rolls back its transaction")
         .needs(&[Otherwise, Is(LOCK_KIND, ROWS), AtLeast(VERSION, 80_000)])
-        .sql(&["SELECT DISTINCT trx_mysql_thread_id, trx_started, trx_rows_modified FROM \
+        .sql(&["SELECT DISTINCT trx_mysql_thread_id, state, trx_rows_modified FROM \
             performance_schema.data_lock_waits JOIN information_schema.INNODB_TRX ON trx_id = \
-            blocking_engine_transaction_id WHERE trx_state != 'LOCK WAIT';"]),
+            blocking_engine_transaction_id LEFT JOIN information_schema.PROCESSLIST ON id = trx_mysql_thread_id \
+            WHERE trx_state != 'LOCK WAIT';"]),
     Remedy::look(&[Lock], "This gives the ids of those that hold what others wait for. Have their clients let \
         go. KILL frees the locks too and rolls back, but can corrupt a MyISAM table that is being changed")
         .needs(&[Otherwise, Is(LOCK_KIND, METADATA), AtLeast(VERSION, 80_000)])

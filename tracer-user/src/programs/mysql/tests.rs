@@ -98,7 +98,7 @@ fn the_queues_lead_to_those_who_may_hold_the_lock() {
     for (place, behind, table) in
         [(3, vec![1, 2], "orders"), (4, vec![3], "orders"), (5, vec![1], "stock")]
     {
-        expected[place] = Queue { behind, object: Some(table.into()) };
+        expected[place] = Queue { behind, object: Some(table.into()), is_partial: false };
     }
     assert_eq!(queues(&CLIENTS), expected);
 }
@@ -106,7 +106,7 @@ fn the_queues_lead_to_those_who_may_hold_the_lock() {
 #[test]
 fn a_statement_that_is_cut_within_its_tables_name_has_no_table() {
     let queues = queues(&[CLIENTS[1], ("update shop.", true, Some(InnodbRow))]);
-    assert_eq!(queues[1], Queue { behind: vec![0], object: None });
+    assert_eq!(queues[1], Queue { behind: vec![0], ..Queue::default() });
 }
 
 #[test]
@@ -147,7 +147,7 @@ proptest! {
             seats.push(seat);
         }
         let queues = SERVER.queues(&seats);
-        for (seat, Queue { behind, object }) in seats.iter().zip(&queues) {
+        for (seat, Queue { behind, object, .. }) in seats.iter().zip(&queues) {
             prop_assert!(behind.is_empty() || seat.awaits.is_some());
             // Only a statement that wants a table to itself stands between a waiter and a root.
             for front in behind.iter().filter(|front| seats[**front].awaits.is_some()) {

@@ -86,7 +86,7 @@ impl LockTable {
                 let readers = behind.iter().chain([&place]).map(|at| seats[*at].reader);
                 relations.locked(own.tag[KIND], &own.tag, seats[place].reader, readers)
             });
-            Some(Queue { behind, object })
+            Some(Queue { is_partial: behind.len() < in_front.len(), behind, object })
         };
         (0..seats.len()).map(|place| queue(place).unwrap_or_default()).collect()
     }

@@ -68,6 +68,16 @@ impl Program for Postgres {
         })
     }
 
+    /// For a row that several share, the heap's function waits for each in turn, through a helper.
+    fn hides_holders(&self, functions: &[&str]) -> bool {
+        let is_of_heap =
+            |name: &str| matches!(name, "heap_update" | "heap_delete" | "heap_lock_tuple");
+        functions.iter().any(|name| name.contains("MultiXactIdWait"))
+            || functions
+                .windows(3)
+                .any(|calls| is_of_heap(calls[0]) && calls[2] == "XactLockTableWait")
+    }
+
     fn remedies(&self) -> &'static [&'static [Remedy]] {
         &[remedies::REMEDIES]
     }

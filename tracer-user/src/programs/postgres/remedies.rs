@@ -36,17 +36,24 @@ const FOR_STANDBY: &[&str] = &["SyncRepWaitForLSN"];
 const FOR_BUFFERS: &[&str] = &["XLogInsertRecord"];
 const TRANSACTIONAL: &[&str] = &["relation", "transactionid", "tuple", "virtualxid", "object"];
 
-/// A session that has moved on by the time of the paste blocks nobody, so the condition spares it.
-macro_rules! while_it_blocks {
-    ($function:literal, $id:literal) => {
+/// A two-phase commit is flushed whatever is set, and so is one that removes files.
+const ALWAYS_FLUSHED: &[&str] = &["FinishPreparedTransaction", "EndPrepare"];
+const MAINTENANCE: &[&str] =
+    &["CREATE", "DROP", "ALTER", "TRUNCATE", "REINDEX", "CLUSTER", "VACUUM", "REFRESH"];
+
+/// By the time of the paste the session may be in another transaction, which the condition spares.
+macro_rules! to_same_transaction {
+    ($function:literal, $id:literal, $more:literal) => {
         concat!(
             "SELECT ",
             $function,
             "(",
             $id,
-            ") FROM pg_locks WHERE NOT granted AND ",
+            ") FROM pg_stat_activity WHERE pid = ",
             $id,
-            " = ANY (pg_blocking_pids(pid)) LIMIT 1;"
+            " AND xact_start < to_timestamp({begun_by})",
+            $more,
+            ";"
         )
     };
 }
@@ -81,15 +88,15 @@ pub const REMEDIES: &[Remedy] = &[
     Remedy::cure(&[Lock], "The rest wait only for the statement in between, so you can cancel that")
         .needs(&[Is(LOCK, &["relation"])])
         .risk(Harm::Statement, "fails it and its transaction")
-        .sql(&[while_it_blocks!("pg_cancel_backend", "{in_between}")]),
+        .sql(&[to_same_transaction!("pg_cancel_backend", "{in_between}", " AND wait_event_type = 'Lock'")]),
     Remedy::cure(&[Lock], "Or cancel the blocker's statement")
         .needs(&[Is(LOCK, TRANSACTIONAL)])
         .risk(Harm::Statement, "fails it and rolls back its transaction")
-        .sql(&[while_it_blocks!("pg_cancel_backend", "{to_cancel}")]),
+        .sql(&[to_same_transaction!("pg_cancel_backend", "{to_cancel}", "")]),
     Remedy::cure(&[Lock], "Or end the blocker's session")
         .needs(&[Is(LOCK, TRANSACTIONAL)])
         .risk(Harm::Session, "rolls back its transaction")
-        .sql(&[while_it_blocks!("pg_terminate_backend", "{to_end}")]),
+        .sql(&[to_same_transaction!("pg_terminate_backend", "{to_end}", "")]),
     Remedy::look(&[Lock], "This lists who blocks others now")
         .needs(&[Is(LOCK_KIND, &["postgres-lock"]), Lacks(TO_CANCEL), Lacks(TO_END), Lacks(BLOCKER_ROLE),
             Unless(LOCK, &["advisory"]), Unless(UNDER, FOR_STANDBY)])
@@ -104,16 +111,19 @@ pub const REMEDIES: &[Remedy] = &[
     // With synchronous standbys it would also stop the wait for those.
     Remedy::cure(&[Flush], "Or let commits return before their flush")
         .needs(&[Is(UNDER, &["CommitTransaction*"]), IsNot(COMMIT, &["off"]), Is(STANDBYS, &[""]),
+            Unless(UNDER, ALWAYS_FLUSHED), Unless(VERB, MAINTENANCE),
             Is(COMMIT_SOURCE, &["default", "environment", "file"]), Below(VERSION, 190_000)])
         .risk(Harm::Durability, "loses acknowledged commits in a crash: those of three times wal_writer_delay, \
             and more while the disk lags")
         .sql(&["ALTER SYSTEM SET synchronous_commit = off;", "SELECT pg_reload_conf();"]),
 
+    Remedy::look(&[Temporary], "What builds an index sorts within maintenance_work_mem, and not work_mem")
+        .needs(&[Is(UNDER, &["index_build", "_bt_parallel_build_main"])]),
     Remedy::cure(&[Temporary], "Its work_mem is {work_mem} kB. Give it more, in its own sessions alone")
-        .needs(&[Below(WORK_MEM, 32 << 10), AtLeast(ROOM_EACH_MIB, 512)])
+        .needs(&[Otherwise, Unless(VERB, MAINTENANCE), Below(WORK_MEM, 32 << 10), AtLeast(ROOM_EACH_MIB, 512)])
         .risk(Harm::Resources, "lets each of their sorts and hashes take that much")
         .sql(&["SET work_mem = '64MB';"]),
-    Remedy::look(&[Temporary], "A sort or a hash outgrew work_mem. This gives the mean size of a spill")
+    Remedy::look(&[Temporary], "A sort or a hash outgrew its memory. This gives the mean size of a spill")
         .sql(&["SELECT datname, pg_size_pretty(temp_bytes / temp_files) FROM pg_stat_database WHERE temp_files > 0;"]),
     Remedy::look(&[Reads], "These tables are read from outside shared_buffers most. A full scan of one may want \
         an index")

@@ -28,11 +28,18 @@ struct Names {
     lock_tags: Vec<Option<String>>,
 }
 
+/// The variable that points to a backend's event, and how far beyond that the event lies.
+pub fn locate(binary: &Binary) -> Option<(ElfAddress, u32)> {
+    let own = binary.symbol_address("my_wait_event_info").map(|pointer| (pointer, 0));
+    own.or_else(|| in_backend_record(binary))
+}
+
+pub fn is_for_client(event: u32) -> bool {
+    event >> 24 == CLIENT
+}
+
 pub fn find(binary: &Binary) -> Option<WaitEvents> {
-    let (pointer, offset) = match binary.symbol_address("my_wait_event_info") {
-        Some(pointer) => (pointer, 0),
-        None => in_backend_record(binary)?,
-    };
+    let (pointer, offset) = locate(binary)?;
     let names = Names::read(binary);
     let describe = Box::new(move |event| names.describe(event));
     Some(WaitEvents { pointer, offset, lock_classes: 1 << LWLOCK | 1 << LOCK, describe })

@@ -52,6 +52,10 @@ impl Program for Redis {
         is_command.then(|| name.to_uppercase())
     }
 
+    fn lives_in_memory(&self) -> bool {
+        true
+    }
+
     fn remedies(&self) -> &'static [&'static [Remedy]] {
         &[remedies::REMEDIES]
     }

@@ -4,6 +4,8 @@
 pub const SITE: &str = "site";
 /// That function is in a program of the reader's own: no server, runtime, library or package.
 pub const OWN_CODE: &str = "own_code";
+/// It runs a known server.
+pub const SERVER: &str = "server";
 /// Each function on the stacks of a large part of the time.
 pub const UNDER: &str = "under";
 /// Each function on any of its stacks.
@@ -41,6 +43,8 @@ pub const TO_CANCEL: &str = "to_cancel";
 pub const TO_END: &str = "to_end";
 /// The id of a statement that waits itself, and is all that the rest of the queue waits for.
 pub const IN_BETWEEN: &str = "in_between";
+/// A second since 1970 by which those had begun their transactions.
+pub const BEGUN_BY: &str = "begun_by";
 
 /// Each setting that this build of the allocator reads, of those that differ between builds.
 pub const OFFERED: &str = "offered";

@@ -54,7 +54,7 @@ pub const GENERAL: &[Remedy] = &[
         these calls")
         .needs(&[Otherwise]),
     Remedy::cure(&[Fragmentation], "If its code is yours, have it call malloc_trim(0) when it is quiet")
-        .needs(&[Has(TRIM_HELPS)])
+        .needs(&[Has(TRIM_HELPS), Lacks(SERVER)])
         .risk(Harm::Resources, "locks each arena in turn"),
     Remedy::look(&[Fragmentation], "Later requests may reuse that memory, so record again to see whether it \
         still grows. Nothing outside the process can give it back safely"),

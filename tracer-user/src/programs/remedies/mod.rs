@@ -148,6 +148,10 @@ impl Remedy {
         Self { commands: (RunIn::Redis, commands), ..self }
     }
 
+    pub(super) fn takes_a_restart(&self) -> bool {
+        self.harm == Some(Harm::Restart)
+    }
+
     fn step(&self, facts: &Facts, is_first: bool) -> Option<Step> {
         self.needs.iter().all(|need| facts.meet(*need, is_first)).then_some(())?;
         let (run_in, commands) = self.commands;

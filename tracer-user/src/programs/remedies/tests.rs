@@ -95,6 +95,7 @@ fn no_setting_is_advised_that_is_already_so_or_would_not_take_effect() {
     };
     assert!(flush(("synchronous_commit_source", "file")));
     assert!(!flush(("synchronous_commit", "off")));
+    assert!(!flush((fact::UNDER, "FinishPreparedTransaction")));
     assert!(!flush(("synchronous_commit_source", "other")));
     assert!(!flush(("synchronous_standby_names", "spare")));
 
@@ -114,4 +115,17 @@ fn a_buffer_pool_needs_a_restart_only_past_its_maximum() {
     };
     assert!(reads("128").contains("which is 128 MiB, a larger pool needs a restart"));
     assert!(!reads("8388608").contains("restart") && !reads("128").contains("SET GLOBAL"));
+}
+
+#[test]
+fn a_server_whose_data_is_in_memory_is_not_told_to_restart() {
+    let restarts = |server| {
+        let (allocator, allocator_settings) =
+            (Some("jemalloc".into()), Some(vec!["MALLOC_CONF".into()]));
+        let process = Process { allocator, allocator_settings, ..Process::default() };
+        let advice =
+            Tables::new(Some(server), false).advise(&process, Problem::Trimming, Facts::default());
+        advice.to_string().contains("Restart")
+    };
+    assert_eq!(["MariaDB", "Redis"].map(restarts), [true, false]);
 }

@@ -117,7 +117,15 @@ fn unmapping_is_churn_only_if_blocks_are_mapped_again() {
     b.capture.slow_paths[0].bytes = 5000 << 20;
     assert_eq!(ids(&b), [""; 0]);
     b.slow("main;buffer;malloc;mmap", mmap, 5000, 20 * MS);
-    only(&b, "mmap-churn", &["buffer (from main)", "1.00 MiB", "mmap_threshold=33554432"]);
+    only(&b, "mmap-churn", &["buffer (from main)", "1.00 MiB", "mallopt"]);
+    let tune = |b: &mut Builder, environment| {
+        let tunings = crate::programs::tuned_by(environment);
+        b.capture.processes[0].settings = tunings.map(|name| (name.into(), "yes".into())).collect();
+    };
+    tune(&mut b, "GLIBC_TUNABLES=glibc.malloc.trim_threshold=268435456");
+    only(&b, "mmap-churn", &["mallopt"]);
+    tune(&mut b, "MALLOC_MMAP_THRESHOLD_=65536");
+    only(&b, "mmap-churn", &["mmap_threshold=33554432"]);
     b.capture.slow_paths[0].bytes = 5000 << 26;
     only(&b, "mmap-churn", &["64.0 MiB", "mmap_max=0"]);
 }

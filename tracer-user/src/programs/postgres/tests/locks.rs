@@ -111,7 +111,7 @@ fn a_cache_of_nothing_but_circles_costs_no_more_than_a_full_one() {
     image.put(DIRECTORY, &[SEGMENT; 256]);
     image.put(SEGMENT, &[ELEMENTS + 32; 256]);
     image.put(ELEMENTS + 32, &[ELEMENTS + 32]);
-    assert_eq!(server.read(&image)[1], Queue { behind: vec![0], object: None });
+    assert_eq!(server.read(&image)[1], Queue { behind: vec![0], ..Queue::default() });
 }
 
 #[test]

@@ -144,7 +144,11 @@ impl Server {
             };
             let behind: Vec<_> = (0..self.backends.len()).filter(blocks).collect();
             let is_first = behind.iter().any(|front| self.backends[*front].awaits.is_none());
-            Some(Queue { behind, object: is_first.then(|| TABLES[lock].1.into()) })
+            Some(Queue {
+                behind,
+                is_partial: false,
+                object: is_first.then(|| TABLES[lock].1.into()),
+            })
         };
         (0..self.backends.len()).map(|place| queue(place).unwrap_or_default()).collect()
     }
