@@ -72,7 +72,7 @@ fn record_queue(db: &MariaDb, run: &Run, (holder, finds): (u64, Finds), length: 
     }
     run.record(db.0.pid());
     let waiting = waiters(db);
-    if !run.is_remedied && run.applies.is_empty() {
+    if !run.is_remedied && !run.without_tables && run.applies.is_empty() {
         assert_found(run.look(|query| sql(db, query)));
     }
     let holds = if run.is_remedied { waiting < length / 2 } else { waiting == length };

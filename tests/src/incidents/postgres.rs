@@ -209,6 +209,8 @@ pub fn growth_in_a_container(run: &Run) -> Staged {
         }
     });
     let logged = run.look(|query| sql(&db, query));
+    // `unshare` passes no signal on.
+    crate::signal(children_of(db.0.pid())[0], libc::SIGQUIT);
     Staged::proven(logged.trim() == "t", format!("pid {pid} logged its memory"))
         .naming(format!("contexts({pid})"))
 }

@@ -39,7 +39,7 @@ fn record_queue(db: &Postgres, run: &Run, length: usize) -> Staged {
     if run.is_remedied {
         let commands = run.fresh_remedy(db.0.pid());
         commands.iter().for_each(|command| assert_eq!(sql(db, command), "t\n"));
-        wait_until("the clients go on", || lock_waiters(db) <= 1);
+        wait_until("the clients go on", || lock_waiters(db) == 0);
         sleep_ms(300);
     }
     run.record(db.0.pid());
@@ -264,13 +264,19 @@ pub fn concurrent_index(db: &Postgres, run: &Run) -> Staged {
     let _alter = holder(db, ALTER);
     wait_until("the ALTER waits", || lock_waiters(db) == 2);
     let load = start_clients(db, 8, &format!("--rate 400 {}", script(db, READ_TELLER)), "");
-    let staged = record_queue(db, run, 10);
-    load.stop();
-    if run.is_remedied {
+    let staged = if run.is_remedied {
+        wait_until("all wait", || lock_waiters(db) == 10);
+        run.fresh_remedy(db.0.pid()).iter().for_each(|command| drop(sql(db, command)));
+        wait_until("only the index waits", || lock_waiters(db) == 1);
         old.query("commit");
         let is_valid = "select indisvalid from pg_index where indexrelid = 'by_branch'::regclass";
-        assert_eq!(builder.query(is_valid), ["t"]);
-    }
+        let is_valid = builder.query(is_valid) == ["t"];
+        run.record(db.0.pid());
+        Staged::proven(is_valid, format!("the index is valid: {is_valid}"))
+    } else {
+        record_queue(db, run, 10)
+    };
+    load.stop();
     super::postgres::reset(db);
     sql(db, "drop index by_branch");
     staged

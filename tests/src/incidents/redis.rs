@@ -226,6 +226,8 @@ pub fn paced_writes(db: &Redis, run: &Run) -> Staged {
 }
 
 pub fn flat_out_writes(db: &Redis, run: &Run) -> Staged {
+    // Its keys must exist already, or the server would really grow.
+    crate::run(db.benchmark(600_000).args(["-P", "50"]));
     crate::run(&mut cli(db, &["config", "resetstat"]));
     let load = Load::start(&mut db.benchmark(100_000_000));
     sleep_ms(300);
