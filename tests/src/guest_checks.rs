@@ -49,11 +49,12 @@ pub fn assert_traces(guest: &Guest) {
         }
         guest.add_program(&fixture.build());
     }
+    // An emulated CPU switches so slowly that the hooks might fit into the default budget.
     let script = "attach counts --exact counts
                   attach locks '' locks mutex_convoy 3
                   attach heap '' heap freed_earlier
                   attach memory '' memory at_rest 300
-                  attach census '' switches lesser_lock 3
+                  attach census '--budget 0.5' switches lesser_lock 3
                   for i in $(seq 12); do sleep 600 2>/dev/null | counts >/dev/null 2>&1 & done
                   sleep 1
                   stalltrace record -n counts -d 1 -o /tmp/many.stall >/dev/null
