@@ -106,7 +106,7 @@ pub const REMEDIES: &[Remedy] = &[
     Remedy::look(&[Lock, Flush, Writes], "Sessions write the WAL out because its {wal_buffers} buffers \
         (wal_buffers) are full, and not to commit. More of them take a restart, and help only if the disk keeps \
         up on average")
-        .needs(&[Is(UNDER, FOR_BUFFERS)]),
+        .needs(&[Is(UNDER, FOR_BUFFERS), Unless(LOCK, &["WALInsert"])]),
     Remedy::cure(&[Flush], "Commit in larger batches").needs(&[Otherwise, Is(UNDER, &["CommitTransaction*"])]),
     // With synchronous standbys it would also stop the wait for those.
     Remedy::cure(&[Flush], "Or let commits return before their flush")
