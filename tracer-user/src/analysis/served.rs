@@ -20,8 +20,14 @@ impl Analysis<'_> {
     /// nobody kept getting requests.
     pub(super) fn few_wait_on(&self, topic: Topic) -> Option<FewWait> {
         let capture = self.capture;
+        if !matches!(topic, Topic::Lock(_)) {
+            return None;
+        }
         let sessions = self.items_of(topic).map(|item| item.sample.request.session);
         let waiting: FxHashSet<SessionId> = sessions.flatten().collect();
+        if waiting.is_empty() || self.blocked_throughout(topic) != waiting.len() as u64 {
+            return None;
+        }
         let blockers: FxHashSet<_> =
             capture.blockers.iter().map(|blocker| blocker.session).collect();
         let idle = self.samples(View::OffCpu).map(|(sample, _)| sample).filter(|sample| {
@@ -33,11 +39,8 @@ impl Analysis<'_> {
             is_other && capture[*session].role.is_none() && *waits > 1
         });
         let is_few = waiting.len() == 1 || SERVED_PER_WAITER * waiting.len() <= served.len();
-        let is_steady = matches!(topic, Topic::Lock(_))
-            && !waiting.is_empty()
-            && self.blocked_throughout(topic) == waiting.len() as u64;
         let serves = self.per_second(served.iter().map(|(_, waits)| waits - 1).sum()) >= 1.0;
-        (is_few && is_steady && serves)
+        (is_few && serves)
             .then_some(FewWait { waiting: waiting.len() as u64, served: served.len() as u64 })
     }
 }

@@ -197,15 +197,16 @@ impl Stall {
     }
 
     /// "KEYS (keysCommand < call)"
-    fn place(&self, judge: &Judge) -> String {
+    fn place(&self, judge: &Judge, command: Option<&str>) -> String {
         let chain = judge.analysis.chain_of(&self.path);
-        self.command(judge).map_or(chain.clone(), |command| format!("{command} ({chain})"))
+        command.map_or(chain.clone(), |command| format!("{command} ({chain})"))
     }
 
     pub fn episode(&self, judge: &Judge) -> Episode {
-        let what = format!("the event loop froze in {}", self.place(judge));
+        let command = self.command(judge);
+        let what = format!("the event loop froze in {}", self.place(judge, command.as_deref()));
         let span_ns = self.start_ns..self.start_ns + self.duration_ns;
-        let name = self.command(judge).unwrap_or_else(|| judge.analysis.chain_of(&self.path));
+        let name = command.unwrap_or_else(|| judge.analysis.chain_of(&self.path));
         Episode {
             freeze: Some(name),
             ..judge.analysis.episode(self.topic, span_ns, self.duration_ns, &what)
@@ -224,7 +225,7 @@ pub fn find(judge: &Judge, stalls: &[Stall]) -> Option<Finding> {
         thread.name,
         thread.tid,
         time(longest.duration_ns as f64),
-        longest.place(judge),
+        longest.place(judge, command.as_deref()),
     );
     text += &match stalls.len() as u64 {
         1 => format!(" That is {}.", judge.of_load(total_ns)),

@@ -16,7 +16,7 @@ struct Releases<'a> {
     process: ProcessId,
     site: Site<'a>,
     part: Portion,
-    facts: Facts,
+    samples: Vec<(&'a Sample, u64)>,
 }
 
 pub fn find(judge: &Judge) -> impl Iterator<Item = Finding> {
@@ -57,7 +57,7 @@ fn explicit_trim(judge: &Judge, row: &SlowPathRow) -> Option<Finding> {
         judge.advise(
             trims.process,
             Problem::HeapWalk,
-            trims.facts.clone().with(fact::CALL, ["malloc_trim"]),
+            trims.facts(judge).with(fact::CALL, ["malloc_trim"]),
         ),
         trims.evidence(),
         trims.total_ns + faults_ns(judge),
@@ -95,7 +95,7 @@ fn automatic_trim(
                 code(&trims.site),
                 fault_rate(judge),
             ),
-            judge.advise(trims.process, Problem::Trimming, trims.facts.clone()),
+            judge.advise(trims.process, Problem::Trimming, trims.facts(judge)),
             trims.evidence(),
             trims.total_ns + faults_ns(judge),
         )
@@ -115,8 +115,7 @@ fn mmap_churn(judge: &Judge, munmap: &SlowPathRow, mmap: Option<&SlowPathRow>) -
     };
     let known = Some(block_bytes.min(1 << 40)).filter(|bytes| *bytes > 0);
     let facts = maps
-        .facts
-        .clone()
+        .facts(judge)
         .with(fact::BLOCK_BYTES, known)
         .with(fact::KEEP_BYTES, known.map(|bytes| 4 * bytes.next_power_of_two()));
     Some(Finding::new(
@@ -150,13 +149,7 @@ impl<'a> Releases<'a> {
         let stacks = judge.analysis.sum_stacks(samples.iter().copied());
         let weights = stacks.iter().map(|s| (s.stack, s.value, false));
         let site = judge.analysis.sites_of(View::SlowPath, weights, 1).pop()?;
-        let capture = judge.analysis.capture;
-        let is_main = |thread: &Thread| thread.tid == capture[thread.process].pid;
-        let of_main = samples.iter().filter(|(sample, _)| is_main(&capture[sample.thread]));
-        let is_of_main_threads = share(of_main.map(|(sample, _)| sample.count).sum(), calls) >= 0.9;
-        let facts = judge.with_samples(judge.facts_at(stacks[0].process, Some(&site)), &samples);
-        let facts = facts.flag(fact::MAIN_ARENA, is_of_main_threads);
-        let part = Portion::of(samples.into_iter());
+        let part = Portion::of(samples.iter().copied());
         Some(Self {
             calls,
             total_ns: part.weight,
@@ -164,8 +157,18 @@ impl<'a> Releases<'a> {
             process: stacks[0].process,
             site,
             part,
-            facts,
+            samples,
         })
+    }
+
+    fn facts(&self, judge: &Judge) -> Facts {
+        let capture = judge.analysis.capture;
+        let is_main = |thread: &Thread| thread.tid == capture[thread.process].pid;
+        let of_main = self.samples.iter().filter(|(sample, _)| is_main(&capture[sample.thread]));
+        let main_calls = of_main.map(|(sample, _)| sample.count).sum();
+        judge
+            .with_samples(judge.facts_at(self.process, Some(&self.site)), &self.samples)
+            .flag(fact::MAIN_ARENA, share(main_calls, self.calls) >= 0.9)
     }
 
     fn evidence(&self) -> Evidence {
