@@ -1,6 +1,6 @@
 // Times a report in Chromium: `node bench.js REPORT.html`. Each figure is the median of five.
 
-import { launch, visit } from "./browser.js";
+import { addressOf, launch, visit } from "./browser.js";
 
 /** Changes of state. Each is timed from the plain `alloc-calls` view. */
 const STEPS = {
@@ -48,7 +48,7 @@ await visit(browser, process.argv[2], async (page) => {
 
   await page.evaluate(timeChange, "view=alloc-calls");
   for (const key of ["f", ...Array(10).fill("ArrowDown"), "Enter"]) await page.keyboard.press(key);
-  const zoomed = new URL(page.url()).hash;
+  const zoomed = new URL(await addressOf(page)).hash;
   await report("zoom", () => fromPlain(zoomed));
 });
 await browser.close();

@@ -61,6 +61,24 @@ export async function shows(page, selector, expected) {
     });
 }
 
+/** The address as the page has it. `page.url()` is the driver's copy, which can be a key behind.
+ * @param {Page} page */
+export function addressOf(page) {
+  return page.evaluate(() => location.href);
+}
+
+/** The back button. `page.goBack()` can take the late news of an earlier step for its own end.
+ * @param {Page} page */
+export function goBack(page) {
+  return page.evaluate(
+    () =>
+      new Promise((arrived) => {
+        addEventListener("popstate", () => arrived(null), { once: true });
+        history.back();
+      }),
+  );
+}
+
 /** Moves the pointer down the flame graph at a share of its width, up to the box of a name.
  * @param {Page} page @param {number} across @param {string} name */
 export async function pointAt(page, across, name) {

@@ -3,7 +3,7 @@
 
 import assert from "node:assert/strict";
 import { after, test } from "node:test";
-import { isOnScreen, launch, pointAt, shows, visit } from "./browser.js";
+import { addressOf, goBack, isOnScreen, launch, pointAt, shows, visit } from "./browser.js";
 
 const browser = await launch();
 after(() => browser.close());
@@ -11,17 +11,17 @@ after(() => browser.close());
 test("Back undoes a search or a range by keys, and no more", () =>
   visit(browser, "demo.html", async (page) => {
     await page.click("[data-view=cpu]");
-    const before = page.url();
+    const before = await addressOf(page);
     await page.keyboard.press("/");
     await page.keyboard.type("malloc");
-    await page.goBack();
-    assert.equal(page.url(), before);
+    await goBack(page);
+    assert.equal(await addressOf(page), before);
     await page.focus("#load-chart");
     for (const key of ["ArrowRight", "ArrowRight", "Shift+ArrowRight"])
       await page.keyboard.press(key);
-    assert.match(page.url(), /range=1-2/);
-    await page.goBack();
-    assert.equal(page.url(), before);
+    assert.match(await addressOf(page), /range=1-2/);
+    await goBack(page);
+    assert.equal(await addressOf(page), before);
   }));
 
 test("a shared address scrolls to what it is about", async () => {
@@ -32,7 +32,7 @@ test("a shared address scrolls to what it is about", async () => {
     async (page) => {
       await isOnScreen(page.locator("#stacks h2"));
       await page.locator("#locks .opener").nth(2).click();
-      lock = /lock=\d+/.exec(page.url())?.[0] ?? "";
+      lock = /lock=\d+/.exec(await addressOf(page))?.[0] ?? "";
     },
     [1280, 500],
   );

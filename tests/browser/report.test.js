@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { after, test } from "node:test";
-import { dragChart, launch, pointAt, shows, visit } from "./browser.js";
+import { addressOf, dragChart, goBack, launch, pointAt, shows, visit } from "./browser.js";
 
 /** @import { Page } from "playwright-core" */
 
@@ -64,7 +64,7 @@ onAllocations("a click zooms, and the address keeps the state", async (page) => 
   await page.reload();
   await shows(page, "#focus", "reader: 2,000 calls · 83.3%");
   assert.equal(await page.getAttribute("#invert", "aria-pressed"), "true");
-  await page.goBack();
+  await goBack(page);
   await shows(page, "#focus", "all: 2,400 calls");
 });
 
@@ -128,9 +128,9 @@ onAllocations("the keyboard alone zooms, searches, selects and switches", async 
   await shows(page, "[aria-pressed=true]", "alloc-bytes");
   await page.focus("#chart");
   await press("ArrowRight", "Shift+ArrowRight");
-  assert.match(page.url(), /range=0-1/);
+  assert.match(await addressOf(page), /range=0-1/);
   await press("/", "i", "t");
-  assert.match(page.url(), /search=it/);
+  assert.match(await addressOf(page), /search=it/);
 });
 
 onAllocations("the theme follows the system until it is chosen", async (page) => {
