@@ -44,11 +44,6 @@ pub struct Surroundings {
     read_ns: u64,
 }
 
-/// `None` for a thread of the kernel.
-fn program(pid: u32) -> Option<PathBuf> {
-    std::fs::read_link(format!("/proc/{pid}/exe")).ok()
-}
-
 impl Surroundings {
     pub fn new(tracker: &Tracker) -> Surroundings {
         let pids = tracker.live().map(|process| process.pid).chain(tracker.awaited());
@@ -62,7 +57,7 @@ impl Surroundings {
                 .iter()
                 .copied()
                 .chain([std::process::id()])
-                .filter_map(program)
+                .filter_map(procfs::program)
                 .collect(),
             ..Surroundings::default()
         }
@@ -115,9 +110,9 @@ impl Surroundings {
         let is_new = neighbour.pids.len() < MOST_PIDS && neighbour.pids.insert(pid);
         if is_new && neighbour.stranger.is_none() {
             // The pid may be of another namespace than ours, or have been taken again.
-            let own_name = procfs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
-            let is_other = program(pid).is_some_and(|own| !self.programs.contains(&own));
-            neighbour.stranger = (is_other && own_name.trim_end() == name).then_some(pid);
+            let own_name = procfs::thread_name(pid, pid).unwrap_or_default();
+            let is_other = procfs::program(pid).is_some_and(|own| !self.programs.contains(&own));
+            neighbour.stranger = (is_other && own_name == name).then_some(pid);
         }
     }
 

@@ -46,7 +46,6 @@ impl Namesakes {
 
 /// A process's own name may be cut short, and its program may have been run through a link.
 fn may_be_named(pid: u32, name: &str) -> bool {
-    let program = || std::fs::read_link(format!("/proc/{pid}/exe"));
     procfs::thread_name(pid, pid).is_some_and(|own| name.starts_with(&own))
-        || program().is_ok_and(|program| program.ends_with(Path::new(name)))
+        || procfs::program(pid).is_some_and(|program| program.ends_with(Path::new(name)))
 }

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 use std::fs;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 /// Lossy, because a process may put any bytes into its name.
@@ -27,6 +27,11 @@ pub fn tids(pid: u32) -> Vec<u32> {
 pub fn thread_name(pid: u32, tid: u32) -> Option<String> {
     let name = read(format!("/proc/{pid}/task/{tid}/comm"))?;
     Some(name.strip_suffix('\n').unwrap_or(&name).to_owned())
+}
+
+/// The file that a process or thread runs. `None` for a thread of the kernel.
+pub fn program(id: u32) -> Option<PathBuf> {
+    fs::read_link(format!("/proc/{id}/exe")).ok()
 }
 
 pub struct Stat {

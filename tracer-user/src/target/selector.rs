@@ -100,21 +100,20 @@ fn process_of(id: u32) -> Result<u32> {
 
 /// Not the kernel's, not our own, and not dead. A process lives on after its first thread.
 pub(super) fn is_traceable(pid: u32) -> bool {
-    let (ours, program) =
-        (std::process::id(), |pid| std::fs::read_link(format!("/proc/{pid}/exe")).ok());
+    let ours = std::process::id();
     procfs::stat(pid).is_some_and(|stat| {
         let alive = !stat.is_zombie || procfs::tids(pid).len() > 1;
         alive
             && !stat.is_kernel_thread
             && pid != ours
-            && !(stat.parent == ours && program(pid) == program(ours))
+            && !(stat.parent == ours && procfs::program(pid) == procfs::program(ours))
     })
 }
 
 fn is_named(pid: u32, name: &str) -> bool {
     let short = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
     let short = short.strip_suffix(b"\n").unwrap_or(&short);
-    let program = std::fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
+    let program = procfs::program(pid).unwrap_or_default();
     let program = program.to_string_lossy();
     let program = program.trim_end_matches(" (deleted)");
     let may_be_cut = short.len() == NAME_BYTES && name.as_bytes().starts_with(short);

@@ -213,7 +213,7 @@ impl Tracker {
         process.thread_names.extend(names);
         process.live_threads = tids.into_iter().collect();
         let Some(tid) = process.live_thread() else { return self.end(pid, sys::now_ns()) };
-        let program = std::fs::read_link(format!("/proc/{tid}/exe")).unwrap_or_default();
+        let program = procfs::program(tid).unwrap_or_default();
         let (program, mut mappings) = (program.to_string_lossy(), procfs::code_mappings(tid));
         if mappings.iter().all(|mapping| mapping.path != program) {
             self.map_moved_program(pid, tid, &program);

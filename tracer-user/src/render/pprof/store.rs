@@ -7,6 +7,7 @@ use super::series::{Labels, Series};
 use super::{Place, Tables, caveat};
 use crate::analysis::{Analysis, View, share};
 use crate::capture::{Capture, StackId};
+use crate::observation::OTHER_STATEMENTS;
 use crate::render::captions::CauseNames;
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -20,7 +21,6 @@ const MOST_SAMPLES: usize = 16_000;
 const MOST_BYTES: usize = 4 << 20;
 const MOST_LABEL_CHARS: usize = 256;
 const LABELS: [&str; 3] = ["process", "cause", "statement"];
-const OTHER_STATEMENTS: &str = "[other statements]";
 
 /// A stack with its labels, and its weight in each view.
 type Row<'a> = ((StackId, Labels<'a>), Vec<u64>);
