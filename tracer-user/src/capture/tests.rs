@@ -18,6 +18,16 @@ fn a_capture_reads_back_as_it_was_written() {
 }
 
 #[test]
+fn a_fraction_reads_back_to_its_last_bit() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..100 {
+        let overhead = Overhead { budget: None, estimated: random.f64() / 100.0 };
+        let capture = Capture { overhead, ..Capture::default() };
+        assert_eq!(decode(&encoded(&capture)).unwrap().overhead, capture.overhead);
+    }
+}
+
+#[test]
 fn labels_and_gauges_read_back() {
     let mut capture = troubled();
     capture.labels.push(Label([(Label::FILE.into(), "db/wal".into())].into()));
