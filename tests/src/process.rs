@@ -33,6 +33,14 @@ pub fn run(command: &mut Command) -> String {
     stdout.into_owned()
 }
 
+/// Runs each line in a shell, where it must succeed.
+#[track_caller]
+pub fn run_lines(lines: &[String]) {
+    for line in lines {
+        run(&mut command("sh", ["-c", line]));
+    }
+}
+
 pub fn sleep_ms(ms: u64) {
     thread::sleep(Duration::from_millis(ms));
 }

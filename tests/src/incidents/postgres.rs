@@ -3,7 +3,7 @@
 use super::run::{Load, Run, Staged};
 use super::threads;
 use crate::database::Postgres;
-use crate::{Cgroup, Process, children_of, command, run, sleep_ms, wait_until};
+use crate::{Cgroup, Process, children_of, command, run, run_lines, sleep_ms, wait_until};
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
@@ -265,7 +265,7 @@ pub fn small_cgroup(confined: &Confined, run: &Run) -> Staged {
     reset(db);
     confined.evict_data();
     group.limit_memory(72);
-    run.remedy().iter().for_each(|line| drop(crate::run(&mut command("sh", ["-c", line]))));
+    run_lines(&run.remedy());
     read_all(db, "read");
     let load = start_clients(db, 8, LOOK_UP, "");
     let before = group.refaults();

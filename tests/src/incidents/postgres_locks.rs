@@ -3,7 +3,7 @@
 use super::postgres::{LOOK_UP, RELOAD, backends, configure, psql, script, sql, start_clients};
 use super::run::{Load, Run, Staged};
 use crate::database::{Postgres, Session};
-use crate::{sleep_ms, wait_until};
+use crate::{run_lines, sleep_ms, wait_until};
 use std::process::Stdio;
 use std::time::Instant;
 
@@ -213,8 +213,7 @@ pub fn stopped_blocker(db: &Postgres, run: &Run) -> Staged {
     wait_until("it stops", || super::threads::state(pid) == 'T');
     blocker.send_alone("commit");
     if run.is_remedied {
-        let lines = run.fresh_remedy(db.0.pid());
-        lines.iter().for_each(|line| drop(crate::run(&mut crate::command("sh", ["-c", line]))));
+        run_lines(&run.fresh_remedy(db.0.pid()));
         wait_until("the clients go on", || lock_waiters(db) == 0);
     }
     run.record(db.0.pid());

@@ -2,7 +2,9 @@
 
 use super::run::{Run, Staged};
 use super::threads;
-use crate::{Cgroup, Fixture, Target, Truth, children_of, command, root, scratch, wait_until};
+use crate::{
+    Cgroup, Fixture, Target, Truth, children_of, command, root, run_lines, scratch, wait_until,
+};
 use std::path::Path;
 use std::process::Command;
 
@@ -118,7 +120,7 @@ pub fn java_warming(run: &Run) -> Staged {
 /// One busy thread, in a cgroup with a fifth of a CPU.
 pub fn small_quota(run: &Run) -> Staged {
     let group = Cgroup::with_cpu_quota(20);
-    run.remedy().iter().for_each(|line| drop(crate::run(&mut command("sh", ["-c", line]))));
+    run_lines(&run.remedy());
     let mut target = start(&mut scenario(&Fixture::new("heap.c"), "storm"), run);
     group.add(target.pid());
     record(&mut target, run);
@@ -133,8 +135,7 @@ pub fn stopped(run: &Run) -> Staged {
     target.process.signal(libc::SIGSTOP);
     wait_until("it stops", || threads::state(target.pid()) == 'T');
     if run.is_remedied {
-        let lines = run.fresh_remedy(target.pid());
-        lines.iter().for_each(|line| drop(crate::run(&mut command("sh", ["-c", line]))));
+        run_lines(&run.fresh_remedy(target.pid()));
     }
     run.record(target.pid());
     let state = threads::state(target.pid());

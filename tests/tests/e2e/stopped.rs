@@ -39,7 +39,7 @@ fn commands(report: &Report, phrases: &[&str]) -> Vec<String> {
 #[track_caller]
 fn paste(commands: &[String]) {
     assert!(!commands.is_empty());
-    commands.iter().for_each(|line| drop(run(&mut command("sh", ["-c", line]))));
+    run_lines(commands);
 }
 
 /// Thaws after a failure too, since in version 1 nothing else ends a frozen process.

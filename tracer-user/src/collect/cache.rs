@@ -1,6 +1,12 @@
 //! A map of bounded size.
 
 use rustc_hash::FxHashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+
+/// The key that stands for a value.
+pub fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+}
 
 /// Forgets what has not been asked for while a generation of newer entries came.
 pub struct Cache<V, const GENERATION: usize>([FxHashMap<u64, V>; 2]);

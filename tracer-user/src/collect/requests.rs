@@ -1,7 +1,7 @@
 //! Turns the text of a statement into its shape, and numbers the sessions. No text leaves here as
 //! it was read.
 
-use super::cache::Cache;
+use super::cache::{Cache, hash};
 use super::shapes::{ShapeKey, Shapes};
 use super::translate::Translator;
 use crate::capture::{Request, Session, SessionId};
@@ -14,14 +14,9 @@ use stalltrace_common::events;
 use stalltrace_common::fingerprint::fingerprint;
 use stalltrace_common::records::Thread;
 use stalltrace_common::requests::{Located, NO_REQUEST};
-use std::hash::{BuildHasher, Hash};
 
 const MOST_SESSIONS: usize = 20_000;
 const GENERATION: usize = 100_000;
-
-fn hash(value: impl Hash) -> u64 {
-    std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new().hash_one(value)
-}
 
 /// A request whose shape may yet gain or lose its id.
 type Known = (Option<ShapeKey>, Option<SessionId>);

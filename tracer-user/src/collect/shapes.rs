@@ -1,11 +1,10 @@
 //! Numbers the shapes of statements. Once there are too many, a new one counts among the others
 //! until it has taken more than the mean time, and then displaces the lightest.
 
-use super::cache::Cache;
+use super::cache::{Cache, hash};
 use crate::capture::StatementId;
 use crate::observation::{OTHER_STATEMENTS, Observation};
 use rustc_hash::FxHashMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 const MOST_SHAPES: usize = 5000;
 /// An id is never used again, and costs some tens of bytes. Displacement by time uses at most
@@ -33,7 +32,7 @@ pub struct Shapes {
 
 impl Shapes {
     pub fn add(&mut self, text: String, out: &mut Vec<Observation>) -> ShapeKey {
-        let key = ShapeKey(BuildHasherDefault::<DefaultHasher>::new().hash_one(&text));
+        let key = ShapeKey(hash(&text));
         if self.text(key).is_some() {
             return key;
         }

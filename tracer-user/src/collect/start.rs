@@ -22,7 +22,6 @@ use crate::sys;
 use crate::target::{Selector, Tracker};
 use anyhow::{Result, ensure};
 use stalltrace_common::records;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 impl Collector {
     pub fn start(
@@ -161,10 +160,9 @@ impl Collector {
     fn describe(&self) -> Start {
         let Options { kinds, budget, lifetimes, timeline, .. } = self.options;
         let calls = self.options.calls.as_ref().zip(self.functions.as_ref());
-        let unix_time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Start {
             at_ns: self.start_ns,
-            unix_ns: unix_time.as_nanos() as u64,
+            unix_ns: sys::unix_ns(),
             tool_version: env!("CARGO_PKG_VERSION").to_owned(),
             cpus: self.surroundings.cpus(),
             without_tables: self.options.without_tables,

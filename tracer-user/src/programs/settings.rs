@@ -68,6 +68,17 @@ pub struct Entry {
     pub variable: u64,
 }
 
+/// Those of these settings that the table has. Each row is the table's name for one, ours, and its form.
+pub fn listed<const N: usize>(
+    binary: &Binary,
+    rows: [(&str, &'static str, Form); N],
+) -> Vec<Setting> {
+    let entries = in_table(binary, rows.map(|(label, ..)| label)).into_iter().zip(rows);
+    entries
+        .filter_map(|(entry, (_, name, form))| Some(Setting::new(name, entry?.variable, form)))
+        .collect()
+}
+
 /// In each server's table, a setting's variable is the first that its record points to after its
 /// name. A name with more than one such record gets none.
 pub fn in_table<const N: usize>(binary: &Binary, names: [&str; N]) -> [Option<Entry>; N] {

@@ -35,6 +35,11 @@ fn clock_ns(clock: ClockId) -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
+/// The time of day, since 1970.
+pub fn unix_ns() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
+}
+
 /// The clock of the kernel programs, which a time namespace does not shift.
 pub fn now_ns() -> u64 {
     static SHIFT_NS: std::sync::LazyLock<i64> = std::sync::LazyLock::new(|| {

@@ -51,11 +51,7 @@ fn controlling(pid: u32, controller: &str) -> Option<(PathBuf, bool)> {
 /// Whether its cgroup or one above has a CPU quota, or cannot be seen from here.
 pub fn may_be_throttled(pid: u32) -> bool {
     let Some((own, is_old)) = controlling(pid, "cpu") else { return false };
-    let (file, unlimited) = if is_old { ("cpu.cfs_quota_us", "-1") } else { ("cpu.max", "max") };
-    let limited = |group: &Path| {
-        procfs::read(group.join(file)).is_some_and(|quota| !quota.starts_with(unlimited))
-    };
-    !own.exists() || own.ancestors().any(limited)
+    !own.exists() || CpuQuota::at_or_above(&own, is_old).next().is_some()
 }
 
 /// A cgroup that limits CPU time.
@@ -65,12 +61,16 @@ pub struct CpuQuota {
 }
 
 impl CpuQuota {
+    fn at_or_above(group: &Path, is_old: bool) -> impl Iterator<Item = CpuQuota> {
+        let name = if is_old { "cpu.cfs_quota_us" } else { "cpu.max" };
+        let groups = group.ancestors().map(move |group| CpuQuota { file: group.join(name) });
+        groups.filter(|group| group.read().is_some())
+    }
+
     /// `None` unless the process is under exactly one, since another might bind next.
     pub fn only_one_of(pid: u32) -> Option<CpuQuota> {
         let (own, is_old) = controlling(pid, "cpu")?;
-        let name = if is_old { "cpu.cfs_quota_us" } else { "cpu.max" };
-        let groups = own.ancestors().map(|group| CpuQuota { file: group.join(name) });
-        let mut limited = groups.filter(|group| group.read().is_some());
+        let mut limited = CpuQuota::at_or_above(&own, is_old);
         limited.next().filter(|_| limited.next().is_none())
     }
 

@@ -15,7 +15,6 @@ use crate::collect::Detail;
 use anyhow::Result;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 const SECOND: u64 = 1_000_000_000;
 /// A look begins this long before what is new, so that it has the whole of a stall that began there.
@@ -44,10 +43,6 @@ pub struct Keeper<'a> {
 
 fn local(unix_ns: u64, format: &str) -> String {
     time_of_day(&Capture::default(), unix_ns, format)
-}
-
-fn unix_now_ns() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64
 }
 
 impl<'a> Keeper<'a> {
@@ -198,7 +193,7 @@ impl<'a> Keeper<'a> {
         let is_in_loop = !self.ends.insert(cause.clone()) && now.began_ns < born_ns + SHORT_LIFE_NS;
         if let Some(known) = self.troubles.find(&cause, now, Path::exists).filter(|_| is_in_loop) {
             known.times += 1;
-            let at = local(unix_now_ns(), DATED);
+            let at = local(crate::sys::unix_ns(), DATED);
             (self.voice.tell)(&format!("{at}: {why}. {}", seen(known.times, &known.path)));
         } else if let Some(path) = self.save_all(window, why)?.filter(|_| is_in_loop) {
             self.troubles.add(cause, now, path);

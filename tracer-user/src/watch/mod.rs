@@ -203,10 +203,7 @@ impl Watch<'_> {
             match self.inputs.next(due.saturating_duration_since(Instant::now()).min(POLL)).await {
                 Input::End(signal) => return Ok(Outcome::Stopped(signal)),
                 Input::Save => _ = self.keeper.save_all(window, "asked for by SIGUSR1")?,
-                Input::Order(order) => {
-                    let now_ns = window.now_ns();
-                    self.profiles.serve(order, window, now_ns);
-                }
+                Input::Order(order) => self.profiles.serve(order, window),
                 Input::Time => {}
             }
             if window.recording.is_over() {

@@ -27,14 +27,14 @@ impl Profiles {
         Profiles { allowance: Allowance::new(cpus, SAVED_NS), series: BTreeMap::new() }
     }
 
-    pub fn serve(&mut self, order: Order, window: &mut Window, now_ns: u64) {
+    pub fn serve(&mut self, order: Order, window: &mut Window) {
         let began_ns = sys::process_cpu_ns();
         let profile = match self.allowance.available_ns(sys::now_ns()) {
             0 => Err((
                 StatusCode::TOO_MANY_REQUESTS,
                 "profiles have used up their share of the budget. Ask less often".into(),
             )),
-            _ => take(&order, window, self.series.entry(order.view).or_default(), now_ns),
+            _ => take(&order, window, self.series.entry(order.view).or_default()),
         };
         if profile.is_ok() {
             self.allowance.spend(sys::process_cpu_ns() - began_ns);
@@ -48,7 +48,6 @@ fn take(
     &Order { view, length, .. }: &Order,
     window: &mut Window,
     series: &mut Series,
-    now_ns: u64,
 ) -> Result<Vec<u8>, Refusal> {
     if matches!(view, View::Temporary | View::LiveBytes) {
         return Err((
@@ -58,6 +57,7 @@ fn take(
     }
     let failed = |error: anyhow::Error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"));
     let (length_ns, has_windows) = (length.as_nanos() as u64, view.has_windows());
+    let now_ns = window.now_ns();
     let from_ns = now_ns.saturating_sub(length_ns + LAGS_NS[usize::from(!has_windows)]);
     let mut stretch = window.since(from_ns, Detail::Brief).map_err(failed)?;
     let until_ns =

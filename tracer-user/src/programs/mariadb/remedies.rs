@@ -16,13 +16,12 @@ use crate::programs::settings::{self, Form, Setting};
 pub const LOCK_INFO: &str = "metadata_lock_info.so";
 
 pub fn settings(binary: &Binary) -> Vec<Setting> {
-    let labels = ["flush_log_at_trx_commit", "buffer_pool_size", "buffer_pool_size_max"];
-    let known =
-        [(FLUSH_LOG, Form::Int), (POOL_MIB, Form::Mebibytes), (POOL_MOST_MIB, Form::Mebibytes)];
-    let innodb = settings::in_table(binary, labels).into_iter().zip(known);
-    let innodb =
-        innodb.filter_map(|(entry, (name, form))| Some(Setting::new(name, entry?.variable, form)));
-    remedies::settings(binary).into_iter().chain(innodb).collect()
+    let innodb = [
+        ("flush_log_at_trx_commit", FLUSH_LOG, Form::Int),
+        ("buffer_pool_size", POOL_MIB, Form::Mebibytes),
+        ("buffer_pool_size_max", POOL_MOST_MIB, Form::Mebibytes),
+    ];
+    remedies::settings(binary).into_iter().chain(settings::listed(binary, innodb)).collect()
 }
 
 const USER_LOCK: &[&str] = &["Item_func_get_lock::*"];

@@ -19,10 +19,7 @@ pub fn settings(binary: &Binary) -> Vec<Setting> {
         (LAZY_DEL, SWITCH),
         (LAZY_FLUSH, SWITCH),
     ];
-    let entries = settings::in_table(binary, known.map(|(name, _)| name)).into_iter().zip(known);
-    entries
-        .filter_map(|(entry, (name, form))| Some(Setting::new(name, entry?.variable, form)))
-        .collect()
+    settings::listed(binary, known.map(|(name, form)| (name, name, form)))
 }
 
 const LATER: &str = "frees the memory a little later, on another thread";
