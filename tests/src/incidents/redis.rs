@@ -100,7 +100,7 @@ pub fn keys(db: &Redis, run: &Run) -> Staged {
     Staged::proven(ms > 150, format!("3 calls of KEYS took {ms} ms"))
 }
 
-/// A command frees a million values in the third database, while the first is written to.
+/// A command frees millions of values in the third database, while the first is written to.
 fn large_removal(db: &Redis, run: &Run, fill: &[&str], removal: &str) -> Staged {
     crate::run(cli(db, &["-n", "2"]).args(fill));
     run.remedy().iter().for_each(|command| drop(send(db, command)));
@@ -121,7 +121,7 @@ pub fn flushdb(db: &Redis, run: &Run) -> Staged {
 }
 
 pub fn large_del(db: &Redis, run: &Run) -> Staged {
-    let fill = "for n = 1, 1500000 do redis.call('sadd', KEYS[1], 'member' .. n) end";
+    let fill = "for n = 1, 4000000 do redis.call('sadd', KEYS[1], 'member' .. n) end";
     large_removal(db, run, &["eval", fill, "1", "members"], "del members")
 }
 
