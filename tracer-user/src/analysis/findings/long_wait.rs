@@ -1,7 +1,7 @@
 //! `long-wait` and `hang`: a wait inside the work that no other finding knows.
 
 use super::chains::{self, Cost};
-use super::{Evidence, Finding, Judge, code};
+use super::{Evidence, Finding, Judge, Rank, code};
 use crate::analysis::quantity::{counted, percent, time};
 use crate::analysis::{View, share};
 use crate::capture::{Sample, WaitReason};
@@ -51,5 +51,7 @@ pub fn find(judge: &Judge, cost: &Cost, reason: WaitReason) -> Finding {
         .with(fact::WAIT, waker.is_none().then(|| reason.name()));
     let advice = judge.advise(process, Problem::Wait, facts);
     let id = if is_hang { "hang" } else { "long-wait" };
-    Finding::new(id, text, advice, Evidence::at(View::Load, site.as_ref()), cost.total_ns())
+    let evidence = Evidence::at(View::Load, site.as_ref());
+    // A wait that outlasts the recording may yet end, so it does not come before a larger finding.
+    Finding { rank: Rank::ByShare, ..Finding::new(id, text, advice, evidence, cost.total_ns()) }
 }

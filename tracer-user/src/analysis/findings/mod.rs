@@ -95,7 +95,7 @@ impl Finding {
     }
 
     pub(super) fn is_stuck(&self) -> bool {
-        self.rank == Rank::Stuck
+        self.rank == Rank::Stuck || self.id == "hang"
     }
 }
 

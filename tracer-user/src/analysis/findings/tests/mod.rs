@@ -305,6 +305,11 @@ fn threads_frozen_far_from_their_siblings_home_hang_and_alone_are_unexplained() 
     b.capture.frames.push(b.capture[b.capture.stacks[sibling].frames[2]].clone());
     b.capture.stacks[sibling].frames[2] = FrameId(b.capture.frames.len() as u32 - 1);
     only(&b, "hang", &["1 thread was blocked throughout", "row_gate"]);
+
+    b.thread(102, "writer");
+    let lock = b.lock(Some("table_lock"), LockKind::Mutex, SECOND);
+    b.wait("start_thread;store;pthread_mutex_lock", lock, 80, 80 * SECOND);
+    assert_eq!(ids(&b), ["lock-contention", "hang"], "it may yet end, so it goes by its share");
 }
 
 #[test]
