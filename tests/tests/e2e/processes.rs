@@ -163,9 +163,11 @@ fn a_threads_work_goes_under_the_name_that_it_had_then() {
     }
 }
 
-/// Runs a script in a pid namespace, where `next N` chooses the pid of the next process.
+/// Runs a script in a pid namespace, where `next N` chooses the pid of the next process, and
+/// `execs PID NAME` waits, without taking a pid, until that process runs that program.
 fn with_chosen_pids(script: &str) -> Recording {
     let prelude = r#"next() { echo $(($1 - 1)) >/proc/sys/kernel/ns_last_pid; }
+        execs() { until read -r name </proc/$1/comm && [ "$name" = $2 ]; do :; done; }
         record() {
             "$0" record -o capture.stall "$@" 2>log & tracer=$!
             until grep -qs ^Tracing log; do sleep 0.1; done
@@ -182,7 +184,7 @@ fn with_chosen_pids(script: &str) -> Recording {
 #[test]
 fn the_header_names_the_process_that_was_asked_for() {
     let recording = with_chosen_pids(
-        "next 900; (sleep 0.3; next 500; sleep 60 & exec tail -f /dev/null) & sleep 1
+        "next 900; (next 500; sleep 60 & exec tail -f /dev/null) & execs 900 tail; execs 500 sleep
          next 2000; record -p 900 -d 1; wait $tracer",
     );
     assert_mentions(&recording.stdout, &["tail (pid 900)"]);
@@ -192,7 +194,8 @@ fn the_header_names_the_process_that_was_asked_for() {
 #[test]
 fn a_stranger_that_takes_a_dead_targets_pid_is_not_traced() {
     let recording = with_chosen_pids(
-        r#"next 500; sleep 60 & sleep 60 & next 2000; record -p 500,501
+        r#"next 500; sleep 60 & sleep 60 & execs 500 sleep; execs 501 sleep
+           next 2000; record -p 500,501
            kill 500; wait 500 || true
            next 500; "$1" steady 1 </dev/null >/dev/null & test $! = 500; wait 500
            next 500; "$2" storm 1 </dev/null >/dev/null & test $! = 500; wait 500
