@@ -56,9 +56,9 @@ fn a_backlog_is_found_before_its_pause() {
     assert_within("the backlog", report.memory[0].fast_chunks.unwrap(), 1_000_000, 0.05);
     assert_mentions(
         &report.finding("fastbin-consolidation").text,
-        &["A pause is to come", "20 ms to 300 ms"],
+        &["A pause is to come", "10 ms to 300 ms"],
     );
-    assert!((20..300).contains(&(target.work()["pause_ns"] / 1_000_000)), "{:?}", target.truth());
+    assert!((10..300).contains(&(target.work()["pause_ns"] / 1_000_000)), "{:?}", target.truth());
 }
 
 fn record_leak(scenario: &str, flags: &str, seconds: &str) -> (Recording, Truth) {

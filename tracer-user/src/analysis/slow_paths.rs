@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::quantity::Trust;
+use super::quantity::{Trust, time};
 use super::{Analysis, Site, View, WeightedStack};
 use crate::capture::{Cause, Sample, SlowPath, SlowPathId, SlowPathStatus};
 
@@ -25,6 +25,21 @@ impl SlowPathRow<'_> {
     pub fn trust_of_longest(&self) -> Trust {
         Trust::new(false, self.path.status == SlowPathStatus::Sampled)
     }
+
+    /// "up to 40.0 ms", or "at least 40 ms at a time".
+    pub(super) fn say_longest(&self) -> String {
+        let longest = time(self.path.max_ns as f64);
+        match self.trust_of_longest() {
+            Trust::Exact => format!("up to {longest}"),
+            bound => bound.say(longest) + " at a time",
+        }
+    }
+}
+
+/// Windows can miss every call, yet time in a slow path proves one.
+pub(super) fn count_calls<'a>(samples: impl Iterator<Item = &'a Sample> + Clone) -> u64 {
+    let counted: u64 = samples.clone().map(|sample| sample.count).sum();
+    counted.max(samples.into_iter().any(|sample| sample.value > 0).into())
 }
 
 impl<'a> Analysis<'a> {
@@ -40,13 +55,25 @@ impl<'a> Analysis<'a> {
             .map(|((path, samples), id)| SlowPathRow {
                 id: SlowPathId(id),
                 path,
-                calls: samples.iter().map(|sample| sample.count).sum(),
+                calls: count_calls(samples.iter().copied()),
                 total_ns: samples.iter().map(|sample| sample.value).sum(),
                 stacks: self.sum_stacks(samples.iter().map(|&sample| (sample, sample.value))),
             })
             .collect();
         rows.sort_by_key(|row| Reverse((row.total_ns, row.calls)));
         rows
+    }
+
+    /// The likeliest length of a call that a run of CPU samples shows. The run spans about one
+    /// period less than the call lasted, and two samples can meet by chance.
+    pub fn sampled_call_ns(&self, path: &SlowPath) -> Option<u64> {
+        if path.status != SlowPathStatus::Sampled {
+            return None;
+        }
+        let samples = self.samples(View::Cpu).map(|(sample, _)| u64::from(sample.observations));
+        let period_ns = self.total(View::Cpu) / samples.sum::<u64>().max(1);
+        let is_run = path.max_ns >= period_ns.saturating_mul(3) / 2;
+        is_run.then(|| path.max_ns.saturating_add(period_ns))
     }
 
     /// With their time, which is 0 for calls that were counted but not timed.

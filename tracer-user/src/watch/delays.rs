@@ -249,14 +249,16 @@ fn mark_suspect(delays: &mut [Delay], load_ns: u64, slice_ns: u64) {
 fn pauses<'a>(look: &'a Look) -> impl Iterator<Item = (String, Range<u64>)> + 'a {
     let (analysis, slice_ns) = (look.analysis, look.analysis.capture.slice_ns);
     let rows = analysis.slow_paths().into_iter();
-    rows.filter(|row| row.path.max_ns >= SHORTEST_PAUSE_NS).flat_map(move |row| {
+    let timed =
+        rows.map(|row| (analysis.sampled_call_ns(row.path).unwrap_or(row.path.max_ns), row));
+    timed.filter(|(max_ns, _)| *max_ns >= SHORTEST_PAUSE_NS).flat_map(move |(max_ns, row)| {
         let own = || {
             let all = analysis.samples(View::SlowPath);
             all.filter(|(sample, _)| sample.cause == Cause::SlowPath(row.id))
         };
         let at_longest = own().filter(|(sample, _)| Some(sample.stack) == row.path.max_stack);
-        let longest = at_longest.max_by_key(|(_, ns)| *ns).map(|(s, _)| (s.slice, row.path.max_ns));
-        let means = own().map(|(s, ns)| (s.slice, (ns / s.count.max(1)).min(row.path.max_ns)));
+        let longest = at_longest.max_by_key(|(_, ns)| *ns).map(|(s, _)| (s.slice, max_ns));
+        let means = own().map(|(s, ns)| (s.slice, (ns / s.count.max(1)).min(max_ns)));
         let others = means.filter(|(slice, ns)| {
             *ns >= SHORTEST_PAUSE_NS && longest.is_none_or(|(known, _)| known != *slice)
         });

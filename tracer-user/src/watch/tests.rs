@@ -4,7 +4,9 @@ use super::judge::{Judge, Stall};
 use super::look::{Look, length, overlap};
 use crate::analysis::{Analysis, State};
 use crate::capture::builder::{Builder, MS};
-use crate::capture::{Capture, Cause, Gauge, LockKind, Run, Span, ThreadId, WaitReason};
+use crate::capture::{
+    Capture, Cause, Gauge, LockKind, Run, SlowPathStatus, Span, ThreadId, WaitReason,
+};
 use std::ops::Range;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -205,6 +207,27 @@ fn each_of_many_stalls_is_told() {
         let steps = every(period_ms, 1100..1100 + length_ms, 120_000 / period_ms, CACHE);
         assert_each_is_told(Target::new(steps), "lock-contention", 140_000);
     }
+}
+
+#[test]
+fn a_pause_between_probes_goes_by_its_likeliest_length() {
+    let findings = |samples: u64| {
+        let mut b = Builder::default();
+        (b.capture.duration_ns, b.capture.slice_ns) = (5000 * MS, 250 * MS);
+        b.capture.tables.off_cpu.get_or_insert_default();
+        let (path, stack) = ("malloc_consolidate", "main;reply;malloc;malloc_consolidate");
+        let cause = b.slow_path(path, (samples - 1) * 20 * MS);
+        b.capture.slow_paths[0].status = SlowPathStatus::Sampled;
+        b.capture.slow_paths[0].max_stack = Some(b.stack(stack));
+        b.slice = 4;
+        b.slow(stack, cause, 0, samples * 20 * MS);
+        b.cpu(stack, samples * 20 * MS).observations = samples as u32;
+        let analysis = &Analysis::new(&b.capture);
+        let look = Look { analysis, series: &analysis.load_series(), start_ns: 0, new: 0..20 };
+        Judge::default().judge(&look, true).iter().map(|stall| stall.finding).collect::<Vec<_>>()
+    };
+    assert_eq!(findings(3), ["fastbin-consolidation"], "they span 40 ms, of about 60");
+    assert_eq!(findings(2), [""; 0]);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! `fastbin-consolidation`: glibc merges many small free chunks at once, with the arena locked.
 
 use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, MS, code};
-use crate::analysis::quantity::{Trust, counted, percent, time};
+use crate::analysis::quantity::{counted, percent, time};
 use crate::analysis::{SlowPathRow, View, share};
 use crate::capture::{SlowPathStatus, Trigger};
 use crate::programs::Problem;
@@ -17,10 +17,7 @@ pub fn find(judge: &Judge) -> Option<Finding> {
     let mut text = format!(
         "malloc_consolidate paused threads{} for {}, with the arena locked ({}, {} in all).",
         judge.within(row.stacks.first()?.process),
-        match row.trust_of_longest() {
-            Trust::Exact => format!("up to {}", time(row.path.max_ns as f64)),
-            bound => bound.say(time(row.path.max_ns as f64)) + " at a time",
-        },
+        row.say_longest(),
         trust.say(counted(trust.round(row.calls), "call")),
         trust.say(time(row.total_ns as f64)),
     );
@@ -55,11 +52,7 @@ pub fn find(judge: &Judge) -> Option<Finding> {
 fn stalls(judge: &Judge, row: &SlowPathRow) -> bool {
     let max_ns = row.path.max_ns;
     if row.path.status == SlowPathStatus::Sampled {
-        // Its samples span about one period less than it lasted, and two can meet by chance.
-        let samples = judge.analysis.samples(View::Cpu).map(|(s, _)| u64::from(s.observations));
-        let period_ns = judge.analysis.total(View::Cpu) / samples.sum::<u64>().max(1);
-        return max_ns
-            >= LONG_PAUSE_NS.saturating_sub(period_ns).max(period_ns.saturating_mul(3) / 2);
+        return judge.analysis.sampled_call_ns(row.path).is_some_and(|ns| ns >= LONG_PAUSE_NS);
     }
     let samples = judge.analysis.slow_path_samples(row.id);
     let slow = samples.filter(|(sample, ns)| ns / sample.count.max(1) >= MS);

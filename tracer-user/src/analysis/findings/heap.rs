@@ -10,8 +10,9 @@ const LEAST_HELD_BYTES: u64 = 64 << 20;
 const LEAST_HELD_SHARE: f64 = 1.0 / 3.0;
 const LEAST_BACKLOG: u64 = 500_000;
 /// The least and the most time for merging one chunk: beside the one before it, and far from it.
+/// A far one may be in the last-level cache, or in memory behind a miss of the TLB.
 const NEAR_NS: [f64; 2] = [3.0, 20.0];
-const FAR_NS: [f64; 2] = [25.0, 250.0];
+const FAR_NS: [f64; 2] = [10.0, 250.0];
 
 fn held_bytes(arena: &Arena) -> u64 {
     arena.trimmable_bytes + arena.pinned_bytes

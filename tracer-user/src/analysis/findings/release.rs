@@ -4,6 +4,7 @@ use super::memory::fault_rate;
 use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, Portion, code};
 use crate::analysis::load::Topic;
 use crate::analysis::quantity::{self, Trust, counted, time};
+use crate::analysis::slow_paths::count_calls;
 use crate::analysis::{Site, SlowPathRow, View, roles, share};
 use crate::capture::{ProcessId, Sample, Thread};
 use crate::programs::{Facts, Problem, fact};
@@ -46,12 +47,11 @@ fn explicit_trim(judge: &Judge, row: &SlowPathRow) -> Option<Finding> {
     Some(Finding::new(
         "heap-trim",
         format!(
-            "{} calls malloc_trim{}, which locks each arena while it returns memory: {}, up to {} \
-             each.{}",
+            "{} calls malloc_trim{}, which locks each arena while it returns memory: {}, for {}.{}",
             code(&trims.site),
             judge.within(trims.process),
             trims.tally(),
-            time(row.path.max_ns as f64),
+            row.say_longest(),
             fault_rate(judge),
         ),
         judge.advise(
@@ -145,7 +145,7 @@ impl<'a> Releases<'a> {
         trust: Trust,
     ) -> Option<Self> {
         let samples: Vec<_> = samples.collect();
-        let calls = samples.iter().map(|(sample, _)| sample.count).sum();
+        let calls = count_calls(samples.iter().map(|(sample, _)| *sample));
         let stacks = judge.analysis.sum_stacks(samples.iter().copied());
         let weights = stacks.iter().map(|s| (s.stack, s.value, false));
         let site = judge.analysis.sites_of(View::SlowPath, weights, 1).pop()?;

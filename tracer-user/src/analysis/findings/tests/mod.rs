@@ -91,6 +91,8 @@ fn a_lone_cpu_sample_is_no_pause_but_a_run_of_them_is() {
     b.capture.slow_paths[0].max_ns = 50 * MS;
     b.capture.slow_paths[0].max_stack = Some(b.stack("main;once;malloc;malloc_consolidate"));
     only(&b, "fastbin-consolidation", &["at least 50 ms", "once (from main) pays"]);
+    b.capture.tables.slow_paths.as_mut().unwrap().samples[0].count = 0;
+    only(&b, "fastbin-consolidation", &["about 1 call,"]);
 }
 
 #[test]
@@ -98,7 +100,9 @@ fn trimming_shows_whether_asked_for_or_automatic() {
     let mut asked = busy(1);
     let trim = asked.slow_path("malloc_trim", 40 * MS);
     asked.slow("main;tick;malloc_trim", trim, 2, 70 * MS);
-    only(&asked, "heap-trim", &["tick (from main) calls malloc_trim", "40.0 ms"]);
+    only(&asked, "heap-trim", &["tick (from main) calls malloc_trim", "up to 40.0 ms"]);
+    asked.capture.slow_paths[0].status = SlowPathStatus::Sampled;
+    only(&asked, "heap-trim", &["at least 40 ms at a time"]);
 
     let mut automatic = busy(1);
     let brk = automatic.slow_path("brk", MS);
