@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <semaphore.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 static Threads threads;
 static uint64_t sleep_total_ns, wait_ns;
@@ -214,6 +215,25 @@ SITE void busy(void) {
     report("runnable_ns", wait_ns);
 }
 
+static uint64_t sleeps;
+
+SITE void *doze(void *unused) {
+    struct rusage before, after;
+    CHECK(getrusage(RUSAGE_THREAD, &before) == 0);
+    for (int turn = 0; turn < 3000; turn++) sleep_ns(3 * MS);
+    CHECK(getrusage(RUSAGE_THREAD, &after) == 0);
+    __atomic_fetch_add(&sleeps, after.ru_nvcsw - before.ru_nvcsw, __ATOMIC_RELAXED);
+    return unused;
+}
+
+/* Many short sleeps, which the kernel counts. */
+SITE void dozing(void) {
+    ready();
+    spawn(&threads, 8, doze);
+    join(&threads);
+    report("sleeps", sleeps);
+}
+
 int main(int argc, char **argv) {
     SCENARIO(known)
     SCENARIO(reasons)
@@ -223,5 +243,6 @@ int main(int argc, char **argv) {
     SCENARIO(crowd)
     SCENARIO(migrating)
     SCENARIO(busy)
+    SCENARIO(dozing)
     return 2;
 }

@@ -18,6 +18,17 @@ fn sleeps_and_lock_waits_match_the_programs_own_clock() {
     blocked.under("nap").assert_share("*nanosleep_[k]", 0.99);
 }
 
+/// It has an edge only on a kernel that skips a hook now and then.
+#[test]
+fn exact_counts_every_sleep_that_the_kernel_does() {
+    let (recording, truth) = trace(&mut Target::fixture("waits.c", &["dozing"]), EVERY_WAIT);
+    let capture = run(command("zstd", ["-dc"]).arg(recording.capture()));
+    let capture: serde_json::Value = serde_json::from_str(&capture).unwrap();
+    let waits = capture["tables"]["off_cpu"]["samples"].as_array().unwrap().iter();
+    let sleeps = waits.filter(|sample| sample["cause"]["wait"] == "sleep");
+    assert_eq!(sleeps.filter_map(|sample| sample["count"].as_u64()).sum::<u64>(), truth["sleeps"]);
+}
+
 #[test]
 fn each_wait_has_its_reason_and_its_waker() {
     let (recording, _) = record(&["reasons"]);

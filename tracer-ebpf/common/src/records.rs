@@ -161,7 +161,9 @@ pub struct Thread {
     /// [`NO_STACK`] unless this wait was chosen, with a chance of one in `odds`.
     pub stack: u64,
     /// 1 while censuses keep its time, and the hooks leave it alone.
-    pub unhooked: u64,
+    pub unhooked: u32,
+    /// 1 if it has been woken since it came on the CPU, before its switch was noted.
+    pub woken_early: u32,
     /// All its time off the CPU that the hooks have seen, which slow paths leave out of theirs.
     pub off_cpu_ns: u64,
     pub last_switch_ns: u64,

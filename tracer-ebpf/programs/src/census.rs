@@ -177,7 +177,7 @@ fn update(ids: Ids, task: u64, is_running: bool) -> u32 {
         thread.last_switch_ns = now_ns;
     }
     (thread.switches, thread.seen_ns) = (switches, now_ns);
-    store(&mut thread.unhooked, u64::from(control.hooked == 0));
+    store(&mut thread.unhooked, u32::from(control.hooked == 0));
 
     let age_ns = now_ns - counters.until_ns;
     if was_unhooked
@@ -305,8 +305,7 @@ extern "C" fn report_long_wait(tid: u32, pid: u32, blocked_ns: u64, queued_ns: u
 #[inline(never)]
 extern "C" fn set_clock() -> u32 {
     let (control, task) = (maps::control(), Task::current());
-    let ran_ns: u64 = kernel(task.0 + offset!(task_ran));
-    let run_ns = ran_ns - kernel::<u64>(task.0 + offset!(task_ran_before));
+    let run_ns = task.run_ns();
     control.clock_shift_ns = maps::now_ns().wrapping_sub(task.sched_info().arrived_ns + run_ns);
     0
 }

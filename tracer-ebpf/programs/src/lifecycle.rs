@@ -1,7 +1,7 @@
 //! Keeping the tables of processes and threads true, from the attach on.
 
 use crate::maps::{self, PROCESSES, offset, watch_flag};
-use crate::off_cpu::sum_up;
+use crate::off_cpu::{end_open_interval, sum_up};
 use crate::task::{Ids, Task, kernel, upid};
 use crate::{arch, census, output};
 use aya_ebpf::EbpfContext;
@@ -64,6 +64,7 @@ fn sched_process_fork(context: RawTracePointContext) -> u32 {
 #[inline(always)]
 fn end_thread(ids: Ids) {
     if let (Some(control), Some(thread)) = (maps::recording(), ids.thread()) {
+        end_open_interval(control, thread);
         census::end_thread(ids);
         sum_up(control, thread.who, &mut thread.unsummed[0]);
         sum_up(control, thread.who, &mut thread.unsummed[1]);

@@ -2,7 +2,7 @@
 
 use crate::maps::{self, load, offset, opaque, store};
 use crate::output;
-use crate::task::{Ids, TaskArgument, kernel};
+use crate::task::{Ids, Task, TaskArgument, kernel};
 use core::hint::cold_path;
 use stalltrace_common::control::Control;
 use stalltrace_common::events::{LongWait, kind};
@@ -55,6 +55,12 @@ pub fn switch_in(control: &Control, thread: &mut Thread, now_ns: u64) {
     if since_ns == 0 || since_ns > now_ns {
         return;
     }
+    if thread.woken_ns < since_ns && !thread.class.has(WaitClass::PREEMPTED) {
+        cold_path();
+        // Either the wake-up raced ahead of the switch, or the kernel skipped its hook.
+        thread.woken_ns = if load(&thread.woken_early) != 0 { since_ns } else { now_ns };
+    }
+    thread.woken_early = 0;
     store(&mut thread.since_ns, 0);
     thread.off_cpu_ns += now_ns - since_ns;
     if control.report_waits == 0 {
@@ -73,7 +79,24 @@ pub fn switch_in(control: &Control, thread: &mut Thread, now_ns: u64) {
     }
 }
 
-/// A wake-up that raced ahead of the switch leaves no time blocked.
+/// A kernel may skip a hook. If the running thread's interval is still open, the kernel's own account
+/// tells when that ended.
+#[inline(always)]
+pub fn end_open_interval(control: &Control, thread: &mut Thread) {
+    if thread.since_ns != 0 && thread.unhooked == 0 {
+        cold_path();
+        let arrived_ns = arrival_ns();
+        switch_in(control, thread, arrived_ns.max(thread.since_ns));
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn arrival_ns() -> u64 {
+    maps::now_ns().saturating_sub(Task::current().run_ns())
+}
+
+/// A preemption has no time blocked.
 #[inline(always)]
 fn woken_ns(thread: &Thread, since_ns: u64, now_ns: u64) -> u64 {
     load(&thread.woken_ns).max(since_ns).min(now_ns)

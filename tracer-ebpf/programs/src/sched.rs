@@ -8,7 +8,7 @@ use crate::arch;
 use crate::classify::{choose_for_stack, note_patching, note_registers};
 use crate::files;
 use crate::maps::{self, COSTS, element, load, store};
-use crate::off_cpu::{note_queue, note_sleeper, switch_in};
+use crate::off_cpu::{end_open_interval, note_queue, note_sleeper, switch_in};
 use crate::output;
 use crate::saved::Copied;
 use crate::task::{Ids, Task, TaskArgument, kernel};
@@ -84,6 +84,7 @@ fn switch_out(
     if thread.unhooked != 0 {
         return None;
     }
+    end_open_interval(control, thread);
     thread.switches = thread.switches.wrapping_add(1);
     if control.report_waits == 0 {
         thread.since_ns = now_ns;
@@ -145,7 +146,11 @@ fn waking(context: &BtfTracePointContext) -> Option<()> {
     let control = maps::recording()?;
     let thread = ids.watched_thread()?;
     let since_ns = load(&thread.since_ns);
-    if since_ns == 0 || thread.class.has(WaitClass::PREEMPTED) {
+    if since_ns == 0 {
+        store(&mut thread.woken_early, 1);
+        return None;
+    }
+    if thread.class.has(WaitClass::PREEMPTED) {
         return None;
     }
     // This hook may be attached alone, for the end of a long wait that a census has found.

@@ -142,7 +142,7 @@ extern "C" fn add_thread(tid: u32, pid: u32, born_ns: u64, task: u64) -> u32 {
         (Some(thread), _) => {
             (thread.who, thread.registers_at) =
                 (Who { born_ns, tid, pid }, task.registers_at(control));
-            thread.unhooked = u64::from(control.hooked == 0);
+            thread.unhooked = u32::from(control.hooked == 0);
             thread.thread_pointer = task.thread_pointer();
         }
         (None, Some(costs)) => {
@@ -235,6 +235,12 @@ impl Task {
     #[inline(always)]
     pub fn switches(self) -> Switches {
         kernel(self.0 + offset!(task_sleeps))
+    }
+
+    /// Its time on the CPU since it last arrived there, as of the kernel's latest update.
+    #[inline(always)]
+    pub fn run_ns(self) -> u64 {
+        kernel::<u64>(self.0 + offset!(task_ran)) - kernel::<u64>(self.0 + offset!(task_ran_before))
     }
 
     /// All zero if the kernel keeps none.
