@@ -42,6 +42,6 @@ pub use lab::{binary, root, scratch, stalltrace};
 pub use process::{
     Lines, Process, children_of, command, run, run_lines, signal, sleep_ms, wait_until,
 };
-pub use recording::Recording;
+pub use recording::{Recording, unpack};
 pub use target::{Target, Truth};
 pub use tracer::{EVERY_ALLOCATION, EVERY_WAIT, Tracer, launch_under_cpu_quota, trace};

@@ -1,7 +1,7 @@
 //! What a recording left behind, read through `stalltrace report`.
 
 use crate::json::Report;
-use crate::{Folded, assert_at_least, root, run, scratch, stalltrace};
+use crate::{Folded, assert_at_least, command, root, run, scratch, stalltrace};
 use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
@@ -68,4 +68,9 @@ impl Drop for Recording {
             eprintln!("{}{}(kept {})", self.stderr, self.stdout, self.capture().display());
         }
     }
+}
+
+/// The JSON inside a capture or a journal.
+pub fn unpack(file: PathBuf) -> String {
+    run(command("zstd", ["-dc"]).arg(file))
 }

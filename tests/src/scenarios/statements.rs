@@ -36,7 +36,7 @@ pub static MANY: Scenario = Scenario {
                 "{text}"
             );
         }
-        let capture = run(command("zstd", ["-dc"]).arg(recording.capture()));
+        let capture = unpack(recording.capture());
         assert_between(
             "the trivial ones",
             capture.matches("pg_sleep(?) as a").count() as u64,

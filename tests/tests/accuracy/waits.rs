@@ -22,7 +22,7 @@ fn sleeps_and_lock_waits_match_the_programs_own_clock() {
 #[test]
 fn exact_counts_every_sleep_that_the_kernel_does() {
     let (recording, truth) = trace(&mut Target::fixture("waits.c", &["dozing"]), EVERY_WAIT);
-    let capture = run(command("zstd", ["-dc"]).arg(recording.capture()));
+    let capture = unpack(recording.capture());
     let capture: serde_json::Value = serde_json::from_str(&capture).unwrap();
     let waits = capture["tables"]["off_cpu"]["samples"].as_array().unwrap().iter();
     let sleeps = waits.filter(|sample| sample["cause"]["wait"] == "sleep");

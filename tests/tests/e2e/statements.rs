@@ -21,8 +21,7 @@ fn assert_kept_out(pid: u32, shapes: &[&str], send: impl FnOnce()) -> Recording 
     let tracer = Tracer::attach(pid, &["--timeline", "--exact", "--only", "wait,cpu"]);
     send();
     let recording = tracer.stop();
-    let unpacked = [kept::last_journal(), recording.capture()]
-        .map(|path| run(command("zstd", ["-dc"]).arg(path)));
+    let unpacked = [kept::last_journal(), recording.capture()].map(unpack);
     let formats =
         ["json", "text", "html", "timeline"].map(|format| recording.report(&["-f", format]));
     for text in unpacked.iter().chain(&formats).chain([&recording.stdout, &recording.stderr]) {
@@ -61,7 +60,7 @@ fn postgres_leaks_no_literal() {
     });
     let tracer = Tracer::attach(db.0.pid(), &[EVERY_WAIT, &["--no-statements"]].concat());
     session.query("select pg_sleep(0.2) as unread");
-    let capture = run(command("zstd", ["-dc"]).arg(tracer.stop().capture()));
+    let capture = unpack(tracer.stop().capture());
     assert!(
         capture.contains("pg_sleep")
             && !capture.contains("unread")

@@ -74,7 +74,7 @@ fn every_kind_of_observation_is_in_some_journal() {
         fs::read_dir(root().join("tests/journals")).unwrap().map(|file| file.unwrap().path())
     {
         if path.extension().is_some_and(|extension| extension == "journal") {
-            let text = run(command("zstd", ["-dc"]).arg(path));
+            let text = unpack(path);
             let observed = text.lines().filter_map(|line| line.strip_prefix(r#"{"Observed":"#));
             seen.extend(
                 observed.map(|json| first_word(json.trim_start_matches(['{', '"'])).to_owned()),
