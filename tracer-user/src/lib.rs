@@ -9,7 +9,7 @@ mod capture;
 
 mod binary;
 
-mod target;
+mod process;
 
 mod programs;
 

@@ -61,7 +61,7 @@ fn each_part_uses_only_those_before_it() {
 
 #[test]
 fn the_pure_parts_do_no_io_and_read_no_clock() {
-    const PARTS: [&str; 5] = ["sys", "binary", "target", "probes", "collect"];
+    const PARTS: [&str; 5] = ["sys", "binary", "process", "probes", "collect"];
     const STD: [&str; 7] = ["fs", "io", "net", "env", "process", "thread", "time"];
     const CRATES: [&str; 5] = ["libc", "rustix", "aya", "tokio", "jiff"];
     let pure = ["budget", "observation", "profile", "simulator"];

@@ -7,9 +7,9 @@ use crate::binary::Consolidate;
 use crate::capture::Aspect;
 use crate::collect;
 use crate::probes::kernel;
+use crate::process::{Code, Process, Selector, Tracker};
 use crate::programs;
 use crate::render::printable;
-use crate::target::{Code, Process, Selector, Tracker};
 use anyhow::Result;
 
 use std::process::ExitCode;

@@ -5,7 +5,7 @@ use crate::binary::{ByteCounter, Role};
 use crate::capture::Gauge;
 use crate::observation::Observation;
 use crate::probes::Maps;
-use crate::target::{Process, memory};
+use crate::process::{Process, memory};
 use rustc_hash::FxHashMap;
 
 /// The allocated bytes of each process at the start, by pid.

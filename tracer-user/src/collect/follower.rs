@@ -10,7 +10,7 @@ use crate::binary::Consolidate;
 use crate::capture::Aspect;
 use crate::observation::Observation;
 use crate::probes::{Maps, Order, Tables, Wanted};
-use crate::target::{Module, ModuleIndex, Process, Space, Tracker, cgroup};
+use crate::process::{Module, ModuleIndex, Process, Space, Tracker, cgroup};
 use stalltrace_common::control::Probe;
 use stalltrace_common::records;
 use stalltrace_common::shared::WATCHED;

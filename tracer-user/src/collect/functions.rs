@@ -5,7 +5,7 @@ use super::setup::Probes;
 use crate::binary::{CallProbes, ElfAddress, ProbeSite};
 use crate::observation::{Place, TracedFunction};
 use crate::probes::Order;
-use crate::target::{ModuleIndex, Modules, Tracker};
+use crate::process::{ModuleIndex, Modules, Tracker};
 use anyhow::{Context, Result, ensure};
 use stalltrace_common::control::Probe;
 use std::collections::BTreeMap;

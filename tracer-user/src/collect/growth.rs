@@ -3,9 +3,9 @@
 use super::memory::Turn;
 use super::{Collector, Sink};
 use crate::observation::{Block, Look, Observation};
+use crate::process::{Pages, usage};
 use crate::programs::heap;
 use crate::sys;
-use crate::target::{Pages, usage};
 use std::hash::{BuildHasher, RandomState};
 
 /// So much of a block goes into its hash.

@@ -3,8 +3,8 @@
 use super::Collector;
 use crate::capture::Aspect;
 use crate::probes::Order;
+use crate::process::{Process, procfs};
 use crate::sys;
-use crate::target::{Process, procfs};
 
 /// A debugger takes our breakpoint for the program's own byte, and writes it back after we have left.
 pub fn debugged(pid: u32) -> String {

@@ -5,8 +5,8 @@ use crate::binary::{Binary, Consolidate, ElfAddress, Role};
 use crate::capture::Trigger;
 use crate::observation::{Code, Function, Mark, Place};
 use crate::probes::{probe_of, timed_functions};
+use crate::process::{ModuleIndex, Modules, memory};
 use crate::programs::{CLibrary, Meaning, Tables};
-use crate::target::{ModuleIndex, Modules, memory};
 use stalltrace_common::control::Probe;
 use stalltrace_common::rule::Rule;
 

@@ -6,9 +6,9 @@ use crate::budget::{Allowance, HEAP_SURVEYS, MEMORY_READINGS, TURN_NS};
 use crate::capture::{Memory, MemoryReading, ProcessId};
 use crate::observation::Observation;
 use crate::probes::Maps;
+use crate::process::{Pages, Process, Serial, Tracker, usage};
 use crate::programs::{CLibrary, heap};
 use crate::sys;
-use crate::target::{Pages, Process, Serial, Tracker, usage};
 use rustc_hash::FxHashMap;
 
 const READING_GAP_NS: u64 = 400_000_000;

@@ -1,7 +1,7 @@
 //! What to record.
 
 use crate::budget::{CpuPeriod, DEFAULT_BUDGET};
-use crate::target::Selector;
+use crate::process::Selector;
 use std::path::PathBuf;
 use std::time::Duration;
 

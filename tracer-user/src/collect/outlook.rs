@@ -5,8 +5,8 @@ use super::sight::{self, Spot};
 use super::{Options, hazards, resources};
 use crate::capture::Aspect;
 use crate::probes::kernel;
+use crate::process::{Selector, Tracker};
 use crate::sys;
-use crate::target::{Selector, Tracker};
 use anyhow::Result;
 use std::collections::BTreeSet;
 

@@ -1,7 +1,7 @@
 //! Which functions a user's patterns mean.
 
 use crate::binary::ElfAddress;
-use crate::target::{Module, ModuleIndex};
+use crate::process::{Module, ModuleIndex};
 use anyhow::{Result, bail, ensure};
 use std::collections::BTreeMap;
 use std::sync::Arc;

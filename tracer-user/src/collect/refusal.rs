@@ -2,8 +2,8 @@
 //! sleeps for ever on a word of its own stack, so the registers no longer tell which mutex that was.
 
 use crate::binary::ElfAddress;
-use crate::target::memory::{self, Sleeping};
-use crate::target::{Modules, Process, procfs};
+use crate::process::memory::{self, Sleeping};
+use crate::process::{Modules, Process, procfs};
 use stalltrace_common::records::{Thread, WaitClass};
 use std::collections::BTreeSet;
 

@@ -1,9 +1,9 @@
 //! What a recording takes of the host: descriptors, memory and its turn on the CPUs.
 
 use crate::probes::Capacity;
+use crate::process::cgroup::MemoryLimit;
+use crate::process::procfs;
 use crate::sys;
-use crate::target::cgroup::MemoryLimit;
-use crate::target::procfs;
 use anyhow::{Result, ensure};
 
 /// The maps, programs and probes, and then each CPU's perf events.

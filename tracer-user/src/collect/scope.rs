@@ -6,8 +6,8 @@
 
 use super::Options;
 use crate::probes::{Maps, Scope};
+use crate::process::{Process, Selector, Serial, Tracker, procfs};
 use crate::sys;
-use crate::target::{Process, Selector, Serial, Tracker, procfs};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Arming for each process costs a visit to every process that maps the file.

@@ -1,8 +1,8 @@
 //! Which of the modules are servers that we know, found out once for each.
 
 use crate::binary::ElfAddress;
+use crate::process::{Module, ModuleIndex, Process};
 use crate::programs::{self, Server, Sessions, WaitEvent};
-use crate::target::{Module, ModuleIndex, Process};
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::WaitEvents;
 use std::sync::Arc;

@@ -1,10 +1,10 @@
 //! Reads the settings of servers and allocators that remedies depend on, now and then and at the end.
 
 use super::Collector;
+use crate::process::memory::Live;
+use crate::process::procfs;
 use crate::programs::{self, Reader};
 use crate::sys;
-use crate::target::memory::Live;
-use crate::target::procfs;
 use std::collections::BTreeMap;
 
 const SHORTEST_GAP_NS: u64 = 2_000_000_000;

@@ -8,7 +8,7 @@ use crate::capture::Aspect;
 use crate::observation::Source;
 use crate::probes::watchdog::Watchdog;
 use crate::probes::{Capacity, Driver, Events, Hook, Hooks, Programs, Samplers, Uprobes};
-use crate::target::{Module, Selector, Tracker};
+use crate::process::{Module, Selector, Tracker};
 use crate::{programs, sys};
 use anyhow::Result;
 use std::sync::Arc;

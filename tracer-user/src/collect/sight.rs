@@ -4,7 +4,7 @@ use super::servers::Servers;
 use crate::binary::Binary;
 use crate::capture::Aspect;
 use crate::probes::{kernel, timed_functions};
-use crate::target::{Process, procfs};
+use crate::process::{Process, procfs};
 use std::collections::BTreeSet;
 
 pub type Spot = (Aspect, String);

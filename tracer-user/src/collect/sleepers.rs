@@ -5,9 +5,9 @@
 use super::translate::Translator;
 use crate::observation::StackKey;
 use crate::probes::Maps;
+use crate::process::memory::{self, Sleeping};
+use crate::process::{Process, Tracker, procfs};
 use crate::sys;
-use crate::target::memory::{self, Sleeping};
-use crate::target::{Process, Tracker, procfs};
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::{NO_STACK, Thread, WaitClass, Who};
 use stalltrace_common::requests::NO_REQUEST;

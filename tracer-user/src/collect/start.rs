@@ -18,8 +18,8 @@ use super::{CallOptions, Collector, Options, Sink, resources, sight};
 use crate::budget::{Cadence, Costs, DEFAULT_BUDGET, Settings};
 use crate::observation::{Observation, Start, TracedCalls};
 use crate::probes::{Order, Tables, kernel};
+use crate::process::{Selector, Tracker};
 use crate::sys;
-use crate::target::{Selector, Tracker};
 use anyhow::{Result, ensure};
 use stalltrace_common::records;
 

@@ -7,7 +7,7 @@
 use super::Collector;
 use crate::capture::Stop;
 use crate::observation::Observation;
-use crate::target::{self, Serial};
+use crate::process::{self, Serial};
 use stalltrace_common::records::{Thread, WaitClass};
 use std::collections::BTreeMap;
 
@@ -103,7 +103,7 @@ impl Collector {
             let tid = suspect.or(known.as_ref().map(|known| known.tid));
             tid.filter(|tid| process.live_threads.contains(tid)).or(process.live_thread())
         });
-        let stoppers = tid.map(target::stoppers).unwrap_or_default();
+        let stoppers = tid.map(process::stoppers).unwrap_or_default();
         let (mut stops, ended): (Vec<Stop>, Vec<Stop>) = known
             .into_iter()
             .flat_map(|known| known.stops)

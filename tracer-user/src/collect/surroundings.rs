@@ -3,8 +3,8 @@
 use super::translate::Translator;
 use crate::capture::{Aspect, Gauge};
 use crate::observation::Observation;
-use crate::target::cgroup::{self, CpuQuota, MemoryLimit};
-use crate::target::{Tracker, procfs, usage};
+use crate::process::cgroup::{self, CpuQuota, MemoryLimit};
+use crate::process::{Tracker, procfs, usage};
 use rustc_hash::FxHashSet;
 use stalltrace_common::records::{LOST_STACK, Sum, SumKey};
 use std::collections::{BTreeMap, BTreeSet};

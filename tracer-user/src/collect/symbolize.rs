@@ -3,7 +3,7 @@
 use crate::binary::{self, ElfAddress, PerfMap, Symbolizer};
 use crate::capture::{self, Frame, ModuleId};
 use crate::observation::{self, Symbols};
-use crate::target::{Code, Module, ModuleIndex};
+use crate::process::{Code, Module, ModuleIndex};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 

@@ -3,7 +3,7 @@
 use super::servers::Servers;
 use crate::capture::{self, ProcessId, ThreadId};
 use crate::observation::Observation;
-use crate::target::{Process, Serial, procfs};
+use crate::process::{Process, Serial, procfs};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -11,7 +11,7 @@ use super::waiters::Objects;
 use crate::capture::{Aspect, ProcessId, ThreadId};
 use crate::observation::*;
 use crate::probes::{Event, Tables, TrapsNs};
-use crate::target::{Process, Tracker};
+use crate::process::{Process, Tracker};
 use stalltrace_common::control::Probe;
 use stalltrace_common::events;
 use stalltrace_common::records::{Sum, SumKey, Who, sum_kind};

@@ -6,7 +6,7 @@ use super::system_calls;
 use super::translate::Translator;
 
 use crate::observation::{Object, OffCpu, OpenWait, Owner, Waiter};
-use crate::target::{Process, Serial, Tracker, memory, procfs};
+use crate::process::{Process, Serial, Tracker, memory, procfs};
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::{DESCRIPTOR_MASK, Thread, WaitClass, Who};
 use std::sync::Arc;

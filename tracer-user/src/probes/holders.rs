@@ -7,8 +7,8 @@
 //! the target for good. So nothing may end the watchdog while a link is being closed.
 
 use super::links::Sites;
+use crate::process::procfs;
 use crate::sys;
-use crate::target::procfs;
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;

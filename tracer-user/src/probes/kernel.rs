@@ -1,6 +1,6 @@
 //! Whether this kernel and this user can trace at all.
 
-use crate::target::procfs;
+use crate::process::procfs;
 use anyhow::{Context, Result, ensure};
 use aya::util::KernelVersion;
 use std::io::{BufRead, BufReader};

@@ -1,7 +1,7 @@
 //! Gives the kernel walker each module's unwind rows, and each process's layout of code.
 
 use super::programs::Maps;
-use crate::target::{Code, Module, ModuleIndex, Process, Space};
+use crate::process::{Code, Module, ModuleIndex, Process, Space};
 use rustc_hash::{FxHashMap, FxHashSet};
 use stalltrace_common::records::{
     self, Image, MAPPING_SEARCH_STEPS, Mapping, ROW_SEARCH_STEPS, WaitEvents,

@@ -5,12 +5,12 @@
 //! them, and the kernel takes the breakpoints out.
 
 use super::holders::{Holder, Holders};
+use crate::process::cgroup;
 use crate::sys::perf::Event;
 use crate::sys::{
     self,
     process::{KillTimer, copy_from_parent},
 };
-use crate::target::cgroup;
 use anyhow::{Context, Result};
 use bytemuck::{Pod, Zeroable};
 use rustix::process::{Pid, Signal, kill_process};

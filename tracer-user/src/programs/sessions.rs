@@ -1,7 +1,7 @@
 //! What a server's memory tells of its clients.
 
 use crate::capture::{Ending, LockKind};
-use crate::target::memory::Live;
+use crate::process::memory::Live;
 use stalltrace_common::requests::{Located, SessionLayout};
 
 /// One build's way of keeping them.

@@ -12,9 +12,9 @@ pub use signals::{Signals, runtime, wait_for};
 
 use crate::capture::{CallReport, Capture};
 use crate::collect::{Detail, Namer, Options, check_descriptors};
+use crate::process::{Held, Launched, Selector};
 use crate::profile::Settled;
 use crate::sys;
-use crate::target::{Held, Launched, Selector};
 use anyhow::{Context, Result, anyhow};
 use service::{Request, Service, Status};
 use session::{Extent, Reply};

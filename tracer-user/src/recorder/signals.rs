@@ -1,7 +1,7 @@
 //! The signals that end a recording.
 
+use crate::process::Launched;
 use crate::sys;
-use crate::target::Launched;
 use anyhow::Result;
 use std::task::Poll;
 use std::time::Duration;

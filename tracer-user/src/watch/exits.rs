@@ -1,7 +1,7 @@
 //! Notices the end of a process that matters, while the other targets go on.
 
 use crate::capture::Process;
-use crate::target::{procfs, usage};
+use crate::process::{procfs, usage};
 use std::collections::BTreeMap;
 
 pub struct Exit {

@@ -18,9 +18,9 @@ mod troubles;
 mod window;
 
 use crate::collect::Options;
+use crate::process::{Selector, procfs};
 use crate::recorder::{self, Signals, Started};
 use crate::sys;
-use crate::target::{Selector, procfs};
 use anyhow::Result;
 use directory::Directory;
 use keeper::Keeper;

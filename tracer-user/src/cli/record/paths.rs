@@ -2,7 +2,7 @@
 
 use crate::capture;
 use crate::cli::format::{EXTENSIONS, Format, without_ending};
-use crate::target::{Selector, procfs};
+use crate::process::{Selector, procfs};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};

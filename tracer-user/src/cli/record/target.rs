@@ -1,7 +1,7 @@
 //! The flags that say what to trace.
 
 use crate::cli::names;
-use crate::target::Selector;
+use crate::process::Selector;
 use std::ffi::OsString;
 use std::path::PathBuf;
 

@@ -11,9 +11,9 @@ use super::record::{TargetArgs, announce, default_path, end_with_command};
 use super::{Usage, say};
 use crate::capture::{self, Output};
 use crate::collect::Options;
+use crate::process::Selector;
 use crate::recorder::Recording;
 use crate::render::live::{Request, Screen};
-use crate::target::Selector;
 use terminal::{Input, Terminal};
 
 mod terminal;

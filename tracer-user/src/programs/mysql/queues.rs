@@ -52,8 +52,8 @@ fn locks_rows(shape: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::process::memory::Live;
     use crate::programs::{Reader, Standing};
-    use crate::target::memory::Live;
 
     fn seat(statement: &str, in_transaction: bool, awaits: Option<LockKind>) -> Seat<'static> {
         Seat {

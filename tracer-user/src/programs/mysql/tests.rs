@@ -4,8 +4,8 @@
 use super::connections::{Checked, Connections};
 use crate::binary::tests::fixtures::seeded;
 use crate::capture::LockKind::{self, InnodbRow, Metadata};
+use crate::process::image::{Harm, Image, harms};
 use crate::programs::{Queue, Reader, Seat, Sessions};
-use crate::target::image::{Harm, Image, harms};
 use proptest::prelude::*;
 
 const BIAS: u64 = 0x5500_0000_0000;

@@ -4,9 +4,9 @@
 use super::relations::Relations;
 use crate::binary::Binary;
 use crate::binary::code::Root;
+use crate::process::memory::Live;
 use crate::programs::cycle_guard::CycleGuard;
 use crate::programs::{Queue, Seat};
-use crate::target::memory::Live;
 use rustc_hash::FxHashMap;
 
 // A backend's own record of a lock: its tag, its mode, and the shared record.

@@ -3,8 +3,8 @@
 
 use crate::binary::Binary;
 use crate::binary::code::Root;
+use crate::process::memory::Live;
 use crate::programs::Reader;
-use crate::target::memory::Live;
 use rustc_hash::FxHashMap;
 use std::sync::Mutex;
 

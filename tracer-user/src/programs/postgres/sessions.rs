@@ -5,9 +5,9 @@ use super::locks::LockTable;
 use crate::binary::Binary;
 use crate::binary::code::Root;
 use crate::capture::Session;
+use crate::process::procfs;
 use crate::programs::sql::{self, Dialect};
 use crate::programs::{Details, Queue, Reader, Seat, Sessions, Standing};
-use crate::target::procfs;
 use stalltrace_common::requests::{Located, SessionLayout};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 

@@ -2,8 +2,8 @@
 
 use super::{FLAGS, SMALLEST_CHUNK_BYTES};
 use crate::binary::Binary;
+use crate::process::Pages;
 use crate::programs::cycle_guard::CycleGuard;
-use crate::target::Pages;
 use std::ops::Range;
 
 pub const BINS: usize = 127;

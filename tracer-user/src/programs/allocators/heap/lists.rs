@@ -3,8 +3,8 @@
 
 use super::arenas::{BINS, Header};
 use super::{Chunk, Deadline, FLAGS, SMALLEST_CHUNK_BYTES, unmasked};
+use crate::process::Pages;
 use crate::programs::cycle_guard::CycleGuard;
-use crate::target::Pages;
 
 /// This bounds our own memory.
 const MOST_CHUNKS: usize = 500_000;

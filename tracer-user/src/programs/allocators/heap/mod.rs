@@ -13,7 +13,7 @@ mod tests;
 pub use arenas::Roots;
 
 use crate::capture::{Arena, Heap};
-use crate::target::Pages;
+use crate::process::Pages;
 use arenas::Header;
 use lists::Walk;
 use std::ops::Range;

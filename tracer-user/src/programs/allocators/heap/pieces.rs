@@ -6,7 +6,7 @@ use super::lists::Walk;
 use super::{
     Chunk, Deadline, FLAGS, MAPPED, PREVIOUS_IN_USE, SMALLEST_CHUNK_BYTES, Tally, unmasked,
 };
-use crate::target::Pages;
+use crate::process::Pages;
 use std::ops::Range;
 
 pub const PIECE_BYTES: u64 = 64 << 10;

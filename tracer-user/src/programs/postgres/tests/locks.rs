@@ -2,8 +2,8 @@
 
 use super::server::*;
 use crate::binary::tests::fixtures::seeded;
+use crate::process::image::{Harm, harms};
 use crate::programs::Queue;
-use crate::target::image::{Harm, harms};
 use proptest::prelude::*;
 
 const FEW_READS: u64 = 50 * BACKENDS as u64;

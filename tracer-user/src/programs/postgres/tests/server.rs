@@ -2,8 +2,8 @@
 //! variables at a bias of its own.
 
 use super::super::{locks::LockTable, relations::Relations, sessions::Backends};
+use crate::process::image::Image;
 use crate::programs::{Queue, Reader, Seat, Sessions, Standing};
-use crate::target::image::Image;
 use proptest::collection::vec;
 use proptest::prelude::*;
 

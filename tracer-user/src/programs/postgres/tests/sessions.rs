@@ -2,8 +2,8 @@
 
 use super::server::{ENTRY, backends, bias};
 use crate::binary::tests::fixtures::seeded;
+use crate::process::image::{Harm, Image, harms};
 use crate::programs::{Reader, Sessions, Standing};
-use crate::target::image::{Harm, Image, harms};
 use proptest::prelude::*;
 use std::time::{Duration, UNIX_EPOCH};
 

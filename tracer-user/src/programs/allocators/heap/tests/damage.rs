@@ -1,7 +1,7 @@
 //! The walker on heaps that are torn, cyclic or random.
 
 use super::*;
-use crate::target::image::{Harm, harms};
+use crate::process::image::{Harm, harms};
 
 /// With all the time in the world, a walk of a few chunks still takes no more reads than this.
 const FEW_READS: u64 = 150;

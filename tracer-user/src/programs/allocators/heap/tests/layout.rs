@@ -1,7 +1,7 @@
 //! Lays out a heap as glibc's `malloc.c` does, with none of the walker's constants.
 
 use crate::binary::Binary;
-use crate::target::image::{Image, PAGE_BYTES};
+use crate::process::image::{Image, PAGE_BYTES};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use std::collections::BTreeMap;

@@ -6,7 +6,7 @@ mod layout;
 use super::{Roots, may_be_live, survey};
 use crate::binary::tests::fixtures::seeded;
 use crate::capture::{Arena, Heap};
-use crate::target::image::{Image, PAGE_BYTES, READ_NS};
+use crate::process::image::{Image, PAGE_BYTES, READ_NS};
 use layout::Kind::*;
 use layout::*;
 use proptest::prelude::*;

@@ -162,7 +162,7 @@ pub fn walk(
 
 #[cfg(test)]
 mod tests {
-    use crate::target::image::{Image, PAGE_BYTES};
+    use crate::process::image::{Image, PAGE_BYTES};
 
     /// The bytes end where the memory does.
     fn at_the_end(bytes: &[u8]) -> (Image, u64) {

@@ -2,8 +2,8 @@
 
 use super::memory;
 use super::modules::Module;
-use super::process::Process;
 use super::space::Region;
+use super::state::Process;
 use crate::binary::{Allocator, Binary};
 use std::sync::Arc;
 
