@@ -3,7 +3,8 @@
 mod charge;
 mod chosen;
 pub mod diff;
-mod episodes;
+mod episode_text;
+pub mod episodes;
 mod filter;
 mod findings;
 mod interval;
@@ -26,7 +27,8 @@ mod verdict;
 mod view;
 mod waits;
 
-pub use episodes::{Episode, local_time, time_of_day};
+pub use episode_text::{local_time, time_of_day};
+pub use episodes::Episode;
 pub use filter::{Filter, crop};
 pub use findings::{Diagnosis, Evidence, Finding};
 pub use interval::Interval;

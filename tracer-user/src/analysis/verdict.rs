@@ -122,7 +122,7 @@ impl Analysis<'_> {
             ),
             None => self.describe_load(&parts, threads),
         };
-        text.extend(episodes.first().map(|worst| format!(" {}", worst.text)));
+        text.extend(episodes.first().map(|worst| format!(" {}", self.episode_text(worst))));
         text.extend(stop.map(|stop| format!(" {}", stop.text)));
         if findings.iter().any(|finding| finding.id == "memory-growth") {
             text += " Memory grows.";

@@ -47,7 +47,7 @@ pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
         "load": View::Load.table(capture).map(|_| load(analysis)),
         "findings": list(&diagnosis.findings, |found| finding(found, &locks)),
         "episodes": list(&diagnosis.episodes, |episode| json!({
-            "from_ns": episode.from_ns, "to_ns": episode.to_ns, "text": episode.text,
+            "from_ns": episode.from_ns, "to_ns": episode.to_ns, "text": analysis.episode_text(episode),
         })),
         "statements": list(analysis.statements().iter().take(MAX_STATEMENTS), |row| json!({
             "text": capture[row.key], "ns": row.ns, "share": row.share, "parts": parts(&row.parts),

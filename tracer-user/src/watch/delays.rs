@@ -2,41 +2,18 @@
 //!
 //! Times count from the start of the watch.
 
-use super::look::{Look, length, overlap, union};
+use super::look::Look;
 use super::stacks::{Stacks, fingerprint};
+use crate::analysis::episodes::{Delay, SHORTEST_NS, Slice, Waits, length, overlap};
 use crate::analysis::{Class, Episode, Part, Series, View, share};
 use crate::capture::{Cause, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 
 const MS: u64 = 1_000_000;
-const SHORTEST_NS: u64 = 300 * MS;
-/// A run queue comes and goes with all that the host does.
+/// Twice what a report asks, since each episode here costs a saved capture.
 const SHORTEST_QUEUE_NS: u64 = 2000 * MS;
 const SHORTEST_PAUSE_NS: u64 = 50 * MS;
-/// A capture lists only the longest waits of each stack. With this many, the rest are taken to be like them.
-const MANY_WAITS: usize = 16;
-
-/// The time that threads lost to one thing in one slice.
-#[derive(Clone, Debug)]
-pub struct Delay {
-    /// Such as `lock: relation`. The same trouble has the same name when it comes again.
-    pub name: String,
-    pub ns: u64,
-    /// When it was, as closely as that is known.
-    pub span_ns: Range<u64>,
-    /// A single wait lasted long enough to be a stall.
-    pub is_long: bool,
-    /// It may be part of a stall.
-    pub is_suspect: bool,
-    /// A stall of its kind lasts at least this long.
-    pub least_ns: u64,
-}
-
-pub struct Slice {
-    pub span_ns: Range<u64>,
-    pub delays: Vec<Delay>,
-}
 
 /// The waits for a CPU are kept apart, since a healthy process that is busy has them all the time.
 pub struct Slices {
@@ -48,13 +25,10 @@ pub struct Slices {
 
 /// One part of the load that holds work up.
 struct Waiting {
-    name: String,
+    waits: Waits,
     class: Class,
     /// The name without the class.
     site: String,
-    slices_ns: Vec<u64>,
-    /// Its longest single waits.
-    waits_ns: Vec<Range<u64>>,
     /// When it began, if earlier looks saw it and could not tell that it was work.
     unexplained_from_ns: Option<u64>,
 }
@@ -80,16 +54,16 @@ impl Reader {
         for index in look.new.clone() {
             let span_ns = look.span_of(index..index + 1);
             let loads_ns = rest.iter().map(|own| &own.slices_ns);
-            let load_ns: u64 =
-                loads_ns.chain(parts.iter().map(|own| &own.slices_ns)).map(|ns| ns[index]).sum();
+            let load_ns: u64 = loads_ns
+                .chain(parts.iter().map(|own| &own.waits.slices_ns))
+                .map(|ns| ns[index])
+                .sum();
             let [mut blocked, queued] = [false, true].map(|is_queue| {
                 let own = parts.iter().filter(|own| (own.class == Class::RunQueue) == is_queue);
-                let mut delays: Vec<_> = own.filter_map(|own| own.delay(index, &span_ns)).collect();
-                mark_suspect(&mut delays, load_ns, length(&span_ns));
-                Slice { span_ns: span_ns.clone(), delays }
+                Slice::new(index, span_ns.clone(), own.map(|own| &own.waits), load_ns)
             });
             for delay in blocked.delays.iter_mut().filter(|_| index == look.new.start) {
-                let part = parts.iter().find(|own| own.name == delay.name);
+                let part = parts.iter().find(|own| own.waits.name == delay.name);
                 let from_ns = part.and_then(|own| own.unexplained_from_ns);
                 delay.span_ns.start = from_ns.unwrap_or(u64::MAX).min(delay.span_ns.start);
             }
@@ -140,7 +114,7 @@ impl Reader {
         for wait in &capture.long_waits {
             if let Some(index) = wait.stack.and_then(|stack| places.get(&(stack, wait.cause))) {
                 let span_ns = look.to_watch(wait.start_ns..wait.start_ns + wait.duration_ns);
-                parts[*index].waits_ns.push(span_ns);
+                parts[*index].waits.longest_ns.push(span_ns);
             }
         }
         (parts, idling)
@@ -151,7 +125,8 @@ impl Reader {
         let (analysis, runs) = (look.analysis, &look.analysis.capture.runs);
         let mut found = Vec::new();
         for Episode { from_ns, to_ns, freeze, .. } in freezes {
-            let name = format!("freeze: {}", freeze.unwrap_or_default());
+            let place = freeze.map(|freeze| freeze.command.unwrap_or(freeze.chain));
+            let name = format!("freeze: {}", place.unwrap_or_default());
             let is_same =
                 |start_ns, duration_ns| (start_ns, duration_ns) == (from_ns, to_ns - from_ns);
             let own = runs.iter().filter(|run| is_same(run.start_ns, run.duration_ns));
@@ -184,13 +159,13 @@ fn add_hidden(
         let index = hidden.entry(place).or_insert_with(|| {
             let known = earlier.get(&fingerprint(analysis, sample.stack)?);
             let part = known.filter(|_| !places.contains_key(&place))?;
-            Some(parts.iter().position(|own| own.name == part.title()).unwrap_or_else(|| {
+            Some(parts.iter().position(|own| own.waits.name == part.title()).unwrap_or_else(|| {
                 parts.push(Waiting::new(part, vec![0; slices]));
                 parts.len() - 1
             }))
         });
         if let Some(index) = index {
-            parts[*index].slices_ns[(sample.slice as usize).min(slices - 1)] += ns;
+            parts[*index].waits.slices_ns[(sample.slice as usize).min(slices - 1)] += ns;
         }
     }
     places.extend(hidden.into_iter().filter_map(|(place, index)| Some((place, index?))));
@@ -198,49 +173,12 @@ fn add_hidden(
 
 impl Waiting {
     fn new(part: &Part, slices_ns: Vec<u64>) -> Waiting {
-        let (name, site) = (part.title(), part.name.clone());
+        let least_ns = if part.class == Class::RunQueue { SHORTEST_QUEUE_NS } else { SHORTEST_NS };
         Waiting {
-            name,
+            waits: Waits::new(part.title(), slices_ns, least_ns),
             class: part.class,
-            site,
-            slices_ns,
-            waits_ns: Vec::new(),
+            site: part.name.clone(),
             unexplained_from_ns: None,
-        }
-    }
-
-    fn delay(&self, index: usize, slice_ns: &Range<u64>) -> Option<Delay> {
-        let ns = Some(self.slices_ns[index]).filter(|ns| *ns > 0)?;
-        let inside =
-            || self.waits_ns.iter().filter_map(|wait| Some((wait, overlap(wait, slice_ns)?)));
-        // Single waits give the exact times, if they are most of the part.
-        let are_most = inside().count() >= MANY_WAITS
-            || inside().map(|(_, common)| length(&common)).sum::<u64>() >= ns / 2;
-        let exact_ns = inside().map(|(_, common)| common).reduce(union).filter(|_| are_most);
-        Some(Delay {
-            name: self.name.clone(),
-            ns,
-            span_ns: exact_ns.unwrap_or(slice_ns.clone()),
-            is_long: are_most && inside().any(|(wait, _)| length(wait) >= SHORTEST_NS),
-            is_suspect: false,
-            least_ns: if self.class == Class::RunQueue { SHORTEST_QUEUE_NS } else { SHORTEST_NS },
-        })
-    }
-}
-
-/// Marks the heaviest delay, if together they have half of the load and half a thread. A slice can be
-/// much longer than a stall, so for long waits that need only hold while they last.
-fn mark_suspect(delays: &mut [Delay], load_ns: u64, slice_ns: u64) {
-    for only_long in [false, true] {
-        let is_counted = |delay: &Delay| delay.is_long || !only_long;
-        let held_ns: u64 = delays.iter().filter(|own| is_counted(own)).map(|own| own.ns).sum();
-        let counted = delays.iter_mut().filter(|own| is_counted(own));
-        let Some(heaviest) = counted.max_by_key(|own| own.ns) else { return };
-        let during_ns = if only_long { length(&heaviest.span_ns) } else { slice_ns };
-        let rest_ns = (load_ns - held_ns) as f64 * share(during_ns, slice_ns);
-        if held_ns >= (during_ns / 2).max(rest_ns as u64) {
-            heaviest.is_suspect = true;
-            return;
         }
     }
 }

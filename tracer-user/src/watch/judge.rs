@@ -3,9 +3,11 @@
 //! Brief stalls are found, and all are timed, slice by slice. Each look is also judged as a whole,
 //! by its verdict, which no history has a part in. Times count from the start of the watch.
 
-use super::delays::{Reader, Slice, Slices};
-use super::episodes::{CALM_NS, Episode, Episodes, LASTING_NS};
-use super::look::{Look, length, overlap, union};
+use super::delays::{Reader, Slices};
+use super::look::Look;
+use crate::analysis::episodes::{
+    CALM_NS, Detection, Detector, LASTING_NS, Slice, length, overlap, union,
+};
 use crate::analysis::{Analysis, Class, Diagnosis, Finding, Part, Series, State, crop};
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -80,7 +82,7 @@ impl Kind {
 pub struct Judge {
     reader: Reader,
     /// For each [`Kind`].
-    episodes: [Episodes<Stall>; 2],
+    episodes: [Detector<Stall>; 2],
     /// Looks in a row whose verdict is stalled, though no episode stands out in them.
     diffuse: Option<Stall>,
     /// The end of the latest episode that was a stall.
@@ -92,7 +94,7 @@ pub struct Judge {
 impl Judge {
     /// The time that the next look must reach back to.
     pub fn needs_from_ns(&self) -> u64 {
-        let starts_ns = self.episodes.iter().filter_map(Episodes::unjudged_from_ns);
+        let starts_ns = self.episodes.iter().filter_map(Detector::unjudged_from_ns);
         starts_ns.min().map_or(u64::MAX, |ns| ns.saturating_sub(CONTEXT_NS))
     }
 
@@ -103,7 +105,7 @@ impl Judge {
 
     /// The same, for one whose like has not been seen.
     pub fn is_news_under_way(&self) -> bool {
-        let mut young = self.episodes.iter().filter_map(Episodes::young);
+        let mut young = self.episodes.iter().filter_map(Detector::young);
         young.any(|episode| !self.familiar.contains(episode.name()))
     }
 
@@ -167,7 +169,7 @@ impl Judge {
     fn conclude(
         &mut self,
         kind: Kind,
-        ended: Vec<(Episode, Option<Stall>)>,
+        ended: Vec<(Detection, Option<Stall>)>,
         look: &Look,
         whole: &Diagnosis,
     ) -> Vec<Stall> {
@@ -191,7 +193,7 @@ impl Judge {
     fn diagnose(
         &mut self,
         kind: Kind,
-        episode: &Episode,
+        episode: &Detection,
         look: &Look,
         whole: &Diagnosis,
     ) -> Option<Stall> {
@@ -216,14 +218,14 @@ impl Judge {
     }
 
     /// After a stall, its threads queue for the CPUs until they have caught up.
-    fn is_aftermath(&self, episode: &Episode) -> bool {
+    fn is_aftermath(&self, episode: &Detection) -> bool {
         let young = self.episodes[Kind::Blocked as usize].young();
         young.is_some() || self.told_until_ns + CALM_NS > episode.span_ns.start.max(CALM_NS)
     }
 
     /// A target that fills its CPUs by itself is busy, and not stalled. That is news only if it is
     /// brief, and unlike the time before.
-    fn as_burst(&self, episode: &Episode, look: &Look) -> Option<Stall> {
+    fn as_burst(&self, episode: &Detection, look: &Look) -> Option<Stall> {
         let has_calm = self.episodes[Kind::Queued as usize].calm_seen_ns() >= LEAST_CALM_NS;
         let has_ended = episode.span_ns.end + CALM_NS <= look.span_of(look.new.clone()).end;
         (has_calm && has_ended && !self.is_aftermath(episode)).then_some(())?;

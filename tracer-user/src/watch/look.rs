@@ -31,16 +31,3 @@ impl Look<'_> {
         self.to_watch(slices.start as u64 * slice_ns..slices.end as u64 * slice_ns)
     }
 }
-
-pub fn length(span_ns: &Range<u64>) -> u64 {
-    span_ns.end - span_ns.start
-}
-
-/// The shortest span that holds both.
-pub fn union(a: Range<u64>, b: Range<u64>) -> Range<u64> {
-    a.start.min(b.start)..a.end.max(b.end)
-}
-
-pub fn overlap(a: &Range<u64>, b: &Range<u64>) -> Option<Range<u64>> {
-    Some(a.start.max(b.start)..a.end.min(b.end)).filter(|common| !common.is_empty())
-}

@@ -2,7 +2,6 @@
 
 mod delays;
 mod directory;
-mod episodes;
 mod exits;
 mod judge;
 mod keeper;

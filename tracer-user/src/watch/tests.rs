@@ -1,7 +1,8 @@
 //! The judge on scripted targets, with a simulated clock. Times are in milliseconds.
 
 use super::judge::{Judge, Stall};
-use super::look::{Look, length, overlap};
+use super::look::Look;
+use crate::analysis::episodes::{length, overlap};
 use crate::analysis::{Analysis, State};
 use crate::capture::builder::{Builder, MS};
 use crate::capture::{

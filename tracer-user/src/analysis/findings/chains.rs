@@ -78,8 +78,7 @@ pub fn follow(judge: &Judge, episodes: &[Episode]) -> Vec<Cost> {
             Topic::Queue => cost.queued_ns += sample.value,
             topic => cost.followers.push((topic, sample.value)),
         }
-        cost.is_episode |=
-            episodes.iter().any(|episode| episode.holds(item.topic, sample, analysis.capture));
+        cost.is_episode |= episodes.iter().any(|episode| episode.holds(item.topic, sample));
     }
     costs
         .into_values()

@@ -2,6 +2,7 @@
 
 use super::advice::verb;
 use super::{Evidence, Finding, Judge, MS};
+use crate::analysis::episodes::Freeze;
 use crate::analysis::load::Topic;
 use crate::analysis::profile::heaviest_first;
 use crate::analysis::quantity::{counted, time};
@@ -203,14 +204,9 @@ impl Stall {
     }
 
     pub fn episode(&self, judge: &Judge) -> Episode {
-        let command = self.command(judge);
-        let what = format!("the event loop froze in {}", self.place(judge, command.as_deref()));
-        let span_ns = self.start_ns..self.start_ns + self.duration_ns;
-        let name = command.unwrap_or_else(|| judge.analysis.chain_of(&self.path));
-        Episode {
-            freeze: Some(name),
-            ..judge.analysis.episode(self.topic, span_ns, self.duration_ns, &what)
-        }
+        let freeze =
+            Freeze { command: self.command(judge), chain: judge.analysis.chain_of(&self.path) };
+        Episode::of_freeze(self.topic, self.start_ns..self.start_ns + self.duration_ns, freeze)
     }
 }
 

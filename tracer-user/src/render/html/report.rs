@@ -86,7 +86,7 @@ pub fn write_opening_on(
         "verdict": verdict.headline(),
 
         "episodes": list(&episodes, |episode| {
-            json!({"text": episode.text, "from_ns": episode.from_ns, "to_ns": episode.to_ns})
+            json!({"text": analysis.episode_text(episode), "from_ns": episode.from_ns, "to_ns": episode.to_ns})
         }),
         "warnings": notes(&analysis),
         "duration_ns": capture.duration_ns,

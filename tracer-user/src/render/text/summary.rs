@@ -111,7 +111,7 @@ impl Summary<'_> {
     fn episodes(&mut self, episodes: &[Episode]) {
         for (episode, index) in episodes.iter().take(3).zip(0..) {
             let title = if index == 0 { "Also" } else { "" };
-            let line = format!("{title:<TITLE_WIDTH$}{}", episode.text);
+            let line = format!("{title:<TITLE_WIDTH$}{}", self.analysis.episode_text(episode));
             self.screen.add(2 + 2 * index, [clip(&line, WIDTH)]);
         }
     }

@@ -42,7 +42,11 @@ pub fn view(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()
             section("Verdict", wrap("  ", &diagnosis.verdict.headline()));
             section(
                 "Episodes",
-                diagnosis.episodes.iter().flat_map(|episode| wrap("- ", &episode.text)).collect(),
+                diagnosis
+                    .episodes
+                    .iter()
+                    .flat_map(|episode| wrap("- ", &analysis.episode_text(episode)))
+                    .collect(),
             );
             let parts = analysis.load_parts();
             section(

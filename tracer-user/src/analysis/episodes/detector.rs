@@ -1,11 +1,10 @@
-//! Joins slices of time into episodes. It does no I/O.
+//! Joins slices of time into episodes.
 //!
 //! A suspect delay belongs to the calm time if that usually has much of it too. If not, it belongs
 //! to a lasting episode that has, or else it begins a new one. Each keeps its own measure of what is
 //! usual. So no stall makes the next one usual, and one that never ends hides no other.
 
-use super::delays::{Delay, Slice};
-use super::look::{length, union};
+use super::delays::{Delay, Slice, length, union};
 use crate::analysis::share;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -60,7 +59,8 @@ impl Usual {
     }
 }
 
-pub struct Episode {
+/// An episode, as far as the detector has followed it.
+pub struct Detection {
     pub span_ns: Range<u64>,
     /// The time that threads lost, by the name of the delay.
     costs_ns: BTreeMap<String, u64>,
@@ -71,11 +71,11 @@ pub struct Episode {
     calm_ns: u64,
 }
 
-impl Episode {
-    fn begin(first: &Delay) -> Episode {
+impl Detection {
+    fn begin(first: &Delay) -> Detection {
         let (costs_ns, usual, calm_ns) = Default::default();
         let (span_ns, least_ns) = (first.span_ns.clone(), first.least_ns);
-        Episode { span_ns, costs_ns, least_ns, usual, calm_ns }
+        Detection { span_ns, costs_ns, least_ns, usual, calm_ns }
     }
 
     /// That of its costliest delay.
@@ -97,37 +97,43 @@ impl Episode {
         self.calm_ns = 0;
     }
 
-    fn join(mut self, later: Episode) -> Episode {
+    fn join(mut self, later: Detection) -> Detection {
         self.span_ns = union(self.span_ns, later.span_ns);
         later
             .costs_ns
             .into_iter()
             .for_each(|(name, ns)| *self.costs_ns.entry(name).or_default() += ns);
         self.usual.include(later.usual);
-        Episode { calm_ns: 0, ..self }
+        Detection { calm_ns: 0, ..self }
     }
 }
 
 /// A lasting episode comes with what the caller has noted of it.
-pub struct Episodes<Note> {
+pub struct Detector<Note> {
     calm: Usual,
     /// Slices in a row that are too few yet to be a stall.
-    tentative: Option<Episode>,
+    tentative: Option<Detection>,
     /// It has not been judged.
-    young: Option<Episode>,
+    young: Option<Detection>,
     /// The oldest first.
-    lasting: Vec<(Episode, Note)>,
+    lasting: Vec<(Detection, Note)>,
 }
 
-impl<Note> Default for Episodes<Note> {
+impl<Note> Default for Detector<Note> {
     fn default() -> Self {
-        Episodes { calm: Usual::default(), tentative: None, young: None, lasting: Vec::new() }
+        Detector { calm: Usual::default(), tentative: None, young: None, lasting: Vec::new() }
     }
 }
 
-impl<Note> Episodes<Note> {
+impl<Note> Detector<Note> {
+    /// As if the delay of this name had had so many threads for as long as is remembered.
+    pub fn with_usual(name: &str, threads: f64) -> Self {
+        let calm = Usual { threads: [(name.into(), [threads; 2])].into(), seen_ns: MEMORY_NS };
+        Detector { calm, ..Detector::default() }
+    }
+
     /// Gives the episodes that have ended.
-    pub fn add(&mut self, slice: &Slice) -> Vec<(Episode, Option<Note>)> {
+    pub fn add(&mut self, slice: &Slice) -> Vec<(Detection, Option<Note>)> {
         let slice_ns = length(&slice.span_ns);
         let stands_out = |delay: &&Delay| delay.is_suspect && !self.calm.covers(delay, slice_ns);
         let mut rest: Vec<&Delay> = slice.delays.iter().filter(stands_out).collect();
@@ -145,7 +151,7 @@ impl<Note> Episodes<Note> {
         }
         self.add_new(slice, &rest);
 
-        let is_over = |episode: &Episode| {
+        let is_over = |episode: &Detection| {
             episode.calm_ns >= CALM_NS || episode.span_ns.end + MEMORY_NS <= slice.span_ns.start
         };
         let lasting = self.lasting.extract_if(.., |(episode, _)| is_over(episode));
@@ -162,34 +168,34 @@ impl<Note> Episodes<Note> {
         if let Some(young) = self.young.as_mut().filter(|young| young.calm_ns == 0) {
             return young.add(slice, delays);
         }
-        self.tentative.get_or_insert_with(|| Episode::begin(first)).add(slice, delays);
-        let counts = |own: &mut Episode| length(&own.span_ns).min(own.cost_ns()) >= own.least_ns;
+        self.tentative.get_or_insert_with(|| Detection::begin(first)).add(slice, delays);
+        let counts = |own: &mut Detection| length(&own.span_ns).min(own.cost_ns()) >= own.least_ns;
         if let Some(later) = self.tentative.take_if(counts) {
-            self.young = self.young.take().into_iter().chain([later]).reduce(Episode::join);
+            self.young = self.young.take().into_iter().chain([later]).reduce(Detection::join);
         }
     }
 
     /// The young episode, if it has lasted long enough to be judged. Keep it or dismiss it.
-    pub fn take_lasting(&mut self) -> Option<Episode> {
+    pub fn take_lasting(&mut self) -> Option<Detection> {
         self.young.take_if(|young| length(&young.span_ns) >= LASTING_NS)
     }
 
-    pub fn keep(&mut self, episode: Episode, note: Note) {
+    pub fn keep(&mut self, episode: Detection, note: Note) {
         self.lasting.push((episode, note));
     }
 
     /// It was no stall, so its like is usual from now on.
-    pub fn dismiss(&mut self, episode: Episode) {
+    pub fn dismiss(&mut self, episode: Detection) {
         self.calm.include(episode.usual);
     }
 
     /// Ends them all.
-    pub fn close(&mut self) -> Vec<(Episode, Option<Note>)> {
+    pub fn close(&mut self) -> Vec<(Detection, Option<Note>)> {
         let lasting = self.lasting.drain(..).map(|(episode, note)| (episode, Some(note)));
         lasting.chain(self.young.take().map(|young| (young, None))).collect()
     }
 
-    pub fn young(&self) -> Option<&Episode> {
+    pub fn young(&self) -> Option<&Detection> {
         self.young.as_ref()
     }
 
