@@ -1,19 +1,34 @@
-//! The entries of `.eh_frame` and `.debug_frame`.
+//! The entries of `.eh_frame` and `.debug_frame`, whose instructions gimli runs.
 
-use super::program::{Dialect, Program, State};
+use super::rules::Rules;
 use super::{Span, Table};
 use crate::binary::elf::{Elf, MAX_ADDRESS, MAX_READ_BYTES};
 use gimli::{
-    BaseAddresses, CieOrFde, EndianSlice, LittleEndian, UnwindOffset, UnwindSection, Vendor,
+    BaseAddresses, CieOrFde, EndianSlice, LittleEndian, Register, RegisterRule, UnwindContext,
+    UnwindContextStorage, UnwindOffset, UnwindSection, UnwindTableRow, Vendor,
 };
 use rustc_hash::FxHashMap;
 use stalltrace_common::rule::Rule;
 use stalltrace_common::unwind::Arch;
+use std::ops::Range;
 
 pub type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
 const MAX_SPANS: usize = 8_000_000;
 const MAX_COMMON_ENTRIES: usize = 100_000;
+/// gimli runs a common entry's instructions again for each function, so a long one could take hours.
+/// Real ones hold a few instructions.
+const MAX_COMMON_ENTRY_BYTES: usize = 128;
+const MAX_SPANS_IN_ENTRY: usize = 1 << 20;
+
+/// Room for 32 saved registers and 64 nested states. gimli copies a whole row for each function and
+/// each remembered state, so its default of 192 registers is slow.
+struct Storage;
+
+impl UnwindContextStorage<usize> for Storage {
+    type Rules = [(Register, RegisterRule<usize>); 32];
+    type Stack = Box<[UnwindTableRow<usize, Self>; 64]>;
+}
 
 pub fn eh_frame(elf: &Elf) -> Table {
     let Some((address, bytes)) = find_eh_frame(elf) else { return Table::default() };
@@ -31,18 +46,12 @@ pub fn debug_frame(elf: &Elf) -> Table {
     read(elf, &section, &BaseAddresses::default())
 }
 
-pub fn vendor(arch: Arch) -> Vendor {
+fn vendor(arch: Arch) -> Vendor {
     if arch == Arch::Arm64 { Vendor::AArch64 } else { Vendor::Default }
 }
 
-pub fn dialect(elf: &Elf) -> Dialect {
-    // The loader finds the frame of its lazy binding through `rbx`.
-    let follows_bx = elf.soname().is_some_and(|name| name.starts_with("ld-linux-x86-64"));
-    Dialect { arch: elf.arch, follows_bx }
-}
-
 /// A static program may lack the index, and any file may lack section headers.
-pub fn find_eh_frame(elf: &Elf) -> Option<(u64, Vec<u8>)> {
+fn find_eh_frame(elf: &Elf) -> Option<(u64, Vec<u8>)> {
     if let Some(section) = elf.section(".eh_frame") {
         return Some((section.address, elf.section_bytes(section)));
     }
@@ -56,7 +65,8 @@ pub fn find_eh_frame(elf: &Elf) -> Option<(u64, Vec<u8>)> {
 
 /// Reads up to the first damage that hides where the next entry starts.
 fn read<'a, S: UnwindSection<Bytes<'a>>>(elf: &Elf, section: &S, bases: &BaseAddresses) -> Table {
-    let dialect = dialect(elf);
+    let rules = Rules::new(elf, section);
+    let mut context = UnwindContext::<usize, Storage>::new_in();
     let mut table = Table::default();
     let mut common = FxHashMap::default();
     let mut entries = section.entries(bases);
@@ -66,15 +76,14 @@ fn read<'a, S: UnwindSection<Bytes<'a>>>(elf: &Elf, section: &S, bases: &BaseAdd
     {
         let partial = match entry {
             CieOrFde::Fde(partial) => partial,
+            CieOrFde::Cie(cie) if cie.entry_len() > MAX_COMMON_ENTRY_BYTES => continue,
             CieOrFde::Cie(cie) => {
-                let program = Program::new(dialect, section, &cie, State::default());
-                let initial = program.initial_state(cie.instructions(section, bases));
-                common.insert(cie.offset(), (cie, initial));
+                common.insert(cie.offset(), cie);
                 continue;
             }
         };
         let offset: usize = UnwindOffset::into(partial.cie_offset());
-        let Some((cie, Some(initial))) = common.get(&offset) else { continue };
+        let Some(cie) = common.get(&offset) else { continue };
         let Ok(fde) = partial.parse(|_, _, _| Ok(cie.clone())) else { continue };
         let range = fde.initial_address()..fde.end_address();
         // The linker leaves the entries of discarded functions at address 0.
@@ -84,14 +93,35 @@ fn read<'a, S: UnwindSection<Bytes<'a>>>(elf: &Elf, section: &S, bases: &BaseAdd
         if cie.is_signal_trampoline() {
             table.spans.push(Span::new(range.clone(), Rule::SIGNAL));
         } else {
-            let instructions = fde.instructions(section, bases);
-            Program::new(dialect, section, cie, *initial).run(
-                instructions,
-                &range,
-                &mut table.spans,
-            );
+            let Ok(mut rows) = fde.rows(section, bases, &mut context) else { continue };
+            let next_row = || {
+                let row = rows.next_row().ok()??;
+                Some((rules.of(row, cie.return_address_register()), row.end_address()))
+            };
+            add_spans(&range, next_row, &mut table.spans);
         }
         table.functions.push(range);
     }
     table
+}
+
+/// Covers all of a function with its rows, each a rule and its end. What follows a damaged
+/// instruction is unsupported.
+fn add_spans(
+    function: &Range<u64>,
+    mut next_row: impl FnMut() -> Option<(Rule, u64)>,
+    spans: &mut Vec<Span>,
+) {
+    let (mut at, first) = (function.start, spans.len());
+    while at < function.end {
+        let row = next_row().filter(|_| spans.len() - first < MAX_SPANS_IN_ENTRY);
+        let (rule, end) = row.unwrap_or((Rule::UNSUPPORTED, function.end));
+        let end = end.min(function.end);
+        match spans[first..].last_mut() {
+            Some(last) if last.rule == rule => last.end = end,
+            _ if end > at => spans.push(Span::new(at..end, rule)),
+            _ => {}
+        }
+        at = end;
+    }
 }

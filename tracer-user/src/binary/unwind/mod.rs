@@ -3,7 +3,7 @@
 mod cfi;
 mod derive;
 mod detours;
-mod program;
+mod rules;
 mod stubs;
 #[cfg(test)]
 mod tests;
@@ -130,7 +130,12 @@ pub fn is_frameless(arch: Arch, rule: Rule) -> bool {
 }
 
 /// Sorted and without overlap. Only a damaged table has any, and the earlier span wins.
-fn tidy(mut spans: Vec<Span>) -> Vec<Span> {
+fn tidy(spans: Vec<Span>) -> Vec<Span> {
+    // The spans of a function come in order, and there are about ten. Sorting them as one is faster,
+    // and leaves the second sort work only where functions overlap.
+    let mut runs: Vec<&[Span]> = spans.chunk_by(|a, b| a.end == b.start).collect();
+    runs.sort_by_key(|run| run[0].start);
+    let mut spans = runs.concat();
     spans.sort_by_key(|span| span.start);
     let mut end = 0;
     spans.retain_mut(|span| {
@@ -141,26 +146,34 @@ fn tidy(mut spans: Vec<Span>) -> Vec<Span> {
     spans
 }
 
-/// All of `top`, and of `bottom` what that leaves uncovered. Both must be tidy.
-fn overlay(top: Vec<Span>, bottom: Vec<Span>) -> Vec<Span> {
+/// All of `top`, and of `bottom` what that leaves uncovered. Both must be tidy. One of them is usually
+/// a whole `.eh_frame` and the other a few stubs, so what does not meet the other is copied in bulk.
+fn overlay(top: Vec<Span>, mut bottom: Vec<Span>) -> Vec<Span> {
     if bottom.is_empty() {
         return top;
     }
     let mut merged: Vec<Span> = Vec::with_capacity(top.len() + bottom.len());
-    let mut top = top.into_iter().peekable();
-    for span in bottom {
-        loop {
-            let start = span.start.max(merged.last().map_or(0, |last| last.end));
-            let above = top.next_if(|above| above.start < span.end);
-            let end = above.map_or(span.end, |above| above.start);
-            if start < end {
-                merged.push(Span::new(start..end, span.rule));
+    let (mut top, mut bottom) = (&top[..], &mut bottom[..]);
+    while let (Some(above), Some(below)) = (top.first(), bottom.first_mut()) {
+        if above.end <= below.start {
+            let (before, rest) = top.split_at(top.partition_point(|span| span.end <= below.start));
+            merged.extend_from_slice(before);
+            top = rest;
+        } else if below.end <= above.start {
+            let count = bottom.partition_point(|span| span.end <= above.start);
+            merged.extend_from_slice(&bottom[..count]);
+            bottom = &mut bottom[count..];
+        } else {
+            merged
+                .extend((below.start < above.start).then_some(Span { end: above.start, ..*below }));
+            below.start = above.end;
+            if below.start >= below.end {
+                bottom = &mut bottom[1..];
             }
-            let Some(above) = above else { break };
-            merged.push(above);
         }
     }
-    merged.extend(top);
+    merged.extend_from_slice(top);
+    merged.extend_from_slice(bottom);
     merged
 }
 

@@ -1,9 +1,10 @@
 use super::*;
 use crate::binary::ElfAddress;
 use crate::binary::code::{Flow, decode};
-use crate::binary::tests::fixtures::{Debian, seeded};
+use crate::binary::tests::fixtures::{Debian, LIB, open, run, seeded};
 use proptest::prelude::*;
 use stalltrace_common::rule::rule_at;
+use std::process::Command;
 
 /// Whether two rules lead to the same caller. One may use the frame pointer and the other not,
 /// and a table may leave out that a register has been restored.
@@ -43,6 +44,71 @@ fn derived_rules_agree_with_the_compilers_at_calls() {
 
         assert_eq!(wrong, [], "{}", libc.path());
         assert!(covered * 100 > calls * 97, "{covered} of {calls} in {}", libc.path());
+    }
+}
+
+/// The rule of one row of `readelf --debug-dump=frames-interp`, if it has one of the common shapes.
+fn readelfs_rule(columns: &[&str], cells: &[&str]) -> Option<Rule> {
+    let (base, cfa_offset) = cells[1].split_once('+')?;
+    let kind = match base {
+        "rsp" | "sp" => RuleKind::Sp,
+        "rbp" | "x29" => RuleKind::Fp,
+        _ => return None,
+    };
+    let cell = |names: &[&str]| Some(cells[columns.iter().position(|name| names.contains(name))?]);
+    let offset = |cell: &str| cell.strip_prefix('c')?.parse::<i64>().ok().filter(|at| *at != 0);
+    // readelf prints `u` for a register that has not been saved.
+    let fp_offset = cell(&["rbp", "x29"]).filter(|cell| *cell != "u").map_or(Some(0), offset)?;
+    Some(Rule::new(kind, cfa_offset.parse().ok()?, fp_offset, offset(cell(&["ra"])?)?))
+}
+
+#[track_caller]
+fn assert_has_readelfs_rows(binary: &Binary) {
+    let ours = rows(&tidy(cfi::eh_frame(&binary.elf).spans));
+    let flags = ["--debug-dump=frames-interp", "--debug-dump=no-follow-links"];
+    let text = run(Command::new("readelf").args(flags).arg(binary.path()));
+    let mut compared = 0;
+    for entry in text.split("\n\n").filter(|entry| entry.contains(" FDE ")) {
+        let lines: Vec<Vec<_>> =
+            entry.lines().map(|line| line.split_whitespace().collect()).collect();
+        let [header, columns, theirs @ ..] = &lines[..] else { continue };
+        let address = |text| u64::from_str_radix(text, 16).unwrap();
+        let end = address(header.last().unwrap().rsplit('.').next().unwrap());
+        for (index, cells) in
+            theirs.iter().enumerate().filter(|(_, row)| row.len() == columns.len())
+        {
+            let span = address(cells[0])
+                ..theirs.get(index + 1).map_or(end, |next| address(next[0]).min(end));
+            let Some(expected) = readelfs_rule(columns, cells).filter(|_| !span.is_empty()) else {
+                continue;
+            };
+            for at in [span.start, span.end - 1] {
+                let rule = rule_at(&ours, at);
+                let expected = rule.bx_offset().map_or(expected, |bx| expected.with_bx(bx));
+                assert!(
+                    rule == expected || rule == Rule::SIGNAL,
+                    "{} at {at:x}: {rule:?}",
+                    binary.path()
+                );
+            }
+            compared += 1;
+        }
+    }
+    assert!(compared > ours.len() / 3, "{compared} of {} in {}", ours.len(), binary.path());
+}
+
+#[test]
+fn each_glibc_and_its_loader_get_the_rows_that_readelf_shows() {
+    for file in Debian::all().iter().flat_map(|debian| [debian.glibc(), debian.loader()]) {
+        assert_has_readelfs_rows(&file);
+    }
+}
+
+#[test]
+fn mariadb_and_its_libraries_get_the_rows_that_readelf_shows() {
+    let libraries = ["libc.so.6", "libstdc++.so.6"].map(|name| format!("{LIB}/{name}"));
+    for path in libraries.iter().map(String::as_str).chain(["/usr/sbin/mariadbd"]) {
+        assert_has_readelfs_rows(&open(path));
     }
 }
 
