@@ -11,6 +11,11 @@ impl Bucket {
         Bucket { level_ns: capacity_ns, capacity_ns }
     }
 
+    /// With this share of its capacity.
+    pub fn filled(share: f64, capacity_ns: f64) -> Bucket {
+        Bucket { level_ns: share * capacity_ns, capacity_ns }
+    }
+
     /// Negative once more has been spent than was earned.
     pub fn level_ns(&self) -> f64 {
         self.level_ns

@@ -2,6 +2,7 @@
 //! are sampled, so past its share it runs for one window in each cycle, at a random place.
 
 use super::bucket::Bucket;
+use super::duty_cycle::{DutyCycle, Mean, Repayment};
 use super::parts;
 
 /// As long as the finest slice of a capture, so that each has its window.
@@ -9,8 +10,8 @@ const CYCLE_NS: u64 = 250_000_000;
 const MOST_CYCLE_PER_WINDOW: f64 = 32.0;
 /// A burst is counted whole until it has taken the entire budget of this long.
 const SAVED_NS: f64 = 400e6;
-/// Costs are averaged over about this long.
-const MEMORY_NS: f64 = 1e9;
+/// Costs are the mean of about this many cycles.
+const AVERAGED: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Counting {
@@ -25,41 +26,43 @@ pub enum Counting {
 
 pub struct FaultCounting {
     budget: f64,
-    allowed: f64,
-    credit: Bucket,
-    /// What counting has lately cost, and how long it ran for that.
-    recent_ns: (f64, f64),
+    /// While counting never stops, each whole cycle is booked as one window.
+    cycle: DutyCycle,
+    /// How long a window counts for, and the present one has so far.
+    mean_length_ns: Mean,
+    length_ns: f64,
     counting: Counting,
     /// The time that the next window will stand for begins here.
     covered_ns: u64,
     /// The next window's weight, or 1 if counting is to go on for good.
     weight: u64,
-    due_ns: Option<u64>,
-    random: fastrand::Rng,
 }
 
 impl FaultCounting {
     pub fn new(budget: f64, seed: u64) -> FaultCounting {
+        let credit = Bucket::full(budget * SAVED_NS);
         FaultCounting {
             budget,
-            allowed: parts::FAULT_COUNTING * budget,
-            credit: Bucket::full(budget * SAVED_NS),
-            recent_ns: (0.0, 0.0),
+            cycle: DutyCycle::new(credit, Mean::of_last(AVERAGED), Repayment::NEVER, seed),
+            mean_length_ns: Mean::of_last(AVERAGED),
+            length_ns: 0.0,
             counting: Counting::Always,
             covered_ns: 0,
             weight: 1,
-            due_ns: None,
-            random: fastrand::Rng::with_seed(seed),
         }
     }
 
     /// When [`FaultCounting::account`] must next be called.
     pub fn due_ns(&self) -> Option<u64> {
-        self.due_ns
+        match self.counting {
+            Counting::Window { until_ns, .. } => Some(until_ns),
+            _ => self.cycle.window_at_ns(),
+        }
     }
 
     pub fn skip(&mut self, paused_ns: u64) -> Counting {
-        self.due_ns.iter_mut().chain([&mut self.covered_ns]).for_each(|at_ns| *at_ns += paused_ns);
+        self.cycle.skip(paused_ns);
+        self.covered_ns += paused_ns;
         if let Counting::Window { until_ns, .. } = &mut self.counting {
             *until_ns += paused_ns;
         }
@@ -74,55 +77,55 @@ impl FaultCounting {
         cost_ns: f64,
         thinning: u64,
     ) -> Counting {
-        self.allowed = parts::FAULT_COUNTING * self.budget / thinning as f64;
-        self.credit.spend(cost_ns);
-        self.credit.earn(self.allowed * elapsed_ns);
-        let kept = 1.0 - (elapsed_ns / MEMORY_NS).min(1.0);
-        let counted_ns = if self.counting == Counting::Paused { 0.0 } else { elapsed_ns };
-        self.recent_ns = (self.recent_ns.0 * kept + cost_ns, self.recent_ns.1 * kept + counted_ns);
-        let is_due = self.due_ns.is_some_and(|due_ns| due_ns <= now_ns);
+        let share = parts::FAULT_COUNTING * self.budget / thinning as f64;
+        self.cycle.charge(cost_ns);
+        self.cycle.credit.earn(share * elapsed_ns);
+        self.length_ns += if self.counting == Counting::Paused { 0.0 } else { elapsed_ns };
         match self.counting {
-            Counting::Always if self.credit.is_overdrawn() => {
+            Counting::Always if self.cycle.credit.is_overdrawn() => {
                 self.covered_ns = now_ns;
-                self.pause(2.0);
-                self.recent_ns = (0.0, 0.0);
+                self.pause(share, 2.0);
+                // The quiet time before a storm says nothing of what its windows will cost.
+                self.cycle.mean_cost_ns.clear();
+                self.mean_length_ns.clear();
             }
-            Counting::Window { .. } if is_due => self.pause(1.0),
-            Counting::Paused if is_due => self.resume(now_ns),
+            Counting::Always if self.length_ns >= CYCLE_NS as f64 => self.close(),
+            Counting::Window { until_ns, .. } if until_ns <= now_ns => self.pause(share, 1.0),
+            Counting::Paused if self.cycle.open(now_ns) => self.resume(now_ns),
             _ => {}
         }
         self.counting
     }
 
-    /// The share of a CPU that counting takes while it runs.
-    fn share(&self) -> f64 {
-        self.recent_ns.0 / self.recent_ns.1.max(1.0)
+    fn close(&mut self) {
+        self.cycle.close();
+        self.mean_length_ns.add(std::mem::take(&mut self.length_ns));
     }
 
-    /// The weight is fixed before its window is placed, so that the window is a fair sample.
-    fn pause(&mut self, least_weight: f64) {
-        self.weight =
-            (self.share() / self.allowed).ceil().clamp(least_weight, MOST_CYCLE_PER_WINDOW) as u64;
-        let delay_ns = self.random.u64(..self.weight) * CYCLE_NS / self.weight;
-        (self.counting, self.due_ns) = (Counting::Paused, Some(self.covered_ns + delay_ns));
-        if self.credit.is_overdrawn() {
-            self.credit.refill(0.0);
-        }
+    /// The cycle is fixed, so the window shrinks until one cycle pays for it. Its weight is fixed
+    /// before it is placed, so that it is a fair sample.
+    fn pause(&mut self, share: f64, least_weight: f64) {
+        self.close();
+        let weight = self.cycle.time_to_pay_ns(share) / self.mean_length_ns.get().max(1.0);
+        self.weight = weight.ceil().clamp(least_weight, MOST_CYCLE_PER_WINDOW) as u64;
+        self.cycle.schedule(self.covered_ns..self.covered_ns + CYCLE_NS, CYCLE_NS / self.weight);
+        self.cycle.forgive_debt();
+        self.counting = Counting::Paused;
     }
 
     fn resume(&mut self, now_ns: u64) {
         if self.weight == 1 {
-            (self.counting, self.due_ns) = (Counting::Always, None);
+            self.counting = Counting::Always;
             return;
         }
         // One that comes late stands for the cycles that were missed, too.
         let cycles = 1 + (now_ns - self.covered_ns) / CYCLE_NS;
         self.covered_ns += cycles * CYCLE_NS;
         // The target is slower in a window, by what the counting takes.
-        let length_ns = (CYCLE_NS / self.weight) as f64 / (1.0 - self.share().min(0.25));
+        let slowdown = self.cycle.mean_cost_ns.get() / self.mean_length_ns.get().max(1.0);
+        let length_ns = (CYCLE_NS / self.weight) as f64 / (1.0 - slowdown.min(0.25));
         let until_ns = now_ns + length_ns as u64;
         self.counting = Counting::Window { until_ns, weight: cycles * self.weight };
-        self.due_ns = Some(until_ns);
     }
 }
 

@@ -6,6 +6,7 @@
 
 use super::bucket::Bucket;
 use super::cadence::TICK_NS;
+use super::duty_cycle::{DutyCycle, Mean, Repayment};
 use super::{Settings, parts};
 
 /// Long enough that attaching the hooks is not most of a window's price.
@@ -21,7 +22,8 @@ const SAVED_FOR_STALLS_NS: f64 = 2.5e9;
 /// Most hosts that are too busy are so from the start, so the first savings are small.
 const FIRST_SAVINGS: f64 = 0.25;
 /// Costs are the mean of about this many.
-const AVERAGED: f64 = 4.0;
+const AVERAGED: u32 = 4;
+const REPAYMENT: Repayment = Repayment { windows: 4.0, ..Repayment::NEVER };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hooked {
@@ -56,38 +58,31 @@ pub struct Hooking {
     hooked: Hooked,
     /// Whether the last turn attached or detached the hooks.
     has_changed: bool,
-    credit: Bucket,
+    /// Its credit also pays for the hooks while they stand.
+    cycle: DutyCycle,
     stall_credit: Bucket,
-    census_ns: f64,
-    /// What a window takes from the credit, and what the present one has so far.
-    window_cost_ns: (f64, f64),
-    window_at_ns: u64,
+    census_ns: Mean,
     /// When the last window ended.
     covered_ns: u64,
     turned_ns: u64,
     due_ns: u64,
-    random: fastrand::Rng,
 }
 
 impl Hooking {
     /// With no `budget` the hooks stand for good.
     pub fn new(budget: Option<f64>, now_ns: u64, seed: u64) -> Hooking {
         let budget = budget.unwrap_or(f64::INFINITY);
-        let mut credit = Bucket::full(budget * SAVED_NS);
-        credit.refill(FIRST_SAVINGS);
+        let credit = Bucket::filled(FIRST_SAVINGS, budget * SAVED_NS);
         Hooking {
             budget,
             hooked: Hooked::Standing,
             has_changed: false,
-            credit,
+            cycle: DutyCycle::new(credit, Mean::of_last(AVERAGED), REPAYMENT, seed),
             stall_credit: Bucket::full(budget * SAVED_FOR_STALLS_NS),
-            census_ns: 0.0,
-            window_cost_ns: (0.0, 0.0),
-            window_at_ns: 0,
+            census_ns: Mean::of_last(AVERAGED),
             covered_ns: now_ns,
             turned_ns: now_ns,
             due_ns: now_ns,
-            random: fastrand::Rng::with_seed(seed),
         }
     }
 
@@ -102,10 +97,9 @@ impl Hooking {
 
     /// Leaves out a time in which the tracer was paused.
     pub fn skip(&mut self, paused_ns: u64) {
-        let Hooking { window_at_ns, covered_ns, turned_ns, due_ns, .. } = self;
-        [window_at_ns, covered_ns, turned_ns, due_ns]
-            .into_iter()
-            .for_each(|at_ns| *at_ns += paused_ns);
+        self.cycle.skip(paused_ns);
+        let Hooking { covered_ns, turned_ns, due_ns, .. } = self;
+        [covered_ns, turned_ns, due_ns].into_iter().for_each(|at_ns| *at_ns += paused_ns);
     }
 
     /// Whether the hook on wake-ups may stay until the next turn, for a stall's sake.
@@ -124,31 +118,31 @@ impl Hooking {
         let standing_share = (parts::HOOKS + parts::CENSUS + parts::STALLS) * self.budget;
         self.book(elapsed_ns, costs, window_share, standing_share);
         let next = match self.hooked {
-            // The first window follows at once, so that the censuses have examples from the start.
-            Hooked::Standing if self.credit.is_overdrawn() => Hooked::Window { weight: 1 },
+            // The first window follows at once, so that the censuses have samples from the start.
+            Hooked::Standing if self.cycle.credit.is_overdrawn() => Hooked::Window { weight: 1 },
             Hooked::Window { .. } if costs.hooks_ns > standing_share * elapsed_ns => {
                 self.place_window(now_ns, window_share);
                 Hooked::Off
             }
             Hooked::Standing | Hooked::Window { .. } => Hooked::Standing,
-            Hooked::Off if now_ns >= self.window_at_ns => {
+            Hooked::Off if self.cycle.open(now_ns) => {
                 Hooked::Window { weight: (now_ns - self.covered_ns) / WINDOW_NS + 1 }
             }
             Hooked::Off => Hooked::Off,
         };
-        if next == Hooked::Standing && self.credit.is_overdrawn() {
-            self.credit.refill(0.0);
+        if next == Hooked::Standing {
+            self.cycle.forgive_debt();
         }
         self.has_changed = (next == Hooked::Off) != (self.hooked == Hooked::Off);
         self.hooked = next;
         let gap_ns = match next {
             Hooked::Off => {
-                let unthinned_ns = self.census_ns / (parts::CENSUS * self.budget);
+                let unthinned_ns = self.census_ns.get() / (parts::CENSUS * self.budget);
                 let mean_ns =
                     (unthinned_ns * thinning as f64).min(unthinned_ns.max(LONGEST_THINNED_GAP_NS));
                 // Uneven, so as not to fall into step with the target.
-                (mean_ns.clamp(TICK_NS as f64, LONGEST_GAP_NS) * (0.6 + 0.8 * self.random.f64()))
-                    as u64
+                (mean_ns.clamp(TICK_NS as f64, LONGEST_GAP_NS)
+                    * (0.6 + 0.8 * self.cycle.random.f64())) as u64
             }
             _ => WINDOW_NS,
         };
@@ -162,32 +156,28 @@ impl Hooking {
         // The turns at the two ends of a window are its cost. One of their censuses was due anyway.
         let window_ns = match self.hooked {
             Hooked::Standing => {
-                self.credit.earn(standing_share * elapsed_ns);
-                return self.credit.spend(hooks_ns);
+                self.cycle.credit.earn(standing_share * elapsed_ns);
+                return self.cycle.credit.spend(hooks_ns);
             }
-            Hooked::Window { .. } => hooks_ns + (turn_ns - self.census_ns).max(0.0),
+            Hooked::Window { .. } => hooks_ns + (turn_ns - self.census_ns.get()).max(0.0),
             Hooked::Off if self.has_changed => turn_ns,
             Hooked::Off => {
-                let fresh = if self.census_ns == 0.0 { 1.0 } else { 1.0 / AVERAGED };
-                self.census_ns += fresh * (turn_ns - self.census_ns);
+                self.census_ns.add(turn_ns);
                 0.0
             }
         };
         if self.hooked == Hooked::Off {
             self.stall_credit.spend(hooks_ns);
         }
-        self.credit.earn(window_share * elapsed_ns);
-        self.credit.spend(window_ns);
-        self.window_cost_ns.1 += window_ns;
+        self.cycle.credit.earn(window_share * elapsed_ns);
+        self.cycle.charge(window_ns);
     }
 
-    /// The pause is as long as it takes to earn a window, and to pay off a part of any debt.
+    /// The pause is from half to one and a half times what it takes to pay for a window.
     fn place_window(&mut self, now_ns: u64, share: f64) {
-        let (mean_ns, latest_ns) = &mut self.window_cost_ns;
-        let fresh = if *mean_ns == 0.0 { 1.0 } else { 1.0 / AVERAGED };
-        *mean_ns += fresh * (std::mem::take(latest_ns) - *mean_ns);
-        let to_earn_ns = (*mean_ns - self.credit.level_ns() / AVERAGED).max(0.0);
-        let pause_ns = (to_earn_ns / share).min(LONGEST_PAUSE_NS) * (0.5 + self.random.f64());
-        (self.covered_ns, self.window_at_ns) = (now_ns, now_ns + pause_ns as u64);
+        self.cycle.close();
+        let pause_ns = self.cycle.time_to_pay_ns(share).min(LONGEST_PAUSE_NS) as u64;
+        self.cycle.schedule(now_ns + pause_ns / 2..now_ns + pause_ns * 3 / 2, 1);
+        self.covered_ns = now_ns;
     }
 }

@@ -6,6 +6,7 @@ mod bucket;
 mod cadence;
 mod costs;
 mod cpu_period;
+mod duty_cycle;
 mod estimate;
 mod fault_counting;
 mod functions;
@@ -159,7 +160,7 @@ impl Budget {
         settings.longer_wait_ns = (extra_age_ns + late_ns).min(LONGEST_SUMMED_NS);
 
         let Some(pacers) = &mut self.pacers else { return };
-        self.plan.charge_arming(costs.arming_ns);
+        self.plan.charge_window(costs.arming_ns);
         self.plan.account(now_ns, elapsed_ns, &costs.probes_ns, costs.other_ns());
         (settings.thinning, settings.spare_share) = (thinning, self.plan.spare_share());
         settings.cpu_period_ns = match self.plan.thinning.is_lifted() {

@@ -2,6 +2,7 @@
 
 use super::ProbeCosts;
 use super::bucket::Bucket;
+use super::duty_cycle::{DutyCycle, Mean, Repayment};
 use super::parts::{LEAST_FOR_UPROBES, PLANNED};
 use super::thinning::{THINNEST, Thinning};
 use stalltrace_common::control::{PROBES, Probe};
@@ -23,13 +24,11 @@ const STEADY_BESIDE_WINDOWS: f64 = 0.6;
 /// burst, and need not spend its savings to show it.
 const HOPELESS_BUDGETS: f64 = 4.0;
 const OPENING_NS: f64 = 7e6;
-/// A debt is paid back over this many periods, or over this long if that is sooner.
-const PERIODS_TO_REPAY: f64 = 6.0;
-const REPAY_NS: f64 = 3e9;
+const REPAYMENT: Repayment = Repayment { windows: 6.0, within_ns: 3e9 };
 /// A probe that has lost its steady place gets its first window this soon.
 const FIRST_WINDOW_NS: u64 = 250_000_000;
 const LEAST_TRIAL_WINDOWS: u32 = 6;
-const WINDOWS_AVERAGED: f64 = 8.0;
+const WINDOWS_AVERAGED: u32 = 8;
 
 #[derive(Clone, Copy, Default)]
 struct State {
@@ -49,11 +48,6 @@ struct Trial {
     steady_shares: f64,
 }
 
-struct Period {
-    window_at_ns: Option<u64>,
-    end_ns: u64,
-}
-
 pub struct Plan {
     budget: f64,
     /// `--lifetimes` pairs calls of different probes, so they are all armed together.
@@ -69,16 +63,12 @@ pub struct Plan {
     saved_ns: f64,
     /// How long the target has been hopeless, if it has been so from the start.
     opening_ns: Option<f64>,
-    window_credit: Bucket,
-    window_cost_ns: f64,
-    mean_window_cost_ns: f64,
-    /// How many windows that is the mean of, up to [`WINDOWS_AVERAGED`].
-    windows_averaged: f64,
+    cycle: DutyCycle,
     window_ns: u64,
     /// The most that steady probes have lately cost in one tick.
     peak_share: f64,
-    period: Option<Period>,
-    random: fastrand::Rng,
+    /// The end of the time that the latest window stands for. `None` while no probe needs windows.
+    period_until_ns: Option<u64>,
 }
 
 fn is_allocator(probe: Probe) -> bool {
@@ -87,8 +77,10 @@ fn is_allocator(probe: Probe) -> bool {
 
 impl Plan {
     pub fn new(budget: f64, pair_calls: bool, seed: u64) -> Plan {
-        let mut window_credit = Bucket::full(budget * SAVED_NS);
-        window_credit.refill(0.25);
+        // Until windows have shown otherwise, one is taken to cost all of its length.
+        let mut mean_cost_ns = Mean::of_last(WINDOWS_AVERAGED);
+        mean_cost_ns.add(SHORTEST_WINDOW_NS as f64);
+        let credit = Bucket::filled(0.25, budget * SAVED_NS);
         Plan {
             budget,
             pair_calls,
@@ -100,14 +92,10 @@ impl Plan {
             steady_credit: Bucket::full(budget * SAVED_NS / 2.0),
             saved_ns: budget * SAVED_NS / 2.0,
             opening_ns: Some(0.0),
-            window_credit,
-            window_cost_ns: 0.0,
-            mean_window_cost_ns: SHORTEST_WINDOW_NS as f64,
-            windows_averaged: 1.0,
+            cycle: DutyCycle::new(credit, mean_cost_ns, REPAYMENT, seed),
             window_ns: LONGEST_WINDOW_NS,
             peak_share: 0.0,
-            period: None,
-            random: fastrand::Rng::with_seed(seed),
+            period_until_ns: None,
         }
     }
 
@@ -138,7 +126,8 @@ impl Plan {
 
     /// No probe is left.
     pub fn clear(&mut self) {
-        (self.probes, self.period) = Default::default();
+        (self.probes, self.period_until_ns) = Default::default();
+        self.cycle.unschedule();
     }
 
     pub fn is_windowed(&self, probe: Probe) -> bool {
@@ -157,7 +146,7 @@ impl Plan {
 
     /// What the uprobes leave of the least that is kept for them.
     pub fn spare_share(&self) -> f64 {
-        match self.period {
+        match self.period_until_ns {
             Some(_) => 0.0,
             None => (self.budget * LEAST_FOR_UPROBES[0] - self.steady_share).max(0.0),
         }
@@ -171,7 +160,11 @@ impl Plan {
         // Half of a tree of calls is worth nothing, so those have a budget of their own.
         for probe in Probe::ALL.into_iter().filter(|probe| *probe != Probe::Function) {
             let (steady, cost_ns) = (self.is_steady(probe), probes_ns[probe as usize]);
-            *(if steady { &mut steady_ns } else { &mut self.window_cost_ns }) += cost_ns;
+            if steady {
+                steady_ns += cost_ns;
+            } else {
+                self.charge_window(cost_ns);
+            }
             let state = &mut self.probes[probe as usize];
             state.recent_cost_ns = state.recent_cost_ns * (1.0 - fresh) + cost_ns;
         }
@@ -179,7 +172,8 @@ impl Plan {
         self.thinning.account(elapsed_ns, (other_ns - self.spare_share() * elapsed_ns).max(0.0));
         self.other_share += fresh * (other_ns / elapsed_ns - self.other_share);
         let share = self.uprobe_share();
-        let allowed = share * if self.period.is_some() { STEADY_BESIDE_WINDOWS } else { 1.0 };
+        let allowed =
+            share * if self.period_until_ns.is_some() { STEADY_BESIDE_WINDOWS } else { 1.0 };
         self.steady_share += fresh * ((steady_ns / elapsed_ns).min(share) - self.steady_share);
         self.steady_credit.earn(allowed * elapsed_ns);
         self.steady_credit.spend(steady_ns);
@@ -190,26 +184,26 @@ impl Plan {
         {
             self.demote_costliest(now_ns);
             // Windows pay back what was borrowed, so that a short recording keeps the budget too.
-            self.window_credit.spend(self.saved_ns - self.steady_credit.level_ns());
+            self.cycle.credit.spend(self.saved_ns - self.steady_credit.level_ns());
             self.window_ns = ((WINDOW_COST_NS / self.peak_share) as u64)
                 .clamp(SHORTEST_WINDOW_NS, self.window_ns);
             self.steady_credit.refill(0.5);
             self.saved_ns = self.steady_credit.level_ns();
             self.hasten_window(now_ns);
         }
-        if self.period.as_ref().is_none_or(|p| p.window_at_ns.is_none() && p.end_ns <= now_ns) {
+        if self.next_window_ns().is_none()
+            && self.period_until_ns.is_none_or(|end_ns| end_ns <= now_ns)
+        {
             self.promote(now_ns);
             self.begin_period(now_ns);
         }
     }
 
     pub(super) fn skip(&mut self, paused_ns: u64) {
-        let period = self
-            .period
-            .iter_mut()
-            .flat_map(|period| period.window_at_ns.iter_mut().chain([&mut period.end_ns]));
+        self.cycle.skip(paused_ns);
         let trials = self.probes.iter_mut().flat_map(|state| &mut state.windowed);
-        period.chain(trials.map(|trial| &mut trial.began_ns)).for_each(|at_ns| *at_ns += paused_ns);
+        let times_ns = trials.map(|trial| &mut trial.began_ns).chain(&mut self.period_until_ns);
+        times_ns.for_each(|at_ns| *at_ns += paused_ns);
     }
 
     /// The first ticks, which are to be short.
@@ -221,9 +215,11 @@ impl Plan {
         self.thinning.factor()
     }
 
-    /// What the tracer itself spent on arming and disarming a window.
-    pub fn charge_arming(&mut self, cost_ns: f64) {
-        self.window_cost_ns += cost_ns;
+    /// Books a window's hits, or its arming. To arm steady probes is no cost of a window.
+    pub(super) fn charge_window(&mut self, cost_ns: f64) {
+        if self.period_until_ns.is_some() {
+            self.cycle.charge(cost_ns);
+        }
     }
 
     fn demote_costliest(&mut self, now_ns: u64) {
@@ -260,15 +256,15 @@ impl Plan {
     /// Otherwise a recording that ends within a long period has no sample of a probe that was just demoted.
     fn hasten_window(&mut self, now_ns: u64) {
         let (end_ns, share) = (now_ns + FIRST_WINDOW_NS, self.window_share());
-        let Some(period) = self.period.as_mut().filter(|period| period.end_ns > end_ns) else {
+        let Some(until_ns) = self.period_until_ns.as_mut().filter(|ns| **ns > end_ns) else {
             return;
         };
         // A period whose window has been held keeps its end, since that window stands for all of it.
-        if period.window_at_ns.is_some() {
-            self.window_credit
-                .spend(share * (std::mem::replace(&mut period.end_ns, end_ns) - end_ns) as f64);
+        // One that is cut short gives back what it was to earn.
+        if self.cycle.window_at_ns().is_some() {
+            self.cycle.credit.spend(share * (std::mem::replace(until_ns, end_ns) - end_ns) as f64);
         }
-        period.window_at_ns = Some(self.random.u64(now_ns..end_ns - self.window_ns));
+        self.cycle.schedule(now_ns..end_ns - self.window_ns, 1);
     }
 
     fn window_share(&self) -> f64 {
@@ -305,8 +301,10 @@ impl Plan {
     /// The period's length is fixed before its window is placed, so that the window is a fair
     /// sample of it whatever earlier ones cost.
     fn begin_period(&mut self, now_ns: u64) {
-        let cost_ns = std::mem::take(&mut self.window_cost_ns);
-        let was_running = self.period.take().is_some();
+        let was_running = self.period_until_ns.take().is_some();
+        if was_running {
+            self.cycle.close();
+        }
         if !Probe::ALL.into_iter().any(|probe| self.is_windowed(probe)) {
             self.window_ns = LONGEST_WINDOW_NS;
             return;
@@ -314,21 +312,12 @@ impl Plan {
         let share = self.window_share();
         // CPU samples are taken between windows, so most of the time must lie there.
         let shortest_ns = SHORTEST_PERIOD_NS.max(3.0 * self.window_ns as f64);
-        let mut length_ns = shortest_ns;
-        if was_running {
-            self.windows_averaged = (self.windows_averaged + 1.0).min(WINDOWS_AVERAGED);
-            self.mean_window_cost_ns +=
-                (cost_ns - self.mean_window_cost_ns) / self.windows_averaged;
-            self.window_credit.spend(cost_ns);
-            let periods =
-                (REPAY_NS * share / self.mean_window_cost_ns).clamp(1.0, PERIODS_TO_REPAY);
-            let to_earn_ns = self.mean_window_cost_ns - self.window_credit.level_ns() / periods;
-            length_ns = (to_earn_ns / share).clamp(shortest_ns, LONGEST_PERIOD_NS);
-        }
-        self.window_credit.earn(share * length_ns);
-        let window_at_ns = now_ns + self.random.u64(..length_ns as u64 - self.window_ns);
-        self.period =
-            Some(Period { window_at_ns: Some(window_at_ns), end_ns: now_ns + length_ns as u64 });
+        let pause_ns = if was_running { self.cycle.time_to_pay_ns(share) } else { 0.0 };
+        let length_ns = pause_ns.clamp(shortest_ns, LONGEST_PERIOD_NS);
+        self.cycle.credit.earn(share * length_ns);
+        let until_ns = now_ns + length_ns as u64;
+        self.cycle.schedule(now_ns..until_ns - self.window_ns, 1);
+        self.period_until_ns = Some(until_ns);
     }
 
     pub fn window_ns(&self) -> u64 {
@@ -351,7 +340,7 @@ impl Plan {
     }
 
     pub fn next_window_ns(&self) -> Option<u64> {
-        self.period.as_ref()?.window_at_ns
+        self.cycle.window_at_ns()
     }
 
     /// Notes that the window has been held, and what each probe would cost if it were steady.
@@ -361,25 +350,23 @@ impl Plan {
         now_ns: u64,
         steady_shares: &ProbeCosts,
     ) -> (Vec<(Probe, u64)>, u64) {
-        let Some(period) = &mut self.period else { return (Vec::new(), now_ns) };
-        *period = Period { window_at_ns: None, end_ns: period.end_ns.max(now_ns) };
+        let Some(until_ns) = &mut self.period_until_ns else { return (Vec::new(), now_ns) };
+        *until_ns = now_ns.max(*until_ns);
+        self.cycle.unschedule();
         let mut covered = Vec::new();
         for probe in Probe::ALL {
             if let Some(trial) = &mut self.probes[probe as usize].windowed {
-                covered.push((probe, std::mem::replace(&mut trial.covered_ns, period.end_ns)));
+                covered.push((probe, std::mem::replace(&mut trial.covered_ns, *until_ns)));
                 trial.windows += 1;
                 trial.steady_shares += steady_shares[probe as usize];
             }
         }
-        (covered, period.end_ns)
+        (covered, *until_ns)
     }
 
     /// When the present period ends, if its window has been held.
     pub fn period_end_ns(&self) -> Option<u64> {
-        self.period
-            .as_ref()
-            .filter(|period| period.window_at_ns.is_none())
-            .map(|period| period.end_ns)
+        self.period_until_ns.filter(|_| self.next_window_ns().is_none())
     }
 }
 
