@@ -20,7 +20,7 @@ impl Binary {
             return Some(function);
         }
         let (symbols, address) =
-            (self.symbols(), self.unwind().home_of(address).unwrap_or(address));
+            (self.symbols(), self.unwind().rejoin_address(address).unwrap_or(address));
         let start = self.extent_at(address).map(|extent| extent.start);
         let symbol = start.and_then(|start| symbols.function_starting_at(start));
         let named = symbol.map(|symbol| (symbol.address, symbols.name(symbol)));

@@ -212,9 +212,9 @@ fn text_start(elf: &Elf, table: u64) -> Option<u64> {
         elf.pointer_at(pointer).filter(|start| *start < MAX_ADDRESS && elf.is_code(*start))
     };
     code_at(table + TEXT_START as u64).or_else(|| {
-        elf.pointers_to(&[table])
+        elf.pointers_to(&[table], &elf.loaded_ranges())
             .into_iter()
-            .find_map(|module| code_at(module.checked_add(MODULE_TEXT_START)?))
+            .find_map(|(module, _)| code_at(module.checked_add(MODULE_TEXT_START)?))
     })
 }
 

@@ -111,10 +111,11 @@ impl Hooking {
     pub fn turn(&mut self, now_ns: u64, costs: HookCosts, settings: &Settings) -> Hooked {
         let Settings { thinning, spare_share, .. } = *settings;
         let elapsed_ns = (now_ns - std::mem::replace(&mut self.turned_ns, now_ns)).max(1) as f64;
-        // More windows tell nothing of a target that others' switches have sent the hooks away from.
+        // The spare share counts only as far as the switches are the targets', since windows
+        // full of other processes' switches tell nothing about the targets.
         let window_share =
             parts::HOOKS * self.budget / thinning as f64 + spare_share * costs.targets_share;
-        // Standing hooks have the parts of all that would replace them.
+        // Standing hooks need no census and no hook for stalls, so they get those parts too.
         let standing_share = (parts::HOOKS + parts::CENSUS + parts::STALLS) * self.budget;
         self.book(elapsed_ns, costs, window_share, standing_share);
         let next = match self.hooked {

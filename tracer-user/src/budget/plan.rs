@@ -20,9 +20,9 @@ const SAVED_NS: f64 = 1e9;
 const MEMORY_NS: f64 = 500e6;
 /// The most that steady probes may take of the uprobes' part while others need windows.
 const STEADY_BESIDE_WINDOWS: f64 = 0.6;
-/// A target that takes this many budgets in every tick from the start, for this long, is not in a
-/// burst, and need not spend its savings to show it.
-const HOPELESS_BUDGETS: f64 = 4.0;
+/// Probes that cost this many times the budget in every tick from the start, for this long, get windows
+/// at once. That is a steady load and no burst, so to wait until the savings are gone would waste them.
+const OVERLOAD_BUDGETS: f64 = 4.0;
 const OPENING_NS: f64 = 7e6;
 const REPAYMENT: Repayment = Repayment { windows: 6.0, within_ns: 3e9 };
 /// A probe that has lost its steady place gets its first window this soon.
@@ -61,7 +61,7 @@ pub struct Plan {
     steady_credit: Bucket,
     /// The steady credit that there was after the last demotion, or at the start.
     saved_ns: f64,
-    /// How long the target has been hopeless, if it has been so from the start.
+    /// How long the target has taken [`OVERLOAD_BUDGETS`], if it has done so from the start.
     opening_ns: Option<f64>,
     cycle: DutyCycle,
     window_ns: u64,
@@ -157,7 +157,7 @@ impl Plan {
     pub fn account(&mut self, now_ns: u64, elapsed_ns: f64, probes_ns: &ProbeCosts, other_ns: f64) {
         let fresh = (elapsed_ns / MEMORY_NS).min(1.0);
         let mut steady_ns = 0.0;
-        // Half of a tree of calls is worth nothing, so those have a budget of their own.
+        // The functions of `stalltrace calls` get no windows, and have a budget of their own.
         for probe in Probe::ALL.into_iter().filter(|probe| *probe != Probe::Function) {
             let (steady, cost_ns) = (self.is_steady(probe), probes_ns[probe as usize]);
             if steady {
@@ -177,8 +177,8 @@ impl Plan {
         self.steady_share += fresh * ((steady_ns / elapsed_ns).min(share) - self.steady_share);
         self.steady_credit.earn(allowed * elapsed_ns);
         self.steady_credit.spend(steady_ns);
-        let is_hopeless = steady_ns > HOPELESS_BUDGETS * self.budget * elapsed_ns;
-        self.opening_ns = self.opening_ns.filter(|_| is_hopeless).map(|ns| ns + elapsed_ns);
+        let is_overloaded = steady_ns > OVERLOAD_BUDGETS * self.budget * elapsed_ns;
+        self.opening_ns = self.opening_ns.filter(|_| is_overloaded).map(|ns| ns + elapsed_ns);
         if self.opening_ns.take_if(|ns| *ns >= OPENING_NS).is_some()
             || self.steady_credit.is_overdrawn()
         {

@@ -7,7 +7,7 @@ use crate::collect::Options;
 use crate::probes::kernel;
 use crate::render::printable;
 
-use crate::watch::{self, Settings, Voice};
+use crate::watch::{self, Console, Settings};
 use anyhow::Result;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
@@ -74,7 +74,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         ..args.shared.options(selector)
     };
     let Args { dir: directory, max_size: most_bytes, listen, renew_after, .. } = args;
-    let voice = Voice {
+    let console = Console {
         announce,
         // A line that cannot be printed must not end the watch.
         tell: |line| _ = to_stdout(|out| writeln!(out, "{}", printable(line))),
@@ -82,7 +82,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     let renew_after = renew_after.unwrap_or(watch::LONGEST_RECORDING);
     let status =
-        watch::run(&Settings { options, directory, most_bytes, listen, renew_after }, &voice)?;
+        watch::run(&Settings { options, directory, most_bytes, listen, renew_after }, &console)?;
     Ok(status.map_or(ExitCode::SUCCESS, ExitCode::from))
 }
 

@@ -90,7 +90,8 @@ pub fn in_table<const N: usize>(binary: &Binary, names: [&str; N]) -> [Option<En
     let copies =
         elf.find_all(&elf.constant_ranges(), &names.map(|name| format!("{name}\0")), MOST_COPIES);
     let addresses: Vec<u64> = copies.iter().map(|(_, address)| *address).collect();
-    let starts = elf.pointers_in(".data", &addresses);
+    let starts =
+        elf.pointers_to(&addresses, elf.section(".data").map(|own| own.addresses()).as_slice());
     std::array::from_fn(|index| {
         let own = starts.iter().filter(|(_, name)| copies.contains(&(index, *name)));
         let entry = |&(start, _): &(u64, u64)| {

@@ -1,8 +1,8 @@
-//! Reads from a look what kept threads from their work in each new slice of time. It does no I/O.
+//! Reads from a snapshot what kept threads from their work in each new slice of time. It does no I/O.
 //!
 //! Times count from the start of the watch.
 
-use super::look::Look;
+use super::snapshot::Snapshot;
 use super::stacks::{Stacks, fingerprint};
 use crate::analysis::episodes::{Delay, SHORTEST_NS, Slice, Waits, length, overlap};
 use crate::analysis::{Class, Episode, Part, Series, View, share};
@@ -19,7 +19,7 @@ const SHORTEST_PAUSE_NS: u64 = 50 * MS;
 pub struct Slices {
     pub blocked: Vec<Slice>,
     pub queued: Vec<Slice>,
-    /// The parts of the load that are idling, though this look has taken them for work.
+    /// The parts of the load that are idling, though this snapshot has taken them for work.
     pub idling: Vec<Part>,
 }
 
@@ -29,7 +29,7 @@ struct Waiting {
     class: Class,
     /// The name without the class.
     site: String,
-    /// When it began, if earlier looks saw it and could not tell that it was work.
+    /// When it began, if earlier snapshots saw it and could not tell that it was work.
     unexplained_from_ns: Option<u64>,
 }
 
@@ -39,20 +39,20 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn read(&mut self, look: &Look, freezes: Vec<Episode>) -> Slices {
-        let (parts, idling) = self.waiting(look);
-        // The unexplained waits that an earlier look has explained are among the parts.
+    pub fn read(&mut self, snapshot: &Snapshot, freezes: Vec<Episode>) -> Slices {
+        let (parts, idling) = self.waiting(snapshot);
+        // The unexplained waits that an earlier snapshot has explained are among the parts.
         let is_rest = |part: &Part| match part.class {
             Class::Unexplained => parts.iter().all(|own| own.site != part.name),
             _ => !part.holds_up(),
         };
-        let rest: Vec<_> = look.series.iter().filter(|own| is_rest(&own.part)).collect();
-        let mut events = self.frozen(look, freezes);
-        events.extend(pauses(look).chain(deadlocks(look)));
+        let rest: Vec<_> = snapshot.series.iter().filter(|own| is_rest(&own.part)).collect();
+        let mut events = self.frozen(snapshot, freezes);
+        events.extend(pauses(snapshot).chain(deadlocks(snapshot)));
 
         let mut slices = Slices { blocked: Vec::new(), queued: Vec::new(), idling };
-        for index in look.new.clone() {
-            let span_ns = look.span_of(index..index + 1);
+        for index in snapshot.new.clone() {
+            let span_ns = snapshot.span_of(index..index + 1);
             let loads_ns = rest.iter().map(|own| &own.slices_ns);
             let load_ns: u64 = loads_ns
                 .chain(parts.iter().map(|own| &own.waits.slices_ns))
@@ -62,7 +62,7 @@ impl Reader {
                 let own = parts.iter().filter(|own| (own.class == Class::RunQueue) == is_queue);
                 Slice::new(index, span_ns.clone(), own.map(|own| &own.waits), load_ns)
             });
-            for delay in blocked.delays.iter_mut().filter(|_| index == look.new.start) {
+            for delay in blocked.delays.iter_mut().filter(|_| index == snapshot.new.start) {
                 let part = parts.iter().find(|own| own.waits.name == delay.name);
                 let from_ns = part.and_then(|own| own.unexplained_from_ns);
                 delay.span_ns.start = from_ns.unwrap_or(u64::MAX).min(delay.span_ns.start);
@@ -85,11 +85,11 @@ impl Reader {
     }
 
     /// The parts that hold work up, and those that only seem to.
-    fn waiting(&mut self, look: &Look) -> (Vec<Waiting>, Vec<Part>) {
-        let (analysis, capture) = (look.analysis, look.analysis.capture);
+    fn waiting(&mut self, snapshot: &Snapshot) -> (Vec<Waiting>, Vec<Part>) {
+        let (analysis, capture) = (snapshot.analysis, snapshot.analysis.capture);
         let (mut parts, mut places) = (Vec::new(), FxHashMap::<(StackId, Cause), usize>::default());
         let (earlier, mut idling) = (self.stacks.waits.clone(), Vec::new());
-        for Series { part, slices_ns } in look.series.iter().filter(|own| own.part.holds_up()) {
+        for Series { part, slices_ns } in snapshot.series.iter().filter(|own| own.part.holds_up()) {
             let mut waiting = Waiting::new(part, slices_ns.clone());
             if part.class != Class::RunQueue && part.ns >= SHORTEST_PAUSE_NS {
                 let own: FxHashSet<_> =
@@ -109,20 +109,20 @@ impl Reader {
             parts.push(waiting);
         }
         if !earlier.is_empty() {
-            add_hidden(look, &earlier, &mut parts, &mut places);
+            add_hidden(snapshot, &earlier, &mut parts, &mut places);
         }
         for wait in &capture.long_waits {
             if let Some(index) = wait.stack.and_then(|stack| places.get(&(stack, wait.cause))) {
-                let span_ns = look.to_watch(wait.start_ns..wait.start_ns + wait.duration_ns);
+                let span_ns = snapshot.to_watch(wait.start_ns..wait.start_ns + wait.duration_ns);
                 parts[*index].waits.longest_ns.push(span_ns);
             }
         }
         (parts, idling)
     }
 
-    /// The freezes of event loops, with those that go on from before this look.
-    fn frozen(&mut self, look: &Look, freezes: Vec<Episode>) -> Vec<(String, Range<u64>)> {
-        let (analysis, runs) = (look.analysis, &look.analysis.capture.runs);
+    /// The freezes of event loops, with those that go on from before this snapshot.
+    fn frozen(&mut self, snapshot: &Snapshot, freezes: Vec<Episode>) -> Vec<(String, Range<u64>)> {
+        let (analysis, runs) = (snapshot.analysis, &snapshot.analysis.capture.runs);
         let mut found = Vec::new();
         for Episode { from_ns, to_ns, freeze, .. } in freezes {
             let place = freeze.map(|freeze| freeze.command.unwrap_or(freeze.chain));
@@ -132,26 +132,26 @@ impl Reader {
             let own = runs.iter().filter(|run| is_same(run.start_ns, run.duration_ns));
             let prints = own.filter_map(|run| fingerprint(analysis, run.stack));
             self.stacks.freezes.extend(prints.map(|print| (print, name.clone())));
-            found.push((name, look.to_watch(from_ns..to_ns)));
+            found.push((name, snapshot.to_watch(from_ns..to_ns)));
         }
         for run in runs.iter().filter(|run| run.start_ns == 0 && !self.stacks.freezes.is_empty()) {
             let name =
                 fingerprint(analysis, run.stack).and_then(|own| self.stacks.freezes.get(&own));
-            let freeze = name.map(|name| (name.clone(), look.to_watch(0..run.duration_ns)));
+            let freeze = name.map(|name| (name.clone(), snapshot.to_watch(0..run.duration_ns)));
             found.extend(freeze.filter(|freeze| !found.contains(freeze)));
         }
         found
     }
 }
 
-/// Adds the waits at `earlier` stacks that this look has not taken for a delay.
+/// Adds the waits at `earlier` stacks that this snapshot has not taken for a delay.
 fn add_hidden(
-    look: &Look,
+    snapshot: &Snapshot,
     earlier: &FxHashMap<u64, Part>,
     parts: &mut Vec<Waiting>,
     places: &mut FxHashMap<(StackId, Cause), usize>,
 ) {
-    let (analysis, capture) = (look.analysis, look.analysis.capture);
+    let (analysis, capture) = (snapshot.analysis, snapshot.analysis.capture);
     let slices = capture.duration_ns.div_ceil(capture.slice_ns.max(1)).max(1) as usize;
     let mut hidden = FxHashMap::default();
     for (sample, ns) in analysis.samples(View::OffCpu) {
@@ -184,8 +184,8 @@ impl Waiting {
 }
 
 /// Long calls in the allocator's slow paths. Only the slice in which each ended is known.
-fn pauses<'a>(look: &'a Look) -> impl Iterator<Item = (String, Range<u64>)> + 'a {
-    let (analysis, slice_ns) = (look.analysis, look.analysis.capture.slice_ns);
+fn pauses<'a>(snapshot: &'a Snapshot) -> impl Iterator<Item = (String, Range<u64>)> + 'a {
+    let (analysis, slice_ns) = (snapshot.analysis, snapshot.analysis.capture.slice_ns);
     let rows = analysis.slow_paths().into_iter();
     let timed =
         rows.map(|row| (analysis.sampled_call_ns(row.path).unwrap_or(row.path.max_ns), row));
@@ -203,15 +203,15 @@ fn pauses<'a>(look: &'a Look) -> impl Iterator<Item = (String, Range<u64>)> + 'a
         let pause = |(slice, pause_ns): (u32, u64)| {
             let from_ns = u64::from(slice) * slice_ns;
             let span_ns = from_ns.saturating_sub(pause_ns)..from_ns + slice_ns + pause_ns;
-            (format!("allocator: {}", row.path.name), look.to_watch(span_ns))
+            (format!("allocator: {}", row.path.name), snapshot.to_watch(span_ns))
         };
         others.chain(longest).map(pause).collect::<Vec<_>>()
     })
 }
 
 /// A deadlock is a stall however few threads it has. It began with the last of their waits.
-fn deadlocks<'a>(look: &'a Look) -> impl Iterator<Item = (String, Range<u64>)> + 'a {
-    let capture = look.analysis.capture;
+fn deadlocks<'a>(snapshot: &'a Snapshot) -> impl Iterator<Item = (String, Range<u64>)> + 'a {
+    let capture = snapshot.analysis.capture;
     capture.deadlocks.iter().map(|deadlock| {
         let own = capture.long_waits.iter().filter(|wait| {
             let place = (wait.thread, wait.cause);
@@ -220,6 +220,6 @@ fn deadlocks<'a>(look: &'a Look) -> impl Iterator<Item = (String, Range<u64>)> +
         let from_ns = own.map(|wait| wait.start_ns).max().unwrap_or(0);
         let tids = deadlock.cycle.iter().map(|stuck| capture[stuck.thread].tid);
         let name = format!("deadlock: tid {}", tids.min().unwrap_or(0));
-        (name, look.to_watch(from_ns..capture.duration_ns))
+        (name, snapshot.to_watch(from_ns..capture.duration_ns))
     })
 }

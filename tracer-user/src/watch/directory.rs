@@ -1,6 +1,6 @@
 //! Where a watch saves its captures, within a bound.
 
-use super::ledger::{self, Ledger};
+use super::manifest::{self, Manifest};
 use crate::capture::{self, Capture, Output};
 use crate::{render, sys};
 use anyhow::{Context, Result, anyhow, ensure};
@@ -10,13 +10,13 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-/// The most that a file adds to the ledger, with a share of its header.
+/// The most that a file adds to the manifest, with a share of its header.
 const LISTING_BYTES: u64 = 128;
 
 pub struct Directory {
     path: PathBuf,
     most_bytes: u64,
-    ledger: Ledger,
+    manifest: Manifest,
 }
 
 pub struct Saved {
@@ -85,7 +85,7 @@ fn stem_of(name: &str) -> &str {
 
 impl Directory {
     pub fn open(path: &Path, most_bytes: u64) -> Result<Directory> {
-        let directory = Directory { path: path.into(), most_bytes, ledger: Ledger::default() };
+        let directory = Directory { path: path.into(), most_bytes, manifest: Manifest::default() };
         directory.make()?;
         let draft = Draft::path_in(path);
         Output::create(&draft).map_err(|error| for_dir(error, &draft, path))?;
@@ -119,7 +119,7 @@ impl Directory {
             stem = format!("watch-{stamp}-{number}");
         }
         let name = format!("{stem}.stall");
-        self.ledger.add(&self.path, &name);
+        self.manifest.add(&self.path, &name);
         Ok(Saved { path: self.path.join(name), rest: self.complete(&stem, capture) })
     }
 
@@ -133,12 +133,12 @@ impl Directory {
 
     fn put(&mut self, draft: &Draft, name: &str) -> Result<()> {
         let path = self.path.join(name);
-        if self.ledger.has(&self.path, name) {
+        if self.manifest.has(&self.path, name) {
             draft.replace(&path)?;
         } else {
             ensure!(draft.name(&path)?, "{} is not as we wrote it, so it stays", path.display());
         }
-        self.ledger.add(&self.path, name);
+        self.manifest.add(&self.path, name);
         Ok(())
     }
 
@@ -146,25 +146,25 @@ impl Directory {
     fn complete(&mut self, stem: &str, capture: &Capture) -> Result<()> {
         let report = Draft::write(&self.path, |out| render::html::write(capture, out))
             .and_then(|draft| self.put(&draft, &format!("{stem}.html")));
-        let may_list = self.ledger.refresh(&self.path);
+        let may_list = self.manifest.refresh(&self.path);
         let pruned = self
             .prune(stem)
             .with_context(|| format!("cannot delete old captures in {}", self.path.display()));
-        let list = self.path.join(ledger::NAME);
+        let list = self.path.join(manifest::NAME);
         ensure!(
             may_list,
             "{} is not our list of files, so the next watch will not delete this one's. Move it away",
             list.display()
         );
-        let listed = Draft::write(&self.path, |out| self.ledger.write(out))
+        let listed = Draft::write(&self.path, |out| self.manifest.write(out))
             .and_then(|draft| draft.replace(&list));
         report.and(pruned).and(listed)
     }
 
     /// Deletes our oldest captures with their reports, and at last the newest's report, until the rest fit.
     fn prune(&mut self, newest: &str) -> io::Result<()> {
-        let files = &mut self.ledger.0;
-        let bytes = |stamp: &ledger::Stamp| stamp.size_bytes + LISTING_BYTES;
+        let files = &mut self.manifest.0;
+        let bytes = |stamp: &manifest::Stamp| stamp.size_bytes + LISTING_BYTES;
         let mut total_bytes: u64 = files.values().map(bytes).sum();
         let mut names: Vec<_> = files.keys().cloned().collect();
         names.retain(|name| *name != format!("{newest}.stall"));
@@ -218,7 +218,8 @@ mod tests {
         // A later watch, with no room at all.
         save(&mut Directory::open(dir.path(), 1).unwrap(), STAMP);
         let mut left =
-            [ledger::NAME, "watch-20190101-000000.stall", "watch-20261230-140211-3.stall"].to_vec();
+            [manifest::NAME, "watch-20190101-000000.stall", "watch-20261230-140211-3.stall"]
+                .to_vec();
         left.extend(strangers);
         left.sort_unstable();
         assert_eq!(names_in(dir.path()), left);
@@ -241,12 +242,12 @@ mod tests {
     }
 
     #[test]
-    fn a_stranger_with_the_name_of_the_ledger_stays() {
+    fn a_stranger_with_the_name_of_the_manifest_stays() {
         let dir = tempfile::tempdir().unwrap();
-        fs::write(dir.path().join(ledger::NAME), "mine").unwrap();
+        fs::write(dir.path().join(manifest::NAME), "mine").unwrap();
         let saved = Directory::open(dir.path(), 1).unwrap().save(&troubled(), STAMP).unwrap();
         assert!(saved.path.exists() && saved.rest.is_err());
-        assert_eq!(fs::read(dir.path().join(ledger::NAME)).unwrap(), b"mine");
+        assert_eq!(fs::read(dir.path().join(manifest::NAME)).unwrap(), b"mine");
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 pub struct Exit {
     pub pid: u32,
     pub name: String,
-    /// When a look first had it.
+    /// When a snapshot first had it.
     pub seen_ns: u64,
     pub is_by_oom_killer: bool,
 }
@@ -22,7 +22,7 @@ struct Known {
 pub struct Exits {
     /// The host's count of kills for lack of memory.
     oom_kills: u64,
-    /// By pid, the processes of the last look.
+    /// By pid, the processes of the last snapshot.
     known: BTreeMap<u32, Known>,
 }
 
@@ -54,7 +54,7 @@ impl Exits {
             return Vec::new();
         }
         // The kernel counts a kill at once, and its victim takes a while to end. So the count is
-        // left for a later look until then.
+        // left for a later snapshot until then.
         let is_dying = |pid: &u32| procfs::was_killed(*pid) && !procfs::has_ended(*pid);
         let has_struck = self.oom_kills < usage::oom_kills()
             && !self.known.keys().any(is_dying)

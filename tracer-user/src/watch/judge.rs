@@ -4,7 +4,7 @@
 //! by its verdict, which no history has a part in. Times count from the start of the watch.
 
 use super::delays::{Reader, Slices};
-use super::look::Look;
+use super::snapshot::Snapshot;
 use crate::analysis::episodes::{
     CALM_NS, Detection, Detector, LASTING_NS, Slice, length, overlap, union,
 };
@@ -36,7 +36,13 @@ pub struct Stall {
 }
 
 impl Stall {
-    fn new(look: &Look, span_ns: Range<u64>, cost_ns: u64, name: &str, finding: &Finding) -> Stall {
+    fn new(
+        look: &Snapshot,
+        span_ns: Range<u64>,
+        cost_ns: u64,
+        name: &str,
+        finding: &Finding,
+    ) -> Stall {
         let (capture, own_ns) = (look.analysis.capture, look.to_capture(&span_ns));
         let mut roots = look.analysis.roots();
         let root = roots.find(|root| overlap(&(root.from_ns..root.to_ns), &own_ns).is_some());
@@ -110,7 +116,7 @@ impl Judge {
     }
 
     /// The stalls that are to be told now. After the last look, none stays open.
-    pub fn judge(&mut self, look: &Look, is_last: bool) -> Vec<Stall> {
+    pub fn judge(&mut self, look: &Snapshot, is_last: bool) -> Vec<Stall> {
         let mut whole = look.analysis.diagnose();
         let has_frozen = whole.findings.iter().any(|finding| finding.id == "event-loop-stall");
         let freezes = if has_frozen { look.analysis.freezes() } else { Vec::new() };
@@ -146,7 +152,7 @@ impl Judge {
         &mut self,
         kind: Kind,
         slices: &[Slice],
-        look: &Look,
+        look: &Snapshot,
         whole: &Diagnosis,
     ) -> Vec<Stall> {
         let mut stalls = Vec::new();
@@ -170,7 +176,7 @@ impl Judge {
         &mut self,
         kind: Kind,
         ended: Vec<(Detection, Option<Stall>)>,
-        look: &Look,
+        look: &Snapshot,
         whole: &Diagnosis,
     ) -> Vec<Stall> {
         let mut stalls = Vec::new();
@@ -194,7 +200,7 @@ impl Judge {
         &mut self,
         kind: Kind,
         episode: &Detection,
-        look: &Look,
+        look: &Snapshot,
         whole: &Diagnosis,
     ) -> Option<Stall> {
         if self.familiar.len() >= MOST_FAMILIAR {
@@ -225,7 +231,7 @@ impl Judge {
 
     /// A target that fills its CPUs by itself is busy, and not stalled. That is news only if it is
     /// brief, and unlike the time before.
-    fn as_burst(&self, episode: &Detection, look: &Look) -> Option<Stall> {
+    fn as_burst(&self, episode: &Detection, look: &Snapshot) -> Option<Stall> {
         let has_calm = self.episodes[Kind::Queued as usize].calm_seen_ns() >= LEAST_CALM_NS;
         let has_ended = episode.span_ns.end + CALM_NS <= look.span_of(look.new.clone()).end;
         (has_calm && has_ended && !self.is_aftermath(episode)).then_some(())?;
@@ -237,7 +243,7 @@ impl Judge {
     /// `finding` is the look's, if its verdict is stalled.
     fn follow_verdict(
         &mut self,
-        look: &Look,
+        look: &Snapshot,
         idling: &[Part],
         finding: Option<&Finding>,
     ) -> Option<Stall> {
@@ -268,7 +274,7 @@ fn is_of_queue(finding: &Finding) -> bool {
 
 /// As if no more had been recorded. `None` if locks have most of the load and the verdict is still
 /// busy, as when a spare session waits its turn while all others are served.
-fn findings_during(look: &Look, span_ns: &Range<u64>) -> Option<Vec<Finding>> {
+fn findings_during(look: &Snapshot, span_ns: &Range<u64>) -> Option<Vec<Finding>> {
     let mut part = look.analysis.capture.clone();
     crop(&mut part, look.to_capture(span_ns));
     let analysis = Analysis::new(&part);
@@ -279,7 +285,7 @@ fn findings_during(look: &Look, span_ns: &Range<u64>) -> Option<Vec<Finding>> {
 }
 
 /// The parts of the load that are not `idling`.
-fn load<'a>(look: &'a Look, idling: &'a [Part]) -> impl Iterator<Item = &'a Series> {
+fn load<'a>(look: &'a Snapshot, idling: &'a [Part]) -> impl Iterator<Item = &'a Series> {
     look.series.iter().filter(|own| !idling.contains(&own.part))
 }
 
@@ -288,13 +294,13 @@ fn is_blocked(own: &&Series) -> bool {
 }
 
 /// Whether threads were blocked for half of the load.
-fn is_mostly_blocked(look: &Look, idling: &[Part]) -> bool {
+fn is_mostly_blocked(look: &Snapshot, idling: &[Part]) -> bool {
     let blocked_ns: u64 = load(look, idling).filter(is_blocked).map(|own| own.part.ns).sum();
     blocked_ns > load(look, idling).map(|own| own.part.ns).sum::<u64>() / 2
 }
 
 /// Takes out of a diagnosis what rests on waits that are known to be idling.
-fn discount(idling: &[Part], look: &Look, diagnosis: &mut Diagnosis) {
+fn discount(idling: &[Part], look: &Snapshot, diagnosis: &mut Diagnosis) {
     let is_idle = |site: &String| idling.iter().any(|part| part.name == *site);
     diagnosis.findings.retain(|finding| {
         !(matches!(finding.id, "long-wait" | "hang") && finding.evidence.site.iter().any(is_idle))
@@ -305,7 +311,7 @@ fn discount(idling: &[Part], look: &Look, diagnosis: &mut Diagnosis) {
 }
 
 /// Of a look that is stalled: when in its new slices that was, what it cost, and the heaviest wait.
-fn held_up(look: &Look, idling: &[Part]) -> Option<(Range<u64>, u64, String)> {
+fn held_up(look: &Snapshot, idling: &[Part]) -> Option<(Range<u64>, u64, String)> {
     // The verdict may rest on something that is not among the waits.
     if !is_mostly_blocked(look, idling) {
         let span_ns = Some(look.span_of(look.new.clone())).filter(|span_ns| !span_ns.is_empty())?;

@@ -1,6 +1,6 @@
 //! What `/metrics` shows. `docs/watch.md` lists it.
 
-use super::look::Look;
+use super::snapshot::Snapshot;
 use crate::analysis::{Class, Finding, View, shorten};
 use crate::capture::{Cause, Heap};
 use crate::render::printable;
@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 /// Past so many locks, the one that was waited for longest ago gives up its series.
 const MOST_LOCKS: usize = 20;
-const NEW_LOCKS_PER_LOOK: usize = 5;
+const NEW_LOCKS_PER_SNAPSHOT: usize = 5;
 
 pub struct Metrics {
     pub registry: Registry,
@@ -24,9 +24,9 @@ pub struct Metrics {
     captures: CounterVec,
     overhead: GaugeVec,
     is_up: GaugeVec,
-    /// Those that have a series, each with the number of the look that last saw it.
+    /// Those that have a series, each with the number of the snapshot that last saw it.
     locks: BTreeMap<String, u64>,
-    looks: u64,
+    snapshots: u64,
 }
 
 const NONE: &[&str] = &[];
@@ -74,7 +74,7 @@ impl Metrics {
             is_up: gauge("target_up", "1 while the target is traced.", NONE)?,
             registry,
             locks: BTreeMap::new(),
-            looks: 0,
+            snapshots: 0,
         };
         // `increase()` misses what a counter had when it first appeared.
         let slow_paths = Probe::ALL.into_iter().filter(|probe| probe.is_slow_path());
@@ -107,30 +107,32 @@ impl Metrics {
         self.captures.with_label_values(&[if is_saved { "saved" } else { "lost" }]).inc();
     }
 
-    pub fn add(&mut self, look: &Look) {
-        let (analysis, capture) = (look.analysis, look.analysis.capture);
-        if look.new.is_empty() {
+    pub fn add(&mut self, snapshot: &Snapshot) {
+        let (analysis, capture) = (snapshot.analysis, snapshot.analysis.capture);
+        if snapshot.new.is_empty() {
             return;
         }
         let seconds =
-            |slices_ns: &[u64]| slices_ns[look.new.clone()].iter().sum::<u64>() as f64 / 1e9;
-        let length = (look.new.len() as u64 * capture.slice_ns) as f64 / 1e9;
+            |slices_ns: &[u64]| slices_ns[snapshot.new.clone()].iter().sum::<u64>() as f64 / 1e9;
+        let length = (snapshot.new.len() as u64 * capture.slice_ns) as f64 / 1e9;
         for class in Class::ALL {
-            let own = look.series.iter().filter(|own| own.part.class == class);
+            let own = snapshot.series.iter().filter(|own| own.part.class == class);
             let busy = own.fold(0.0, |sum, own| sum + seconds(&own.slices_ns));
             self.busy_seconds.with_label_values(&[class.name()]).inc_by(busy);
             self.busy_threads.with_label_values(&[class.name()]).set(busy / length);
         }
-        self.looks += 1;
-        for (own, rank) in look.series.iter().filter(|own| own.part.class == Class::Lock).zip(0..) {
+        self.snapshots += 1;
+        for (own, rank) in
+            snapshot.series.iter().filter(|own| own.part.class == Class::Lock).zip(0..)
+        {
             let name = printable(&shorten(&own.part.name)).into_owned();
-            if rank < NEW_LOCKS_PER_LOOK || self.locks.contains_key(&name) {
+            if rank < NEW_LOCKS_PER_SNAPSHOT || self.locks.contains_key(&name) {
                 self.lock_seconds.with_label_values(&[&name]).inc_by(seconds(&own.slices_ns));
-                self.locks.insert(name, self.looks);
+                self.locks.insert(name, self.snapshots);
             }
         }
         let mut locks: Vec<_> = std::mem::take(&mut self.locks).into_iter().collect();
-        locks.sort_by_key(|(_, look)| std::cmp::Reverse(*look));
+        locks.sort_by_key(|(_, snapshot)| std::cmp::Reverse(*snapshot));
         for (name, _) in locks.drain(locks.len().min(MOST_LOCKS)..) {
             // It is there, since it was counted.
             let _ = self.lock_seconds.remove_label_values(&[&name]);
@@ -140,17 +142,17 @@ impl Metrics {
         for row in analysis.slow_paths() {
             let own = analysis.samples(View::SlowPath).filter(|(sample, _)| {
                 sample.cause == Cause::SlowPath(row.id)
-                    && look.new.contains(&(sample.slice as usize))
+                    && snapshot.new.contains(&(sample.slice as usize))
             });
             let seconds = own.map(|(_, ns)| ns).sum::<u64>() as f64 / 1e9;
             self.slow_path_seconds.with_label_values(&[&row.path.name]).inc_by(seconds);
         }
-        self.set_memory(look);
+        self.set_memory(snapshot);
         self.overhead.with_label_values(NONE).set(capture.overhead.estimated);
     }
 
-    fn set_memory(&self, look: &Look) {
-        let all = &look.analysis.capture.memory;
+    fn set_memory(&self, snapshot: &Snapshot) {
+        let all = &snapshot.analysis.capture.memory;
         let last = || all.iter().filter_map(|memory| memory.readings.last());
         let heaps = || all.iter().filter_map(|memory| memory.heap.as_ref());
         let sum = |a: u64, b: u64| a + b;
@@ -159,7 +161,7 @@ impl Metrics {
                 "resident",
                 last()
                     .next()
-                    .map(|_| look.analysis.resident_bytes(|memory| memory.readings.last())),
+                    .map(|_| snapshot.analysis.resident_bytes(|memory| memory.readings.last())),
             ),
             ("anonymous", last().map(|reading| reading.anonymous_bytes).reduce(sum)),
             ("swapped", last().map(|reading| reading.swapped_bytes).reduce(sum)),
@@ -206,7 +208,7 @@ mod tests {
             let lock = builder.lock(Some(&format!("a\"}} 1\n\\\x1b{number}")), LockKind::Mutex, MS);
             builder.wait("main;work;pthread_mutex_lock", lock, 1, 500 * MS);
             let analysis = &Analysis::new(&builder.capture);
-            metrics.add(&Look {
+            metrics.add(&Snapshot {
                 analysis,
                 series: &analysis.load_series(),
                 start_ns: 0,

@@ -3,18 +3,18 @@
 mod delays;
 mod directory;
 mod exits;
+mod history;
 mod judge;
-mod keeper;
-mod ledger;
-mod look;
+mod manifest;
 mod metrics;
 mod profiles;
+mod reporter;
+mod saved_causes;
 mod server;
+mod snapshot;
 mod stacks;
 #[cfg(test)]
 mod tests;
-mod troubles;
-mod window;
 
 use crate::collect::Options;
 use crate::process::{Selector, procfs};
@@ -22,26 +22,26 @@ use crate::recorder::{self, Signals, Started};
 use crate::sys;
 use anyhow::Result;
 use directory::Directory;
-use keeper::Keeper;
+use history::History;
 use metrics::Metrics;
 use profiles::Profiles;
+use reporter::Reporter;
 use server::Order;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::Receiver;
-use window::Window;
 
-/// Between two looks: as a rule, and while there is reason to look soon.
-const LOOK_GAPS: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(2)];
-/// Looks are spaced to take no more than this share of the budget, but never further than this.
-const SHARE_FOR_LOOKS: f64 = 0.25;
-const LONGEST_LOOK_GAP: Duration = Duration::from_secs(30);
+/// The time between two checks of the latest seconds: as a rule, and while a new kind of stall is under way.
+const CHECK_GAPS: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(2)];
+/// Checks are spaced to take no more than this share of the budget, up to the longest gap.
+const SHARE_FOR_CHECKS: f64 = 0.25;
+const LONGEST_CHECK_GAP: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(500);
-/// A new recording takes a second of a CPU, so tables that fill at once do not bring one at once.
+/// Even a recording whose tables are full lasts this long, since a new one takes a second of a CPU.
 const SHORTEST_RECORDING: Duration = Duration::from_secs(300);
-/// None lasts longer than this, which is out of step with jobs that come by the hour.
+/// None lasts longer. It does not divide an hour, so the gap between two rarely meets an hourly job.
 pub const LONGEST_RECORDING: Duration = Duration::from_secs(47 * 60);
 /// After a start that failed.
 const RETRY: Duration = Duration::from_secs(5);
@@ -55,15 +55,15 @@ pub struct Settings {
     pub renew_after: Duration,
 }
 
-/// Where lines go.
-pub struct Voice {
+/// Where the watch prints its lines.
+pub struct Console {
     pub announce: fn(&Options, &Started),
     /// One for each episode and each save.
     pub tell: fn(&str),
     pub warn: fn(&str),
 }
 
-impl Voice {
+impl Console {
     fn warn_of(&self, error: &anyhow::Error) {
         (self.warn)(&format!("warning: {error:#}"));
     }
@@ -99,24 +99,24 @@ impl Inputs {
 enum Outcome {
     Stopped(i32),
     TargetEnded,
-    Old,
+    DueForRenewal,
 }
 
 struct Watch<'a> {
     settings: &'a Settings,
     origin: Instant,
     inputs: Inputs,
-    keeper: Keeper<'a>,
+    reporter: Reporter<'a>,
     profiles: Profiles,
 }
 
 /// Whether a recording of this age is to give way to a new one.
-pub fn is_worn(age: Duration, is_crowded: bool, renew_after: Duration) -> bool {
+pub fn is_due_for_renewal(age: Duration, is_crowded: bool, renew_after: Duration) -> bool {
     age >= if is_crowded { SHORTEST_RECORDING.min(renew_after) } else { renew_after }
 }
 
 /// Gives the exit status of a launched command that ended by itself.
-pub fn run(settings: &Settings, voice: &Voice) -> Result<Option<u8>> {
+pub fn run(settings: &Settings, console: &Console) -> Result<Option<u8>> {
     let Settings { options, .. } = settings;
     let (directory, metrics) =
         (Directory::open(&settings.directory, settings.most_bytes)?, Metrics::new()?);
@@ -124,7 +124,9 @@ pub fn run(settings: &Settings, voice: &Voice) -> Result<Option<u8>> {
         server::start(address, metrics.registry.clone(), options.keep.unwrap_or_default())
     };
     let (address, orders) = settings.listen.map(listen).transpose()?.unzip();
-    address.into_iter().for_each(|address| (voice.warn)(&format!("Listening on http://{address}")));
+    address
+        .into_iter()
+        .for_each(|address| (console.warn)(&format!("Listening on http://{address}")));
     let runtime = recorder::runtime()?;
     let inputs = runtime.block_on(async {
         anyhow::Ok(Inputs {
@@ -133,49 +135,51 @@ pub fn run(settings: &Settings, voice: &Voice) -> Result<Option<u8>> {
             orders,
         })
     })?;
-    let (keeper, profiles) =
-        (Keeper::new(directory, metrics, voice), Profiles::new(options.budget.unwrap_or(1.0)));
-    let mut watch = Watch { settings, origin: Instant::now(), inputs, keeper, profiles };
-    let mut window = watch.open()?;
-    let (mut command, mut options) = (window.recording.take_command(), options.clone());
+    let (reporter, profiles) =
+        (Reporter::new(directory, metrics, console), Profiles::new(options.budget.unwrap_or(1.0)));
+    let mut watch = Watch { settings, origin: Instant::now(), inputs, reporter, profiles };
+    let mut history = watch.open()?;
+    let (mut command, mut options) = (history.recording.take_command(), options.clone());
     command.iter().for_each(|command| options.selector = Selector::Pids(vec![command.pid()]));
-    let signal = runtime.block_on(watch.follow(window, options))?;
+    let signal = runtime.block_on(watch.follow(history, options))?;
     let status = command.as_mut().map(|command| recorder::wait_for(command, signal)).transpose()?;
     Ok(status.filter(|_| signal.is_none()))
 }
 
 impl Watch<'_> {
-    fn open(&self) -> Result<Window> {
+    fn open(&self) -> Result<History> {
         let options = &self.settings.options;
-        Window::open(options, self.origin, |started| (self.keeper.voice.announce)(options, started))
+        History::open(options, self.origin, |started| {
+            (self.reporter.console.announce)(options, started)
+        })
     }
 
     /// Gives the signal that ended the watch, if one did.
-    async fn follow(&mut self, mut window: Window, mut options: Options) -> Result<Option<i32>> {
+    async fn follow(&mut self, mut history: History, mut options: Options) -> Result<Option<i32>> {
         let may_return =
             matches!(options.selector, Selector::Name(_) | Selector::Cgroup(_) | Selector::All);
         loop {
-            self.keeper.metrics.set_up(true);
-            let failure = match self.watch(&mut window).await? {
+            self.reporter.metrics.set_up(true);
+            let failure = match self.watch(&mut history).await? {
                 Outcome::Stopped(signal) => {
-                    return self.keeper.finish(&mut window).map(|()| Some(signal));
+                    return self.reporter.finish(&mut history).map(|()| Some(signal));
                 }
                 Outcome::TargetEnded => {
-                    self.keeper.note_end(&mut window)?;
-                    window.recording.outcome()?;
+                    self.reporter.note_end(&mut history)?;
+                    history.recording.outcome()?;
                     if !may_return {
                         return Ok(None);
                     }
-                    drop(window);
+                    drop(history);
                     None
                 }
-                Outcome::Old => {
+                Outcome::DueForRenewal => {
                     if let Selector::Pids(pids) = &mut options.selector {
                         pids.retain(|pid| !procfs::has_ended(*pid));
                     }
-                    match window.renew(&options) {
+                    match history.renew(&options) {
                         Ok(new) => {
-                            window = new;
+                            history = new;
                             continue;
                         }
                         Err(error) if may_return => Some(error),
@@ -183,31 +187,32 @@ impl Watch<'_> {
                     }
                 }
             };
-            window = match self.await_return(failure).await {
+            history = match self.await_return(failure).await {
                 Ok(new) => new,
                 Err(signal) => return Ok(Some(signal)),
             };
         }
     }
 
-    async fn watch(&mut self, window: &mut Window) -> Result<Outcome> {
-        let (began, mut due) = (Instant::now(), Instant::now() + LOOK_GAPS[1]);
+    async fn watch(&mut self, history: &mut History) -> Result<Outcome> {
+        let (began, mut due) = (Instant::now(), Instant::now() + CHECK_GAPS[1]);
         let Settings { options, renew_after, .. } = self.settings;
-        let cpus = options.budget.unwrap_or(1.0) * SHARE_FOR_LOOKS * sys::online_cpu_count() as f64;
-        // A longer gap would let time leave the window unjudged.
+        let cpus =
+            options.budget.unwrap_or(1.0) * SHARE_FOR_CHECKS * sys::online_cpu_count() as f64;
+        // A longer gap would let time leave the history unjudged.
         let longest_gap =
-            (options.keep.unwrap_or_default() / 2).clamp(LOOK_GAPS[0], LONGEST_LOOK_GAP);
+            (options.keep.unwrap_or_default() / 2).clamp(CHECK_GAPS[0], LONGEST_CHECK_GAP);
         let mut last_cost = Duration::ZERO;
         loop {
             match self.inputs.next(due.saturating_duration_since(Instant::now()).min(POLL)).await {
                 Input::End(signal) => return Ok(Outcome::Stopped(signal)),
-                Input::Save => _ = self.keeper.save_all(window, "asked for by SIGUSR1")?,
-                Input::Order(order) => self.profiles.serve(order, window),
+                Input::Save => _ = self.reporter.save_all(history, "asked for by SIGUSR1")?,
+                Input::Order(order) => self.profiles.serve(order, history),
                 Input::Time => {}
             }
-            if window.recording.is_over() {
+            if history.recording.is_over() {
                 // The recorder may have heard of a signal before us.
-                return Ok(window
+                return Ok(history
                     .recording
                     .signal()
                     .map_or(Outcome::TargetEnded, Outcome::Stopped));
@@ -216,28 +221,30 @@ impl Watch<'_> {
                 continue;
             }
             let before_ns = sys::process_cpu_ns();
-            self.keeper.look(window)?;
-            // One dear look says little: the first reads the symbols, and another has saved a capture.
+            self.reporter.check(history)?;
+            // The cheaper of the last two checks counts, since one may have read symbols or saved a capture.
             let cost = Duration::from_nanos(sys::process_cpu_ns() - before_ns);
             let usual = std::mem::replace(&mut last_cost, cost).min(cost);
-            let is_alert = self.keeper.is_alert();
-            let gap = if is_alert {
-                LOOK_GAPS[1]
+            let is_urgent = self.reporter.is_urgent();
+            let gap = if is_urgent {
+                CHECK_GAPS[1]
             } else {
-                usual.div_f64(cpus).clamp(LOOK_GAPS[0], longest_gap)
+                usual.div_f64(cpus).clamp(CHECK_GAPS[0], longest_gap)
             };
             due = Instant::now() + gap;
-            if !is_alert && is_worn(began.elapsed(), window.recording.is_crowded(), *renew_after) {
-                return Ok(Outcome::Old);
+            if !is_urgent
+                && is_due_for_renewal(began.elapsed(), history.recording.is_crowded(), *renew_after)
+            {
+                return Ok(Outcome::DueForRenewal);
             }
         }
     }
 
     /// Fails with the signal that ends the watch meanwhile. An order that is dropped gets its refusal.
-    async fn await_return(&mut self, failure: Option<anyhow::Error>) -> Result<Window, i32> {
-        let warn = self.keeper.voice.warn;
-        self.keeper.metrics.set_up(false);
-        failure.iter().for_each(|error| self.keeper.voice.warn_of(error));
+    async fn await_return(&mut self, failure: Option<anyhow::Error>) -> Result<History, i32> {
+        let warn = self.reporter.console.warn;
+        self.reporter.metrics.set_up(false);
+        failure.iter().for_each(|error| self.reporter.console.warn_of(error));
         warn("Waiting for the target to come back.");
         let mut due = Instant::now() + POLL;
         loop {
@@ -249,9 +256,9 @@ impl Watch<'_> {
                     due = Instant::now() + POLL
                 }
                 Input::Time => match self.open() {
-                    Ok(window) => return Ok(window),
+                    Ok(history) => return Ok(history),
                     Err(error) => {
-                        self.keeper.voice.warn_of(&error);
+                        self.reporter.console.warn_of(&error);
                         due = Instant::now() + RETRY;
                     }
                 },

@@ -1,7 +1,7 @@
 //! The judge on scripted targets, with a simulated clock. Times are in milliseconds.
 
 use super::judge::{Judge, Stall};
-use super::look::Look;
+use super::snapshot::Snapshot;
 use crate::analysis::episodes::{length, overlap};
 use crate::analysis::{Analysis, State};
 use crate::capture::builder::{Builder, MS};
@@ -151,7 +151,7 @@ impl Target {
         b.capture
     }
 
-    /// What a watch tells that looks every `gap_ms`.
+    /// What a watch tells that checks every `gap_ms`.
     fn stalls(&self, until_ms: u64, gap_ms: u64) -> Vec<Stall> {
         let (mut judge, mut stalls) = (Judge::default(), Vec::new());
         for judged_ms in (0..until_ms).step_by(gap_ms as usize) {
@@ -161,8 +161,8 @@ impl Target {
             let analysis = &Analysis::new(&capture);
             let slice = |at_ms| ((at_ms - from_ms) / self.slice_ms) as usize;
             let (start_ns, new) = (from_ms * MS, slice(judged_ms)..slice(now_ms));
-            let look = Look { analysis, series: &analysis.load_series(), start_ns, new };
-            stalls.extend(judge.judge(&look, now_ms >= until_ms));
+            let snapshot = Snapshot { analysis, series: &analysis.load_series(), start_ns, new };
+            stalls.extend(judge.judge(&snapshot, now_ms >= until_ms));
         }
         stalls
     }
@@ -178,7 +178,7 @@ impl Target {
             let in_ms = |s: Stall| (s.finding, s.span_ns.start / MS..s.span_ns.end / MS);
             stalls.into_iter().map(in_ms).collect::<Vec<_>>()
         });
-        assert_eq!(often, rarely, "it depends on how often the watch looks");
+        assert_eq!(often, rarely, "it depends on how often the watch checks");
         often
     }
 }
@@ -224,8 +224,13 @@ fn a_pause_between_probes_goes_by_its_likeliest_length() {
         b.slow(stack, cause, 0, samples * 20 * MS);
         b.cpu(stack, samples * 20 * MS).observations = samples as u32;
         let analysis = &Analysis::new(&b.capture);
-        let look = Look { analysis, series: &analysis.load_series(), start_ns: 0, new: 0..20 };
-        Judge::default().judge(&look, true).iter().map(|stall| stall.finding).collect::<Vec<_>>()
+        let snapshot =
+            Snapshot { analysis, series: &analysis.load_series(), start_ns: 0, new: 0..20 };
+        Judge::default()
+            .judge(&snapshot, true)
+            .iter()
+            .map(|stall| stall.finding)
+            .collect::<Vec<_>>()
     };
     assert_eq!(findings(3), ["fastbin-consolidation"], "they span 40 ms, of about 60");
     assert_eq!(findings(2), [""; 0]);
@@ -278,8 +283,8 @@ fn a_wait_that_is_unexplained_from_the_start_is_told_whole_once_its_loop_is_seen
 }
 
 #[test]
-fn idling_that_one_look_takes_for_work_is_no_stall() {
-    // The looks that see the thread elsewhere too take its long sleep for a part of its work.
+fn idling_that_one_snapshot_takes_for_work_is_no_stall() {
+    // The snapshots that see the thread elsewhere too take its long sleep for a part of its work.
     let steps = [all(0..20_000, Doing::Ask), all(22_000..100_000, Doing::Ask)];
     let target = Target { threads: 1, ..Target::new(steps) };
     let state = |ms| Analysis::new(&target.capture(ms)).diagnose().verdict.state;

@@ -132,7 +132,7 @@ impl Binary {
         if self.go_function(target).is_some() {
             return None;
         }
-        if self.unwind().home_of(target).is_some() {
+        if self.unwind().rejoin_address(target).is_some() {
             return Some(part);
         }
         if let Some(symbol) = self.symbols().function_starting_at(part.start) {

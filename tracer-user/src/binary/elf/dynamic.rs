@@ -6,6 +6,7 @@ use object::elf::{self, Dyn64, Rela64, Sym64};
 use object::read::elf::GnuHashTable;
 use rustc_hash::FxHashMap;
 use stalltrace_common::unwind::Arch;
+use std::ops::Range;
 
 const MAX_DYNAMIC_BYTES: u64 = 1 << 16;
 const MAX_HASH_BYTES: u64 = 16 << 20;
@@ -157,35 +158,24 @@ impl Elf {
         }
     }
 
-    /// The words of a section that point to one of `targets` once it is loaded, each with its target.
-    pub fn pointers_in(&self, section: &str, targets: &[u64]) -> Vec<(u64, u64)> {
-        let Some(range) = self.section(section).map(|own| own.addresses()) else {
-            return Vec::new();
-        };
+    /// The words in `ranges` that point to one of `targets` once the file is loaded, each with its
+    /// target, in order. A pointer is either stored in its place, or put there by a relocation.
+    pub fn pointers_to(&self, targets: &[u64], ranges: &[Range<u64>]) -> Vec<(u64, u64)> {
+        const LIMIT: usize = 1024;
         let relocations = self.slots.get_or_init(|| self.read_slots()).iter();
         let relocated = relocations.map(|(slot, r)| (*slot, r.r_addend.get(LE) as u64));
-        let bytes = self.read_at(range.start, range.end - range.start).unwrap_or_default();
-        let stored = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
-        let words = relocated.chain(range.clone().step_by(8).zip(stored));
-        let mut found: Vec<_> = words
-            .filter(|(place, target)| range.contains(place) && targets.contains(target))
-            .collect();
+        let is_wanted = |(place, target): &(u64, u64)| {
+            targets.contains(target)
+                && place.is_multiple_of(8)
+                && ranges.iter().any(|range| range.contains(place))
+        };
+        let patterns: Vec<_> = targets.iter().map(|target| target.to_le_bytes()).collect();
+        let stored = self.find_all(ranges, &patterns, LIMIT).into_iter();
+        let stored = stored.map(|(index, place)| (place, targets[index]));
+        let mut found: Vec<_> =
+            relocated.filter(is_wanted).take(LIMIT).chain(stored.filter(is_wanted)).collect();
         found.sort_unstable();
         found.dedup();
         found
-    }
-
-    /// Some of the places in the file's data that point to one of `targets` once it is loaded.
-    pub fn pointers_to(&self, targets: &[u64]) -> Vec<u64> {
-        const LIMIT: usize = 64;
-        let relocations = self.slots.get_or_init(|| self.read_slots()).iter();
-        let relocated = relocations.filter(|(_, r)| targets.contains(&(r.r_addend.get(LE) as u64)));
-        let mut places: Vec<u64> = relocated.map(|(slot, _)| *slot).take(LIMIT).collect();
-        let loaded = self.segments(elf::PT_LOAD).map(super::Segment::addresses).collect();
-        let patterns: Vec<_> = targets.iter().map(|target| target.to_le_bytes()).collect();
-        let stored = self.find_all(&super::disjoint(loaded), &patterns, LIMIT);
-        places.extend(stored.into_iter().map(|(_, address)| address));
-        places.sort_unstable();
-        places
     }
 }

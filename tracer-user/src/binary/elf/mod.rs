@@ -194,6 +194,10 @@ impl Elf {
         disjoint(ranges)
     }
 
+    pub fn loaded_ranges(&self) -> Vec<Range<u64>> {
+        disjoint(self.segments(elf::PT_LOAD).map(Segment::addresses).collect())
+    }
+
     /// Where constants are: `.rodata` and its kin, or all that is read-only if it has no sections.
     pub fn constant_ranges(&self) -> Vec<Range<u64>> {
         if self.section(".rodata").is_some() {

@@ -64,7 +64,7 @@ impl Symbolizer {
         }
         let files = &mut self.files;
         let info = self.known.entry(binary.serial).or_insert_with(|| {
-            // Only what was read before that is still its own.
+            // A file that was overwritten holds other code, so only what was read earlier is used.
             if binary.elf.has_changed() {
                 return DebugInfo::default();
             }

@@ -14,8 +14,8 @@ pub fn mend(elf: &Elf, table: &mut Table) -> Vec<(Range<u64>, u64)> {
     let (mut detours, mut spans) = (Vec::new(), Vec::new());
     let unsupported = table.spans.iter().filter(|span| span.rule == Rule::UNSUPPORTED);
     for span in unsupported.filter(|span| span.end - span.start <= MAX_BYTES) {
-        if let Some((home, own)) = read(elf, table, span.start..span.end) {
-            detours.push((span.start..span.end, home));
+        if let Some((rejoin, own)) = read(elf, table, span.start..span.end) {
+            detours.push((span.start..span.end, rejoin));
             spans.extend(own);
         }
     }
@@ -30,10 +30,10 @@ fn read(elf: &Elf, table: &Table, piece: Range<u64>) -> Option<(u64, Vec<Span>)>
     let bytes = elf.read_at(piece.start, piece.end - piece.start)?;
     let code: Vec<_> = decode(elf.arch, &bytes, piece.start).collect();
     let (last, rest) = code.split_last()?;
-    let Flow::Jump(Target::Direct(home)) = last.flow else { return None };
+    let Flow::Jump(Target::Direct(rejoin)) = last.flow else { return None };
     rest.iter().all(|step| matches!(step.flow, Flow::Next | Flow::Call(_))).then_some(())?;
-    let there = table.spans.get(table.spans.partition_point(|span| span.end <= home))?;
-    let rule = Some(there.rule).filter(|rule| there.start <= home && rule.is_plain())?;
+    let there = table.spans.get(table.spans.partition_point(|span| span.end <= rejoin))?;
+    let rule = Some(there.rule).filter(|rule| there.start <= rejoin && rule.is_plain())?;
 
     let (sp, mut pushed_bytes, mut spans) = (Abi::of(elf.arch).sp, 0, Vec::new());
     for step in &code {
@@ -48,5 +48,5 @@ fn read(elf: &Elf, table: &Table, piece: Range<u64>) -> Option<(u64, Vec<Span>)>
             }
         }
     }
-    (pushed_bytes == 0 && last.end() == piece.end).then_some((home, spans))
+    (pushed_bytes == 0 && last.end() == piece.end).then_some((rejoin, spans))
 }

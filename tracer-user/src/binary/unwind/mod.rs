@@ -105,7 +105,7 @@ impl Unwind {
     }
 
     /// For an address in a detour: one in the function that it is a piece of.
-    pub fn home_of(&self, address: u64) -> Option<u64> {
+    pub fn rejoin_address(&self, address: u64) -> Option<u64> {
         let after = self.detours.partition_point(|(piece, _)| piece.start <= address);
         self.detours[..after].last().filter(|(piece, _)| piece.contains(&address)).map(|d| d.1)
     }

@@ -66,7 +66,7 @@ fn a_burst_is_paid_from_savings_unless_it_was_there_from_the_start() {
 }
 
 #[test]
-fn windows_that_are_dear_to_arm_keep_to_the_budget_from_the_first_seconds() {
+fn windows_that_are_costly_to_arm_keep_to_the_budget_from_the_first_seconds() {
     let spent_ns = |seed| {
         let (mut plan, mut spent_ns) = (Plan::new(0.02, false, seed), 0.0);
         plan.add(Probe::Malloc);

@@ -170,14 +170,14 @@ impl ArmingLoop {
         Probe::ALL.into_iter().for_each(|probe| self.samplers.control.set_generation(probe, 0));
     }
 
-    /// A steady malloc is the probe most likely to turn hot, so it is watched as a window is.
-    fn is_wary(&self) -> bool {
+    /// A steady malloc is the probe most likely to turn hot, so it gets the short ticks and timeout of a window.
+    fn has_risky_probe(&self) -> bool {
         self.budget.plan.is_steady(Probe::Malloc) || self.budget.plan.is_steady(Probe::Function)
     }
 
     fn tick_ns(&self) -> u64 {
         // Most targets that are too busy are so from the start.
-        match self.is_wary() {
+        match self.has_risky_probe() {
             _ if self.arming.allowed && self.budget.is_opening() => TICK_NS / 10,
             _ if self.arming.allowed && self.recorded_ns < 4 * TICK_NS => TICK_NS / 5,
             true => TICK_NS,
@@ -187,7 +187,7 @@ impl ArmingLoop {
     }
 
     fn timeout_ms(&self) -> u32 {
-        if self.is_wary() { SHORT_TIMEOUT_MS } else { LONG_TIMEOUT_MS }
+        if self.has_risky_probe() { SHORT_TIMEOUT_MS } else { LONG_TIMEOUT_MS }
     }
 
     /// Disarms all but the steady probes. False if the watchdog had died, and all were off.
@@ -220,8 +220,8 @@ impl ArmingLoop {
         // The odd numbers are left for the second parts.
         self.windows += 2;
         let has_malloc = self.budget.plan.is_windowed(Probe::Malloc);
-        // Attaching can take longer than a wary watchdog waits.
-        let is_watched = has_malloc && !self.is_wary() && self.watch_switches(true);
+        // Attaching can take longer than the watchdog's short timeout.
+        let is_watched = has_malloc && !self.has_risky_probe() && self.watch_switches(true);
         let (id, began_ns) = (self.windows, sys::now_ns());
         let echo = id / 2 % WINDOWS_PER_ECHO == 1 && has_malloc;
         let before = self.maps.costs();
@@ -286,8 +286,8 @@ impl ArmingLoop {
 
     /// Gives the time at which the window closed. A long one is cut short if it meets a burst.
     fn await_close(&mut self, (open_ns, close_ns): (u64, u64), before: &[CpuCosts]) -> u64 {
-        for look_ns in (open_ns..close_ns).step_by(2 * SHORTEST_WINDOW_NS as usize).skip(1) {
-            sleep_until(look_ns);
+        for check_ns in (open_ns..close_ns).step_by(2 * SHORTEST_WINDOW_NS as usize).skip(1) {
+            sleep_until(check_ns);
             if self.budget.plan.cuts_window(self.meter.window_cost_ns(before, &self.maps.costs())) {
                 let close_ns = close_ns.min(sys::now_ns());
                 self.samplers.control.set_window(self.windows, open_ns, close_ns);

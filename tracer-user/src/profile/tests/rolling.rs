@@ -3,7 +3,7 @@
 use super::*;
 use crate::capture::{Request, StatementId};
 use crate::profile::Recent;
-use crate::watch::{LONGEST_RECORDING, is_worn};
+use crate::watch::{LONGEST_RECORDING, is_due_for_renewal};
 use std::time::Duration;
 
 const SECOND: u64 = 1000 * MS;
@@ -90,8 +90,11 @@ fn peak_bytes(hours: u64) -> u64 {
             if second % 60 == 0 {
                 assert!(script.recent(second - 30, second).statements.len() < 40);
             }
-            if is_worn(Duration::from_secs(second), script.profile.is_crowded(), LONGEST_RECORDING)
-            {
+            if is_due_for_renewal(
+                Duration::from_secs(second),
+                script.profile.is_crowded(),
+                LONGEST_RECORDING,
+            ) {
                 (script, second) = (Script::keeping(Some(KEEP_NS)), 0);
             }
         }

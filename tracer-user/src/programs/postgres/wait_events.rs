@@ -122,7 +122,8 @@ fn first_tranche(binary: &Binary) -> Option<u64> {
     let copies =
         binary.elf.find_all(&binary.elf.constant_ranges(), &[format!("{FIRST_TRANCHE}\0")], 8);
     let copies: Vec<u64> = copies.into_iter().map(|(_, address)| address).collect();
-    binary.elf.pointers_to(&copies).into_iter().find(|place| {
+    let pointers = binary.elf.pointers_to(&copies, &binary.elf.loaded_ranges());
+    pointers.into_iter().map(|(place, _)| place).find(|place| {
         let next = name_at(binary, place + POINTER_BYTES);
         next.is_some_and(|name| name.eq_ignore_ascii_case("CommitTsBuffer"))
     })

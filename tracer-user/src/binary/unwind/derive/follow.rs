@@ -1,7 +1,7 @@
 //! Follows every path through a stretch of code, to learn the frame at each instruction.
 
+use super::boundaries::Boundaries;
 use super::frame::Frame;
-use super::landmarks::Landmarks;
 use crate::binary::code::{Abi, Flow, Instruction, Target};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -15,7 +15,7 @@ const MAX_SWITCH_FRAMES: usize = 3;
 pub struct Stretch<'a> {
     code: &'a [Instruction],
     abi: &'a Abi,
-    landmarks: &'a Landmarks,
+    boundaries: &'a Boundaries,
     /// No stretch can use up the time of the others.
     steps_left: usize,
     /// Instructions that the call before them never returns to.
@@ -37,10 +37,10 @@ struct Trail {
 }
 
 impl<'a> Stretch<'a> {
-    pub fn new(code: &'a [Instruction], abi: &'a Abi, landmarks: &'a Landmarks) -> Self {
+    pub fn new(code: &'a [Instruction], abi: &'a Abi, boundaries: &'a Boundaries) -> Self {
         let steps_left = (code.len() + 16) * MAX_STEPS_PER_INSTRUCTION;
         let (cut_off, frames) = (BTreeSet::new(), vec![None; code.len()]);
-        Stretch { code, abi, landmarks, steps_left, cut_off, frames, functions: Vec::new() }
+        Stretch { code, abi, boundaries, steps_left, cut_off, frames, functions: Vec::new() }
     }
 
     /// Code that no known start leads to is a case of the last switch, or another function.
@@ -49,11 +49,11 @@ impl<'a> Stretch<'a> {
         let mut switches: Vec<Frame> = Vec::new();
         let mut may_begin = true;
         for (index, instruction) in self.code.iter().enumerate() {
-            let is_called = self.landmarks.called.contains(&instruction.address);
+            let is_called = self.boundaries.called.contains(&instruction.address);
             if instruction.is_padding && !is_called {
                 continue;
             }
-            let is_pointed_to = self.landmarks.pointed_to.contains(&instruction.address);
+            let is_pointed_to = self.boundaries.pointed_to.contains(&instruction.address);
             let is_new = (may_begin || is_pointed_to) && self.frames[index].is_none();
             may_begin = !instruction.falls_through() || matches!(instruction.flow, Flow::Call(_));
             if !is_new {
@@ -140,7 +140,7 @@ impl<'a> Stretch<'a> {
             }
             Flow::Call(_) => {
                 next[0] = self
-                    .landmarks
+                    .boundaries
                     .return_point(self.code, index)
                     .filter(|next| !self.cut_off.contains(next));
                 trail.after_calls.extend(next[0]);
@@ -153,7 +153,7 @@ impl<'a> Stretch<'a> {
         if let Some(target) = instruction.jump_target() {
             match self.code.binary_search_by_key(&target, |instruction| instruction.address) {
                 Ok(target) => next[1] = Some(target),
-                Err(_) => leaves = self.landmarks.is_function(target),
+                Err(_) => leaves = self.boundaries.is_function(target),
             }
         }
         if leaves && balance == Some(false) {

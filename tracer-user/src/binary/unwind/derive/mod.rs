@@ -1,16 +1,16 @@
 //! Rules for code that has no table, such as musl and the C runtime's start-up files, from the
 //! effect of its instructions on the stack. What is in doubt gets no rule.
 
+mod boundaries;
 mod follow;
 mod frame;
-mod landmarks;
 
 use super::{Span, Table};
 use crate::binary::Binary;
 use crate::binary::code::{Abi, Instruction, decode};
 use crate::binary::elf::Elf;
+use boundaries::Boundaries;
 use follow::Stretch;
-use landmarks::Landmarks;
 use stalltrace_common::rule::Rule;
 use stalltrace_common::unwind::Arch;
 use std::collections::BTreeSet;
@@ -20,7 +20,7 @@ use std::ops::Range;
 const MAX_INSTRUCTIONS: usize = 1_000_000;
 const MAX_BYTES: u64 = 4 << 20;
 
-const WINDOW_BYTES: u64 = 1 << 16;
+const BUFFER_BYTES: u64 = 1 << 16;
 const MAX_PADDING_BYTES: u64 = 64;
 
 /// `gaps` are sorted, and `tabled` are the sorted starts of the functions around them.
@@ -30,23 +30,23 @@ pub fn derive(binary: &Binary, gaps: &[Range<u64>], tabled: Vec<u64>) -> Table {
         return Table::default();
     }
     let abi = Abi::of(binary.arch());
-    let mut landmarks = Landmarks::new(tabled, binary.plt_ranges());
-    let borders = symbol_borders(binary, &gaps, &mut landmarks);
+    let mut boundaries = Boundaries::new(tabled, binary.plt_ranges());
+    let borders = symbol_borders(binary, &gaps, &mut boundaries);
     let code = sweep(&binary.elf, &gaps, &borders);
-    landmarks.note_references(&code, abi);
+    boundaries.note_references(&code, abi);
     let entry = super::stubs::entry_code(binary);
-    landmarks.note_references(&sweep(&binary.elf, entry.as_slice(), &borders), abi);
+    boundaries.note_references(&sweep(&binary.elf, entry.as_slice(), &borders), abi);
     let is_same_stretch = |a: &Instruction, b: &Instruction| {
         a.end() == b.address
             && !borders.contains(&b.address)
-            && !landmarks.called.contains(&b.address)
+            && !boundaries.called.contains(&b.address)
     };
     let stretches: Vec<&[Instruction]> = code.chunk_by(is_same_stretch).collect();
-    landmarks.note_fatal(&stretches);
+    boundaries.note_fatal(&stretches);
 
     let mut table = Table::default();
     for code in stretches {
-        let mut stretch = Stretch::new(code, abi, &landmarks);
+        let mut stretch = Stretch::new(code, abi, &boundaries);
         stretch.explore();
         add_spans(code, &stretch.frames, abi, &mut table.spans);
         table.functions.extend(stretch.functions);
@@ -60,14 +60,14 @@ fn without_padding(elf: &Elf, gaps: &[Range<u64>]) -> Vec<Range<u64>> {
         Arch::X86_64 => b"\x00\x90\xcc\x66\x2e\x0f\x1f\x40\x44\x80\x84",
         Arch::Arm64 => b"\x00\x1f\x20\x03\xd5",
     };
-    let (mut window_start, mut window) = (0, Vec::new());
+    let (mut buffer_start, mut buffer) = (0, Vec::new());
     let mut is_padding = |gap: &Range<u64>| {
-        if gap.end > window_start + window.len() as u64 {
-            (window_start, window) =
-                (gap.start, elf.read_at(gap.start, WINDOW_BYTES).unwrap_or_default());
+        if gap.end > buffer_start + buffer.len() as u64 {
+            (buffer_start, buffer) =
+                (gap.start, elf.read_at(gap.start, BUFFER_BYTES).unwrap_or_default());
         }
         let bytes =
-            window.get((gap.start - window_start) as usize..(gap.end - window_start) as usize);
+            buffer.get((gap.start - buffer_start) as usize..(gap.end - buffer_start) as usize);
         bytes.is_none_or(|bytes| bytes.iter().all(|byte| filler.contains(byte)))
     };
     let mut left_bytes = MAX_BYTES;
@@ -88,14 +88,14 @@ fn without_padding(elf: &Elf, gaps: &[Range<u64>]) -> Vec<Range<u64>> {
 fn symbol_borders(
     binary: &Binary,
     gaps: &[Range<u64>],
-    landmarks: &mut Landmarks,
+    boundaries: &mut Boundaries,
 ) -> BTreeSet<u64> {
     let symbols = binary.symbols();
     let mut borders = BTreeSet::new();
     for symbol in gaps.iter().flat_map(|gap| symbols.functions_in(gap)) {
         borders.extend([symbol.address, symbol.addresses().end]);
         if !symbols.is_cold_part(symbol) {
-            landmarks.called.insert(symbol.address);
+            boundaries.called.insert(symbol.address);
         }
     }
     borders

@@ -30,9 +30,9 @@ impl Stamp {
 
 /// By the files' names.
 #[derive(Default)]
-pub struct Ledger(pub BTreeMap<String, Stamp>);
+pub struct Manifest(pub BTreeMap<String, Stamp>);
 
-impl Ledger {
+impl Manifest {
     pub fn add(&mut self, directory: &Path, name: &str) {
         self.0.extend(Stamp::of(&directory.join(name)).map(|stamp| (name.to_owned(), stamp)));
     }

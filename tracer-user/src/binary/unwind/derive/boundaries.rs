@@ -11,7 +11,7 @@ const FUNCTION_ALIGNMENT_BYTES: u64 = 16;
 const MAX_FATAL_DEPTH: usize = 4;
 
 #[derive(Default)]
-pub struct Landmarks {
+pub struct Boundaries {
     /// Certain starts: symbols, and the targets of calls.
     pub called: FxHashSet<u64>,
     /// Likely starts: the code that some instruction takes the address of.
@@ -25,9 +25,9 @@ pub struct Landmarks {
     plt: Vec<Range<u64>>,
 }
 
-impl Landmarks {
-    pub fn new(tabled: Vec<u64>, plt: &[Range<u64>]) -> Landmarks {
-        Landmarks { tabled, plt: plt.into(), ..Landmarks::default() }
+impl Boundaries {
+    pub fn new(tabled: Vec<u64>, plt: &[Range<u64>]) -> Boundaries {
+        Boundaries { tabled, plt: plt.into(), ..Boundaries::default() }
     }
 
     pub fn is_function(&self, address: u64) -> bool {

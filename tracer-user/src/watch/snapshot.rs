@@ -1,19 +1,19 @@
-//! What the watch sees at one look.
+//! What the watch judges at one check.
 
 use crate::analysis::{Analysis, Series};
 use std::ops::Range;
 
 /// A capture of the latest seconds.
-pub struct Look<'a> {
+pub struct Snapshot<'a> {
     pub analysis: &'a Analysis<'a>,
     pub series: &'a [Series],
     /// When the capture begins, from the start of the watch.
     pub start_ns: u64,
-    /// The slices that no earlier look had, and that are complete.
+    /// The slices that no earlier snapshot had, and that are complete.
     pub new: Range<usize>,
 }
 
-impl Look<'_> {
+impl Snapshot<'_> {
     /// From a time in the capture to one that counts from the start of the watch.
     pub fn to_watch(&self, span_ns: Range<u64>) -> Range<u64> {
         self.start_ns + span_ns.start..self.start_ns + span_ns.end

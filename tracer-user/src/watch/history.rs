@@ -13,13 +13,13 @@ use std::ops::Range;
 use std::time::Instant;
 
 /// A capture, with times that count from the start of the watch.
-pub struct Stretch {
+pub struct Excerpt {
     pub capture: Capture,
     pub start_ns: u64,
     pub settled: Settled,
 }
 
-impl Stretch {
+impl Excerpt {
     pub fn end_ns(&self) -> u64 {
         self.start_ns + self.capture.duration_ns
     }
@@ -35,29 +35,29 @@ impl Stretch {
     }
 }
 
-pub struct Window {
+pub struct History {
     pub recording: Recording,
     /// When that began.
     pub start_ns: u64,
     origin: Instant,
     keep_ns: u64,
-    earlier: Option<Stretch>,
+    earlier: Option<Excerpt>,
 }
 
-impl Window {
+impl History {
     /// `origin` is the start of the watch.
     pub fn open(
         options: &Options,
         origin: Instant,
         announce: impl FnOnce(&Started),
-    ) -> Result<Window> {
+    ) -> Result<History> {
         let mut start_ns = 0;
         let recording = Recording::start(options.clone(), |started| {
             start_ns = origin.elapsed().as_nanos() as u64;
             announce(started);
         })?;
         let keep_ns = options.keep.unwrap_or_default().as_nanos() as u64;
-        Ok(Window { recording, start_ns, origin, keep_ns, earlier: None })
+        Ok(History { recording, start_ns, origin, keep_ns, earlier: None })
     }
 
     pub fn now_ns(&self) -> u64 {
@@ -70,15 +70,15 @@ impl Window {
     }
 
     /// The old recording ends first, since two would take twice the memory and twice the budget.
-    pub fn renew(mut self, options: &Options) -> Result<Window> {
+    pub fn renew(mut self, options: &Options) -> Result<History> {
         let (earlier, origin) = (Some(self.since(0, Detail::Brief)?), self.origin);
         drop(self);
         crate::sys::trim_heap();
-        Ok(Window { earlier, ..Window::open(options, origin, |_| {})? })
+        Ok(History { earlier, ..History::open(options, origin, |_| {})? })
     }
 
     /// From a time on, or as far back as is kept.
-    pub fn since(&mut self, from_ns: u64, detail: Detail) -> Result<Stretch> {
+    pub fn since(&mut self, from_ns: u64, detail: Detail) -> Result<Excerpt> {
         let (capture, settled) =
             self.recording.recent(from_ns.saturating_sub(self.start_ns), detail)?;
         let Settled { from_ns: kept_ns, until_ns, allocations_until_ns } = settled;
@@ -86,7 +86,7 @@ impl Window {
             [kept_ns, until_ns, allocations_until_ns].map(|ns| self.start_ns + ns);
         let (slice_ns, settled) =
             (capture.slice_ns, Settled { from_ns: kept_ns, until_ns, allocations_until_ns });
-        let mut own = Stretch { capture, start_ns: self.start_ns, settled };
+        let mut own = Excerpt { capture, start_ns: self.start_ns, settled };
         let oldest_ns = own.end_ns().saturating_sub(self.keep_ns);
         let from_ns = from_ns.max(oldest_ns);
         // The slice in which the oldest epoch began is not whole.
@@ -95,7 +95,7 @@ impl Window {
 
         self.earlier.take_if(|earlier| earlier.end_ns() <= oldest_ns);
         if let Some(earlier) = self.earlier.as_ref().filter(|earlier| from_ns < earlier.end_ns()) {
-            let mut before = Stretch { capture: earlier.capture.clone(), ..*earlier };
+            let mut before = Excerpt { capture: earlier.capture.clone(), ..*earlier };
             before.crop(from_ns..u64::MAX);
             let (end_ns, gap_ns) = (own.end_ns(), own.start_ns.saturating_sub(before.end_ns()));
             own.capture = capture::join(before.capture, own.capture);
