@@ -81,10 +81,10 @@ pub enum Probe {
     /// The functions of `stalltrace calls`.
     Function,
     /// A second probe right after another: the time between the two is one trap.
-    Echo,
+    TrapTimer,
 }
 
-pub const PROBES: usize = Probe::Echo as usize + 1;
+pub const PROBES: usize = Probe::TrapTimer as usize + 1;
 
 /// A kind of work, other than a uprobe's, whose cost is counted on its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,7 +125,7 @@ impl Probe {
             Munmap,
             Madvise,
             Function,
-            Echo,
+            TrapTimer,
         ]
     };
 
@@ -149,7 +149,7 @@ impl Probe {
             Probe::Munmap => "munmap",
             Probe::Madvise => "madvise",
             Probe::Function => "function",
-            Probe::Echo => "echo",
+            Probe::TrapTimer => "trap_timer",
         }
     }
 
@@ -270,8 +270,8 @@ pub struct CpuCosts {
     pub windowed: [Cost; PROBES],
     /// When the last uprobe program ended.
     pub last_probe_ns: u64,
-    pub echoes: u64,
-    pub echo_ns: u64,
+    pub timed_traps: u64,
+    pub timed_traps_ns: u64,
     /// Events that found the ring buffer full.
     pub dropped_events: u64,
     /// Times that the table of threads had no room.

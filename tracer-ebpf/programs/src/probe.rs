@@ -215,17 +215,17 @@ extern "C" fn charge_probe(probe: u32, exits: u64, window: u32, began_ns: u64) -
     0
 }
 
-/// An echo that comes later than this was interrupted on the way.
+/// A second trap that comes later than this was interrupted on the way.
 const LONGEST_TRAP_NS: u64 = 100_000;
 
 #[aya_ebpf::macros::uprobe]
-fn enter_echo(context: ProbeContext) -> u32 {
-    run(&context, Probe::Echo, false, |_, now_ns| {
+fn enter_trap_timer(context: ProbeContext) -> u32 {
+    run(&context, Probe::TrapTimer, false, |_, now_ns| {
         if let Some(costs) = element(&COSTS, maps::cpu())
             && now_ns - costs.last_probe_ns < LONGEST_TRAP_NS
         {
-            costs.echoes += 1;
-            costs.echo_ns += now_ns - costs.last_probe_ns;
+            costs.timed_traps += 1;
+            costs.timed_traps_ns += now_ns - costs.last_probe_ns;
         }
     })
 }

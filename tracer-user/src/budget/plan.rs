@@ -102,7 +102,7 @@ impl Plan {
     /// A probe begins steady, so that a target with few events has them all counted.
     pub fn add(&mut self, probe: Probe) {
         self.probes[probe as usize].present |=
-            probe != Probe::Echo && (probe != Probe::Returns || self.pair_calls);
+            probe != Probe::TrapTimer && (probe != Probe::Returns || self.pair_calls);
     }
 
     pub fn pairs_calls(&self) -> bool {

@@ -43,7 +43,7 @@ impl Follower {
         let exact = options.budget.is_none();
         Follower {
             tables,
-            wanted: Wanted { returns: options.lifetimes, echoes: !exact },
+            wanted: Wanted { returns: options.lifetimes, trap_timers: !exact },
             scoper,
             probed: BTreeSet::new(),
             is_withdrawn: false,

@@ -14,7 +14,7 @@ const TRAPS_PER_INTERRUPT: f64 = 3.0;
 const TRAPS_PER_FAULT: f64 = 0.125;
 /// Its records of a thread's start and end each raise an interrupt.
 const TRAPS_PER_FORK: f64 = 12.0;
-const LEAST_ECHOES: u64 = 100;
+const LEAST_TIMED_TRAPS: u64 = 100;
 
 pub(super) struct Meter {
     pub traps: TrapCosts,
@@ -111,7 +111,7 @@ impl Meter {
         (open_ns, close_ns): (u64, u64),
         running_since_ns: Option<u64>,
     ) -> (Vec<CpuWindow>, ProbeCosts) {
-        self.hear_echoes(before, after);
+        self.adjust_trap_costs(before, after);
         let mut shares: ProbeCosts = [0.0; PROBES];
         let judge = |(then, now): (&CpuCosts, &CpuCosts)| {
             let (hits, probes_ns) = self.windowed(then, now);
@@ -145,14 +145,14 @@ impl Meter {
     }
 
     /// A trap costs the target more or less than it cost us, by what it finds in the caches.
-    fn hear_echoes(&mut self, before: &[CpuCosts], after: &[CpuCosts]) {
-        let heard = |part: fn(&CpuCosts) -> u64| {
+    fn adjust_trap_costs(&mut self, before: &[CpuCosts], after: &[CpuCosts]) {
+        let added = |part: fn(&CpuCosts) -> u64| {
             after.iter().map(part).sum::<u64>().saturating_sub(before.iter().map(part).sum())
         };
-        let echoes = heard(|cpu| cpu.echoes);
-        if echoes > 0 {
-            let trust = echoes as f64 / (echoes + LEAST_ECHOES) as f64;
-            let measured_ns = heard(|cpu| cpu.echo_ns) as f64 / echoes as f64;
+        let timed_traps = added(|cpu| cpu.timed_traps);
+        if timed_traps > 0 {
+            let trust = timed_traps as f64 / (timed_traps + LEAST_TIMED_TRAPS) as f64;
+            let measured_ns = added(|cpu| cpu.timed_traps_ns) as f64 / timed_traps as f64;
             let change_ns = trust * (measured_ns - self.traps.emulated_ns);
             self.traps.emulated_ns += change_ns;
             self.traps.stepped_ns += change_ns;

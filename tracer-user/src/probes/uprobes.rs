@@ -37,7 +37,7 @@ pub struct Definition {
 #[derive(Clone, Copy)]
 pub struct Wanted {
     pub returns: bool,
-    pub echoes: bool,
+    pub trap_timers: bool,
 }
 
 /// How probes are armed.
@@ -132,7 +132,8 @@ impl Uprobes {
         let Some(binary) = binary.filter(|binary| !self.files.was_overwritten(binary)) else {
             return Vec::new();
         };
-        let mut sites = sites(binary, Wanted { returns: true, echoes: false }, &mut Vec::new());
+        let mut sites =
+            sites(binary, Wanted { returns: true, trap_timers: false }, &mut Vec::new());
         sites.retain(|(probe, _), _| *probe == Probe::Returns);
         self.define_all(programs, binary, sites, watchdog)
     }
@@ -224,7 +225,7 @@ impl Uprobes {
             programs,
             &own_file,
             &offsets,
-            (Probe::Echo, false),
+            (Probe::TrapTimer, false),
             sys::process::thread_id(),
         )?;
         let pid = std::process::id();
@@ -233,7 +234,7 @@ impl Uprobes {
         // Closing it waits for grace periods.
         std::thread::spawn(move || drop(link));
         let hits: u64 =
-            programs.maps.costs().iter().map(|cpu| cpu.all[Probe::Echo as usize].hits).sum();
+            programs.maps.costs().iter().map(|cpu| cpu.all[Probe::TrapTimer as usize].hits).sum();
         ensure!(hits > 0, "uprobes do not fire on this kernel");
         Ok(TrapCosts { emulated_ns, stepped_ns: stepped_ns.max(emulated_ns) })
     }
@@ -298,8 +299,8 @@ fn sites(
     for entry in binary.allocator().iter().flat_map(|allocator| &allocator.entries) {
         let probe = probe_of(entry.role);
         add(probe, false, std::slice::from_ref(&entry.site));
-        if wanted.echoes && probe == Probe::Malloc && entry.site.emulated {
-            add(Probe::Echo, false, entry.echo.as_slice());
+        if wanted.trap_timers && probe == Probe::Malloc && entry.site.emulated {
+            add(Probe::TrapTimer, false, entry.trap_timer.as_slice());
         }
         if wanted.returns && probe.allocates() {
             match binary.exits(entry) {

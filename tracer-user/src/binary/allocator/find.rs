@@ -136,7 +136,7 @@ fn entry_point(binary: &Binary, body: &Body, candidate: &Candidate) -> Option<En
         name: candidate.name.clone(),
         start: ElfAddress(body.start),
         role: candidate.role,
-        echo: binary.echo_site(body, &site),
+        trap_timer: binary.trap_timer_site(body, &site),
         site,
     })
 }

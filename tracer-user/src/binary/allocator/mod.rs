@@ -39,7 +39,7 @@ pub struct EntryPoint {
     pub site: ProbeSite,
     /// An emulated instruction that always follows `site` within a few cheap ones, so that the
     /// time between the two is the cost of a trap.
-    pub echo: Option<ProbeSite>,
+    pub trap_timer: Option<ProbeSite>,
 }
 
 /// What an entry point does, and where its arguments are.

@@ -52,7 +52,8 @@ impl Glibc {
         self.minor_version.map_or("glibc".into(), |minor| format!("glibc 2.{minor}"))
     }
 
-    /// Those that count their wake-ups. The kind that followed came before the threads of C11.
+    /// Whether its read-write locks are the old kind, which counts wake-ups. glibc replaced them before it
+    /// got C11 threads, so a thread library with those has the new kind.
     pub fn has_early_rwlocks(&self) -> bool {
         !self.has_malloc && !self.has_c11_threads
     }

@@ -6,7 +6,7 @@ use crate::binary::code::{Abi, Body, Flow, Instruction};
 use stalltrace_common::rule::RuleKind;
 
 const MAX_INSTRUCTIONS_BEFORE_SITE: usize = 32;
-const MAX_INSTRUCTIONS_BEFORE_ECHO: usize = 8;
+const MAX_INSTRUCTIONS_BEFORE_TRAP_TIMER: usize = 8;
 
 impl Body {
     /// The instructions that run once each time that the one at `address` does, that one first.
@@ -55,13 +55,17 @@ impl Binary {
     }
 
     /// A second emulated instruction that always runs just after `site`, and only then.
-    pub(in crate::binary) fn echo_site(&self, body: &Body, site: &ProbeSite) -> Option<ProbeSite> {
+    pub(in crate::binary) fn trap_timer_site(
+        &self,
+        body: &Body,
+        site: &ProbeSite,
+    ) -> Option<ProbeSite> {
         let mut following =
-            body.straight_from(site.address.0).skip(1).take(MAX_INSTRUCTIONS_BEFORE_ECHO);
+            body.straight_from(site.address.0).skip(1).take(MAX_INSTRUCTIONS_BEFORE_TRAP_TIMER);
         // A return may carry a probe of its own.
-        let echo = following.find(|next| {
+        let trap_timer = following.find(|next| {
             next.emulated && matches!(next.flow, Flow::Next | Flow::Branch(_) | Flow::Call(_))
         });
-        self.site(echo.filter(|_| site.emulated)?)
+        self.site(trap_timer.filter(|_| site.emulated)?)
     }
 }

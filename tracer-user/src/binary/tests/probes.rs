@@ -55,7 +55,10 @@ fn assert_allocator(binary: &Binary, name: &str, dedicated: bool) {
     ] {
         let entry = entry(binary, name);
         assert_eq!(entry.role, role);
-        [&entry.site].into_iter().chain(&entry.echo).for_each(|site| assert_sound(binary, site));
+        [&entry.site]
+            .into_iter()
+            .chain(&entry.trap_timer)
+            .for_each(|site| assert_sound(binary, site));
     }
     for entry in
         allocator.entries.iter().filter(|entry| !matches!(entry.role, Role::Free | Role::Delete))

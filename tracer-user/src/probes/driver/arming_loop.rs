@@ -22,7 +22,7 @@ const TICK_NS: u64 = 25_000_000;
 const SETTLE_NS: u64 = 40_000;
 /// A trap's cost differs between processes by up to a factor of two. So one window in this many
 /// measures it in the target, with a second probe a few instructions after the first.
-const WINDOWS_PER_ECHO: u32 = 4;
+const WINDOWS_PER_TRAP_TIMER: u32 = 4;
 
 pub struct ArmingLoop {
     maps: Arc<Maps>,
@@ -223,14 +223,14 @@ impl ArmingLoop {
         // Attaching can take longer than the watchdog's short timeout.
         let is_watched = has_malloc && !self.has_risky_probe() && self.watch_switches(true);
         let (id, began_ns) = (self.windows, sys::now_ns());
-        let echo = id / 2 % WINDOWS_PER_ECHO == 1 && has_malloc;
+        let trap_timer = id / 2 % WINDOWS_PER_TRAP_TIMER == 1 && has_malloc;
         let before = self.maps.costs();
 
         let (control, plan) = (&mut self.samplers.control, &self.budget.plan);
         control.set_window_armed(true);
         let mut whole =
             self.arming.hold(control, SHORT_TIMEOUT_MS, |defined| match defined.probe {
-                Probe::Echo => echo,
+                Probe::TrapTimer => trap_timer,
                 Probe::Returns => plan.pairs_calls(),
                 probe => plan.is_steady(probe) || !defined.exit,
             });
@@ -271,7 +271,7 @@ impl ArmingLoop {
     fn seek_blocks(&mut self) -> f64 {
         let (control, plan) = (&mut self.samplers.control, &self.budget.plan);
         self.arming.hold(control, SHORT_TIMEOUT_MS, |defined| match defined.probe {
-            Probe::Echo => false,
+            Probe::TrapTimer => false,
             probe => plan.is_steady(probe) || !defined.exit || probe == Probe::Returns,
         });
         let (before, open_ns) = (self.maps.costs(), sys::now_ns());
