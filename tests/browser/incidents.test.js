@@ -46,7 +46,9 @@ for (const name of [BLOCKED, "redis-keys", "deadlock", "merged", ...RELEASED]) {
     visit(browser, `${name}.html`, async (page) => {
       const json = jsonOf(name);
       await shows(page, ".verdict", json.verdict.text);
-      const texts = await page.locator(".findings article > p:nth-child(2)").allTextContents();
+      const facts = await page.locator(".findings .facts").all();
+      const lines = await Promise.all(facts.map((own) => own.locator("dd").allTextContents()));
+      const texts = lines.map((own) => own.join(" "));
       assert.deepEqual(
         texts,
         json.findings.map((/** @type {{text: string}} */ found) => found.text.replaceAll("`", "")),
@@ -136,7 +138,8 @@ test("the verdict and the findings are copied as text", () =>
     await shows(page, "#copy", "Copied");
     const text = await page.evaluate(() => navigator.clipboard.readText());
     const { verdict, findings } = jsonOf(BLOCKED);
-    for (const part of [verdict.text, findings[0].text, findings[0].advice])
+    const text = findings[0].text;
+    for (const part of [verdict.text, ...text.split(/(?<=\.) /), findings[0].advice])
       assert(text.includes(part), part);
   }));
 

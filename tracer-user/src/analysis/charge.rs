@@ -1,7 +1,8 @@
 //! Which frame of a stack its weight is charged to. `docs/views.md` states the rules.
 
+use super::View;
 use super::roles::Role;
-use super::{Analysis, View};
+use super::stacks::{Charge, Stacks};
 use crate::capture::{Frame, FrameId, Stack, StackId};
 
 /// The site of a stack without frames.
@@ -16,31 +17,7 @@ enum Rule {
     Application,
 }
 
-pub(super) const RULES: usize = 3;
-
-#[derive(Clone, Copy)]
-pub(super) struct Charge {
-    depth: u32,
-    /// The first frame of the site's name.
-    namesake: FrameId,
-}
-
-/// Where `stack` enters the allocator, within its innermost signal handler if it has one.
-pub(super) fn allocator_depth(roles: &[Role], stack: &Stack) -> Option<u32> {
-    let inward = stack.frames.iter().map(|frame| roles[frame.0 as usize]).enumerate().rev();
-    let own = inward.take_while(|&(_, role)| role != Role::SignalReturn);
-    own.filter(|&(_, role)| role == Role::Allocator).last().map(|(depth, _)| depth as u32)
-}
-
-impl<'a> Analysis<'a> {
-    pub(super) fn role(&self, frame: FrameId) -> Role {
-        self.roles[frame.0 as usize]
-    }
-
-    pub fn in_allocator(&self, stack: StackId) -> bool {
-        self.allocator_depths[stack.0 as usize].is_some()
-    }
-
+impl<'a> Stacks<'a> {
     /// The allocator's entry point that a stack is in, such as `mallinfo2`.
     pub(super) fn allocator_call(&self, stack: StackId) -> Option<&'a str> {
         let capture = self.capture;

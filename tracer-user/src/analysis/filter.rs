@@ -1,70 +1,53 @@
 //! Narrows a capture to some threads, statements or sessions, or to a range of time.
 
-use std::ops::Range;
-
-use anyhow::{bail, ensure};
-use rustc_hash::{FxHashMap, FxHashSet};
-
-use super::chosen::Chosen;
-use super::quantity::{counted, time};
 use super::share;
 use crate::capture::{
-    Capture, Cause, Gauge, LockId, Request, Sample, SlowPathId, StackId, Thread, ThreadId,
+    Capture, Cause, Gauge, LockId, Request, Sample, SlowPathId, StackId, ThreadId,
 };
-
-use crate::programs::is_listed;
-
-/// The kernel keeps this many bytes of a thread's name.
-const THREAD_NAME_BYTES: usize = 15;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::ops::Range;
 
 /// Why a table is empty that the recorder had filled.
 pub(super) const NOT_CHOSEN: &str = "none of it is in the chosen threads and time";
 
 const NOT_SERVED: &str = "none of it is of the chosen statements and sessions";
 
-#[derive(Clone, Debug, Default)]
-pub struct Filter {
-    /// A name, a tid, a part of a name, or a pattern with `*`.
-    pub thread: Option<String>,
-    /// A part of its text.
-    pub statement: Option<String>,
-    pub session: Option<String>,
-    pub from_ns: Option<u64>,
-    pub to_ns: Option<u64>,
+/// For each of a capture's threads, statements and sessions, whether it is chosen. `None` chooses all.
+#[derive(Default)]
+pub struct Selection {
+    pub threads: Option<Vec<bool>>,
+    pub statements: Option<Vec<bool>>,
+    pub sessions: Option<Vec<bool>>,
+}
+
+fn has(chosen: &Option<Vec<bool>>, id: Option<u32>) -> bool {
+    chosen.as_ref().is_none_or(|chosen| id.is_some_and(|id| chosen[id as usize]))
 }
 
 /// Keeps a span of time, as if no more had been recorded. It widens to whole slices.
 pub fn crop(capture: &mut Capture, span_ns: Range<u64>) {
     let from_ns = span_ns.start.min(capture.duration_ns.saturating_sub(1));
-    let filter = Filter {
-        from_ns: Some(from_ns),
-        to_ns: Some(span_ns.end.max(from_ns + 1)),
-        ..Filter::default()
-    };
-    if filter.apply(capture).is_ok() {
-        capture.warnings.remove(0);
-        capture.skipped_ns = 0;
-    }
+    Selection::default().narrow(capture, from_ns..span_ns.end.max(from_ns + 1));
+    capture.skipped_ns = 0;
 }
 
-impl Filter {
-    /// Afterwards the capture's times count from the start of the range, and a warning says
-    /// what was kept.
-    pub fn apply(&self, capture: &mut Capture) -> anyhow::Result<()> {
-        let chosen = Chosen::of(capture, self.statement.as_deref(), self.session.as_deref())?;
-        if chosen.is_all()
-            && self.thread.is_none()
-            && self.from_ns.is_none()
-            && self.to_ns.is_none()
-        {
-            return Ok(());
-        }
-        let threads = match &self.thread {
-            Some(typed) => matching_threads(&capture.threads, typed.trim())?,
-            None => vec![true; capture.threads.len()],
-        };
-        let range_ns = self.range_ns(capture)?;
-        let slice_ns = capture.slice_ns.max(1);
+impl Selection {
+    pub fn has_all_requests(&self) -> bool {
+        self.statements.is_none() && self.sessions.is_none()
+    }
+
+    fn has_request(&self, Request { statement, session }: Request) -> bool {
+        has(&self.statements, statement.map(|id| id.0))
+            && has(&self.sessions, session.map(|id| id.0))
+    }
+
+    /// Gives the range as it was kept: widened to whole slices, since weights are not known more
+    /// finely. Afterwards the capture's times count from its start.
+    pub fn narrow(&self, capture: &mut Capture, Range { start, end }: Range<u64>) -> Range<u64> {
+        let has_thread = |thread: ThreadId| has(&self.threads, Some(thread.0));
+        let (slice_ns, duration_ns) = (capture.slice_ns.max(1), capture.duration_ns);
+        let to_ns = end.max(start).min(duration_ns).next_multiple_of(slice_ns);
+        let range_ns = start - start % slice_ns..to_ns.min(duration_ns);
         let first = (range_ns.start / slice_ns) as u32;
         let to_the_end = range_ns.end == capture.duration_ns;
         let end = if to_the_end { u32::MAX } else { (range_ns.end / slice_ns) as u32 };
@@ -73,16 +56,16 @@ impl Filter {
         for table in capture.tables.slots_mut().flatten() {
             let had_samples = !table.samples.is_empty();
             table.samples.retain(|s| {
-                threads[s.thread.0 as usize]
+                has_thread(s.thread)
                     && (first..end).contains(&s.slice)
-                    && chosen.has(s.request)
+                    && self.has_request(s.request)
             });
             table.samples.iter_mut().for_each(|sample| sample.slice -= first);
             table.unsampled.retain(|slice| (first..end).contains(slice));
             table.unsampled.iter_mut().for_each(|slice| *slice -= first);
             if had_samples && table.unsampled.is_empty() {
                 table.empty_because =
-                    Some(if chosen.is_all() { NOT_CHOSEN } else { NOT_SERVED }.into());
+                    Some(if self.has_all_requests() { NOT_CHOSEN } else { NOT_SERVED }.into());
             }
         }
         narrow_totals(capture, &before);
@@ -98,14 +81,12 @@ impl Filter {
             memory.heap.take_if(|heap| !is_inside(&heap.at_ns));
             memory.heap.iter_mut().for_each(|heap| heap.at_ns -= range_ns.start);
         }
-        capture
-            .deadlocks
-            .retain(|d| d.cycle.iter().any(|member| threads[member.thread.0 as usize]));
+        capture.deadlocks.retain(|d| d.cycle.iter().any(|member| has_thread(member.thread)));
         let clip = |thread: ThreadId, start_ns: &mut u64, duration_ns: &mut u64| {
             let (from_ns, to_ns) =
                 ((*start_ns).max(range_ns.start), (*start_ns + *duration_ns).min(range_ns.end));
             (*start_ns, *duration_ns) = (from_ns - range_ns.start, to_ns.saturating_sub(from_ns));
-            threads[thread.0 as usize] && from_ns <= to_ns
+            has_thread(thread) && from_ns <= to_ns
         };
         for spans in capture.timeline.iter_mut().chain([&mut capture.long_waits]) {
             spans.retain_mut(|span| clip(span.thread, &mut span.start_ns, &mut span.duration_ns));
@@ -118,68 +99,21 @@ impl Filter {
             stop.from_ns < stop.to_ns
         });
 
-        narrow_blockers(capture, &chosen, &range_ns);
-        if !chosen.is_all() {
+        narrow_blockers(capture, self, &range_ns);
+        if !self.has_all_requests() {
             narrow_events(capture);
         }
 
-        let served: String =
-            chosen.counts().map(|(count, noun)| format!("{} of ", counted(count, noun))).collect();
-        let kept = threads.iter().filter(|&&kept| kept).count() as u64;
-        let note = format!(
-            "This shows {served}{} from {} to {}. Longest times and histograms may reach beyond that.",
-            if self.thread.is_some() { counted(kept, "thread") } else { "all threads".into() },
-            if first == 0 { "the start".into() } else { time(range_ns.start as f64) },
-            if to_the_end { "the end".into() } else { time(range_ns.end as f64) },
-        );
-        capture.warnings.insert(0, note);
         capture.focus_ns = None;
         capture.skipped_ns += range_ns.start;
         capture.started_unix_ns += range_ns.start;
         capture.duration_ns = range_ns.end - range_ns.start;
-        Ok(())
+        range_ns
     }
-
-    /// Widened to whole slices, since weights are not known more finely.
-    fn range_ns(&self, capture: &Capture) -> anyhow::Result<Range<u64>> {
-        let (slice_ns, duration_ns) = (capture.slice_ns.max(1), capture.duration_ns);
-        let from_ns = self.from_ns.unwrap_or(0);
-        ensure!(
-            from_ns < duration_ns.max(1),
-            "--from {} is past the end: the capture lasts {}. Times count from its start",
-            time(from_ns as f64),
-            time(duration_ns as f64),
-        );
-        let to_ns = self.to_ns.unwrap_or(duration_ns).clamp(from_ns, duration_ns);
-        let to_ns = to_ns.next_multiple_of(slice_ns);
-        Ok(from_ns - from_ns % slice_ns..to_ns.min(duration_ns))
-    }
-}
-
-/// The strictest reading of `typed` that matches any thread decides.
-fn matching_threads(threads: &[Thread], typed: &str) -> anyhow::Result<Vec<bool>> {
-    let lower = typed.to_lowercase();
-    let pattern = if lower.contains('*') { lower.clone() } else { format!("*{lower}*") };
-    let readings: [&dyn Fn(&Thread) -> bool; 5] = [
-        &|thread| thread.name == typed,
-        &|thread| typed.parse() == Ok(thread.tid),
-        &|thread| thread.name.len() == THREAD_NAME_BYTES && typed.starts_with(&thread.name),
-        &|thread| thread.name.to_lowercase() == lower,
-        &|thread| !typed.is_empty() && is_listed(&[&pattern], &thread.name.to_lowercase()),
-    ];
-    if let Some(reading) = readings.iter().find(|reading| threads.iter().any(reading)) {
-        return Ok(threads.iter().map(reading).collect());
-    }
-    let mut names: Vec<&str> = threads.iter().map(|thread| thread.name.as_str()).collect();
-    names.sort_unstable();
-    names.dedup();
-    let more = if names.len() > 20 { ", …" } else { "" };
-    names.truncate(20);
-    bail!("no thread matches '{typed}'. Give a tid, or one of: {}{more}", names.join(", "))
 }
 
 /// A tree is kept whole if one of its members was chosen. Its time is taken to be spread evenly.
-fn narrow_blockers(capture: &mut Capture, chosen: &Chosen, range_ns: &Range<u64>) {
+fn narrow_blockers(capture: &mut Capture, chosen: &Selection, range_ns: &Range<u64>) {
     capture.blockers.retain_mut(|blocker| {
         let (from_ns, to_ns) =
             (blocker.from_ns.max(range_ns.start), blocker.to_ns.min(range_ns.end));
@@ -191,7 +125,8 @@ fn narrow_blockers(capture: &mut Capture, chosen: &Chosen, range_ns: &Range<u64>
         let queue = blocker.queue.iter().map(|queued| (queued.statement, queued.session));
         let mut members = queue.chain([(blocker.statement, blocker.session)]);
         blocker.wait_ns > 0
-            && members.any(|(statement, id)| chosen.has(Request { statement, session: Some(id) }))
+            && members
+                .any(|(statement, id)| chosen.has_request(Request { statement, session: Some(id) }))
     });
 }
 

@@ -1,8 +1,6 @@
 //! How far the truth may lie from an estimate. `docs/overhead.md` has the method.
 
-use super::profile::heaviest_first;
-use super::quantity::{self, Trust};
-use super::{Analysis, Unit, View, share};
+use super::{Analysis, Interval, View, heaviest_first, share};
 use crate::capture::Sample;
 
 /// What no number of samples removes, as a share of the estimate: mostly that a target which is being
@@ -16,71 +14,11 @@ const FEWEST_BLOCKS: usize = 3;
 const WANTED_BLOCKS: f64 = 5.0;
 /// The logarithm of the greatest factor between an estimate and an end of its interval.
 const WIDEST_SPREAD: f64 = 3.0;
-/// From this margin on, the ends are shown in place of the estimate.
-const WIDE_MARGIN: f64 = 0.5;
 const FASTEST_CALL_NS: f64 = 8.0;
 /// An allocation and its release, outside a tight loop.
 const USUAL_CALL_NS: f64 = 40.0;
 /// So many functions stay in the caches and predictors across a trap.
 const HOT_FUNCTIONS: usize = 10;
-
-/// It holds the truth 95 times in 100. A lower bound has no upper end.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Interval {
-    pub low: u64,
-    pub high: Option<u64>,
-}
-
-impl serde::Serialize for Interval {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (self.low, self.high).serialize(serializer)
-    }
-}
-
-impl Interval {
-    /// For a table: `12,345`, `~1.2 s ±12%`, `100 ms–2.0 s` or `at least 5.1M`.
-    pub fn figure(self, unit: Unit, value: u64) -> String {
-        match self.margin(value) {
-            None => Trust::LowerBound.figure(unit, self.low),
-            Some(0.0) => Trust::Exact.figure(unit, value),
-            Some(margin @ ..WIDE_MARGIN) => {
-                format!("{} ±{}%", Trust::Estimate.figure(unit, value), (100.0 * margin).ceil())
-            }
-            Some(_) => self.ends(|end| unit.format(end as f64)).join("–"),
-        }
-    }
-
-    /// What [`Interval::figure`] shows of a count, for each second. It stands beside that, and so has no mark.
-    pub fn rate(self, value: u64, per_second: impl Fn(u64) -> f64) -> String {
-        match self.margin(value) {
-            None => Trust::LowerBound.rate(per_second(self.low)),
-            Some(margin @ ..WIDE_MARGIN) => Trust::new(margin > 0.0, false).rate(per_second(value)),
-            Some(_) => self.ends(|end| quantity::count(per_second(end))).join("–"),
-        }
-    }
-
-    /// For a sentence, after the estimate itself. Empty unless it has two different ends.
-    pub fn remark(self, unit: Unit) -> String {
-        match self.high {
-            Some(high) if high > self.low => {
-                format!(" ({})", self.ends(|end| unit.format(end as f64)).join(" to "))
-            }
-            _ => String::new(),
-        }
-    }
-
-    /// The distance to the further end, as a share of the estimate.
-    fn margin(self, value: u64) -> Option<f64> {
-        Some((self.high? - value).max(value - self.low) as f64 / value.max(1) as f64)
-    }
-
-    fn ends(self, format: impl Fn(u64) -> String) -> [String; 2] {
-        let high = self.high.unwrap_or(self.low);
-        let digits = if high / 4 > self.low { 1 } else { 2 };
-        [(self.low, f64::floor as fn(f64) -> f64), (high, f64::ceil)]
-            .map(|(end, round)| quantity::with_digits(&format(end), digits, round))
-    }
-}
 
 /// Sums that the interval of some of a view's samples takes.
 #[derive(Clone, Default)]
@@ -185,21 +123,29 @@ impl Analysis<'_> {
 
     /// The interval of a view's total.
     pub fn interval(&self, view: View) -> Interval {
-        self.interval_of(view, |_| true)
+        let interval = self.interval_of(view, self.samples(view));
+        match (view, self.total(view)) {
+            // The kernel's counters give these totals, however they are shared out.
+            (View::OffCpu | View::RunQueue, total) => Interval { low: total, high: Some(total) },
+            (_, 0) if self.is_unsampled(view) => Interval { low: 0, high: None },
+            _ => interval,
+        }
     }
 
-    /// The same for some of its samples.
-    pub(super) fn interval_of(&self, view: View, keep: impl Fn(&Sample) -> bool) -> Interval {
+    /// That of some of its weights.
+    pub(super) fn interval_of<'s>(
+        &self,
+        view: View,
+        weights: impl Iterator<Item = (&'s Sample, u64)>,
+    ) -> Interval {
         let (sampling, mut all) = (self.sampling(view), Evidence::default());
-        for (sample, weight) in self.samples(view).filter(|(sample, _)| keep(sample)) {
-            sampling.add(&mut all, sample, weight);
-        }
-        match view {
-            // The kernel's counters give these totals, however they are shared out.
-            View::OffCpu | View::RunQueue => Interval { low: all.total, high: Some(all.total) },
-            _ if all.total == 0 && self.is_unsampled(view) => Interval { low: 0, high: None },
-            _ => sampling.interval(&all),
-        }
+        weights.for_each(|(sample, weight)| sampling.add(&mut all, sample, weight));
+        sampling.interval(&all)
+    }
+
+    /// The least time that some samples of a view are likely to stand for.
+    pub(super) fn low_end<'s>(&self, view: View, samples: impl Iterator<Item = &'s Sample>) -> u64 {
+        self.interval_of(view, samples.map(|sample| (sample, sample.value))).low
     }
 
     /// Some of the time needed a window and had none.
@@ -337,22 +283,5 @@ mod tests {
         };
         assert_eq!(high(3, 150), high(3, 0));
         assert_eq!(high(20, 150) - high(20, 0), 75);
-    }
-
-    #[test]
-    fn a_figure_has_no_more_digits_than_its_interval_supports() {
-        let figure = |low, high| Interval { low, high }.figure(Unit::Nanoseconds, 1_234 * MS);
-        assert_eq!(figure(1_100 * MS, Some(1_380 * MS)), "~1.2 s ±12%");
-        assert_eq!(figure(345 * MS, Some(4_321 * MS)), "300 ms–5 s");
-        assert!(figure(1_100 * MS, None).starts_with("at least 1.1"));
-    }
-
-    #[test]
-    fn a_rate_says_no_more_than_the_figure_beside_it() {
-        let rate = |low, high| Interval { low, high }.rate(26_345_000, |calls| calls as f64 / 10.0);
-        assert_eq!(rate(26_345_000, Some(26_345_000)), "2.63M");
-        assert_eq!(rate(24_000_000, Some(29_000_000)), "2.6M");
-        assert_eq!(rate(16_789_000, Some(41_234_000)), "1.6M–4.2M");
-        assert_eq!(rate(16_789_000, None), "1.6M");
     }
 }

@@ -1,8 +1,7 @@
 //! What the tables of `programs` say about the stacks of a capture.
 
-use super::Analysis;
-use super::roles::bare;
-use crate::capture::{Capture, Frame, ProcessId, StackId, ThreadId};
+use super::roles::name_of;
+use crate::capture::{Capture, ProcessId, StackId, ThreadId};
 use crate::programs::{Meaning, Row, Tables, is_listed};
 use std::sync::OnceLock;
 
@@ -35,26 +34,19 @@ impl Knowledge {
                 .collect(),
         }
     }
-}
 
-fn name_of(frame: &Frame) -> &str {
-    frame.known_as.as_deref().unwrap_or_else(|| bare(&frame.name))
-}
-
-impl Analysis<'_> {
-    pub(super) fn tables(&self, process: ProcessId) -> Tables {
-        self.knowledge.tables[self.knowledge.places[process.0 as usize]].0
+    pub fn tables(&self, process: ProcessId) -> Tables {
+        self.tables[self.places[process.0 as usize]].0
     }
 
     /// What the frames of a thread's stack mean, innermost first.
-    pub(super) fn meanings(
+    pub fn meanings(
         &self,
+        capture: &Capture,
         thread: ThreadId,
         stack: StackId,
     ) -> impl Iterator<Item = Meaning> {
-        let capture = self.capture;
-        let (tables, rows) =
-            &self.knowledge.tables[self.knowledge.places[capture[thread].process.0 as usize]];
+        let (tables, rows) = &self.tables[self.places[capture[thread].process.0 as usize]];
         let telling = |row: &Row| {
             !matches!(
                 row.meaning,
@@ -81,22 +73,5 @@ impl Analysis<'_> {
                 rows[frame.0 as usize].iter().filter(move |row| row.under.is_none_or(is_under));
             own.map(|row| row.meaning)
         })
-    }
-
-    pub(super) fn means(&self, thread: ThreadId, stack: StackId, meaning: Meaning) -> bool {
-        self.meanings(thread, stack).any(|own| own == meaning)
-    }
-
-    /// Whether the tables take a stack for idleness, for work or for a background job. All that a
-    /// server does outside its work is in the background.
-    pub(super) fn purpose(&self, thread: ThreadId, stack: StackId) -> Option<Meaning> {
-        let is_purpose = |meaning: &Meaning| {
-            matches!(meaning, Meaning::Idle | Meaning::Work | Meaning::Background)
-        };
-        let is_whole = self.capture[stack].incomplete.is_none();
-        let is_server = self.tables(self.capture[thread].process).is_server();
-        self.meanings(thread, stack)
-            .find(is_purpose)
-            .or((is_server && is_whole).then_some(Meaning::Background))
     }
 }

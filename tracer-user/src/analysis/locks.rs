@@ -1,14 +1,12 @@
 //! The table of locks: who waited, who held, and what the holder waited for.
 
+use super::roles::{self, Role};
+use super::stacks::Stacks;
+use super::{Site, View, heaviest, heaviest_first, share, shorten};
+use crate::capture::{Cause, Lock, LockId, LockKind, StackId, ThreadId};
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::borrow::Cow;
 use std::cmp::Reverse;
-
-use rustc_hash::{FxHashMap, FxHashSet};
-
-use super::profile::heaviest_first;
-use super::roles::{self, Role};
-use super::{Analysis, Site, View, share, shorten};
-use crate::capture::{Cause, Lock, LockId, LockKind, StackId, ThreadId};
 
 #[derive(Clone, Debug)]
 pub struct LockRow<'a> {
@@ -19,8 +17,8 @@ pub struct LockRow<'a> {
     pub waits: u64,
     pub wait_ns: u64,
     /// Heaviest first, as the other lists are.
-    pub waiters: Vec<Party>,
-    pub holders: Vec<Party>,
+    pub waiters: Vec<LockStack>,
+    pub holders: Vec<LockStack>,
     pub holder_waits: Vec<HolderWaitRow>,
     /// A semaphore or bare futex that its waiters never release: they wait for work, not a lock.
     pub idle: bool,
@@ -43,23 +41,29 @@ impl LockRow<'_> {
 
 /// One stack of one process that waited for a lock, or held it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Party {
+pub struct LockStack {
     /// The thread with the largest part in it.
     pub thread: ThreadId,
     pub stack: StackId,
     pub wait_ns: u64,
 }
 
+/// What a thread was blocked on.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Awaited {
+    pub cause: Cause,
+    /// That of the lock or the slow path, or of the C library's function that blocked.
+    pub name: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct HolderWaitRow {
-    pub cause: Cause,
-    /// Completes "whose holder waited for": a lock's name, or `the disk (fsync)`.
-    pub what: String,
+    pub what: Awaited,
     pub stack: Option<StackId>,
     pub wait_ns: u64,
 }
 
-impl<'a> Analysis<'a> {
+impl<'a> Stacks<'a> {
     /// The locks that were waited for, by total wait.
     pub fn locks(&self) -> Vec<LockRow<'a>> {
         let mut waits = vec![0; self.capture.locks.len()];
@@ -93,7 +97,7 @@ impl<'a> Analysis<'a> {
     }
 
     /// The sites of a lock's waiters or holders.
-    pub fn party_sites(&self, parties: &[Party], limit: usize) -> Vec<Site<'a>> {
+    pub fn party_sites(&self, parties: &[LockStack], limit: usize) -> Vec<Site<'a>> {
         let stacks = parties.iter().map(|party| (party.stack, party.wait_ns, false));
         self.sites_of(View::LockWait, stacks, limit)
     }
@@ -101,9 +105,9 @@ impl<'a> Analysis<'a> {
     /// The locks whose waiters were mostly woken by a thread that has waited for them too.
     fn taken_in_turns(&self) -> FxHashSet<Cause> {
         let waited: FxHashSet<_> =
-            self.samples(View::LockWait).map(|(s, _)| (s.cause, s.thread)).collect();
+            self.rows(View::LockWait).map(|(s, _)| (s.cause, s.thread)).collect();
         let mut balances = FxHashMap::<Cause, i64>::default();
-        for (sample, wait_ns) in self.samples(View::LockHolder).chain(self.samples(View::Wakers)) {
+        for (sample, wait_ns) in self.rows(View::LockHolder).chain(self.rows(View::Wakers)) {
             // A timeout or an outside waker stays on the woken thread, without user frames.
             let outermost = self.capture[sample.stack].frames.first();
             let in_turn = outermost.is_some_and(|&frame| self.role(frame) != Role::Kernel)
@@ -115,16 +119,16 @@ impl<'a> Analysis<'a> {
     }
 
     /// For each lock, the parties that `view` has on it.
-    fn parties(&self, view: View) -> Vec<Vec<Party>> {
-        let by_thread = self.samples(view).filter_map(|(sample, wait_ns)| match sample.cause {
+    fn parties(&self, view: View) -> Vec<Vec<LockStack>> {
+        let by_thread = self.rows(view).filter_map(|(sample, wait_ns)| match sample.cause {
             Cause::Lock(lock) => Some(((lock, sample.stack, sample.thread), wait_ns)),
             _ => None,
         });
-        let mut parties = vec![Vec::<Party>::new(); self.capture.locks.len()];
+        let mut parties = vec![Vec::<LockStack>::new(); self.capture.locks.len()];
         for ((lock, stack, thread), wait_ns) in heaviest_first(by_thread) {
-            parties[lock.0 as usize].push(Party { thread, stack, wait_ns });
+            parties[lock.0 as usize].push(LockStack { thread, stack, wait_ns });
         }
-        let key = |party: &Party| (party.stack, self.capture[party.thread].process);
+        let key = |party: &LockStack| (party.stack, self.capture[party.thread].process);
         for parties in &mut parties {
             parties.sort_by_key(key);
             parties.dedup_by(|next, kept| {
@@ -137,13 +141,13 @@ impl<'a> Analysis<'a> {
         parties
     }
 
-    pub(super) fn lock_name(&self, lock: &Lock, waiters: &[Party]) -> String {
+    pub(super) fn lock_name(&self, lock: &Lock, waiters: &[LockStack]) -> String {
         if let Some(name) = &lock.name {
             return name.clone();
         }
         let what = lock.address.map_or("lock".into(), |address| format!("{address:#x}"));
         let sites = waiters.iter().map(|w| (self.site(View::LockWait, w.stack), w.wait_ns));
-        match heaviest_first(sites).first() {
+        match heaviest(sites) {
             Some((site, _)) => format!("{what} in {}", shorten(site)),
             None => what,
         }
@@ -152,19 +156,24 @@ impl<'a> Analysis<'a> {
     fn holder_waits(&self, lock: &Lock, rows: &[LockRow]) -> Vec<HolderWaitRow> {
         let waits = lock.holder_waits.iter().map(|wait| ((wait.cause, wait.stack), wait.wait_ns));
         let row = |((cause, stack), wait_ns): ((Cause, Option<StackId>), u64)| {
-            let what = match cause {
-                Cause::Lock(other) => rows[other.0 as usize].name.clone(),
-                Cause::SlowPath(path) => self.capture[path].name.clone(),
-                Cause::Throttled => "its cgroup's CPU quota".into(),
-                Cause::None => "a CPU".into(),
-                Cause::Wait(reason) => match stack.and_then(|stack| self.blocking_call(stack)) {
-                    Some(call) => format!("{} ({call})", reason.awaited()),
-                    None => reason.awaited().into(),
-                },
-            };
-            HolderWaitRow { cause, what, stack, wait_ns }
+            let what = self.awaited(cause, stack, |other| rows[other.0 as usize].name.clone());
+            HolderWaitRow { what, stack, wait_ns }
         };
         heaviest_first(waits).into_iter().map(row).collect()
+    }
+
+    pub(super) fn awaited(
+        &self,
+        cause: Cause,
+        stack: Option<StackId>,
+        lock_name: impl Fn(LockId) -> String,
+    ) -> Awaited {
+        let name = match cause {
+            Cause::Lock(lock) => Some(lock_name(lock)),
+            Cause::SlowPath(path) => Some(self.capture[path].name.clone()),
+            _ => stack.and_then(|stack| self.blocking_call(stack)).map(Into::into),
+        };
+        Awaited { cause, name }
     }
 
     /// The function of the C library that the site called, such as `fsync`.

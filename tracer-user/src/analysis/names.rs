@@ -1,11 +1,6 @@
-//! Names that are too long to read, and names that are missing.
+//! Names that are too long to read.
 
 use std::borrow::Cow;
-
-use super::profile::heaviest_first;
-use super::roles::Role;
-use super::{Analysis, View, share};
-use crate::capture::Module;
 
 const MAX_NAME_CHARS: usize = 56;
 
@@ -29,44 +24,6 @@ pub fn shorten(name: &str) -> Cow<'_, str> {
         short.splice(..=short.len() - MAX_NAME_CHARS, ['…']);
     }
     String::from_iter(short).into()
-}
-
-impl<'a> Analysis<'a> {
-    /// The files whose nameless functions are the sites of a tenth of some view, or more.
-    pub fn modules_lacking_names(&self) -> Vec<&'a Module> {
-        let capture = self.capture;
-        let mut modules: Vec<&Module> = Vec::new();
-        for view in [View::LockWait, View::LockHolder, View::AllocCalls, View::SlowPath, View::Cpu]
-        {
-            let rule = if view == View::Cpu { View::OffCpu } else { view };
-            let nameless = self.samples(view).filter_map(|(sample, weight)| {
-                let site = self.site_key(rule, sample.stack)?;
-                let nameless = (self.role(site) == Role::Nameless).then_some(site)?;
-                Some((capture[nameless].module?, weight))
-            });
-            let total = self.total(view);
-            for (id, weight) in heaviest_first(nameless) {
-                if share(weight, total) >= 0.1 && !modules.contains(&&capture[id]) {
-                    modules.push(&capture[id]);
-                }
-            }
-        }
-        modules
-    }
-
-    /// For each such file, a sentence on what would name its functions.
-    pub fn naming_hints(&self) -> Vec<String> {
-        let hint = |module: &Module| {
-            let source = match (&module.debug_package, &module.build_id) {
-                (Some(package), Some(id)) => format!("install {package} (build id {id})"),
-                (Some(package), None) => format!("install {package}"),
-                (None, Some(id)) => format!("give --debug-dir the debug file of build id {id}"),
-                (None, None) => return None,
-            };
-            Some(format!("To name the {}+0x… frames, {source} and report again.", module.name))
-        };
-        self.modules_lacking_names().into_iter().filter_map(hint).collect()
-    }
 }
 
 #[cfg(test)]

@@ -1,13 +1,8 @@
 //! The load by statement and by session, and the trees of blockers.
 
-use super::profile::heaviest_first;
-use super::quantity::{counted, time};
-use super::{Analysis, Class, Part, View, share};
-use crate::capture::{Blocker, Sample, Session, SessionId, StatementId};
+use super::{Analysis, Class, Part, View, heaviest, heaviest_first, share};
+use crate::capture::{Blocker, Sample, SessionId, StatementId};
 use rustc_hash::FxHashMap;
-
-/// A finding quotes no more of a statement than this.
-const QUOTED_CHARS: usize = 120;
 
 /// The load of one statement or session.
 pub struct Served<K> {
@@ -47,6 +42,30 @@ pub struct Followers {
     pub depth: usize,
 }
 
+impl Followers {
+    /// Nearest first.
+    pub fn of(root: &Blocker) -> Vec<Followers> {
+        let (mut groups, mut depths) = (Vec::<Followers>::new(), FxHashMap::default());
+        for queued in &root.queue {
+            let known = groups.iter().position(|group| group.statement == queued.statement);
+            let place = known.unwrap_or_else(|| {
+                let fronts = queued.blocked_by.iter().map(|front| *depths.get(front).unwrap_or(&0));
+                let depth = 1 + fronts.min().unwrap_or(0);
+                groups.push(Followers {
+                    statement: queued.statement,
+                    first: queued.session,
+                    count: 0,
+                    depth,
+                });
+                groups.len() - 1
+            });
+            groups[place].count += 1;
+            depths.insert(queued.session, groups[place].depth);
+        }
+        groups
+    }
+}
+
 impl<'a> Analysis<'a> {
     /// Heaviest first.
     pub fn statements(&self) -> Vec<Served<StatementId>> {
@@ -84,71 +103,9 @@ impl<'a> Analysis<'a> {
         )
     }
 
-    pub(super) fn quoted(&self, statement: StatementId) -> String {
-        let text = &self.capture[statement];
-        match text.char_indices().nth(QUOTED_CHARS) {
-            Some((end, _)) => format!("`{}…`", &text[..end]),
-            None => format!("`{text}`"),
-        }
-    }
-
-    /// `pid 812 (shop_app on shop)`
-    pub fn client(&self, session: SessionId) -> String {
-        let session = &self.capture[session];
-        match (session.user.as_ref().or(session.role.as_ref()), &session.database) {
-            (Some(user), Some(database)) => format!("{} ({user} on {database})", session.title()),
-            (Some(user), None) => format!("{} ({user})", session.title()),
-            _ => session.title(),
-        }
-    }
-
     /// The blockers that wait for nobody, heaviest first.
     pub fn roots(&self) -> impl Iterator<Item = &'a Blocker> + use<'a> {
         self.capture.blockers.iter().filter(|blocker| blocker.blocked_by.is_empty())
-    }
-
-    /// Nearest first.
-    pub fn followers(&self, root: &Blocker) -> Vec<Followers> {
-        let (mut groups, mut depths) = (Vec::<Followers>::new(), FxHashMap::default());
-        for queued in &root.queue {
-            let known = groups.iter().position(|group| group.statement == queued.statement);
-            let place = known.unwrap_or_else(|| {
-                let fronts = queued.blocked_by.iter().map(|front| *depths.get(front).unwrap_or(&0));
-                let depth = 1 + fronts.min().unwrap_or(0);
-                groups.push(Followers {
-                    statement: queued.statement,
-                    first: queued.session,
-                    count: 0,
-                    depth,
-                });
-                groups.len() - 1
-            });
-            groups[place].count += 1;
-            depths.insert(queued.session, groups[place].depth);
-        }
-        groups
-    }
-
-    /// `pid 812`, or `8 sessions`. A long queue is listed only in part.
-    pub fn name_followers(&self, root: &Blocker, group: &Followers) -> String {
-        match group.count {
-            1 => self.capture[group.first].title(),
-            count if root.queue.len() < root.blocked as usize => {
-                format!("{count} or more sessions")
-            }
-            count => counted(count, "session"),
-        }
-    }
-
-    /// `idle in transaction, 12.0 s into it`
-    pub fn blocker_state(&self, blocker: &Blocker) -> String {
-        match (blocker.transaction_age_ns, blocker.state.as_str()) {
-            (None, state) => state.into(),
-            (Some(ns), Session::ACTIVE) => {
-                format!("active, {} into its transaction", time(ns as f64))
-            }
-            (Some(ns), state) => format!("{state}, which began {} ago", time(ns as f64)),
-        }
     }
 
     /// Where a blocker's thread spent most time while it blocked.
@@ -163,8 +120,7 @@ impl<'a> Analysis<'a> {
                     && !self.capture[s.stack].frames.is_empty()
             })
         };
-        let (stack, _) =
-            *heaviest_first(samples().map(|(sample, ns)| (sample.stack, ns))).first()?;
+        let (stack, _) = heaviest(samples().map(|(sample, ns)| (sample.stack, ns)))?;
         samples().map(|(sample, _)| sample).find(|sample| sample.stack == stack)
     }
 }

@@ -1,6 +1,6 @@
 //! What a frame is to someone who looks for their own code: tables of names.
 
-use crate::capture::{Capture, Frame};
+use crate::capture::{Capture, Frame, Stack};
 use crate::programs::{Meaning, Tables, is_listed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,6 +116,18 @@ pub fn of(capture: &Capture, frame: &Frame) -> Role {
     } else {
         Role::Nameless
     }
+}
+
+/// Where `stack` enters the allocator, within its innermost signal handler if it has one.
+pub fn allocator_depth(roles: &[Role], stack: &Stack) -> Option<u32> {
+    let inward = stack.frames.iter().map(|frame| roles[frame.0 as usize]).enumerate().rev();
+    let own = inward.take_while(|&(_, role)| role != Role::SignalReturn);
+    own.filter(|&(_, role)| role == Role::Allocator).last().map(|(depth, _)| depth as u32)
+}
+
+/// The name by which tables know a frame's function.
+pub fn name_of(frame: &Frame) -> &str {
+    frame.known_as.as_deref().unwrap_or_else(|| bare(&frame.name))
 }
 
 /// Without glibc's aliases and the compiler's suffixes; for a Rust trait method, whose code it is.

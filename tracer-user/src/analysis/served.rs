@@ -1,7 +1,7 @@
 //! A few sessions may wait by design, as a spare scheduler does for its leader's lock.
 
 use super::load::Topic;
-use super::{Analysis, View, heaviest_first};
+use super::{Analysis, heaviest_first};
 use crate::capture::SessionId;
 use rustc_hash::FxHashSet;
 
@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 const SERVED_PER_WAITER: usize = 3;
 
 /// The numbers of sessions.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct FewWait {
     pub waiting: u64,
     pub served: u64,
@@ -30,10 +30,8 @@ impl Analysis<'_> {
         }
         let blockers: FxHashSet<_> =
             capture.blockers.iter().map(|blocker| blocker.session).collect();
-        let idle = self.samples(View::OffCpu).map(|(sample, _)| sample).filter(|sample| {
-            self.topic_of_wait(sample.thread, sample.stack, sample.cause).is_none()
-        });
-        let mut served = heaviest_first(idle.filter_map(|s| Some((s.request.session?, s.count))));
+        let idle = self.idle_waits().filter_map(|s| Some((s.request.session?, s.count)));
+        let mut served = heaviest_first(idle);
         served.retain(|(session, waits)| {
             let is_other = !waiting.contains(session) && !blockers.contains(session);
             is_other && capture[*session].role.is_none() && *waits > 1

@@ -1,14 +1,11 @@
 //! Tables of sites: the functions that weight is charged to.
 
-use std::cmp::Reverse;
-
-use rustc_hash::FxHashMap;
-
-use super::interval::{Evidence, Interval};
-use super::profile::heaviest_first;
 use super::roles::Role;
-use super::{Analysis, View};
-use crate::capture::{Frame, FrameId, StackId};
+use super::stacks::Stacks;
+use super::{Interval, View, heaviest_first};
+use crate::capture::{Frame, FrameId, Sample, StackId};
+use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
 
 /// A function, with the weight of all the stacks whose site it is.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -24,6 +21,23 @@ pub struct Site<'a> {
     pub callers: Vec<&'a str>,
 }
 
+/// A function and its callers, innermost first. The names are the target's, unescaped.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Code(pub Vec<String>);
+
+impl Code {
+    pub fn is_in(&self, function: &str) -> bool {
+        self.0.first().is_some_and(|own| own == function)
+    }
+}
+
+impl From<&Site<'_>> for Code {
+    fn from(site: &Site) -> Code {
+        let names = [&site.name].into_iter().chain(&site.callers).filter(|_| site.frame.is_some());
+        Code(names.map(|name| (*name).into()).collect())
+    }
+}
+
 struct Part {
     key: Option<FrameId>,
     stack: StackId,
@@ -31,33 +45,7 @@ struct Part {
     lower_bound: bool,
 }
 
-impl<'a> Analysis<'a> {
-    /// The heaviest `limit` sites of a view.
-    pub fn sites(&self, view: View, limit: usize) -> Vec<Site<'a>> {
-        self.sites_with_intervals(view, view, limit)
-    }
-
-    /// For a view of CPU samples, the application's functions that they fell in or under.
-    pub fn callers(&self, view: View, limit: usize) -> Vec<Site<'a>> {
-        self.sites_with_intervals(view, View::OffCpu, limit)
-    }
-
-    fn sites_with_intervals(&self, view: View, rule: View, limit: usize) -> Vec<Site<'a>> {
-        let weights = self.samples(view).map(|(s, weight)| (s.stack, weight, s.lower_bound));
-        let (mut sites, sampling) = (self.sites_of(rule, weights, limit), self.sampling(view));
-        let mut evidence: FxHashMap<&str, Evidence> =
-            sites.iter().map(|site| (site.name, Evidence::default())).collect();
-        for (sample, weight) in self.samples(view) {
-            if let Some(evidence) = evidence.get_mut(self.site(rule, sample.stack)) {
-                sampling.add(evidence, sample, weight);
-            }
-        }
-        sites
-            .iter_mut()
-            .for_each(|site| site.interval = Some(sampling.interval(&evidence[site.name])));
-        sites
-    }
-
+impl<'a> Stacks<'a> {
     /// The heaviest `limit` sites, by the rule of `view`, of weights that may be lower bounds.
     pub fn sites_of(
         &self,
@@ -89,6 +77,24 @@ impl<'a> Analysis<'a> {
             }
         };
         sums.into_iter().take(limit).map(site).collect()
+    }
+
+    /// The function that most of the time of some samples lies in or under, if any has a stack.
+    pub(super) fn main_site<'s>(
+        &self,
+        samples: impl Iterator<Item = &'s Sample>,
+    ) -> Option<Site<'a>> {
+        self.heaviest_site(View::OffCpu, samples.map(|sample| (sample.stack, sample.value)))
+    }
+
+    /// The same for weights on stacks, by the rule of `view`.
+    pub(super) fn heaviest_site(
+        &self,
+        view: View,
+        stacks: impl IntoIterator<Item = (StackId, u64)>,
+    ) -> Option<Site<'a>> {
+        let known = stacks.into_iter().filter(|(stack, _)| !self.capture[*stack].frames.is_empty());
+        self.sites_of(view, known.map(|(stack, value)| (stack, value, false)), 1).pop()
     }
 
     /// Follows the heaviest caller outward. The first is always taken, so that a wrapper such as

@@ -2,8 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::quantity::{Trust, time};
-use super::{Analysis, Site, View, WeightedStack};
+use super::{Analysis, Figure, Site, Trust, View, WeightedStack};
 use crate::capture::{Cause, Sample, SlowPath, SlowPathId, SlowPathStatus};
 
 #[derive(Clone, Debug)]
@@ -21,18 +20,10 @@ impl SlowPathRow<'_> {
         Trust::new(self.path.status == SlowPathStatus::Sampled, false)
     }
 
-    /// Of its longest call: samples can miss a longer one, and see only a part of this one.
-    pub fn trust_of_longest(&self) -> Trust {
-        Trust::new(false, self.path.status == SlowPathStatus::Sampled)
-    }
-
-    /// "up to 40.0 ms", or "at least 40 ms at a time".
-    pub(super) fn say_longest(&self) -> String {
-        let longest = time(self.path.max_ns as f64);
-        match self.trust_of_longest() {
-            Trust::Exact => format!("up to {longest}"),
-            bound => bound.say(longest) + " at a time",
-        }
+    /// Its longest call. Samples can miss a longer one, and see only a part of this one.
+    pub fn longest(&self) -> Figure {
+        let trust = Trust::new(false, self.path.status == SlowPathStatus::Sampled);
+        Figure { value: self.path.max_ns, trust }
     }
 }
 

@@ -66,42 +66,15 @@ fn views_add_up_their_tables() {
         (View::LockHolder, 8200 * MS),
     ];
     for (view, total) in totals {
-        assert_eq!(analysis.profile(view).unwrap().total, total, "{view}");
+        assert_eq!(analysis.total_of(view).unwrap().total, total, "{view}");
         assert_eq!(
             analysis.sites(view, usize::MAX).iter().map(|site| site.value).sum::<u64>(),
             total
         );
     }
-    let complete = analysis.profile(View::AllocCalls).unwrap().complete_share;
+    let complete = analysis.total_of(View::AllocCalls).unwrap().complete_share;
     assert!((complete - 4_000_012.0 / 4_010_012.0).abs() < 1e-12);
     assert_eq!(analysis.sizes()["my_malloc"], [(6, 4_000_000)]);
-}
-
-fn filtered(
-    thread: Option<&str>,
-    from_ms: Option<u64>,
-    to_ms: Option<u64>,
-) -> anyhow::Result<Capture> {
-    let mut capture = troubled();
-    let (from_ns, to_ns) = (from_ms.map(|ms| ms * MS), to_ms.map(|ms| ms * MS));
-    Filter { statement: None, session: None, thread: thread.map(Into::into), from_ns, to_ns }
-        .apply(&mut capture)?;
-    Ok(capture)
-}
-
-#[test]
-fn a_time_range_keeps_whole_slices_and_drops_the_findings_outside_it() {
-    let capture = filtered(None, Some(2500), Some(4100)).unwrap();
-    let analysis = Analysis::new(&capture);
-    assert_eq!(capture.duration_ns, 3 * SECOND);
-    assert_eq!(analysis.total(View::AllocCalls), 3 * 401_000);
-    assert_eq!(analysis.sizes()["my_malloc"], [(6, 1_200_000)]);
-    assert_eq!(capture.slow_paths[0].max_ns, 0);
-    assert!(
-        analysis.diagnose().findings.iter().all(|finding| finding.id != "fastbin-consolidation")
-    );
-    assert_eq!(capture.timeline, Some(Vec::new()));
-    assert!(filtered(None, Some(10_000), None).unwrap_err().to_string().contains("lasts 10.0 s"));
 }
 
 #[test]
@@ -112,27 +85,10 @@ fn a_crop_without_an_end_keeps_all_that_follows() {
 }
 
 #[test]
-fn threads_are_chosen_by_name_tid_part_or_pattern() {
-    for typed in ["worker", "101", " Worker ", "work", "w*r"] {
-        let capture = filtered(Some(typed), None, None).unwrap();
-        assert_eq!(Analysis::new(&capture).total(View::OffCpu), 8200 * MS, "{typed}");
-    }
-    for typed in ["", "nobody", "w*x"] {
-        let error = filtered(Some(typed), None, None).unwrap_err().to_string();
-        assert!(error.ends_with("db, idle, worker"), "{error}");
-    }
-}
-
-#[test]
 fn only_nameless_sites_ask_for_a_debug_file() {
     let mut b = Builder::default();
     b.allocate("libc.so.6+0x271;main;malloc", 100, 8);
-    assert_eq!(Analysis::new(&b.capture).naming_hints(), [""; 0]);
+    assert!(Analysis::new(&b.capture).modules_lacking_names().is_empty());
     b.allocate("main;db+0x4a0;malloc", 100, 8);
-    b.capture.modules[1].debug_package = Some("db-dbgsym".into());
-    let hints = Analysis::new(&b.capture).naming_hints();
-    assert!(
-        hints.len() == 1 && hints[0].contains("install db-dbgsym (build id b1d1)"),
-        "{hints:?}"
-    );
+    assert_eq!(Analysis::new(&b.capture).modules_lacking_names(), [&b.capture.modules[1]]);
 }

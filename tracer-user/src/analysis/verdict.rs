@@ -1,11 +1,13 @@
 //! The verdict: how many threads had work, and what they spent it on.
 
 use super::filter::NOT_CHOSEN;
-use super::load::{DiskUse, Topic};
-use super::quantity::{self, counted, percent};
-use super::served::FewWait;
-use super::{Analysis, Class, Episode, Finding, Part, View, share};
-use crate::capture::BlindSpot;
+use super::findings::Kind;
+use super::{
+    Activity, Analysis, Class, DiskUse, Episode, FewWait, Finding, Part, Topic, View, share,
+};
+use crate::capture::{Aspect, BlindSpot};
+use std::collections::BTreeSet;
+use std::ops::Range;
 
 /// Fewer busy threads than this is no load.
 const IDLE_THREADS: f64 = 0.05;
@@ -35,111 +37,105 @@ impl State {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Verdict {
     pub state: State,
-    pub text: String,
+    pub gist: Gist,
+    /// The share of the load that is unexplained, if that is much.
+    pub unexplained: Option<f64>,
+    /// What could not be recorded in full.
+    pub blind_to: BTreeSet<Aspect>,
+    /// The worst episode.
+    pub episode: Option<Episode>,
+    /// If it is of the episode that a watch saved the capture for, that episode.
+    pub focus_ns: Option<Range<u64>>,
 }
 
-impl Verdict {
-    /// "Stalled: 8 of 9 busy threads ..."
-    pub fn headline(&self) -> String {
-        let (first, rest) = self.state.name().split_at(1);
-        format!("{}{rest}: {}", first.to_uppercase(), self.text)
-    }
+/// What the load comes down to.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Gist {
+    /// The first finding says it.
+    Stopped,
+    NotRecorded,
+    NoWork,
+    FewWait(FewWait, Activity),
+    /// So many of all the busy threads were blocked on one thing throughout.
+    Throughout {
+        blocked: u64,
+        busy: u64,
+        on: Activity,
+    },
+    /// The mean number of busy threads, and the heaviest parts with their shares.
+    Mixed {
+        threads: f64,
+        parts: Vec<(Activity, f64)>,
+    },
 }
 
 impl Analysis<'_> {
     pub(super) fn verdict(&self, findings: &[Finding], episodes: &[Episode]) -> Verdict {
         let (tables, parts, threads) =
             (&self.capture.tables, self.load_parts(), self.busy_threads());
-        // That is certain, whatever else could not be recorded.
-        let stop = findings.iter().find(|finding| finding.id == "stopped");
-        if let Some(stop) = stop.filter(|stop| findings.first() == Some(stop)) {
-            return Verdict { state: State::Stalled, text: stop.text.clone() };
-        }
-        if View::Load.table(self.capture).is_none() {
-            let text = "Neither waits nor CPU time were recorded, so the load is not known.";
-            return Verdict { state: State::Unknown, text: text.into() };
-        }
-        let share_of = |is_wanted: fn(&Part) -> bool| {
-            parts.iter().filter(|part| is_wanted(part)).map(|part| part.share).sum::<f64>()
+        let share_of = |is_wanted: fn(Topic) -> bool| {
+            parts.iter().filter(|part| is_wanted(part.topic)).map(|part| part.share).sum::<f64>()
         };
-        let unexplained = share_of(|part| part.class == Class::Unexplained);
-        let few = parts.first().and_then(|first| self.few_wait_on(first.topic));
-        let held_up = share_of(|part| match part.topic {
+        let unexplained = Some(share_of(|topic| topic.class() == Class::Unexplained))
+            .filter(|share| *share >= MUCH_UNEXPLAINED && share * threads >= IDLE_THREADS);
+        let held_up = share_of(|topic| match topic {
             Topic::Disk(used) => used != DiskUse::Background,
-            topic => matches!(
+            _ => matches!(
                 topic,
                 Topic::Lock(_) | Topic::Wait(..) | Topic::Reclaim | Topic::Throttled
             ),
         });
-        let frozen_ns: u64 = episodes
-            .iter()
-            .filter(|episode| episode.topic == Topic::Cpu)
-            .map(|episode| episode.cost_ns)
-            .sum();
-        let mut failed: Vec<&str> = [
-            ("waits", &tables.off_cpu),
-            ("CPU time", &tables.cpu),
-            ("allocations", &tables.allocations),
-        ]
-        .into_iter()
-        .filter(|(_, table)| {
-            table.as_ref().is_some_and(|t| {
-                t.samples.is_empty()
-                    && t.empty_because.as_deref().is_some_and(|why| why != NOT_CHOSEN)
-            })
-        })
-        .map(|(name, _)| name)
-        .collect();
-        failed.extend(self.telling_blind_spots().map(|spot| spot.aspect.name()));
-        failed.sort_unstable();
-        failed.dedup();
+        let frozen = episodes.iter().filter(|episode| episode.topic == Topic::Cpu);
+        let frozen_ns: u64 = frozen.map(|episode| episode.cost_ns).sum();
+        let is_stop = |finding: &Finding| matches!(finding.kind, Kind::Stopped { .. });
+        let gist = match findings.first().filter(|first| is_stop(first)) {
+            Some(_) => Gist::Stopped,
+            None => self.gist(&parts, threads),
+        };
+        let is_held_up = held_up >= 0.5 && !matches!(gist, Gist::FewWait(..));
         let is_partial = tables.off_cpu.is_none() || tables.cpu.is_none();
+        let blind_to = self.blind_to();
 
-        let is_opaque = unexplained >= MUCH_UNEXPLAINED && unexplained * threads >= IDLE_THREADS;
-        let state = if stop.is_some() {
+        // A stop is certain, whatever else could not be recorded.
+        let state = if findings.iter().any(is_stop) {
             State::Stalled
-        } else if !failed.is_empty() {
+        } else if !blind_to.is_empty() || gist == Gist::NotRecorded {
             State::Unknown
-        } else if findings.iter().any(Finding::is_stuck)
-            || (held_up >= 0.5 && few.is_none() && findings.iter().any(Finding::takes_time))
+        } else if findings.iter().any(|own| own.is_stuck() || own.kind == Kind::UnendedWait)
+            || (is_held_up && findings.iter().any(Finding::takes_time))
             || frozen_ns > self.capture.duration_ns / 4
         {
             State::Stalled
-        } else if is_opaque || (is_partial && threads < IDLE_THREADS) {
+        } else if unexplained.is_some() || (is_partial && threads < IDLE_THREADS) {
             State::Unknown
         } else if threads < IDLE_THREADS {
             State::Idle
         } else {
             State::Busy
         };
-        let mut text = match few {
-            Some(FewWait { waiting, served }) => format!(
-                "{} waited throughout {}, while {} {} served.",
-                counted(waiting, "session"),
-                self.phrase(parts[0].topic),
-                counted(served, "other"),
-                if served == 1 { "was" } else { "were" },
-            ),
-            None => self.describe_load(&parts, threads),
-        };
-        text.extend(episodes.first().map(|worst| format!(" {}", self.episode_text(worst))));
-        text.extend(stop.map(|stop| format!(" {}", stop.text)));
-        if findings.iter().any(|finding| finding.id == "memory-growth") {
-            text += " Memory grows.";
+        Verdict {
+            state,
+            gist,
+            unexplained,
+            blind_to,
+            episode: episodes.first().cloned(),
+            focus_ns: None,
         }
-        if is_opaque {
-            text += &format!(
-                " For {} of it, the stacks do not tell work from idling.",
-                percent(unexplained)
-            );
-        }
-        for (name, table) in [("Waits were", &tables.off_cpu), ("CPU time was", &tables.cpu)] {
-            text.extend(table.is_none().then(|| format!(" {name} not recorded.")));
-        }
-        if !failed.is_empty() {
-            text += &format!(" Its {} could not be recorded in full.", failed.join(" and "));
-        }
-        Verdict { state, text }
+    }
+
+    fn blind_to(&self) -> BTreeSet<Aspect> {
+        let views = [
+            (Aspect::Waits, View::OffCpu),
+            (Aspect::Cpu, View::Cpu),
+            (Aspect::Allocations, View::AllocCalls),
+        ];
+        let failed = views.into_iter().filter(|(_, view)| {
+            let empty = view.table(self.capture).filter(|table| table.samples.is_empty());
+            empty
+                .and_then(|table| table.empty_because.as_ref())
+                .is_some_and(|why| why != NOT_CHOSEN)
+        });
+        failed.map(|own| own.0).chain(self.telling_blind_spots().map(|spot| spot.aspect)).collect()
     }
 
     /// Those that hide something essential of a process that was asked for, or of much of the load.
@@ -159,35 +155,23 @@ impl Analysis<'_> {
         })
     }
 
-    fn describe_load(&self, parts: &[Part], threads: f64) -> String {
-        let Some(first) = parts.first() else { return "No thread had work.".into() };
-        let stuck = self.blocked_throughout(first.topic);
-        if stuck > 0 && stuck as f64 >= 0.8 * first.share * threads && first.share >= 0.5 {
-            let all = (threads.round() as u64).max(stuck);
-            let verb = if stuck == 1 { "was" } else { "were" };
-            return match first.class {
-                Class::Unexplained => format!(
-                    "{} {verb} {} throughout.",
-                    counted(stuck, "thread"),
-                    self.phrase(first.topic)
-                ),
-                _ if all == 1 => format!(
-                    "The one busy thread was blocked throughout, {}.",
-                    self.phrase(first.topic)
-                ),
-                _ => format!(
-                    "{stuck} of {all} busy threads {verb} blocked throughout, {}.",
-                    self.phrase(first.topic)
-                ),
-            };
+    fn gist(&self, parts: &[Part], threads: f64) -> Gist {
+        let Some(first) = parts.first() else {
+            return View::Load.table(self.capture).map_or(Gist::NotRecorded, |_| Gist::NoWork);
+        };
+        let (on, blocked) = (self.activity(first.topic), self.blocked_throughout(first.topic));
+        if let Some(few) = self.few_wait_on(first.topic) {
+            Gist::FewWait(few, on)
+        } else if blocked > 0 && blocked as f64 >= 0.8 * first.share * threads && first.share >= 0.5
+        {
+            Gist::Throughout { blocked, busy: (threads.round() as u64).max(blocked), on }
+        } else {
+            let shown =
+                parts.iter().take(MOST_PARTS).filter(|part| *part == first || part.share >= 0.05);
+            Gist::Mixed {
+                threads,
+                parts: shown.map(|part| (self.activity(part.topic), part.share)).collect(),
+            }
         }
-        let shown =
-            parts.iter().take(MOST_PARTS).filter(|part| part == &first || part.share >= 0.05);
-        let entries: Vec<_> = shown
-            .map(|part| format!("{} {}", percent(part.share), self.phrase(part.topic)))
-            .collect();
-        let amount = if threads < 0.005 { "Under 0.01".into() } else { quantity::threads(threads) };
-        let had = if first.class == Class::Unexplained { "may have had" } else { "had" };
-        format!("{amount} threads {had} work on average: {}.", entries.join(", "))
     }
 }

@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use super::quantity;
 use crate::capture::{Capture, Table};
 
 /// A weight on stacks.
@@ -170,15 +169,6 @@ impl Unit {
             Self::Bytes => "bytes",
             Self::Nanoseconds => "ns",
             Self::Faults => "faults",
-        }
-    }
-
-    /// An amount for people: `5.12M`, `1.50 MiB`, `48.0 ms`.
-    pub fn format(self, amount: f64) -> String {
-        match self {
-            Self::Calls | Self::Faults => quantity::count(amount),
-            Self::Bytes => quantity::bytes(amount),
-            Self::Nanoseconds => quantity::time(amount),
         }
     }
 }

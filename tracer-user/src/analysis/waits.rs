@@ -1,7 +1,6 @@
 //! Time off the CPU, by its reason.
 
-use super::profile::heaviest_first;
-use super::{Analysis, View};
+use super::{Analysis, View, heaviest_first};
 use crate::capture::Cause;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -2,7 +2,6 @@
 
 use super::console::to_stdout;
 use super::record::{Pids, pids};
-use crate::analysis::quantity::counted;
 use crate::binary::Consolidate;
 use crate::capture::Aspect;
 use crate::collect;
@@ -10,6 +9,7 @@ use crate::probes::kernel;
 use crate::process::{Code, Process, Selector, Tracker};
 use crate::programs;
 use crate::render::printable;
+use crate::render::quantity::counted;
 use anyhow::Result;
 
 use std::process::ExitCode;

@@ -11,8 +11,8 @@ use super::format::{choose_format, emit};
 use super::report::create_output;
 use super::{names, say, units};
 use crate::analysis::diff::{Diff, Per};
-use crate::analysis::quantity::percent;
 use crate::analysis::{Analysis, View};
+use crate::render::quantity::percent;
 use crate::{capture, render};
 
 const EXCEEDED: u8 = 3;
@@ -104,7 +104,7 @@ fn choose_view(sides: [(&Path, &Analysis); 2], asked: Option<View>) -> anyhow::R
             view.table(side.capture).is_some(),
             "{name} has no {view} view. Record it with {flags}"
         );
-        if let Some(reason) = side.profile(view).and_then(|profile| profile.empty_because) {
+        if let Some(reason) = side.total_of(view).and_then(|profile| profile.empty_because) {
             say(format_args!("The {view} view of {name} is empty: {reason}."));
         }
     }

@@ -60,17 +60,18 @@ pub const EXTENSIONS: &[(&str, Format)] = &[
 ];
 
 impl Format {
-    /// To standard output, if there is no other.
+    /// To standard output, if there is no other. A summary names `file` as the one to report on next.
     pub fn write(
         self,
         capture: &Capture,
+        file: Option<&Path>,
         view: Option<View>,
         output: Option<&Output>,
     ) -> anyhow::Result<()> {
         let asked = view.map(|view| checked(&Analysis::new(capture), view)).transpose()?;
         let one_view = || asked.map_or_else(|| default_view(capture), Ok);
         match (self, asked) {
-            (Format::Text, None) => emit(output, |out| render::summary(capture, out)),
+            (Format::Text, None) => emit(output, |out| render::summary(capture, file, out)),
             (Format::Text, Some(view)) => {
                 emit(output, |out| render::text::view(capture, view, out))
             }
@@ -150,7 +151,7 @@ fn default_view(capture: &Capture) -> anyhow::Result<View> {
 
 /// Fails if `view` was not recorded, and says why it is empty, if it is.
 fn checked(analysis: &Analysis, view: View) -> anyhow::Result<View> {
-    let Some(profile) = analysis.profile(view) else {
+    let Some(profile) = analysis.total_of(view) else {
         bail!("the capture has no {view} view. Record it with {}", view.recorded_by());
     };
     if let Some(reason) = profile.empty_because {

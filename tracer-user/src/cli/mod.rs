@@ -4,6 +4,7 @@ mod calls;
 mod check;
 mod console;
 mod diff;
+mod filter;
 mod format;
 mod hints;
 mod manual;

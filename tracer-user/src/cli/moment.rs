@@ -7,8 +7,8 @@ use jiff::civil::Time;
 use jiff::{Timestamp, ToSpan, tz::TimeZone};
 
 use super::units;
-use crate::analysis::time_of_day;
 use crate::capture::Capture;
+use crate::render::words::time_of_day;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Moment {

@@ -9,10 +9,11 @@ use anyhow::{bail, ensure};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 
+use super::filter::Filter;
 use super::format::{EXTENSIONS, Format, choose_format};
 use super::moment::{self, Moment};
 use super::{Usage, names};
-use crate::analysis::{Filter, View};
+use crate::analysis::View;
 use crate::binary;
 use crate::capture::{self, Capture, Output};
 
@@ -63,7 +64,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         bail!(Usage("--from must be before --to. Both count from the start of the capture".into()));
     }
     let output = create_output(args.output.as_deref(), &args.files)?;
-    format.write(&load(&args)?, args.view, output.as_ref())?;
+    let is_whole = [&args.thread, &args.statement, &args.session].iter().all(|own| own.is_none())
+        && args.from.or(args.to).is_none();
+    let file = match &args.files[..] {
+        [only] if is_whole && only.is_file() => Some(only.as_path()),
+        _ => None,
+    };
+    format.write(&load(&args)?, file, args.view, output.as_ref())?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,8 +1,8 @@
 //! A tree of calls, as indented text.
 
 use super::printable;
-use crate::analysis::quantity::{counted, time};
 use crate::capture::{CallEvent, CallLine, CallTree, Happening};
+use crate::render::quantity::{counted, time};
 use std::io::{self, Write};
 
 /// Deeper calls are not indented further, and show their depth as a number.

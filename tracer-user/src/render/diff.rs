@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::text::{WIDTH, clip, subject};
 use crate::analysis::diff::{Change, Diff, Per};
-use crate::analysis::quantity::{Trust, counted};
-use crate::analysis::{Class, Unit, View, shorten};
+use crate::analysis::{Class, Trust, Unit, View, shorten};
+use crate::render::quantity::counted;
 
 const MAX_ROWS: usize = 40;
 

@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
 use super::memory::{by_size, to_json as memory};
-use crate::analysis::quantity::Trust;
-use crate::analysis::{Analysis, Finding, LockRow, Part, Party, Site, SlowPathRow, View};
+use super::{finding, words};
+use crate::analysis::{Analysis, LockRow, LockStack, Part, Site, SlowPathRow, Trust, View};
 use crate::capture::{Blocker, Capture, Deadlock, ProcessId, Session, SessionId, StackId};
 
 /// Lists are cut to their heaviest entries; `folded` and `pprof` hold every stack.
@@ -43,11 +43,11 @@ pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
         "deadlocks": list(&capture.deadlocks, |cycle| deadlock(analysis, cycle, &locks)),
         "waits": list(analysis.waits(), |(reason, ns)| json!({"reason": reason, "wait_ns": ns})),
         "run_queue": {"waiting_ns": run_queue.waiting_ns, "throttled_ns": run_queue.throttled_ns},
-        "verdict": {"state": diagnosis.verdict.state.name(), "text": diagnosis.verdict.text},
+        "verdict": {"state": diagnosis.verdict.state.name(), "text": words::verdict(analysis, &diagnosis)},
         "load": View::Load.table(capture).map(|_| load(analysis)),
-        "findings": list(&diagnosis.findings, |found| finding(found, &locks)),
-        "episodes": list(&diagnosis.episodes, |episode| json!({
-            "from_ns": episode.from_ns, "to_ns": episode.to_ns, "text": analysis.episode_text(episode),
+        "findings": list(&diagnosis.findings, |found| finding::to_json(capture, found, &locks)),
+        "episodes": list(diagnosis.worst_episodes(), |episode| json!({
+            "from_ns": episode.from_ns, "to_ns": episode.to_ns, "text": words::episode(analysis, episode),
         })),
         "statements": list(analysis.statements().iter().take(MAX_STATEMENTS), |row| json!({
             "text": capture[row.key], "ns": row.ns, "share": row.share, "parts": parts(&row.parts),
@@ -140,7 +140,7 @@ fn blocker(analysis: &Analysis, blocker: &Blocker) -> Value {
 }
 
 fn view(analysis: &Analysis, view: View) -> Value {
-    let Some(profile) = analysis.profile(view) else { return Value::Null };
+    let Some(profile) = analysis.total_of(view) else { return Value::Null };
     let has_sizes = matches!(view, View::AllocCalls | View::AllocBytes);
     let sizes = if has_sizes { analysis.sizes() } else { FxHashMap::default() };
     let site = |site: Site| {
@@ -211,7 +211,7 @@ fn slow_path(analysis: &Analysis, row: &SlowPathRow) -> Value {
         "calls": row.calls,
         "total_ns": row.total_ns,
         "max_ns": path.max_ns,
-        "max_is_lower_bound": row.trust_of_longest() == Trust::LowerBound,
+        "max_is_lower_bound": row.longest().trust == Trust::LowerBound,
         "max_stack": path.max_stack.map(|stack| names(analysis, stack)),
         "bytes": path.bytes,
         "triggers": triggers,
@@ -222,7 +222,7 @@ fn slow_path(analysis: &Analysis, row: &SlowPathRow) -> Value {
 
 fn lock(analysis: &Analysis, row: &LockRow, max_stacks: usize) -> Value {
     let capture = analysis.capture;
-    let parties = |parties: &[Party]| {
+    let parties = |parties: &[LockStack]| {
         let keyed = parties.iter().map(|p| (*p, capture[p.thread].process.0, p.stack, p.wait_ns));
         list(by_names(analysis, keyed).into_iter().take(max_stacks), |(party, wait_ns)| {
             let thread = &capture[party.thread];
@@ -249,7 +249,7 @@ fn lock(analysis: &Analysis, row: &LockRow, max_stacks: usize) -> Value {
         "waiters": parties(&row.waiters),
         "holders": parties(&row.holders),
         "holder_waits": list(row.holder_waits.iter().take(max_stacks), |wait| json!({
-            "for": wait.what, "wait_ns": wait.wait_ns,
+            "for": words::awaited(&wait.what), "wait_ns": wait.wait_ns,
             "stack": wait.stack.map(|stack| names(analysis, stack)),
         })),
     })
@@ -267,18 +267,4 @@ fn deadlock(analysis: &Analysis, deadlock: &Deadlock, locks: &[LockRow]) -> Valu
         })
     });
     json!({"cycle": cycle})
-}
-
-fn finding(finding: &Finding, locks: &[LockRow]) -> Value {
-    let evidence = &finding.evidence;
-    let lock = locks.iter().find(|row| Some(row.id) == evidence.lock).map(|row| &row.name);
-    let commands = finding.advice.0.iter().flat_map(|step| {
-        let command = |text| json!({"text": text, "run_in": step.run_in.name(), "risk": step.risk});
-        step.commands.iter().map(command)
-    });
-    json!({
-        "id": finding.id, "share": finding.share, "text": finding.text,
-        "advice": finding.advice.to_string(), "commands": commands.collect::<Vec<_>>(),
-        "evidence": {"view": evidence.view.name(), "site": evidence.site, "lock": lock},
-    })
 }

@@ -1,8 +1,8 @@
 //! Memory, for scripts and for the summary.
 
-use crate::analysis::Analysis;
-use crate::analysis::quantity::{Trust, bytes, counted};
+use crate::analysis::{Analysis, Trust};
 use crate::capture::{Arena, Capture, Heap, Memory, MemoryReading};
+use crate::render::quantity::{bytes, counted};
 use serde_json::{Value, json};
 
 /// Largest first.

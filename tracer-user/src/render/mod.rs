@@ -3,6 +3,7 @@
 pub mod calls;
 mod captions;
 pub mod diff;
+mod finding;
 pub mod folded;
 pub mod html;
 mod interner;
@@ -11,12 +12,14 @@ pub mod live;
 mod memory;
 mod paths;
 pub mod pprof;
+pub mod quantity;
 pub mod svg;
 #[cfg(test)]
 mod tests;
 pub mod text;
 pub mod timeline;
 pub mod tree;
+pub mod words;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -24,6 +27,7 @@ use std::collections::BTreeSet;
 pub use text::summary;
 
 use crate::analysis::Analysis;
+use crate::capture::Module;
 
 /// `text` with `?` for each character that a terminal would obey rather than show.
 pub fn printable(text: &str) -> Cow<'_, str> {
@@ -47,6 +51,17 @@ fn notes(analysis: &Analysis) -> Vec<String> {
         .into_iter()
         .chain(spots.into_iter().map(|(_, why)| why.clone()))
         .chain(capture.warnings.iter().cloned())
-        .chain(analysis.naming_hints())
+        .chain(analysis.modules_lacking_names().into_iter().filter_map(naming_hint))
         .collect()
+}
+
+/// What would name the functions of a file.
+fn naming_hint(module: &Module) -> Option<String> {
+    let source = match (&module.debug_package, &module.build_id) {
+        (Some(package), Some(id)) => format!("install {package} (build id {id})"),
+        (Some(package), None) => format!("install {package}"),
+        (None, Some(id)) => format!("give --debug-dir the debug file of build id {id}"),
+        (None, None) => return None,
+    };
+    Some(format!("To name the {}+0x… frames, {source} and report again.", module.name))
 }

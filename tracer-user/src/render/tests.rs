@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::*;
 use crate::analysis::diff::{Diff, Per};
-use crate::analysis::{Filter, View};
+use crate::analysis::{View, crop};
 use crate::capture::builder::{Builder, SECOND, troubled};
 use crate::capture::{self, Capture, Cause, Deadlock, DeadlockedThread, LockKind};
 
@@ -19,7 +19,7 @@ fn all_text(capture: &Capture, views: &[View]) -> String {
     let (analysis, plain) = (Analysis::new(capture), troubled());
     let plain = Analysis::new(&plain);
     text_of(|out| {
-        summary(capture, out)?;
+        summary(capture, None, out)?;
         json::write(capture, out)?;
         views.iter().try_for_each(|&view| {
             text::view(capture, view, out)?;
@@ -35,7 +35,10 @@ fn all_text(capture: &Capture, views: &[View]) -> String {
 #[test]
 fn the_summary_and_the_tree_read_well() {
     let capture = troubled();
-    insta::assert_snapshot!("summary", text_of(|out| summary(&capture, out)));
+    insta::assert_snapshot!(
+        "summary",
+        text_of(|out| summary(&capture, Some("db.stall".as_ref()), out))
+    );
     insta::assert_snapshot!("locks", text_of(|out| text::view(&capture, View::LockWait, out)));
     insta::assert_snapshot!("tree", text_of(|out| tree::write(&capture, View::OffCpu, out)));
 }
@@ -107,7 +110,7 @@ fn worst_case() -> Capture {
 
 #[test]
 fn the_worst_summary_still_fits_a_screen() {
-    let text = text_of(|out| summary(&worst_case(), out));
+    let text = text_of(|out| summary(&worst_case(), None, out));
     assert!(text.lines().count() <= 37, "{text}");
     assert!(text.lines().all(|line| unicode_width::UnicodeWidthStr::width(line) <= 100), "{text}");
     assert!(
@@ -154,18 +157,22 @@ fn whatever_can_be_read_can_be_reported() {
         };
         if random.bool() {
             capture = capture::merge(vec![troubled(), capture]).unwrap();
-            Filter {
-                statement: None,
-                session: None,
-                thread: None,
-                from_ns: Some(SECOND),
-                to_ns: None,
-            }
-            .apply(&mut capture)
-            .unwrap();
+            crop(&mut capture, SECOND..u64::MAX);
         }
         assert!(all_text(&capture, &[View::ALL[random.usize(..14)]]).contains("\"schema\": 1"));
         accepted += 1;
     }
     assert!(accepted >= 50 && refused >= 20, "{accepted} accepted, {refused} refused");
+}
+
+#[test]
+fn a_note_names_the_package_with_the_missing_names() {
+    let mut b = Builder::default();
+    b.allocate("libc.so.6+0x271;main;db+0x4a0;malloc", 100, 8);
+    b.capture.modules[1].debug_package = Some("db-dbgsym".into());
+    let hints = notes(&Analysis::new(&b.capture));
+    assert!(
+        hints.len() == 1 && hints[0].contains("install db-dbgsym (build id b1d1)"),
+        "{hints:?}"
+    );
 }

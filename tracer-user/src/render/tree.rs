@@ -27,7 +27,7 @@ struct Row<'a> {
 
 pub fn write(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()> {
     let analysis = Analysis::new(capture);
-    let Some(profile) = analysis.profile(view) else { return Ok(()) };
+    let Some(profile) = analysis.total_of(view) else { return Ok(()) };
     writeln!(out, "# {}", describe_view(&analysis, &profile))?;
     let mut rows = rows(&analysis, view);
     rows.sort_by_key(|row| Reverse(row.own));

@@ -189,7 +189,7 @@ fn a_convoy_is_a_stall_whose_first_finding_names_the_lock_and_its_holder() {
             let first = &diagnosis.findings[0];
             let lock = first.evidence.lock.and_then(|lock| capture[lock].name.as_deref());
             assert_eq!(
-                (diagnosis.verdict.state, first.id, lock, first.evidence.site.as_deref()),
+                (diagnosis.verdict.state, first.id(), lock, first.evidence.site.as_deref()),
                 (State::Stalled, "lock-contention", Some("cache"), Some("evict")),
                 "{host:?}, holds of {hold_ms} ms, seed {seed}"
             );

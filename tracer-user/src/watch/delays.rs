@@ -7,6 +7,7 @@ use super::stacks::{Stacks, fingerprint};
 use crate::analysis::episodes::{Delay, SHORTEST_NS, Slice, Waits, length, overlap};
 use crate::analysis::{Class, Episode, Part, Series, View, share};
 use crate::capture::{Cause, StackId};
+use crate::render::words::nested;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 
@@ -125,7 +126,7 @@ impl Reader {
         let (analysis, runs) = (snapshot.analysis, &snapshot.analysis.capture.runs);
         let mut found = Vec::new();
         for Episode { from_ns, to_ns, freeze, .. } in freezes {
-            let place = freeze.map(|freeze| freeze.command.unwrap_or(freeze.chain));
+            let place = freeze.map(|freeze| freeze.command.unwrap_or(nested(&freeze.code)));
             let name = format!("freeze: {}", place.unwrap_or_default());
             let is_same =
                 |start_ns, duration_ns| (start_ns, duration_ns) == (from_ns, to_ns - from_ns);

@@ -100,7 +100,7 @@ impl History {
             let (end_ns, gap_ns) = (own.end_ns(), own.start_ns.saturating_sub(before.end_ns()));
             own.capture = capture::join(before.capture, own.capture);
             own.start_ns = end_ns.saturating_sub(own.capture.duration_ns);
-            let gap = crate::analysis::quantity::time(gap_ns as f64);
+            let gap = crate::render::quantity::time(gap_ns as f64);
             own.capture
                 .warnings
                 .push(format!("The watch renewed itself meanwhile, and saw nothing for {gap}."));

@@ -1,7 +1,8 @@
 //! What `/metrics` shows. `docs/watch.md` lists it.
 
 use super::snapshot::Snapshot;
-use crate::analysis::{Class, Finding, View, shorten};
+use crate::analysis::findings::Kind;
+use crate::analysis::{Class, View, shorten};
 use crate::capture::{Cause, Heap};
 use crate::render::printable;
 use anyhow::Result;
@@ -80,7 +81,7 @@ impl Metrics {
         let slow_paths = Probe::ALL.into_iter().filter(|probe| probe.is_slow_path());
         for (counter, values) in [
             (&metrics.captures, vec!["saved", "lost"]),
-            (&metrics.episodes, Finding::IDS.to_vec()),
+            (&metrics.episodes, Kind::IDS.to_vec()),
             (&metrics.busy_seconds, Class::ALL.map(Class::name).to_vec()),
             (&metrics.slow_path_seconds, slow_paths.map(Probe::name).collect()),
         ] {
@@ -189,7 +190,7 @@ mod tests {
     fn counters_start_at_zero() {
         let families = Metrics::new().unwrap().registry.gather();
         let text = prometheus::TextEncoder::new().encode_to_string(&families).unwrap();
-        let episodes = Finding::IDS.iter().map(|id| format!("episodes_total{{finding=\"{id}\"}}"));
+        let episodes = Kind::IDS.iter().map(|id| format!("episodes_total{{finding=\"{id}\"}}"));
         let others = [
             r#"busy_seconds_total{class="lock"}"#,
             r#"slow_path_seconds_total{path="malloc_consolidate"}"#,

@@ -8,11 +8,12 @@ use super::judge::{Judge, Stall};
 use super::metrics::Metrics;
 use super::saved_causes::{Occurrence, SavedCauses};
 use super::snapshot::Snapshot;
+use crate::analysis::Analysis;
 use crate::analysis::episodes::length;
-use crate::analysis::quantity::{counted, lasting, time};
-use crate::analysis::{Analysis, time_of_day};
 use crate::capture::Capture;
 use crate::collect::Detail;
+use crate::render::quantity::{counted, lasting, time};
+use crate::render::words::{Wording, headline, time_of_day};
 use anyhow::Result;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -169,11 +170,12 @@ impl<'a> Reporter<'a> {
 
     pub fn save_all(&mut self, history: &mut History, why: &str) -> Result<Option<PathBuf>> {
         let capture = history.since(0, Detail::Full)?.capture;
-        let diagnosis = Analysis::new(&capture).diagnose();
-        let state = diagnosis
-            .findings
-            .first()
-            .map_or(diagnosis.verdict.headline(), |f| format!("{}: {}", f.id, f.text));
+        let analysis = Analysis::new(&capture);
+        let diagnosis = analysis.diagnose();
+        let state = match diagnosis.findings.first() {
+            Some(first) => format!("{}: {}", first.id(), Wording::of(&capture, first).text()),
+            None => headline(&analysis, &diagnosis),
+        };
         let unix_ns = capture.started_unix_ns + capture.duration_ns;
         Ok(self.save(&capture, unix_ns, &format!("{}: {why}. {state}", local(unix_ns, DATED))))
     }

@@ -1,124 +1,88 @@
 //! `allocation-churn`: allocating is a large part of what a program does.
 
-use rustc_hash::FxHashMap;
-
-use super::{Evidence, Finding, Judge, MS, Rank, code};
-use crate::analysis::profile::heaviest_first;
-use crate::analysis::quantity::{self, Trust, percent};
-use crate::analysis::{Site, View, share};
-use crate::capture::{Capture, ProcessId, Sample};
+use super::facts::Kind;
+use super::judge::{Judge, leader, work_of};
+use super::thresholds::{CHURN, CHURN_CALLS, CHURN_RATE, CHURN_RATE_IF_PROBED, CHURN_RATES_ALONE};
+use super::{Evidence, Finding};
+use crate::analysis::load::{Item, Topic};
+use crate::analysis::{Figure, Trust, View, heaviest, share};
+use crate::capture::{ProcessId, Sample};
 use crate::programs::Problem;
+use rustc_hash::FxHashMap;
 
 /// The sums of all processes of one name, so that neither idle neighbours nor forks dilute them.
 #[derive(Default)]
-struct Program {
+struct Program<'a> {
     process: ProcessId,
     calls: u64,
     lower_bound: bool,
-    allocator_ns: u64,
-    allocator_samples: u64,
+    allocating: Vec<Item<'a>>,
     cpu_ns: u64,
 }
 
-impl Program {
-    fn churns(&self, judge: &Judge) -> bool {
-        let capture = judge.analysis.capture;
-        let rate = judge.analysis.per_second(self.calls);
+impl<'a> Program<'a> {
+    fn churns(&self, judge: &Judge<'a>) -> bool {
+        let capture = judge.capture;
+        let (rate, has_samples) = (judge.per_second(self.calls), capture.tables.cpu.is_some());
+        let is_costly = (rate >= CHURN_RATE || capture.tables.allocations.is_none())
+            && judge.load_reaches(CHURN, self.allocating.iter().copied());
+        // Probes on every call distort the CPU samples, so there the rates must tell.
+        if has_samples && capture.overhead.budget.is_some() {
+            return is_costly;
+        }
         // A big server allocates often just because it has many CPUs.
         let per_cpu_second = self.calls as f64 * 1e9 / self.cpu_ns.max(1) as f64;
-        let frequent =
-            rate.min(per_cpu_second) >= 100_000.0 && rate.max(per_cpu_second) >= 200_000.0;
-        // A probe on every call holds even the tightest loop to a modest rate.
-        let sampled_cpu = capture.tables.cpu.is_some();
-        let held_back =
-            capture.overhead.budget.is_none() && sampled_cpu && per_cpu_second >= 150_000.0;
-        let dense = rate >= 20_000.0 && (self.lower_bound || held_back);
-        let costly = self.allocator_samples >= 20
-            && self.allocator_ns >= (judge.duration_ns / 20).max(100 * MS)
-            && share(self.allocator_ns, judge.load_ns) >= 0.1
-            && (rate >= 20_000.0 || capture.tables.allocations.is_none());
-        // Probes on every call distort the CPU samples, so there the rates must tell.
-        match sampled_cpu && capture.overhead.budget.is_some() {
-            true => costly,
-            false => costly || (self.calls >= 50_000 && (frequent || dense)),
-        }
+        let [lower, higher] = CHURN_RATES_ALONE;
+        let is_frequent = rate.min(per_cpu_second) >= lower && rate.max(per_cpu_second) >= higher;
+        let is_held_back = has_samples && per_cpu_second >= CHURN_RATE_IF_PROBED;
+        let is_dense = rate >= CHURN_RATE && (self.lower_bound || is_held_back);
+        is_costly || (self.calls >= CHURN_CALLS && (is_frequent || is_dense))
     }
 }
 
-fn name_of<'a>(capture: &'a Capture, sample: &Sample) -> &'a str {
-    &capture[capture[sample.thread].process].name
-}
-
-/// `is_explained` says that another finding accounts for time in the allocator.
-pub fn find(judge: &Judge, is_explained: bool) -> Option<Finding> {
-    let analysis = judge.analysis;
-    let capture = analysis.capture;
+pub fn find(judge: &Judge) -> Option<Finding> {
+    let capture = judge.capture;
+    let name_of = |sample: &Sample| capture[capture[sample.thread].process].name.as_str();
     let mut programs = FxHashMap::<&str, Program>::default();
-    for (sample, calls) in analysis.samples(View::AllocCalls) {
-        let program = programs.entry(name_of(capture, sample)).or_default();
+    for (sample, calls) in judge.samples(View::AllocCalls) {
+        let program = programs.entry(name_of(sample)).or_default();
         program.process = capture[sample.thread].process;
         program.calls += calls;
         program.lower_bound |= sample.lower_bound;
     }
-    for (sample, cpu_ns) in analysis.samples(View::Cpu) {
-        let program = programs.entry(name_of(capture, sample)).or_default();
+    for (sample, cpu_ns) in judge.samples(View::Cpu) {
+        let program = programs.entry(name_of(sample)).or_default();
         program.process = capture[sample.thread].process;
         program.cpu_ns += cpu_ns;
-        if analysis.in_allocator(sample.stack) {
-            program.allocator_ns += cpu_ns;
-            program.allocator_samples += u64::from(sample.observations);
-        }
+    }
+    for item in judge.items(Topic::Allocator) {
+        programs.entry(name_of(item.sample)).or_default().allocating.push(item);
     }
     let churning = programs.into_iter().filter(|(_, program)| program.churns(judge));
-    let (name, program) = churning.max_by_key(|(name, p)| (p.calls, p.allocator_ns, *name))?;
+    let (name, program) = churning.max_by_key(|(name, p)| (p.calls, p.allocating.len(), *name))?;
 
     let view = if program.calls > 0 { View::AllocCalls } else { View::AllocTime };
-    let own = || analysis.samples(view).filter(|(sample, _)| name_of(capture, sample) == name);
-    let stacks = analysis.sum_stacks(own());
-    let stacks = stacks.iter().map(|s| (s.stack, s.value, s.lower_bound));
-    let site = analysis.sites_of(View::AllocCalls, stacks, 1).pop()?;
-    let advice =
-        judge.advise(program.process, Problem::Churn, judge.facts_at(program.process, Some(&site)));
-    let statement = judge.statement_of("the allocating", own());
-    let (text, evidence) =
-        (describe(judge, name, &program, &site) + &statement, Evidence::at(view, Some(&site)));
-    let rank = if is_explained { Rank::Symptom } else { Rank::ByShare };
-    Some(Finding {
-        rank,
-        ..Finding::new("allocation-churn", text, advice, evidence, program.allocator_ns)
-    })
-}
-
-fn describe(judge: &Judge, name: &str, program: &Program, site: &Site) -> String {
-    let analysis = judge.analysis;
-    let load_share = judge.of_load(program.allocator_ns);
-    if program.calls == 0 {
-        let part = percent(share(site.value, program.allocator_ns));
-        return format!(
-            "{name} spends about {load_share} in the allocator, {part} of that for {}.",
-            code(site)
-        );
-    }
-    let trust = Trust::new(analysis.estimated(View::AllocCalls), program.lower_bound);
-    let is_own = |sample: &Sample| name_of(analysis.capture, sample) == name;
-    let calls = match trust {
-        Trust::LowerBound => analysis.interval_of(View::AllocCalls, is_own).low,
+    let own: Vec<_> = judge.samples(view).filter(|(sample, _)| name_of(sample) == name).collect();
+    let site = judge
+        .sites_of(View::AllocCalls, own.iter().map(|(s, weight)| (s.stack, *weight, false)), 1)
+        .pop()?;
+    let cost_ns = program.allocating.iter().map(|item| item.sample.value).sum();
+    let trust = Trust::new(judge.estimated(View::AllocCalls), program.lower_bound);
+    let value = match trust {
+        Trust::LowerBound => judge.interval_of(View::AllocCalls, own.iter().copied()).low,
         _ => program.calls,
     };
-    let rate = trust.say(trust.rate(analysis.per_second(calls)));
-    let mut text = format!("{name} allocates {rate} times a second");
-    // Probes on every call distort the CPU profile.
-    if program.allocator_samples >= 5 && analysis.capture.overhead.budget.is_some() {
-        text += &format!(" and spends about {load_share} in the allocator");
-    }
-    let part = percent(share(site.value, program.calls));
-    text += &format!(". {} makes {part} of the calls", code(site));
-    if let Some(classes) = analysis.sizes().remove(site.name) {
-        let calls: u64 = classes.iter().map(|&(_, calls)| calls).sum();
-        if let Some(&(bucket, _)) = heaviest_first(classes).first().filter(|top| top.1 > calls / 2)
-        {
-            text += &format!(", mostly for up to {}", quantity::size_class(bucket));
-        }
-    }
-    text + "."
+    let classes = judge.sizes().remove(site.name).unwrap_or_default();
+    let sized: u64 = classes.iter().map(|(_, calls)| calls).sum();
+    let is_timed = program.calls == 0 || (cost_ns > 0 && capture.overhead.budget.is_some());
+    let kind = Kind::Churn {
+        calls: (program.calls > 0).then_some(Figure { value, trust }),
+        allocator_share: is_timed.then(|| share(cost_ns, judge.load().total_ns)),
+        leader: leader(&site, own.iter().map(|(_, weight)| weight).sum()),
+        size_class: heaviest(classes).filter(|top| top.1 > sized / 2).map(|top| top.0),
+    };
+    let advice =
+        judge.advise(program.process, Problem::Churn, judge.facts_at(program.process, Some(&site)));
+    let finding = Finding::new(kind, program.process, advice, Evidence::at(view, Some(&site)));
+    Some(Finding { work: work_of(&own), cost_ns, ..finding })
 }

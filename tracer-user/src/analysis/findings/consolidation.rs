@@ -1,64 +1,72 @@
 //! `fastbin-consolidation`: glibc merges many small free chunks at once, with the arena locked.
 
-use super::{Evidence, Finding, Judge, LONG_PAUSE_NS, MS, code};
-use crate::analysis::quantity::{counted, percent, time};
-use crate::analysis::{SlowPathRow, View, share};
-use crate::capture::{SlowPathStatus, Trigger};
+use super::edges::Edges;
+use super::facts::{Calls, Kind, Leader};
+use super::judge::{Judge, work_of};
+use super::thresholds::{LONG_PAUSE_NS, PAUSES, SHORT_PAUSES};
+use super::{Evidence, Finding};
+use crate::analysis::load::{SlowWork, Topic};
+use crate::analysis::{Figure, SlowPathRow, View};
+use crate::capture::{LockKind, SlowPathStatus, Trigger};
 use crate::programs::Problem;
+use rustc_hash::FxHashSet;
+
+fn row<'a>(judge: &Judge<'a>) -> Option<SlowPathRow<'a>> {
+    judge.slow_paths().into_iter().find(|row| row.path.name == "malloc_consolidate")
+}
 
 pub fn find(judge: &Judge) -> Option<Finding> {
-    let analysis = judge.analysis;
-    let row =
-        analysis.slow_paths().into_iter().find(|row| row.path.name == "malloc_consolidate")?;
-    if !stalls(judge, &row) {
-        return None;
-    }
-    let trust = row.trust();
-    let mut text = format!(
-        "malloc_consolidate paused threads{} for {}, with the arena locked ({}, {} in all).",
-        judge.within(row.stacks.first()?.process),
-        row.say_longest(),
-        trust.say(counted(trust.round(row.calls), "call")),
-        trust.say(time(row.total_ns as f64)),
-    );
+    let row = row(judge).filter(|row| stalls(judge, row))?;
+    let (process, trust) = (row.stacks.first()?.process, row.trust());
     // Many short calls can outweigh the long one that hurts.
     let paying = row.path.max_stack.unwrap_or(row.stacks[0].stack);
-    let payer = analysis.sites_of(View::SlowPath, [(paying, 1, false)], 1).pop()?;
-    text += &format!(" {} pays", code(&payer));
-    let known = row.path.triggers.iter().filter(|count| count.trigger != Trigger::Unknown);
-    if let Some(count) = known.max_by_key(|count| count.total_ns) {
-        text += &format!(", on {}", count.trigger.phrase());
-    }
-    let cause = analysis.freeing_sites(row.path).into_iter().next();
-    text += &match (&cause, &row.path.note) {
-        (Some((site, part)), _) => format!(
-            ". The cause is {}, which freed about {} of the small blocks that were merged.",
-            code(site),
-            percent(*part)
-        ),
-        (None, Some(note)) => format!(". The cause is unknown: {}.", note.trim_end_matches('.')),
-        (None, None) => ". The small frees that caused it were not seen: they may have come \
-                         before the attach."
-            .into(),
+    let payer = judge.sites_of(View::SlowPath, [(paying, 1, false)], 1).pop()?;
+    let triggers = row.path.triggers.iter().filter(|count| count.trigger != Trigger::Unknown);
+    let cause = judge.freeing_sites(row.path).into_iter().next();
+    let kind = Kind::Consolidation {
+        calls: Calls {
+            count: Figure { value: row.calls, trust },
+            time: Figure { value: row.total_ns, trust },
+            longest: Some(row.longest()),
+            payer: (&payer).into(),
+        },
+        trigger: triggers.max_by_key(|count| count.total_ns).map(|count| count.trigger),
+        freed_by: cause.as_ref().map(|(site, share)| Leader { code: site.into(), share: *share }),
+        note: row.path.note.clone(),
     };
-    text += &judge.statement_of("the merging", judge.analysis.slow_path_samples(row.id));
-    let process = row.stacks[0].process;
     let facts = judge.facts_at(process, cause.as_ref().map(|(site, _)| site));
     let advice = judge.advise(process, Problem::Consolidation, facts);
-    let evidence = Evidence::at(View::SlowPath, Some(&payer));
-    Some(Finding::new("fastbin-consolidation", text, advice, evidence, row.total_ns))
+    Some(Finding {
+        work: work_of(&judge.slow_path_samples(row.id).collect::<Vec<_>>()),
+        cost_ns: row.total_ns,
+        ..Finding::new(kind, process, advice, Evidence::at(View::SlowPath, Some(&payer)))
+    })
 }
 
 fn stalls(judge: &Judge, row: &SlowPathRow) -> bool {
-    let max_ns = row.path.max_ns;
+    let (max_ns, (fewest, pause_ns), (mean_ns, bar)) = (row.path.max_ns, PAUSES, SHORT_PAUSES);
     if row.path.status == SlowPathStatus::Sampled {
-        return judge.analysis.sampled_call_ns(row.path).is_some_and(|ns| ns >= LONG_PAUSE_NS);
+        return judge.sampled_call_ns(row.path).is_some_and(|ns| ns >= LONG_PAUSE_NS);
     }
-    let samples = judge.analysis.slow_path_samples(row.id);
-    let slow = samples.filter(|(sample, ns)| ns / sample.count.max(1) >= MS);
-    let pauses: u64 = slow.map(|(sample, _)| sample.count).sum();
-    let mean_ns = row.total_ns / row.calls.max(1);
+    let slow = judge.slow_path_samples(row.id).filter(|(s, ns)| ns / s.count.max(1) >= pause_ns);
     max_ns >= LONG_PAUSE_NS
-        || (max_ns >= 2 * MS && pauses >= 3)
-        || (mean_ns >= MS / 10 && share(row.total_ns, judge.duration_ns) >= 0.05)
+        || (max_ns >= 2 * pause_ns && slow.map(|(sample, _)| sample.count).sum::<u64>() >= fewest)
+        || (row.total_ns / row.calls.max(1) >= mean_ns
+            && judge.reaches(bar, row.total_ns, || row.total_ns))
+}
+
+/// An arena's holder that is at a site which pays for consolidations was in one, as far as they lasted.
+pub fn infer(judge: &Judge, edges: &mut Edges) {
+    let Some(row) = row(judge).filter(|row| stalls(judge, row)) else { return };
+    let site = |stack| judge.site_key(View::LockWait, stack);
+    let payers: FxHashSet<_> = row.stacks.iter().map(|own| site(own.stack)).collect();
+    for (topic, _) in judge.parts() {
+        if judge.locks_of(topic).first().is_some_and(|own| own.lock.kind == LockKind::MallocArena) {
+            let held = edges.threads(topic).filter(|own| payers.contains(&site(own.stack)));
+            let held_ns: u64 = held.map(|own| own.wait_ns).sum();
+            let waiters: FxHashSet<_> = judge.waits_of(topic).map(|sample| sample.thread).collect();
+            let most_ns = row.total_ns.saturating_mul(waiters.len() as u64);
+            edges.infer(topic, Topic::SlowPath(SlowWork::Consolidation), held_ns.min(most_ns));
+        }
+    }
 }

@@ -1,319 +1,110 @@
 //! `lock-contention`, `arena-contention`, and a `hang` on a lock that nobody can release.
 
-use super::chains::Cost;
-use super::{Evidence, Finding, Judge, code};
-use crate::analysis::locks::HolderWaitRow;
-use crate::analysis::profile::heaviest_first;
-use crate::analysis::quantity::{counted, percent, time};
-use crate::analysis::{LockRow, Party, Site, View, share};
-use crate::capture::{Cause, LockKind, ProcessId, Sample, Stack, WaitReason};
+use super::edges::Edges;
+use super::facts::{Culprit, Kind, Step};
+use super::judge::{Judge, timed};
+use super::thresholds::{MOSTLY, NOTABLE_WAKER};
+use super::{Evidence, Finding, blockers, chain};
+use crate::analysis::load::Topic;
+use crate::analysis::{LockRow, View, heaviest_first, share};
+use crate::capture::{Cause, LockKind, ProcessId, Sample, WaitReason};
 use crate::programs::{Facts, Meaning, Problem, fact};
 
-/// A group of locks, and who kept its waiters waiting.
-struct Contention<'j, 'a> {
-    judge: &'j Judge<'a>,
-    /// The heaviest lock.
-    row: &'j LockRow<'a>,
-    process: ProcessId,
-    /// These three are of the locks at the head of the queue, whose holders wait for no other of the group.
-    holders: Vec<Party>,
-    holder_waits: Vec<&'j HolderWaitRow>,
-    head_ns: u64,
-}
-
-pub fn find(judge: &Judge, cost: &Cost, group: u32) -> Option<Finding> {
-    let (analysis, rows) = (judge.analysis, judge.group(group));
-    let members = analysis.capture.deadlocks.iter().flat_map(|deadlock| &deadlock.cycle);
-    let deadlocked =
-        members.filter_map(|member| rows.iter().find(|row| row.id == member.waits_for));
-    if deadlocked.map(|row| row.wait_ns).sum::<u64>() > cost.own_ns / 2 {
+pub fn find(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Finding> {
+    let (step, row) = (chain::step(judge, edges, topic)?, judge.locks_of(topic)[0]);
+    let blocked = step.meanwhile.as_ref().filter(|own| own.share >= MOSTLY);
+    if blocked.is_some_and(|own| own.what.cause == Cause::Wait(WaitReason::Tracer)) {
         return None;
     }
-    let contention = Contention::of(judge, group, &rows);
-    if contention
-        .holder_blocked()
-        .is_some_and(|(wait, part)| wait.cause == Cause::Wait(WaitReason::Tracer) && part >= 0.5)
-    {
-        return None;
-    }
-    let (row, process) = (contention.row, contention.process);
-    let waiters = rows.iter().flat_map(|row| &row.waiters).copied();
-    let waiter = contention.main_site(waiters);
-    let holder = contention.main_site(contention.holders.iter().copied());
-    let holder = holder.filter(|holder| share(holder.value, contention.head_ns) >= 0.05);
-
-    let wait_ns = rows.iter().map(|row| row.wait_ns).sum();
-    let subject =
-        match (analysis.load().lock_groups[group as usize].known_as, rows.len() as u64 - 1) {
-            (Some(title), _) => format!("{title} ({})", row.lock.kind.name()),
-            (None, _) if row.lock.kind == LockKind::Kernel && row.name.starts_with("kernel") => {
-                format!("a {}", row.name)
-            }
-            (None, 0) => format!("{} ({})", row.short_name(), row.lock.kind.name()),
-            (None, more) => format!(
-                "{} ({}) and {} like it",
-                row.short_name(),
-                row.lock.kind.name(),
-                counted(more, "lock")
-            ),
-        };
-    let mut text = format!(
-        "{} on {subject}: {}, the longest {}. {}",
-        judge.blocked(cost.topic, wait_ns),
-        counted(rows.iter().map(|row| row.waits).sum(), "wait"),
-        time(rows.iter().map(|row| row.lock.max_wait_ns).max()? as f64),
-        judge.share_of(cost),
-    );
-    let view = if holder.is_some() { View::LockHolder } else { View::LockWait };
-    let site = holder.as_ref().or(waiter.as_ref());
-    let evidence = Evidence { lock: Some(row.id), ..Evidence::at(view, site) };
-    let mut cost_ns = cost.total_ns();
-    let mut facts = judge
-        .with_topic(judge.facts_at(process, holder.as_ref()), cost.topic)
+    let process = judge.capture[step.thread].process;
+    let waiter = judge.main_site(judge.samples_of(topic));
+    let holder = chain::main_thread(judge, edges, topic);
+    let at_waiter = judge.facts_at(process, waiter.as_ref());
+    let facts = judge
+        .with_samples(judge.facts_at(process, holder.as_ref()), &timed(judge.samples_of(topic)))
         .with(fact::LOCK_KIND, [row.lock.kind.name()])
-        .with(fact::LOCK, [row.lock.name.as_ref().unwrap_or(&row.name)]);
-    let is_transactional = row.lock.kind.is_transactional();
-    if let Some(blocker) = is_transactional.then(|| judge.blocker(cost.topic, &mut facts)).flatten()
-    {
-        text += &(blocker + &contention.describe_holders_wait());
-        let advice = judge.advise(process, Problem::Lock, facts);
-        return Some(Finding::new("lock-contention", text, advice, evidence, cost_ns));
-    }
-    text.extend(waiter.iter().map(|waiter| format!(" {} waits most.", code(waiter))));
-    text += &judge.statement_in(cost.topic);
-    if let Some((id, cause, problem)) = contention.without_holder() {
-        let advice = judge.advise(process, problem, judge.facts_at(process, waiter.as_ref()));
-        return Some(Finding::new(id, format!("{text} {cause}"), advice, evidence, cost_ns));
-    }
-    text += &contention.describe_holder(holder.as_ref());
-    let is_own = |sample: &Sample| rows.iter().any(|row| sample.cause == Cause::Lock(row.id));
-    text += &judge
-        .statement_of("the holding", analysis.samples(View::LockHolder).filter(|(s, _)| is_own(s)));
-    if row.lock.kind != LockKind::MallocArena {
-        let sleeps = holder.is_some_and(|holder| contention.alone_sleeps(&holder));
-        let advice =
-            judge.advise(process, Problem::Lock, facts.flag(fact::HOLDER_ALONE_SLEEPS, sleeps));
-        return Some(Finding::new("lock-contention", text, advice, evidence, cost_ns));
-    }
-    let advice = match contention.heap_walker() {
-        Some(call) => {
-            text += &format!(" The holder was in {call}.");
-            let own = analysis
-                .samples(View::Cpu)
-                .filter(|(s, _)| analysis.allocator_call(s.stack) == Some(call));
-            cost_ns += own.map(|(_, ns)| ns).sum::<u64>();
-            judge.advise(process, Problem::HeapWalk, facts.with(fact::CALL, [call]))
+        .with(fact::LOCK, [&row.name]);
+    let mut cost_ns = step.time.value;
+    let (kind, problem, facts) = match &step.culprit {
+        Some(Culprit::Session { blocker, .. }) => {
+            (Kind::Lock, Problem::Lock, blockers::with_blocker(judge, facts, blocker, topic))
         }
-        None => {
-            let facts = Facts::default().with(fact::ARENAS, contention.arenas_wanted());
-            judge.advise(process, Problem::Arena, facts)
-        }
+        Some(Culprit::StayedInParent) => (Kind::LostLock, Problem::ForkedLock, at_waiter),
+        Some(Culprit::Exited) => (Kind::LostLock, Problem::AbandonedLock, at_waiter),
+        Some(Culprit::Readers) => (Kind::Lock, Problem::StarvedWriter, at_waiter),
+        _ if row.lock.kind != LockKind::MallocArena => (
+            Kind::Lock,
+            Problem::Lock,
+            facts.flag(fact::HOLDER_ALONE_SLEEPS, alone_sleeps(judge, &step, row)),
+        ),
+        _ => match heap_walk(judge, edges, topic, process) {
+            Some(call) => {
+                let own = judge
+                    .samples_of(Topic::Allocator)
+                    .filter(|s| judge.allocator_call(s.stack) == Some(call));
+                cost_ns += own.map(|sample| sample.value).sum::<u64>();
+                (
+                    Kind::Arena { heap_walk: Some(call.into()) },
+                    Problem::HeapWalk,
+                    facts.with(fact::CALL, [call]),
+                )
+            }
+            None => {
+                let facts = Facts::default().with(fact::ARENAS, arenas_wanted(judge, row, process));
+                (Kind::Arena { heap_walk: None }, Problem::Arena, facts)
+            }
+        },
     };
-    Some(Finding::new("arena-contention", text, advice, evidence, cost_ns))
+    let view = if holder.is_some() { View::LockHolder } else { View::LockWait };
+    let evidence =
+        Evidence { lock: Some(row.id), ..Evidence::at(view, holder.or(waiter).as_ref()) };
+    Some(Finding {
+        cost_ns,
+        ..Finding::new(kind, process, judge.advise(process, problem, facts), evidence)
+    })
 }
 
-impl<'j, 'a> Contention<'j, 'a> {
-    fn of(judge: &'j Judge<'a>, group: u32, rows: &[&'j LockRow<'a>]) -> Self {
-        let groups = &judge.analysis.load().groups_of_locks;
-        let is_inside = |wait: &HolderWaitRow| matches!(wait.cause, Cause::Lock(lock) if groups.get(&lock) == Some(&group));
-        let inside_share = |row: &LockRow| {
-            share(
-                row.holder_waits
-                    .iter()
-                    .filter(|wait| is_inside(wait))
-                    .map(|wait| wait.wait_ns)
-                    .sum(),
-                row.wait_ns,
-            )
-        };
-        let least = rows.iter().map(|row| inside_share(row)).fold(f64::MAX, f64::min);
-        let heads = || rows.iter().filter(|row| inside_share(row) <= least + 0.25);
-        Self {
-            judge,
-            row: rows[0],
-            process: rows[0]
-                .waiters
-                .first()
-                .map_or(rows[0].lock.process, |w| judge.analysis.capture[w.thread].process),
-            holders: heads().flat_map(|row| &row.holders).copied().collect(),
-            holder_waits: heads()
-                .flat_map(|row| &row.holder_waits)
-                .filter(|wait| !is_inside(wait))
-                .collect(),
-            // A lock that was seldom waited for may have had no release sampled.
-            head_ns: heads().filter(|row| !row.holders.is_empty()).map(|row| row.wait_ns).sum(),
-        }
-    }
+/// The call that kept the allocator's lock for long, if it is one that walks the heap.
+fn heap_walk<'a>(
+    judge: &Judge<'a>,
+    edges: &Edges,
+    topic: Topic,
+    process: ProcessId,
+) -> Option<&'a str> {
+    let calls = edges
+        .threads(topic)
+        .filter_map(|own| Some((judge.allocator_call(own.stack)?, own.wait_ns)));
+    let walks =
+        |call: &&str| judge.tables(process).meanings(call).any(|own| own == Meaning::HeapWalk);
+    let is_large = |(_, ns): &(&str, u64)| share(*ns, judge.time_of(topic)) >= NOTABLE_WAKER;
+    heaviest_first(calls).into_iter().filter(is_large).map(|(call, _)| call).find(walks)
+}
 
-    fn main_site(&self, parties: impl Iterator<Item = Party>) -> Option<Site<'a>> {
-        let analysis = self.judge.analysis;
-        let known: Vec<_> =
-            parties.filter(|party| !analysis.capture[party.stack].frames.is_empty()).collect();
-        analysis.party_sites(&known, 1).pop()
-    }
+/// A thread frees into any arena, but allocates only from its own. So several that wait for one
+/// lock to allocate share that arena, and one for each thread would part them.
+fn arenas_wanted(judge: &Judge, row: &LockRow, process: ProcessId) -> Option<usize> {
+    const LEAST_OF_OTHERS: f64 = 0.1;
+    let allocates = |sample: &Sample| {
+        let call = judge.allocator_call(sample.stack).unwrap_or_default();
+        (call.contains("alloc") && !call.contains("dalloc")) || call.contains("memalign")
+    };
+    let waits = judge
+        .samples(View::LockWait)
+        .filter(|(s, _)| s.cause == Cause::Lock(row.id) && allocates(s));
+    let by_thread = heaviest_first(waits.map(|(sample, ns)| (sample.thread, ns)));
+    let others_ns = by_thread.iter().skip(1).map(|(_, ns)| ns).sum();
+    let threads = judge.capture.threads.iter().filter(|thread| thread.process == process).count();
+    (share(others_ns, row.wait_ns) >= LEAST_OF_OTHERS).then(|| threads.next_power_of_two())
+}
 
-    /// The heaviest holder that has this in place of a stack, if such holders caused most of the waiting.
-    fn marked(&self, mark: &str) -> Option<&Party> {
-        let capture = self.judge.analysis.capture;
-        let marked = || {
-            self.holders
-                .iter()
-                .filter(|party| capture[party.stack].incomplete.as_deref() == Some(mark))
-        };
-        let is_most = marked().map(|party| party.wait_ns).sum::<u64>() > self.head_ns / 2;
-        marked().max_by_key(|party| party.wait_ns).filter(|_| is_most)
-    }
-
-    /// The id, cause and problem of a lock that no one thread holds.
-    fn without_holder(&self) -> Option<(&'static str, &'static str, Problem)> {
-        let cases = [
-            (
-                Stack::HOLDER_IN_PARENT,
-                (
-                    "hang",
-                    "fork copied it while it was locked, and its holder stayed in the parent, so nothing can release it.",
-                    Problem::ForkedLock,
-                ),
-            ),
-            (
-                Stack::HOLDER_EXITED,
-                (
-                    "hang",
-                    "Its holder has exited, so nothing can release it.",
-                    Problem::AbandonedLock,
-                ),
-            ),
-            (
-                Stack::HELD_BY_READERS,
-                (
-                    "lock-contention",
-                    "Readers hold it without a break, and so starve the writer.",
-                    Problem::StarvedWriter,
-                ),
-            ),
-        ];
-        cases.into_iter().find(|(mark, _)| self.marked(mark).is_some()).map(|(_, case)| case)
-    }
-
-    /// What the holder itself waited for, if that is a fifth of the waiting or more.
-    fn holder_blocked(&self) -> Option<(&'j HolderWaitRow, f64)> {
-        let (what, ns) = *heaviest_first(
-            self.holder_waits.iter().map(|wait| (wait.what.as_str(), wait.wait_ns)),
-        )
-        .first()?;
-        let part = share(ns, self.head_ns).min(1.0);
-        self.holder_waits
-            .iter()
-            .find(|wait| wait.what == what && part >= 0.2)
-            .map(|wait| (*wait, part))
-    }
-
-    fn describe_holder(&self, holder: Option<&Site>) -> String {
-        let (analysis, capture) = (self.judge.analysis, self.judge.analysis.capture);
-        let text = match (self.marked(Stack::HOLDER_RUNNING), holder) {
-            (Some(party), _) => {
-                let samples = analysis.samples(View::Cpu).map(|(sample, _)| sample);
-                let site =
-                    analysis.main_site(samples.filter(|sample| sample.thread == party.thread));
-                let (thread, place) =
-                    (&capture[party.thread], site.map(|site| format!(" in {}", code(&site))));
-                format!(
-                    " {} (tid {}) holds it, and runs{}.",
-                    thread.name,
-                    thread.tid,
-                    place.unwrap_or_default()
-                )
-            }
-            (_, Some(holder)) => {
-                let by_process = heaviest_first(
-                    self.holders.iter().map(|h| (capture[h.thread].process, h.wait_ns)),
-                );
-                let is_one_other = |(process, ns): &&(ProcessId, u64)| {
-                    *process != self.process && *ns > self.head_ns / 2
-                };
-                let pid = by_process
-                    .first()
-                    .filter(is_one_other)
-                    .map(|(process, _)| format!(" in pid {}", capture[*process].pid));
-                let part = percent(share(holder.value, self.head_ns).min(1.0));
-                format!(
-                    " {}{} held it for {part} of the waiting.",
-                    code(holder),
-                    pid.unwrap_or_default()
-                )
-            }
-            _ if self.row.lock.kind == LockKind::Semaphore => String::new(),
-            _ => " No holder was seen to release it.".into(),
-        };
-        text + &self.describe_holders_wait()
-    }
-
-    fn describe_holders_wait(&self) -> String {
-        self.holder_blocked().map_or(String::new(), |(wait, part)| {
-            let is_input =
-                matches!(wait.cause, Cause::Wait(WaitReason::Poll | WaitReason::Network));
-            // Inside a statement it waits for something else, such as a standby.
-            let is_between_statements =
-                wait.stack.zip(self.holders.first()).is_none_or(|(stack, holder)| {
-                    self.judge.analysis.purpose(holder.thread, stack) != Some(Meaning::Work)
-                });
-            let what = if is_input && is_between_statements && self.row.lock.kind.is_transactional()
-            {
-                "its client"
-            } else {
-                &wait.what
-            };
-            // Its waits that ended while the hooks were away are missing.
-            let bound = if self.judge.analysis.estimated(View::OffCpu) && part < 0.95 {
-                "at least "
-            } else {
-                ""
-            };
-            format!(" For {bound}{} of it the holder itself waited for {what}.", percent(part))
-        })
-    }
-
-    /// The call that kept the allocator's lock for long, if it is one that walks the heap.
-    fn heap_walker(&self) -> Option<&'a str> {
-        let analysis = self.judge.analysis;
-        let calls = self
-            .holders
-            .iter()
-            .filter_map(|party| Some((analysis.allocator_call(party.stack)?, party.wait_ns)));
-        let walks =
-            |call| analysis.tables(self.process).meanings(call).any(|own| own == Meaning::HeapWalk);
-        let mut large =
-            heaviest_first(calls).into_iter().filter(|(_, ns)| share(*ns, self.head_ns) >= 0.25);
-        large.find(|(call, _)| walks(call)).map(|(call, _)| call)
-    }
-
-    /// A thread frees into any arena, but allocates only from its own. So several that wait for one
-    /// lock to allocate share that arena, and one for each thread would part them.
-    fn arenas_wanted(&self) -> Option<usize> {
-        let (analysis, capture) = (self.judge.analysis, self.judge.analysis.capture);
-        let allocates = |sample: &Sample| {
-            let call = analysis.allocator_call(sample.stack).unwrap_or_default();
-            (call.contains("alloc") && !call.contains("dalloc")) || call.contains("memalign")
-        };
-        let waits = analysis
-            .samples(View::LockWait)
-            .filter(|(sample, _)| sample.cause == Cause::Lock(self.row.id) && allocates(sample));
-        let by_thread = heaviest_first(waits.map(|(sample, ns)| (sample.thread, ns)));
-        let others_ns = by_thread.iter().skip(1).map(|(_, ns)| ns).sum();
-        let threads =
-            capture.threads.iter().filter(|thread| thread.process == self.process).count();
-        (share(others_ns, self.row.wait_ns) >= 0.1).then(|| threads.next_power_of_two())
-    }
-
-    /// Waiters that would block in the same code gain nothing if it lets go of the lock first.
-    fn alone_sleeps(&self, holder: &Site) -> bool {
-        let analysis = self.judge.analysis;
-        let is_same = |party: &&Party| analysis.site(View::LockWait, party.stack) == holder.name;
-        let same_ns = self.row.waiters.iter().filter(is_same).map(|party| party.wait_ns).sum();
-        let sleeps = |(wait, _): (&HolderWaitRow, f64)| matches!(wait.cause, Cause::Wait(_));
-        self.row.lock.kind != LockKind::Semaphore
-            && self.holder_blocked().is_some_and(sleeps)
-            && share(holder.value, self.head_ns) >= 0.7
-            && share(same_ns, self.row.wait_ns) < 0.25
-    }
+/// Waiters that would block in the same code gain nothing if it lets go of the lock first.
+fn alone_sleeps(judge: &Judge, step: &Step, row: &LockRow) -> bool {
+    const LEAST_HELD: f64 = 0.7;
+    const MOST_ALIKE: f64 = 0.25;
+    let Some(Culprit::Thread { code, share: held, .. }) = &step.culprit else { return false };
+    let alike = row.waiters.iter().filter(|own| code.is_in(judge.site(View::LockWait, own.stack)));
+    row.lock.kind != LockKind::Semaphore
+        && step.meanwhile.as_ref().is_some_and(|own| matches!(own.what.cause, Cause::Wait(_)))
+        && *held >= LEAST_HELD
+        && share(alike.map(|own| own.wait_ns).sum(), row.wait_ns) < MOST_ALIKE
 }

@@ -1,40 +1,79 @@
 //! `deadlock`: threads wait in a cycle for each other's locks.
 
-use super::{Evidence, Finding, Judge, code};
-use crate::analysis::View;
-use crate::capture::Deadlock;
+use super::edges::{Edge, Edges, Party};
+use super::facts::{Culprit, Kind, Step};
+use super::incidents::Incident;
+use super::judge::Judge;
+use super::{Evidence, Finding};
+use crate::analysis::load::Topic;
+use crate::analysis::{Activity, Code, LockGroup, Site, View};
+use crate::capture::{DeadlockedThread, StackId};
 use crate::programs::Problem;
 
-pub fn find(judge: &Judge) -> Vec<Finding> {
-    judge.analysis.capture.deadlocks.iter().filter_map(|cycle| describe(judge, cycle)).collect()
+pub fn find(judge: &Judge, edges: &Edges) -> Vec<Finding> {
+    let finding = |cycle: Vec<(DeadlockedThread, Edge)>| {
+        let (first, _) = cycle[0];
+        let (process, waiter) = (judge.capture[first.thread].process, site(judge, first.stack));
+        let facts = judge.facts_at(process, waiter.as_ref());
+        let evidence = Evidence {
+            lock: Some(first.waits_for),
+            ..Evidence::at(View::LockWait, waiter.as_ref())
+        };
+        Finding {
+            chain: cycle.iter().map(|(own, edge)| step(judge, own, edge)).collect(),
+            cost_ns: cycle.iter().map(|(_, edge)| edge.ns).sum(),
+            ..Finding::new(
+                Kind::Deadlock,
+                process,
+                judge.advise(process, Problem::Deadlock, facts),
+                evidence,
+            )
+        }
+    };
+    edges.deadlocks().into_iter().map(finding).collect()
 }
 
-fn describe(judge: &Judge, deadlock: &Deadlock) -> Option<Finding> {
-    let (analysis, capture) = (judge.analysis, judge.analysis.capture);
-    let first = deadlock.cycle.first()?;
-    let holders = deadlock.cycle.iter().cycle().skip(1);
-    let steps = deadlock.cycle.iter().zip(holders).map(|(member, holder)| {
-        let thread = &capture[member.thread];
-        let own_name = || analysis.lock_name(&capture[member.waits_for], &[]);
-        format!(
-            "{} (tid {}) waits in {} for {}, which tid {} holds",
-            thread.name,
-            thread.tid,
-            analysis
-                .sites_of(View::LockWait, [(member.stack, 1, false)], 1)
-                .iter()
-                .map(code)
-                .collect::<String>(),
-            judge.locks.get(&member.waits_for).map_or_else(own_name, |row| row.name.clone()),
-            capture[holder.thread].tid,
-        )
-    });
-    let text = format!("These threads can never go on: {}.", steps.collect::<Vec<_>>().join("; "));
-    let process = capture[first.thread].process;
-    let waiter = analysis.sites_of(View::LockWait, [(first.stack, 1, false)], 1).pop();
-    let advice = judge.advise(process, Problem::Deadlock, judge.facts_at(process, waiter.as_ref()));
-    let site = Some(analysis.site(View::LockWait, first.stack).into());
-    let evidence = Evidence { view: View::LockWait, site, lock: Some(first.waits_for), part: None };
-    let rows = deadlock.cycle.iter().filter_map(|member| judge.locks.get(&member.waits_for));
-    Some(Finding::new("deadlock", text, advice, evidence, rows.map(|row| row.wait_ns).sum()))
+fn site<'a>(judge: &Judge<'a>, stack: StackId) -> Option<Site<'a>> {
+    judge.heaviest_site(View::LockWait, [(stack, 1)])
+}
+
+fn step(judge: &Judge, own: &DeadlockedThread, edge: &Edge) -> Step {
+    let (lock, row) = (&judge.capture[own.waits_for], judge.locks.get(&own.waits_for));
+    let name = row.map_or_else(|| judge.lock_name(lock, &[]), |row| row.name.clone());
+    let group = LockGroup { name, kind: lock.kind, known_as: None, locks: vec![own.waits_for] };
+    let code = |stack| site(judge, stack).as_ref().map(Code::from);
+    Step {
+        activity: Activity { topic: Topic::Lock(0), lock: Some(group), place: None },
+        thread: own.thread,
+        code: code(own.stack),
+        time: judge.figure(View::OffCpu, edge.ns),
+        throughout: 0,
+        waits: row.map_or(0, |row| row.waits),
+        longest_ns: Some(lock.max_wait_ns),
+        work: None,
+        culprit: match edge.on {
+            Party::Thread(thread, stack) => {
+                let code = code(stack).unwrap_or_default();
+                Some(Culprit::Thread { thread, code, share: 1.0, work: None })
+            }
+            _ => None,
+        },
+        meanwhile: None,
+    }
+}
+
+/// The deadlock that an incident ends in, if any. The incident is left with the parts behind it.
+pub fn absorb<'f>(
+    judge: &Judge,
+    edges: &Edges,
+    incident: &mut Incident,
+    findings: &'f mut [Finding],
+) -> Option<&'f mut Finding> {
+    let deadlocked =
+        |topic| edges.of_part(topic).iter().filter_map(|edge| Some((edge.deadlock?.0, edge.ns)));
+    let is_deadlocked =
+        |topic| deadlocked(topic).map(|(_, ns)| ns).sum::<u64>() > judge.time_of(topic) / 2;
+    let (number, _) = deadlocked(incident.root).next().filter(|_| is_deadlocked(incident.root))?;
+    incident.members.retain(|member| !is_deadlocked(member.topic));
+    findings.get_mut(number)
 }

@@ -1,201 +1,180 @@
-//! What every finding weighs its evidence against, and the phrases that they share.
+//! The load by its parts, and what every finding is weighed against.
 
-use super::MS;
-use super::chains::{self, Cost};
-use crate::analysis::load::{Phase, Topic};
-use crate::analysis::profile::heaviest_first;
-use crate::analysis::quantity::{self, Trust, counted, percent};
+use super::facts::{Leader, Work};
+use super::thresholds::{self, Bar};
+use crate::analysis::load::{Item, Phase, Topic};
 use crate::analysis::waits::RunQueue;
-use crate::analysis::{Analysis, Episode, LockRow, View, share};
-use crate::capture::{Gauge, LockId, LockKind, Process, ProcessId, Sample};
+use crate::analysis::{Analysis, Figure, LockRow, Site, View, heaviest, heaviest_first, share};
+use crate::capture::{Gauge, LockId, ProcessId, Sample};
 use rustc_hash::FxHashMap;
-use std::cmp::Reverse;
-
-/// CPUs that are used for this share of the time are full. Samples miss the tracer and interrupts.
-pub const FULL: f64 = 0.8;
+use std::ops::Deref;
 
 pub struct Judge<'a> {
     pub analysis: &'a Analysis<'a>,
+    parts: FxHashMap<Topic, Vec<Item<'a>>>,
     pub duration_ns: u64,
     /// The CPU time of the targets. Without CPU samples, that of one busy thread.
     pub work_ns: u64,
+    /// Without the unexplained threads, which may well be idle, and must not hide what holds the others back.
     pub load_ns: u64,
     pub run_queue: RunQueue,
     pub locks: FxHashMap<LockId, LockRow<'a>>,
     /// The CPU time of other processes, by name, heaviest first.
     pub neighbours: Vec<(&'a str, u64)>,
-    /// One for each topic at which chains end, heaviest first.
-    pub costs: Vec<Cost>,
+}
+
+impl<'a> Deref for Judge<'a> {
+    type Target = Analysis<'a>;
+
+    fn deref(&self) -> &Analysis<'a> {
+        self.analysis
+    }
 }
 
 impl<'a> Judge<'a> {
-    pub fn new(analysis: &'a Analysis<'a>, episodes: &[Episode]) -> Self {
+    pub fn new(analysis: &'a Analysis<'a>) -> Self {
         let capture = analysis.capture;
         let duration_ns = capture.duration_ns.max(1);
-        let sampled = capture.tables.cpu.is_some();
-        // Unexplained threads may well be idle, and must not hide what holds the others back.
-        let explained =
-            analysis.load_items().filter(|item| !matches!(item.topic, Topic::Unexplained(_)));
-        let explained_ns: u64 = explained.map(|item| item.sample.value).sum();
-        let work_ns = if sampled { analysis.total(View::Cpu) } else { duration_ns };
-        let neighbours =
-            capture.gauges.iter().filter(|gauge| gauge.name == Gauge::NEIGHBOUR_CPU_NS);
-        let mut judge = Self {
+        let (mut parts, mut explained_ns) = (FxHashMap::<_, Vec<_>>::default(), 0);
+        for item in analysis.load_items() {
+            parts.entry(item.topic).or_default().push(item);
+            if !matches!(item.topic, Topic::Unexplained(_)) {
+                explained_ns += item.sample.value;
+            }
+        }
+        let (work_ns, load_ns) = match capture.tables.cpu {
+            Some(_) => (analysis.total(View::Cpu), explained_ns),
+            None => (duration_ns, explained_ns + duration_ns),
+        };
+        let neighbours = capture.gauges.iter().filter(|own| own.name == Gauge::NEIGHBOUR_CPU_NS);
+        Self {
             analysis,
+            parts,
             duration_ns,
             work_ns,
-            load_ns: explained_ns + if sampled { 0 } else { work_ns },
+            load_ns,
             run_queue: analysis.run_queue(),
             locks: analysis.locks().into_iter().map(|row| (row.id, row)).collect(),
-            neighbours: heaviest_first(
-                neighbours.map(|gauge| (gauge.subject.as_str(), gauge.growth())),
-            ),
-            costs: Vec::new(),
-        };
-        judge.costs = chains::follow(&judge, episodes);
-        judge.costs.sort_by_key(|cost| (Reverse(cost.total_ns()), cost.topic));
-        judge
+            neighbours: heaviest_first(neighbours.map(|own| (own.subject.as_str(), own.growth()))),
+        }
     }
 
-    pub fn cost(&self, topic: Topic) -> Option<&Cost> {
-        self.costs.iter().find(|cost| cost.topic == topic)
+    /// Makes a part of its own of some samples of other parts, so that no time counts for two findings.
+    pub fn set_apart(&mut self, topic: Topic, from: &[Topic], is_own: impl Fn(&Sample) -> bool) {
+        for old in from {
+            let items = self.parts.get_mut(old).into_iter();
+            let taken = items.flat_map(|items| items.extract_if(.., |item| is_own(item.sample)));
+            let taken: Vec<_> = taken.map(|item| Item { topic, ..item }).collect();
+            self.parts.entry(topic).or_default().extend(taken);
+        }
     }
 
-    /// The locks of a group, heaviest first.
-    pub fn group(&self, group: u32) -> Vec<&LockRow<'a>> {
-        let locks = &self.analysis.load().lock_groups[group as usize].locks;
-        locks.iter().map(|lock| &self.locks[lock]).collect()
+    /// Each part with its time, heaviest first.
+    pub fn parts(&self) -> Vec<(Topic, u64)> {
+        heaviest_first(self.parts.keys().map(|topic| (*topic, self.time_of(*topic))))
     }
 
-    pub fn neighbours_ns(&self) -> u64 {
+    pub fn items(&self, topic: Topic) -> impl Iterator<Item = Item<'a>> + Clone {
+        self.parts.get(&topic).into_iter().flatten().copied()
+    }
+
+    pub fn samples_of(&self, topic: Topic) -> impl Iterator<Item = &'a Sample> + Clone {
+        self.items(topic).map(|item| item.sample)
+    }
+
+    /// Those of the time that threads were blocked.
+    pub fn waits_of(&self, topic: Topic) -> impl Iterator<Item = &'a Sample> + Clone {
+        self.items(topic).filter(|item| item.phase == Phase::Blocked).map(|item| item.sample)
+    }
+
+    pub fn time_of(&self, topic: Topic) -> u64 {
+        self.samples_of(topic).map(|sample| sample.value).sum()
+    }
+
+    /// The process with most of a part's time.
+    pub fn process_of(&self, topic: Topic) -> ProcessId {
+        let weights = self.samples_of(topic).map(|s| (self.capture[s.thread].process, s.value));
+        heaviest(weights).map_or(ProcessId(0), |(process, _)| process)
+    }
+
+    /// The locks of a group, heaviest first. Other topics have none.
+    pub fn locks_of(&self, topic: Topic) -> Vec<&LockRow<'a>> {
+        let Topic::Lock(group) = topic else { return Vec::new() };
+        self.load().lock_groups[group as usize].locks.iter().map(|lock| &self.locks[lock]).collect()
+    }
+
+    pub fn topic_of_lock(&self, lock: LockId) -> Option<Topic> {
+        self.load().groups_of_locks.get(&lock).copied().map(Topic::Lock)
+    }
+
+    fn neighbours_ns(&self) -> u64 {
         self.neighbours.iter().map(|(_, cpu_ns)| *cpu_ns).fold(0, u64::saturating_add)
-    }
-
-    /// A server's clients run on its CPUs too, and take about as much as it does.
-    pub fn is_crowded_out(&self) -> bool {
-        self.neighbours_ns() / 2 > self.work_ns && self.cpus_used().is_some_and(|used| used >= 0.7)
     }
 
     /// The share of the targets' CPUs that anyone used.
     pub fn cpus_used(&self) -> Option<f64> {
-        let capacity_ns = self.duration_ns.saturating_mul(self.analysis.capture.cpus.into());
+        let capacity_ns = self.duration_ns.saturating_mul(self.capture.cpus.into());
         (capacity_ns > 0)
             .then(|| share(self.work_ns.saturating_add(self.neighbours_ns()), capacity_ns))
     }
 
-    /// Whether a part of the load deserves a finding.
-    pub fn is_large(&self, cost: &Cost) -> bool {
-        let locks =
-            if let Topic::Lock(group) = cost.topic { self.group(group) } else { Vec::new() };
-        // An allocator's lock and reclaim also burn CPU time, so the run queue is partly theirs.
-        let is_arena = locks.iter().any(|row| row.lock.kind == LockKind::MallocArena);
-        let (least_ns, least_threads) = match cost.topic {
-            _ if is_arena => (self.load_ns.saturating_sub(self.run_queue.waiting_ns) / 25, 0.02),
-            Topic::Reclaim => (self.load_ns.saturating_sub(self.run_queue.waiting_ns) / 25, 0.05),
-            // A server that is well has the disk to wait for too.
-            Topic::Disk(_) => (self.least_wait_ns(), 0.15),
-            _ => (self.least_wait_ns(), 0.05),
+    pub fn is_crowded_out(&self) -> bool {
+        self.neighbours_ns() / thresholds::CROWDING > self.work_ns
+            && self.cpus_used().is_some_and(|used| used >= thresholds::NEARLY_FULL)
+    }
+
+    /// Whether a time reaches a bar, and the low end of its interval is not far below.
+    pub fn reaches(&self, bar: Bar, ns: u64, low_ns: impl FnOnce() -> u64) -> bool {
+        let shares = [
+            (bar.of_load, self.load_ns),
+            (bar.of_duration, self.duration_ns),
+            (bar.of_work, self.work_ns),
+        ];
+        let least_ns = shares.map(|(part, whole)| part * whole as f64);
+        let least_ns = least_ns.into_iter().fold(bar.ns as f64, f64::max);
+        ns as f64 >= least_ns && low_ns() as f64 >= thresholds::AT_LOW_END * least_ns
+    }
+
+    /// The same for some of the load.
+    pub fn load_reaches(&self, bar: Bar, items: impl Iterator<Item = Item<'a>> + Clone) -> bool {
+        let low_ns = |phase: Phase| {
+            let own = items.clone().filter(|item| item.phase == phase);
+            self.low_end(phase.view(), own.map(|item| item.sample))
         };
-        let is_heavy = cost.direct_ns() >= least_ns.max(50 * MS)
-            && share(cost.direct_ns(), self.duration_ns) >= least_threads;
-        is_heavy || cost.is_episode || locks.iter().any(|row| row.lock.max_wait_ns >= 1000 * MS)
+        self.reaches(bar, items.clone().map(|item| item.sample.value).sum(), || {
+            [Phase::Running, Phase::Queued, Phase::Blocked].map(low_ns).iter().sum()
+        })
     }
 
-    /// While the CPUs are full, to end a small wait would only lengthen the queue for them.
-    fn least_wait_ns(&self) -> u64 {
-        let is_full = self.cpus_used().is_some_and(|used| used >= FULL)
-            && self.run_queue.waiting_ns >= self.work_ns;
-        self.load_ns / if is_full { 5 } else { 10 }
+    /// An amount that a view measured.
+    pub fn figure(&self, view: View, value: u64) -> Figure {
+        Figure::new(value, self.estimated(view))
     }
 
-    /// Whether `cost_ns` reaches both a share of the capture's length and a share of the work.
-    pub fn matters(&self, cost_ns: u64, of_duration: f64, of_work: f64) -> bool {
-        share(cost_ns, self.duration_ns) >= of_duration
-            && cost_ns as f64 >= of_work * self.work_ns as f64
+    /// The latest reading of each gauge of this name, with its subject.
+    pub fn gauges(&self, name: &'static str) -> impl Iterator<Item = (&'a str, u64)> + use<'a> {
+        let own = self.capture.gauges.iter().filter(move |gauge| gauge.name == name);
+        own.map(|gauge| (gauge.subject.as_str(), gauge.latest()))
     }
+}
 
-    /// A time that `view` measured, as in "about 1.20 s".
-    pub fn time(&self, view: View, ns: u64) -> String {
-        Trust::new(self.analysis.estimated(view), false).say(quantity::time(ns as f64))
-    }
+/// With their times.
+pub fn timed<'s>(samples: impl Iterator<Item = &'s Sample>) -> Vec<(&'s Sample, u64)> {
+    samples.map(|sample| (sample, sample.value)).collect()
+}
 
-    pub fn duration(&self) -> String {
-        quantity::time(self.duration_ns as f64)
-    }
+pub fn leader(site: &Site, total: u64) -> Leader {
+    Leader { code: site.into(), share: share(site.value, total).min(1.0) }
+}
 
-    /// "31% of the load"
-    pub fn of_load(&self, ns: u64) -> String {
-        format!("{} of the load", percent(share(ns, self.analysis.load().total_ns).min(1.0)))
-    }
-
-    /// "7 threads were blocked throughout", and no sum of times that is longer than the recording.
-    pub fn blocked(&self, topic: Topic, ns: u64) -> String {
-        let (stuck, threads) =
-            (self.analysis.blocked_throughout(topic), share(ns, self.duration_ns));
-        let within = self.within(self.process_of(topic));
-        match stuck {
-            1.. if stuck as f64 >= 0.8 * threads => {
-                let verb = if stuck == 1 { "was" } else { "were" };
-                format!("{}{within} {verb} blocked throughout", counted(stuck, "thread"))
-            }
-            _ if threads >= 1.0 => format!("{threads:.1} threads{within} were blocked on average"),
-            _ => format!(
-                "Threads{within} were blocked for {} in {}",
-                self.time(View::OffCpu, ns),
-                self.duration()
-            ),
-        }
-    }
-
-    /// The sentence on a cost's share, with what was added to its own time.
-    pub fn share_of(&self, cost: &Cost) -> String {
-        let is_worth_saying = |ns: u64| ns > cost.total_ns() / 20;
-        let behind = cost.followers.first().filter(|_| is_worth_saying(cost.behind_ns()));
-        let behind = behind.map(|&(topic, _)| match topic {
-            Topic::Wait(..) if matches!(cost.topic, Topic::Lock(_)) => {
-                "its holder's own wait".into()
-            }
-            Topic::Lock(_) | Topic::Wait(..) | Topic::Unexplained(_) => {
-                format!("those who queue behind it {}", self.analysis.phrase(topic))
-            }
-            _ => format!("the time {}", self.analysis.phrase(topic)),
-        });
-        let queued =
-            is_worth_saying(cost.queued_ns).then(|| "the wait for a CPU after each".into());
-        let added: Vec<String> = behind.into_iter().chain(queued).collect();
-        match &added[..] {
-            [] => format!("That is {}.", self.of_load(cost.total_ns())),
-            _ => {
-                format!("With {}, that is {}.", added.join(" and "), self.of_load(cost.total_ns()))
-            }
-        }
-    }
-
-    /// The samples of the time that threads were blocked on a topic.
-    pub fn waits_of(&self, topic: Topic) -> impl Iterator<Item = &'a Sample> {
-        self.analysis
-            .items_of(topic)
-            .filter(|item| item.phase == Phase::Blocked)
-            .map(|item| item.sample)
-    }
-
-    /// The process with most of a topic's time.
-    pub fn process_of(&self, topic: Topic) -> ProcessId {
-        let capture = self.analysis.capture;
-        let weights = self
-            .analysis
-            .items_of(topic)
-            .map(|item| (capture[item.sample.thread].process, item.sample.value));
-        heaviest_first(weights).first().map_or(ProcessId(0), |(process, _)| *process)
-    }
-
-    /// " in NAME", where the capture holds several programs.
-    pub fn within(&self, process: ProcessId) -> String {
-        let capture = self.analysis.capture;
-        let Process { name, server, .. } = &capture[process];
-        let is_same =
-            |other: &Process| other.name == *name || (server.is_some() && other.server == *server);
-        let alone = capture.processes.iter().all(is_same);
-        if alone { String::new() } else { format!(" in {name}") }
-    }
+/// The statement that has a notable share of some weights.
+pub fn work_of(samples: &[(&Sample, u64)]) -> Option<Work> {
+    let total = samples.iter().map(|(_, weight)| weight).sum();
+    let requests = || samples.iter().map(|(sample, weight)| (sample.request, *weight));
+    let (statement, weight) = heaviest(requests().filter_map(|(r, w)| Some((r.statement?, w))))?;
+    let own = requests().filter(|(request, _)| request.statement == Some(statement));
+    let session = heaviest(own.filter_map(|(request, weight)| Some((request.session?, weight))));
+    let session = session.filter(|top| share(top.1, weight) >= thresholds::NEARLY_ALL);
+    let work = Work { statement, share: share(weight, total), session: session.map(|top| top.0) };
+    (work.share >= thresholds::NOTABLE).then_some(work)
 }

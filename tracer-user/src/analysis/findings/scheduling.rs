@@ -1,51 +1,74 @@
 //! `cpu-starvation` and `cpu-throttling`: threads are ready to run, and may not.
 
-use super::judge::FULL;
-use super::{Evidence, Finding, Judge, MS, Portion, Rank, code};
+use super::facts::{Kind, Leader, Neighbour};
+use super::finding::Portion;
+use super::judge::{Judge, leader};
+use super::thresholds::{self, Bar, FULL, NEARLY_FULL, NOTABLE_SYMPTOM, THROTTLING};
+use super::{Evidence, Finding};
 use crate::analysis::load::Topic;
-use crate::analysis::quantity::{counted, percent, time};
 use crate::analysis::{View, share};
-use crate::capture::{Cause, Gauge};
+use crate::capture::Gauge;
 use crate::programs::{Facts, Problem, fact};
 
 const MOST_NEIGHBOURS: usize = 3;
 
-pub fn starvation(judge: &Judge) -> Option<Finding> {
-    // The queue after the waits of another finding is that finding's.
-    let explained =
-        judge.costs.iter().filter(|cost| judge.is_large(cost)).map(|cost| cost.queued_ns);
-    let wait_ns = judge.run_queue.waiting_ns.saturating_sub(explained.sum());
-    // Threads queue for a moment even beside idle CPUs, so the fuller those are, the less it takes.
-    let of_duration = match judge.cpus_used() {
-        Some(FULL..) => 0.1,
-        Some(0.7..) | None => 0.3,
-        Some(_) => 1.0,
+/// `explained_ns` of the queue came after the waits of other findings, and is theirs.
+pub fn starvation(judge: &Judge, explained_ns: u64, is_episode: bool) -> Option<Finding> {
+    let (wait_ns, is_crowded) =
+        (judge.time_of(Topic::Queue) - explained_ns, judge.is_crowded_out());
+    let mut bar = match judge.cpus_used() {
+        Some(FULL..) => thresholds::QUEUE_IF_FULL,
+        Some(NEARLY_FULL..) | None => thresholds::QUEUE_IF_NEARLY_FULL,
+        Some(_) => thresholds::QUEUE,
     };
-    let of_work = if judge.is_crowded_out() { 0.2 } else { 0.4 };
-    let is_episode = judge.cost(Topic::Queue).is_some_and(|cost| cost.is_episode);
+    if is_crowded {
+        bar.of_work = thresholds::QUEUE_OF_WORK_IF_CROWDED;
+    }
     // Throttled threads are all let go at once, and then queue behind each other.
-    let throttled = judge.run_queue.throttled_ns >= wait_ns;
-    if throttled
-        || wait_ns < 200 * MS
-        || !(is_episode || judge.matters(wait_ns, of_duration, of_work))
-    {
+    if judge.run_queue.throttled_ns >= wait_ns || !is_due(judge, bar, wait_ns, is_episode) {
         return None;
     }
-    let text = format!(
-        "{:.1} threads on average were ready to run but had no CPU ({} in all), which is {}.{}",
-        share(wait_ns, judge.duration_ns),
-        judge.time(View::RunQueue, wait_ns),
-        judge.of_load(wait_ns),
-        takers(judge),
-    );
-    let rank = if judge.is_crowded_out() { Rank::ByShare } else { Rank::Symptom };
-    let facts = stranger(judge).unwrap_or_default().flag(fact::CROWDED_OUT, judge.is_crowded_out());
-    let advice = judge.advise(judge.process_of(Topic::Queue), Problem::Starvation, facts);
-    let text = if rank == Rank::Symptom { text + &own_work(judge) } else { text };
-    Some(Finding {
-        rank,
-        ..Finding::new("cpu-starvation", text, advice, evidence(judge, false, wait_ns), wait_ns)
+    let kind = Kind::Starvation {
+        waited: judge.figure(View::RunQueue, wait_ns),
+        neighbours: neighbours(judge),
+        work_ns: judge.capture.tables.cpu.as_ref().map(|_| judge.work_ns),
+        busiest: busiest(judge).filter(|_| !is_crowded),
+    };
+    let facts = stranger(judge).unwrap_or_default().flag(fact::CROWDED_OUT, is_crowded);
+    let finding = finding(judge, kind, Topic::Queue, wait_ns, Problem::Starvation, facts);
+    Some(Finding { is_secondary: !is_crowded, ..finding })
+}
+
+pub fn throttling(judge: &Judge, is_episode: bool) -> Option<Finding> {
+    let wait_ns = judge.run_queue.throttled_ns;
+    is_due(judge, THROTTLING, wait_ns, is_episode).then(|| {
+        let waited = judge.figure(View::RunQueue, wait_ns);
+        let kind = Kind::Throttling { waited, work_ns: judge.work_ns, busiest: busiest(judge) };
+        let facts = higher_quota(judge, wait_ns).unwrap_or_default();
+        finding(judge, kind, Topic::Throttled, wait_ns, Problem::Throttling, facts)
     })
+}
+
+/// The kernel's counters give the run queue's total, so it has no interval.
+fn is_due(judge: &Judge, bar: Bar, wait_ns: u64, is_episode: bool) -> bool {
+    (is_episode && wait_ns >= bar.ns) || judge.reaches(bar, wait_ns, || wait_ns)
+}
+
+fn finding(
+    judge: &Judge,
+    kind: Kind,
+    topic: Topic,
+    cost_ns: u64,
+    problem: Problem,
+    facts: Facts,
+) -> Finding {
+    let (process, mut part) = (judge.process_of(topic), Portion::of(judge.samples_of(topic)));
+    part.weight = cost_ns;
+    let evidence = Evidence { part: Some(part), ..Evidence::at(View::RunQueue, None) };
+    Finding {
+        cost_ns,
+        ..Finding::new(kind, process, judge.advise(process, problem, facts), evidence)
+    }
 }
 
 /// The neighbour that took the CPUs, if it is neither a part of the targets' service nor a tracer.
@@ -53,7 +76,7 @@ fn stranger(judge: &Judge) -> Option<Facts> {
     let (name, _) = *judge.neighbours.first().filter(|_| judge.is_crowded_out())?;
     let (_, pid) = judge.gauges(Gauge::NEIGHBOUR_PID).find(|(subject, _)| *subject == name)?;
     let is_kin = name.starts_with(env!("CARGO_PKG_NAME"))
-        || judge.analysis.capture.processes.iter().any(|process| process.name == name);
+        || judge.capture.processes.iter().any(|process| process.name == name);
     (!is_kin)
         .then(|| Facts::default().with(fact::NEIGHBOUR, [name]).with(fact::NEIGHBOUR_PID, [pid]))
 }
@@ -66,100 +89,32 @@ fn higher_quota(judge: &Judge, wait_ns: u64) -> Option<Facts> {
     let (_, period_us) = judge.gauges(Gauge::CPU_PERIOD_US).next()?;
     let asked = share(judge.work_ns.saturating_add(wait_ns), judge.duration_ns);
     // Bursts ask for more than their mean.
-    let cpus =
-        asked.max(2.0 * share(quota_us, period_us)).ceil().min(judge.analysis.capture.cpus.into());
+    let cpus = asked.max(2.0 * share(quota_us, period_us)).ceil().min(judge.capture.cpus.into());
     let raised_us = period_us.checked_mul(cpus as u64).filter(|raised_us| *raised_us > quota_us)?;
     judge.cpus_used().filter(|used| *used < FULL)?;
-    Some(
-        Facts::default()
-            .with(fact::LIMIT_FILE, [file])
-            .with(fact::LIMIT_VALUE, [raised_us])
-            .with(fact::LIMIT, [counted(cpus as u64, "CPU")]),
-    )
+    let facts =
+        Facts::default().with(fact::LIMIT_FILE, [file]).with(fact::LIMIT_VALUE, [raised_us]);
+    Some(facts.with(fact::LIMIT, [100 * cpus as u64]))
 }
 
-fn evidence(judge: &Judge, throttled: bool, wait_ns: u64) -> Evidence {
-    let samples = judge.analysis.samples(View::RunQueue);
-    let own = Portion::of(samples.filter(|(s, _)| (s.cause == Cause::Throttled) == throttled));
-    Evidence {
-        part: Some(Portion { weight: wait_ns, ..own }),
-        ..Evidence::at(View::RunQueue, None)
-    }
-}
-
-/// Who had the CPUs.
-fn takers(judge: &Judge) -> String {
-    let capture = judge.analysis.capture;
-    let capacity_ns = judge.duration_ns.saturating_mul(capture.cpus.into());
-    if capacity_ns == 0 || capture.tables.cpu.is_none() {
-        return String::new();
-    }
-    let processes = |name: &str| {
-        let own = capture
-            .gauges
-            .iter()
-            .filter(|gauge| gauge.name == Gauge::NEIGHBOUR_PROCESSES && gauge.subject == name);
-        own.map(Gauge::latest).max().filter(|count| *count > 1)
+fn neighbours(judge: &Judge) -> Vec<Neighbour> {
+    let capacity_ns = judge.duration_ns.saturating_mul(judge.capture.cpus.into());
+    let neighbour = |&(name, cpu_ns): &(&str, u64)| {
+        let counts =
+            judge.gauges(Gauge::NEIGHBOUR_PROCESSES).filter(|(subject, _)| *subject == name);
+        Neighbour {
+            name: name.into(),
+            processes: counts.map(|own| own.1).max().unwrap_or(1),
+            cpu_ns,
+        }
     };
-    let large = judge
-        .neighbours
-        .iter()
-        .take(MOST_NEIGHBOURS)
-        .filter(|(_, ns)| share(*ns, capacity_ns) >= 0.05);
-    let mut takers: Vec<(u64, String)> = large
-        .map(|(name, ns)| {
-            (
-                *ns,
-                processes(name).map_or(name.to_string(), |count| {
-                    format!("{name} ({})", counted(count, "process"))
-                }),
-            )
-        })
-        .chain([(judge.work_ns, "its own threads".into())])
-        .collect();
-    takers.sort_by_key(|(ns, _)| std::cmp::Reverse(*ns));
-    let entries: Vec<_> = takers
-        .iter()
-        .map(|(ns, name)| format!("{} to {name}", percent(share(*ns, capacity_ns).min(1.0))))
-        .collect();
-    format!(
-        " Of its {}, {}.",
-        counted(capture.cpus.into(), "CPU"),
-        entries.join(", ").replacen(" to ", " went to ", 1)
-    )
+    let large =
+        judge.neighbours.iter().filter(|(_, ns)| share(*ns, capacity_ns) >= NOTABLE_SYMPTOM);
+    large.take(MOST_NEIGHBOURS).map(neighbour).collect()
 }
 
-pub fn throttling(judge: &Judge) -> Option<Finding> {
-    let wait_ns = judge.run_queue.throttled_ns;
-    let is_episode = judge.cost(Topic::Throttled).is_some_and(|cost| cost.is_episode);
-    if wait_ns < 50 * MS || !(is_episode || judge.matters(wait_ns, 0.05, 0.02)) {
-        return None;
-    }
-    let text = format!(
-        "The cgroup used up its CPU quota, and held back {:.1} threads on average ({} in all), which is {}.{}",
-        share(wait_ns, judge.duration_ns),
-        judge.time(View::RunQueue, wait_ns),
-        judge.of_load(wait_ns),
-        own_work(judge),
-    );
-    let facts = higher_quota(judge, wait_ns).unwrap_or_default();
-    let advice = judge.advise(judge.process_of(Topic::Throttled), Problem::Throttling, facts);
-    Some(Finding::new("cpu-throttling", text, advice, evidence(judge, true, wait_ns), wait_ns))
-}
-
-fn own_work(judge: &Judge) -> String {
-    // Under --exact most CPU time goes to the probes, and is in no sample.
-    let busiest = judge
-        .analysis
-        .callers(View::Cpu, 1)
-        .pop()
-        .filter(|_| judge.analysis.capture.overhead.budget.is_some());
-    busiest.map_or(String::new(), |site| {
-        let part = percent(share(site.value, judge.work_ns));
-        format!(
-            " They ran for about {}, {part} of it in {}.",
-            time(judge.work_ns as f64),
-            code(&site)
-        )
-    })
+/// Under --exact most CPU time goes to the probes, and is in no sample.
+fn busiest(judge: &Judge) -> Option<Leader> {
+    judge.capture.overhead.budget?;
+    Some(leader(&judge.callers(View::Cpu, 1).pop()?, judge.work_ns))
 }

@@ -1,30 +1,29 @@
 //! `stopped`: a signal, a debugger or a cgroup's freezer keeps a process from running.
 
-use super::{Evidence, Finding, Judge, MS, Portion, Rank};
-use crate::analysis::View;
+use super::facts::Kind;
+use super::finding::Portion;
+use super::judge::Judge;
+use super::thresholds::STOP_NS;
+use super::{Evidence, Finding};
 use crate::analysis::load::Topic;
-use crate::analysis::profile::heaviest_first;
-use crate::analysis::quantity::{counted, time};
-use crate::capture::{Process, ProcessId, Stopper};
+use crate::analysis::{View, heaviest_first};
+use crate::capture::{ProcessId, Stopper};
 use crate::programs::{Facts, Problem, fact};
 use std::collections::{BTreeMap, BTreeSet};
-
-/// A profiler that takes one look with ptrace is done sooner.
-const SHORTEST_NS: u64 = 100 * MS;
-const THROUGHOUT_PERCENT: u64 = 98;
 
 /// What the processes of one finding have in common.
 #[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Situation<'a> {
     host: &'a str,
-    /// None, if each stop was too short for a look.
+    /// None, if each stop was too short to be seen.
     stoppers: BTreeSet<&'a Stopper>,
     /// Those that had not let go by the end.
     lasting: BTreeSet<&'a Stopper>,
 }
 
+/// The heaviest first: those who queue behind a stopped thread count with that one.
 pub fn find(judge: &Judge) -> Vec<Finding> {
-    let capture = judge.analysis.capture;
+    let capture = judge.capture;
     let mut situations = BTreeMap::<ProcessId, Situation>::new();
     for stop in &capture.stops {
         let own = situations.entry(stop.process).or_default();
@@ -32,20 +31,23 @@ pub fn find(judge: &Judge) -> Vec<Finding> {
         own.lasting.extend(stop.lasts.then_some(&stop.by));
     }
     let mut groups = BTreeMap::<Situation, Vec<(ProcessId, u64)>>::new();
-    for (process, ns) in lengths_ns(judge).into_iter().filter(|(_, ns)| *ns >= SHORTEST_NS) {
+    for (process, ns) in lengths_ns(judge).into_iter().filter(|(_, ns)| *ns >= STOP_NS) {
         let own = situations.remove(&process).unwrap_or_default();
         groups
             .entry(Situation { host: &capture[process].host, ..own })
             .or_default()
             .push((process, ns));
     }
-    groups.iter().map(|(situation, members)| finding(judge, situation, members)).collect()
+    let mut found: Vec<_> =
+        groups.iter().map(|(own, members)| finding(judge, own, members)).collect();
+    found.sort_by_key(|finding| std::cmp::Reverse(finding.cost_ns));
+    found
 }
 
 /// For how long each process was stopped, the longest first: by its threads' waits if those were
-/// recorded, and else by the looks at it.
+/// recorded, and else by the reads of its state.
 fn lengths_ns(judge: &Judge) -> Vec<(ProcessId, u64)> {
-    let capture = judge.analysis.capture;
+    let capture = judge.capture;
     let mut lengths: Vec<(ProcessId, u64)> = if capture.tables.off_cpu.is_some() {
         let waits = judge.waits_of(Topic::Stopped).map(|sample| (sample.thread, sample.value));
         heaviest_first(waits)
@@ -63,54 +65,22 @@ fn lengths_ns(judge: &Judge) -> Vec<(ProcessId, u64)> {
 }
 
 fn finding(judge: &Judge, situation: &Situation, members: &[(ProcessId, u64)]) -> Finding {
-    let capture = judge.analysis.capture;
+    let capture = judge.capture;
     let ids: BTreeSet<ProcessId> = members.iter().map(|(process, _)| *process).collect();
-    let (Process { name, pid, .. }, longest_ns) = (&capture[members[0].0], members[0].1);
-    let (others, was, is) = match members.len() as u64 - 1 {
-        0 => (String::new(), "was", "is"),
-        more => (format!(" and {}", counted(more, "other process")), "were", "are"),
+    let (process, longest_ns) = members[0];
+    let kind = Kind::Stopped {
+        processes: members.iter().map(|(process, _)| *process).collect(),
+        by: situation.stoppers.iter().copied().cloned().collect(),
+        longest_ns,
+        lasts: !situation.lasting.is_empty(),
     };
-    let ways: Vec<String> = situation.stoppers.iter().map(|by| way(by)).collect();
-    let how = if ways.is_empty() {
-        "stopped by a signal or a debugger".into()
-    } else {
-        ways.join(" and ")
-    };
-    let length = match longest_ns >= judge.duration_ns / 100 * THROUGHOUT_PERCENT {
-        true => "throughout".into(),
-        false => format!("for about {} in {}", time(longest_ns as f64), judge.duration()),
-    };
-    let lasts = !situation.lasting.is_empty();
-    let still = if lasts { format!(", and still {is} at the end") } else { String::new() };
-    let mut text = format!("{name} (pid {pid}){others} {was} {how} {length}{still}.");
-
-    let waits =
-        judge.waits_of(Topic::Stopped).filter(|wait| ids.contains(&capture[wait.thread].process));
-    let part = Portion::of(waits.map(|wait| (wait, wait.value)));
-    let pids: BTreeSet<u32> = ids.iter().map(|process| capture[*process].pid).collect();
-    let mut cost_ns = part.weight;
-    // Those who queue behind a stopped thread count with the finding that has most of the stops.
-    if let Some(cost) = judge.cost(Topic::Stopped).filter(|cost| 2 * part.weight > cost.own_ns) {
-        cost_ns += cost.behind_ns();
-        let behind = cost.followers.first().map(|(topic, _)| judge.analysis.phrase(*topic));
-        text.extend(behind.map(|phrase| format!(" Others queue behind it {phrase}.")));
-    }
+    let waits = judge.waits_of(Topic::Stopped);
+    let part = Portion::of(waits.filter(|wait| ids.contains(&capture[wait.thread].process)));
+    let pids = ids.iter().map(|process| capture[*process].pid).collect();
+    let advice = judge.advise(process, Problem::Stopped, facts(&situation.lasting, &pids));
+    let cost_ns = part.weight;
     let evidence = Evidence { part: Some(part), ..Evidence::at(View::OffCpu, None) };
-    let advice = judge.advise(members[0].0, Problem::Stopped, facts(&situation.lasting, &pids));
-    Finding {
-        rank: if lasts { Rank::Stuck } else { Rank::ByShare },
-        ..Finding::new("stopped", text, advice, evidence, cost_ns)
-    }
-}
-
-fn way(by: &Stopper) -> String {
-    match by {
-        Stopper::Signal => "stopped by a signal (SIGSTOP, or a terminal's)".into(),
-        Stopper::Debugger { pid: 0, .. } => "stopped by a debugger".into(),
-        Stopper::Debugger { pid, name } => format!("stopped by the debugger {name} (pid {pid})"),
-        Stopper::Freezer { cgroup, .. } => format!("frozen with the cgroup {cgroup}"),
-        Stopper::Unknown => "stopped".into(),
-    }
+    Finding { cost_ns, ..Finding::new(kind, process, advice, evidence) }
 }
 
 /// Only a stop that lasts has a remedy.
@@ -136,6 +106,7 @@ fn facts(lasting: &BTreeSet<&Stopper>, pids: &BTreeSet<u32>) -> Facts {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::capture::Process;
     use crate::programs::Tables;
 
     #[test]

@@ -2,8 +2,8 @@
 //! lock. Their time belongs to the flush.
 
 use super::DiskUse;
-use crate::analysis::profile::heaviest_first;
-use crate::analysis::{Analysis, View, share};
+use crate::analysis::stacks::Stacks;
+use crate::analysis::{View, heaviest_first, share};
 use crate::capture::{Cause, HolderWait, Sample, StackId, WaitReason};
 use crate::programs::Meaning;
 use rustc_hash::FxHashMap;
@@ -23,68 +23,60 @@ pub struct Flushes {
 }
 
 impl Flushes {
-    pub fn find(analysis: &Analysis) -> Flushes {
-        let capture = analysis.capture;
+    pub fn find(stacks: &Stacks) -> Flushes {
+        let capture = stacks.capture;
         let by_stack =
-            |view| heaviest_first(analysis.samples(view).map(|(sample, ns)| (sample.stack, ns)));
-        let is_flush = |stack| analysis.disk_use(stack) == DiskUse::Flush;
+            |view| heaviest_first(stacks.rows(view).map(|(sample, ns)| (sample.stack, ns)));
+        let is_flush = |stack| stacks.disk_use(stack) == DiskUse::Flush;
         let all = [View::OffCpu, View::RunQueue, View::Cpu].into_iter().flat_map(by_stack);
         let total_ns = all.filter(|(stack, _)| is_flush(*stack)).map(|(_, ns)| ns).sum();
         if total_ns == 0 {
             return Flushes::default();
         }
-        let usual = usual_shares(analysis);
+        let usual = usual_shares(stacks);
         // Stacks that differ only in addresses share their few wake-ups.
         let mut seen = FxHashMap::<_, [u64; 2]>::default();
         for dependency in &capture.dependencies {
-            let [all_ns, flush_ns] = seen.entry(analysis.functions(dependency.waiter)).or_default();
+            let [all_ns, flush_ns] = seen.entry(stacks.functions(dependency.waiter)).or_default();
             *all_ns = all_ns.saturating_add(dependency.blocked.wait_ns);
             let usual_ns =
                 usual.get(&dependency.waker).unwrap_or(&0.0) * dependency.blocked.wait_ns as f64;
             *flush_ns = flush_ns
-                .saturating_add(flushing_ns(analysis, &dependency.blocked).max(usual_ns as u64));
+                .saturating_add(flushing_ns(stacks, &dependency.blocked).max(usual_ns as u64));
         }
         let wait = |(stack, ns)| {
-            (
-                stack,
-                (
-                    ns,
-                    seen.get(&analysis.functions(stack)).is_some_and(|[all_ns, flush_ns]| {
-                        share(*flush_ns, *all_ns) >= SEEN_FLUSHING
-                    }),
-                ),
-            )
+            let [all_ns, flush_ns] = seen.get(&stacks.functions(stack)).unwrap_or(&[0; 2]);
+            (stack, (ns, share(*flush_ns, *all_ns) >= SEEN_FLUSHING))
         };
         Flushes { total_ns, waits: by_stack(View::OffCpu).into_iter().map(wait).collect() }
     }
 
     /// Whether flushes can account for so much waiting.
-    pub fn can_explain(&self, analysis: &Analysis, wait_ns: u64) -> bool {
-        share(self.total_ns, wait_ns.min(analysis.capture.duration_ns)) >= UNDER_WAY
+    pub fn can_explain(&self, stacks: &Stacks, wait_ns: u64) -> bool {
+        share(self.total_ns, wait_ns.min(stacks.capture.duration_ns)) >= UNDER_WAY
     }
 
     /// Whether a wait that is not idle is for another thread's flush.
-    pub fn hold_up(&self, analysis: &Analysis, sample: &Sample) -> bool {
+    pub fn hold_up(&self, stacks: &Stacks, sample: &Sample) -> bool {
         self.waits.get(&sample.stack).is_some_and(|&(wait_ns, wakers_flush)| {
-            let is_listed = || analysis.means(sample.thread, sample.stack, Meaning::BehindFlush);
-            self.can_explain(analysis, wait_ns) && (wakers_flush || is_listed())
+            let is_listed = || stacks.means(sample.thread, sample.stack, Meaning::BehindFlush);
+            self.can_explain(stacks, wait_ns) && (wakers_flush || is_listed())
         })
     }
 }
 
 /// For each waker's stack, the share of all their time that its threads spend in flushes. The few
 /// wake-ups that windows of the hooks report may all miss a short flush.
-fn usual_shares(analysis: &Analysis) -> FxHashMap<StackId, f64> {
-    let capture = analysis.capture;
+fn usual_shares(stacks: &Stacks) -> FxHashMap<StackId, f64> {
+    let capture = stacks.capture;
     let Some(wakers) = capture.tables.wakers.as_ref().filter(|table| table.estimated) else {
         return FxHashMap::default();
     };
-    let all = [View::OffCpu, View::RunQueue, View::Cpu]
-        .into_iter()
-        .flat_map(|view| analysis.samples(view));
+    let all =
+        [View::OffCpu, View::RunQueue, View::Cpu].into_iter().flat_map(|view| stacks.rows(view));
     let by_stack = heaviest_first(all.map(|(sample, ns)| ((sample.thread, sample.stack), ns)));
     let flushes =
-        by_stack.into_iter().filter(|((_, stack), _)| analysis.disk_use(*stack) == DiskUse::Flush);
+        by_stack.into_iter().filter(|((_, stack), _)| stacks.disk_use(*stack) == DiskUse::Flush);
     let by_thread: FxHashMap<_, _> =
         heaviest_first(flushes.map(|((thread, _), ns)| (thread, ns))).into_iter().collect();
     let mut sums = FxHashMap::<StackId, (f64, f64)>::default();
@@ -99,7 +91,7 @@ fn usual_shares(analysis: &Analysis) -> FxHashMap<StackId, f64> {
         .collect()
 }
 
-fn flushing_ns(analysis: &Analysis, wait: &HolderWait) -> u64 {
-    let is_flush = wait.stack.is_some_and(|stack| analysis.disk_use(stack) == DiskUse::Flush);
+fn flushing_ns(stacks: &Stacks, wait: &HolderWait) -> u64 {
+    let is_flush = wait.stack.is_some_and(|stack| stacks.disk_use(stack) == DiskUse::Flush);
     if wait.cause == Cause::Wait(WaitReason::Disk) && is_flush { wait.wait_ns } else { 0 }
 }

@@ -1,9 +1,9 @@
 //! The shape of a wait's stack: the frames that start its thread, those that are the program's own,
 //! and those that only do the waiting.
 
-use crate::analysis::profile::heaviest_first;
 use crate::analysis::roles::Role;
-use crate::analysis::{Analysis, share, shorten};
+use crate::analysis::stacks::Stacks;
+use crate::analysis::{Code, heaviest, heaviest_first, share};
 use crate::capture::{FrameId, Sample, StackId};
 
 /// The share of the weight that a common path has.
@@ -58,7 +58,7 @@ fn words(name: &str) -> impl Iterator<Item = String> {
     spaced.split_whitespace().map(str::to_owned).collect::<Vec<_>>().into_iter()
 }
 
-impl Analysis<'_> {
+impl Stacks<'_> {
     pub(super) fn application_frames(&self, stack: StackId) -> impl Iterator<Item = FrameId> {
         let is_own = |frame: &FrameId| {
             matches!(self.role(*frame), Role::Application | Role::Nameless)
@@ -68,22 +68,19 @@ impl Analysis<'_> {
     }
 
     /// The application's functions in a stack, as frames that are equal if their names are.
-    pub(in crate::analysis) fn functions(&self, stack: StackId) -> Vec<FrameId> {
+    pub fn functions(&self, stack: StackId) -> Vec<FrameId> {
         self.application_frames(stack).map(|frame| self.namesake(frame)).collect()
     }
 
     /// Whether a stack begins with all the functions of another.
-    pub(in crate::analysis) fn is_under(&self, stack: StackId, outer: StackId) -> bool {
+    pub fn is_under(&self, stack: StackId, outer: StackId) -> bool {
         let mut own = self.application_frames(stack);
         self.application_frames(outer)
             .all(|frame| own.next().is_some_and(|own| self.namesake(own) == self.namesake(frame)))
     }
 
     /// The functions that most of the weight of some samples lies under, outermost first.
-    pub(in crate::analysis) fn common_path<'s>(
-        &self,
-        samples: impl Iterator<Item = &'s Sample>,
-    ) -> Vec<FrameId> {
+    pub fn common_path<'s>(&self, samples: impl Iterator<Item = &'s Sample>) -> Vec<FrameId> {
         let stacks = heaviest_first(samples.map(|sample| (sample.stack, sample.value)));
         let total: u64 = stacks.iter().map(|(_, value)| value).sum();
         let mut paths: Vec<_> =
@@ -102,12 +99,11 @@ impl Analysis<'_> {
         }
     }
 
-    /// `inner < caller < its caller`, of the functions with names if there are any.
-    pub(in crate::analysis) fn chain_of(&self, path: &[FrameId]) -> String {
+    /// The innermost functions of a path, of those with names if there are any.
+    pub fn code_of(&self, path: &[FrameId]) -> Code {
         let has_names = path.iter().any(|frame| self.is_named(*frame));
         let shown = path.iter().rev().filter(|frame| self.is_named(**frame) || !has_names).take(3);
-        let names: Vec<_> = shown.map(|frame| shorten(&self.capture[*frame].name)).collect();
-        if names.is_empty() { "many functions".into() } else { names.join(" < ") }
+        Code(shown.map(|frame| self.capture[*frame].name.clone()).collect())
     }
 
     pub(super) fn is_named(&self, frame: FrameId) -> bool {
@@ -142,15 +138,11 @@ impl Analysis<'_> {
     }
 
     /// Where some waits are, without the layers that only carry out the waiting.
-    pub(in crate::analysis) fn place_of<'s>(
-        &self,
-        samples: impl Iterator<Item = &'s Sample>,
-    ) -> Option<String> {
-        let (stack, _) =
-            *heaviest_first(samples.map(|sample| (sample.stack, sample.value))).first()?;
+    pub fn place_of<'s>(&self, samples: impl Iterator<Item = &'s Sample>) -> Option<Code> {
+        let (stack, _) = heaviest(samples.map(|sample| (sample.stack, sample.value)))?;
         let frames = self.functions(stack);
         let end = frames.len().min(self.first_waiting(&frames, STRUCTURAL_WORDS) + 1);
-        (end > 0).then(|| self.chain_of(&frames[..end]))
+        (end > 0).then(|| self.code_of(&frames[..end]))
     }
 
     /// How far a wait lies below its thread's function.

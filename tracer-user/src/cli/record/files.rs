@@ -65,6 +65,11 @@ impl Files {
         !self.capture.output.is_stream()
     }
 
+    /// The capture's, unless it goes to a stream.
+    pub fn file(&self) -> Option<PathBuf> {
+        self.takes_checkpoints().then(|| self.capture.output.path().into())
+    }
+
     pub fn uses_stdout(&self) -> bool {
         let identity = |path: &Path| path.metadata().ok().map(|about| (about.dev(), about.ino()));
         let mut streams = self.places().map(|place| &place.output).filter(|own| own.is_stream());
@@ -91,8 +96,9 @@ impl Files {
         };
         let elsewhere = [std::env::temp_dir(), "/var/tmp".into(), "/dev/shm".into()];
         let rescued = written.is_err().then(|| elsewhere.into_iter().find_map(rescue)).flatten();
+        let file = self.file().filter(|_| written.is_ok());
         let report = self.report.iter_mut().try_for_each(|(place, format)| {
-            place.write(|output| format.write(capture, None, Some(output)))
+            place.write(|output| format.write(capture, file.as_deref(), None, Some(output)))
         });
         Saved { capture: written, rescued, report }
     }

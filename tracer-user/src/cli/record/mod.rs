@@ -157,8 +157,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if saved.capture.is_ok() {
         checkpoints.warn();
     }
+    let file = files.file().filter(|_| saved.capture.is_ok());
     if !files.uses_stdout()
-        && let Err(error) = to_stdout(|out| render::summary(&capture, out))
+        && let Err(error) = to_stdout(|out| render::summary(&capture, file.as_deref(), out))
     {
         say(format_args!("warning: {error:#}"));
     }

@@ -67,7 +67,8 @@ pub const NEIGHBOUR_PID: &str = "neighbour_pid";
 pub const CROWDED_OUT: &str = "crowded_out";
 /// The cgroup that is at its limit.
 pub const CGROUP: &str = "cgroup";
-/// The file of the one limit that binds, a value for it that the host has room for, and that in words.
+/// The file of the one limit that binds, a value for it that the host has room for, and that in MiB or
+/// as a percentage of one CPU.
 pub const LIMIT_FILE: &str = "limit_file";
 pub const LIMIT_VALUE: &str = "limit_value";
 pub const LIMIT: &str = "limit";

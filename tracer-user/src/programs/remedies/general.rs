@@ -73,7 +73,7 @@ pub const GENERAL: &[Remedy] = &[
     Remedy::look(&[Temporary], "--view load shows the work that spills. Look for a setting that bounds its memory")
         .needs(&[Otherwise]),
 
-    Remedy::cure(&[MemoryShortage], "Raise the limit to {limit}, here and in what starts the service")
+    Remedy::cure(&[MemoryShortage], "Raise the limit to {limit} MiB, here and in what starts the service")
         .risk(Harm::Resources, "leaves less memory for the neighbours")
         .shell(&["echo {limit_value} > {limit_file}"]),
     Remedy::look(&[MemoryShortage], "The limit of {cgroup} is below what it uses. Before you raise it, see \
@@ -96,7 +96,7 @@ pub const GENERAL: &[Remedy] = &[
     Remedy::look(&[Starvation], "See in --view cpu whether all its own work is needed. One bad statement, or a \
         lock that spins, fills the CPUs just as too many requests do")
         .needs(&[Otherwise]),
-    Remedy::cure(&[Throttling], "Raise the quota to {limit}, here and in what starts the service")
+    Remedy::cure(&[Throttling], "Raise the quota to {limit}% of one CPU, here and in what starts the service")
         .risk(Harm::Resources, "leaves less CPU time for the neighbours")
         .shell(&["echo {limit_value} > {limit_file}"]),
     Remedy::look(&[Throttling], "The quota (cpu.max, or the container's CPU limit) is below what its threads \

@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::columns::Columns;
+use crate::analysis::findings::Kind;
 use crate::analysis::{Analysis, Class, Evidence, Finding, View};
 use crate::capture::Cause;
+use crate::render::words::Wording;
 
 /// `index` is its place among the findings.
 pub fn finding(
@@ -19,7 +21,7 @@ pub fn finding(
     let search = evidence.site.as_ref().map_or(String::new(), |site| format!("\"{site}\""));
     let lock = evidence.lock.map_or(String::new(), |lock| lock.0.to_string());
     let target = match evidence.view {
-        _ if finding.id == "deadlock" && !analysis.capture.deadlocks.is_empty() => "locks".into(),
+        _ if finding.kind == Kind::Deadlock => "locks".into(),
         _ if evidence.part.is_some() => "stacks".into(),
         View::SlowPath => slow_path_card(analysis, evidence),
         _ if !lock.is_empty() => format!("lock-{lock}"),
@@ -30,9 +32,11 @@ pub fn finding(
         json!({"holds": columns.add(holds), "weight": part.weight})
     });
     let own = part.as_ref().map_or(String::new(), |_| index.to_string());
+    let wording = Wording::of(analysis.capture, finding);
     json!({
-        "id": finding.id,
-        "text": finding.text,
+        "id": finding.id(),
+        "headline": wording.headline,
+        "lines": wording.lines(),
         "advice": finding.advice.to_string(),
         "classes": classes(evidence.view).iter().map(|class| class.name()).collect::<Value>(),
         "part": part,

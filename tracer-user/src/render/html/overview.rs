@@ -3,8 +3,11 @@
 use serde_json::{Value, json};
 
 use super::document::list;
-use crate::analysis::{Analysis, Finding, local_time, quantity, reading_at};
+use crate::analysis::findings::Kind;
+use crate::analysis::{Analysis, Finding, reading_at};
 use crate::capture::{Capture, MemoryReading, SessionId};
+use crate::render::quantity;
+use crate::render::words::{client, local_time};
 use crate::render::{captions, memory};
 
 const MEMORY_POINTS: u64 = 240;
@@ -47,7 +50,9 @@ pub fn clock(capture: &Capture) -> Value {
 }
 
 pub fn sessions(analysis: &Analysis) -> Value {
-    list(0..analysis.capture.sessions.len() as u32, |id| analysis.client(SessionId(id)).into())
+    list(0..analysis.capture.sessions.len() as u32, |id| {
+        client(analysis.capture, SessionId(id)).into()
+    })
 }
 
 /// All processes together, at even distances in time.
@@ -66,9 +71,12 @@ pub fn memory(analysis: &Analysis, findings: &[Finding]) -> Option<Value> {
         times_ns().map(at).collect()
     };
     let (least, most) = (*resident.iter().min()? as f64, *resident.iter().max()? as f64);
-    let is_at_issue = findings
-        .iter()
-        .any(|found| found.id.starts_with("memory-") || found.id == "heap-fragmentation");
+    let is_at_issue = findings.iter().any(|found| {
+        matches!(
+            found.kind,
+            Kind::Growth { .. } | Kind::MemoryPressure { .. } | Kind::Fragmentation { .. }
+        )
+    });
     (is_at_issue || most - least > LEAST_MEMORY_CHANGE * most).then(|| {
         let lines = [
             ("resident", resident),

@@ -10,12 +10,13 @@ use super::columns::Columns;
 use super::document::{Page, list, page_files};
 use super::{findings, overview};
 use crate::analysis::{
-    Analysis, Class, Diagnosis, LockRow, Party, Profile, SlowPathRow, View, heaviest_first,
+    Analysis, Class, Diagnosis, LockRow, LockStack, SlowPathRow, Total, View, heaviest_first,
 };
 use crate::capture::{Capture, Cause, Deadlock, Sample, StackId};
 use crate::render::captions::{self, CauseNames};
 use crate::render::interner::Interner;
 use crate::render::paths::{PathMaker, Paths};
+use crate::render::words;
 use crate::render::{notes, text};
 
 const PAGE: Page = Page {
@@ -53,8 +54,8 @@ pub fn write_opening_on(
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let analysis = Analysis::new(capture);
-    let (mut locks, Diagnosis { verdict, findings, episodes }) =
-        (analysis.locks(), analysis.diagnose());
+    let (mut locks, diagnosis) = (analysis.locks(), analysis.diagnose());
+    let Diagnosis { verdict, findings, .. } = &diagnosis;
     locks.sort_by_key(|row| row.idle);
     let names = CauseNames::new(capture, &locks);
     let mut paths = Paths::default();
@@ -74,7 +75,7 @@ pub fn write_opening_on(
     };
     opening["lock"] = "".into();
     let mut profiles: Vec<_> =
-        View::ALL.into_iter().filter_map(|view| analysis.profile(view)).collect();
+        View::ALL.into_iter().filter_map(|view| analysis.total_of(view)).collect();
     profiles.sort_by_key(|profile| (profile.total == 0, profile.view != View::Load));
     let data = json!({
         "title": captions::title(capture),
@@ -83,10 +84,10 @@ pub fn write_opening_on(
         "cpus": capture.cpus,
         "classes": Class::ALL.map(Class::name),
         "state": verdict.state.name(),
-        "verdict": verdict.headline(),
+        "verdict": words::headline(&analysis, &diagnosis),
 
-        "episodes": list(&episodes, |episode| {
-            json!({"text": analysis.episode_text(episode), "from_ns": episode.from_ns, "to_ns": episode.to_ns})
+        "episodes": list(diagnosis.worst_episodes(), |episode| {
+            json!({"text": words::episode(&analysis, episode), "from_ns": episode.from_ns, "to_ns": episode.to_ns})
         }),
         "warnings": notes(&analysis),
         "duration_ns": capture.duration_ns,
@@ -97,7 +98,7 @@ pub fn write_opening_on(
         "findings": found,
         "statements": capture.statements,
         "sessions": overview::sessions(&analysis),
-        "memory": overview::memory(&analysis, &findings),
+        "memory": overview::memory(&analysis, findings),
         "blockers": list(analysis.roots().take(BLOCKERS_LISTED), |root| {
             json!({"lines": text::blocker_tree(&analysis, root), "from_ns": root.from_ns, "to_ns": root.to_ns})
         }),
@@ -123,7 +124,7 @@ struct Report<'p, 'a> {
 }
 
 impl Report<'_, '_> {
-    fn view(&mut self, profile: &Profile) -> Value {
+    fn view(&mut self, profile: &Total) -> Value {
         let Self { analysis, paths, columns, sites, causes } = self;
         let (capture, view) = (analysis.capture, profile.view);
         let (samples, weights): (Vec<&Sample>, Vec<u64>) = analysis.samples(view).unzip();
@@ -169,7 +170,7 @@ impl Report<'_, '_> {
     }
 
     /// Stacks that read alike are one row, whatever their process.
-    fn parties(&mut self, parties: &[Party]) -> Value {
+    fn parties(&mut self, parties: &[LockStack]) -> Value {
         let capture = self.analysis.capture;
         let mut alike = BTreeMap::<Vec<&str>, (StackId, u64, BTreeSet<u32>)>::new();
         for party in parties {
@@ -194,7 +195,9 @@ impl Report<'_, '_> {
 
     fn lock(&mut self, row: &LockRow) -> Value {
         let holder_waits =
-            heaviest_first(row.holder_waits.iter().map(|wait| (wait.what.as_str(), wait.wait_ns)));
+            heaviest_first(row.holder_waits.iter().map(|wait| (&wait.what, wait.wait_ns)));
+        let holder_waits: Vec<_> =
+            holder_waits.into_iter().map(|(what, ns)| (words::awaited(what), ns)).collect();
         json!({
             "id": row.id,
             "cause": self.causes.id(Cause::Lock(row.id)),

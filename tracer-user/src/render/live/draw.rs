@@ -9,8 +9,8 @@ use ratatui::widgets::{Block, List, ListState, Paragraph, Row, Table, TableState
 
 use super::panes::{Pane, StackRow};
 use super::{Opened, Screen};
-use crate::analysis::quantity;
 use crate::render::printable;
+use crate::render::quantity;
 
 const TABLE_KEYS: &[[&str; 2]] = &[
     ["↑↓", "row"],

@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use crate::analysis::quantity::{self, Trust};
-use crate::analysis::{Analysis, Diagnosis, Part, Served, Unit, View, share};
+use crate::analysis::{Analysis, Part, Served, Trust, Unit, View, share};
 use crate::capture::{Capture, Cause, Sample, SlowPathId, StackId, StatementId};
+use crate::render::quantity;
+use crate::render::words::{self, Wording};
 use crate::render::{captions, paths, printable};
 
 const ROWS_KEPT: usize = 100;
@@ -62,9 +63,9 @@ impl Contents {
         let (slices, length_ns) =
             if whole { (0..u64::MAX, capture.duration_ns) } else { recent_slices(capture) };
         let period = Period { analysis: Analysis::new(capture), slices, length_ns };
-        let Diagnosis { verdict, findings, .. } = period.analysis.diagnose();
+        let diagnosis = period.analysis.diagnose();
         let note = capture.blind_spots.first().map(|spot| &spot.why).or(capture.warnings.first());
-        let alert = findings.first().map(|finding| &finding.text).or(note);
+        let alert = diagnosis.findings.first().map(|finding| Wording::of(capture, finding).text());
         let status = format!(
             "{} s traced · overhead ~{} · rates {}",
             capture.duration_ns / 1_000_000_000,
@@ -77,8 +78,8 @@ impl Contents {
         Self {
             title: text(&captions::title(capture)),
             status,
-            verdict: text(&verdict.headline()),
-            alert: alert.map(|alert| text(alert)).unwrap_or_default(),
+            verdict: text(&words::headline(&period.analysis, &diagnosis)),
+            alert: alert.as_ref().or(note).map(|alert| text(alert)).unwrap_or_default(),
             panes: [period.load(), period.locks(), period.slow_paths(), period.allocations()]
                 .into_iter()
                 .chain(period.statements())
@@ -192,7 +193,7 @@ impl Period<'_> {
     }
 
     fn if_empty(&self, view: View) -> String {
-        match self.analysis.profile(view).map(|profile| profile.empty_because) {
+        match self.analysis.total_of(view).map(|profile| profile.empty_because) {
             None => "not recorded".into(),
             Some(None) => "none lately; a shows all since the start".into(),
             Some(Some(reason)) => text(&reason),

@@ -78,7 +78,7 @@ pub fn write(capture: &Capture, only: Option<View>, out: &mut dyn Write) -> io::
 }
 
 fn caveat(analysis: &Analysis, view: View) -> Option<String> {
-    match analysis.profile(view)? {
+    match analysis.total_of(view)? {
         profile if profile.lower_bound => Some(format!("{view} is a lower bound")),
         profile => profile.estimated.then(|| format!("{view} is estimated")),
     }

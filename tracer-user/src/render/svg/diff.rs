@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use super::layout::Weighted;
 use super::picture::{self, Captions, Look};
 use super::{amount, blend};
+use crate::analysis::Trust;
 use crate::analysis::diff::{Diff, Per, StackChange};
-use crate::analysis::quantity::Trust;
 use crate::render::paths::{self, Label, Paths};
 use crate::render::{self, captions};
 

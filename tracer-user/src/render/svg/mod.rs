@@ -8,9 +8,9 @@ use std::io::{self, Write};
 
 use super::captions;
 use super::paths::{Kind, Label, Paths};
-use crate::analysis::quantity::{self, Trust};
-use crate::analysis::{Analysis, Profile, Unit, View, WeightedStack, share};
+use crate::analysis::{Analysis, Total, Trust, Unit, View, WeightedStack, share};
 use crate::capture::Capture;
+use crate::render::quantity;
 pub use diff::write_diff;
 use layout::Weighted;
 use picture::{Captions, Look};
@@ -34,7 +34,7 @@ pub fn write(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<(
         Look { colour: colour(label), figures }
     };
     let heading = format!("{}: {view}", captions::title(capture));
-    let subheading = analysis.profile(view).map(|p| summary(capture, &p)).unwrap_or_default();
+    let subheading = analysis.total_of(view).map(|p| summary(capture, &p)).unwrap_or_default();
     let captions = Captions { heading: &heading, subheading: &subheading, table: "" };
     picture::write(&captions, &paths, &mut weighted, look, out)
 }
@@ -46,7 +46,7 @@ fn amount(view: View, value: f64) -> String {
     }
 }
 
-fn summary(capture: &Capture, profile: &Profile) -> String {
+fn summary(capture: &Capture, profile: &Total) -> String {
     let about = profile.view.description();
     if let Some(reason) = &profile.empty_because {
         return format!("{about}. Empty: {reason}.");

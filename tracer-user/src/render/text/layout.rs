@@ -83,8 +83,13 @@ pub struct Screen {
 impl Screen {
     /// Adds lines that stay or go together. Those of the highest `rank` go first; rank 0 stays.
     pub fn add(&mut self, rank: u8, lines: impl IntoIterator<Item = String>) {
-        self.blocks
-            .push((rank, lines.into_iter().map(|line| clip(line.trim_end(), WIDTH)).collect()));
+        let lines = lines.into_iter().map(|line| clip(line.trim_end(), WIDTH));
+        self.blocks.push((2 * rank, lines.collect()));
+    }
+
+    /// Adds lines that go only when all of a rank have gone.
+    pub fn add_title(&mut self, lines: Vec<String>) {
+        self.blocks.push((1, lines));
     }
 
     /// Adds lines that always stay, and are not cut.

@@ -1,5 +1,6 @@
 //! Reports for a terminal.
 
+mod finding;
 mod layout;
 mod requests;
 mod rows;
@@ -13,9 +14,9 @@ pub use view::view;
 
 use rustc_hash::FxHashSet;
 
-use crate::analysis::quantity::{self, counted, percent};
-use crate::analysis::{Analysis, Profile, Unit};
+use crate::analysis::{Analysis, Total, Unit};
 use crate::capture::Capture;
+use crate::render::quantity::{self, counted, percent};
 
 /// What was recorded: `mariadbd (pid 812), 10.0 s`.
 pub fn subject(capture: &Capture) -> String {
@@ -38,7 +39,7 @@ pub fn subject(capture: &Capture) -> String {
 }
 
 /// A view's name and total, and how far to trust it.
-pub fn describe_view(analysis: &Analysis, profile: &Profile) -> String {
+pub fn describe_view(analysis: &Analysis, profile: &Total) -> String {
     let (view, trust) = (profile.view, profile.trust());
     if let Some(reason) = &profile.empty_because {
         return format!("{view} is empty: {}", super::printable(reason));

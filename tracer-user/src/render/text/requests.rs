@@ -2,9 +2,10 @@
 
 use super::layout::{WIDTH, clip};
 use super::rows;
-use crate::analysis::quantity::{Trust, percent};
-use crate::analysis::{Analysis, Served, View, share};
+use crate::analysis::{Analysis, Followers, Served, Trust, View, share};
 use crate::capture::{Blocker, Session, SessionId, StatementId};
+use crate::render::quantity::percent;
+use crate::render::words;
 
 const HEADINGS: &str = "   CPU locks  disk alloc other";
 
@@ -28,7 +29,7 @@ pub fn statement(analysis: &Analysis, row: &Served<StatementId>) -> String {
 }
 
 pub fn session(analysis: &Analysis, row: &Served<SessionId>) -> String {
-    served(analysis, row, &analysis.client(row.key))
+    served(analysis, row, &words::client(analysis.capture, row.key))
 }
 
 /// A view's weight by statement.
@@ -55,16 +56,19 @@ pub fn tree(analysis: &Analysis, root: &Blocker) -> Vec<String> {
         (false, true) => "last ran",
         (false, false) => "last seen to run",
     };
-    let mut lines =
-        vec![format!("{mark}{}, {}", analysis.client(root.session), analysis.blocker_state(root))];
+    let mut lines = vec![format!(
+        "{mark}{}, {}",
+        words::client(capture, root.session),
+        words::blocker_state(root)
+    )];
     lines.extend(root.statement.map(|id| format!("  {verb} {}", capture[id])));
     if let Some(sample) = analysis.blocker_sample(root) {
         let site = analysis.sites_of(View::OffCpu, [(sample.stack, 1, false)], 1).pop();
         lines.extend(site.map(|site| format!("  in {}", rows::chain(&site, WIDTH - 20))));
     }
-    for group in analysis.followers(root) {
+    for group in Followers::of(root) {
         let (indent, name) =
-            ("  ".repeat(group.depth.min(8)), analysis.name_followers(root, &group));
+            ("  ".repeat(group.depth.min(8)), words::followers(capture, root, &group));
         lines.push(format!("{indent}└ {name}{}", text(group.statement)));
     }
     lines

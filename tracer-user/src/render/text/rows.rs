@@ -1,11 +1,11 @@
 //! The lines that the summary and the tables of single views share.
 
-use super::layout::{WIDTH, clip, width, wrap};
-use crate::analysis::quantity::{self, Trust, counted, percent, time};
+use super::layout::{WIDTH, clip, width};
 use crate::analysis::{
-    Analysis, Class, Finding, LockRow, Part, Site, SlowPathRow, View, share, shorten,
+    Analysis, Class, LockRow, Part, Site, SlowPathRow, Trust, View, share, shorten,
 };
-use crate::render::printable;
+use crate::render::quantity::{self, counted, percent, time};
+use crate::render::words::awaited;
 
 /// What stands before the name in a row, and so before the lines that continue it.
 pub const INDENT: &str = "                        ";
@@ -37,18 +37,6 @@ pub fn site_row(analysis: &Analysis, view: View, site: &Site, total: u64, remark
     };
     let start = row(&figure, share(site.value, total), "");
     format!("{start}{}{remark}", chain(site, WIDTH.saturating_sub(width(&start) + width(remark))))
-}
-
-pub fn finding(number: usize, finding: &Finding) -> (Vec<String>, Vec<String>) {
-    let lead = format!("{number}. ");
-    let indent = " ".repeat(lead.len());
-    let steps = finding.advice.0.iter().flat_map(|step| {
-        // A command that was broken over lines could not be pasted.
-        let commands = step.commands.iter().map(|text| format!("{indent}    {}", printable(text)));
-        wrap(&format!("{indent}→ "), &step.sentence()).into_iter().chain(commands)
-    });
-    let advice = steps.collect();
-    (wrap(&lead, &format!("{}: {}", finding.id, finding.text)), advice)
 }
 
 /// `2.10 threads  26%  lock: cache_lock, in lookup < serve`
@@ -101,7 +89,7 @@ pub fn lock_parties(analysis: &Analysis, lock: &LockRow, limit: usize) -> Vec<St
             "{INDENT}{:8} {:>5}  while the holder waited for {}",
             "",
             percent(part),
-            wait.what
+            awaited(&wait.what)
         ));
     }
     lines
@@ -113,7 +101,7 @@ pub fn slow_path(path: &SlowPathRow, total_ns: u64) -> String {
         "{}, {}, longest {}{}",
         path.path.name,
         trust.mark(counted(trust.round(path.calls), "call")),
-        path.trust_of_longest().mark(time(path.path.max_ns as f64)),
+        path.longest().trust.mark(time(path.path.max_ns as f64)),
         if trust == Trust::Exact { "" } else { " (sampled)" },
     );
     row(&trust.mark(time(path.total_ns as f64)), share(path.total_ns, total_ns), &text)

@@ -1,18 +1,21 @@
 //! The whole capture on one screen: the verdict, the findings, then the figures behind them.
 
 use std::io::{self, Write};
+use std::path::Path;
 
 use rustc_hash::FxHashMap;
 
+use super::finding::Lines;
 use super::layout::{Screen, WIDTH, clip, fit, wrap_within};
 use super::{requests, rows, subject};
-use crate::analysis::quantity::{self, Trust, counted, percent, time};
-use crate::analysis::{Analysis, Diagnosis, Episode, Profile, State, Unit, View, share};
+use crate::analysis::{Analysis, Diagnosis, Episode, State, Total, Trust, Unit, View, share};
 use crate::capture::Capture;
+use crate::render::quantity::{self, counted, percent, time};
+use crate::render::words;
 
 /// Leaves `record` room to name its files within 40 lines.
 const MAX_LINES: usize = 37;
-const MAX_FINDING_LINES: usize = 17;
+const MAX_FINDING_LINES: usize = 22;
 const TITLE_WIDTH: usize = 13;
 const MAX_NOTES: usize = 2;
 /// Rows below this share of their view are not worth a line.
@@ -20,14 +23,16 @@ const MIN_SHARE: f64 = 0.01;
 
 const MIN_SLOW_PATH_NS: u64 = 1_000_000;
 
-pub fn summary(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
+/// `file` is the capture's, if a report of that file alone would show the same.
+pub fn summary(capture: &Capture, file: Option<&Path>, out: &mut dyn Write) -> io::Result<()> {
     let mut summary = Summary { analysis: &Analysis::new(capture), screen: Screen::default() };
     let diagnosis = summary.analysis.diagnose();
-    summary.screen.add(0, wrap_within("", &diagnosis.verdict.headline(), 3));
+    summary.screen.add(0, wrap_within("", &words::headline(summary.analysis, &diagnosis), 3));
     summary.title();
-    summary.findings(&diagnosis);
+    let file = file.and_then(|file| shlex::try_quote(file.to_str()?).ok());
+    summary.findings(&diagnosis, file.as_deref());
     // The verdict has the worst.
-    summary.episodes(diagnosis.episodes.get(1..).unwrap_or_default());
+    summary.episodes(diagnosis.worst_episodes().get(1..).unwrap_or_default());
     summary.load();
     summary.statements();
     summary.blockers();
@@ -69,8 +74,8 @@ impl Summary<'_> {
         self.screen.add(0, [title, String::new()]);
     }
 
-    /// In full while there is room, then one line each.
-    fn findings(&mut self, diagnosis: &Diagnosis) {
+    /// The first in full, the others while there is room, and then only their headlines.
+    fn findings(&mut self, diagnosis: &Diagnosis, file: Option<&str>) {
         let findings = &diagnosis.findings;
         if findings.is_empty() {
             let text = match diagnosis.verdict.state {
@@ -83,25 +88,23 @@ impl Summary<'_> {
         }
         let mut room = MAX_FINDING_LINES;
         for (index, finding) in findings.iter().enumerate() {
-            let (lead, left) = (format!("{}. ", index + 1), findings.len() - index - 1);
+            let left = findings.len() - index - 1;
             if room == 1 && left > 0 {
                 self.screen
                     .add(0, [format!("… and {} more, which --format json lists.", left + 1)]);
                 break;
             }
-            let (text, mut advice) = rows::finding(index + 1, finding);
-            if let Some(same) = findings[..index].iter().position(|f| f.advice == finding.advice) {
-                advice = vec![format!("{}→ As for {}.", " ".repeat(lead.len()), same + 1)];
-            }
-            let headline = format!("{}: {}", finding.id, finding.text);
-            let lines = if text.len() + advice.len() + left.min(8) <= room {
-                [text, advice].concat()
-            } else if index == 0 {
-                [wrap_within(&lead, &headline, 6), advice].concat()
-            } else {
-                let hint = format!(" (--view {})", finding.evidence.view);
-                vec![clip(&format!("{lead}{headline}"), WIDTH - hint.len()) + &hint]
+            let own = Lines::new(self.analysis.capture, index + 1, finding);
+            let advice = match findings[..index].iter().position(|f| f.advice == finding.advice) {
+                Some(same) => own.line("Do", &format!("As for {}.", same + 1)),
+                None => own.advice(finding),
             };
+            let report = file.map(|file| format!("stalltrace report {file} ")).unwrap_or_default();
+            let see = own.command("See", &format!("{report}--view {}", finding.evidence.view));
+            let mut lines = [own.facts(), advice, vec![see]].concat();
+            if index > 0 && lines.len() + left.min(8) > room {
+                lines.truncate(1);
+            }
             room = room.saturating_sub(lines.len()).max(1);
             self.screen.add_whole(lines);
         }
@@ -111,7 +114,7 @@ impl Summary<'_> {
     fn episodes(&mut self, episodes: &[Episode]) {
         for (episode, index) in episodes.iter().take(3).zip(0..) {
             let title = if index == 0 { "Also" } else { "" };
-            let line = format!("{title:<TITLE_WIDTH$}{}", self.analysis.episode_text(episode));
+            let line = format!("{title:<TITLE_WIDTH$}{}", words::episode(self.analysis, episode));
             self.screen.add(2 + 2 * index, [clip(&line, WIDTH)]);
         }
     }
@@ -159,16 +162,16 @@ impl Summary<'_> {
         &mut self,
         title: &str,
         view: View,
-        text: impl FnOnce(&Profile) -> String,
-    ) -> Option<Profile> {
-        let profile = self.analysis.profile(view)?;
+        text: impl FnOnce(&Total) -> String,
+    ) -> Option<Total> {
+        let profile = self.analysis.total_of(view)?;
         let text = profile.empty_because.as_ref().map_or_else(
             || text(&profile),
             |why| {
                 if profile.interval.high.is_some() { format!("none: {why}") } else { why.clone() }
             },
         );
-        self.screen.add(0, wrap_within(&format!("{title:<TITLE_WIDTH$}"), &text, 2));
+        self.screen.add_title(wrap_within(&format!("{title:<TITLE_WIDTH$}"), &text, 2));
         Some(profile).filter(|profile| profile.total > 0)
     }
 
@@ -255,7 +258,7 @@ impl Summary<'_> {
 
     fn slow_paths(&mut self) {
         let analysis = self.analysis;
-        let faults = analysis.profile(View::PageFaults).filter(|faults| faults.total > 0);
+        let faults = analysis.total_of(View::PageFaults).filter(|faults| faults.total > 0);
         let Some(profile) = self.section("Slow paths", View::SlowPath, |profile| {
             let total = profile.interval.figure(Unit::Nanoseconds, profile.total);
             match &faults {
@@ -354,7 +357,7 @@ impl Summary<'_> {
 
     fn notes(&mut self) {
         let analysis = self.analysis;
-        let profiles = View::recorded(analysis.capture).filter_map(|view| analysis.profile(view));
+        let profiles = View::recorded(analysis.capture).filter_map(|view| analysis.total_of(view));
         let profiles: Vec<_> = profiles.filter(|profile| profile.total > 0).collect();
         let least = profiles.iter().min_by(|a, b| a.complete_share.total_cmp(&b.complete_share));
         let mut footer = match least {

@@ -2,12 +2,14 @@
 
 use std::io::{self, Write};
 
+use super::finding::Lines;
 use super::layout::{WIDTH, clip, wrap};
 use super::rows::{self, INDENT};
 use super::{describe_view, requests, subject};
-use crate::analysis::quantity::{self, Trust, counted, time};
-use crate::analysis::{Analysis, Profile, Site, View, share};
+use crate::analysis::{Analysis, Site, Total, Trust, View, share};
 use crate::capture::Capture;
+use crate::render::quantity::{self, counted, time};
+use crate::render::words;
 
 const MAX_SITES: usize = 30;
 const MAX_LOCKS: usize = 15;
@@ -17,7 +19,7 @@ const MAX_PROCESSES: usize = 20;
 
 pub fn view(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()> {
     let analysis = &Analysis::new(capture);
-    let Some(profile) = analysis.profile(view) else { return Ok(()) };
+    let Some(profile) = analysis.total_of(view) else { return Ok(()) };
     let mut lines = vec![subject(capture)];
     lines.extend(wrap("", &describe_view(analysis, &profile)));
     lines.iter_mut().for_each(|line| *line = clip(line, WIDTH));
@@ -39,13 +41,13 @@ pub fn view(capture: &Capture, view: View, out: &mut dyn Write) -> io::Result<()
         }
         View::Load => {
             let diagnosis = analysis.diagnose();
-            section("Verdict", wrap("  ", &diagnosis.verdict.headline()));
+            section("Verdict", wrap("  ", &words::headline(analysis, &diagnosis)));
             section(
                 "Episodes",
                 diagnosis
-                    .episodes
+                    .worst_episodes()
                     .iter()
-                    .flat_map(|episode| wrap("- ", &analysis.episode_text(episode)))
+                    .flat_map(|episode| wrap("- ", &words::episode(analysis, episode)))
                     .collect(),
             );
             let parts = analysis.load_parts();
@@ -95,11 +97,12 @@ fn findings(analysis: &Analysis, view: View) -> Vec<String> {
             || finding.evidence.view == view
             || (of_locks(finding.evidence.view) && of_locks(view))
     });
-    let lines = related.map(|(finding, number)| rows::finding(number, finding));
-    lines.flat_map(|(text, advice)| text.into_iter().chain(advice)).collect()
+    let lines =
+        related.map(|(finding, number)| (Lines::new(analysis.capture, number, finding), finding));
+    lines.flat_map(|(lines, finding)| [lines.facts(), lines.advice(finding)].concat()).collect()
 }
 
-fn sites(analysis: &Analysis, profile: &Profile, sites: &[Site]) -> Vec<String> {
+fn sites(analysis: &Analysis, profile: &Total, sites: &[Site]) -> Vec<String> {
     let has_sizes = matches!(profile.view, View::AllocCalls | View::AllocBytes);
     let sizes = if has_sizes { analysis.sizes() } else { Default::default() };
     let mut lines = Vec::new();
@@ -176,7 +179,7 @@ fn slow_paths(analysis: &Analysis, total_ns: u64) -> Vec<String> {
     lines
 }
 
-fn processes(analysis: &Analysis, profile: &Profile) -> Vec<String> {
+fn processes(analysis: &Analysis, profile: &Total) -> Vec<String> {
     if analysis.capture.processes.len() < 2 {
         return Vec::new();
     }

@@ -25,9 +25,10 @@ export function findingTitle({ id }) {
 
 function asText() {
   const facts = report.facts.map(([name, value]) => `${name}: ${value}`).join(", ");
-  const findings = report.findings.map(
-    ({ id, text, advice }, index) => `${index + 1}. ${id}: ${text}\n   ${advice}`,
-  );
+  const findings = report.findings.map(({ headline, lines, advice }, index) => {
+    const rows = [...lines, ["Do", advice]].map(([label, text]) => `   ${label.padEnd(9)}${text}`);
+    return [`${index + 1}. ${headline}`, ...rows].join("\n");
+  });
   const warnings = report.warnings.map((text) => `Warning: ${text}`);
   return [`${report.title} (${facts})`, report.verdict, ...findings, ...warnings].join("\n\n");
 }
@@ -81,6 +82,15 @@ function isSelected({ classes, part, state: own }) {
   return bySlice.subarray(range[0], range[1] + 1).some((weight) => weight > 0);
 }
 
+/** @param {[string, string][]} lines @param {string} kind */
+function labelled(lines, kind) {
+  const rows = lines.flatMap(([label, text]) => [
+    el("dt", {}, label),
+    el("dd", {}, ...withCode(text)),
+  ]);
+  return el("dl", { class: kind }, ...rows);
+}
+
 /** @param {FindingData} finding */
 function findingRow(finding) {
   const link = evidenceLink("See the evidence", finding.target, finding.state);
@@ -88,8 +98,8 @@ function findingRow(finding) {
     "article",
     { "data-finding": finding.id },
     el("div", {}, el("h3", {}, findingTitle(finding)), link),
-    el("p", {}, ...withCode(finding.text)),
-    el("p", { class: "quiet" }, ...withCode(finding.advice)),
+    labelled(finding.lines, "facts"),
+    labelled([["Do", finding.advice]], "quiet"),
   );
 }
 

@@ -72,7 +72,9 @@ interface StackData {
 
 interface FindingData {
   id: string;
-  text: string;
+  headline: string;
+  /** What is wrong and why, each after its label. */
+  lines: [string, string][];
   advice: string;
   classes: string[];
   /** For each sample of its view, whether it counted that, and its own figure. */

@@ -1,7 +1,10 @@
+//! From a capture to the words of its findings.
+
 mod advice;
 
-use super::Finding;
-use crate::analysis::{Analysis, State};
+use super::{Wording, verdict};
+use crate::analysis::findings::Kind;
+use crate::analysis::{Analysis, Finding, State};
 use crate::capture::builder::{Builder, MS, SECOND, troubled};
 use crate::capture::*;
 
@@ -13,14 +16,14 @@ fn busy(cpus: u64) -> Builder {
 }
 
 fn ids(b: &Builder) -> Vec<&'static str> {
-    Analysis::new(&b.capture).diagnose().findings.iter().map(|finding| finding.id).collect()
+    Analysis::new(&b.capture).diagnose().findings.iter().map(|finding| finding.id()).collect()
 }
 
 #[track_caller]
 fn only(b: &Builder, id: &str, words: &[&str]) -> Finding {
     assert_eq!(ids(b), [id]);
     let finding = Analysis::new(&b.capture).diagnose().findings.remove(0);
-    let all = format!("{} {}", finding.text, finding.advice);
+    let all = format!("{} {}", Wording::of(&b.capture, &finding).text(), finding.advice);
     words.iter().for_each(|word| assert!(all.contains(word), "no {word:?} in {all}"));
     finding
 }
@@ -136,8 +139,10 @@ fn unmapping_is_churn_only_if_blocks_are_mapped_again() {
 
 #[test]
 fn contention_names_the_holder_and_what_it_waited_for() {
-    let findings = Analysis::new(&troubled()).diagnose().findings;
-    assert_eq!(findings[0].id, "lock-contention");
+    let capture = troubled();
+    let findings = Analysis::new(&capture).diagnose().findings;
+    let text = Wording::of(&capture, &findings[0]).text();
+    assert_eq!(findings[0].id(), "lock-contention");
     assert_eq!(findings[0].evidence.lock, Some(LockId(0)));
     for words in [
         "cache_lock (mutex)",
@@ -145,7 +150,7 @@ fn contention_names_the_holder_and_what_it_waited_for() {
         "evict (from main) held",
         "the disk (fsync)",
     ] {
-        assert!(findings[0].text.contains(words), "{}", findings[0].text);
+        assert!(text.contains(words), "{text}");
     }
 }
 
@@ -296,7 +301,8 @@ fn threads_frozen_far_from_their_siblings_home_hang_and_alone_are_unexplained() 
     );
     let alone = Analysis::new(&b.capture).diagnose();
     assert_eq!((alone.verdict.state, alone.findings.len()), (State::Unknown, 0));
-    assert!(alone.verdict.text.contains("row_gate < update"), "{}", alone.verdict.text);
+    let text = verdict(&Analysis::new(&b.capture), &alone);
+    assert!(text.contains("row_gate < update"), "{text}");
     b.thread(101, "sibling");
     b.wait(
         "start_thread;libc.so.6+0x10;session;read_request;libc.so.6!recv",
@@ -420,4 +426,14 @@ fn a_part_that_could_not_be_recorded_is_no_all_clear() {
     b.capture.tables.off_cpu =
         Some(Table { empty_because: Some("no hook".into()), ..Table::default() });
     assert_eq!(state(&b), State::Unknown);
+}
+
+#[test]
+fn the_ids_are_those_of_the_manual() {
+    let manual = include_str!("../../../../../docs/findings.md");
+    let tables = manual.split("\n| id |").skip(1);
+    let rows = tables.flat_map(|table| table.lines().skip(2).take_while(|row| !row.is_empty()));
+    let listed: std::collections::BTreeSet<_> =
+        rows.filter_map(|row| row.split('`').nth(1)).collect();
+    assert_eq!(listed, Kind::IDS.iter().copied().collect());
 }

@@ -1,11 +1,12 @@
 //! Tells waiting for work from waiting inside it, in any program.
 //!
-//! A thread waits for work at its *home*, the wait in its outer loop. Threads that wait at the same
-//! place have one *role*, and pool their evidence. A wait that the evidence does not settle is
+//! A thread waits for work in its outer loop: that is its idle wait. Threads that wait at the same
+//! place have one *role*, and pool their loops. A wait that the evidence does not settle is
 //! unexplained, and never taken for idle.
 
 use super::paths::Path;
-use crate::analysis::{Analysis, View, share};
+use crate::analysis::stacks::Stacks;
+use crate::analysis::{View, share};
 use crate::capture::{Cause, FrameId, LockId, Sample, StackId, ThreadId, WaitReason};
 use crate::programs::Meaning;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -15,12 +16,12 @@ use std::cmp::Reverse;
 const RECURRING: u64 = 4;
 /// Only so many of the heaviest waits are held against another, to bound the time.
 const MOST_COMPARED: usize = 64;
-/// A wait for input that comes this much oftener than the home is an inner loop's home, as the read
+/// A wait for input that comes this much oftener than the idle wait is an inner loop's idle wait, as the read
 /// of the next request is under the wait for the next connection.
 const INNER_LOOP_RATIO: u64 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Standing {
+pub enum Purpose {
     Idle,
     Busy,
     Unexplained,
@@ -48,8 +49,8 @@ impl Place {
 }
 
 #[derive(Default)]
-pub struct Homes {
-    standings: FxHashMap<(StackId, WaitReason), Standing>,
+pub struct IdleWaits {
+    purposes: FxHashMap<(StackId, WaitReason), Purpose>,
     /// Threads that a timer alone sets to work, beside others that have work.
     by_the_clock: FxHashSet<ThreadId>,
 }
@@ -59,10 +60,10 @@ pub fn reason_of(cause: Cause) -> WaitReason {
     if let Cause::Wait(reason) = cause { reason } else { WaitReason::Condition }
 }
 
-impl Homes {
-    pub fn standing(&self, analysis: &Analysis, sample: &Sample) -> Standing {
-        let by_method = || self.standings.get(&(sample.stack, reason_of(sample.cause))).copied();
-        by_tables(analysis, sample).or_else(by_method).unwrap_or(Standing::Unexplained)
+impl IdleWaits {
+    pub fn purpose(&self, stacks: &Stacks, sample: &Sample) -> Purpose {
+        let by_method = || self.purposes.get(&(sample.stack, reason_of(sample.cause))).copied();
+        by_tables(stacks, sample).or_else(by_method).unwrap_or(Purpose::Unexplained)
     }
 
     pub fn works_by_the_clock(&self, thread: ThreadId) -> bool {
@@ -70,7 +71,7 @@ impl Homes {
     }
 
     /// `locks` has the locks that are not places to idle in.
-    pub fn find(analysis: &Analysis, locks: &FxHashMap<LockId, u32>) -> Homes {
+    pub fn find(stacks: &Stacks, locks: &FxHashMap<LockId, u32>) -> IdleWaits {
         let is_work = |sample: &Sample| match sample.cause {
             Cause::Lock(lock) => locks.contains_key(&lock),
             Cause::Wait(reason) => {
@@ -78,68 +79,65 @@ impl Homes {
             }
             _ => false,
         };
-        // A stop may strike anywhere, so its place is no evidence.
+        // A stop may strike anywhere, so its place is no loops.
         let waits = || {
-            let all = analysis.samples(View::OffCpu).map(|(sample, _)| sample);
+            let all = stacks.rows(View::OffCpu).map(|(sample, _)| sample);
             all.filter(|sample| sample.cause != Cause::Wait(WaitReason::Stopped))
         };
         let places =
-            places(analysis, waits().filter(|s| !is_work(s) && by_tables(analysis, s).is_none()));
+            places(stacks, waits().filter(|s| !is_work(s) && by_tables(stacks, s).is_none()));
         let work = || {
-            analysis
-                .samples(View::Cpu)
-                .map(|(sample, _)| sample)
-                .chain(waits().filter(|s| is_work(s)))
+            stacks.rows(View::Cpu).map(|(sample, _)| sample).chain(waits().filter(|s| is_work(s)))
         };
-        let evidence = Evidence::gather(analysis, &places, work());
+        let loops = Loops::gather(stacks, &places, work());
 
-        let mut homes = Homes::default();
-        let mut with_other_homes = FxHashSet::default();
+        let mut found = IdleWaits::default();
+        let mut idle_otherwise = FxHashSet::default();
         for place in &places {
-            let standing = evidence.judge(place, locks);
-            homes
-                .standings
-                .extend(place.stacks.iter().map(|stack| ((*stack, place.reason), standing)));
-            if standing == Standing::Idle {
+            let purpose = loops.judge(place, locks);
+            found
+                .purposes
+                .extend(place.stacks.iter().map(|stack| ((*stack, place.reason), purpose)));
+            if purpose == Purpose::Idle {
                 let threads = if place.reason == WaitReason::Sleep {
-                    &mut homes.by_the_clock
+                    &mut found.by_the_clock
                 } else {
-                    &mut with_other_homes
+                    &mut idle_otherwise
                 };
                 threads.extend(&place.threads);
             }
         }
-        homes.by_the_clock.retain(|thread| !with_other_homes.contains(thread));
-        if work().all(|sample| homes.by_the_clock.contains(&sample.thread)) {
-            homes.by_the_clock.clear();
+        found.by_the_clock.retain(|thread| !idle_otherwise.contains(thread));
+        if work().all(|sample| found.by_the_clock.contains(&sample.thread)) {
+            found.by_the_clock.clear();
         }
-        homes
+        found
     }
 }
 
-fn by_tables(analysis: &Analysis, sample: &Sample) -> Option<Standing> {
-    match analysis.purpose(sample.thread, sample.stack) {
-        Some(Meaning::Work) => Some(Standing::Busy),
-        Some(_) => Some(Standing::Idle),
+fn by_tables(stacks: &Stacks, sample: &Sample) -> Option<Purpose> {
+    match stacks.purpose(sample.thread, sample.stack) {
+        Some(Meaning::Work) => Some(Purpose::Busy),
+        Some(_) => Some(Purpose::Idle),
         // Nearly all of a server's other waits are for its clients, and these have no stack to say more.
-        None if analysis.capture[sample.stack].frames.is_empty() => {
-            let is_server = analysis.tables(analysis.capture[sample.thread].process).is_server();
+        None if stacks.capture[sample.stack].frames.is_empty() => {
+            let is_server = stacks.is_server(sample.thread);
             let is_input =
                 matches!(reason_of(sample.cause), WaitReason::Poll | WaitReason::Network);
-            (is_server && is_input).then_some(Standing::Idle)
+            (is_server && is_input).then_some(Purpose::Idle)
         }
         None => None,
     }
 }
 
 /// Heaviest first.
-fn places<'a>(analysis: &Analysis, waits: impl Iterator<Item = &'a Sample>) -> Vec<Place> {
+fn places<'a>(stacks: &Stacks, waits: impl Iterator<Item = &'a Sample>) -> Vec<Place> {
     let (mut places, mut by_path, mut by_stack) =
         (Vec::new(), FxHashMap::default(), FxHashMap::default());
     for sample in waits {
         let reason = reason_of(sample.cause);
         let index = *by_stack.entry((sample.stack, reason)).or_insert_with(|| {
-            let path = analysis.path(sample.stack);
+            let path = stacks.path(sample.stack);
             *by_path.entry((path.clone(), reason)).or_insert_with(|| {
                 let (threads, stacks) = Default::default();
                 places.push(Place { path, reason, threads, stacks, waits: 0, wait_ns: 0 });
@@ -156,8 +154,8 @@ fn places<'a>(analysis: &Analysis, waits: impl Iterator<Item = &'a Sample>) -> V
     places
 }
 
-struct Evidence<'a> {
-    analysis: &'a Analysis<'a>,
+struct Loops<'a> {
+    stacks: &'a Stacks<'a>,
     places: &'a [Place],
     /// For each thread, the first thread of its role.
     roles: Vec<ThreadId>,
@@ -173,42 +171,41 @@ struct Evidence<'a> {
 /// A role's root has the number of its first thread.
 type Node = u32;
 
-impl<'a> Evidence<'a> {
+impl<'a> Loops<'a> {
     fn gather<'s>(
-        analysis: &'a Analysis<'a>,
+        stacks: &'a Stacks<'a>,
         places: &'a [Place],
         work: impl Iterator<Item = &'s Sample>,
     ) -> Self {
-        let roles = roles(analysis.capture.threads.len(), places);
+        let roles = roles(stacks.capture.threads.len(), places);
         let (by_role, children, work_ns, launchers) = Default::default();
-        let mut evidence =
-            Evidence { analysis, places, roles, by_role, children, work_ns, launchers };
+        let mut loops = Loops { stacks, places, roles, by_role, children, work_ns, launchers };
         let mut callees = FxHashMap::default();
         for place in places {
-            let (role, frames) = (evidence.role(place), &place.path.frames);
-            evidence.by_role.entry(role).or_default().push(place);
+            let (role, frames) = (loops.role(place), &place.path.frames);
+            loops.by_role.entry(role).or_default().push(place);
             frames.iter().fold(role.0, |parent, frame| {
-                let next = (evidence.roles.len() + evidence.children.len()) as Node;
-                *evidence.children.entry((parent, analysis.namesake(*frame))).or_insert(next)
+                let next = (loops.roles.len() + loops.children.len()) as Node;
+                *loops.children.entry((parent, stacks.namesake(*frame))).or_insert(next)
             });
             for pair in frames.windows(2) {
                 let (first_role, callee) =
-                    *callees.entry(pair[0]).or_insert((role, analysis.namesake(pair[1])));
-                if first_role != role && callee != analysis.namesake(pair[1]) {
-                    evidence.launchers.insert(pair[0]);
+                    *callees.entry(pair[0]).or_insert((role, stacks.namesake(pair[1])));
+                if first_role != role && callee != stacks.namesake(pair[1]) {
+                    loops.launchers.insert(pair[0]);
                 }
             }
         }
         for sample in work {
-            let root = evidence.roles[sample.thread.0 as usize].0;
+            let root = loops.roles[sample.thread.0 as usize].0;
             let mut frames =
-                analysis.application_frames(sample.stack).map(|frame| analysis.namesake(frame));
+                stacks.application_frames(sample.stack).map(|frame| stacks.namesake(frame));
             let nodes = std::iter::successors(Some(root), |parent| {
-                evidence.children.get(&(*parent, frames.next()?)).copied()
+                loops.children.get(&(*parent, frames.next()?)).copied()
             });
-            nodes.for_each(|node| *evidence.work_ns.entry(node).or_default() += sample.value);
+            nodes.for_each(|node| *loops.work_ns.entry(node).or_default() += sample.value);
         }
-        evidence
+        loops
     }
 
     fn role(&self, place: &Place) -> ThreadId {
@@ -220,19 +217,19 @@ impl<'a> Evidence<'a> {
         let all_under = |depth: usize| {
             let mut frames = place.path.frames.get(..depth)?.iter();
             let node = frames.try_fold(self.role(place).0, |parent, frame| {
-                self.children.get(&(parent, self.analysis.namesake(*frame))).copied()
+                self.children.get(&(parent, self.stacks.namesake(*frame))).copied()
             })?;
             self.work_ns.get(&node).copied()
         };
         all_under(depth).unwrap_or(0).saturating_sub(all_under(place.path.own + 1).unwrap_or(0))
     }
 
-    fn judge(&self, place: &Place, locks: &FxHashMap<LockId, u32>) -> Standing {
+    fn judge(&self, place: &Place, locks: &FxHashMap<LockId, u32>) -> Purpose {
         if self.holds_a_lock(place, locks) {
-            return Standing::Busy;
+            return Purpose::Busy;
         }
         let kernel_frames =
-            place.stacks.iter().flat_map(|stack| self.analysis.names(*stack).rev().take(8));
+            place.stacks.iter().flat_map(|stack| self.stacks.names(*stack).rev().take(8));
         let takes_input = |name: &str| {
             ["accept", "sigtimedwait", "sigsuspend", "pause"]
                 .iter()
@@ -243,13 +240,13 @@ impl<'a> Evidence<'a> {
             || place.path.asks_for_work
             || kernel_frames.into_iter().any(takes_input)
         {
-            return Standing::Idle;
+            return Purpose::Idle;
         }
         let own_role = &self.by_role[&self.role(place)];
-        if own_role.iter().take(MOST_COMPARED).any(|home| self.is_below_home(place, home))
+        if own_role.iter().take(MOST_COMPARED).any(|outer| self.is_below_idle_wait(place, outer))
             || self.is_amid_work(place)
         {
-            return Standing::Busy;
+            return Purpose::Busy;
         }
         // With no other evidence, a wait near its thread's function is in the outer loop. The less
         // its kind is used inside work, and the more its loop is seen to turn, the deeper it may lie.
@@ -259,46 +256,46 @@ impl<'a> Evidence<'a> {
             _ => usize::from(place.recurs()),
         };
         let is_known = !place.path.frames.is_empty()
-            || place.stacks.iter().all(|stack| self.analysis.capture[*stack].incomplete.is_none());
-        if self.analysis.depth(&place.path, |frame| self.launchers.contains(&frame)) <= deepest
+            || place.stacks.iter().all(|stack| self.stacks.capture[*stack].incomplete.is_none());
+        if self.stacks.depth(&place.path, |frame| self.launchers.contains(&frame)) <= deepest
             && (is_known || place.reason == WaitReason::Poll)
         {
-            Standing::Idle
+            Purpose::Idle
         } else if self
             .places
             .iter()
             .take(MOST_COMPARED)
-            .any(|home| self.is_below_siblings_home(place, home))
+            .any(|outer| self.is_below_siblings_idle_wait(place, outer))
             || self.is_taken_in_turns(place)
         {
-            Standing::Busy
+            Purpose::Busy
         } else {
-            Standing::Unexplained
+            Purpose::Unexplained
         }
     }
 
     /// Others wait for a lock while its holder waits here.
     fn holds_a_lock(&self, place: &Place, locks: &FxHashMap<LockId, u32>) -> bool {
-        let holder_waits = locks.keys().flat_map(|lock| &self.analysis.capture[*lock].holder_waits);
+        let holder_waits = locks.keys().flat_map(|lock| &self.stacks.capture[*lock].holder_waits);
         let here = holder_waits
             .filter(|wait| wait.stack.is_some_and(|stack| place.stacks.contains(&stack)));
         share(here.map(|wait| wait.wait_ns).fold(0, u64::saturating_add), place.wait_ns) >= 0.25
     }
 
     /// The same threads also wait further out, and this wait lies where they go from there: under
-    /// the frames that have their work, or past a home that they keep coming back to.
-    fn is_below_home(&self, place: &Place, home: &Place) -> bool {
-        let common = self.analysis.common(&place.path.frames, &home.path.frames);
-        let (ours, theirs) = (place.past(common), home.past(common));
+    /// the frames that have their work, or past a wait that they keep coming back to.
+    fn is_below_idle_wait(&self, place: &Place, outer: &Place) -> bool {
+        let common = self.stacks.common(&place.path.frames, &outer.path.frames);
+        let (ours, theirs) = (place.past(common), outer.past(common));
         let is_input =
             matches!(place.reason, WaitReason::Poll | WaitReason::Network | WaitReason::Pipe);
         let is_inner_loop =
-            place.waits > INNER_LOOP_RATIO * home.waits && (is_input || !home.recurs());
+            place.waits > INNER_LOOP_RATIO * outer.waits && (is_input || !outer.recurs());
         let has_the_work =
             share(self.work_under(place, common + 1), self.work_under(place, 0)) > 0.5;
-        let is_plainly_past = home.recurs()
+        let is_plainly_past = outer.recurs()
             && theirs.is_empty()
-            && ours.iter().any(|frame| self.analysis.is_named(*frame));
+            && ours.iter().any(|frame| self.stacks.is_named(*frame));
         ours.len() > theirs.len() && !is_inner_loop && (has_the_work || is_plainly_past)
     }
 
@@ -308,29 +305,29 @@ impl<'a> Evidence<'a> {
         let (inside_ns, all_ns) =
             (self.work_under(place, place.path.own), self.work_under(place, 0));
         let least_ns = (all_ns / 10).max(LEAST_WORK_NS);
-        let is_named = place.past(0).last().is_some_and(|frame| self.analysis.is_named(*frame));
+        let is_named = place.past(0).last().is_some_and(|frame| self.stacks.is_named(*frame));
         is_named
             && place.reason != WaitReason::Poll
             && inside_ns >= least_ns
             && all_ns - inside_ns >= least_ns
     }
 
-    /// Other threads are at home in a function that these have left by another call, and gone far
+    /// Other threads idle in a function that these have left by another call, and gone far
     /// from. That tells threads which were frozen throughout.
-    fn is_below_siblings_home(&self, place: &Place, home: &Place) -> bool {
-        let common = self.analysis.common(&place.path.frames, &home.path.frames);
+    fn is_below_siblings_idle_wait(&self, place: &Place, outer: &Place) -> bool {
+        let common = self.stacks.common(&place.path.frames, &outer.path.frames);
         let forks_inside =
-            common > 0 && place.path.frames[common - 1] != home.path.frames[common - 1];
-        forks_inside && home.past(common).is_empty() && place.past(common).len() >= 3
+            common > 0 && place.path.frames[common - 1] != outer.path.frames[common - 1];
+        forks_inside && outer.past(common).is_empty() && place.past(common).len() >= 3
     }
 
     /// Those who end the wait come through the function that waits, as with a pool of connections.
     fn is_taken_in_turns(&self, place: &Place) -> bool {
         let own =
-            self.analysis.capture.dependencies.iter().filter(|d| place.stacks.contains(&d.waiter));
+            self.stacks.capture.dependencies.iter().filter(|d| place.stacks.contains(&d.waiter));
         let in_turn = own.filter(|dependency| {
-            let waker: Vec<_> = self.analysis.application_frames(dependency.waker).collect();
-            self.analysis.common(&place.path.frames, &waker) + 1 >= place.path.own.max(3)
+            let waker: Vec<_> = self.stacks.application_frames(dependency.waker).collect();
+            self.stacks.common(&place.path.frames, &waker) + 1 >= place.path.own.max(3)
         });
         share(in_turn.map(|dependency| dependency.blocked.wait_ns).sum(), place.wait_ns) > 0.5
     }

@@ -1,24 +1,11 @@
 //! Numbers as people read them: a few digits, a unit, and how far to trust them.
 
-use super::Unit;
+use crate::analysis::{Interval, Trust, Unit};
 
-/// How a figure relates to the truth.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Trust {
-    Exact,
-    Estimate,
-    LowerBound,
-}
+/// From this margin on, the ends are shown in place of the estimate.
+const WIDE_MARGIN: f64 = 0.5;
 
 impl Trust {
-    pub fn new(estimated: bool, lower_bound: bool) -> Self {
-        match (estimated, lower_bound) {
-            (_, true) => Self::LowerBound,
-            (true, false) => Self::Estimate,
-            (false, false) => Self::Exact,
-        }
-    }
-
     /// An estimate keeps two digits, since more would be made up.
     pub fn round(self, amount: u64) -> u64 {
         let step = 10u64.pow(amount.max(1).ilog10().saturating_sub(1));
@@ -62,6 +49,62 @@ impl Trust {
             Self::Exact => figure,
             Self::Estimate => format!("about {}", self.shorten(figure)),
             Self::LowerBound => format!("at least {}", self.shorten(figure)),
+        }
+    }
+}
+
+impl Interval {
+    /// For a table: `12,345`, `~1.2 s ±12%`, `100 ms–2.0 s` or `at least 5.1M`.
+    pub fn figure(self, unit: Unit, value: u64) -> String {
+        match self.margin(value) {
+            None => Trust::LowerBound.figure(unit, self.low),
+            Some(0.0) => Trust::Exact.figure(unit, value),
+            Some(margin @ ..WIDE_MARGIN) => {
+                format!("{} ±{}%", Trust::Estimate.figure(unit, value), (100.0 * margin).ceil())
+            }
+            Some(_) => self.ends(|end| unit.format(end as f64)).join("–"),
+        }
+    }
+
+    /// What [`Interval::figure`] shows of a count, for each second. It stands beside that, and so has no mark.
+    pub fn rate(self, value: u64, per_second: impl Fn(u64) -> f64) -> String {
+        match self.margin(value) {
+            None => Trust::LowerBound.rate(per_second(self.low)),
+            Some(margin @ ..WIDE_MARGIN) => Trust::new(margin > 0.0, false).rate(per_second(value)),
+            Some(_) => self.ends(|end| count(per_second(end))).join("–"),
+        }
+    }
+
+    /// For a sentence, after the estimate itself. Empty unless it has two different ends.
+    pub fn remark(self, unit: Unit) -> String {
+        match self.high {
+            Some(high) if high > self.low => {
+                format!(" ({})", self.ends(|end| unit.format(end as f64)).join(" to "))
+            }
+            _ => String::new(),
+        }
+    }
+
+    /// The distance to the further end, as a share of the estimate.
+    fn margin(self, value: u64) -> Option<f64> {
+        Some((self.high? - value).max(value - self.low) as f64 / value.max(1) as f64)
+    }
+
+    fn ends(self, format: impl Fn(u64) -> String) -> [String; 2] {
+        let high = self.high.unwrap_or(self.low);
+        let digits = if high / 4 > self.low { 1 } else { 2 };
+        [(self.low, f64::floor as fn(f64) -> f64), (high, f64::ceil)]
+            .map(|(end, round)| with_digits(&format(end), digits, round))
+    }
+}
+
+impl Unit {
+    /// An amount for people: `5.12M`, `1.50 MiB`, `48.0 ms`.
+    pub fn format(self, amount: f64) -> String {
+        match self {
+            Self::Calls | Self::Faults => count(amount),
+            Self::Bytes => bytes(amount),
+            Self::Nanoseconds => time(amount),
         }
     }
 }
@@ -162,6 +205,7 @@ fn scaled(mut amount: f64, step: f64, units: &[&str]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::capture::builder::MS;
 
     #[test]
     fn rounding_carries_into_the_next_unit() {
@@ -188,5 +232,22 @@ mod tests {
     fn a_share_is_never_rounded_to_none_or_all() {
         let shares = [0.0, 0.0001, 0.014, 0.5, 0.99999, 1.0];
         assert_eq!(shares.map(percent), ["0%", "<0.1%", "1.4%", "50%", "99.9%", "100%"]);
+    }
+
+    #[test]
+    fn a_figure_has_no_more_digits_than_its_interval_supports() {
+        let figure = |low, high| Interval { low, high }.figure(Unit::Nanoseconds, 1_234 * MS);
+        assert_eq!(figure(1_100 * MS, Some(1_380 * MS)), "~1.2 s ±12%");
+        assert_eq!(figure(345 * MS, Some(4_321 * MS)), "300 ms–5 s");
+        assert!(figure(1_100 * MS, None).starts_with("at least 1.1"));
+    }
+
+    #[test]
+    fn a_rate_says_no_more_than_the_figure_beside_it() {
+        let rate = |low, high| Interval { low, high }.rate(26_345_000, |calls| calls as f64 / 10.0);
+        assert_eq!(rate(26_345_000, Some(26_345_000)), "2.63M");
+        assert_eq!(rate(24_000_000, Some(29_000_000)), "2.6M");
+        assert_eq!(rate(16_789_000, Some(41_234_000)), "1.6M–4.2M");
+        assert_eq!(rate(16_789_000, None), "1.6M");
     }
 }

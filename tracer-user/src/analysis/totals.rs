@@ -1,18 +1,17 @@
-//! One view of a capture: its samples, its totals and its weighted stacks.
+//! One view of a capture: its total and its weighted stacks.
 
-use std::cmp::Reverse;
-
+use super::interval::Evidence;
+use super::roles::Role;
+use super::{Analysis, Interval, Site, Trust, View, heaviest_first, share};
+use crate::capture::{Gauge, Module, ProcessId, Sample, StackId};
 use rustc_hash::FxHashMap;
-
-use super::quantity::Trust;
-use super::{Analysis, Interval, Unit, View, share};
-use crate::capture::{Cause, Gauge, ProcessId, Sample, StackId};
+use std::cmp::Reverse;
 
 const NOT_SAMPLED: &str = "not sampled: some of this time had no window of the probes";
 
 /// A view's total, and how far to trust it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Profile {
+pub struct Total {
     pub view: View,
     pub total: u64,
     pub interval: Interval,
@@ -25,7 +24,7 @@ pub struct Profile {
     pub empty_because: Option<String>,
 }
 
-impl Profile {
+impl Total {
     pub fn trust(&self) -> Trust {
         Trust::new(self.estimated, self.lower_bound)
     }
@@ -40,27 +39,6 @@ pub struct WeightedStack {
 }
 
 impl<'a> Analysis<'a> {
-    /// The samples of a view, each with its weight in the view's unit. None weighs 0.
-    pub fn samples(&self, view: View) -> impl Iterator<Item = (&'a Sample, u64)> {
-        let counts = matches!(view.unit(), Unit::Calls | Unit::Faults);
-        let table = view.table(self.capture).filter(|_| view != View::Load);
-        let load = (view == View::Load).then(|| self.load_items()).into_iter().flatten();
-        let samples = table.into_iter().flat_map(|table| &table.samples);
-        samples
-            .chain(load.map(|item| item.sample))
-            .filter(move |sample| match view {
-                View::LockWait => matches!(sample.cause, Cause::Lock(_)),
-                View::AllocTime => self.in_allocator(sample.stack),
-                _ => true,
-            })
-            .map(move |sample| (sample, if counts { sample.count } else { sample.value }))
-            .filter(|&(_, weight)| weight > 0)
-    }
-
-    pub fn total(&self, view: View) -> u64 {
-        self.samples(view).map(|(_, weight)| weight).sum()
-    }
-
     /// The bytes allocated by the allocator's own count, if every process has one.
     pub fn counted_bytes(&self) -> Option<u64> {
         let counts =
@@ -69,15 +47,8 @@ impl<'a> Analysis<'a> {
         all.then(|| counts.map(Gauge::growth).fold(0, u64::saturating_add))
     }
 
-    /// CPU time always comes from samples.
-    pub fn estimated(&self, view: View) -> bool {
-        matches!(view, View::Cpu | View::AllocTime)
-            || (view == View::Load && self.capture.tables.cpu.is_some())
-            || view.table(self.capture).is_some_and(|table| table.estimated)
-    }
-
     /// `None` if the view was not recorded.
-    pub fn profile(&self, view: View) -> Option<Profile> {
+    pub fn total_of(&self, view: View) -> Option<Total> {
         let table = view.table(self.capture)?;
         let (mut total, mut incomplete, mut lower_bound) = (0, 0, false);
         for (sample, weight) in self.samples(view) {
@@ -89,7 +60,7 @@ impl<'a> Analysis<'a> {
         }
         let known_cause = table.empty_because.as_deref().filter(|_| table.samples.is_empty());
         let if_empty = if self.is_unsampled(view) { NOT_SAMPLED } else { view.if_empty() };
-        Some(Profile {
+        Some(Total {
             view,
             total,
             interval: self.interval(view),
@@ -99,6 +70,32 @@ impl<'a> Analysis<'a> {
             lost: table.lost,
             empty_because: (total == 0).then(|| known_cause.unwrap_or(if_empty).into()),
         })
+    }
+
+    /// The heaviest `limit` sites of a view.
+    pub fn sites(&self, view: View, limit: usize) -> Vec<Site<'a>> {
+        self.sites_with_intervals(view, view, limit)
+    }
+
+    /// For a view of CPU samples, the application's functions that they fell in or under.
+    pub fn callers(&self, view: View, limit: usize) -> Vec<Site<'a>> {
+        self.sites_with_intervals(view, View::OffCpu, limit)
+    }
+
+    fn sites_with_intervals(&self, view: View, rule: View, limit: usize) -> Vec<Site<'a>> {
+        let weights = self.samples(view).map(|(s, weight)| (s.stack, weight, s.lower_bound));
+        let (mut sites, sampling) = (self.sites_of(rule, weights, limit), self.sampling(view));
+        let mut evidence: FxHashMap<&str, Evidence> =
+            sites.iter().map(|site| (site.name, Evidence::default())).collect();
+        for (sample, weight) in self.samples(view) {
+            if let Some(evidence) = evidence.get_mut(self.site(rule, sample.stack)) {
+                sampling.add(evidence, sample, weight);
+            }
+        }
+        sites
+            .iter_mut()
+            .for_each(|site| site.interval = Some(sampling.interval(&evidence[site.name])));
+        sites
     }
 
     /// A view summed over threads and time, heaviest first.
@@ -139,22 +136,31 @@ impl<'a> Analysis<'a> {
         heaviest_first(weights)
     }
 
+    /// The files whose nameless functions are the sites of a tenth of some view, or more.
+    pub fn modules_lacking_names(&self) -> Vec<&'a Module> {
+        let capture = self.capture;
+        let mut modules: Vec<&Module> = Vec::new();
+        for view in [View::LockWait, View::LockHolder, View::AllocCalls, View::SlowPath, View::Cpu]
+        {
+            let rule = if view == View::Cpu { View::OffCpu } else { view };
+            let nameless = self.samples(view).filter_map(|(sample, weight)| {
+                let site = self.site_key(rule, sample.stack)?;
+                let nameless = (self.role(site) == Role::Nameless).then_some(site)?;
+                Some((capture[nameless].module?, weight))
+            });
+            let total = self.total(view);
+            for (id, weight) in heaviest_first(nameless) {
+                if share(weight, total) >= 0.1 && !modules.contains(&&capture[id]) {
+                    modules.push(&capture[id]);
+                }
+            }
+        }
+        modules
+    }
+
     /// The most telling view that has any weight, for a format that shows only one.
     pub fn default_view(&self) -> Option<View> {
         let filled = View::by_preference().find(|&view| self.samples(view).next().is_some());
         filled.or_else(|| View::recorded(self.capture).next())
     }
-}
-
-/// Sums the weights of equal keys.
-pub fn heaviest_first<K: Copy + Ord + std::hash::Hash>(
-    weights: impl IntoIterator<Item = (K, u64)>,
-) -> Vec<(K, u64)> {
-    let mut sums = FxHashMap::<K, u64>::default();
-    for (key, weight) in weights {
-        *sums.entry(key).or_default() += weight;
-    }
-    let mut sums: Vec<_> = sums.into_iter().collect();
-    sums.sort_unstable_by_key(|&(key, weight)| (Reverse(weight), key));
-    sums
 }

@@ -1,0 +1,292 @@
+//! What each kind of finding knows. Names are the target's, unescaped.
+
+use crate::analysis::episodes::Freeze;
+use crate::analysis::{Activity, Awaited, Code, DiskUse, Figure, Part};
+use crate::capture::{
+    Blocker, ProcessId, Rise, Room, SessionId, StatementId, Stopper, ThreadId, Trigger,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Kind {
+    /// The chain of these has all their facts.
+    Lock,
+    Deadlock,
+    /// A wait inside the work that no other kind knows.
+    Wait,
+    /// Such a wait, that nothing ended.
+    UnendedWait,
+    /// A lock that nobody can release.
+    LostLock,
+    /// With the call that walks the heap while it holds the lock, if one does.
+    Arena {
+        heap_walk: Option<String>,
+    },
+    Disk {
+        used: DiskUse,
+        files: Vec<File>,
+        call_ns: Option<u64>,
+        caller: Option<Code>,
+        queue: Option<Code>,
+    },
+    Stopped {
+        processes: Vec<ProcessId>,
+        by: Vec<Stopper>,
+        longest_ns: u64,
+        lasts: bool,
+    },
+    Freeze {
+        thread: ThreadId,
+        longest: Freeze,
+        longest_ns: u64,
+        is_running: bool,
+        count: u64,
+        total_ns: u64,
+    },
+    HotThread {
+        thread: ThreadId,
+        cpu_ns: u64,
+        of_peers: f64,
+        peers: u64,
+        code: Code,
+    },
+    Starvation {
+        waited: Figure,
+        neighbours: Vec<Neighbour>,
+        work_ns: Option<u64>,
+        busiest: Option<Leader>,
+    },
+    Throttling {
+        waited: Figure,
+        work_ns: u64,
+        busiest: Option<Leader>,
+    },
+    MemoryPressure {
+        lost: Figure,
+        cgroup: Option<Limit>,
+        swaps: bool,
+    },
+    PageFaults {
+        took: Figure,
+        faults: Figure,
+        code: Option<Code>,
+        why: Faulting,
+    },
+    Consolidation {
+        calls: Calls,
+        trigger: Option<Trigger>,
+        freed_by: Option<Leader>,
+        note: Option<String>,
+    },
+    /// By `malloc_trim` if its longest call is given, and else by `free`.
+    Trim {
+        calls: Calls,
+        faults: Figure,
+    },
+    Mapping {
+        unmaps: Calls,
+        asker: Code,
+        block_bytes: u64,
+        faults: Figure,
+    },
+    /// `allocator_share` is of the load, and `size_class` that of most of the leader's calls.
+    Churn {
+        calls: Option<Figure>,
+        allocator_share: Option<f64>,
+        leader: Leader,
+        size_class: Option<u8>,
+    },
+    Growth {
+        rise: Rise,
+        from_bytes: u64,
+        to_bytes: u64,
+        room: Option<Room>,
+        why: Growing,
+    },
+    Fragmentation {
+        free_bytes: u64,
+        trimmable_bytes: u64,
+        used: Figure,
+        arenas: u64,
+    },
+    /// A consolidation that is yet to come, and the least and the most that it will take.
+    Backlog {
+        chunks: Figure,
+        pause_ns: [f64; 2],
+    },
+}
+
+impl Kind {
+    /// Every id, as in the tables of `docs/findings.md`.
+    #[rustfmt::skip]
+    pub const IDS: &[&str] = &[
+        "allocation-churn", "arena-contention", "cpu-starvation", "cpu-throttling", "deadlock",
+        "disk-wait", "event-loop-stall", "fastbin-consolidation", "hang", "heap-fragmentation",
+        "heap-trim", "hot-thread", "lock-contention", "long-wait", "memory-growth",
+        "memory-pressure", "mmap-churn", "page-faults", "stopped",
+    ];
+
+    pub fn id(&self) -> &'static str {
+        match self {
+            Self::Lock => "lock-contention",
+            Self::Deadlock => "deadlock",
+            Self::Wait => "long-wait",
+            Self::UnendedWait | Self::LostLock => "hang",
+            Self::Arena { .. } => "arena-contention",
+            Self::Disk { .. } => "disk-wait",
+            Self::Stopped { .. } => "stopped",
+            Self::Freeze { .. } => "event-loop-stall",
+            Self::HotThread { .. } => "hot-thread",
+            Self::Starvation { .. } => "cpu-starvation",
+            Self::Throttling { .. } => "cpu-throttling",
+            Self::MemoryPressure { .. } => "memory-pressure",
+            Self::PageFaults { .. } => "page-faults",
+            Self::Consolidation { .. } | Self::Backlog { .. } => "fastbin-consolidation",
+            Self::Trim { .. } => "heap-trim",
+            Self::Mapping { .. } => "mmap-churn",
+            Self::Churn { .. } => "allocation-churn",
+            Self::Growth { .. } => "memory-growth",
+            Self::Fragmentation { .. } => "heap-fragmentation",
+        }
+    }
+}
+
+/// One link of a chain: some threads wait for something, and somebody keeps them waiting.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    pub activity: Activity,
+    /// The thread with most of the time, and the code.
+    pub thread: ThreadId,
+    pub code: Option<Code>,
+    pub time: Figure,
+    /// How many threads were blocked for all of the recording.
+    pub throughout: u64,
+    pub waits: u64,
+    pub longest_ns: Option<u64>,
+    pub work: Option<Work>,
+    pub culprit: Option<Culprit>,
+    /// What the culprit was itself blocked on.
+    pub meanwhile: Option<Meanwhile>,
+}
+
+/// The party at the other end of a wait.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Culprit {
+    /// It held the lock, or ended the waits, for this share of the waiting.
+    Thread {
+        thread: ThreadId,
+        code: Code,
+        share: f64,
+        work: Option<Work>,
+    },
+    /// It held the lock to the end, and ran.
+    Running {
+        thread: ThreadId,
+        code: Option<Code>,
+    },
+    /// At the head of a database's queue, with the others that are.
+    Session {
+        blocker: Box<Blocker>,
+        others: Vec<SessionId>,
+    },
+    /// No one thread holds the lock.
+    Readers,
+    Exited,
+    StayedInParent,
+    /// One that took the CPUs, or that is stopped.
+    Process {
+        name: String,
+        pid: Option<u32>,
+    },
+    /// With the file that had most of the time.
+    Disk {
+        file: Option<String>,
+    },
+    Timer,
+    Peer,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Meanwhile {
+    pub what: Awaited,
+    /// Of the waiting. It is a lower bound where waits were sampled.
+    pub share: f64,
+    /// A transaction waited for its next statement.
+    pub is_for_client: bool,
+}
+
+/// A part of the load that a finding counts beside its own.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Symptom {
+    pub part: Part,
+    pub activity: Activity,
+}
+
+/// The statement with a notable share of some time, and its session if nearly all of that is one's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Work {
+    pub statement: StatementId,
+    pub share: f64,
+    pub session: Option<SessionId>,
+}
+
+/// The code with the largest share of some weight.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Leader {
+    pub code: Code,
+    pub share: f64,
+}
+
+/// Of one of the allocator's slow paths.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Calls {
+    pub count: Figure,
+    pub time: Figure,
+    pub longest: Option<Figure>,
+    pub payer: Code,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct File {
+    pub name: String,
+    pub share: f64,
+    /// The mean time that a call was blocked.
+    pub call_ns: Option<u64>,
+}
+
+/// The processes of one name that are not traced.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Neighbour {
+    pub name: String,
+    pub processes: u64,
+    pub cpu_ns: u64,
+}
+
+/// A cgroup at its limit of memory, during the recording.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Limit {
+    pub path: String,
+    pub limit_bytes: u64,
+    pub reclaimed_bytes: u64,
+    /// Version 1 counts them only in newer kernels.
+    pub refaulted_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Faulting {
+    NewProcesses,
+    CopyOnWrite,
+    MappedFiles,
+    FirstTouch,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Growing {
+    /// Free chunks that are not reused.
+    Unused,
+    /// Blocks that stay.
+    Kept { leader: Leader, is_exact: bool },
+    /// Pages outside the allocator's arenas: of its large blocks, or not its at all.
+    Touched { is_in_blocks: bool, code: Option<Code> },
+    /// With the recorder's reason.
+    Unknown { note: Option<String> },
+}

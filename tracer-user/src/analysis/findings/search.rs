@@ -1,0 +1,152 @@
+//! Finds all findings: one for each incident, and those on memory.
+
+use super::edges::Edges;
+use super::facts::{Kind, Symptom};
+use super::incidents::{Incident, Member, walk};
+use super::judge::Judge;
+use super::thresholds::NOTABLE_SYMPTOM;
+use super::{
+    Finding, chain, churn, consolidation, contention, deadlock, disk, event_loop, growth, heap,
+    hot_thread, memory, release, scheduling, stopped, waiting,
+};
+use crate::analysis::load::{SlowWork, Topic};
+use crate::analysis::{Analysis, Episode, Part, heaviest_first, share};
+use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
+
+const MOST_OF_ONE_ID: usize = 3;
+
+/// The findings, the cause first. The freezes of event loops join `episodes`.
+pub fn search(analysis: &Analysis, episodes: &mut Vec<Episode>) -> Vec<Finding> {
+    let mut judge = Judge::new(analysis);
+    let with_episodes: Vec<Topic> = episodes.iter().map(|episode| episode.topic).collect();
+    let stalls = event_loop::stalls(&judge);
+    episodes.extend(stalls.iter().map(|stall| stall.episode(&judge)));
+
+    // These parts are judged by other tables than the load's, or by the time that is set apart here.
+    let mut known = FxHashMap::<Topic, Vec<Finding>>::default();
+    let mut add = |topic, found: Option<Finding>| known.entry(topic).or_default().extend(found);
+    add(Topic::Freeze, event_loop::find(&judge, &stalls));
+    event_loop::set_apart(&mut judge, &stalls);
+    add(Topic::HotThread, hot_thread::set_apart(&mut judge));
+    let judge = &judge;
+    add(Topic::SlowPath(SlowWork::Consolidation), consolidation::find(judge));
+    add(Topic::SlowPath(SlowWork::Resizing), release::trim(judge));
+    add(Topic::SlowPath(SlowWork::Mapping), release::mapping(judge));
+    add(Topic::Allocator, churn::find(judge));
+    add(Topic::Throttled, scheduling::throttling(judge, with_episodes.contains(&Topic::Throttled)));
+    known.insert(Topic::Stopped, stopped::find(judge));
+    known.retain(|_, found| !found.is_empty());
+
+    let mut edges = Edges::of(judge);
+    disk::infer(judge, &mut edges);
+    memory::infer(judge, &mut edges);
+    consolidation::infer(judge, &mut edges);
+    release::infer(judge, &mut edges, &known);
+    event_loop::infer(judge, &mut edges, &stalls);
+    let edges = &edges;
+
+    let parts = heaviest_first(judge.parts().into_iter().chain(known.keys().map(|own| (*own, 0))));
+    let mut incidents = walk(judge, edges, &parts);
+    // The queue after the waits of another finding is that finding's, so the rest comes last.
+    incidents.sort_by_key(|incident| incident.root == Topic::Queue);
+    let (mut findings, mut queued_ns) = (deadlock::find(judge, edges), 0);
+    for mut incident in incidents {
+        if let Some(finding) = deadlock::absorb(judge, edges, &mut incident, &mut findings) {
+            add_symptoms(judge, finding, &incident.members, None);
+            continue;
+        }
+        for (rank, subject) in incident.subjects(judge).into_iter().enumerate() {
+            let is_large = || incident.is_large(judge, subject, &with_episodes);
+            let mut found = match subject {
+                _ if incident.behind(subject).next().is_none() => continue,
+                _ if known.contains_key(&subject) => known.remove(&subject).unwrap_or_default(),
+                Topic::Queue => {
+                    let is_episode = with_episodes.contains(&subject);
+                    Vec::from_iter(scheduling::starvation(judge, queued_ns, is_episode))
+                }
+                _ if !subject.holds_up() || !is_large() => continue,
+                _ => Vec::from_iter(of_wait(judge, edges, &incident, subject)),
+            };
+            let Some(first) = found.first_mut() else { continue };
+            // A subject that was not the first choice answers only for those behind it.
+            let is_own = |member: &mut Member| rank == 0 || member.path.contains(&subject);
+            let own: Vec<Member> = incident.members.extract_if(.., is_own).collect();
+            complete(judge, edges, first, &own, subject);
+            queued_ns += own.iter().map(|member| member.queued_ns).sum::<u64>();
+            findings.extend(found);
+        }
+    }
+    findings.extend(growth::find(judge));
+    findings.extend(heap::find(judge));
+    ranked(judge, findings)
+}
+
+fn of_wait(judge: &Judge, edges: &Edges, incident: &Incident, subject: Topic) -> Option<Finding> {
+    let waited_ns = incident.behind(subject).map(|member| member.ns).sum();
+    match subject {
+        Topic::Lock(_) => contention::find(judge, edges, subject),
+        Topic::Disk(used) => disk::find(judge, used, waited_ns),
+        Topic::Wait(_, reason) => waiting::find(judge, edges, subject, reason),
+        Topic::Reclaim => Some(memory::pressure(judge, incident.members[0].topic, waited_ns)),
+        Topic::Faults => Some(memory::faults(judge)),
+        _ => None,
+    }
+}
+
+/// Adds the chain from the heaviest part that leads through the subject, and the other parts.
+fn complete(judge: &Judge, edges: &Edges, finding: &mut Finding, own: &[Member], subject: Topic) {
+    let first = own.iter().find(|member| member.path.contains(&subject));
+    let path = first.into_iter().flat_map(|member| &member.path).filter(|topic| topic.holds_up());
+    finding.chain = path.filter_map(|topic| chain::step(judge, edges, *topic)).collect();
+    // A figure of the finding's own is more exact than the load's samples.
+    if finding.cost_ns == 0 {
+        finding.cost_ns = judge.time_of(subject);
+    }
+    add_symptoms(judge, finding, own, Some(subject));
+}
+
+fn add_symptoms(judge: &Judge, finding: &mut Finding, own: &[Member], subject: Option<Topic>) {
+    let others = own.iter().filter(|member| Some(member.topic) != subject);
+    let queued = own.iter().filter(|_| subject != Some(Topic::Queue));
+    let parts = heaviest_first(
+        (others.map(|member| (member.topic, member.ns)))
+            .chain(queued.map(|member| (Topic::Queue, member.queued_ns))),
+    );
+    finding.cost_ns += parts.iter().map(|(_, ns)| ns).sum::<u64>();
+    let notable =
+        parts.into_iter().filter(|(_, ns)| share(*ns, finding.cost_ns) >= NOTABLE_SYMPTOM);
+    let symptom = |part: Part| Symptom { activity: judge.activity(part.topic), part };
+    finding.symptoms = judge.parts_of(notable.collect()).into_iter().map(symptom).collect();
+}
+
+/// What cannot end comes first, and the rest by cost. Growth takes no time yet, but comes before the
+/// findings that only burn CPU time.
+fn ranked(judge: &Judge, mut findings: Vec<Finding>) -> Vec<Finding> {
+    use Kind::*;
+    let (load_ns, duration_ns) = (judge.load().total_ns, judge.duration_ns);
+    let is_of_allocator = |own: &Finding| {
+        matches!(own.kind, Arena { .. } | Consolidation { .. } | Trim { .. } | Mapping { .. })
+    };
+    if findings.iter().any(is_of_allocator) {
+        findings.iter_mut().for_each(|own| own.is_secondary |= matches!(own.kind, Churn { .. }));
+    }
+    findings.sort_by_key(|own| {
+        (!own.takes_time(), !own.is_stuck(), own.is_secondary, Reverse(own.cost_ns))
+    });
+    let burns = |own: &Finding| {
+        matches!(own.kind, Churn { .. } | PageFaults { .. } | HotThread { .. } | Starvation { .. })
+    };
+    let waits = findings.iter().take_while(|own| own.takes_time() && !burns(own)).count();
+    findings[waits..].sort_by_key(|own| !matches!(own.kind, Growth { .. }));
+    let mut kept: Vec<Finding> = Vec::new();
+    for finding in findings {
+        let earlier = kept.iter().filter(|other| other.id() == finding.id()).count();
+        if earlier < MOST_OF_ONE_ID || finding.kind == Deadlock {
+            let share = (load_ns > 0 && finding.takes_time())
+                .then(|| share(finding.cost_ns, load_ns).min(1.0));
+            kept.push(Finding { share, duration_ns, ..finding });
+        }
+    }
+    kept
+}

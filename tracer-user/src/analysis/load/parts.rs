@@ -1,0 +1,126 @@
+//! The parts of the load, and their names.
+
+use super::{Class, LockGroup, Phase, SlowWork, Topic};
+use crate::analysis::{Analysis, Code, Site, heaviest_first, share, shorten};
+use crate::capture::Sample;
+
+/// A thread that is blocked for this share of a recording is blocked throughout.
+const THROUGHOUT: f64 = 0.98;
+
+/// The time that went into one thing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Part {
+    pub topic: Topic,
+    pub class: Class,
+    /// Such as a lock's name, `flush`, or the function that waits.
+    pub name: String,
+    pub ns: u64,
+    pub share: f64,
+}
+
+impl Part {
+    pub fn holds_up(&self) -> bool {
+        self.topic.holds_up()
+    }
+
+    /// `lock: cache_lock`
+    pub fn title(&self) -> String {
+        format!("{}: {}", self.class.name(), shorten(&self.name))
+    }
+}
+
+/// A topic with what it takes to name it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Activity {
+    pub topic: Topic,
+    pub lock: Option<LockGroup>,
+    /// Where a wait is, if it is known by nothing else.
+    pub place: Option<Code>,
+}
+
+impl<'a> Analysis<'a> {
+    /// The class of each sample of [`View::Load`], in their order.
+    pub fn load_classes(&self) -> impl Iterator<Item = Class> {
+        self.load_items().map(|item| item.topic.class())
+    }
+
+    /// The mean number of threads that had work.
+    pub fn busy_threads(&self) -> f64 {
+        share(self.load().total_ns, self.capture.duration_ns)
+    }
+
+    /// The parts of the load, heaviest first.
+    pub fn load_parts(&self) -> Vec<Part> {
+        self.parts_where(|_| true)
+    }
+
+    /// The parts of the load of some samples, as shares of that.
+    pub fn parts_where(&self, is_wanted: impl Fn(&Sample) -> bool) -> Vec<Part> {
+        let items = self.load_items().filter(|item| is_wanted(item.sample));
+        self.parts_of(heaviest_first(items.map(|item| (item.topic, item.sample.value))))
+    }
+
+    pub(in crate::analysis) fn parts_of(&self, sums: Vec<(Topic, u64)>) -> Vec<Part> {
+        let total_ns = sums.iter().map(|(_, ns)| ns).sum();
+        let part = |(topic, ns): (Topic, u64)| Part {
+            topic,
+            class: topic.class(),
+            name: self.part_name(topic),
+            ns,
+            share: share(ns, total_ns),
+        };
+        sums.into_iter().map(part).collect()
+    }
+
+    /// The samples behind a part.
+    pub fn part_samples(&self, part: &Part) -> impl Iterator<Item = &'a Sample> {
+        self.items_of(part.topic).map(|item| item.sample)
+    }
+
+    /// The function that most of a part's time lies in or under, if any of it has a stack.
+    pub fn part_site(&self, part: &Part) -> Option<Site<'a>> {
+        self.main_site(self.part_samples(part))
+    }
+
+    fn part_name(&self, topic: Topic) -> String {
+        let name = match topic {
+            Topic::Cpu | Topic::Freeze | Topic::HotThread => "running",
+            Topic::Allocator => "allocating",
+            Topic::SlowPath(SlowWork::Consolidation) => "malloc_consolidate",
+            Topic::SlowPath(SlowWork::Resizing) => "resizing the heap",
+            Topic::SlowPath(SlowWork::Mapping) => "mapping blocks",
+            Topic::Queue => "waiting for a CPU",
+            Topic::Throttled => "throttled",
+            Topic::Lock(group) => &self.load().lock_groups[group as usize].name,
+            Topic::Disk(used) => used.name(),
+            Topic::Faults => "page faults",
+            Topic::Reclaim => "reclaim",
+            Topic::Stopped => "stopped",
+            Topic::Wait(site, _) | Topic::Unexplained(site) => {
+                site.map_or("no stack", |frame| &self.capture[frame].name)
+            }
+        };
+        name.into()
+    }
+
+    pub fn activity(&self, topic: Topic) -> Activity {
+        let (lock, place) = match topic {
+            Topic::Lock(group) => (Some(self.load().lock_groups[group as usize].clone()), None),
+            Topic::Wait(..) | Topic::Unexplained(_) => {
+                (None, self.place_of(self.items_of(topic).map(|item| item.sample)))
+            }
+            _ => (None, None),
+        };
+        Activity { topic, lock, place }
+    }
+
+    /// The threads that were blocked on a topic for all of the recording.
+    pub(in crate::analysis) fn blocked_throughout(&self, topic: Topic) -> u64 {
+        let blocked = self.items_of(topic).filter(|item| item.phase == Phase::Blocked);
+        let by_thread = heaviest_first(blocked.map(|item| (item.sample.thread, item.sample.value)));
+        by_thread
+            .iter()
+            .filter(|(_, ns)| share(*ns, self.capture.duration_ns) >= THROUGHOUT)
+            .count() as u64
+    }
+}
