@@ -28,7 +28,7 @@ pub struct Expectation {
     pub episode: Option<Span>,
     /// Views, each with a function that one of its sites must have, or lie under.
     pub sites: &'static [(&'static str, &'static str)],
-    /// If there are any, nothing else is asked but that the first finding or the verdict holds these.
+    /// If there are any, nothing else is asked but that the first finding holds these.
     pub names: Phrases,
 }
 

@@ -17,6 +17,7 @@ const DISK: &[&str] = &["disk-wait"];
 const FLUSH: &str = "flush|sync|fsync|fdatasync";
 const LATENCY: &str = "ms|µs";
 const RISK: &str = "crash|power|lose|loss";
+const HEAVY_LOCK: &str = "ProcSleep|LockAcquire|XactLockTableWait|LockRelation";
 const THE_HOLDER: &str = "the end of the holder that the printed query gives";
 const ADD_CPUS: &str = "add CPUs";
 /// Advice for a lock in the reader's own code.
@@ -129,6 +130,26 @@ pub static INCIDENTS: &[Incident] = &[
         MariaDb(mysql::flushed_commits),
         &["flushes to disk", "ib_logfile0"],
     ),
+    by_method(
+        "mariadb-metadata-lock-no-tables",
+        MariaDb(mysql_locks::alter_behind_select),
+        &["MDL_wait|MDL_context"],
+    ),
+    by_method(
+        "mariadb-gap-lock-no-tables",
+        MariaDb(mysql_locks::gap_lock),
+        &["ha_write_row|lock_wait"],
+    ),
+    by_method(
+        "mariadb-temporary-table-no-tables",
+        MariaDb(mysql::large_group_by),
+        &["temporary files"],
+    ),
+    by_method(
+        "mariadb-latches-no-tables",
+        MariaDb(mysql::bulk_inserts),
+        &["ha_write_row|ssux_lock"],
+    ),
     incident("mysql-healthy-paced", MySql(mysql::paced_reads), PACED),
     incident("mysql-healthy-flat-out", MySql(mysql::flat_out_reads), FLAT_OUT),
     incident("mysql-metadata-lock", MySql(mysql_locks::alter_behind_select), METADATA_LOCK)
@@ -175,6 +196,11 @@ pub static INCIDENTS: &[Incident] = &[
         "mysql-flush-no-tables",
         MySql(mysql::flushed_commits),
         &["flushes to disk", "binlog.|ib_redo"],
+    ),
+    by_method(
+        "mysql-metadata-lock-no-tables",
+        MySql(mysql_locks::alter_behind_select),
+        &["MDL_wait|MDL_context"],
     ),
     incident("postgres-healthy-paced", Postgres(postgres::paced_mix), PACED),
     incident("postgres-healthy-flat-out", Postgres(postgres::flat_out_mix), FLAT_OUT),
@@ -274,6 +300,31 @@ pub static INCIDENTS: &[Incident] = &[
         Expectation::finding(DISK, 0.1).says(&["temporary", "work_mem"]),
     )
     .applying(&["SET work_mem"]),
+    by_method(
+        "postgres-idle-in-transaction-no-tables",
+        Postgres(postgres_locks::idle_in_transaction),
+        &[HEAVY_LOCK],
+    ),
+    by_method(
+        "postgres-slow-transaction-no-tables",
+        Postgres(postgres_locks::slow_transaction),
+        &[HEAVY_LOCK],
+    ),
+    by_method(
+        "postgres-table-lock-no-tables",
+        Postgres(postgres_locks::alter_behind_select),
+        &[HEAVY_LOCK],
+    ),
+    by_method(
+        "postgres-sequential-scan-no-tables",
+        Postgres(postgres::sequential_scan),
+        &["ExecScan|SeqNext|heap_getnext"],
+    ),
+    by_method(
+        "postgres-sort-spill-no-tables",
+        Postgres(postgres::large_sort),
+        &["temporary files"],
+    ),
     incident(
         "postgres-gzip",
         Postgres(postgres::busy_neighbours),

@@ -8,7 +8,7 @@ use super::snapshot::Snapshot;
 use crate::analysis::episodes::{
     CALM_NS, Detection, Detector, LASTING_NS, Slice, length, overlap, union,
 };
-use crate::analysis::findings::Kind;
+use crate::analysis::findings::{Kind, Step};
 use crate::analysis::{Analysis, Class, Diagnosis, Finding, Gist, Part, Series, State, crop};
 use crate::render::words::Wording;
 use std::collections::BTreeSet;
@@ -312,10 +312,10 @@ fn is_mostly_blocked(snapshot: &Snapshot, idling: &[Part]) -> bool {
 
 /// Takes out of a diagnosis what rests on waits that are known to be idling.
 fn discount(idling: &[Part], snapshot: &Snapshot, diagnosis: &mut Diagnosis) {
-    let is_idle = |site: &String| idling.iter().any(|part| part.name == *site);
+    let is_idle = |step: &Step| idling.iter().any(|part| part.topic == step.activity.topic);
     diagnosis.findings.retain(|finding| {
         !(matches!(finding.kind, Kind::Wait | Kind::UnendedWait)
-            && finding.evidence.site.iter().any(is_idle))
+            && finding.chain.last().is_some_and(is_idle))
     });
     if !idling.is_empty() && !is_mostly_blocked(snapshot, idling) {
         diagnosis.verdict.state = State::Unknown;

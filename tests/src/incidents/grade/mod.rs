@@ -136,13 +136,8 @@ impl Expectation {
     /// What is wrong with a diagnosis. It passes if nothing is.
     pub fn grade(&self, diagnosis: &Diagnosis) -> Vec<String> {
         if !self.names.is_empty() {
-            let verdict = diagnosis.verdict.as_ref().map_or("", |verdict| &verdict.text);
             let first = diagnosis.findings.first().map(Finding::sentences).unwrap_or_default();
-            return lacking(
-                "the verdict with the first finding",
-                &format!("{verdict} {first}"),
-                self.names,
-            );
+            return lacking("the finding", &first, self.names);
         }
         let mut faults = self.grade_findings(diagnosis);
         faults.extend(self.grade_verdict(diagnosis));

@@ -1,7 +1,7 @@
 //! Who waits for whom: one table, made of the capture's holders, wakers, blockers and deadlocks.
 
 use super::judge::Judge;
-use super::thresholds::{MOSTLY, NOTABLE};
+use super::thresholds::NOTABLE;
 use crate::analysis::load::{DiskUse, Topic};
 use crate::analysis::{LockRow, LockStack, View, heaviest_first, share};
 use crate::capture::{Cause, DeadlockedThread, HolderWait, StackId, ThreadId, WaitReason};
@@ -184,29 +184,16 @@ impl Edges {
             || parts.iter().filter(|own| matches!(own.0, Topic::Wait(..) | Topic::Unexplained(_)));
         let waiters = waits()
             .rev()
-            .flat_map(|own| judge.waits_of(own.0).map(|s| (s.stack, (*own, s.thread))));
+            .flat_map(|own| judge.waits_of(own.0).map(|s| (s.stack, (own.0, s.thread))));
         let waiters: FxHashMap<_, _> = waiters.collect();
         let wakers =
             heaviest_first(judge.samples(View::Wakers).map(|(s, ns)| ((s.stack, s.thread), ns)));
         let wakers: FxHashMap<_, _> = wakers.into_iter().rev().map(|(waker, _)| waker).collect();
         for dependency in &judge.capture.dependencies {
-            let Some(&((topic, ns), waiter)) = waiters.get(&dependency.waiter) else { continue };
+            let Some(&(topic, waiter)) = waiters.get(&dependency.waiter) else { continue };
             let thread = wakers.get(&dependency.waker).copied().unwrap_or(waiter);
-            let mut edge = meanwhile(
-                judge,
-                Party::Thread(thread, dependency.waker),
-                thread,
-                &dependency.blocked,
-            );
-            // Threads that wait for one that is short of a CPU are in the run queue in all but name.
-            let is_short = share(judge.run_queue.waiting_ns, ns.max(judge.work_ns)) >= MOSTLY;
-            if edge.blocked.is_none()
-                && is_short
-                && matches!(topic, Topic::Wait(_, WaitReason::Condition))
-            {
-                edge.doing = Some(Topic::Queue);
-            }
-            self.add(topic, edge);
+            let on = Party::Thread(thread, dependency.waker);
+            self.add(topic, meanwhile(judge, on, thread, &dependency.blocked));
         }
         // Wake-ups are sampled, and kept only for the whole capture.
         for &(topic, ns) in waits() {

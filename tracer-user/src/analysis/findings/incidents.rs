@@ -3,7 +3,7 @@
 
 use super::edges::Edges;
 use super::judge::Judge;
-use super::thresholds::{self, Bar, MOSTLY, MOSTLY_FOR_FLUSH};
+use super::thresholds::{self, Bar, MOSTLY, MOSTLY_FOR_FLUSH, NOTABLE_MEANWHILE};
 use crate::analysis::load::{DiskUse, SlowWork, Topic};
 use crate::analysis::{heaviest_first, share};
 use crate::capture::LockKind;
@@ -29,9 +29,16 @@ pub struct Incident {
 pub fn walk(judge: &Judge, edges: &Edges, parts: &[(Topic, u64)]) -> Vec<Incident> {
     let step = |&(topic, ns): &(Topic, u64)| {
         let (next, awaited_ns) = *edges.awaited(topic).first()?;
-        let is_flush =
-            next == Topic::Disk(DiskUse::Flush) && judge.load().flushes.can_explain(judge, ns);
-        let least = if is_flush { MOSTLY_FOR_FLUSH } else { MOSTLY };
+        let least = match next {
+            // The lock's finding tells of its holder's wait, which then needs none of its own.
+            _ if matches!(topic, Topic::Lock(_)) && outweighs(judge, topic, ns, next) => {
+                NOTABLE_MEANWHILE
+            }
+            Topic::Disk(DiskUse::Flush) if judge.load().flushes.can_explain(judge, ns) => {
+                MOSTLY_FOR_FLUSH
+            }
+            _ => MOSTLY,
+        };
         (awaited_ns as f64 >= least * ns as f64).then_some((topic, next))
     };
     let steps: FxHashMap<Topic, Topic> = parts.iter().filter_map(step).collect();
@@ -48,6 +55,19 @@ pub fn walk(judge: &Judge, edges: &Edges, parts: &[(Topic, u64)]) -> Vec<Inciden
         incidents[place].members.push(Member { topic, ns, queued_ns, path });
     }
     incidents
+}
+
+/// Whether a lock or an event loop is the fault to mend, and not what it waits for: it makes many wait
+/// for what would hold up only one.
+fn outweighs(judge: &Judge, amplifier: Topic, ns: u64, awaited: Topic) -> bool {
+    let is_server = judge.tables(judge.process_of(amplifier)).is_server();
+    let is_heavy = judge.time_of(awaited) <= 2 * ns;
+    match awaited {
+        Topic::Lock(_) | Topic::Stopped | Topic::SlowPath(SlowWork::Consolidation) => false,
+        // A server's code is not the reader's to change, and its settings are for the root.
+        Topic::Disk(_) | Topic::Reclaim => is_heavy && !is_server,
+        _ => is_heavy || is_server,
+    }
 }
 
 /// Of parts that wait for each other in a circle, the least is the root, wherever a path enters.
@@ -87,21 +107,12 @@ impl Incident {
         subjects
     }
 
-    /// The last lock or event loop before the root, if it is the fault to mend: it makes many wait
-    /// for what would hold up only one.
+    /// The last lock or event loop on the heaviest way to the root, if it outweighs the root.
     fn amplifier(&self, judge: &Judge) -> Option<Topic> {
         let amplifies = |topic: &Topic| matches!(topic, Topic::Lock(_) | Topic::Freeze);
         let last = self.members.iter().find_map(|own| own.path.iter().copied().rfind(amplifies))?;
-        let is_server = judge.tables(judge.process_of(last)).is_server();
-        let behind_ns: u64 = self.behind(last).map(|member| member.ns).sum();
-        let is_most = judge.time_of(self.root) <= 2 * behind_ns;
-        match self.root {
-            Topic::Stopped | Topic::SlowPath(SlowWork::Consolidation) => false,
-            // A server's code is not the reader's to change, and its settings are for the root.
-            Topic::Disk(_) | Topic::Reclaim => is_most && !is_server,
-            _ => is_most || is_server,
-        }
-        .then_some(last)
+        let behind_ns = self.behind(last).map(|member| member.ns).sum();
+        outweighs(judge, last, behind_ns, self.root).then_some(last)
     }
 
     /// A part, and those whose way to the root leads through it.

@@ -1,16 +1,31 @@
 //! `cpu-starvation` and `cpu-throttling`: threads are ready to run, and may not.
 
+use super::edges::Edges;
 use super::facts::{Kind, Leader, Neighbour};
 use super::finding::Portion;
 use super::judge::{Judge, leader};
-use super::thresholds::{self, Bar, FULL, NEARLY_FULL, NOTABLE_SYMPTOM, THROTTLING};
+use super::thresholds::{self, Bar, FULL, MOSTLY, NEARLY_FULL, NOTABLE_SYMPTOM, THROTTLING};
 use super::{Evidence, Finding};
 use crate::analysis::load::Topic;
 use crate::analysis::{View, share};
-use crate::capture::Gauge;
+use crate::capture::{Gauge, WaitReason};
 use crate::programs::{Facts, Problem, fact};
 
 const MOST_NEIGHBOURS: usize = 3;
+
+/// Threads that wait for one that is short of a CPU are in the run queue in all but name.
+pub fn infer(judge: &Judge, edges: &mut Edges) {
+    for (topic, ns) in judge.parts() {
+        let wakers = edges.of_part(topic);
+        let runnable_ns = wakers.iter().filter(|own| own.blocked.is_none()).map(|own| own.ns).sum();
+        if matches!(topic, Topic::Wait(_, WaitReason::Condition))
+            && share(runnable_ns, wakers.iter().map(|own| own.ns).sum()) >= MOSTLY
+            && share(judge.run_queue.waiting_ns, ns.max(judge.work_ns)) >= MOSTLY
+        {
+            edges.infer(topic, Topic::Queue, ns);
+        }
+    }
+}
 
 /// `explained_ns` of the queue came after the waits of other findings, and is theirs.
 pub fn starvation(judge: &Judge, explained_ns: u64, is_episode: bool) -> Option<Finding> {

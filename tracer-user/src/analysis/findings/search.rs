@@ -41,6 +41,7 @@ pub fn search(analysis: &Analysis, episodes: &mut Vec<Episode>) -> Vec<Finding> 
     let mut edges = Edges::of(judge);
     disk::infer(judge, &mut edges);
     memory::infer(judge, &mut edges);
+    scheduling::infer(judge, &mut edges);
     consolidation::infer(judge, &mut edges);
     release::infer(judge, &mut edges, &known);
     event_loop::infer(judge, &mut edges, &stalls);

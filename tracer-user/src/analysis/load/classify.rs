@@ -4,7 +4,6 @@ use super::calls::{FAULTS, RECLAIM};
 use super::flushes::Flushes;
 use super::idle::{IdleWaits, Purpose, reason_of};
 use super::{DiskUse, Item, LockGroup, Phase, Topic, lock_groups};
-use crate::analysis::View;
 use crate::analysis::stacks::Stacks;
 use crate::capture::{Capture, Cause, LockId, Sample, WaitReason};
 use crate::programs::Meaning;
@@ -70,7 +69,7 @@ impl Load {
             };
             Topic::Disk(if is_background { DiskUse::Background } else { used })
         };
-        let site = || stacks.site_key(View::OffCpu, stack);
+        let site = || stacks.wait_site(stack);
         Some(match (phase, cause) {
             (Phase::Queued, Cause::Throttled) => Topic::Throttled,
             (Phase::Queued, _) => Topic::Queue,

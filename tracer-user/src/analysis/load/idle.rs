@@ -267,6 +267,8 @@ impl<'a> Loops<'a> {
             .take(MOST_COMPARED)
             .any(|outer| self.is_below_siblings_idle_wait(place, outer))
             || self.is_taken_in_turns(place)
+            // A program's main thread may run all of it under such a name, and a handler may read on.
+            || (place.path.serves && place.threads.len() > 1 && place.reason == WaitReason::Condition)
         {
             Purpose::Busy
         } else {

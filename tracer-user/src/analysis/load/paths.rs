@@ -3,7 +3,7 @@
 
 use crate::analysis::roles::Role;
 use crate::analysis::stacks::Stacks;
-use crate::analysis::{Code, heaviest, heaviest_first, share};
+use crate::analysis::{Code, View, heaviest, heaviest_first, share};
 use crate::capture::{FrameId, Sample, StackId};
 
 /// The share of the weight that a common path has.
@@ -19,6 +19,13 @@ const WAITING_WORDS: &[&str] = &[
 
 /// One that also ends in such a word, as `read_request` does, waits for work.
 const WORK_WORDS: &[&str] = &["request", "command", "job", "task", "work"];
+
+/// A function whose name begins with one of the first words, and ends with one of the second, as
+/// `dispatch_command` does, carries out one request of a client.
+const SERVING_WORDS: [&[&str]; 2] = [
+    &["dispatch", "exec", "execute", "process", "handle"],
+    &["request", "command", "query", "statement"],
+];
 
 /// One whose name has such a word only leads to a thread's loop, or is that loop.
 #[rustfmt::skip]
@@ -42,6 +49,8 @@ pub struct Path {
     pub own: usize,
     /// The first of those others says by its name that it waits for work.
     pub asks_for_work: bool,
+    /// One of its own says by its name that it serves a request.
+    pub serves: bool,
 }
 
 /// `Pool::getTask` has the words `pool`, `get` and `task`.
@@ -106,6 +115,15 @@ impl Stacks<'_> {
         Code(shown.map(|frame| self.capture[*frame].name.clone()).collect())
     }
 
+    /// What a wait is known by: its site, or the nearest function above that has a name. A stripped
+    /// program waits for one thing in many functions that nobody can tell apart.
+    pub(super) fn wait_site(&self, stack: StackId) -> Option<FrameId> {
+        let site = self.site_key(View::OffCpu, stack)?;
+        let named = self.application_frames(stack).filter(|frame| self.is_named(*frame));
+        let above = named.last().filter(|_| !self.is_named(site));
+        Some(above.map_or(site, |frame| self.namesake(frame)))
+    }
+
     pub(super) fn is_named(&self, frame: FrameId) -> bool {
         self.capture[frame].named
     }
@@ -125,7 +143,14 @@ impl Stacks<'_> {
         let asker =
             frames.iter().rposition(asks).filter(|depth| frames.len() - depth <= DEEPEST_ASKER);
         let own = asker.unwrap_or(frames.len()).min(self.first_waiting(&frames, &[]));
-        Path { frames, own, asks_for_work: asker.is_some() }
+        let serves = frames[..own].iter().any(|frame| {
+            let name = self.capture[*frame].name.rsplit("::").next().unwrap_or_default();
+            let ends = [words(name).next(), words(name).last()];
+            ends.iter()
+                .zip(SERVING_WORDS)
+                .all(|(end, known)| end.as_ref().is_some_and(|word| known.contains(&&**word)))
+        });
+        Path { frames, own, asks_for_work: asker.is_some(), serves }
     }
 
     /// The depth of the outermost frame of those at the end that do the waiting. Frames without a name,

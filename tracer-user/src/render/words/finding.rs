@@ -294,17 +294,14 @@ impl Writer<'_> {
         let others = self.finding.symptoms.iter();
         let others =
             others.filter(|own| told.iter().all(|step| step.activity.topic != own.activity.topic));
+        let load_ns = self.finding.cost_ns as f64 / self.finding.share.unwrap_or(1.0);
         let entry = |Symptom { activity, part }: &Symptom| {
             let after = if activity.topic == Topic::Queue { " after each wait" } else { "" };
-            format!("{} {}{after}", percent(share(part.ns, self.finding.cost_ns)), phrase(activity))
+            format!("{} {}{after}", percent(part.ns as f64 / load_ns), phrase(activity))
         };
-        let entries: Vec<String> = others.take(3).map(entry).collect();
-        match entries.is_empty() {
-            true => String::new(),
-            false => format!(
-                " Of all that it costs, {}.",
-                entries.join(", ").replacen(' ', " is spent ", 1)
-            ),
+        match others.take(3).map(entry).collect::<Vec<_>>().join(", ").as_str() {
+            "" => String::new(),
+            entries => format!(" Its share of the load includes {entries}."),
         }
     }
 
