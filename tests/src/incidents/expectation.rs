@@ -25,6 +25,9 @@ pub struct Expectation {
     pub lock_kind: Option<&'static str>,
     /// Whether the first finding must account for all the time spent on locks.
     pub covers_all_locks: bool,
+    /// If there are any, there is just one finding, and these are the links of its chain: a thread by
+    /// its site, a lock by its name, and any other by its kind.
+    pub chain: Phrases,
     pub episode: Option<Span>,
     /// Views, each with a function that one of its sites must have, or lie under.
     pub sites: &'static [(&'static str, &'static str)],
@@ -52,6 +55,7 @@ impl Expectation {
             verdict_says: &[],
             lock_kind: None,
             covers_all_locks: false,
+            chain: &[],
             episode: None,
             sites: &[],
             names: &[],
@@ -98,6 +102,10 @@ impl Expectation {
 
     pub const fn covers_all_locks(self) -> Self {
         Self { covers_all_locks: true, ..self }
+    }
+
+    pub const fn only_chain(self, chain: Phrases) -> Self {
+        Self { chain, ..self }
     }
 
     pub const fn sites(self, sites: &'static [(&'static str, &'static str)]) -> Self {

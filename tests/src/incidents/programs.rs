@@ -76,6 +76,12 @@ pub fn many_small_locks(run: &Run) -> Staged {
     record_waits(&mut scenario(&Fixture::new("rows.c"), "walk"), run, 800)
 }
 
+pub fn lock_chain(run: &Run) -> Staged {
+    let directory = scratch();
+    let mut program = scenario(&Fixture::new("journal.c"), "serve");
+    record_waits(program.current_dir(directory.path()), run, 8000)
+}
+
 pub fn absl_mutex(run: &Run) -> Staged {
     library_mutex("-DABSL -labsl_synchronization", run)
 }

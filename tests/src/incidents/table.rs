@@ -501,6 +501,21 @@ pub static INCIDENTS: &[Incident] = &[
         Program(programs::many_small_locks),
         Expectation::finding(LOCK, 0.15).says(&["update_row"]).covers_all_locks(),
     ),
+    incident(
+        "lock-chain",
+        Program(programs::lock_chain),
+        Expectation::finding(LOCK, 0.8)
+            .says(&["find_key", "index_lock", "insert_key", "journal_lock", "sync_journal", "disk"])
+            .only_chain(&[
+                "find_key",
+                "index_lock",
+                "insert_key",
+                "journal_lock",
+                "sync_journal",
+                "disk",
+            ])
+            .stalled(),
+    ),
     incident("absl-mutex", Program(programs::absl_mutex), LIBRARY_MUTEX),
     incident("tbb-mutex", Program(programs::tbb_mutex), LIBRARY_MUTEX),
     incident("timedlock", Program(programs::timed_lock), TIMED_LOCK),

@@ -31,6 +31,15 @@ struct Finding {
     advice: String,
     #[serde(default)]
     commands: Vec<Printed>,
+    #[serde(default)]
+    chain: Vec<Link>,
+}
+
+#[derive(Deserialize)]
+struct Link {
+    kind: String,
+    name: Option<String>,
+    site: Option<String>,
 }
 
 /// A command of a finding.
@@ -124,6 +133,16 @@ impl Finding {
     }
 }
 
+impl Link {
+    fn title(&self) -> &str {
+        match self.kind.as_str() {
+            "thread" => self.site.as_deref().unwrap_or_default(),
+            "lock" => self.name.as_deref().unwrap_or_default(),
+            other => other,
+        }
+    }
+}
+
 impl Episode {
     fn matches(&self, span: Span) -> bool {
         let length_ms = self.to_ns.saturating_sub(self.from_ns) as f64 / 1e6;
@@ -192,6 +211,13 @@ impl Expectation {
         faults.extend(missing.map(|part| format!("no command has `{part}`")));
         let stray = risky().filter(|text| !self.applies.iter().any(|part| text.contains(part)));
         faults.extend(stray.map(|text| format!("the finding offers `{text}`")));
+        let chain: Vec<_> = first.chain.iter().map(Link::title).collect();
+        if !self.chain.is_empty() && (chain != self.chain || diagnosis.findings.len() > 1) {
+            faults.push(format!(
+                "of {} findings, the first has the chain {chain:?}",
+                diagnosis.findings.len()
+            ));
+        }
         let all_locks = if self.covers_all_locks { 0.9 * diagnosis.lock_share() } else { 0.0 };
         let floor = self.min_share.max(all_locks);
         if first.share.unwrap_or(0.0) < floor {

@@ -96,6 +96,22 @@ fn a_remedy_must_end_the_finding_or_halve_its_share() {
 }
 
 #[test]
+fn a_chain_must_be_whole_and_the_only_finding() {
+    let expected = Expectation::finding(&["hang"], 0.0).only_chain(&["put", "log_lock", "disk"]);
+    let links = [
+        json!({"kind": "thread", "site": "put"}),
+        json!({"kind": "lock", "name": "log_lock"}),
+        json!({"kind": "disk"}),
+    ];
+    let faults = |links: &[Value], findings: usize| {
+        let mut first = finding("hang", 1.0);
+        first["chain"] = json!(links);
+        expected.grade(&with_findings(&vec![first; findings])).len()
+    };
+    assert_eq!([faults(&links, 1), faults(&links[..2], 1), faults(&links, 2)], [0, 1, 1]);
+}
+
+#[test]
 fn the_culprits_pid_must_be_named_whole() {
     let diagnosis = with_findings(&[finding("hang", 1.0)]);
     assert!(diagnosis.fails_to_name("812").is_none());

@@ -60,7 +60,7 @@ pub fn walk(judge: &Judge, edges: &Edges, parts: &[(Topic, u64)]) -> Vec<Inciden
 /// Whether a lock or an event loop is the fault to mend, and not what it waits for: it makes many wait
 /// for what would hold up only one.
 fn outweighs(judge: &Judge, amplifier: Topic, ns: u64, awaited: Topic) -> bool {
-    let is_server = judge.tables(judge.process_of(amplifier)).is_server();
+    let is_server = judge.samples_of(amplifier).any(|sample| judge.is_server(sample.thread));
     let is_heavy = judge.time_of(awaited) <= 2 * ns;
     match awaited {
         Topic::Lock(_) | Topic::Stopped | Topic::SlowPath(SlowWork::Consolidation) => false,

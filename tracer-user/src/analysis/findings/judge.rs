@@ -65,7 +65,9 @@ impl<'a> Judge<'a> {
             let items = self.parts.get_mut(old).into_iter();
             let taken = items.flat_map(|items| items.extract_if(.., |item| is_own(item.sample)));
             let taken: Vec<_> = taken.map(|item| Item { topic, ..item }).collect();
-            self.parts.entry(topic).or_default().extend(taken);
+            if !taken.is_empty() {
+                self.parts.entry(topic).or_default().extend(taken);
+            }
         }
     }
 

@@ -65,7 +65,7 @@ impl Contents {
         let period = Period { analysis: Analysis::new(capture), slices, length_ns };
         let diagnosis = period.analysis.diagnose();
         let note = capture.blind_spots.first().map(|spot| &spot.why).or(capture.warnings.first());
-        let alert = diagnosis.findings.first().map(|finding| Wording::of(capture, finding).text());
+        let alert = diagnosis.findings.first().map(|finding| Wording::of(capture, finding).gist());
         let status = format!(
             "{} s traced · overhead ~{} · rates {}",
             capture.duration_ns / 1_000_000_000,

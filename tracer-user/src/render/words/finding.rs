@@ -42,6 +42,15 @@ impl Wording {
         lines.into_iter().filter(|(_, text)| !text.is_empty()).collect()
     }
 
+    /// The cause, for where there are only a few lines.
+    pub fn gist(&self) -> String {
+        format!(
+            "{}. {}",
+            self.headline,
+            if self.because.is_empty() { &self.what } else { &self.because }
+        )
+    }
+
     /// All but the advice, as one paragraph.
     pub fn text(&self) -> String {
         format!("{} {}", self.what, self.because).trim_end().into()

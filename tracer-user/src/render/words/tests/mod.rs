@@ -1,6 +1,7 @@
 //! From a capture to the words of its findings.
 
 mod advice;
+mod chains;
 
 use super::{Wording, verdict};
 use crate::analysis::findings::Kind;
@@ -228,7 +229,7 @@ fn starvation_and_throttling_are_told_apart() {
     for (cause, id) in [(Cause::None, "cpu-starvation"), (Cause::Throttled, "cpu-throttling")] {
         let mut b = busy(2);
         b.add(|t| &mut t.run_queue, "main;serve", cause, 5000, 60 * SECOND);
-        only(&b, id, &["60.0 s", "serve"]);
+        only(&b, id, &["6 threads", "serve"]);
     }
 }
 
