@@ -1,10 +1,11 @@
 //! The facts of one step of a chain, as queries of the edges.
 
-use super::edges::{Edges, Party};
+use super::edges::{Edge, Edges, Party};
 use super::facts::{Culprit, Meanwhile, Step};
 use super::judge::{Judge, timed, work_of};
 use super::thresholds::{MOSTLY, NOTABLE_HOLDER, NOTABLE_MEANWHILE, NOTABLE_WAKER};
 use crate::analysis::load::Topic;
+use crate::analysis::roles::Role;
 use crate::analysis::{Code, Site, View, heaviest, share};
 use crate::capture::{Cause, Gauge, Stack, WaitReason};
 use crate::programs::Meaning;
@@ -36,6 +37,27 @@ pub fn main_thread<'a>(judge: &Judge<'a>, edges: &Edges, topic: Topic) -> Option
     let stacks = edges.threads(topic).map(|own| (own.stack, own.wait_ns));
     let site = judge.heaviest_site(View::LockWait, stacks);
     site.filter(|site| share(site.value, judge.time_of(topic)) >= least)
+}
+
+/// A function that ends by releasing its lock jumps there, and leaves no frame. The holder's own waits
+/// still have it, under the very instruction that the release seems to have been called by.
+pub fn holding<'a>(judge: &Judge<'a>, edges: &Edges, topic: Topic, site: Site<'a>) -> Site<'a> {
+    let callee = |edge: &Edge| {
+        let (Party::Thread(_, release), Some((_, Some(wait)))) = (edge.on, edge.blocked) else {
+            return None;
+        };
+        let call = judge.capture[release].frames[judge.site_depth(View::LockWait, release)?];
+        let is_own = judge.capture[call].name == site.name && judge.capture[call].address != 0;
+        let below = judge.capture[wait].frames.iter().skip_while(|frame| **frame != call).nth(1)?;
+        (is_own && judge.role(*below) == Role::Application).then_some((*below, edge.ns))
+    };
+    let callee = heaviest(edges.of_part(topic).iter().filter_map(callee));
+    let Some((frame, _)) = callee.filter(|own| share(own.1, site.value) >= NOTABLE_MEANWHILE)
+    else {
+        return site;
+    };
+    let (frame, callers) = (&judge.capture[frame], [vec![site.name], site.callers].concat());
+    Site { name: &frame.name, frame: Some(frame), callers, ..site }
 }
 
 /// The heaviest, and of the certain ones if there are any.
@@ -80,8 +102,8 @@ fn thread(judge: &Judge, edges: &Edges, topic: Topic, ns: u64) -> Option<Culprit
     });
     Some(Culprit::Thread {
         thread: heaviest(own.map(|own| (own.thread, own.wait_ns)))?.0,
-        code: Code::from(&site),
         share: share(site.value, ns).min(1.0),
+        code: Code::from(&holding(judge, edges, topic, site)),
         work: work_of(&held.collect::<Vec<_>>()),
     })
 }

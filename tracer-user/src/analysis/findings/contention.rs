@@ -20,8 +20,9 @@ pub fn find(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Finding> {
     let waiter = judge.main_site(judge.samples_of(topic));
     let holder = chain::main_thread(judge, edges, topic);
     let at_waiter = judge.facts_at(process, waiter.as_ref());
+    let holding = holder.clone().map(|site| chain::holding(judge, edges, topic, site));
     let facts = judge
-        .with_samples(judge.facts_at(process, holder.as_ref()), &timed(judge.samples_of(topic)))
+        .with_samples(judge.facts_at(process, holding.as_ref()), &timed(judge.samples_of(topic)))
         .with(fact::LOCK_KIND, [row.lock.kind.name()])
         .with(fact::LOCK, [&row.name]);
     let mut cost_ns = step.time.value;

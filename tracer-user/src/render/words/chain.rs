@@ -111,7 +111,7 @@ fn meanwhile(step: &Step) -> String {
     // Its waits that ended while the hooks were away are missing.
     let bound = if step.time.trust != Trust::Exact && own.share < 0.95 { "at least " } else { "" };
     let who = if step.activity.lock.is_some() { "the holder" } else { "that thread" };
-    format!(" For {bound}{} of the waiting {who} itself waited for {what}.", percent(own.share))
+    format!(" For {bound}{} of that time {who} itself waited for {what}.", percent(own.share))
 }
 
 fn blocker(capture: &Capture, root: &Blocker, others: &[SessionId]) -> String {
