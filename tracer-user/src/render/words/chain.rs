@@ -1,7 +1,7 @@
 //! A chain of waiting: who waits first, and then who keeps whom waiting.
 
 use super::names::{self, length, phrase, site, threads_were};
-use crate::analysis::findings::{Culprit, Step};
+use crate::analysis::findings::{Culprit, Meanwhile, Step};
 use crate::analysis::{Followers, Topic, Trust, share, shorten};
 use crate::capture::{Blocker, Capture, LockKind, Session, SessionId};
 use crate::render::quantity::{counted, percent, time};
@@ -54,6 +54,11 @@ pub fn has_blocker(step: &Step) -> bool {
     matches!(step.culprit, Some(Culprit::Session { .. }))
 }
 
+fn is_open(step: &Step) -> bool {
+    matches!(&step.culprit, Some(Culprit::Session { blocker, .. })
+        if blocker.certain && blocker.state == Session::IDLE_IN_TRANSACTION)
+}
+
 /// A sentence or two for each step, each after a space.
 pub fn because(capture: &Capture, chain: &[Step]) -> String {
     let step = |(place, step): (usize, &Step)| {
@@ -88,7 +93,9 @@ fn culprit(capture: &Capture, step: &Step, is_first: bool) -> String {
             let place: String = code.iter().map(|code| format!(" in {}", site(code))).collect();
             format!(" {} holds {it}, and runs{place}.", names::thread(capture, *thread))
         }
-        Some(Culprit::Session { blocker: root, others }) => blocker(capture, root, others),
+        Some(Culprit::Session { blocker: root, others }) => {
+            blocker(capture, root, others, is_open(step))
+        }
         Some(Culprit::Readers) => {
             format!(" Readers hold {it} without a break, and so starve the writer.")
         }
@@ -106,7 +113,11 @@ fn culprit(capture: &Capture, step: &Step, is_first: bool) -> String {
 }
 
 fn meanwhile(step: &Step) -> String {
-    let Some(own) = &step.meanwhile else { return String::new() };
+    // A blocker's state has said that it waits for its client.
+    let is_told = |own: &&Meanwhile| own.is_for_client && is_open(step);
+    let Some(own) = step.meanwhile.as_ref().filter(|own| !is_told(own)) else {
+        return String::new();
+    };
     let what = if own.is_for_client { "its client".into() } else { names::awaited(&own.what) };
     // Its waits that ended while the hooks were away are missing.
     let bound = if step.time.trust != Trust::Exact && own.share < 0.95 { "at least " } else { "" };
@@ -114,13 +125,12 @@ fn meanwhile(step: &Step) -> String {
     format!(" For {bound}{} of that time {who} itself waited for {what}.", percent(own.share))
 }
 
-fn blocker(capture: &Capture, root: &Blocker, others: &[SessionId]) -> String {
+fn blocker(capture: &Capture, root: &Blocker, others: &[SessionId], is_open: bool) -> String {
     let (lead, other) = match root.certain {
         true => ("The blocker is", "other blocker"),
         false => ("A candidate for the blocker, which may be innocent, is", "other candidate"),
     };
     let (client, state) = (names::client(capture, root.session), names::blocker_state(root));
-    let is_open = root.certain && root.state == Session::IDLE_IN_TRANSACTION;
     let mut text = format!(
         " {lead} {client}, {state}{}.",
         if is_open { ": it waits for its client" } else { "" }
