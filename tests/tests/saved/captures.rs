@@ -10,7 +10,9 @@ fn capture(name: &str) -> PathBuf {
 }
 
 fn report(name: &str, args: &[&str]) -> String {
-    run(stalltrace().env("TZ", "UTC").arg("report").arg(capture(name)).args(args))
+    let mut report = stalltrace();
+    report.current_dir(root().join("tests/captures")).env("TZ", "UTC");
+    run(report.arg("report").arg(format!("{name}.stall")).args(args))
 }
 
 /// Keeps each snapshot beside its capture.

@@ -10,11 +10,13 @@ use std::fs;
 #[test]
 fn journals_replay_to_their_summaries() {
     for name in ["demo", "deadlock", "mariadb-healthy-flat-out", "postgres-slow-transaction"] {
+        let recording = Recording::saved(name);
+        let summary = recording.stdout.replace(recording.capture().to_str().unwrap(), "FILE");
         insta::with_settings!({
             snapshot_path => "../../journals",
             prepend_module_to_snapshot => false,
             omit_expression => true,
-        }, { insta::assert_snapshot!(name, Recording::saved(name).stdout) });
+        }, { insta::assert_snapshot!(name, summary) });
     }
 }
 

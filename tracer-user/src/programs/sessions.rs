@@ -22,9 +22,9 @@ pub trait Sessions: Send + Sync {
         None
     }
 
-    /// For each of the seats, what it waits behind.
-    fn queues(&self, seats: &[Seat]) -> Vec<Queue> {
-        vec![Queue::default(); seats.len()]
+    /// For each of the sessions, what it waits behind.
+    fn queues(&self, sessions: &[Seat]) -> Vec<Queue> {
+        vec![Queue::default(); sessions.len()]
     }
 
     /// Whether its queues are read from its lock table, and not inferred.
@@ -76,15 +76,15 @@ pub struct Seat<'a> {
     /// The shape of the one that it runs.
     pub statement: Option<String>,
     pub awaits: Option<LockKind>,
-    /// It is in the same statement as at the last look, or in the same sleep.
+    /// It is in the same statement as at the last read, or in the same sleep.
     pub is_steady: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Queue {
-    /// By their places among the seats.
+    /// By their places among the sessions.
     pub behind: Vec<usize>,
-    /// Something that is on no seat, such as a prepared transaction, is in front of it too.
+    /// Something that is no traced session, such as a prepared transaction, is in front of it too.
     pub is_partial: bool,
     /// The table that it waits for.
     pub object: Option<String>,

@@ -55,7 +55,9 @@ fn chain(capture: &Capture, finding: &Finding) -> Vec<Value> {
         is_named = matches!(step.culprit, Some(Culprit::Thread { .. } | Culprit::Session { .. }));
         links.extend(step.culprit.as_ref().and_then(|culprit| match culprit {
             Culprit::Thread { thread: id, code, share, .. } => {
-                Some(thread(*id, Some(code), (ns as f64 * share) as u64))
+                let ns = (ns as f64 * share) as u64;
+                let several = || link("thread", None, None, Some(code), ns);
+                Some(id.map_or_else(several, |id| thread(id, Some(code), ns)))
             }
             Culprit::Running { thread: id, code } => Some(thread(*id, code.as_ref(), ns)),
             Culprit::Session { blocker, .. } => {

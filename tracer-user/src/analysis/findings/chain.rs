@@ -3,11 +3,11 @@
 use super::edges::{Edge, Edges, Party};
 use super::facts::{Culprit, Meanwhile, Step};
 use super::judge::{Judge, timed, work_of};
-use super::thresholds::{MOSTLY, NOTABLE_HOLDER, NOTABLE_MEANWHILE, NOTABLE_WAKER};
+use super::thresholds::{MOSTLY, NEARLY_ALL, NOTABLE_HOLDER, NOTABLE_MEANWHILE, NOTABLE_WAKER};
 use crate::analysis::load::Topic;
 use crate::analysis::roles::Role;
 use crate::analysis::{Code, Site, View, heaviest, share};
-use crate::capture::{Cause, Gauge, Stack, WaitReason};
+use crate::capture::{Cause, Gauge, Stack, ThreadId, WaitReason};
 use crate::programs::Meaning;
 
 /// `None` for a part that has no time.
@@ -100,8 +100,12 @@ fn thread(judge: &Judge, edges: &Edges, topic: Topic, ns: u64) -> Option<Culprit
     let held = judge.samples(View::LockHolder).filter(|(sample, _)| {
         matches!(sample.cause, Cause::Lock(lock) if judge.topic_of_lock(lock) == Some(topic))
     });
+    let process = |thread: ThreadId| judge.capture[thread].process;
+    let (thread, _) = heaviest(own.clone().map(|own| (own.thread, own.wait_ns)))?;
+    let process_ns =
+        own.filter(|own| process(own.thread) == process(thread)).map(|own| own.wait_ns).sum();
     Some(Culprit::Thread {
-        thread: heaviest(own.map(|own| (own.thread, own.wait_ns)))?.0,
+        thread: (share(process_ns, site.value) >= NEARLY_ALL).then_some(thread),
         share: share(site.value, ns).min(1.0),
         code: Code::from(&holding(judge, edges, topic, site)),
         work: work_of(&held.collect::<Vec<_>>()),

@@ -54,7 +54,7 @@ fn step(judge: &Judge, own: &DeadlockedThread, edge: &Edge) -> Step {
         culprit: match edge.on {
             Party::Thread(thread, stack) => {
                 let code = code(stack).unwrap_or_default();
-                Some(Culprit::Thread { thread, code, share: 1.0, work: None })
+                Some(Culprit::Thread { thread: Some(thread), code, share: 1.0, work: None })
             }
             _ => None,
         },

@@ -171,9 +171,10 @@ pub struct Step {
 /// The party at the other end of a wait.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Culprit {
-    /// It held the lock, or ended the waits, for this share of the waiting.
+    /// Threads in this code held the lock, or ended the waits, for this share of the waiting.
     Thread {
-        thread: ThreadId,
+        /// The heaviest of them, if nearly all are of its process.
+        thread: Option<ThreadId>,
         code: Code,
         share: f64,
         work: Option<Work>,

@@ -90,7 +90,7 @@ impl Sessions for Checked {
         Some(Standing { state, in_transaction, ..Standing::default() })
     }
 
-    fn queues(&self, seats: &[Seat]) -> Vec<Queue> {
-        queues::infer(seats)
+    fn queues(&self, sessions: &[Seat]) -> Vec<Queue> {
+        queues::infer(sessions)
     }
 }

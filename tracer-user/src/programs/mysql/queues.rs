@@ -6,20 +6,21 @@ use crate::programs::{Queue, Seat, sql};
 
 const MOST_CANDIDATES: usize = 8;
 
-pub fn infer(seats: &[Seat]) -> Vec<Queue> {
+pub fn infer(sessions: &[Seat]) -> Vec<Queue> {
     let places = |wanted: &dyn Fn(&Seat) -> bool| -> Vec<usize> {
-        (0..seats.len()).filter(|place| wanted(&seats[*place])).collect()
+        (0..sessions.len()).filter(|place| wanted(&sessions[*place])).collect()
     };
-    let is_exclusive = |seat: &Seat| seat.statement.as_deref().is_some_and(sql::is_exclusive);
-    let exclusive = places(&|seat| seat.awaits == Some(LockKind::Metadata) && is_exclusive(seat));
-    let steady = places(&|seat| seat.is_steady && seat.awaits.is_none());
-    let queue = |seat: &Seat| {
-        let (kind, shape) = (seat.awaits?, seat.statement.as_deref().unwrap_or_default());
-        let table_of = |place: usize| seats[place].statement.as_deref().and_then(sql::table);
+    let is_exclusive = |session: &Seat| session.statement.as_deref().is_some_and(sql::is_exclusive);
+    let exclusive =
+        places(&|session| session.awaits == Some(LockKind::Metadata) && is_exclusive(session));
+    let steady = places(&|session| session.is_steady && session.awaits.is_none());
+    let queue = |session: &Seat| {
+        let (kind, shape) = (session.awaits?, session.statement.as_deref().unwrap_or_default());
+        let table_of = |place: usize| sessions[place].statement.as_deref().and_then(sql::table);
         let is_in_front =
             |place: &&usize| table_of(**place).is_none_or(|t| sql::mentions(shape, t));
         if kind == LockKind::Metadata
-            && !is_exclusive(seat)
+            && !is_exclusive(session)
             && let Some(&head) = exclusive.iter().find(is_in_front)
         {
             return Some(Queue {
@@ -30,7 +31,7 @@ pub fn infer(seats: &[Seat]) -> Vec<Queue> {
         }
         let table = sql::table(shape);
         let may_hold = |place: &usize| {
-            let Seat { statement, standing, .. } = &seats[*place];
+            let Seat { statement, standing, .. } = &sessions[*place];
             let uses_table = statement.as_deref().is_some_and(|other| {
                 table.is_none_or(|table| sql::mentions(other, table))
                     && (kind == LockKind::Metadata || locks_rows(other))
@@ -40,7 +41,7 @@ pub fn infer(seats: &[Seat]) -> Vec<Queue> {
         let behind = steady.iter().copied().filter(may_hold).take(MOST_CANDIDATES).collect();
         Some(Queue { behind, object: table.map(String::from), ..Queue::default() })
     };
-    seats.iter().map(|seat| queue(seat).unwrap_or_default()).collect()
+    sessions.iter().map(|session| queue(session).unwrap_or_default()).collect()
 }
 
 fn locks_rows(shape: &str) -> bool {
@@ -55,7 +56,7 @@ mod tests {
     use crate::process::memory::Live;
     use crate::programs::{Reader, Standing};
 
-    fn seat(statement: &str, in_transaction: bool, awaits: Option<LockKind>) -> Seat<'static> {
+    fn session(statement: &str, in_transaction: bool, awaits: Option<LockKind>) -> Seat<'static> {
         Seat {
             reader: Reader { memory: Live::of(0), bias: 0 },
             standing: Standing { in_transaction, ..Standing::default() },
@@ -65,30 +66,30 @@ mod tests {
         }
     }
 
-    fn fronts(seats: &[Seat]) -> Vec<Vec<usize>> {
-        infer(seats).into_iter().map(|queue| queue.behind).collect()
+    fn fronts(sessions: &[Seat]) -> Vec<Vec<usize>> {
+        infer(sessions).into_iter().map(|queue| queue.behind).collect()
     }
 
     #[test]
     fn readers_wait_behind_the_ddl_and_that_behind_the_query_of_its_table() {
-        let seats = [
-            seat("select * from other", false, None),
-            seat("select * from t", false, None),
-            seat("alter table t comment ?", false, Some(LockKind::Metadata)),
-            seat("select c from t where id = ?", false, Some(LockKind::Metadata)),
+        let sessions = [
+            session("select * from other", false, None),
+            session("select * from t", false, None),
+            session("alter table t comment ?", false, Some(LockKind::Metadata)),
+            session("select c from t where id = ?", false, Some(LockKind::Metadata)),
         ];
-        assert_eq!(fronts(&seats), [vec![], vec![], vec![1], vec![2]]);
+        assert_eq!(fronts(&sessions), [vec![], vec![], vec![1], vec![2]]);
     }
 
     #[test]
     fn a_row_is_held_by_no_plain_reader_and_by_no_passing_transaction() {
-        let seats = [
-            seat("", false, None),
-            seat("select * from t", false, None),
-            Seat { is_steady: false, ..seat("", true, None) },
-            seat("", true, None),
-            seat("update t set a = ?", true, Some(LockKind::InnodbRow)),
+        let sessions = [
+            session("", false, None),
+            session("select * from t", false, None),
+            Seat { is_steady: false, ..session("", true, None) },
+            session("", true, None),
+            session("update t set a = ?", true, Some(LockKind::InnodbRow)),
         ];
-        assert_eq!(fronts(&seats)[4], [3]);
+        assert_eq!(fronts(&sessions)[4], [3]);
     }
 }

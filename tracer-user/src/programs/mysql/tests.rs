@@ -69,14 +69,14 @@ fn read(image: &Image, place: usize, client: Client) -> Option<(Seat<'_>, [Optio
     let statement = text.and_then(|text| SERVER.shape(&text, 0));
     let (standing, details) =
         (SERVER.standing(reader, &located)?, SERVER.details(reader, &located));
-    let seat = Seat { reader, standing, statement, awaits: client.2, is_steady: true };
-    Some((seat, [Some(located.id.to_string()), details.user, details.database]))
+    let session = Seat { reader, standing, statement, awaits: client.2, is_steady: true };
+    Some((session, [Some(located.id.to_string()), details.user, details.database]))
 }
 
 fn queues(clients: &[Client]) -> Vec<Queue> {
     let image = build(clients);
-    let seat = |(place, client): (usize, &Client)| read(&image, place, *client).unwrap().0;
-    SERVER.queues(&clients.iter().enumerate().map(seat).collect::<Vec<_>>())
+    let session = |(place, client): (usize, &Client)| read(&image, place, *client).unwrap().0;
+    SERVER.queues(&clients.iter().enumerate().map(session).collect::<Vec<_>>())
 }
 
 #[test]
@@ -86,8 +86,8 @@ fn a_connection_has_its_id_names_state_and_statement() {
     for (place, state, shape) in
         [(0, "idle", None), (1, "idle in transaction", None), (4, "active", shape)]
     {
-        let (seat, names) = read(&image, place, CLIENTS[place]).unwrap();
-        assert_eq!((seat.standing.state, seat.statement.as_deref()), (state, shape));
+        let (session, names) = read(&image, place, CLIENTS[place]).unwrap();
+        assert_eq!((session.standing.state, session.statement.as_deref()), (state, shape));
         assert_eq!(names, [format!("10{place}"), format!("user{place}"), "shop".into()].map(Some));
     }
 }
@@ -132,28 +132,28 @@ proptest! {
         clients in clients(), later in clients(), harm in harms(),
     ) {
         let image = build(&clients).harmed(harm, build(&later));
-        let (mut seats, keeps_pointers) = (Vec::new(), harm.0 != Harm::Scrambled);
+        let (mut sessions, keeps_pointers) = (Vec::new(), harm.0 != Harm::Scrambled);
         for (place, client) in clients.iter().enumerate() {
-            let Some((seat, names)) = read(&image, place, *client) else { continue };
+            let Some((session, names)) = read(&image, place, *client) else { continue };
             prop_assert_ne!(harm.0, Harm::Random);
             let truth = [format!("10{place}"), format!("user{place}"), "shop".into()];
             for (name, truth) in names.iter().zip(truth).filter(|_| keeps_pointers) {
                 prop_assert!(name.as_ref().is_none_or(|name| *name == truth), "{name:?}");
             }
             if matches!(harm.0, Harm::Overwritten | Harm::Unmapped) {
-                prop_assert_eq!(seat.standing.in_transaction, client.1);
-                prop_assert!(seat.statement.as_ref().is_none_or(|shape| !shape.contains("secret")));
+                prop_assert_eq!(session.standing.in_transaction, client.1);
+                prop_assert!(session.statement.as_ref().is_none_or(|shape| !shape.contains("secret")));
             }
-            seats.push(seat);
+            sessions.push(session);
         }
-        let queues = SERVER.queues(&seats);
-        for (seat, Queue { behind, object, .. }) in seats.iter().zip(&queues) {
-            prop_assert!(behind.is_empty() || seat.awaits.is_some());
+        let queues = SERVER.queues(&sessions);
+        for (session, Queue { behind, object, .. }) in sessions.iter().zip(&queues) {
+            prop_assert!(behind.is_empty() || session.awaits.is_some());
             // Only a statement that wants a table to itself stands between a waiter and a root.
-            for front in behind.iter().filter(|front| seats[**front].awaits.is_some()) {
-                prop_assert!(queues[*front].behind.iter().all(|root| seats[*root].awaits.is_none()));
+            for front in behind.iter().filter(|front| sessions[**front].awaits.is_some()) {
+                prop_assert!(queues[*front].behind.iter().all(|root| sessions[*root].awaits.is_none()));
             }
-            let mut shapes = seats.iter().filter_map(|seat| seat.statement.as_deref());
+            let mut shapes = sessions.iter().filter_map(|session| session.statement.as_deref());
             let is_named = |name: &str| !name.is_empty() && shapes.any(|shape| shape.contains(name));
             prop_assert!(object.as_deref().is_none_or(is_named));
         }

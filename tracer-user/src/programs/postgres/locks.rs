@@ -55,8 +55,8 @@ impl LockTable {
         Some(LockTable { backend, awaited, relations: Relations::find(binary) })
     }
 
-    fn wanted(&self, seat: &Seat) -> Option<Wanted> {
-        let (own, memory) = (seat.reader.variable(self.awaited)?, seat.reader.memory);
+    fn wanted(&self, session: &Seat) -> Option<Wanted> {
+        let (own, memory) = (session.reader.variable(self.awaited)?, session.reader.memory);
         Some(Wanted {
             tag: memory.read(own)?,
             mode: memory.int(own.wrapping_add(MODE)).filter(|mode| (1..=8).contains(mode))?,
@@ -64,18 +64,19 @@ impl LockTable {
         })
     }
 
-    pub fn queues(&self, seats: &[Seat]) -> Vec<Queue> {
-        let records: Vec<_> = seats.iter().map(|seat| seat.reader.variable(self.backend)).collect();
+    pub fn queues(&self, sessions: &[Seat]) -> Vec<Queue> {
+        let records: Vec<_> =
+            sessions.iter().map(|session| session.reader.variable(self.backend)).collect();
         let places: FxHashMap<u64, usize> = records
             .iter()
             .zip(0..)
             .filter_map(|(record, place)| Some(((*record)?, place)))
             .collect();
-        let wanted: Vec<_> = seats.iter().map(|seat| self.wanted(seat)).collect();
+        let wanted: Vec<_> = sessions.iter().map(|session| self.wanted(session)).collect();
         let mut locks = FxHashMap::default();
         let mut queue = |place: usize| {
             let (own, record) = (wanted[place].as_ref()?, records[place]?);
-            let read = || Rings::read(seats[place].reader.memory, own);
+            let read = || Rings::read(sessions[place].reader.memory, own);
             let rings = locks.entry(own.lock).or_insert_with(read).as_ref()?;
             let mode_of = |waiter| Some(wanted[*places.get(&waiter)?].as_ref()?.mode);
             let in_front = rings.in_front(record, own.mode, mode_of)?;
@@ -83,12 +84,12 @@ impl LockTable {
             // Only the table that a root's first waiter wants is shown.
             let is_first = behind.iter().any(|front| wanted[*front].is_none());
             let object = self.relations.as_ref().filter(|_| is_first).and_then(|relations| {
-                let readers = behind.iter().chain([&place]).map(|at| seats[*at].reader);
-                relations.locked(own.tag[KIND], &own.tag, seats[place].reader, readers)
+                let readers = behind.iter().chain([&place]).map(|at| sessions[*at].reader);
+                relations.locked(own.tag[KIND], &own.tag, sessions[place].reader, readers)
             });
             Some(Queue { is_partial: behind.len() < in_front.len(), behind, object })
         };
-        (0..seats.len()).map(|place| queue(place).unwrap_or_default()).collect()
+        (0..sessions.len()).map(|place| queue(place).unwrap_or_default()).collect()
     }
 }
 

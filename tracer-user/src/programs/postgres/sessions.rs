@@ -112,10 +112,10 @@ impl Sessions for Backends {
         })
     }
 
-    fn queues(&self, seats: &[Seat]) -> Vec<Queue> {
+    fn queues(&self, sessions: &[Seat]) -> Vec<Queue> {
         match &self.locks {
-            Some(locks) => locks.queues(seats),
-            None => vec![Queue::default(); seats.len()],
+            Some(locks) => locks.queues(sessions),
+            None => vec![Queue::default(); sessions.len()],
         }
     }
 

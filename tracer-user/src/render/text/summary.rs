@@ -15,7 +15,7 @@ use crate::render::words;
 
 /// Leaves `record` room to name its files within 40 lines.
 const MAX_LINES: usize = 37;
-const MAX_FINDING_LINES: usize = 22;
+const MAX_FINDING_LINES: usize = 19;
 const TITLE_WIDTH: usize = 13;
 const MAX_NOTES: usize = 2;
 /// Rows below this share of their view are not worth a line.

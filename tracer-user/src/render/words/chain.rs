@@ -75,10 +75,10 @@ fn culprit(capture: &Capture, step: &Step, is_first: bool) -> String {
     let it = lock.filter(|_| !is_first).map_or("it".into(), |group| names::locks(group, false));
     match &step.culprit {
         Some(Culprit::Thread { thread, code, share, work }) => {
-            let process = capture[*thread].process;
-            let is_other = process != capture[step.thread].process && *share > 0.5;
-            let pid =
-                if is_other { format!(" in pid {}", capture[process].pid) } else { String::new() };
+            let other = thread
+                .map(|id| capture[id].process)
+                .filter(|own| *own != capture[step.thread].process);
+            let pid = other.map(|own| format!(" in pid {}", capture[own].pid)).unwrap_or_default();
             let work = names::work(capture, "the holding", *work);
             match lock {
                 Some(_) => format!(
@@ -165,7 +165,7 @@ fn blocker(capture: &Capture, root: &Blocker, others: &[SessionId], is_open: boo
 pub fn deadlock(capture: &Capture, cycle: &[Step]) -> String {
     let step = |step: &Step| {
         let holder = match step.culprit {
-            Some(Culprit::Thread { thread, .. }) => {
+            Some(Culprit::Thread { thread: Some(thread), .. }) => {
                 format!(", which tid {} holds", capture[thread].tid)
             }
             _ => String::new(),

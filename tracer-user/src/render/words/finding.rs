@@ -231,7 +231,7 @@ impl Writer<'_> {
                 let rate =
                     calls.map(|calls| format!("allocates {} times a second", self.rate(calls)));
                 let spent = allocator_share.map(|own| {
-                    format!("spends about {} of the load in the allocator", percent(own))
+                    format!("spends about {} of the load in allocating and freeing", percent(own))
                 });
                 let size: String = size_class
                     .iter()

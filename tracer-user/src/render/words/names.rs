@@ -68,7 +68,7 @@ pub fn phrase(Activity { topic, lock, place }: &Activity) -> String {
     match *topic {
         Topic::Cpu | Topic::HotThread => "on the CPU".into(),
         Topic::Freeze => "in a frozen event loop".into(),
-        Topic::Allocator => "in the allocator".into(),
+        Topic::Allocator => "in allocating and freeing".into(),
         Topic::SlowPath(SlowWork::Consolidation) => "in malloc_consolidate".into(),
         Topic::SlowPath(SlowWork::Resizing) => "in resizing the heap".into(),
         Topic::SlowPath(SlowWork::Mapping) => "in mapping blocks".into(),

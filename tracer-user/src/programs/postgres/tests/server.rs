@@ -154,14 +154,14 @@ impl Server {
     }
 
     pub fn read(&self, image: &Image) -> Vec<Queue> {
-        let seat = |place| Seat {
+        let session = |place| Seat {
             reader: Reader { memory: image.live(), bias: bias(place) },
             standing: Standing::default(),
             statement: None,
             awaits: None,
             is_steady: false,
         };
-        backends().queues(&(0..self.backends.len()).map(seat).collect::<Vec<_>>())
+        backends().queues(&(0..self.backends.len()).map(session).collect::<Vec<_>>())
     }
 }
 
