@@ -101,7 +101,7 @@ fn check_host(report: &mut Report) {
             }
         }
     }
-    for (aspect, why) in collect::host_spots() {
+    if let Some((aspect, why)) = collect::host_spots() {
         report.add(Verdict::Limited, aspect.name(), why);
     }
 }

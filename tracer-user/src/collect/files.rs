@@ -1,15 +1,22 @@
 //! A label for each file that the kernel programs have named.
 
+use super::output::Output;
 use crate::capture::{Label, LabelId};
 use crate::observation::Observation;
 use rustc_hash::FxHashMap;
 use stalltrace_common::events::{FileName, NAME_BYTES};
+use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
 /// Past the first, files are labelled by their directory alone, and past the second not at all.
 const MOST_NAMED: usize = 2000;
 const MOST_LABELS: usize = 4000;
 const MOST_IDS: usize = 200_000;
+
+/// A name as the kernel programs give it, with zeros after its end.
+pub fn unpadded(name: &[u8]) -> Cow<'_, str> {
+    String::from_utf8_lossy(name.split(|byte| *byte == 0).next().unwrap_or_default())
+}
 
 #[derive(Default)]
 pub struct Files {
@@ -44,10 +51,8 @@ impl Files {
         Some(known.clone())
     }
 
-    pub fn add(&mut self, file: &FileName, out: &mut Vec<Observation>) {
-        let [name, directory] = file.names.each_ref().map(|padded| {
-            String::from_utf8_lossy(padded.split(|byte| *byte == 0).next().unwrap_or_default())
-        });
+    pub fn add(&mut self, file: &FileName, out: &mut Output) {
+        let [name, directory] = file.names.each_ref().map(|name| unpadded(name));
         let name = if self.labels.len() < MOST_NAMED { &name } else { "*" };
         let mut label = Label::default();
         label.0.insert(Label::FILE.into(), format!("{}/{name}", directory.trim_end_matches('/')));
@@ -59,9 +64,9 @@ impl Files {
             self.labels.insert(label.clone(), next);
             self.paths.push(label.0[Label::FILE].clone());
             if self.labels.len() == MOST_NAMED {
-                out.push(Observation::Warning(format!(
+                out.warn(format!(
                     "the limit of {MOST_NAMED} files was reached: later ones go by their directory"
-                )));
+                ));
             }
         }
         // Such a flood is of files that come and go, and the lasting ones were named first.

@@ -1,76 +1,82 @@
 //! Which of the modules are servers that we know, found out once for each.
 
+use super::options::Options;
 use crate::binary::ElfAddress;
 use crate::process::{Module, ModuleIndex, Process};
-use crate::programs::{self, Server, Sessions, WaitEvent};
+use crate::programs::{self, Server, Sessions};
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::WaitEvents;
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+const MOST_STUDYING_THREADS: usize = 4;
+
+/// Names for functions that were recognised by their code, by module and start.
+pub type Recognised = FxHashMap<(ModuleIndex, ElfAddress), &'static str>;
+
+#[derive(Default)]
 pub struct Servers {
-    known: FxHashMap<ModuleIndex, Option<Server>>,
+    known: RefCell<FxHashMap<ModuleIndex, Option<Rc<Server>>>>,
     without_tables: bool,
     pub reads_sessions: bool,
 }
 
 impl Servers {
-    pub fn new(known: FxHashMap<ModuleIndex, Option<Server>>, without_tables: bool) -> Servers {
-        Servers { known, without_tables, reads_sessions: false }
+    /// Reads all that a recording needs of the modules, several at a time.
+    pub fn study(modules: &[Arc<Module>], options: &Options) -> Servers {
+        let (next, without_tables) = (AtomicUsize::new(0), options.without_tables);
+        let work = || {
+            let claimed = std::iter::from_fn(|| modules.get(next.fetch_add(1, Relaxed)));
+            let studied = claimed.filter_map(|module| {
+                let binary = module.binary()?;
+                let _ = (binary.unwind_rows(), binary.allocator(), binary.system_calls());
+                (!without_tables).then(|| (module.index, programs::recognise(binary)))
+            });
+            studied.collect::<Vec<_>>()
+        };
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        let known = std::thread::scope(|scope| {
+            let others: Vec<_> =
+                (1..cpus.min(MOST_STUDYING_THREADS)).map(|_| scope.spawn(work)).collect();
+            let theirs = others.into_iter().flat_map(|other| other.join().unwrap_or_default());
+            work().into_iter().chain(theirs).map(|(at, server)| (at, server.map(Rc::new))).collect()
+        });
+        Servers { known: RefCell::new(known), without_tables, reads_sessions: options.statements }
     }
 
-    pub fn of_module(&mut self, module: &Module) -> Option<&Server> {
-        let recognise = || programs::recognise(module.binary().filter(|_| !self.without_tables)?);
-        self.known.entry(module.index).or_insert_with(recognise).as_ref()
+    pub fn of_module(&self, module: &Module) -> Option<Rc<Server>> {
+        let binary = module.binary().filter(|_| !self.without_tables)?;
+        let recognise = || programs::recognise(binary).map(Rc::new);
+        self.known.borrow_mut().entry(module.index).or_insert_with(recognise).clone()
     }
 
-    /// The functions that were recognised by their code, by module and start.
-    pub fn functions(&self) -> impl Iterator<Item = ((ModuleIndex, ElfAddress), &'static str)> {
-        let servers =
-            self.known.iter().filter_map(|(module, server)| Some((*module, server.as_ref()?)));
-        servers.flat_map(|(module, server)| {
-            server.functions.iter().map(move |&(start, name)| ((module, start), name))
-        })
+    pub fn recognised(&self) -> Recognised {
+        let mut all = Recognised::default();
+        for (module, server) in self.known.borrow().iter() {
+            let functions = server.iter().flat_map(|server| &server.functions);
+            all.extend(functions.map(|&(start, name)| ((*module, start), name)));
+        }
+        all
     }
 
     /// The server that a process runs, and where that is loaded.
-    pub fn of_process(&mut self, process: &Process) -> Option<(&Server, u64)> {
-        let region =
-            process.space.regions().iter().find(|r| self.of_module(&r.module).is_some())?;
-        Some((self.of_module(&region.module)?, region.bias))
+    pub fn of_process(&self, process: &Process) -> Option<(Rc<Server>, u64)> {
+        let mut regions = process.space.regions().iter();
+        regions.find_map(|region| Some((self.of_module(&region.module)?, region.bias)))
     }
 
-    pub fn wait_events(&mut self, process: &Process) -> Option<WaitEvents> {
+    pub fn wait_events(&self, process: &Process) -> Option<WaitEvents> {
         let (server, bias) = self.of_process(process)?;
-        let programs::WaitEvents { pointer, offset, lock_classes, .. } =
-            *server.wait_events.as_ref()?;
+        let &programs::WaitEvents { pointer, offset, lock_classes, .. } =
+            server.wait_events.as_ref()?;
         Some(WaitEvents { pointer: pointer.0.wrapping_add(bias), offset, lock_classes })
     }
 
     /// The sessions of the server that a process runs, and where that is loaded.
-    pub fn sessions(&mut self, process: &Process) -> Option<(Arc<dyn Sessions>, u64)> {
-        let is_wanted = self.reads_sessions;
-        let (server, bias) = self.of_process(process).filter(|_| is_wanted)?;
+    pub fn sessions(&self, process: &Process) -> Option<(Arc<dyn Sessions>, u64)> {
+        let (server, bias) = self.of_process(process).filter(|_| self.reads_sessions)?;
         Some((server.sessions.clone()?, bias))
-    }
-
-    /// What to tell the user of a server whose sessions were asked for, and cannot be read.
-    pub fn note_on_sessions(&mut self, process: &Process) -> Option<String> {
-        let is_wanted = self.reads_sessions;
-        let (Server { name, sessions, .. }, _) = self.of_process(process)?;
-        (is_wanted && sessions.is_none()).then(|| {
-            format!("this build of {name} hides its statements and sessions, so none is named")
-        })
-    }
-
-    pub fn note_on_locks(&mut self, process: &Process) -> Option<String> {
-        let (Server { name, hidden_locks, .. }, _) = self.of_process(process)?;
-        Some(format!(
-            "this build of {name} hides {}, so waits for locks may pass for others",
-            (*hidden_locks)?
-        ))
-    }
-
-    pub fn describe(&mut self, process: &Process, event: u32) -> Option<WaitEvent> {
-        (self.of_process(process)?.0.wait_events.as_ref()?.describe)(event)
     }
 }

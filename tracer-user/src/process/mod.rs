@@ -26,4 +26,4 @@ pub use selector::Selector;
 pub use space::Space;
 pub use state::{Process, Serial};
 pub use stoppers::stoppers;
-pub use tracker::Tracker;
+pub use tracker::{Changes, Tracker};

@@ -28,7 +28,7 @@ impl Namesakes {
         self.renamed.remove(&pid);
     }
 
-    pub fn note_lost_news(&mut self) {
+    pub fn note_lost_changes(&mut self) {
         self.has_missed_some = true;
     }
 

@@ -21,7 +21,7 @@ use std::sync::Arc;
 /// Events of a process that has ended keep arriving for a while.
 const KEPT_AFTER_END_NS: u64 = 10_000_000_000;
 
-/// What has happened since the last look.
+/// What has happened since it was last taken.
 #[derive(Default)]
 pub struct Changes {
     /// Found in `/proc`, and so unknown to the kernel programs.
@@ -54,7 +54,7 @@ pub struct Tracker {
     /// Those whose code has changed since it was last known which file serves their `malloc`.
     unbound: BTreeSet<u32>,
     /// The kernel has had no room for some forks, exits or mappings.
-    pub has_lost_news: bool,
+    pub has_lost_changes: bool,
     next_serial: u32,
     caught_up_ns: u64,
     changes: Changes,
@@ -72,7 +72,7 @@ impl Tracker {
             refused: FxHashSet::default(),
             namesakes: None,
             unbound: BTreeSet::new(),
-            has_lost_news: false,
+            has_lost_changes: false,
             next_serial: 0,
             caught_up_ns: 0,
             changes: Changes::default(),
@@ -113,6 +113,14 @@ impl Tracker {
 
     pub fn live(&self) -> impl Iterator<Item = &Process> {
         self.live.iter().filter_map(|pid| self.latest(*pid))
+    }
+
+    pub fn live_pids(&self) -> impl Iterator<Item = u32> {
+        self.live().map(|process| process.pid)
+    }
+
+    pub fn live_thread_count(&self) -> usize {
+        self.live().map(|process| process.live_threads.len()).sum()
     }
 
     pub fn awaited(&self) -> Option<u32> {
@@ -281,15 +289,15 @@ impl Tracker {
             match what {
                 What::Executed { .. } | What::Renamed { .. } => namesakes.note_name(pid),
                 What::Exited => namesakes.note_exit(pid),
-                What::Lost => namesakes.note_lost_news(),
+                What::Lost => namesakes.note_lost_changes(),
                 What::Forked { parent_pid, .. } => namesakes.note_fork(pid, parent_pid),
                 What::Mapped(_) => {}
             }
         }
         match what {
             What::Lost => {
-                self.has_lost_news = true;
-                let pids: Vec<u32> = self.live().map(|process| process.pid).collect();
+                self.has_lost_changes = true;
+                let pids: Vec<u32> = self.live_pids().collect();
                 let (kept, gone): (Vec<u32>, _) =
                     pids.into_iter().partition(|pid| self.is_same(*pid));
                 gone.into_iter().for_each(|pid| self.end(pid, at_ns));

@@ -1,0 +1,225 @@
+//! Reads all the sessions of a server, for as long as some of them wait for each other's locks.
+
+mod unexplained;
+
+use super::cache::hash;
+use super::context::Context;
+use super::output::{Output, Sink};
+use super::schedule::Schedule;
+use super::statements::shapes::ShapeKey;
+use super::statements::{ServerThread, Statements};
+use super::waits::sleeping_stacks::is_still_asleep;
+use super::waits::waiters::Waiters;
+use crate::capture::{Aspect, LockKind};
+use crate::observation::{Member, Observation, Queues};
+use crate::process::memory::Live;
+use crate::process::{Serial, procfs};
+use crate::programs::Seat;
+use crate::sys;
+use anyhow::Result;
+use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
+use stalltrace_common::records::Thread;
+use stalltrace_common::requests::TEXT_BYTES;
+use std::collections::BTreeMap;
+use unexplained::Unexplained;
+
+const SHORTEST_GAP_NS: u64 = 150_000_000;
+/// The gap after a reading is this many times its cost, so readings take 0.25% of one CPU at most.
+const GAP_PER_COST: u64 = 400;
+const LONGEST_GAP_NS: u64 = 5_000_000_000;
+/// Each wait that has nobody in front costs a read of `/proc` to confirm.
+const MOST_UNEXPLAINED: usize = 8;
+
+/// By thread: a hash of what it is doing, and whether it waits for a lock.
+type Activities = FxHashMap<u32, (u64, bool)>;
+
+#[derive(Default)]
+pub struct LockQueues {
+    /// Some session may be waiting for another.
+    pub is_wanted: bool,
+    pub schedule: Schedule,
+    at_last_reading: Activities,
+    /// By the server's family.
+    unexplained: FxHashMap<Serial, Unexplained>,
+}
+
+/// A thread that may serve a session. It has no record if its process is not traced.
+struct Candidate {
+    tid: u32,
+    record: Option<Thread>,
+    awaits: Option<LockKind>,
+}
+
+impl LockQueues {
+    pub fn read(
+        &mut self,
+        waiters: &mut Waiters,
+        cx: &mut Context,
+        sink: &mut dyn Sink,
+    ) -> Result<()> {
+        if !self.is_wanted || !cx.options.statements {
+            return Ok(());
+        }
+        let (now_ns, began_ns) = (sys::now_ns(), sys::thread_cpu_ns());
+        let mut families = BTreeMap::<Serial, Vec<Candidate>>::new();
+        for thread in cx.maps.threads()? {
+            let Some(family) = cx.tracker.process(thread.who).map(|p| p.family) else { continue };
+            let is_blocked = thread.since_ns != 0 && thread.woken_ns < thread.since_ns;
+            let awaits = is_blocked.then(|| waiters.awaited_lock(&thread, cx, sink)).flatten();
+            let awaits = awaits.filter(|kind| kind.is_transactional());
+            let candidate = Candidate { tid: thread.who.tid, record: Some(thread), awaits };
+            families.entry(family).or_default().push(candidate);
+        }
+        families.retain(|_, threads| threads.iter().any(|thread| thread.awaits.is_some()));
+        self.is_wanted = !families.is_empty();
+        let before = std::mem::take(&mut self.at_last_reading);
+        for threads in families.into_values() {
+            let queues = self.read_server(threads, &before, now_ns, cx);
+            cx.out.pending.extend(queues.map(Observation::Queues));
+        }
+        cx.out.flush(sink);
+        let gap_ns = GAP_PER_COST * (sys::thread_cpu_ns() - began_ns);
+        self.schedule =
+            Schedule { last_ns: now_ns, gap_ns: gap_ns.clamp(SHORTEST_GAP_NS, LONGEST_GAP_NS) };
+        Ok(())
+    }
+
+    fn read_server(
+        &mut self,
+        mut threads: Vec<Candidate>,
+        before: &Activities,
+        now_ns: u64,
+        cx: &mut Context,
+    ) -> Option<Queues> {
+        let Context { tracker, statements, out, maps, .. } = cx;
+        let waiter = threads.iter().find(|thread| thread.awaits.is_some())?.record?;
+        let first = tracker.process(waiter.who)?;
+        let mut server = ServerThread::new(first, first.pid, &cx.servers)?;
+        // The holder need not be among the backends that the user has chosen.
+        if let Some(parent) = procfs::stat(first.pid).map(|stat| stat.parent)
+            && server.sessions.are_processes()
+            && tracker.current(parent).is_none()
+        {
+            let others = procfs::with_descendants(&[parent]).into_iter();
+            let others = others.filter(|pid| tracker.current(*pid).is_none());
+            threads.extend(others.map(|tid| Candidate { tid, record: None, awaits: None }));
+        }
+        let (mut seats, mut members, mut shapes) = (Vec::new(), Vec::new(), Vec::new());
+        for thread in &threads {
+            server.process =
+                thread.record.and_then(|own| tracker.process(own.who)).unwrap_or(first);
+            server.reader.memory = Live::of(thread.tid);
+            let Some(Found { mut seat, mut member, shape, doing }) =
+                thread.read(&server, statements, out)
+            else {
+                continue;
+            };
+            let before = before.get(&thread.tid);
+            seat.is_steady = before.is_some_and(|before| before.0 == doing);
+            if let Some(record) = thread.record.filter(|_| thread.awaits.is_some()) {
+                // A server wakes its waiters now and then, and they sleep anew.
+                let went_on = before == Some(&(doing, true)) || record.last_switch_ns == 0;
+                let since_ns = if went_on { 0 } else { record.since_ns };
+                member.waited_ns =
+                    now_ns.saturating_sub(since_ns.max(self.schedule.last_ns).max(cx.start_ns));
+            }
+            self.at_last_reading.insert(thread.tid, (doing, thread.awaits.is_some()));
+            seats.push(seat);
+            members.push(member);
+            shapes.push(shape);
+        }
+        let (mut explained, mut is_in_queue) = (FxHashSet::default(), vec![false; members.len()]);
+        for (place, (member, queue)) in
+            members.iter_mut().zip(server.sessions.queues(&seats)).enumerate()
+        {
+            if !queue.behind.is_empty() {
+                explained.insert(seats[place].reader.memory.tid);
+                queue.behind.iter().chain([&place]).for_each(|own| is_in_queue[*own] = true);
+            }
+            (member.behind, member.object) = (queue.behind, queue.object);
+            member.is_partial = queue.is_partial;
+        }
+        let certain = server.sessions.knows_holders();
+        if certain {
+            let others =
+                threads.iter().filter(|t| t.awaits.is_some() && !explained.contains(&t.tid));
+            let others = others.filter_map(|thread| thread.record).take(MOST_UNEXPLAINED);
+            let asleep = others.filter(|thread| is_still_asleep(thread, maps));
+            let waits = asleep.map(|thread| (thread.who.tid, thread.since_ns)).collect();
+            if self
+                .unexplained
+                .entry(first.family)
+                .or_default()
+                .add_reading(waits, !explained.is_empty())
+            {
+                out.blind(Aspect::Statements, unexplained::WHY);
+            }
+        }
+        let waited_ns = members.iter().map(|member| member.waited_ns).sum();
+        let kept = is_in_queue.into_iter().positions(|is_in| is_in).collect_vec();
+        let keep = |place: &usize| {
+            let mut member = std::mem::take(&mut members[*place]);
+            member.behind.iter_mut().for_each(|front| *front = kept.partition_point(|p| p < front));
+            if let Some(shape) = shapes[*place] {
+                statements.shapes.favour(shape, waited_ns, out);
+                member.statement = statements.shapes.id(shape);
+            }
+            member
+        };
+        Some(Queues { at_ns: now_ns, certain, members: kept.iter().map(keep).collect() })
+    }
+}
+
+/// A session as it was read.
+struct Found {
+    seat: Seat<'static>,
+    /// It has no statement until it is known to be in a queue.
+    member: Member,
+    shape: Option<ShapeKey>,
+    /// A hash of what it is doing.
+    doing: u64,
+}
+
+impl Candidate {
+    fn read(
+        &self,
+        server: &ServerThread,
+        statements: &mut Statements,
+        out: &mut Output,
+    ) -> Option<Found> {
+        let reader = server.reader;
+        let read = || {
+            let (located, text) = server.read(self.record.map_or(0, |own| own.thread_pointer))?;
+            let standing = server.sessions.standing(reader, &located)?;
+            let last = standing.last_text.filter(|_| located.text == 0);
+            let last = last.and_then(|at| reader.memory.text(at, TEXT_BYTES));
+            Some((hash((bytemuck::bytes_of(&located), &text)), last, located, text, standing))
+        };
+        // A thread that runs may free or overwrite its text while that is read.
+        let (doing, last, located, text, standing) = read()?;
+        read().filter(|again| (again.0, &again.1) == (doing, &last))?;
+        let thread = self.record.map(|_| out.thread(server.process, self.tid, u64::MAX));
+        let session = statements.session(server, &located, out)?;
+        statements.set_state(session, standing.state, out);
+        let running = statements.shape(server, &text, 0, out);
+        // An idle session's last statement is the server's own copy, or else what our samples saw.
+        let shape = match last {
+            Some(text) => statements.shape(server, &text, 0, out),
+            None if located.text == 0 => statements.last_statement(session),
+            None => running,
+        };
+        let slept_ns = self.record.filter(|_| located.text == 0).map_or(0, |own| own.since_ns);
+        let statement = running.and_then(|key| statements.shapes.text(key)).map(String::from);
+        let member = Member {
+            session,
+            thread,
+            state: standing.state.into(),
+            transaction_age_ns: standing.transaction_age_ns,
+            ending: standing.ending,
+            ..Member::default()
+        };
+        let seat = Seat { reader, standing, statement, awaits: self.awaits, is_steady: false };
+        Some(Found { seat, member, shape, doing: doing ^ slept_ns })
+    }
+}

@@ -1,0 +1,192 @@
+//! Turns the text of a statement into its shape, and numbers the sessions. No text leaves here as
+//! it was read.
+
+pub mod shapes;
+
+use super::cache::{self, hash};
+use super::output::Output;
+use super::servers::Servers;
+use crate::capture::{Request, Session, SessionId};
+use crate::observation::Observation;
+use crate::process::memory::Live;
+use crate::process::{Process, Serial};
+use crate::programs::{Details, Reader, Sessions};
+use lru::LruCache;
+use rustc_hash::FxHashMap;
+use shapes::{ShapeKey, Shapes};
+use stalltrace_common::fingerprint::fingerprint;
+use stalltrace_common::requests::{Located, NO_REQUEST};
+use std::sync::Arc;
+
+const MOST_SESSIONS: usize = 20_000;
+const MOST_CACHED: usize = 100_000;
+
+/// A request whose shape may yet gain or lose its id.
+type Known = (Option<ShapeKey>, Option<SessionId>);
+
+/// A thread of a server, and the means to read its session.
+pub struct ServerThread<'a> {
+    /// Its own, or if that is not traced, a traced one of the same server.
+    pub process: &'a Process,
+    pub sessions: Arc<dyn Sessions>,
+    pub reader: Reader<'static>,
+}
+
+impl ServerThread<'_> {
+    pub fn new<'a>(process: &'a Process, tid: u32, servers: &Servers) -> Option<ServerThread<'a>> {
+        let (sessions, bias) = servers.sessions(process)?;
+        Some(ServerThread { process, sessions, reader: Reader { memory: Live::of(tid), bias } })
+    }
+
+    /// Its session and its statement's text. The caller must check that it has not run meanwhile.
+    pub fn read(&self, thread_pointer: u64) -> Option<(Located, Vec<u8>)> {
+        let Reader { mut memory, bias } = self.reader;
+        let located = self.sessions.layout(bias).locate(thread_pointer, &mut memory)?;
+        match located.text {
+            0 => Some((located, Vec::new())),
+            at => Some((located, memory.text(at, located.most_bytes as usize)?)),
+        }
+    }
+}
+
+pub struct Statements {
+    by_id: LruCache<u64, Known>,
+    by_fingerprint: LruCache<u64, Option<ShapeKey>>,
+    pub shapes: Shapes,
+    by_number: FxHashMap<(Serial, u32), SessionId>,
+    /// Each with the statement that it was last seen to run.
+    sessions: Vec<(Session, Option<ShapeKey>)>,
+}
+
+impl Statements {
+    pub fn new() -> Statements {
+        let (by_id, by_fingerprint) = (cache::of_size(MOST_CACHED), cache::of_size(MOST_CACHED));
+        let (by_number, sessions) = Default::default();
+        Statements { by_id, by_fingerprint, shapes: Shapes::new(), by_number, sessions }
+    }
+
+    pub fn request(&mut self, id: u64) -> Request {
+        let (shape, session) = self.known(id);
+        if let (Some(_), Some(session)) = (shape, session) {
+            self.sessions[session.0 as usize].1 = shape;
+        }
+        Request { statement: shape.and_then(|shape| self.shapes.id(shape)), session }
+    }
+
+    fn known(&mut self, id: u64) -> Known {
+        (id != NO_REQUEST).then(|| self.by_id.get(&id).copied()).flatten().unwrap_or_default()
+    }
+
+    pub fn last_statement(&self, session: SessionId) -> Option<ShapeKey> {
+        self.sessions[session.0 as usize].1
+    }
+
+    /// Takes a request, and gives its id. One that the kernel has not read has no `id` yet.
+    pub fn add(
+        &mut self,
+        id: Option<u64>,
+        thread: &ServerThread,
+        located: &Located,
+        text: &[u8],
+        out: &mut Output,
+    ) -> u64 {
+        out.thread(thread.process, thread.reader.memory.tid, u64::MAX);
+        let shape = self.shape(thread, text, located.command.wrapping_sub(thread.reader.bias), out);
+        let request = (shape, self.session(thread, located, out));
+        // The kernel's ids are odd.
+        let id = id.unwrap_or_else(|| hash(request) << 2 | 2);
+        self.by_id.put(id, request);
+        id
+    }
+
+    pub fn shape(
+        &mut self,
+        thread: &ServerThread,
+        text: &[u8],
+        command: u64,
+        out: &mut Output,
+    ) -> Option<ShapeKey> {
+        let layout = thread.sessions.layout(0);
+        let key =
+            hash((fingerprint(text), layout.pointer, (layout.command_at != 0).then_some(command)));
+        if let Some(&known) = self.by_fingerprint.get(&key)
+            && known.is_none_or(|shape| self.shapes.text(shape).is_some())
+        {
+            return known;
+        }
+        let shape = thread.sessions.shape(text, command).map(|shape| self.shapes.add(shape, out));
+        self.by_fingerprint.put(key, shape);
+        shape
+    }
+
+    /// Counts time for a request's statement. This comes before the request is looked up, so that
+    /// a single long wait has its statement.
+    pub fn weigh(&mut self, request: u64, time_ns: u64, out: &mut Output) {
+        if let (Some(shape), _) = self.known(request) {
+            self.shapes.weigh(shape, time_ns, out);
+        }
+    }
+
+    /// The same for a wait that has not ended, which each snapshot reports anew.
+    pub fn weigh_open_wait(&mut self, request: u64, time_ns: u64, out: &mut Output) {
+        if let (Some(shape), _) = self.known(request) {
+            self.shapes.favour(shape, time_ns, out);
+        }
+    }
+
+    /// A server's own threads have the id 0, and are no session.
+    pub fn session(
+        &mut self,
+        thread: &ServerThread,
+        located: &Located,
+        out: &mut Output,
+    ) -> Option<SessionId> {
+        let ServerThread { process, ref sessions, reader } = *thread;
+        let key = (located.id != 0).then_some((process.serial, located.id))?;
+        let known = self.by_number.get(&key).copied();
+        if known.is_none() && self.sessions.len() >= MOST_SESSIONS {
+            out.warn(format!(
+                "the limit of {MOST_SESSIONS} sessions was reached: later ones are not named"
+            ));
+            return None;
+        }
+        // One that was first seen as it logged in had no user yet.
+        if known
+            .is_some_and(|id| self.sessions[id.0 as usize].0.user.is_some() || located.text == 0)
+        {
+            return known;
+        }
+        let Details { user, database, role } = sessions.details(reader, located);
+        if let Some(role) = role.filter(|_| reader.memory.tid == process.pid) {
+            out.set_role(process, role);
+        }
+        if known.is_some() && user.is_none() {
+            return known;
+        }
+        let session = Session {
+            id: located.id,
+            process: out.process(process),
+            pid: if sessions.are_processes() { reader.memory.tid } else { process.pid },
+            is_process: sessions.are_processes(),
+            user,
+            database,
+            role: role.map(Into::into),
+            state: (located.text != 0).then(|| Session::ACTIVE.into()),
+        };
+        let id = *self.by_number.entry(key).or_insert(SessionId(self.sessions.len() as u32));
+        out.push(Observation::Session(id, session.clone()));
+        match known {
+            Some(id) => self.sessions[id.0 as usize].0 = session,
+            None => self.sessions.push((session, None)),
+        }
+        Some(id)
+    }
+
+    pub fn set_state(&mut self, id: SessionId, state: &str, out: &mut Output) {
+        let (session, _) = &mut self.sessions[id.0 as usize];
+        if session.state.as_deref() != Some(state) {
+            session.state = Some(state.into());
+            out.push(Observation::Session(id, session.clone()));
+        }
+    }
+}

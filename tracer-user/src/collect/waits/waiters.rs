@@ -1,0 +1,121 @@
+//! Makes observations of waits and wake-ups, with what their registers point at: a variable, a
+//! file, or a server's event.
+
+use super::sleeping_stacks::{Sleep, SleepingStacks};
+use crate::capture::LockKind;
+use crate::collect::context::Context;
+use crate::collect::output::Sink;
+use crate::collect::{cache, system_calls};
+use crate::observation::{Extent, Object, Observation, OffCpu, Wait, Waiter, Wake};
+use crate::process::Serial;
+use lru::LruCache;
+use stalltrace_common::events::{self, LongWait};
+use stalltrace_common::records::{DESCRIPTOR_MASK, Sum, SumKey, Thread, WaitClass, Who};
+use std::sync::Arc;
+
+const MOST_OBJECTS_CACHED: usize = 100_000;
+
+pub struct Waiters {
+    pub stacks: SleepingStacks,
+    objects: LruCache<(Serial, WaitClass), Option<Arc<Object>>>,
+}
+
+impl Waiters {
+    pub fn new() -> Waiters {
+        Waiters { stacks: SleepingStacks::default(), objects: cache::of_size(MOST_OBJECTS_CACHED) }
+    }
+
+    pub fn waiter(&mut self, who: Who, sleep: Sleep, cx: &mut Context) -> Option<Waiter> {
+        let Sleep { class, stack, request } = sleep;
+        Some(Waiter {
+            thread: cx.out.thread(cx.tracker.process(who)?, who.tid, who.born_ns),
+            stack,
+            request: cx.statements.request(request),
+            label: cx.files.label(class.object).filter(|_| class.has(WaitClass::FILE)),
+            class,
+            call_reason: system_calls::wait_reason(class.call),
+            object: self.object(who, class, cx),
+        })
+    }
+
+    fn object(&mut self, who: Who, class: WaitClass, cx: &mut Context) -> Option<Arc<Object>> {
+        if class.has(WaitClass::PREEMPTED | WaitClass::UNINTERRUPTIBLE) {
+            return None;
+        }
+        let process = cx.tracker.process(who)?;
+        let mut find = || {
+            if class.has(WaitClass::WAIT_EVENT) {
+                let (server, _) = cx.servers.of_process(process)?;
+                (server.wait_events.as_ref()?.describe)(class.object as u32).map(Object::Event)
+            } else if class.has(WaitClass::FUTEX) {
+                let (name, offset) = process.variable_at(class.object)?;
+                Some(Object::Variable { name: name.to_owned(), offset })
+            } else if system_calls::locks_file(class.call) {
+                let link = format!("/proc/{}/fd/{}", who.tid, class.object & DESCRIPTOR_MASK);
+                let path = std::fs::read_link(link).ok();
+                cx.files.path(class.object & !DESCRIPTOR_MASK, path).map(Object::File)
+            } else {
+                None
+            }
+        };
+        self.objects.get_or_insert((process.serial, class), || find().map(Arc::new)).clone()
+    }
+
+    /// The kind of lock that a thread waits for, if another thread holds that.
+    pub fn awaited_lock(
+        &mut self,
+        thread: &Thread,
+        cx: &mut Context,
+        sink: &mut dyn Sink,
+    ) -> Option<LockKind> {
+        let sleep = Some(self.stacks.sleep(thread)).filter(|sleep| sleep.class.may_be_lock())?;
+        let waiter = self.waiter(thread.who, sleep, cx)?;
+        cx.out.flush(sink);
+        sink.awaited_lock(&waiter)
+    }
+
+    pub fn long_wait(&mut self, wait: &LongWait, cx: &mut Context) -> Option<Observation> {
+        let LongWait { who, class, stack, request, since_ns, woken_ns, running_ns, .. } = *wait;
+        self.stacks.charge_long_wait(class);
+        cx.tracker.catch_up_past(who.born_ns);
+        let sleep = self.stacks.get(who, since_ns).unwrap_or(Sleep { class, stack, request });
+        cx.statements.weigh(sleep.request, running_ns.saturating_sub(since_ns), &mut cx.out);
+        let interval = OffCpu { since_ns, woken_ns, running_ns, throttled_ns: wait.throttled_ns };
+        let waiter = self.waiter(who, sleep, cx)?;
+        Some(Observation::Wait(Wait { waiter, extent: Extent::Single(interval) }))
+    }
+
+    pub fn short_waits(
+        &mut self,
+        key: &SumKey,
+        sum: Sum,
+        at_ns: u64,
+        cx: &mut Context,
+    ) -> Option<Observation> {
+        let SumKey { who, class, stack, request, bucket, .. } = *key;
+        cx.statements.weigh(request, sum.value, &mut cx.out);
+        let waiter = self.waiter(who, Sleep { class, stack, request }, cx)?;
+        let extent = match key.window {
+            0 => Extent::Summed { at_ns, bucket, sum },
+            _ => Extent::Windowed { at_ns, bucket, sum },
+        };
+        Some(Observation::Wait(Wait { waiter, extent }))
+    }
+
+    pub fn wake(&mut self, wake: &events::Wake, cx: &mut Context) -> Option<Observation> {
+        let events::Wake { who, class, stack, request, since_ns, at_ns, .. } = *wake;
+        let waker = cx.thread(wake.waker, at_ns);
+        cx.tracker.catch_up_past(who.born_ns);
+        let sleep = self.stacks.get(who, since_ns).unwrap_or(Sleep { class, stack, request });
+        Some(Observation::Wake(Wake {
+            waiter: self.waiter(who, sleep, cx)?,
+            since_ns,
+            at_ns,
+            gap_ns: wake.gap_ns,
+            window_weight: wake.window_weight,
+            waker,
+            waker_stack: wake.waker_stack,
+            waker_request: cx.statements.request(wake.waker_request),
+        }))
+    }
+}
