@@ -1,5 +1,8 @@
 //! The rules of `docs/architecture.md`, checked on the source.
 
+mod imports;
+
+use imports::Modules;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -90,5 +93,54 @@ fn only_its_own_folder_names_a_server() {
             .into_iter()
             .find(|name| text.contains(name));
         assert_eq!(named, None, "{}", path.display());
+    }
+}
+
+/// The files of a part, each by its path from `src` and with its code.
+fn modules(part: &str) -> Modules {
+    let files = code(&source().join(part));
+    Modules::parse(files.iter().map(|(path, text)| {
+        (path.strip_prefix(source()).unwrap().to_str().unwrap(), text.as_str())
+    }))
+}
+
+#[test]
+fn the_files_of_a_part_import_each_other_in_no_circle() {
+    const PARTS: &[&str] = &["collect"];
+    for part in PARTS {
+        let modules = modules(part);
+        assert!(modules.imports().values().flatten().count() > 20, "{part} was not understood");
+        assert_eq!(modules.circle(), [""; 0], "each of these imports the next");
+    }
+}
+
+#[test]
+fn a_circle_is_found_however_its_imports_are_spelled() {
+    let circle = |top: &str, b: &str| {
+        let top = format!("mod a; mod b; pub struct Top; {top}");
+        let a = "use super::b::B; pub struct A(B); pub fn make() {}";
+        let b = format!("pub struct B; {b}");
+        Modules::parse([("p/mod.rs", &*top), ("p/a.rs", a), ("p/b.rs", &b)]).circle()
+    };
+    for (top, b) in [
+        ("", "use super::a::A;"),
+        ("", "use crate::p::{a::{self, A as Other}, Top};"),
+        ("", "use super::a; fn f() { a::make() }"),
+        ("", "fn f() { g('\"'); crate::p::a::make() }"),
+        ("pub use a::A;", "use super::A;"),
+        ("pub(crate) use self::a::A as Other;", "use crate::p::Other;"),
+        ("pub use a::*;", "use super::*; fn f(_: A) {}"),
+    ] {
+        assert_eq!(circle(top, b), ["p::a", "p::b", "p::a"], "{top} {b}");
+    }
+    for top in ["use a::A;", "fn f() { a::make() }", "pub use a::A; fn f(_: A) {}"] {
+        assert_eq!(circle(top, "use super::Top;"), ["p", "p::a", "p::b", "p"], "{top}");
+    }
+    for (top, b) in [
+        ("pub use a::A;", "use super::Top;"),
+        ("use a::A;", "const NAME: &str = \"super::a::A\"; // super::Top"),
+        ("pub use a::*;", "use super::*; use other::make; fn f(a: u8) { make(a) }"),
+    ] {
+        assert_eq!(circle(top, b), [""; 0], "{top} {b}");
     }
 }
