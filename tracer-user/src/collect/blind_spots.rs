@@ -84,7 +84,7 @@ fn unknown_malloc(process: &Process, program: &Binary) -> Option<String> {
             provider.name
         ))
     } else {
-        is_static.then_some(format!(
+        is_static.then(|| format!(
             "no known allocator was found in {name} (Go and other runtimes have their own), so its \
              allocations are not recorded"
         ))

@@ -1,4 +1,4 @@
-//! Maps of bounded size.
+//! A map of bounded size.
 
 use lru::LruCache;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
@@ -9,7 +9,13 @@ pub fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
-/// Keeps the `most` entries that were used last, and takes memory only as it fills.
-pub fn of_size<K: Hash + Eq, V>(most: usize) -> LruCache<K, V> {
-    LruCache::sparse(NonZeroUsize::new(most).unwrap_or(NonZeroUsize::MIN))
+/// Keeps the `MOST` entries that were used last, and takes memory only as it fills.
+pub struct Cache<K, V, const MOST: usize> {
+    pub entries: LruCache<K, V>,
+}
+
+impl<K: Hash + Eq, V, const MOST: usize> Default for Cache<K, V, MOST> {
+    fn default() -> Self {
+        Cache { entries: LruCache::sparse(const { NonZeroUsize::new(MOST).unwrap() }) }
+    }
 }

@@ -17,7 +17,6 @@ use super::waits::census::{self, Census};
 use super::waits::{open, sleeping_stacks::CROWD_AGE_NS, waiters::Waiters};
 use super::{cpu, settings, start};
 use crate::budget::{Cadence, DEFAULT_BUDGET, Hooked};
-use crate::capture::Aspect;
 use crate::observation::{Code, Observation, Place, ProbeSet, Snapshot};
 use crate::probes::{Event, Events, Order, Tables};
 use crate::sys;
@@ -33,7 +32,6 @@ const EVENTS_PER_TURN: usize = 2000;
 
 pub struct Collector {
     pub cadence: Cadence,
-    ring: Events,
     sums: Sums,
     processes: Processes,
     overhead: Overhead,
@@ -49,8 +47,9 @@ pub struct Collector {
     stops: Stops,
     settings: Schedule,
     housekeeping: Schedule,
-    // Last, since it holds the probes.
+    // Late, since taking the probes down is slow. The ring is unmapped only once they are disarmed.
     cx: Context,
+    ring: Events,
 }
 
 impl Collector {
@@ -67,16 +66,16 @@ impl Collector {
             allocator.add(module, &mut cx.probes);
         }
         functions.iter_mut().try_for_each(|functions| functions.arm(&[], &mut cx))?;
-        command_pid
-            .into_iter()
-            .try_for_each(|pid| cx.maps.trace(pid, records::Process::default()))?;
+        if let Some(pid) = command_pid {
+            cx.maps.trace(pid, records::Process::default())?;
+        }
         let mut collector = Collector {
             cadence: Cadence::new(cx.options.budget.is_none()),
             ring,
             sums: Sums::default(),
             processes,
             overhead: Overhead::new(cx.options.cpu_period().period_ns()),
-            waiters: Waiters::new(),
+            waiters: Waiters::default(),
             census: Census::new(&cx),
             lock_queues: LockQueues::default(),
             allocator,
@@ -294,13 +293,11 @@ impl Collector {
 
     /// Reads the threads that are off the CPU, if that is due.
     pub fn take_turn(&mut self, now_ns: u64, sink: &mut dyn Sink) -> Result<()> {
-        if self.census.policy.due_ns().is_some_and(|due_ns| due_ns > now_ns) {
+        if !self.census.is_due(now_ns, &self.cx) {
             return Ok(());
         }
         let began_ns = sys::thread_cpu_ns();
-        let Some(hooked) = self.census.decide(now_ns, &self.overhead.settings, &mut self.cx) else {
-            return Ok(());
-        };
+        let hooked = self.census.decide(now_ns, &self.overhead.settings, &mut self.cx);
         // The allocator's windows are compared with all that the targets do, which a census counts.
         let wants_activity = self.allocator.has_windows(&self.cx.maps)
             && now_ns >= self.sums.due_ns(&self.cadence, &self.cx);
@@ -409,24 +406,11 @@ impl Collector {
         sink: &mut dyn Sink,
         wait: impl FnOnce() -> std::io::Result<()>,
     ) -> Result<u64> {
-        let (began_ns, Context { probes, maps, options, .. }) = (sys::now_ns(), &mut self.cx);
-        probes.driver.order(Order::Pause);
-        probes.driver.settle();
-        if let Some(hooks) = &mut probes.hooks {
-            hooks.take_census(Hooked::Off, None)?;
-            hooks.watch_wakes(false)?;
-        }
-        maps.control.set_recording(false);
-        let waited = wait();
-        maps.control.set_recording(true);
-        // The waits of the pause have no samples, so they are left out. Meanwhile the hooks note no
-        // registers, so nothing else is done in that time.
-        maps.control.set_report_waits(false);
-        if let Some(hooks) = &mut probes.hooks {
-            hooks.take_census(self.census.policy.hooked(), None)?;
-        }
-        maps.control.set_report_waits(options.kinds.wait);
-        // Those that are still open would have been given their stacks meanwhile.
+        let began_ns = sys::now_ns();
+        self.cx.probes.driver.order(Order::Pause);
+        self.cx.probes.driver.settle();
+        let waited = self.census.without_hooks(&mut self.cx, wait)?;
+        // The waits that are still open would have been given their stacks meanwhile.
         self.read_open_waits(CROWD_AGE_NS, sink)?;
         self.cx.probes.driver.order(Order::Resume);
         self.cx.probes.driver.settle();
@@ -502,21 +486,11 @@ impl Collector {
         });
         let at_ns = cx.end_ns.unwrap_or_else(sys::now_ns);
         let open_waits = open::waits(&waiting, at_ns, &mut self.waiters, cx);
-        let of_probes = cx.probes.uprobes.iter_mut().flat_map(|own| own.warnings.drain(..));
-        let of_code =
-            self.processes.tables.warnings.drain(..).chain(cx.tracker.modules.warnings.drain(..));
-        of_probes.chain(of_code).for_each(|warning| cx.out.warn(warning));
+        self.processes.report_warnings(cx);
         self.waiters.stacks.lasting.iter().for_each(|thread| self.stops.note(thread));
         self.stops.confirm(at_ns, cx);
         self.host.neighbours.check_cpus(&mut cx.out);
-        for why in cx.probes.uprobes.iter_mut().flat_map(|uprobes| uprobes.failures.drain(..)) {
-            cx.out.blind(Aspect::Allocations, why);
-        }
-        if self.processes.has_missed_some {
-            let why = "processes started or mapped code faster than we could follow, so the work \
-                       of some is missing";
-            cx.out.blind(Aspect::Process, why);
-        }
+        self.processes.report_failures(cx);
         let losses = overhead::losses(cx);
         self.overhead.report(&mut cx.out);
         if let Some(end_ns) = cx.end_ns {

@@ -61,7 +61,7 @@ pub fn load(
         end_ns: None,
         tracker,
         stacks: Stacks::new(symbols(), servers.clone(), functions.is_some()),
-        statements: Statements::new(),
+        statements: Statements::default(),
         files: Files::default(),
         out: Output::new(servers.clone(), functions.is_none()),
         servers,

@@ -16,8 +16,8 @@ use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant};
 
 const STACK_BYTES: usize = 64 << 10;
-/// How often to look, at first, whether a link's breakpoints are gone.
-const LOOK: Duration = Duration::from_micros(60);
+/// How often to check, at first, whether a link's breakpoints are gone.
+const POLL_GAP: Duration = Duration::from_micros(60);
 
 pub struct Holder {
     /// What to arm in which process, and then `None` to disarm it.
@@ -87,7 +87,7 @@ impl Holders {
         holders.retain(|holder| holder.orders.send(None).is_ok());
         let began = Instant::now();
         while !holders.is_empty() {
-            std::thread::sleep(LOOK.max(began.elapsed() / 8));
+            std::thread::sleep(POLL_GAP.max(began.elapsed() / 8));
             self.idle.extend(holders.extract_if(.., |holder| holder.is_done()));
             self.closing.extend(holders.extract_if(.., |holder| holder.awaits_grace_period()));
         }

@@ -19,7 +19,7 @@ type Layout = Vec<(Mapping, ModuleIndex)>;
 struct Published {
     space: Arc<Space>,
     record: records::Process,
-    /// It was no live process's at the last look.
+    /// It was no live process's at the last check.
     idle: bool,
 }
 

@@ -52,7 +52,7 @@ impl Tracefs {
     }
 
     /// Removes what killed tracers left. The kernel refuses to remove a living one's, which has
-    /// an event open on each, so this needs no look at pids that may be another namespace's.
+    /// an event open on each, so this needs no check of pids that may be another namespace's.
     fn sweep(&mut self) {
         for name in BTreeSet::from_iter(self.listed()) {
             self.remove(&name);

@@ -36,16 +36,47 @@ pub fn members(directory: &Path) -> Vec<u32> {
     pids
 }
 
+/// From `/proc/PID/cgroup`: the path below the mount in the hierarchy of version 1 that has this
+/// controller. The hierarchy of version 2 has the controller "".
+fn path_in<'a>(memberships: &'a str, controller: &str) -> Option<&'a str> {
+    let mut groups = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    let (_, path) = groups.find(|(names, _)| names.split(',').any(|name| name == controller))?;
+    Some(path.trim_start_matches('/'))
+}
+
 /// A process's cgroup for one controller, and whether that is of version 1.
 fn controlling(pid: u32, controller: &str) -> Option<(PathBuf, bool)> {
-    let text = procfs::read(format!("/proc/{pid}/cgroup"))?;
-    let groups: Vec<_> =
-        text.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')).collect();
-    let old =
-        groups.iter().find(|(controllers, _)| controllers.split(',').any(|c| c == controller));
-    let (_, path) = old.or(groups.iter().find(|(controllers, _)| controllers.is_empty()))?;
+    let memberships = procfs::read(format!("/proc/{pid}/cgroup"))?;
+    let old = path_in(&memberships, controller);
     let mount = Path::new(MOUNTS[0]).join(if old.is_some() { controller } else { "" });
-    Some((mount.join(path.trim_start_matches('/')), old.is_some()))
+    Some((mount.join(old.or_else(|| path_in(&memberships, ""))?), old.is_some()))
+}
+
+/// The cgroups that were told to freeze, at or above a thread's own, each with its version.
+pub fn freezers(tid: u32) -> Vec<(PathBuf, u8)> {
+    let memberships = procfs::read(format!("/proc/{tid}/cgroup")).unwrap_or_default();
+    // The first file tells of a freeze from above too, so one reading clears all that are thawed.
+    // Version 2 is mounted beside version 1, or alone.
+    let versions = [
+        (1, "freezer", &["freezer"][..], ["freezer.state", "THAWED", "freezer.self_freezing"]),
+        (2, "", &["unified", ""][..], ["cgroup.events", "frozen 0", "cgroup.freeze"]),
+    ];
+    let mut freezers = Vec::new();
+    for (version, controller, mounts, [state, thawed, order]) in versions {
+        let Some(path) = path_in(&memberships, controller) else { continue };
+        let mut places = mounts.iter().map(|mount| Path::new(MOUNTS[0]).join(mount).join(path));
+        let found = places.find_map(|own| Some((procfs::read(own.join(state))?, own)));
+        let Some((_, own)) = found.filter(|(state, _)| !state.contains(thawed)) else { continue };
+        // In a container the own cgroup is the mount's root, and then the path ends in a slash.
+        let groups = own.components().as_path().ancestors();
+        let told = groups.filter(|group| number(&group.join(order)) == Some(1));
+        freezers.extend(told.map(|group| (group.to_owned(), version)));
+    }
+    freezers
+}
+
+fn number(file: &Path) -> Option<u64> {
+    procfs::read(file)?.trim().parse().ok()
 }
 
 /// Whether its cgroup or one above has a CPU quota, or cannot be seen from here.
@@ -79,8 +110,7 @@ impl CpuQuota {
         let text = procfs::read(&self.file)?;
         let mut numbers = text.split_whitespace().map(|word| word.parse().ok());
         let quota_us = numbers.next()??;
-        let apart =
-            || procfs::read(self.file.with_file_name("cpu.cfs_period_us"))?.trim().parse().ok();
+        let apart = || number(&self.file.with_file_name("cpu.cfs_period_us"));
         Some((quota_us, numbers.next().unwrap_or_else(apart)?))
     }
 }
@@ -110,16 +140,22 @@ pub struct MemoryUsage {
 }
 
 impl MemoryLimit {
+    /// A process's cgroup and those above it.
+    fn at_or_above(pid: u32) -> Vec<MemoryLimit> {
+        let Some((own, is_old)) = controlling(pid, "memory") else { return Vec::new() };
+        own.ancestors()
+            .map(|directory| MemoryLimit { directory: directory.into(), is_old })
+            .collect()
+    }
+
     /// The lowest limit on a process, if it has one.
     pub fn of(pid: u32) -> Option<MemoryLimit> {
-        let (own, is_old) = controlling(pid, "memory")?;
-        let groups =
-            own.ancestors().map(|directory| MemoryLimit { directory: directory.into(), is_old });
+        let groups = MemoryLimit::at_or_above(pid).into_iter();
         groups.filter_map(|group| Some((group.limit_bytes()?, group))).min().map(|(_, group)| group)
     }
 
     fn number(&self, file: &str) -> Option<u64> {
-        procfs::read(self.directory.join(file))?.trim().parse().ok()
+        number(&self.directory.join(file))
     }
 
     /// Its files that hold a limit. Version 1 spells "no limit" as a huge number.
@@ -139,10 +175,8 @@ impl MemoryLimit {
     /// The file of the lowest limit on a process, and how far that can be raised before it meets
     /// another limit, or takes half of what the host has left.
     pub fn ceiling(pid: u32, available_bytes: u64) -> Option<(PathBuf, u64)> {
-        let (own, is_old) = controlling(pid, "memory")?;
-        let groups =
-            own.ancestors().map(|directory| MemoryLimit { directory: directory.into(), is_old });
-        let mut limits: Vec<_> = groups.flat_map(|group| group.limits()).collect();
+        let mut limits: Vec<_> =
+            MemoryLimit::at_or_above(pid).iter().flat_map(MemoryLimit::limits).collect();
         limits.sort_unstable();
         let ((lowest, file), others) = limits.split_first()?;
         let next = others.first().map_or(u64::MAX, |(bytes, _)| *bytes);

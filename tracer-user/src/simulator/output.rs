@@ -1,4 +1,4 @@
-//! The ring buffer and the two sets of sums, which reach the profile as `collect/sums.rs` has them.
+//! The ring buffer and the two sets of sums, which reach the profile as `collect/kernel/sums.rs` has them.
 
 use super::script::{Action, Script, Span};
 use crate::budget::Costs;

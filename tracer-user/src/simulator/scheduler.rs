@@ -1,5 +1,5 @@
 //! What the scheduler's hooks and the census make of waits. It follows `sched.rs`, `off_cpu.rs` and
-//! `census.rs` of the kernel programs, and `collect/census.rs`.
+//! `census.rs` of the kernel programs, and `collect/waits/census.rs`.
 
 use super::output::{Key, Output};
 use super::script::{Action, Span};

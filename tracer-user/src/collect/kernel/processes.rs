@@ -91,6 +91,24 @@ impl Processes {
         allocator.regroup(&changes, is_recording, cx);
     }
 
+    /// Reports the code and the processes that could not be followed.
+    pub fn report_failures(&self, cx: &mut Context) {
+        for why in cx.probes.uprobes.iter_mut().flat_map(|uprobes| uprobes.failures.drain(..)) {
+            cx.out.blind(Aspect::Allocations, why);
+        }
+        if self.has_missed_some {
+            let why = "processes started or mapped code faster than we could follow, so the work \
+                       of some is missing";
+            cx.out.blind(Aspect::Process, why);
+        }
+    }
+
+    pub fn report_warnings(&mut self, cx: &mut Context) {
+        let of_probes = cx.probes.uprobes.iter_mut().flat_map(|own| own.warnings.drain(..));
+        let of_code = self.tables.warnings.drain(..).chain(cx.tracker.modules.warnings.drain(..));
+        of_probes.chain(of_code).for_each(|warning| cx.out.warn(warning));
+    }
+
     /// Gives the kernel its record of a process. Says what is lost if there is no room.
     fn publish(&mut self, process: &Process, known_ns: u64, cx: &Context) -> Option<BlindSpot> {
         let old = cx.maps.processes.get(&process.pid);

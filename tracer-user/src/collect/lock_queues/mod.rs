@@ -17,7 +17,7 @@ use crate::process::{Serial, procfs};
 use crate::programs::Seat;
 use crate::sys;
 use anyhow::Result;
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use rustc_hash::{FxHashMap, FxHashSet};
 use stalltrace_common::records::Thread;
 use stalltrace_common::requests::TEXT_BYTES;
@@ -80,8 +80,8 @@ impl LockQueues {
         }
         cx.out.flush(sink);
         let gap_ns = GAP_PER_COST * (sys::thread_cpu_ns() - began_ns);
-        self.schedule =
-            Schedule { last_ns: now_ns, gap_ns: gap_ns.clamp(SHORTEST_GAP_NS, LONGEST_GAP_NS) };
+        self.schedule.restart(now_ns);
+        self.schedule.gap_ns = gap_ns.clamp(SHORTEST_GAP_NS, LONGEST_GAP_NS);
         Ok(())
     }
 
@@ -105,70 +105,63 @@ impl LockQueues {
             let others = others.filter(|pid| tracker.current(*pid).is_none());
             threads.extend(others.map(|tid| Candidate { tid, record: None, awaits: None }));
         }
-        let (mut seats, mut members, mut shapes) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut seats, mut members) = (Vec::new(), Vec::new());
         for thread in &threads {
-            server.process =
-                thread.record.and_then(|own| tracker.process(own.who)).unwrap_or(first);
-            server.reader.memory = Live::of(thread.tid);
-            let Some(Found { mut seat, mut member, shape, doing }) =
-                thread.read(&server, statements, out)
-            else {
-                continue;
-            };
-            let before = before.get(&thread.tid);
-            seat.is_steady = before.is_some_and(|before| before.0 == doing);
+            let own = thread.record.and_then(|record| tracker.process(record.who));
+            (server.process, server.reader.memory) = (own.unwrap_or(first), Live::of(thread.tid));
+            let Some(mut found) = thread.read(&server, statements, out) else { continue };
+            let (before, now) = (before.get(&thread.tid), (found.doing, thread.awaits.is_some()));
+            found.seat.is_steady = before.is_some_and(|before| before.0 == found.doing);
             if let Some(record) = thread.record.filter(|_| thread.awaits.is_some()) {
                 // A server wakes its waiters now and then, and they sleep anew.
-                let went_on = before == Some(&(doing, true)) || record.last_switch_ns == 0;
+                let went_on = before == Some(&now) || record.last_switch_ns == 0;
                 let since_ns = if went_on { 0 } else { record.since_ns };
-                member.waited_ns =
-                    now_ns.saturating_sub(since_ns.max(self.schedule.last_ns).max(cx.start_ns));
+                let since_ns = since_ns.max(self.schedule.last_ns).max(cx.start_ns);
+                found.member.waited_ns = now_ns.saturating_sub(since_ns);
             }
-            self.at_last_reading.insert(thread.tid, (doing, thread.awaits.is_some()));
-            seats.push(seat);
-            members.push(member);
-            shapes.push(shape);
+            self.at_last_reading.insert(thread.tid, now);
+            seats.push(found.seat);
+            members.push((found.member, found.shape));
         }
-        let (mut explained, mut is_in_queue) = (FxHashSet::default(), vec![false; members.len()]);
-        for (place, (member, queue)) in
-            members.iter_mut().zip(server.sessions.queues(&seats)).enumerate()
+        let mut explained = FxHashSet::default();
+        for (seat, (member, _), queue) in
+            izip!(&seats, &mut members, server.sessions.queues(&seats))
         {
-            if !queue.behind.is_empty() {
-                explained.insert(seats[place].reader.memory.tid);
-                queue.behind.iter().chain([&place]).for_each(|own| is_in_queue[*own] = true);
-            }
+            explained.extend((!queue.behind.is_empty()).then_some(seat.reader.memory.tid));
             (member.behind, member.object) = (queue.behind, queue.object);
             member.is_partial = queue.is_partial;
         }
         let certain = server.sessions.knows_holders();
         if certain {
-            let others =
-                threads.iter().filter(|t| t.awaits.is_some() && !explained.contains(&t.tid));
-            let others = others.filter_map(|thread| thread.record).take(MOST_UNEXPLAINED);
+            threads.retain(|thread| thread.awaits.is_some() && !explained.contains(&thread.tid));
+            let others = threads.iter().filter_map(|thread| thread.record).take(MOST_UNEXPLAINED);
             let asleep = others.filter(|thread| is_still_asleep(thread, maps));
             let waits = asleep.map(|thread| (thread.who.tid, thread.since_ns)).collect();
-            if self
-                .unexplained
-                .entry(first.family)
-                .or_default()
-                .add_reading(waits, !explained.is_empty())
-            {
+            let history = self.unexplained.entry(first.family).or_default();
+            if history.add_reading(waits, !explained.is_empty()) {
                 out.blind(Aspect::Statements, unexplained::WHY);
             }
         }
-        let waited_ns = members.iter().map(|member| member.waited_ns).sum();
-        let kept = is_in_queue.into_iter().positions(|is_in| is_in).collect_vec();
-        let keep = |place: &usize| {
-            let mut member = std::mem::take(&mut members[*place]);
-            member.behind.iter_mut().for_each(|front| *front = kept.partition_point(|p| p < front));
-            if let Some(shape) = shapes[*place] {
-                statements.shapes.favour(shape, waited_ns, out);
-                member.statement = statements.shapes.id(shape);
-            }
-            member
-        };
-        Some(Queues { at_ns: now_ns, certain, members: kept.iter().map(keep).collect() })
+        Some(Queues { at_ns: now_ns, certain, members: in_queues(members, cx) })
     }
+}
+
+/// Keeps the members that wait or are waited for, and names their statements.
+fn in_queues(mut members: Vec<(Member, Option<ShapeKey>)>, cx: &mut Context) -> Vec<Member> {
+    let waited_ns = members.iter().map(|(member, _)| member.waited_ns).sum();
+    let mut is_kept = members.iter().map(|(member, _)| !member.behind.is_empty()).collect_vec();
+    members.iter().flat_map(|(member, _)| &member.behind).for_each(|front| is_kept[*front] = true);
+    let kept = is_kept.into_iter().positions(|is_kept| is_kept).collect_vec();
+    let keep = |place: &usize| {
+        let (mut member, shape) = std::mem::take(&mut members[*place]);
+        member.behind.iter_mut().for_each(|front| *front = kept.partition_point(|p| p < front));
+        if let Some(shape) = shape {
+            cx.statements.shapes.favour(shape, waited_ns, &mut cx.out);
+            member.statement = cx.statements.shapes.id(shape);
+        }
+        member
+    };
+    kept.iter().map(keep).collect()
 }
 
 /// A session as it was read.

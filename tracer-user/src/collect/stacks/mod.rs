@@ -3,7 +3,7 @@
 mod locations;
 pub mod symbolize;
 
-use super::cache;
+use super::cache::{Cache, hash};
 use super::output::Output;
 use super::servers::Servers;
 use crate::binary::KernelSymbols;
@@ -11,7 +11,6 @@ use crate::observation::{self, Code, LOCK_DEPTH, Location, LocationId, Observati
 use crate::probes::Tables;
 use crate::process::memory::{self, Copied, Place};
 use crate::process::{Modules, Tracker};
-use lru::LruCache;
 use rustc_hash::{FxHashMap, FxHashSet};
 use stalltrace_common::events::{Stack, StackBytes};
 use stalltrace_common::unwind::End;
@@ -40,17 +39,18 @@ pub struct Walk {
 impl Walk {
     /// For a stack that the kernel has given no hash.
     pub fn key(&self) -> StackKey {
-        cache::hash(self) | 1 << 63
+        hash(self) | 1 << 63
     }
 }
 
+#[derive(Default)]
 pub struct Stacks {
     symbols: KernelSymbols,
     servers: Rc<Servers>,
     /// Traced calls need the function of every frame.
     all_functions: bool,
     kernel_names: FxHashMap<u64, Option<Arc<str>>>,
-    copies: LruCache<u64, Copied>,
+    copies: Cache<u64, Copied, MOST_COPIES>,
     pub locations: Vec<Code>,
     location_ids: FxHashMap<Code, LocationId>,
     /// The locations whose functions have been announced.
@@ -59,22 +59,11 @@ pub struct Stacks {
 
 impl Stacks {
     pub fn new(symbols: KernelSymbols, servers: Rc<Servers>, all_functions: bool) -> Stacks {
-        let (kernel_names, locations, location_ids, described) = Default::default();
-        let copies = cache::of_size(MOST_COPIES);
-        Stacks {
-            symbols,
-            servers,
-            all_functions,
-            kernel_names,
-            copies,
-            locations,
-            location_ids,
-            described,
-        }
+        Stacks { symbols, servers, all_functions, ..Stacks::default() }
     }
 
     pub fn add_bytes(&mut self, bytes: &StackBytes) {
-        let copy = self.copies.get_or_insert_mut(bytes.id, Copied::default);
+        let copy = self.copies.entries.get_or_insert_mut(bytes.id, Copied::default);
         copy.0.push((bytes.address, bytes.words.to_vec()));
     }
 
@@ -88,7 +77,7 @@ impl Stacks {
         tables: &Tables,
         tracker: &Tracker,
     ) -> Option<Walk> {
-        let (mut copy, space) = (self.copies.pop(&stack.id), tables.space(stack.image));
+        let (mut copy, space) = (self.copies.entries.pop(&stack.id), tables.space(stack.image));
         let (kernel, user) = addresses.split_at_checked(stack.kernel_frames as usize)?;
         let place = |address: &u64| {
             let region = space?.region(*address)?;

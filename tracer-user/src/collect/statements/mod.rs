@@ -3,7 +3,7 @@
 
 pub mod shapes;
 
-use super::cache::{self, hash};
+use super::cache::{Cache, hash};
 use super::output::Output;
 use super::servers::Servers;
 use crate::capture::{Request, Session, SessionId};
@@ -11,7 +11,6 @@ use crate::observation::Observation;
 use crate::process::memory::Live;
 use crate::process::{Process, Serial};
 use crate::programs::{Details, Reader, Sessions};
-use lru::LruCache;
 use rustc_hash::FxHashMap;
 use shapes::{ShapeKey, Shapes};
 use stalltrace_common::fingerprint::fingerprint;
@@ -49,9 +48,10 @@ impl ServerThread<'_> {
     }
 }
 
+#[derive(Default)]
 pub struct Statements {
-    by_id: LruCache<u64, Known>,
-    by_fingerprint: LruCache<u64, Option<ShapeKey>>,
+    by_id: Cache<u64, Known, MOST_CACHED>,
+    by_fingerprint: Cache<u64, Option<ShapeKey>, MOST_CACHED>,
     pub shapes: Shapes,
     by_number: FxHashMap<(Serial, u32), SessionId>,
     /// Each with the statement that it was last seen to run.
@@ -59,12 +59,6 @@ pub struct Statements {
 }
 
 impl Statements {
-    pub fn new() -> Statements {
-        let (by_id, by_fingerprint) = (cache::of_size(MOST_CACHED), cache::of_size(MOST_CACHED));
-        let (by_number, sessions) = Default::default();
-        Statements { by_id, by_fingerprint, shapes: Shapes::new(), by_number, sessions }
-    }
-
     pub fn request(&mut self, id: u64) -> Request {
         let (shape, session) = self.known(id);
         if let (Some(_), Some(session)) = (shape, session) {
@@ -74,7 +68,10 @@ impl Statements {
     }
 
     fn known(&mut self, id: u64) -> Known {
-        (id != NO_REQUEST).then(|| self.by_id.get(&id).copied()).flatten().unwrap_or_default()
+        (id != NO_REQUEST)
+            .then(|| self.by_id.entries.get(&id).copied())
+            .flatten()
+            .unwrap_or_default()
     }
 
     pub fn last_statement(&self, session: SessionId) -> Option<ShapeKey> {
@@ -95,7 +92,7 @@ impl Statements {
         let request = (shape, self.session(thread, located, out));
         // The kernel's ids are odd.
         let id = id.unwrap_or_else(|| hash(request) << 2 | 2);
-        self.by_id.put(id, request);
+        self.by_id.entries.put(id, request);
         id
     }
 
@@ -109,13 +106,13 @@ impl Statements {
         let layout = thread.sessions.layout(0);
         let key =
             hash((fingerprint(text), layout.pointer, (layout.command_at != 0).then_some(command)));
-        if let Some(&known) = self.by_fingerprint.get(&key)
+        if let Some(&known) = self.by_fingerprint.entries.get(&key)
             && known.is_none_or(|shape| self.shapes.text(shape).is_some())
         {
             return known;
         }
         let shape = thread.sessions.shape(text, command).map(|shape| self.shapes.add(shape, out));
-        self.by_fingerprint.put(key, shape);
+        self.by_fingerprint.entries.put(key, shape);
         shape
     }
 

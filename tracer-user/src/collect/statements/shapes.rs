@@ -2,10 +2,9 @@
 //! until it has taken more than the mean time, and then displaces the lightest.
 
 use crate::capture::StatementId;
-use crate::collect::cache::{self, hash};
+use crate::collect::cache::{Cache, hash};
 use crate::collect::output::Output;
 use crate::observation::{OTHER_STATEMENTS, Observation};
-use lru::LruCache;
 use rustc_hash::FxHashMap;
 
 const MOST_SHAPES: usize = 5000;
@@ -22,9 +21,10 @@ struct Shape {
     weight_ns: u64,
 }
 
+#[derive(Default)]
 pub struct Shapes {
     numbered: FxHashMap<ShapeKey, (StatementId, Shape)>,
-    unnumbered: LruCache<ShapeKey, Shape>,
+    unnumbered: Cache<ShapeKey, Shape, { 2 * MOST_SHAPES }>,
     /// The id of all that have none of their own.
     others: Option<StatementId>,
     ids: u32,
@@ -32,11 +32,6 @@ pub struct Shapes {
 }
 
 impl Shapes {
-    pub fn new() -> Shapes {
-        let unnumbered = cache::of_size(2 * MOST_SHAPES);
-        Shapes { numbered: FxHashMap::default(), unnumbered, others: None, ids: 0, total_ns: 0 }
-    }
-
     pub fn add(&mut self, text: String, out: &mut Output) -> ShapeKey {
         let key = ShapeKey(hash(&text));
         if self.text(key).is_some() {
@@ -54,7 +49,7 @@ impl Shapes {
                 "there were over {MOST_SHAPES} statements: the lightest are merged as {OTHER_STATEMENTS}"
             ));
         }
-        self.unnumbered.put(key, shape);
+        self.unnumbered.entries.put(key, shape);
         key
     }
 
@@ -84,7 +79,7 @@ impl Shapes {
     fn shape(&mut self, key: ShapeKey) -> Option<&mut Shape> {
         match self.numbered.get_mut(&key) {
             Some((_, shape)) => Some(shape),
-            None => self.unnumbered.get_mut(&key),
+            None => self.unnumbered.entries.get_mut(&key),
         }
     }
 
@@ -95,12 +90,12 @@ impl Shapes {
     }
 
     fn displace_lightest(&mut self, key: ShapeKey, out: &mut Output) -> Option<()> {
-        let shape = (self.ids < MOST_IDS).then(|| self.unnumbered.pop(&key))??;
+        let shape = (self.ids < MOST_IDS).then(|| self.unnumbered.entries.pop(&key))??;
         let (&lightest, _) =
             self.numbered.iter().min_by_key(|(_, (id, own))| (own.weight_ns, *id))?;
         let (displaced, light) = self.numbered.remove(&lightest)?;
         out.push(Observation::Displaced(displaced));
-        self.unnumbered.put(lightest, light);
+        self.unnumbered.entries.put(lightest, light);
         let id = self.announce(&shape.text, out);
         self.numbered.insert(key, (id, shape));
         Some(())
@@ -119,7 +114,7 @@ mod tests {
 
     #[test]
     fn heavy_shapes_keep_their_ids_among_any_number_of_light_ones() {
-        let (mut shapes, mut out) = (Shapes::new(), Output::default());
+        let (mut shapes, mut out) = (Shapes::default(), Output::default());
         let mut run = |shapes: &mut Shapes, text: String, time_ns| {
             let key = shapes.add(text, &mut out);
             shapes.weigh(key, time_ns, &mut out);

@@ -5,14 +5,13 @@ use super::sleeping_stacks::{SleepingStacks, waiting_since};
 use super::waiters::Waiters;
 use crate::budget::{HookCosts, Hooked, Hooking, Settings};
 use crate::capture::ThreadId;
-use crate::collect::cache;
+use crate::collect::cache::Cache;
 use crate::collect::context::Context;
 use crate::collect::output::Output;
 use crate::observation::{Glimpse, Observation, Unseen};
 use crate::sys;
 use anyhow::Result;
 use itertools::Itertools;
-use lru::LruCache;
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::{NO_STACK, Sum, Thread, WaitClass, YOUNG_WAIT_NS};
 use std::collections::VecDeque;
@@ -46,7 +45,7 @@ pub struct Census {
     pub found: Vec<u32>,
     open: FxHashMap<u32, OpenSample>,
     /// Those of which a stack has been read.
-    known_classes: LruCache<(u32, WaitClass), ()>,
+    known_classes: Cache<(u32, WaitClass), (), MOST_CLASSES_KNOWN>,
     /// The threads that have waited a while for a lock, each with the start of that wait.
     pub stalled: FxHashMap<u32, u64>,
     /// Samples are held back until the sums of their time have been drained.
@@ -69,26 +68,26 @@ impl Census {
             woke_ns: cx.start_ns,
             found: Vec::new(),
             open: FxHashMap::default(),
-            known_classes: cache::of_size(MOST_CLASSES_KNOWN),
+            known_classes: Cache::default(),
             stalled: FxHashMap::default(),
             deferred: VecDeque::new(),
         }
     }
 
+    /// Whether a turn is to be taken. While the hooks stand, any tick will do.
+    pub fn is_due(&self, now_ns: u64, cx: &Context) -> bool {
+        cx.probes.hooks.is_some() && self.policy.due_ns().is_none_or(|due_ns| due_ns <= now_ns)
+    }
+
     /// Has the budget decide on the hooks. Gives how they were, and how they are to be.
-    pub fn decide(
-        &mut self,
-        now_ns: u64,
-        settings: &Settings,
-        cx: &mut Context,
-    ) -> Option<[Hooked; 2]> {
-        let hooks = cx.probes.hooks.as_mut()?;
+    pub fn decide(&mut self, now_ns: u64, settings: &Settings, cx: &mut Context) -> [Hooked; 2] {
+        let Some(hooks) = &mut cx.probes.hooks else { return [self.hooked; 2] };
         let costs = HookCosts {
             hooks_ns: hooks.take_cost_ns(cx.probes.traps) + self.watching_ns,
             turn_ns: self.turn_ns,
             targets_share: hooks.targets_share(),
         };
-        Some([self.hooked, self.policy.turn(now_ns, costs, settings)])
+        [self.hooked, self.policy.turn(now_ns, costs, settings)]
     }
 
     /// Books the CPU time of a turn: that of its census, and that of watching the stalls.
@@ -117,6 +116,25 @@ impl Census {
         });
         (self.hooked, self.taken_ns) = (self.policy.hooked(), now_ns);
         Ok(Some(now_ns))
+    }
+
+    /// Has the hooks detached and nothing recorded while `work` runs.
+    pub fn without_hooks<T>(&self, cx: &mut Context, work: impl FnOnce() -> T) -> Result<T> {
+        if let Some(hooks) = &mut cx.probes.hooks {
+            hooks.take_census(Hooked::Off, None)?;
+            hooks.watch_wakes(false)?;
+        }
+        cx.maps.control.set_recording(false);
+        let result = work();
+        cx.maps.control.set_recording(true);
+        // The waits of that time have no samples, so they are left out. Meanwhile the hooks note no
+        // registers, so nothing else is done before they report again.
+        cx.maps.control.set_report_waits(false);
+        if let Some(hooks) = &mut cx.probes.hooks {
+            hooks.take_census(self.policy.hooked(), None)?;
+        }
+        cx.maps.control.set_report_waits(cx.options.kinds.wait);
+        Ok(result)
     }
 
     /// A wait that was reported on its own is no sample.
@@ -162,11 +180,13 @@ impl Census {
         for (place, thread) in threads.iter().enumerate() {
             let class = stacks.sleep(thread).class;
             let key = (if class.has(WaitClass::WAIT_EVENT) { 0 } else { thread.who.tid }, class);
-            if place == 0 || (novel < MOST_NOVEL_STACKS && !self.known_classes.contains(&key)) {
+            if place == 0
+                || (novel < MOST_NOVEL_STACKS && !self.known_classes.entries.contains(&key))
+            {
                 novel += usize::from(place > 0);
                 stacks.read(thread, cx);
                 if !stacks.lacks_stack(thread) {
-                    self.known_classes.put(key, ());
+                    self.known_classes.entries.put(key, ());
                 }
             }
         }

@@ -5,26 +5,22 @@ use super::sleeping_stacks::{Sleep, SleepingStacks};
 use crate::capture::LockKind;
 use crate::collect::context::Context;
 use crate::collect::output::Sink;
-use crate::collect::{cache, system_calls};
+use crate::collect::{cache::Cache, system_calls};
 use crate::observation::{Extent, Object, Observation, OffCpu, Wait, Waiter, Wake};
 use crate::process::Serial;
-use lru::LruCache;
 use stalltrace_common::events::{self, LongWait};
 use stalltrace_common::records::{DESCRIPTOR_MASK, Sum, SumKey, Thread, WaitClass, Who};
 use std::sync::Arc;
 
 const MOST_OBJECTS_CACHED: usize = 100_000;
 
+#[derive(Default)]
 pub struct Waiters {
     pub stacks: SleepingStacks,
-    objects: LruCache<(Serial, WaitClass), Option<Arc<Object>>>,
+    objects: Cache<(Serial, WaitClass), Option<Arc<Object>>, MOST_OBJECTS_CACHED>,
 }
 
 impl Waiters {
-    pub fn new() -> Waiters {
-        Waiters { stacks: SleepingStacks::default(), objects: cache::of_size(MOST_OBJECTS_CACHED) }
-    }
-
     pub fn waiter(&mut self, who: Who, sleep: Sleep, cx: &mut Context) -> Option<Waiter> {
         let Sleep { class, stack, request } = sleep;
         Some(Waiter {
@@ -58,7 +54,7 @@ impl Waiters {
                 None
             }
         };
-        self.objects.get_or_insert((process.serial, class), || find().map(Arc::new)).clone()
+        self.objects.entries.get_or_insert((process.serial, class), || find().map(Arc::new)).clone()
     }
 
     /// The kind of lock that a thread waits for, if another thread holds that.
