@@ -235,6 +235,13 @@ mod tests {
     }
 
     #[test]
+    fn a_controller_is_found_among_those_that_share_a_hierarchy() {
+        let memberships = "4:cpu,cpuacct:/a:b\n3:cpuset:/c\n0::/d/e\n";
+        let paths = ["cpu", "cpuacct", "", "freezer"].map(|name| path_in(memberships, name));
+        assert_eq!(paths, [Some("a:b"), Some("a:b"), Some("d/e"), None]);
+    }
+
+    #[test]
     fn both_versions_give_the_same_figures() {
         let old = [
             ("memory.limit_in_bytes", "900\n"),

@@ -4,7 +4,7 @@ use crate::binary::{self, ElfAddress, PerfMap, Symbolizer};
 use crate::capture::{self, Frame, ModuleId};
 use crate::collect::servers::Recognised;
 use crate::observation::{Code, Symbols};
-use crate::process::{self, Module, ModuleIndex};
+use crate::process::{Module, ModuleIndex};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -62,20 +62,16 @@ impl Namer {
             answers.insert(index, frames.into_iter());
         }
         for location in locations {
-            let frames = match location {
+            match location {
                 Code::Kernel(name) => {
-                    vec![Frame {
-                        name: name.to_string(),
-                        named: true,
-                        kernel: true,
-                        ..Frame::default()
-                    }]
+                    let frame = Frame { named: true, kernel: true, ..Frame::default() };
+                    add_location(&mut self.symbols, [Frame { name: name.to_string(), ..frame }]);
                 }
                 Code::User(place) => {
-                    answers.get_mut(&place.module).and_then(Iterator::next).unwrap_or_default()
+                    let frames = answers.get_mut(&place.module).and_then(Iterator::next);
+                    add_location(&mut self.symbols, frames.unwrap_or_default());
                 }
-            };
-            add_location(&mut self.symbols, frames);
+            }
         }
         self.name_jit_frames(&modules);
         self.symbols.modules = modules.iter().map(|module| self.describe(module)).collect();
@@ -114,32 +110,25 @@ impl Namer {
         if self.detail == Detail::Full && found.iter().flatten().any(|frame| !frame.named) {
             self.packages.entry(module.index).or_insert_with(|| binary::debug_package(binary));
         }
+        let inner_code = binary.allocator().map_or(&[][..], |allocator| &allocator.inner_code);
         for (frames, address) in found.iter_mut().zip(addresses) {
             frames.iter_mut().for_each(|frame| frame.module = id);
-            if let Some(outermost) = frames.first_mut() {
-                let function = binary.function_at(*address);
-                let name =
-                    function.and_then(|own| recognised.get(&(module.index, own.start)).copied());
-                let is_inner = binary
-                    .allocator()
-                    .is_some_and(|own| own.inner_code.iter().any(|range| range.contains(address)));
-                outermost.known_as =
-                    name.or(is_inner.then_some(Frame::ALLOCATOR)).map(str::to_owned);
-            }
+            let function = binary.function_at(*address);
+            let name = function.and_then(|own| recognised.get(&(module.index, own.start)));
+            let is_inner = || inner_code.iter().any(|range| range.contains(address));
+            let known_as = name.copied().or_else(|| is_inner().then_some(Frame::ALLOCATOR));
+            frames.iter_mut().take(1).for_each(|first| first.known_as = known_as.map(Into::into));
         }
         found
     }
 
     /// A perf map grows, and may be written only as its process exits.
     fn name_jit_frames(&mut self, modules: &[Arc<Module>]) {
-        let mut maps: FxHashMap<ModuleId, Option<PerfMap>> = FxHashMap::default();
+        let mut maps: FxHashMap<ModuleIndex, Option<PerfMap>> = FxHashMap::default();
         for frame in self.symbols.frames.iter_mut().filter(|frame| !frame.named) {
-            let is_jit =
-                |id: &ModuleId| matches!(modules[id.0 as usize].code, process::Code::Jit { .. });
-            let Some(id) = frame.module.filter(is_jit) else { continue };
-            let map = maps
-                .entry(id)
-                .or_insert_with(|| Some(PerfMap::parse(&modules[id.0 as usize].perf_map()?)));
+            let Some(module) = frame.module.map(|id| &modules[id.0 as usize]) else { continue };
+            let read = || Some(PerfMap::parse(&module.perf_map()?));
+            let map = maps.entry(module.index).or_insert_with(read);
             if let Some(name) = map.as_ref().and_then(|map| map.name_at(frame.address)) {
                 (frame.name, frame.named) = (name.to_owned(), true);
             }
