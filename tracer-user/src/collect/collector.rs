@@ -301,7 +301,7 @@ impl Collector {
         // The allocator's windows are compared with all that the targets do, which a census counts.
         let wants_activity = self.allocator.has_windows(&self.cx.maps)
             && now_ns >= self.sums.due_ns(&self.cadence, &self.cx);
-        if hooked != [Hooked::Standing; 2] || wants_activity {
+        if hooked != [Hooked::Status; 2] || wants_activity {
             self.take_census(sink)?;
         }
         // Reading sleeping stacks has a part of the budget to itself.

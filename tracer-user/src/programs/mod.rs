@@ -19,7 +19,7 @@ mod tests;
 
 pub use allocators::{CLibrary, heap, tuned_by};
 pub use remedies::{Advice, Facts, Problem, fact};
-pub use sessions::{Details, Queue, Reader, Seat, Sessions, Standing};
+pub use sessions::{Details, LiveSession, Queue, Reader, Sessions, Status};
 pub use tables::{Row, Tables, is_listed};
 
 use crate::binary::{Binary, ElfAddress};

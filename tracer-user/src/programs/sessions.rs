@@ -18,12 +18,12 @@ pub trait Sessions: Send + Sync {
     }
 
     /// `None` for a server in which sessions do not wait for each other.
-    fn standing(&self, _reader: Reader, _located: &Located) -> Option<Standing> {
+    fn status(&self, _reader: Reader, _located: &Located) -> Option<Status> {
         None
     }
 
     /// For each of the sessions, what it waits behind.
-    fn queues(&self, sessions: &[Seat]) -> Vec<Queue> {
+    fn queues(&self, sessions: &[LiveSession]) -> Vec<Queue> {
         vec![Queue::default(); sessions.len()]
     }
 
@@ -60,7 +60,7 @@ pub struct Details {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Standing {
+pub struct Status {
     pub state: &'static str,
     pub in_transaction: bool,
     pub transaction_age_ns: Option<u64>,
@@ -70,9 +70,9 @@ pub struct Standing {
 }
 
 /// A session, and the thread that it is on.
-pub struct Seat<'a> {
+pub struct LiveSession<'a> {
     pub reader: Reader<'a>,
-    pub standing: Standing,
+    pub status: Status,
     /// The shape of the one that it runs.
     pub statement: Option<String>,
     pub awaits: Option<LockKind>,

@@ -1,8 +1,11 @@
 //! What changed between two captures, matched by name.
 
+mod change;
 mod noise;
 #[cfg(test)]
 mod tests;
+
+pub use change::{Change, Per};
 
 use std::collections::BTreeMap;
 
@@ -14,12 +17,6 @@ use noise::{Measure, Ruler};
 
 const MOST_PARTS: usize = 50;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Per {
-    Second,
-    Total,
-}
-
 /// One view of two captures. Every figure is in the view's unit, or in that for each second.
 pub struct Diff<'a> {
     pub base: &'a Analysis<'a>,
@@ -29,19 +26,6 @@ pub struct Diff<'a> {
     pub total: Change<'a>,
     /// Every site of either capture, the largest change first.
     pub functions: Vec<Change<'a>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Change<'a> {
-    pub name: &'a str,
-    pub base: f64,
-    pub new: f64,
-    /// `new - base`, or 0 if that is no more than noise.
-    pub delta: f64,
-    /// The largest difference that chance explains.
-    pub noise: f64,
-    /// Whether `base` and `new` are only lower bounds.
-    pub lower_bound: [bool; 2],
 }
 
 /// One stack, matched by the names of its frames, whatever its process.
@@ -181,22 +165,5 @@ impl<'a> Diff<'a> {
             ..stack
         };
         stacks.into_iter().map(finish).collect()
-    }
-}
-
-impl Per {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Second => "second",
-            Self::Total => "total",
-        }
-    }
-
-    /// What the weights of a capture are multiplied by.
-    pub fn scale(self, analysis: &Analysis) -> f64 {
-        match self {
-            Self::Second => analysis.per_second(1),
-            Self::Total => 1.0,
-        }
     }
 }

@@ -14,7 +14,7 @@ use crate::capture::{Aspect, LockKind};
 use crate::observation::{Member, Observation, Queues};
 use crate::process::memory::Live;
 use crate::process::{Serial, procfs};
-use crate::programs::Seat;
+use crate::programs::LiveSession;
 use crate::sys;
 use anyhow::Result;
 use itertools::{Itertools, izip};
@@ -105,7 +105,7 @@ impl LockQueues {
             let others = others.filter(|pid| tracker.current(*pid).is_none());
             threads.extend(others.map(|tid| Candidate { tid, record: None, awaits: None }));
         }
-        let (mut seats, mut members) = (Vec::new(), Vec::new());
+        let (mut sessions, mut members) = (Vec::new(), Vec::new());
         for thread in &threads {
             let own = thread.record.and_then(|record| tracker.process(record.who));
             (server.process, server.reader.memory) = (own.unwrap_or(first), Live::of(thread.tid));
@@ -120,12 +120,12 @@ impl LockQueues {
                 found.member.waited_ns = now_ns.saturating_sub(since_ns);
             }
             self.at_last_reading.insert(thread.tid, now);
-            seats.push(found.seat);
+            sessions.push(found.seat);
             members.push((found.member, found.shape));
         }
         let mut explained = FxHashSet::default();
         for (seat, (member, _), queue) in
-            izip!(&seats, &mut members, server.sessions.queues(&seats))
+            izip!(&sessions, &mut members, server.sessions.queues(&sessions))
         {
             explained.extend((!queue.behind.is_empty()).then_some(seat.reader.memory.tid));
             (member.behind, member.object) = (queue.behind, queue.object);
@@ -166,7 +166,7 @@ fn in_queues(mut members: Vec<(Member, Option<ShapeKey>)>, cx: &mut Context) -> 
 
 /// A session as it was read.
 struct Found {
-    seat: Seat<'static>,
+    seat: LiveSession<'static>,
     /// It has no statement until it is known to be in a queue.
     member: Member,
     shape: Option<ShapeKey>,
@@ -184,17 +184,17 @@ impl Candidate {
         let reader = server.reader;
         let read = || {
             let (located, text) = server.read(self.record.map_or(0, |own| own.thread_pointer))?;
-            let standing = server.sessions.standing(reader, &located)?;
-            let last = standing.last_text.filter(|_| located.text == 0);
+            let status = server.sessions.status(reader, &located)?;
+            let last = status.last_text.filter(|_| located.text == 0);
             let last = last.and_then(|at| reader.memory.text(at, TEXT_BYTES));
-            Some((hash((bytemuck::bytes_of(&located), &text)), last, located, text, standing))
+            Some((hash((bytemuck::bytes_of(&located), &text)), last, located, text, status))
         };
         // A thread that runs may free or overwrite its text while that is read.
-        let (doing, last, located, text, standing) = read()?;
+        let (doing, last, located, text, status) = read()?;
         read().filter(|again| (again.0, &again.1) == (doing, &last))?;
         let thread = self.record.map(|_| out.thread(server.process, self.tid, u64::MAX));
         let session = statements.session(server, &located, out)?;
-        statements.set_state(session, standing.state, out);
+        statements.set_state(session, status.state, out);
         let running = statements.shape(server, &text, 0, out);
         // An idle session's last statement is the server's own copy, or else what our samples saw.
         let shape = match last {
@@ -207,12 +207,12 @@ impl Candidate {
         let member = Member {
             session,
             thread,
-            state: standing.state.into(),
-            transaction_age_ns: standing.transaction_age_ns,
-            ending: standing.ending,
+            state: status.state.into(),
+            transaction_age_ns: status.transaction_age_ns,
+            ending: status.ending,
             ..Member::default()
         };
-        let seat = Seat { reader, standing, statement, awaits: self.awaits, is_steady: false };
+        let seat = LiveSession { reader, status, statement, awaits: self.awaits, is_steady: false };
         Some(Found { seat, member, shape, doing: doing ^ slept_ns })
     }
 }

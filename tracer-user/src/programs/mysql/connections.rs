@@ -5,7 +5,7 @@ use crate::binary::Binary;
 use crate::binary::code::Root;
 use crate::capture::Session;
 use crate::programs::sql::{self, Dialect};
-use crate::programs::{Details, Queue, Reader, Seat, Sessions, Standing};
+use crate::programs::{Details, LiveSession, Queue, Reader, Sessions, Status};
 use stalltrace_common::requests::{Located, SessionLayout};
 
 /// An object points this far into its class's table of methods.
@@ -77,7 +77,7 @@ impl Sessions for Checked {
         if is_alive { Details { user, database, role: None } } else { Details::default() }
     }
 
-    fn standing(&self, Reader { memory, .. }: Reader, located: &Located) -> Option<Standing> {
+    fn status(&self, Reader { memory, .. }: Reader, located: &Located) -> Option<Status> {
         let in_transaction = match self.offsets.status_at {
             Some(at) => memory.int(located.session.wrapping_add(at))? & IN_TRANSACTION != 0,
             None => false,
@@ -87,10 +87,10 @@ impl Sessions for Checked {
             (0, false) => Session::IDLE,
             _ => Session::ACTIVE,
         };
-        Some(Standing { state, in_transaction, ..Standing::default() })
+        Some(Status { state, in_transaction, ..Status::default() })
     }
 
-    fn queues(&self, sessions: &[Seat]) -> Vec<Queue> {
+    fn queues(&self, sessions: &[LiveSession]) -> Vec<Queue> {
         queues::infer(sessions)
     }
 }

@@ -2,19 +2,20 @@
 //! is in a transaction or a statement, and stays in it while the others wait.
 
 use crate::capture::LockKind;
-use crate::programs::{Queue, Seat, sql};
+use crate::programs::{LiveSession, Queue, sql};
 
 const MOST_CANDIDATES: usize = 8;
 
-pub fn infer(sessions: &[Seat]) -> Vec<Queue> {
-    let places = |wanted: &dyn Fn(&Seat) -> bool| -> Vec<usize> {
+pub fn infer(sessions: &[LiveSession]) -> Vec<Queue> {
+    let places = |wanted: &dyn Fn(&LiveSession) -> bool| -> Vec<usize> {
         (0..sessions.len()).filter(|place| wanted(&sessions[*place])).collect()
     };
-    let is_exclusive = |session: &Seat| session.statement.as_deref().is_some_and(sql::is_exclusive);
+    let is_exclusive =
+        |session: &LiveSession| session.statement.as_deref().is_some_and(sql::is_exclusive);
     let exclusive =
         places(&|session| session.awaits == Some(LockKind::Metadata) && is_exclusive(session));
     let steady = places(&|session| session.is_steady && session.awaits.is_none());
-    let queue = |session: &Seat| {
+    let queue = |session: &LiveSession| {
         let (kind, shape) = (session.awaits?, session.statement.as_deref().unwrap_or_default());
         let table_of = |place: usize| sessions[place].statement.as_deref().and_then(sql::table);
         let is_in_front =
@@ -31,12 +32,12 @@ pub fn infer(sessions: &[Seat]) -> Vec<Queue> {
         }
         let table = sql::table(shape);
         let may_hold = |place: &usize| {
-            let Seat { statement, standing, .. } = &sessions[*place];
+            let LiveSession { statement, status, .. } = &sessions[*place];
             let uses_table = statement.as_deref().is_some_and(|other| {
                 table.is_none_or(|table| sql::mentions(other, table))
                     && (kind == LockKind::Metadata || locks_rows(other))
             });
-            uses_table || standing.in_transaction
+            uses_table || status.in_transaction
         };
         let behind = steady.iter().copied().filter(may_hold).take(MOST_CANDIDATES).collect();
         Some(Queue { behind, object: table.map(String::from), ..Queue::default() })
@@ -54,19 +55,23 @@ fn locks_rows(shape: &str) -> bool {
 mod tests {
     use super::*;
     use crate::process::memory::Live;
-    use crate::programs::{Reader, Standing};
+    use crate::programs::{Reader, Status};
 
-    fn session(statement: &str, in_transaction: bool, awaits: Option<LockKind>) -> Seat<'static> {
-        Seat {
+    fn session(
+        statement: &str,
+        in_transaction: bool,
+        awaits: Option<LockKind>,
+    ) -> LiveSession<'static> {
+        LiveSession {
             reader: Reader { memory: Live::of(0), bias: 0 },
-            standing: Standing { in_transaction, ..Standing::default() },
+            status: Status { in_transaction, ..Status::default() },
             statement: Some(statement.to_owned()).filter(|text| !text.is_empty()),
             awaits,
             is_steady: true,
         }
     }
 
-    fn fronts(sessions: &[Seat]) -> Vec<Vec<usize>> {
+    fn fronts(sessions: &[LiveSession]) -> Vec<Vec<usize>> {
         infer(sessions).into_iter().map(|queue| queue.behind).collect()
     }
 
@@ -86,7 +91,7 @@ mod tests {
         let sessions = [
             session("", false, None),
             session("select * from t", false, None),
-            Seat { is_steady: false, ..session("", true, None) },
+            LiveSession { is_steady: false, ..session("", true, None) },
             session("", true, None),
             session("update t set a = ?", true, Some(LockKind::InnodbRow)),
         ];

@@ -5,7 +5,7 @@ use super::connections::{Checked, Connections};
 use crate::binary::tests::fixtures::seeded;
 use crate::capture::LockKind::{self, InnodbRow, Metadata};
 use crate::process::image::{Harm, Image, harms};
-use crate::programs::{Queue, Reader, Seat, Sessions};
+use crate::programs::{LiveSession, Queue, Reader, Sessions};
 use proptest::prelude::*;
 
 const BIAS: u64 = 0x5500_0000_0000;
@@ -62,14 +62,18 @@ fn build(clients: &[Client]) -> Image {
 }
 
 /// With its id, user and database.
-fn read(image: &Image, place: usize, client: Client) -> Option<(Seat<'_>, [Option<String>; 3])> {
+fn read(
+    image: &Image,
+    place: usize,
+    client: Client,
+) -> Option<(LiveSession<'_>, [Option<String>; 3])> {
     let mut reader = Reader { memory: image.live(), bias: BIAS };
     let located = SERVER.layout(BIAS).locate(record(place), &mut reader.memory)?;
     let text = reader.memory.text(located.text, located.most_bytes as usize);
     let statement = text.and_then(|text| SERVER.shape(&text, 0));
     let (standing, details) =
         (SERVER.standing(reader, &located)?, SERVER.details(reader, &located));
-    let session = Seat { reader, standing, statement, awaits: client.2, is_steady: true };
+    let session = LiveSession { reader, standing, statement, awaits: client.2, is_steady: true };
     Some((session, [Some(located.id.to_string()), details.user, details.database]))
 }
 

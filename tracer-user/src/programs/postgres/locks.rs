@@ -6,7 +6,7 @@ use crate::binary::Binary;
 use crate::binary::code::Root;
 use crate::process::memory::Live;
 use crate::programs::cycle_guard::CycleGuard;
-use crate::programs::{Queue, Seat};
+use crate::programs::{LiveSession, Queue};
 use rustc_hash::FxHashMap;
 
 // A backend's own record of a lock: its tag, its mode, and the shared record.
@@ -55,7 +55,7 @@ impl LockTable {
         Some(LockTable { backend, awaited, relations: Relations::find(binary) })
     }
 
-    fn wanted(&self, session: &Seat) -> Option<Wanted> {
+    fn wanted(&self, session: &LiveSession) -> Option<Wanted> {
         let (own, memory) = (session.reader.variable(self.awaited)?, session.reader.memory);
         Some(Wanted {
             tag: memory.read(own)?,
@@ -64,7 +64,7 @@ impl LockTable {
         })
     }
 
-    pub fn queues(&self, sessions: &[Seat]) -> Vec<Queue> {
+    pub fn queues(&self, sessions: &[LiveSession]) -> Vec<Queue> {
         let records: Vec<_> =
             sessions.iter().map(|session| session.reader.variable(self.backend)).collect();
         let places: FxHashMap<u64, usize> = records

@@ -7,7 +7,7 @@ use crate::binary::code::Root;
 use crate::capture::Session;
 use crate::process::procfs;
 use crate::programs::sql::{self, Dialect};
-use crate::programs::{Details, Queue, Reader, Seat, Sessions, Standing};
+use crate::programs::{Details, LiveSession, Queue, Reader, Sessions, Status};
 use stalltrace_common::requests::{Located, SessionLayout};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -90,11 +90,7 @@ impl Sessions for Backends {
         of_title(&procfs::read(format!("/proc/{}/cmdline", reader.memory.tid)).unwrap_or_default())
     }
 
-    fn standing(
-        &self,
-        reader @ Reader { memory, .. }: Reader,
-        located: &Located,
-    ) -> Option<Standing> {
+    fn status(&self, reader @ Reader { memory, .. }: Reader, located: &Located) -> Option<Status> {
         let field = |at: u64| located.session.wrapping_add(at);
         let state = match memory.int(field(STATE.into()))?.checked_sub(self.running) {
             Some(after) => STATES.get(after as usize)?,
@@ -103,7 +99,7 @@ impl Sessions for Backends {
         let began = memory.pointer(field(TRANSACTION_START)).map(Duration::from_micros);
         let now = SystemTime::now().duration_since(UNIX_EPOCH + EPOCH).ok();
         let age = now.zip(began).and_then(|(now, began)| now.checked_sub(began));
-        Some(Standing {
+        Some(Status {
             state,
             in_transaction: began.is_some(),
             transaction_age_ns: age.map(|age| age.as_nanos() as u64),
@@ -112,7 +108,7 @@ impl Sessions for Backends {
         })
     }
 
-    fn queues(&self, sessions: &[Seat]) -> Vec<Queue> {
+    fn queues(&self, sessions: &[LiveSession]) -> Vec<Queue> {
         match &self.locks {
             Some(locks) => locks.queues(sessions),
             None => vec![Queue::default(); sessions.len()],

@@ -3,7 +3,7 @@
 
 use super::super::{locks::LockTable, relations::Relations, sessions::Backends};
 use crate::process::image::Image;
-use crate::programs::{Queue, Reader, Seat, Sessions, Standing};
+use crate::programs::{LiveSession, Queue, Reader, Sessions, Status};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -154,9 +154,9 @@ impl Server {
     }
 
     pub fn read(&self, image: &Image) -> Vec<Queue> {
-        let session = |place| Seat {
+        let session = |place| LiveSession {
             reader: Reader { memory: image.live(), bias: bias(place) },
-            standing: Standing::default(),
+            status: Status::default(),
             statement: None,
             awaits: None,
             is_steady: false,

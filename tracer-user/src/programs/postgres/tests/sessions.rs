@@ -3,7 +3,7 @@
 use super::server::{ENTRY, backends, bias};
 use crate::binary::tests::fixtures::seeded;
 use crate::process::image::{Harm, Image, harms};
-use crate::programs::{Reader, Sessions, Standing};
+use crate::programs::{Reader, Sessions, Status};
 use proptest::prelude::*;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -31,21 +31,21 @@ fn entry(changes: u64, state: usize, began: u64) -> Image {
     image.allowing(10)
 }
 
-/// Its pid, its standing and the shape of the statement that it runs.
-fn read(image: &Image) -> Option<(u32, Standing, Option<String>)> {
+/// Its pid, its status and the shape of the statement that it runs.
+fn read(image: &Image) -> Option<(u32, Status, Option<String>)> {
     let (sessions, mut memory) = (backends(), image.live());
     let located = sessions.layout(bias(0)).locate(0, &mut memory)?;
     let text = memory.text(located.text, located.most_bytes as usize);
-    let standing = sessions.standing(Reader { memory, bias: bias(0) }, &located)?;
-    Some((located.id, standing, text.and_then(|text| sessions.shape(&text, 0))))
+    let status = sessions.status(Reader { memory, bias: bias(0) }, &located)?;
+    Some((located.id, status, text.and_then(|text| sessions.shape(&text, 0))))
 }
 
 #[test]
 fn each_state_has_its_name_and_only_an_active_session_a_statement() {
     for (state, name) in STATES.into_iter().enumerate().skip(1) {
-        let (pid, standing, shape) = read(&entry(2, state, 0)).unwrap();
-        assert_eq!((pid, standing.state, standing.last_text), (PID, name, Some(TEXT)));
-        assert_eq!((standing.in_transaction, standing.transaction_age_ns), (false, None));
+        let (pid, status, shape) = read(&entry(2, state, 0)).unwrap();
+        assert_eq!((pid, status.state, status.last_text), (PID, name, Some(TEXT)));
+        assert_eq!((status.in_transaction, status.transaction_age_ns), (false, None));
         let expected = (name == "active").then_some("select * from accounts where id = ?");
         assert_eq!(shape.as_deref(), expected);
     }
@@ -54,9 +54,9 @@ fn each_state_has_its_name_and_only_an_active_session_a_statement() {
 #[test]
 fn a_transaction_has_its_age_unless_it_begins_in_the_future() {
     let age = || (UNIX_EPOCH + Duration::from_secs(1_577_836_800)).elapsed().unwrap().as_secs();
-    let (least, (_, standing, _), most) = (age(), read(&entry(2, 3, BEGAN)).unwrap(), age());
-    assert!(standing.in_transaction);
-    assert!((least..=most).contains(&(standing.transaction_age_ns.unwrap() / 1_000_000_000)));
+    let (least, (_, status, _), most) = (age(), read(&entry(2, 3, BEGAN)).unwrap(), age());
+    assert!(status.in_transaction);
+    assert!((least..=most).contains(&(status.transaction_age_ns.unwrap() / 1_000_000_000)));
     assert_eq!(read(&entry(2, 3, u64::MAX)).unwrap().1.transaction_age_ns, None);
 }
 
@@ -72,12 +72,12 @@ proptest! {
     #[test]
     fn a_harmed_entry_invents_no_statement(states in [1..7usize, 1..7usize], harm in harms()) {
         let image = entry(2, states[0], BEGAN).harmed(harm, entry(4, states[1], 0));
-        if let Some((pid, standing, shape)) = read(&image) {
+        if let Some((pid, status, shape)) = read(&image) {
             prop_assert_ne!(harm.0, Harm::Random);
             prop_assert!(shape.is_none_or(|shape| shape == "select * from accounts where id = ?"));
             if !matches!(harm.0, Harm::Overwritten | Harm::Scrambled) {
                 prop_assert_eq!(pid, PID);
-                prop_assert!(states.iter().any(|state| STATES[*state] == standing.state));
+                prop_assert!(states.iter().any(|state| STATES[*state] == status.state));
             }
         }
     }
