@@ -115,6 +115,40 @@ SITE void chain(void) {
     let_run();
 }
 
+static pthread_mutex_t config_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_barrier_t reloading;
+
+SITE void *read_config(void *unused) {
+    pthread_barrier_wait(&reloading);
+    pthread_mutex_lock(&config_lock);
+    pthread_mutex_unlock(&config_lock);
+    return unused;
+}
+
+SITE void reload_config(void) {
+    pthread_mutex_lock(&config_lock);
+    pthread_barrier_wait(&reloading);
+    sleep_ns(3 * SECOND);
+    pthread_mutex_unlock(&config_lock);
+}
+
+/* 2,000 threads queue behind one long hold, and then pass the lock on, one to the next. */
+SITE void many_waiters(void) {
+    enum { READERS = 2000 };
+    static pthread_t readers[READERS];
+    pthread_attr_t small;
+    CHECK(pthread_attr_init(&small) == 0 && pthread_attr_setstacksize(&small, 1 << 16) == 0);
+    CHECK(pthread_barrier_init(&reloading, NULL, READERS + 1) == 0);
+    for (int reader = 0; reader < READERS; reader++) {
+        CHECK(pthread_create(&readers[reader], &small, read_config, NULL) == 0);
+    }
+    ready();
+    reload_config();
+    for (int reader = 0; reader < READERS; reader++) {
+        CHECK(pthread_join(readers[reader], NULL) == 0);
+    }
+}
+
 static struct {
     char slots[0x40];
     pthread_mutex_t lock;
@@ -250,6 +284,7 @@ int main(int argc, char **argv) {
     SCENARIO(mutex_convoy)
     SCENARIO(rwlock_convoy)
     SCENARIO(chain)
+    SCENARIO(many_waiters)
     SCENARIO(kinds)
     SCENARIO(address_space)
     SCENARIO(alone)

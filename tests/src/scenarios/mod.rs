@@ -23,6 +23,8 @@ pub static SCENARIOS: &[&Scenario] = &[
     &waits::SHORT_WAITS,
     &waits::POSTGRES,
     &waits::FROZEN,
+    &waits::MANY_WAITERS,
+    &waits::MANY_WAITERS_EXACT,
     &allocations::STEADY,
     &allocations::TIGHT,
     &allocations::CPU,

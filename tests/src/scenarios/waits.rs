@@ -1,5 +1,5 @@
-//! Waits that the scheduler's hooks do not see: on a host that switches too often for them to stay,
-//! and in a frozen cgroup.
+//! Waits that are hard to attribute: on a host that switches too often for the scheduler's hooks to
+//! stay, in a frozen cgroup, and in a very long queue.
 
 use super::{Scenario, record, start};
 use crate::database::Postgres;
@@ -111,4 +111,28 @@ pub static FROZEN: Scenario = Scenario {
         );
         assert!(!recording.report(&["--to", "1"]).contains("frozen"));
     },
+};
+
+/// The thread that slept with the lock has the waiting, and not those that only passed it on.
+fn assert_one_holder(recording: &Recording, _: &Truth) {
+    let report = recording.json();
+    let lock = report.lock("config_lock");
+    assert_at_least("the waits", lock.waits as f64, 1900.0);
+    let share = |ns: u64| ns as f64 / lock.wait_ns as f64;
+    let held_ns = recording.folded("lock-holder").under("reload_config").total();
+    assert_at_least("the share of reload_config", share(held_ns), 0.9);
+    let asleep = lock.holder_waits.iter().filter(|wait| wait.on.contains("timer"));
+    assert_at_least("the share of its sleep", share(asleep.map(|wait| wait.wait_ns).sum()), 0.9);
+}
+
+pub static MANY_WAITERS: Scenario = Scenario {
+    name: "many-waiters",
+    record: || record("locks.c", &["many_waiters"]),
+    check: assert_one_holder,
+};
+
+pub static MANY_WAITERS_EXACT: Scenario = Scenario {
+    name: "many-waiters-exact",
+    record: || trace(&mut start(Fixture::new("locks.c"), &["many_waiters"]).0, &["--exact"]),
+    check: assert_one_holder,
 };

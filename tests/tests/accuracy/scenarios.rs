@@ -16,6 +16,8 @@ claims! {
     census_short_waits
     census_postgres
     frozen
+    many_waiters
+    many_waiters_exact
     windows_steady
     windows_tight
     samples_cpu

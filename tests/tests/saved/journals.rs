@@ -53,6 +53,15 @@ fn every_slice_of_the_demo_has_the_holder_of_its_own_waits() {
 }
 
 #[test]
+fn the_holder_in_the_demo_sleeps_for_nearly_all_of_the_waiting() {
+    let report = Recording::saved("demo").json();
+    let lock = report.lock("cache_lock");
+    let asleep = lock.holder_waits.iter().filter(|wait| wait.on.contains("timer"));
+    let asleep_ns: u64 = asleep.map(|wait| wait.wait_ns).sum();
+    assert_between("the holder's sleep", asleep_ns, lock.wait_ns / 10 * 9, lock.wait_ns);
+}
+
+#[test]
 fn the_journal_of_every_scenario_agrees_with_its_truth() {
     for scenario in SCENARIOS {
         println!("== {}", scenario.name);

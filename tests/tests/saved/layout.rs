@@ -106,7 +106,7 @@ fn modules(part: &str) -> Modules {
 
 #[test]
 fn the_files_of_a_part_import_each_other_in_no_circle() {
-    const PARTS: &[&str] = &["analysis", "collect"];
+    const PARTS: &[&str] = &["analysis", "collect", "profile"];
     for part in PARTS {
         let modules = modules(part);
         assert!(modules.imports().values().flatten().count() > 20, "{part} was not understood");

@@ -14,7 +14,7 @@ pub mod kind {
     pub const ENTRY: u64 = 6;
     pub const EXIT: u64 = 7;
     pub const FILE_NAME: u64 = 8;
-    pub const GLIMPSE: u64 = 9;
+    pub const WAIT_SAMPLE: u64 = 9;
     pub const REQUEST: u64 = 10;
     /// It says nothing, and only wakes the reader.
     pub const ALARM: u64 = 11;
@@ -93,7 +93,7 @@ pub struct Wake {
 /// record has the rest.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Glimpse {
+pub struct WaitSample {
     pub kind: u64,
     pub who: Who,
 }

@@ -331,7 +331,7 @@ pub mod sum_kind {
     pub const NEIGHBOUR: u8 = 7;
     /// What the hooks did not see of a thread: `count` waits of `value` ns, and `count_passed_over`
     /// preemptions.
-    pub const UNSEEN: u8 = 8;
+    pub const UNATTRIBUTED: u8 = 8;
 }
 
 /// Each key names one thread, and only that thread's events touch it, so sums need no atomics.

@@ -1,19 +1,19 @@
-//! A look at every traced thread, whose cost follows the number of tasks and not that of switches.
+//! A visit to every traced thread, whose cost follows the number of tasks and not that of switches.
 //!
 //! It keeps each thread's record as the hooks would have left it: running, or off the CPU since some
-//! time. What happened between two looks comes from the kernel's own counters, which give the time
+//! time. What happened between two visits comes from the kernel's own counters, which give the time
 //! blocked and queued but not its causes. A long wait is seen open, and so keeps its own.
 
 use crate::classify::{note_patching, note_registers};
 use crate::maps::{self, COSTS, element, load, offset, store};
-use crate::off_cpu::{add_unseen, is_reported_alone, note_sleeper};
+use crate::off_cpu::{add_unattributed, is_reported_alone, note_sleeper};
 use crate::saved::Copied;
 use crate::task::{Ids, Task, TaskArgument, kernel};
 use crate::{arch, files, output};
 use aya_ebpf::helpers::generated::bpf_get_task_stack;
 use aya_ebpf::programs::BtfTracePointContext;
 use stalltrace_common::control::Control;
-use stalltrace_common::events::{Glimpse, LongWait, kind};
+use stalltrace_common::events::{LongWait, WaitSample, kind};
 use stalltrace_common::records::{Counters, NO_STACK, Thread, WaitClass, YOUNG_WAIT_NS};
 
 const OUTLIER_FACTOR: u64 = 100;
@@ -157,7 +157,7 @@ fn update(ids: Ids, task: u64, is_running: bool) -> u32 {
     if has_moved && !is_first {
         note_activity(&thread.counters, &counters);
         if was_unhooked {
-            book_unseen(control, thread, &counters, Task(task));
+            book_unattributed(control, thread, &counters, Task(task));
         }
     }
     if has_moved || is_first {
@@ -186,7 +186,7 @@ fn update(ids: Ids, task: u64, is_running: bool) -> u32 {
         && control.report_waits != 0
         && !is_reported_alone(control, thread, age_ns)
     {
-        output::send(&Glimpse { kind: kind::GLIMPSE, who: thread.who });
+        output::send(&WaitSample { kind: kind::WAIT_SAMPLE, who: thread.who });
     }
     begins.into()
 }
@@ -215,7 +215,7 @@ fn note_activity(old: &Counters, new: &Counters) {
 
 /// Adds up a thread's time off the CPU since its counters were last read.
 #[inline(always)]
-fn book_unseen(control: &mut Control, thread: &mut Thread, new: &Counters, task: Task) {
+fn book_unattributed(control: &mut Control, thread: &mut Thread, new: &Counters, task: Task) {
     let old = &thread.counters;
     let elapsed_ns = new.until_ns.saturating_sub(old.until_ns);
     let mut sleeps = new.sleeps.saturating_sub(old.sleeps);
@@ -250,7 +250,7 @@ fn book_unseen(control: &mut Control, thread: &mut Thread, new: &Counters, task:
         before_ns != 0 && throttled_for_ns.saturating_sub(before_ns) > queued_ns / 2
     };
     let throttled_ns = if is_throttled { queued_ns } else { 0 };
-    add_unseen(
+    add_unattributed(
         thread.who,
         (sleeps, preemptions),
         [blocked_ns, queued_ns - throttled_ns, throttled_ns],

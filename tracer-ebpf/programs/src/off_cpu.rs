@@ -142,11 +142,11 @@ extern "C" fn book_interval(tid: u32, pid: u32, since_ns: u64, now_ns: u64) -> u
     }
     let blocked_ns = woken_ns - since_ns;
     if thread.odds == 0 {
-        // Only userspace can know what it was for, from a census's glimpse of it.
+        // Only userspace can know what it was for, from a census's sample of it.
         let is_preemption = u64::from(class.has(WaitClass::PREEMPTED));
         let times_ns = [blocked_ns, now_ns - woken_ns - throttled_ns, throttled_ns];
         // Inline, so that it reuses this frame. A call would add its own to those of `sched_switch`.
-        add_unseen_inline(control, who, (1 - is_preemption, is_preemption), times_ns);
+        add_unattributed_inline(control, who, (1 - is_preemption, is_preemption), times_ns);
         return 0;
     }
     // The waits of a window are examples for those that the hooks miss, so their lengths matter.
@@ -179,19 +179,25 @@ extern "C" fn book_interval(tid: u32, pid: u32, since_ns: u64, now_ns: u64) -> u
 
 /// Adds waits and preemptions whose causes no hook saw: their times blocked, queued and throttled.
 #[inline(always)]
-pub fn add_unseen(
+pub fn add_unattributed(
     who: Who,
     (sleeps, preemptions): (u64, u64),
     [blocked, queued, throttled]: [u64; 3],
 ) {
     let ids = u64::from(who.pid) << 32 | u64::from(who.tid);
-    sum_unseen(ids, sleeps << 32 | preemptions & u64::from(u32::MAX), blocked, queued, throttled);
+    sum_unattributed(
+        ids,
+        sleeps << 32 | preemptions & u64::from(u32::MAX),
+        blocked,
+        queued,
+        throttled,
+    );
 }
 
 /// A call of its own keeps the key off its callers' stacks, and takes only five words.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn sum_unseen(
+extern "C" fn sum_unattributed(
     ids: u64,
     counts: u64,
     blocked_ns: u64,
@@ -200,18 +206,23 @@ extern "C" fn sum_unseen(
 ) -> u32 {
     let Some(thread) = Ids::from_word(ids).watched_thread() else { return 0 };
     let counts = (counts >> 32, counts & u64::from(u32::MAX));
-    add_unseen_inline(maps::control(), thread.who, counts, [blocked_ns, queued_ns, throttled_ns]);
+    add_unattributed_inline(
+        maps::control(),
+        thread.who,
+        counts,
+        [blocked_ns, queued_ns, throttled_ns],
+    );
     0
 }
 
 #[inline(always)]
-fn add_unseen_inline(
+fn add_unattributed_inline(
     control: &mut Control,
     who: Who,
     (sleeps, preemptions): (u64, u64),
     [blocked_ns, queued_ns, throttled_ns]: [u64; 3],
 ) {
-    let mut key = SumKey { who, kind: sum_kind::UNSEEN, ..SumKey::default() };
+    let mut key = SumKey { who, kind: sum_kind::UNATTRIBUTED, ..SumKey::default() };
     if let Some(sum) = output::sum(control, &mut key) {
         sum.count += sleeps;
         sum.count_passed_over += preemptions;

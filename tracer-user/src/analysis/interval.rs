@@ -3,11 +3,13 @@
 use super::{Analysis, Interval, View, heaviest_first, share};
 use crate::capture::Sample;
 
+/// A normal error lies within this many standard deviations 95 times in 100.
+const Z_95: f64 = 1.96;
 /// What no number of samples removes, as a share of the estimate: mostly that a target which is being
 /// looked at runs a little differently.
 const BIAS: f64 = 0.09;
 const BIAS_OF_CPU_SAMPLES: f64 = 0.03;
-/// A second's waits share their examples, so blocks that are to be independent have this many slices.
+/// A second's waits share their samples, so blocks that are to be independent have this many slices.
 const SLICES_PER_BLOCK: f64 = 4.0;
 const FEWEST_BLOCKS: usize = 3;
 /// A short recording has this many blocks, even if they share some.
@@ -22,14 +24,14 @@ const HOT_FUNCTIONS: usize = 10;
 
 /// Sums that the interval of some of a view's samples takes.
 #[derive(Clone, Default)]
-pub(super) struct Evidence {
-    total: u64,
+pub(super) struct Tally {
+    pub total: u64,
     /// The inferred weight in each block of slices.
     inferred: Vec<f64>,
     /// Blocks' weights and allocator's times, in the same unit as the view.
     weights: Vec<f64>,
-    observations: f64,
-    lower_bound: bool,
+    variance: f64,
+    pub lower_bound: bool,
 }
 
 /// What is common to all the intervals of a view.
@@ -51,7 +53,7 @@ pub(super) struct Sampling {
     /// The same for a burst that is too slight for CPU samples to show.
     unseen_share: f64,
     /// What the traps may have slowed the target by beyond their own time, which hides as many calls.
-    hindered_share: f64,
+    slowed_share: f64,
 }
 
 impl Analysis<'_> {
@@ -81,7 +83,7 @@ impl Analysis<'_> {
             per_call: 1.0,
             missed_share: 0.0,
             unseen_share: 0.0,
-            hindered_share: 0.0,
+            slowed_share: 0.0,
         };
         if is_estimated && view.has_windows() {
             for (sample, time_ns) in self.samples(View::AllocTime) {
@@ -90,7 +92,7 @@ impl Analysis<'_> {
                 let each_ns = time_ns as f64 / f64::from(sample.observations.max(1));
                 sampling.sample_ns = sampling.sample_ns.max(each_ns);
             }
-            let mut all = Evidence::default();
+            let mut all = Tally::default();
             self.samples(view).for_each(|(sample, weight)| sampling.add(&mut all, sample, weight));
             let calls: u64 = self.samples(view).map(|(sample, _)| sample.count).sum();
             sampling.per_call = all.total as f64 / calls.max(1) as f64;
@@ -102,7 +104,7 @@ impl Analysis<'_> {
             let [burst_room, slowdown] =
                 percents.unwrap_or_default().map(|own| f64::from(own) / 100.0);
             sampling.unseen_share = burst_room.max(hidden_calls / calls.max(1) as f64);
-            sampling.hindered_share = slowdown * self.cold_share();
+            sampling.slowed_share = slowdown * self.cold_share();
         }
         sampling
     }
@@ -138,7 +140,7 @@ impl Analysis<'_> {
         view: View,
         weights: impl Iterator<Item = (&'s Sample, u64)>,
     ) -> Interval {
-        let (sampling, mut all) = (self.sampling(view), Evidence::default());
+        let (sampling, mut all) = (self.sampling(view), Tally::default());
         weights.for_each(|(sample, weight)| sampling.add(&mut all, sample, weight));
         sampling.interval(&all)
     }
@@ -159,62 +161,70 @@ impl Sampling {
         (sample.slice as usize / self.slices_per_block).min(self.blocks.len() - 1)
     }
 
-    pub fn add(&self, evidence: &mut Evidence, sample: &Sample, weight: u64) {
-        evidence.total += weight;
-        evidence.lower_bound |= sample.lower_bound;
+    pub fn add(&self, tally: &mut Tally, sample: &Sample, weight: u64) {
+        tally.total += weight;
+        tally.lower_bound |= sample.lower_bound;
         if self.is_estimated {
             let percent = if self.is_marked { sample.inferred_percent.min(100) } else { 100 };
-            evidence.inferred.resize(self.blocks.len(), 0.0);
-            evidence.weights.resize(self.blocks.len(), 0.0);
-            evidence.inferred[self.block(sample)] += weight as f64 * f64::from(percent) / 100.0;
-            evidence.weights[self.block(sample)] += weight as f64;
-            if percent > 0 || !self.view.has_windows() {
-                evidence.observations += f64::from(sample.observations);
-            }
+            tally.inferred.resize(self.blocks.len(), 0.0);
+            tally.weights.resize(self.blocks.len(), 0.0);
+            let inferred = weight as f64 * f64::from(percent) / 100.0;
+            tally.inferred[self.block(sample)] += inferred;
+            tally.weights[self.block(sample)] += weight as f64;
+            tally.variance += sample.variance(weight as f64, inferred);
         }
     }
 
-    pub fn interval(&self, evidence: &Evidence) -> Interval {
-        let (total, inferred) = (evidence.total as f64, evidence.inferred.iter().sum::<f64>());
-        let by_chance = 1.96 / evidence.observations.max(1.0).sqrt();
-        let (noise, bias) = match (self.view, self.unevenness(&evidence.inferred)) {
+    /// The error of a sum from sampling alone, at `z` standard deviations. Diffs go by this too.
+    pub fn noise(&self, tally: &Tally, z: f64) -> f64 {
+        if !self.view.has_windows() {
+            return z * tally.variance.sqrt();
+        }
+        // All stacks and threads are watched in the same windows, so their variances do not add.
+        let uneven = self.unevenness(&tally.inferred, z).unwrap_or(WIDEST_SPREAD);
+        uneven * tally.inferred.iter().sum::<f64>()
+    }
+
+    pub fn interval(&self, tally: &Tally) -> Interval {
+        let (total, inferred) = (tally.total as f64, tally.inferred.iter().sum::<f64>());
+        let noise = self.noise(tally, Z_95) / inferred.max(1.0);
+        let (noise, bias) = match self.view {
             // Each of these falls where it does regardless of the others.
-            (View::Cpu | View::AllocTime, _) => (by_chance, BIAS_OF_CPU_SAMPLES),
-            // A window is one observation of many calls, and so no measure of chance.
-            (_, uneven) if self.view.has_windows() => (uneven.unwrap_or(WIDEST_SPREAD), BIAS),
-            (_, None) => (by_chance, BIAS),
-            (_, Some(uneven)) => (uneven.max(by_chance), BIAS),
+            View::Cpu | View::AllocTime => (noise, BIAS_OF_CPU_SAMPLES),
+            // Other samples come in bunches, which shows in how much the blocks differ.
+            _ => (noise.max(self.unevenness(&tally.inferred, Z_95).unwrap_or(0.0)), BIAS),
         };
         // An estimate errs by a factor, so its interval reaches further up than down.
         let factor = noise.hypot(bias).min(WIDEST_SPREAD).exp();
         let unseen = self.unseen_share * inferred;
-        let missed = self.missed_share * total + self.hindered_share * inferred;
+        let missed = self.missed_share * total + self.slowed_share * inferred;
         let high = total + (inferred * (factor - 1.0)).hypot(unseen) + missed;
         let less = (inferred * (1.0 - 1.0 / factor)) as u64;
         let more = (high - total).ceil() as u64;
         Interval {
-            low: evidence.total.saturating_sub(less),
-            high: (!evidence.lower_bound).then(|| evidence.total.saturating_add(more)),
+            low: tally.total.saturating_sub(less),
+            high: (!tally.lower_bound).then(|| tally.total.saturating_add(more)),
         }
     }
 
     /// The margin of a sum, as a share of it, by how much each block differs from the next. A slow
     /// change of the true rate adds little to that.
-    fn unevenness(&self, by_block: &[f64]) -> Option<f64> {
+    fn unevenness(&self, by_block: &[f64], z: f64) -> Option<f64> {
         let sampled = by_block.iter().zip(&self.blocks).filter(|(_, slices)| **slices > 0.0);
         let rates: Vec<f64> = sampled.map(|(sum, slices)| sum / slices).collect();
         let (blocks, sum) = (rates.len() as f64, rates.iter().sum::<f64>());
         // The last is followed by the first, so that a burst at either end counts in full.
         let pairs = rates.iter().zip(rates.iter().cycle().skip(1));
         let squares: f64 = pairs.map(|(rate, next)| (next - rate).powi(2)).sum();
-        let student_t = 1.96 + 2.4 / (blocks - 1.0) + 4.6 / (blocks - 1.0).powi(2);
+        let widening = (z * z + 1.0) / (4.0 * (blocks - 1.0));
+        let student_t = z * (1.0 + widening + 1.6 * widening.powi(2));
         (rates.len() >= FEWEST_BLOCKS && sum > 0.0)
             .then(|| student_t * (blocks * squares / (2.0 * (blocks - 1.0))).sqrt() / sum)
     }
 
     /// The most weight that can lie in surges which CPU samples saw in the allocator, and windows did
     /// not: blocks with far more time there than their calls take in the others.
-    fn missed(&self, all: &Evidence) -> f64 {
+    fn missed(&self, all: &Tally) -> f64 {
         let blocks = || all.weights.iter().zip(&self.allocator_ns);
         let ns_per_weight = |(weight, time_ns): (f64, f64)| time_ns / weight.max(1.0);
         let sum =

@@ -1,6 +1,6 @@
 //! One view of a capture: its total and its weighted stacks.
 
-use super::interval::Evidence;
+use super::interval::Tally;
 use super::roles::Role;
 use super::{Analysis, Interval, Site, Trust, View, heaviest_first, share};
 use crate::capture::{Gauge, Module, ProcessId, Sample, StackId};
@@ -85,16 +85,16 @@ impl<'a> Analysis<'a> {
     fn sites_with_intervals(&self, view: View, rule: View, limit: usize) -> Vec<Site<'a>> {
         let weights = self.samples(view).map(|(s, weight)| (s.stack, weight, s.lower_bound));
         let (mut sites, sampling) = (self.sites_of(rule, weights, limit), self.sampling(view));
-        let mut evidence: FxHashMap<&str, Evidence> =
-            sites.iter().map(|site| (site.name, Evidence::default())).collect();
+        let mut tally: FxHashMap<&str, Tally> =
+            sites.iter().map(|site| (site.name, Tally::default())).collect();
         for (sample, weight) in self.samples(view) {
-            if let Some(evidence) = evidence.get_mut(self.site(rule, sample.stack)) {
-                sampling.add(evidence, sample, weight);
+            if let Some(tally) = tally.get_mut(self.site(rule, sample.stack)) {
+                sampling.add(tally, sample, weight);
             }
         }
         sites
             .iter_mut()
-            .for_each(|site| site.interval = Some(sampling.interval(&evidence[site.name])));
+            .for_each(|site| site.interval = Some(sampling.interval(&tally[site.name])));
         sites
     }
 

@@ -151,19 +151,8 @@ impl Builder {
         let (thread, slice, stack) = (self.thread, self.slice, self.stack(stack));
         let observations = u32::try_from(count).unwrap_or(u32::MAX);
         let samples = &mut table(&mut self.capture.tables).get_or_insert_default().samples;
-        samples.push(Sample {
-            request: Default::default(),
-            thread,
-            stack,
-            slice,
-            cause,
-            label: None,
-            count,
-            value,
-            observations,
-            inferred_percent: 0,
-            lower_bound: false,
-        });
+        let sample = Sample { thread, stack, slice, cause, ..Sample::default() };
+        samples.push(Sample { count, value, observations, ..sample });
         samples.last_mut().unwrap()
     }
 

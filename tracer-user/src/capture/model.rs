@@ -316,15 +316,29 @@ pub struct Sample {
     #[serde(skip_serializing_if = "is_default")]
     pub value: u64,
     /// The independent observations behind the weight: events, or arming windows if it is
-    /// scaled up from those. Sampling noise goes by this.
+    /// scaled up from those. Without an `error_percent`, the variance goes by this.
     pub observations: u32,
     /// How much of the weight was scaled up or shared out, and not seen here. In an estimated table
     /// where no sample has this, all may have been.
     #[serde(skip_serializing_if = "is_default")]
     pub inferred_percent: u8,
+    /// The standard deviation of the weight, if the recorder has estimated that. The variances of
+    /// samples add up, so a thin slice of an uncertain whole may have far more than 100.
+    #[serde(skip_serializing_if = "is_default")]
+    pub error_percent: u16,
     /// The calls were too dense to estimate.
     #[serde(skip_serializing_if = "is_default")]
     pub lower_bound: bool,
+}
+
+impl Sample {
+    /// The variance of one of its figures, of which `inferred` was not seen.
+    pub fn variance(&self, figure: f64, inferred: f64) -> f64 {
+        match self.error_percent {
+            0 => inferred.powi(2) / f64::from(self.observations.max(1)),
+            percent => (figure * f64::from(percent) / 100.0).powi(2),
+        }
+    }
 }
 
 #[derive(

@@ -45,7 +45,7 @@ pub struct Session {
     /// The job of one that serves no client.
     #[serde(skip_serializing_if = "is_default")]
     pub role: Option<String>,
-    /// When it was last looked at.
+    /// When its queue was last read.
     pub state: Option<String>,
 }
 
@@ -97,7 +97,7 @@ pub struct Blocker {
     /// It still blocked others when the recording ended.
     #[serde(skip_serializing_if = "is_default")]
     pub goes_on: bool,
-    /// As of the last look, if one transaction had lasted for a while and could safely be ended, and
+    /// As last read, if one transaction had lasted for a while and could safely be ended, and
     /// all that its queue waited for was seen.
     #[serde(skip_serializing_if = "is_default")]
     pub ending: Option<Ending>,

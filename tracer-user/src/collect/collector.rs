@@ -257,7 +257,7 @@ impl Collector {
                 Event::Stack(stack, addresses) => self.processes.add_stack(stack, addresses, cx),
                 Event::FileName(file) => cx.files.add(file, &mut cx.out),
                 Event::Request(request, text) => cx.add_request(request, text),
-                Event::Glimpse(open) => self.census.found.push(open.who.tid),
+                Event::WaitSample(open) => self.census.found.push(open.who.tid),
                 Event::LongWait(wait) => {
                     self.census.note_long_wait(wait.who.tid, wait.since_ns);
                     observed = self.waiters.long_wait(wait, cx);
@@ -285,7 +285,7 @@ impl Collector {
         };
         let observed = match key.kind {
             sum_kind::WAIT => self.waiters.short_waits(key, sum, at_ns, &mut self.cx),
-            sum_kind::UNSEEN => Some(census::unhooked_time(thread, sum, at_ns)),
+            sum_kind::UNATTRIBUTED => Some(census::unhooked_time(thread, sum, at_ns)),
             _ => hits::summed(thread, key, sum, at_ns, &mut self.cx),
         };
         self.cx.out.pending.extend(observed);

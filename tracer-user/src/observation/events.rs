@@ -49,7 +49,7 @@ pub enum Extent {
         bucket: u8,
         sum: Sum,
     },
-    /// The same from a window of the hooks. They are examples for the [`Unseen`] too.
+    /// The same from a window of the hooks. They are samples for [`Unattributed`] time too.
     Windowed {
         at_ns: u64,
         bucket: u8,
@@ -60,7 +60,7 @@ pub enum Extent {
 
 /// A thread's short times off the CPU while the hooks were away, by the kernel's counters.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Unseen {
+pub struct Unattributed {
     pub thread: ThreadId,
     pub at_ns: u64,
     pub sleeps: u64,
@@ -70,9 +70,9 @@ pub struct Unseen {
     pub throttled_ns: u64,
 }
 
-/// A short wait that censuses found open. It is an example for the [`Unseen`], and no time of its own.
+/// A short wait that censuses found open. It is a sample for [`Unattributed`] time, and has no time of its own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Glimpse {
+pub struct WaitSample {
     pub waiter: Waiter,
     pub censuses: u32,
     /// At the last of them.
@@ -140,7 +140,7 @@ pub enum Owner {
     Exited,
 }
 
-/// One look at who waits behind whom in a server.
+/// One reading of who waits behind whom in a server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Queues {
     pub at_ns: u64,
@@ -159,7 +159,7 @@ pub struct Member {
     pub statement: Option<StatementId>,
     pub transaction_age_ns: Option<u64>,
     pub ending: Option<crate::capture::Ending>,
-    /// Since the last look.
+    /// Since the last reading.
     pub waited_ns: u64,
     /// Those in front of it, by their places among the members.
     pub behind: Vec<usize>,
@@ -186,7 +186,7 @@ pub struct Wake {
     pub waker_request: Request,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct CpuSample {
     pub thread: ThreadId,
     pub stack: StackKey,
@@ -291,7 +291,7 @@ pub struct Block {
 
 /// What was found at a block's address.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Look {
+pub enum BlockState {
     /// A hash of its first bytes, under a key that is never stored.
     Holds(u32),
     /// It is in swap, or its process has ended.

@@ -49,9 +49,9 @@ pub enum Observation {
     Queues(Queues),
     /// A process was found stopped, or has since been resumed.
     TargetStop(capture::Stop),
-    Unseen(Unseen),
-    Glimpse(Glimpse),
-    /// A census that could have glimpses.
+    Unattributed(Unattributed),
+    WaitSample(WaitSample),
+    /// A census that could have found wait samples.
     Census,
     /// A window of the hooks.
     HookWindow {
@@ -76,9 +76,9 @@ pub enum Observation {
         at_ns: u64,
         is_on: bool,
     },
-    Looks {
+    BlockReads {
         at_ns: u64,
-        blocks: Vec<(Block, Look)>,
+        blocks: Vec<(Block, BlockState)>,
     },
 
     /// A window was held. Its hits may come before or after.

@@ -6,7 +6,7 @@ use aya::maps::{MapData, RingBuf};
 use aya_log::EbpfLogger;
 use bytemuck::Pod;
 use stalltrace_common::events::{
-    Call, CpuSample, FileName, Glimpse, LongWait, Request, Stack, StackBytes, Wake, kind,
+    Call, CpuSample, FileName, LongWait, Request, Stack, StackBytes, WaitSample, Wake, kind,
 };
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -21,7 +21,7 @@ pub enum Event<'a> {
     Request(&'a Request, &'a [u8]),
     LongWait(&'a LongWait),
     Wake(&'a Wake),
-    Glimpse(&'a Glimpse),
+    WaitSample(&'a WaitSample),
     CpuSample(&'a CpuSample),
     Entry(&'a Call),
     Exit(&'a Call),
@@ -76,7 +76,7 @@ fn decode(bytes: &[u8]) -> Option<Event<'_>> {
         kind::REQUEST => Event::Request(front(bytes)?, &bytes[size_of::<Request>()..]),
         kind::LONG_WAIT => Event::LongWait(front(bytes)?),
         kind::WAKE => Event::Wake(front(bytes)?),
-        kind::GLIMPSE => Event::Glimpse(front(bytes)?),
+        kind::WAIT_SAMPLE => Event::WaitSample(front(bytes)?),
         kind::CPU_SAMPLE => Event::CpuSample(front(bytes)?),
         kind::ENTRY => Event::Entry(front(bytes)?),
         kind::EXIT => Event::Exit(front(bytes)?),

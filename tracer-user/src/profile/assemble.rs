@@ -1,22 +1,24 @@
 //! Scales an epoch, and makes a capture of it.
 
-use super::Profile;
 use super::allocator::{MOST_LIVE_BLOCKS, Scope, Tally, slow_path_cause};
 use super::blindness::mark_counts;
 use super::blockers;
 use super::epoch::Epoch;
 use super::longest::Longest;
+use super::memory::Blocks;
 use super::requests::{merge_other_statements, restore_sessions};
 use super::stacks::MOST_STACKS;
+use super::state::{MOST_WARNINGS, Profile};
 use super::stops::book_freezes;
 use super::threads::Threads;
-use super::waits::{MOST_LOCKS, Unfinished, WaitLists, WaitTables, Waiter};
+use super::waits::{MOST_LOCKS, Unfinished, WaitSummary, Waiter, summarize};
 use super::weights::{MOST_SLICES, Weights};
 use crate::capture::*;
 use crate::observation::{Source, Symbols};
 use rustc_hash::FxHashSet;
 use stalltrace_common::control::Probe;
 use std::collections::BTreeMap;
+use std::mem::take;
 use std::ops::Range;
 
 /// A capture whose stacks hold the numbers of locations in place of frames.
@@ -26,10 +28,8 @@ impl Unsymbolized {
     pub fn symbolize(self, symbols: &Symbols) -> Capture {
         let mut capture = self.0;
         for stack in &mut capture.stacks {
-            let frames = stack
-                .frames
-                .iter()
-                .flat_map(|location| symbols.locations[location.0 as usize].clone());
+            let frames =
+                stack.frames.iter().flat_map(|at| symbols.locations[at.0 as usize].clone());
             stack.frames = frames.map(FrameId).collect::<Box<[_]>>().into_vec();
         }
         Capture { frames: symbols.frames.clone(), modules: symbols.modules.clone(), ..capture }
@@ -53,17 +53,19 @@ impl Profile {
         let duration_ns = self.since_start(self.snapshot.at_ns).max(from_ns + 1);
         let (span_ns, length_ns) = (from_ns..duration_ns, duration_ns - from_ns);
         let mut timeline = self.timeline.spans.clone();
-        let (waits, WaitLists { locks, deadlocks, dependencies, long_waits }) =
-            self.summarize_waits(epoch, from_ns, timeline.as_mut());
-        timeline
-            .iter_mut()
-            .for_each(|spans| spans.sort_by_key(|span| (span.start_ns, span.thread)));
+        // Samples inside windows were left out, and the others stand for them.
+        let outside_ns = length_ns.saturating_sub(epoch.costs.armed_ns).max(length_ns / 2).max(1);
+        let mut cpu = epoch.cpu.clone();
+        cpu.update(|_, weight| weight.times(length_ns as f64 / outside_ns as f64));
+        let mut waits = self.summarize_waits(epoch, &span_ns, &mut cpu, &mut timeline);
         let tally = epoch.allocator.tally(epoch.costs.activity);
         let sizes = tally.sizes();
 
-        let (memory, growth) = self.memory(&tally.allocations, &span_ns);
+        let (survivors, allocations) = (&self.allocator.survivors, &tally.allocations);
+        let blocks = Blocks { survivors, allocations, threads: &self.threads };
+        let (memory, growth) = self.memories.summarize(&blocks, &span_ns);
         let growth = (!memory.is_empty() && self.start.budget.is_some()).then_some(growth);
-        let (mut tables, slice_ns) = self.tables(epoch, (tally, growth), waits, &span_ns);
+        let (mut tables, slice_ns) = self.tables(epoch, (tally, growth, cpu), &mut waits, &span_ns);
         if let Some(table) = tables.heap_growth.as_mut().filter(|table| table.samples.is_empty()) {
             let why = memory.iter().find_map(|memory| memory.site_unknown.as_ref());
             table.empty_because =
@@ -80,56 +82,41 @@ impl Profile {
             subject: subject.clone(),
             readings: readings.clone(),
         };
+        let overhead_parts = epoch.costs.parts_ns().map(|(name, ns)| (name.into(), share(ns)));
+        let estimated = share(epoch.costs.total_ns()).min(1.0);
+        let holders = tables.holders.as_ref();
+        let slow_paths = tables.slow_paths.as_ref().map(|table| self.slow_paths(epoch, table));
         let mut capture = Capture {
-            skipped_ns: 0,
             tool_version: self.start.tool_version.clone(),
             started_unix_ns: self.start.unix_ns,
             duration_ns,
             slice_ns,
             partial: !self.stopped,
-            focus_ns: None,
             cpus: self.start.cpus,
             without_tables: self.start.without_tables,
-            overhead: Overhead {
-                budget: self.start.budget,
-                estimated: share(epoch.costs.total_ns()).min(1.0),
-            },
-            overhead_parts: epoch
-                .costs
-                .parts_ns()
-                .map(|(name, ns)| (name.into(), share(ns)))
-                .into(),
-            processes: self.threads.processes.clone(),
-            threads: self.threads.threads.clone(),
-            modules: Vec::new(),
-            frames: Vec::new(),
-            stacks: Vec::new(),
+            overhead: Overhead { budget: self.start.budget, estimated },
+            overhead_parts: overhead_parts.into(),
+            processes: processes.clone(),
+            threads: threads.clone(),
             labels: self.labels.clone(),
             statements: self.requests.statements.clone(),
             sessions: self.requests.sessions.clone(),
-            blockers: blockers::confirmed(
-                epoch.blockers.list(),
-                tables.holders.as_ref(),
-                span_ns.end,
-            ),
+            blockers: blockers::confirmed(epoch.blockers.list(), holders, span_ns.end),
             gauges: epoch.gauges.iter().map(gauge).collect(),
             memory,
-            slow_paths: tables
-                .slow_paths
-                .as_ref()
-                .map(|t| self.slow_paths(epoch, t))
-                .unwrap_or_default(),
+            slow_paths: slow_paths.unwrap_or_default(),
             tables,
             sizes,
-            locks,
-            deadlocks,
+            locks: waits.locks,
+            deadlocks: waits.deadlocks,
             stops: self.stops.within(&span_ns),
-            dependencies,
-            long_waits,
+            dependencies: waits.dependencies,
+            long_waits: waits.long_waits,
             runs: runs.list(),
             timeline,
             warnings: self.warnings.iter().cloned().chain(self.losses()).collect(),
             blind_spots,
+            ..Capture::default()
         };
         book_freezes(&mut capture);
         merge_other_statements(&mut capture);
@@ -139,10 +126,11 @@ impl Profile {
     fn summarize_waits(
         &self,
         epoch: &Epoch,
-        from_ns: u64,
-        spans: Option<&mut Vec<Span>>,
-    ) -> (WaitTables, WaitLists) {
-        let start_ns = self.start.at_ns;
+        span_ns: &Range<u64>,
+        cpu: &mut Weights,
+        timeline: &mut Option<Vec<Span>>,
+    ) -> WaitSummary {
+        let (start_ns, from_ns) = (self.start.at_ns, span_ns.start);
         let open = self.snapshot.open_waits.iter().map(|open| Unfinished {
             waiter: Waiter::new(&open.waiter, &self.threads, &self.stacks),
             interval: open.interval.counted_from(start_ns).part_from(from_ns),
@@ -152,25 +140,21 @@ impl Profile {
         let (mut waits, mut sums) = (self.waits.clone(), epoch.waits.clone());
         for (waiter, interval) in &epoch.lasting_waits {
             let waiter = Waiter::new(waiter, &self.threads, &self.stacks);
-            waits.add_interval(&mut sums, &waiter, interval.part_from(from_ns));
+            waits.add_whole(&mut sums, &waiter, interval.part_from(from_ns));
         }
-        waits.summarize(sums, &open.collect::<Vec<_>>(), start_ns, spans)
+        let (open, slices) = (open.collect::<Vec<_>>(), (span_ns, self.snapshot.drain_gap_ns));
+        summarize((waits, sums), (&open, start_ns), slices, cpu, timeline)
     }
 
     /// The tables, all on one length of slice, and that length.
     fn tables(
         &self,
         epoch: &Epoch,
-        (tally, growth): (Tally, Option<Weights>),
-        waits: WaitTables,
+        (tally, growth, mut cpu): (Tally, Option<Weights>, Weights),
+        waits: &mut WaitSummary,
         span_ns: &Range<u64>,
     ) -> (Tables, u64) {
         let duration_ns = span_ns.end - span_ns.start;
-        // Samples inside windows were left out, and the others stand for them.
-        let outside_ns = duration_ns.saturating_sub(epoch.costs.armed_ns).max(duration_ns / 2);
-        let mut cpu = Weights::default();
-        cpu.merge(&epoch.cpu, duration_ns as f64 / outside_ns.max(1) as f64);
-        cpu = cpu.map(|key, weight| Some((key, weight.inferred())));
         cpu.estimated = true;
         let mut page_faults = epoch.page_faults.clone();
         page_faults.estimated = epoch.costs.faults_estimated;
@@ -195,10 +179,10 @@ impl Profile {
             (&mut tables.live, lifetimes.live(), kept),
             (&mut tables.slow_paths, epoch.allocator.slow_paths.weights.clone(), probed),
             (&mut tables.page_faults, page_faults, &start.page_faults),
-            (&mut tables.off_cpu, waits.off_cpu, &start.waits),
-            (&mut tables.holders, waits.holders, &start.waits),
-            (&mut tables.wakers, waits.wakers, &start.waits),
-            (&mut tables.run_queue, waits.run_queue, &start.waits),
+            (&mut tables.off_cpu, take(&mut waits.off_cpu), &start.waits),
+            (&mut tables.holders, take(&mut waits.holders), &start.waits),
+            (&mut tables.wakers, take(&mut waits.wakers), &start.waits),
+            (&mut tables.run_queue, take(&mut waits.run_queue), &start.waits),
             (&mut tables.cpu, cpu, &start.cpu),
             (&mut tables.heap_growth, growth.unwrap_or_default(), grown),
         ];
@@ -217,7 +201,7 @@ impl Profile {
                 table.empty_because = Some(why.clone());
             }
         }
-        let unsampled = epoch.allocator.coverage.unsampled_slices(slice_ns, last_slice);
+        let unsampled = epoch.allocator.unsampled_slices(slice_ns, last_slice);
         let windowed = [&mut tables.allocations, &mut tables.frees, &mut tables.temporary];
         for table in windowed.into_iter().flatten() {
             table.unsampled = unsampled.clone();
@@ -260,31 +244,29 @@ impl Profile {
     }
 
     fn losses(&self) -> Vec<String> {
-        let mut losses = self.snapshot.losses.clone();
-        if self.waits.has_merged_locks() {
-            losses.push(format!(
-                "the limit of {MOST_LOCKS} locks was reached: later ones are merged by kind"
-            ));
-        }
-        if self.warnings.len() >= super::MOST_WARNINGS {
-            losses.push("there were more warnings than these".to_owned());
-        }
-        if self.stacks.is_full() {
-            losses.push(format!(
-                "the limit of {MOST_STACKS} distinct stacks was reached: later ones keep their \
-                 weight as lost"
-            ));
-        }
-        if self.allocator.lifetimes.overflowed {
-            losses.push(format!(
-                "more than {MOST_LIVE_BLOCKS} blocks were live: live-bytes is a lower bound"
-            ));
-        }
-        if let Some(shortest_ns) = self.timeline.dropped_up_to_ns {
-            losses.push(format!(
-                "the timeline was full, and left out events of up to {shortest_ns} ns"
-            ));
-        }
-        losses
+        let Profile { waits, warnings, stacks, allocator, timeline, .. } = self;
+        let dropped_ns = timeline.dropped_up_to_ns;
+        let own = [
+            waits.has_merged_locks().then(|| {
+                format!(
+                    "the limit of {MOST_LOCKS} locks was reached: later ones are merged by kind"
+                )
+            }),
+            (warnings.len() >= MOST_WARNINGS).then(|| "there were more warnings than these".into()),
+            stacks.is_full().then(|| {
+                format!(
+                    "the limit of {MOST_STACKS} distinct stacks was reached: later ones keep their \
+                     weight as lost"
+                )
+            }),
+            allocator.lifetimes.overflowed.then(|| {
+                format!(
+                    "more than {MOST_LIVE_BLOCKS} blocks were live: live-bytes is a lower bound"
+                )
+            }),
+            dropped_ns
+                .map(|ns| format!("the timeline was full, and left out events of up to {ns} ns")),
+        ];
+        self.snapshot.losses.iter().cloned().chain(own.into_iter().flatten()).collect()
     }
 }

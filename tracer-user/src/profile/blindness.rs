@@ -27,11 +27,9 @@ pub struct Blindness {
     wrappers: FxHashSet<u32>,
 }
 
-fn unprobed_file(stacks: &Stacks, stack: StackId, depth: usize) -> Option<u32> {
-    let frame = stacks
-        .user_frames(stack)
-        .take(depth)
-        .find(|frame| frame.location.mark == Mark::Unprobed)?;
+fn unprobed_file(stacks: &Stacks, stack: StackId) -> Option<u32> {
+    let mut frames = stacks.user_frames(stack).take(WRAPPER_DEPTH);
+    let frame = frames.find(|frame| frame.location.mark == Mark::Unprobed)?;
     Some(frame.place()?.module)
 }
 
@@ -49,14 +47,12 @@ impl Blindness {
     }
 
     pub fn has_lost_probes(&self) -> bool {
-        self.told
-            .iter()
-            .any(|((aspect, _), of)| *aspect == Aspect::Allocations && of.contains(&None))
+        self.told.iter().any(|(key, of)| key.0 == Aspect::Allocations && of.contains(&None))
     }
 
     pub fn note_call(&mut self, process: ProcessId, stack: StackId, stacks: &Stacks) {
         self.counted.insert(process);
-        self.wrappers.extend(unprobed_file(stacks, stack, WRAPPER_DEPTH));
+        self.wrappers.extend(unprobed_file(stacks, stack));
     }
 
     pub fn note_cpu_sample(
@@ -66,8 +62,7 @@ impl Blindness {
         is_steady: bool,
         stacks: &Stacks,
     ) {
-        let file =
-            unprobed_file(stacks, stack, WRAPPER_DEPTH).filter(|_| !stacks.is_in_allocator(stack));
+        let file = unprobed_file(stacks, stack).filter(|_| !stacks.is_in_allocator(stack));
         if file.is_some() || (is_steady && stacks.is_in_fast_path(stack)) {
             *self.suspects.entry((process, file)).or_default() += 1;
         }
@@ -114,23 +109,19 @@ impl Blindness {
                     sample.value;
             }
         }
-        for (process, _) in unclassed_ns
-            .into_iter()
-            .filter(|(_, ns)| *ns as f64 >= TELLING_SHARE * duration_ns as f64)
-        {
+        unclassed_ns.retain(|_, ns| *ns as f64 >= TELLING_SHARE * duration_ns as f64);
+        for process in unclassed_ns.into_keys() {
             add(process, Aspect::Locks, &|name| {
                 format!(
                     "{name} waits on futexes by a system call that we do not know, so locks may be missing"
                 )
             });
         }
-        let spot =
-            |((aspect, why), of): ((Aspect, String), BTreeSet<Option<ProcessId>>)| BlindSpot {
-                aspect,
-                why,
-                processes: of.into_iter().collect::<Option<_>>().unwrap_or_default(),
-            };
-        all.into_iter().map(spot).collect()
+        let spots = all.into_iter().map(|((aspect, why), of)| {
+            let processes = of.into_iter().collect::<Option<_>>().unwrap_or_default();
+            BlindSpot { aspect, why, processes }
+        });
+        spots.collect()
     }
 }
 

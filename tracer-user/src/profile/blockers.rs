@@ -1,4 +1,4 @@
-//! Adds up the looks at a server's queues, for each session that others waited behind.
+//! Adds up the readings of a server's lock queues, for each session that others waited behind.
 
 use crate::capture::{Blocker, Queued, Request, SessionId, Table, ThreadId};
 use crate::observation::{Member, Queues};
@@ -9,8 +9,8 @@ const MOST_BLOCKERS: usize = 200;
 const MOST_QUEUED: usize = 64;
 /// A younger transaction may well end by itself before anyone can end it.
 const SETTLED_NS: u64 = 1_000_000_000;
-/// The look that goes with a snapshot comes at most this long before it.
-const LAST_LOOK_NS: u64 = 300_000_000;
+/// The reading that goes with a snapshot comes at most this long before it.
+const LAST_READING_NS: u64 = 300_000_000;
 
 /// An epoch's part. A session is kept apart as a root and as a link in a chain.
 #[derive(Default)]
@@ -79,7 +79,7 @@ impl Blockers {
         };
         let (wait_ns, from_ns, to_ns) = (known.wait_ns + later.wait_ns, known.from_ns, later.to_ns);
         known.ending = later.ending;
-        // A look that finds it letting go, in its COMMIT, says less than those before.
+        // A reading that finds it letting go, in its COMMIT, says less than those before.
         let is_same = (&later.state, later.statement) == (&known.state, known.statement);
         if later.blocked > known.blocked || (later.blocked == known.blocked && is_same) {
             *known = later;
@@ -110,7 +110,7 @@ pub fn confirmed(mut blockers: Vec<Blocker>, holders: Option<&Table>, end_ns: u6
         *held_ns.entry(sample.request.session).or_default() += sample.value;
     }
     for blocker in &mut blockers {
-        blocker.goes_on = blocker.to_ns + LAST_LOOK_NS >= end_ns;
+        blocker.goes_on = blocker.to_ns + LAST_READING_NS >= end_ns;
         let own_ns = held_ns.get(&Some(blocker.session));
         blocker.certain |= own_ns.is_some_and(|own_ns| *own_ns > blocker.wait_ns / 2);
     }
@@ -136,7 +136,7 @@ fn all_behind(front: usize, followers: &[Vec<usize>]) -> Vec<usize> {
 mod tests {
     use super::*;
 
-    fn look(behind: &[&[usize]]) -> Queues {
+    fn reading(behind: &[&[usize]]) -> Queues {
         let member = |(behind, id): (&&[usize], u32)| Member {
             session: SessionId(id),
             thread: Some(ThreadId(id)),
@@ -150,8 +150,8 @@ mod tests {
     #[test]
     fn a_root_has_the_time_of_all_behind_it_once() {
         let mut blockers = Blockers::default();
-        blockers.add(&look(&[&[], &[0]]), 10);
-        let roots = blockers.add(&look(&[&[], &[0], &[1], &[1, 2]]), 20);
+        blockers.add(&reading(&[&[], &[0]]), 10);
+        let roots = blockers.add(&reading(&[&[], &[0], &[1], &[1, 2]]), 20);
         let figures = |b: &Blocker| (b.session.0, b.blocked, b.wait_ns, b.queue.len());
         let all: Vec<_> = blockers.list().iter().map(figures).collect();
         assert_eq!(all, [(0, 3, 40, 3), (1, 2, 20, 0), (2, 1, 10, 0)]);
@@ -161,7 +161,7 @@ mod tests {
     #[test]
     fn a_circle_has_no_root() {
         let mut blockers = Blockers::default();
-        assert!(blockers.add(&look(&[&[1], &[0]]), 10).is_empty());
+        assert!(blockers.add(&reading(&[&[1], &[0]]), 10).is_empty());
         assert!(blockers.list().iter().all(|blocker| blocker.blocked == 1));
     }
 }

@@ -1,6 +1,6 @@
 //! An epoch holds what was observed in about a second.
 //!
-//! Its weights are not yet scaled. It holds the evidence for that too, and all of it adds up, so
+//! Its weights are not yet scaled. It holds the samples for that too, and all of it adds up, so
 //! any run of epochs merges into one that can be scaled on its own. Weights keep their own times:
 //! a long wait is observed at its end, and spread over the slices that it spanned.
 
@@ -29,7 +29,7 @@ pub struct Epoch {
     /// By name and subject.
     pub gauges: BTreeMap<(String, String), Vec<(u64, u64)>>,
     pub costs: Costs,
-    /// In a rolling window, the waits that reach too far back to be spread over slices at once.
+    /// In a watch, the waits that reach too far back to be spread over slices at once.
     pub lasting_waits: Vec<(Waiter, OffCpu)>,
 }
 
@@ -38,9 +38,9 @@ impl Epoch {
         self.waits.merge(&later.waits);
         self.blockers.merge(&later.blockers);
         self.allocator.merge(&later.allocator);
-        self.cpu.merge(&later.cpu, 1.0);
+        self.cpu.merge(&later.cpu);
         self.runs.merge(&later.runs);
-        self.page_faults.merge(&later.page_faults, 1.0);
+        self.page_faults.merge(&later.page_faults);
         self.costs.add(&later.costs);
         self.lasting_waits.extend_from_slice(&later.lasting_waits);
         for (gauge, new) in &later.gauges {
@@ -57,7 +57,7 @@ impl Epoch {
 pub struct Epochs {
     /// All that are closed, as one.
     closed: Epoch,
-    /// In a rolling window they stay apart instead, each with its start.
+    /// In a watch they stay apart instead, each with its start.
     kept: VecDeque<(u64, Epoch)>,
     pub keep_ns: Option<u64>,
     /// When the last one was closed.
@@ -88,7 +88,7 @@ impl Epochs {
         }
     }
 
-    /// Of a rolling window, the epochs that can hold anything from a time on, and when the first began.
+    /// In a watch, the epochs that can hold anything from a time on, and when the first began.
     pub fn since(&self, from_ns: u64) -> (u64, Epoch) {
         let first =
             self.kept.partition_point(|(began_ns, _)| *began_ns <= from_ns).saturating_sub(1);

@@ -1,8 +1,8 @@
 //! Takes in the hits of uprobes.
 
-use super::Profile;
 use super::allocator::{Allocator, Counted};
 use super::stacks::LOST;
+use super::state::Profile;
 use super::weights::Key;
 use crate::capture::{Happening, StackId};
 use crate::observation::{Call, Hits, ProbeSet};
@@ -83,7 +83,7 @@ impl Profile {
     pub(super) fn note_windowed(&mut self, probe: Probe) {
         self.epochs.current.allocator.mark_estimated(probe);
         if probe.releases() {
-            self.allocator.survivors.note_unseen_releases();
+            self.allocator.survivors.note_missed_releases();
         }
         self.with_calls(|calls, _| calls.note_windowed(probe));
     }
@@ -94,10 +94,6 @@ impl Profile {
         let (windows, sums) = (&mut self.allocator.windows, &mut self.epochs.current.allocator);
         let (start_ns, end_ns) = (self.start.at_ns, last_steady.map(|_| until_ns));
         while let Some(window) = windows.settle(start_ns, until_ns, end_ns) {
-            if window.span_ns > 0 {
-                sums.calibration.note_inside(&window.cpus);
-                sums.coverage.add_window(window.held_ns);
-            }
             sums.add_window(&window);
         }
         // Once probes are lost, the last window says nothing of the time after it.

@@ -1,9 +1,10 @@
 //! Each process's memory over time, and the sites that explain its growth.
 
-use super::Profile;
-use super::weights::{Key, Weight, Weights};
+use super::allocator::Survivors;
+use super::estimate::Weight;
+use super::threads::Threads;
+use super::weights::{Key, Weights};
 use crate::capture::{Heap, Memory, MemoryReading, ProcessId, Rise};
-use crate::observation::Block;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -83,39 +84,26 @@ impl Memories {
         memory.room = survey.room.or(memory.room.take());
         memory.transparent_huge_bytes = survey.transparent_huge_bytes;
     }
-}
 
-impl Profile {
-    pub fn is_memory_growing(&self) -> bool {
-        !self.memories.growing.is_empty()
-    }
-
-    pub fn blocks_due(&self, at_ns: u64) -> Vec<(Block, u64)> {
-        self.allocator.survivors.due(self.since_start(at_ns))
+    pub fn is_growing(&self) -> bool {
+        !self.growing.is_empty()
     }
 
     /// All processes' memory, and the table of the blocks that stayed.
-    pub(super) fn memory(
-        &self,
-        allocations: &Weights,
-        span_ns: &Range<u64>,
-    ) -> (Vec<Memory>, Weights) {
-        let duration_ns = span_ns.end;
+    pub fn summarize(&self, blocks: &Blocks, span_ns: &Range<u64>) -> (Vec<Memory>, Weights) {
         let (mut all, mut weights) = (Vec::new(), Weights::default());
         weights.estimated = true;
-        for memory in self.memories.all.values() {
+        for memory in self.all.values() {
             let mut memory = memory.clone();
             memory.readings.retain(|reading| reading.at_ns >= span_ns.start);
             // The last were taken just after the end.
-            memory
-                .readings
-                .iter_mut()
-                .for_each(|reading| reading.at_ns = reading.at_ns.min(duration_ns));
-            memory.heap.iter_mut().for_each(|heap| heap.at_ns = heap.at_ns.min(duration_ns));
+            let times_ns = memory.readings.iter_mut().map(|reading| &mut reading.at_ns);
+            let times_ns = times_ns.chain(memory.heap.as_mut().map(|heap| &mut heap.at_ns));
+            times_ns.for_each(|at_ns| *at_ns = span_ns.end.min(*at_ns));
             if let Some(rise) = memory.rise().filter(|rise| rise.bytes >= LEAST_BYTES) {
-                match self.explain(&memory, &rise, allocations) {
+                match blocks.explain(&memory, &rise) {
                     Ok(blocks) => blocks.into_iter().for_each(|(key, weight)| {
-                        weights.spread(key, rise.span_ns.start, rise.span_ns.end, weight.inferred())
+                        weights.spread(key, (rise.span_ns.start, rise.span_ns.end), weight)
                     }),
                     Err(why) => memory.site_unknown = Some(why.into()),
                 }
@@ -124,15 +112,19 @@ impl Profile {
         }
         (all, weights)
     }
+}
 
+/// What is known of the blocks that were allocated.
+pub struct Blocks<'a> {
+    pub survivors: &'a Survivors,
+    pub allocations: &'a Weights,
+    pub threads: &'a Threads,
+}
+
+impl Blocks<'_> {
     /// The blocks that stayed, scaled to the whole rise, if they account for the growth in their time.
-    fn explain(
-        &self,
-        memory: &Memory,
-        rise: &Rise,
-        allocations: &Weights,
-    ) -> Result<Vec<(Key, Weight)>, &'static str> {
-        let survivors = &self.allocator.survivors;
+    fn explain(&self, memory: &Memory, rise: &Rise) -> Result<Vec<(Key, Weight)>, &'static str> {
+        let Blocks { survivors, allocations, .. } = self;
         let [first_ns, last_ns] =
             [memory.readings.first(), memory.readings.last()].map(|r| r.map_or(0, |r| r.at_ns));
         let spans = survivors.old_spans(first_ns..last_ns);
@@ -171,7 +163,10 @@ impl Profile {
         } else {
             let in_heap = memory.net_change(&rise.span_ns);
             let scale = in_heap.unwrap_or(rise.bytes as f64).max(0.0) / bytes;
-            Ok(blocks.into_iter().map(|(key, weight)| (key, weight.times(scale))).collect())
+            Ok(blocks
+                .into_iter()
+                .map(|(key, weight)| (key, weight.times(scale).inferred()))
+                .collect())
         }
     }
 }

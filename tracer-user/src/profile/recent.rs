@@ -1,6 +1,7 @@
-//! The latest part of a rolling window, as a capture that holds only what it uses.
+//! The latest part of what a watch keeps, as a capture that holds only what it uses.
 
-use super::{Profile, Unsymbolized};
+use super::assemble::Unsymbolized;
+use super::state::Profile;
 use crate::capture::{List, StackId};
 use crate::observation::Code;
 

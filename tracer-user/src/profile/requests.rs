@@ -1,5 +1,6 @@
 //! The statements and sessions that weights are labelled with.
 
+use super::threads::set;
 use crate::capture::{Capture, List, Request, Session, SessionId, StatementId, Tables, ThreadId};
 use crate::observation::OTHER_STATEMENTS;
 use rustc_hash::FxHashMap;
@@ -18,10 +19,7 @@ impl Requests {
     }
 
     pub fn set_session(&mut self, id: SessionId, session: Session) {
-        match self.sessions.get_mut(id.0 as usize) {
-            Some(known) => *known = session,
-            None => self.sessions.push(session),
-        }
+        set(&mut self.sessions, id.0, session);
     }
 
     /// The session's title and the statement.
@@ -42,7 +40,7 @@ pub fn merge_other_statements(capture: &mut Capture) {
     }
 }
 
-/// A weight that borrowed its statement from another thread has no session. It gets its own
+/// A weight whose sample came from another thread has no session. It gets its own
 /// thread's, if that served only one.
 pub fn restore_sessions(tables: &mut Tables) {
     let mut only = FxHashMap::<ThreadId, Option<SessionId>>::default();

@@ -1,7 +1,8 @@
 //! Takes in CPU samples and page faults.
 
-use super::Profile;
-use super::weights::{Key, Weight};
+use super::estimate::Weight;
+use super::state::Profile;
+use super::weights::Key;
 use crate::capture::Run;
 use crate::observation::{CpuSample, PageFaults};
 use stalltrace_common::control::Probe;
@@ -18,22 +19,14 @@ impl Profile {
         let (epoch, in_allocator) = (&mut self.epochs.current, self.stacks.is_in_allocator(stack));
         // Inside a window the probes distort where the time goes, so the other samples stand in.
         if !sample.in_window {
-            epoch.cpu.add(
-                Key { label, request, ..Key::plain(thread, stack) },
-                at_ns,
-                Weight::seen(1, period_ns),
-            );
+            let key = Key { label, request, ..Key::plain(thread, stack) };
+            epoch.cpu.add(key, at_ns, Weight::seen(1, period_ns).inferred());
             if !steady.has(Probe::Malloc) {
                 epoch.allocator.calibration.add_cpu_sample(in_allocator, period_ns);
             }
         }
-        let run = Run {
-            thread,
-            stack,
-            start_ns: at_ns.saturating_sub(period_ns / 2),
-            duration_ns: period_ns,
-            samples: 1,
-        };
+        let start_ns = at_ns.saturating_sub(period_ns / 2);
+        let run = Run { thread, stack, start_ns, duration_ns: period_ns, samples: 1 };
         self.runs.add_sample(run, sample.sleeps, &mut self.stacks, &mut epoch.runs);
         let mut slow = None;
         if in_allocator {
@@ -43,11 +36,8 @@ impl Profile {
                 None => sample.slow_call.map(|probe| (probe, self.stacks.user_part(stack))),
             };
             if let Some(release) = self.stacks.release_part(stack) {
-                epoch.allocator.fastbins.add_cpu_sample(
-                    Key::plain(thread, release),
-                    at_ns,
-                    period_ns,
-                );
+                let key = Key::plain(thread, release);
+                epoch.allocator.fastbins.add_cpu_sample(key, at_ns, period_ns);
             }
             if !sample.in_window
                 && !steady.has(Probe::Malloc)
@@ -66,17 +56,15 @@ impl Profile {
         });
     }
 
-    pub(super) fn add_page_faults(
-        &mut self,
-        PageFaults { thread, stack, request, at_ns, samples, faults }: PageFaults,
-    ) {
-        let (stack, at_ns) = (self.stacks.id(stack), self.since_start(at_ns));
-        if !self.stacks.is_probe_cost(stack) {
-            let weight = Weight { count: faults as f64, ..Weight::seen(samples, 0) };
+    pub(super) fn add_page_faults(&mut self, seen: PageFaults) {
+        let (stack, at_ns) = (self.stacks.id(seen.stack), self.since_start(seen.at_ns));
+        if !self.stacks.is_probe_cost(stack) && seen.samples > 0 {
+            let chance = seen.samples as f64 / seen.faults.max(seen.samples) as f64;
+            let key = Key::plain(seen.thread, stack).serving(seen.request);
             self.epochs.current.page_faults.add(
-                Key::plain(thread, stack).serving(request),
+                key,
                 at_ns,
-                weight,
+                Weight::seen(seen.samples, 0).sampled(chance),
             );
         }
     }

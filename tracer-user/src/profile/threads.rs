@@ -11,7 +11,8 @@ pub struct Threads {
     pub without_tables: bool,
 }
 
-fn set<T>(list: &mut Vec<T>, id: u32, value: T) {
+/// Ids are announced in order, so a new one is the next.
+pub fn set<T>(list: &mut Vec<T>, id: u32, value: T) {
     match list.get_mut(id as usize) {
         Some(old) => *old = value,
         None => list.push(value),

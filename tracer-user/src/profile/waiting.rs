@@ -1,13 +1,12 @@
 //! Takes in waits and wake-ups.
 
-use super::Profile;
-use super::waits::{Interval, Waiter, Waker};
+use super::state::Profile;
+use super::waits::{Interval, ShortWaits, Waiter, Waker};
 use super::weights::Key;
 use crate::capture::{Cause, Happening, LockKind, Request};
-use crate::observation::{self, Extent, Glimpse, OpenWait, Wait, Wake};
-use stalltrace_common::records::{LONG_WAIT_NS, WaitClass};
+use crate::observation::{self, Extent, OpenWait, Wait, WaitSample, Wake};
 
-/// In a rolling window, a longer wait would make the slices of its epoch coarse.
+/// In a watch, a longer wait would make the slices of its epoch coarse.
 const LASTING_NS: u64 = 15_000_000_000;
 
 impl Profile {
@@ -15,42 +14,29 @@ impl Profile {
         let waiter = Waiter::new(&wait.waiter, &self.threads, &self.stacks);
         match wait.extent {
             Extent::Summed { at_ns, bucket, sum } | Extent::Windowed { at_ns, bucket, sum } => {
-                if matches!(wait.extent, Extent::Windowed { .. }) && self.is_typical(&wait.waiter) {
-                    self.unseen.add_windowed(&wait.waiter, bucket, &sum, &self.threads);
+                let (waits, at_ns) = (ShortWaits::new(&sum, bucket), self.since_start(at_ns));
+                if matches!(wait.extent, Extent::Windowed { .. }) && waiter.is_typical() {
+                    self.wait_samples.add_windowed(&wait.waiter, waits, &self.threads);
                 }
-                let at_ns = self.since_start(at_ns);
-                self.waits.add_sum(
-                    &mut self.epochs.current.waits,
-                    &waiter,
-                    (&sum, bucket),
-                    at_ns,
-                    None,
-                );
+                self.waits.add_short(&mut self.epochs.current.waits, &waiter, waits, at_ns);
             }
             Extent::Single(interval) => {
-                self.unseen.note_long_wait(&wait.waiter);
+                self.wait_samples.note_whole_wait(&wait.waiter);
                 let interval = interval.counted_from(self.start.at_ns);
-                if self.start.keep_ns.is_some()
-                    && interval.running_ns - interval.since_ns > LASTING_NS
-                {
+                let is_lasting = interval.running_ns - interval.since_ns > LASTING_NS;
+                if is_lasting && self.start.keep_ns.is_some() {
                     self.epochs.current.lasting_waits.push((wait.waiter.clone(), interval));
                 } else {
-                    self.waits.add_interval(&mut self.epochs.current.waits, &waiter, interval);
+                    self.waits.add_whole(&mut self.epochs.current.waits, &waiter, interval);
                 }
             }
         }
     }
 
-    pub(super) fn add_glimpse(&mut self, glimpse: &Glimpse) {
-        if self.is_typical(&glimpse.waiter) {
-            self.unseen.add_glimpse(glimpse, &self.threads);
+    pub(super) fn add_wait_sample(&mut self, sample: &WaitSample) {
+        if Waiter::new(&sample.waiter, &self.threads, &self.stacks).is_typical() {
+            self.wait_samples.add_open(sample, &self.threads);
         }
-    }
-
-    /// A wait inside our own probes is no example of what its thread does at other times.
-    fn is_typical(&self, waiter: &observation::Waiter) -> bool {
-        let stack = Waiter::new(waiter, &self.threads, &self.stacks).stack;
-        !waiter.class.has(WaitClass::WHILE_PATCHING) && !self.stacks.is_in_uprobe(stack)
     }
 
     /// The kind of lock that a wait is for, if some thread holds that.
@@ -66,22 +52,10 @@ impl Profile {
             None => Waker { thread: wake.waker, stack, request: wake.waker_request },
         };
         let Wake { since_ns, at_ns, gap_ns, .. } = *wake;
-        let since_ns = match self.start.keep_ns {
-            Some(_) => since_ns.max(at_ns.saturating_sub(LASTING_NS)),
-            None => since_ns,
-        };
-        let interval = Interval {
-            since_ns,
-            until_ns: at_ns.max(since_ns),
-            gap_ns,
-            // Long waits are watched for outside the windows too.
-            times: if at_ns.saturating_sub(since_ns) < LONG_WAIT_NS {
-                wake.window_weight.max(1)
-            } else {
-                1
-            },
-            start_ns: self.start.at_ns,
-        };
+        let since_ns =
+            since_ns.max(self.start.keep_ns.map_or(0, |_| at_ns.saturating_sub(LASTING_NS)));
+        let (until_ns, start_ns) = (at_ns.max(since_ns), self.start.at_ns);
+        let interval = Interval::new((since_ns, until_ns), gap_ns, wake.window_weight, start_ns);
         let waiter = Waiter::new(&wake.waiter, &self.threads, &self.stacks);
         let span = self.waits.add_wake(&mut self.epochs.current.waits, &waiter, interval, waker);
         self.timeline.add(span);
@@ -100,12 +74,8 @@ impl Profile {
         }
     }
 
-    fn show_wait(
-        &mut self,
-        Key { thread, stack, cause, request, .. }: Key,
-        start_ns: u64,
-        duration_ns: u64,
-    ) {
+    fn show_wait(&mut self, key: Key, start_ns: u64, duration_ns: u64) {
+        let Key { thread, stack, cause, request, .. } = key;
         if self.calls.is_some() {
             let what =
                 Some(Happening::Wait { cause, awaited: self.waits.awaited(cause), duration_ns });

@@ -1,9 +1,12 @@
 //! Weights by thread, stack, cause, label, request and slice of time, in bounded memory.
 
+use super::estimate::Weight;
 use super::stacks::LOST;
 use crate::budget::FIRST_SLICE_NS;
 use crate::capture::{Cause, LabelId, Request, Sample, StackId, Table, ThreadId};
 use rustc_hash::FxHashMap;
+use std::hash::Hash;
+use std::ops::AddAssign;
 
 pub const MOST_SLICES: u64 = 256;
 /// Past this many rows, slices are merged, as long as a few remain.
@@ -26,48 +29,25 @@ impl Key {
         Key { thread, stack, cause: Cause::None, label: None, request: Request::default() }
     }
 
+    pub fn because(self, cause: Cause) -> Key {
+        Key { cause, ..self }
+    }
+
     pub fn serving(self, request: Request) -> Key {
         Key { request, ..self }
     }
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Weight {
-    pub count: f64,
-    pub value: f64,
-    /// The part of `count + value` that was not seen where it is booked.
-    pub inferred: f64,
-    pub observations: u32,
-    pub lower_bound: bool,
-}
-
-impl Weight {
-    /// Events that were each seen.
-    pub fn seen(count: u64, value: u64) -> Weight {
-        let observations = count.try_into().unwrap_or(u32::MAX);
-        Weight { count: count as f64, value: value as f64, observations, ..Weight::default() }
-    }
-
-    pub fn times(self, factor: f64) -> Weight {
-        Weight {
-            count: self.count * factor,
-            value: self.value * factor,
-            inferred: self.inferred * factor,
-            ..self
+/// Adds each part to the sum of its key. Once there are `most` sums, new keys are left out.
+pub fn add_all<'a, K: Copy + Eq + Hash + 'a, V: Copy + Default + AddAssign + 'a>(
+    sums: &mut FxHashMap<K, V>,
+    parts: impl IntoIterator<Item = (&'a K, &'a V)>,
+    most: usize,
+) {
+    for (key, part) in parts {
+        if sums.len() < most || sums.contains_key(key) {
+            *sums.entry(*key).or_default() += *part;
         }
-    }
-
-    /// The same, as an estimate.
-    pub fn inferred(self) -> Weight {
-        Weight { inferred: self.count + self.value, ..self }
-    }
-
-    fn add(&mut self, other: Weight) {
-        self.count += other.count;
-        self.value += other.value;
-        self.inferred += other.inferred;
-        self.observations = self.observations.saturating_add(other.observations);
-        self.lower_bound |= other.lower_bound;
     }
 }
 
@@ -83,12 +63,8 @@ pub struct Weights {
 
 impl Default for Weights {
     fn default() -> Weights {
-        Weights {
-            rows: FxHashMap::default(),
-            slice_ns: FIRST_SLICE_NS,
-            span_ns: (u64::MAX, 0),
-            estimated: false,
-        }
+        let (rows, estimated) = Default::default();
+        Weights { rows, slice_ns: FIRST_SLICE_NS, span_ns: (u64::MAX, 0), estimated }
     }
 }
 
@@ -98,6 +74,9 @@ impl Weights {
     }
 
     pub fn add(&mut self, mut key: Key, at_ns: u64, weight: Weight) {
+        if weight.is_zero() {
+            return;
+        }
         let crowded = self.rows.len() > COMFORTABLE_ROWS;
         self.span_ns = (self.span_ns.0.min(at_ns), self.span_ns.1.max(at_ns));
         while (self.span_ns.1 - self.span_ns.0) / self.slice_ns
@@ -112,60 +91,63 @@ impl Weights {
         if self.rows.len() >= MOST_ROWS && !self.rows.contains_key(&(key, slice)) {
             (key.stack, key.request.session) = (LOST, None);
         }
-        self.rows.entry((key, slice)).or_default().add(weight);
+        *self.rows.entry((key, slice)).or_default() += weight;
     }
 
     /// Spreads a weight evenly over a span. Its observations go to the span's start.
-    pub fn spread(&mut self, key: Key, from_ns: u64, to_ns: u64, mut weight: Weight) {
-        if to_ns <= from_ns {
+    pub fn spread(&mut self, key: Key, (from_ns, to_ns): (u64, u64), mut weight: Weight) {
+        if to_ns <= from_ns || weight.is_zero() {
             return self.add(key, from_ns, weight);
         }
         let mut at_ns = from_ns;
         while at_ns < to_ns {
             let next_ns = ((at_ns / self.slice_ns + 1) * self.slice_ns).min(to_ns);
-            self.add(key, at_ns, weight.times((next_ns - at_ns) as f64 / (to_ns - from_ns) as f64));
+            self.add(key, at_ns, weight.share((next_ns - at_ns) as f64 / (to_ns - from_ns) as f64));
             (at_ns, weight.observations) = (next_ns, 0);
         }
     }
 
-    fn coarsen(&mut self, slice_ns: u64) {
+    /// Makes its slices at least this long.
+    pub fn coarsen(&mut self, slice_ns: u64) {
         let factor = (slice_ns / self.slice_ns) as u32;
         if factor > 1 {
             for ((key, slice), weight) in std::mem::take(&mut self.rows) {
-                self.rows.entry((key, slice / factor)).or_default().add(weight);
+                *self.rows.entry((key, slice / factor)).or_default() += weight;
             }
             self.slice_ns = slice_ns;
         }
     }
 
-    /// Adds all the rows of another table, times a factor.
-    pub fn merge(&mut self, other: &Weights, factor: f64) {
-        self.match_slices(other.slice_ns);
-        other.rows().for_each(|(key, at_ns, weight)| self.add(key, at_ns, weight.times(factor)));
+    pub fn merge(&mut self, other: &Weights) {
+        self.coarsen(other.slice_ns);
+        other.rows().for_each(|(key, at_ns, weight)| self.add(key, at_ns, weight));
         self.estimated |= other.estimated;
     }
 
     /// Each row, with the start of its slice.
     pub fn rows(&self) -> impl Iterator<Item = (Key, u64, Weight)> {
-        self.rows
-            .iter()
-            .map(|((key, slice), weight)| (*key, u64::from(*slice) * self.slice_ns, *weight))
+        let start_ns = |slice: &u32| u64::from(*slice) * self.slice_ns;
+        self.rows.iter().map(move |((key, slice), weight)| (*key, start_ns(slice), *weight))
     }
 
-    /// A table with each row changed, or left out.
-    pub fn map(&self, mut change: impl FnMut(Key, Weight) -> Option<(Key, Weight)>) -> Weights {
-        let mut changed = Weights { rows: FxHashMap::default(), ..*self };
-        for ((key, slice), weight) in &self.rows {
-            if let Some((key, weight)) = change(*key, *weight) {
-                changed.rows.entry((key, *slice)).or_default().add(weight);
-            }
+    /// The sum of the values of each group of rows.
+    pub fn totals<G: Eq + Hash>(&self, group: impl Fn(Key) -> Option<G>) -> FxHashMap<G, f64> {
+        let mut totals = FxHashMap::default();
+        for (key, _, weight) in self.rows() {
+            group(key).into_iter().for_each(|own| *totals.entry(own).or_default() += weight.value);
         }
-        changed
+        totals
     }
 
-    /// Takes in rows whose slices are `slice_ns` long, in place of its own finer ones.
-    pub fn match_slices(&mut self, slice_ns: u64) {
-        self.coarsen(slice_ns.max(self.slice_ns));
+    pub fn update(&mut self, change: impl Fn(Key, Weight) -> Weight) {
+        self.rows.iter_mut().for_each(|((key, _), weight)| *weight = change(*key, *weight));
+    }
+
+    /// Takes out the rows that are `wanted`, by their keys and the starts of their slices.
+    pub fn extract(&mut self, wanted: impl Fn(Key, u64) -> bool) -> Vec<(Key, u64, Weight)> {
+        let start_ns = |slice: u32| u64::from(slice) * self.slice_ns;
+        let rows = self.rows.extract_if(|(key, slice), _| wanted(*key, start_ns(*slice)));
+        rows.map(|((key, slice), weight)| (key, start_ns(slice), weight)).collect()
     }
 
     /// `slice_ns` is this table's, or a later one. What rounding takes from one row goes to the
@@ -184,8 +166,12 @@ impl Weights {
         };
         let mut samples = Vec::with_capacity(rows.len());
         for ((Key { thread, stack, cause, label, request }, slice), weight) in rows {
-            let Weight { count, value, inferred, observations, lower_bound } = weight;
-            let inferred_percent = (100.0 * inferred / (count + value)).ceil().min(100.0) as u8;
+            let Weight { count, value, inferred, variance, observations, lower_bound } = weight;
+            let percent = |part: f32| (100.0 * part / (count + value) as f32).ceil();
+            let inferred_percent = percent(inferred).min(100.0) as u8;
+            // With neither an error nor an observation, a reader would take it for a single sample.
+            let least_error = u16::from(inferred > 0.0 && observations == 0);
+            let error_percent = least_error.max(percent(variance.sqrt()) as u16);
             let (count, value) = (round(0, count), round(1, value));
             if count > 0 || value > 0 {
                 samples.push(Sample {
@@ -199,6 +185,7 @@ impl Weights {
                     value,
                     observations,
                     inferred_percent,
+                    error_percent,
                     lower_bound,
                 });
             }
@@ -215,13 +202,8 @@ mod tests {
     #[test]
     fn a_day_takes_no_more_slices_than_a_minute_and_loses_no_weight() {
         let (mut weights, key) = (Weights::default(), Key::plain(ThreadId(0), StackId(5)));
-        for second in 0..86_400 {
-            weights.spread(
-                key,
-                second * 1_000_000_000,
-                (second + 1) * 1_000_000_000,
-                Weight::seen(1, 7),
-            );
+        for from_ns in (0..86_400).map(|second| second * 1_000_000_000) {
+            weights.spread(key, (from_ns, from_ns + 1_000_000_000), Weight::seen(1, 7));
         }
         let slice_ns = weights.slice_ns();
         let samples = weights.into_table(slice_ns).samples;

@@ -139,7 +139,7 @@ impl Recording {
         self.ask(true, Detail::Full)
     }
 
-    /// Of a rolling window, from about `from_ns` on. Times count from the start of the recording.
+    /// What a watch keeps, from about `from_ns` on. Times count from the start of the recording.
     pub fn recent(&mut self, from_ns: u64, detail: Detail) -> Result<(Capture, Settled)> {
         let Reply { capture, new_code, settled, .. } = self.send(false, Extent::Since(from_ns))?;
         let symbols = match detail {
@@ -148,7 +148,7 @@ impl Recording {
             Detail::Full => Namer::new(&self.debug_dirs, detail).name_only(new_code),
         };
         let capture = Capture { partial: false, ..capture.symbolize(&symbols) };
-        Ok((capture, settled.context("the recording has no rolling window")?))
+        Ok((capture, settled.context("the recording keeps no history")?))
     }
 
     /// The one that ended the recording.

@@ -15,7 +15,7 @@ pub enum Extent {
     All {
         known_locations: usize,
     },
-    /// Of a rolling window.
+    /// For a watch.
     Since(u64),
 }
 
@@ -25,7 +25,7 @@ pub struct Reply {
     pub new_code: NewCode,
     /// Only with the last capture.
     pub journal: Option<Journal>,
-    /// Only for the latest part of a rolling window.
+    /// Only for the latest part of what a watch keeps.
     pub settled: Option<Settled>,
 }
 

@@ -154,11 +154,16 @@ impl Collector<'_> {
                         }
                         _ => out.sites[span.step],
                     };
-                    let (request, label, slow_call) = Default::default();
                     let (thread, sleeps) = (ThreadId(span.thread as u32), thread.sleeps);
-                    #[rustfmt::skip]
                     let sample = CpuSample {
-                        thread, stack, request, label, at_ns, period_ns, in_window, slow_call, sleeps, steady,
+                        thread,
+                        stack,
+                        at_ns,
+                        period_ns,
+                        in_window,
+                        sleeps,
+                        steady,
+                        ..CpuSample::default()
                     };
                     out.ring.push((at_ns, Observation::CpuSample(sample)));
                 }
@@ -233,8 +238,8 @@ impl Collector<'_> {
             threads.iter().map(cost_ns).fold(0.0, f64::max)
         };
         let planned_ns = plan.window_ns();
-        let mut looks_ns = (0..planned_ns).step_by(2 * SHORTEST_WINDOW_NS as usize).skip(1);
-        let length_ns = looks_ns.find(|ns| plan.cuts_window(cost_ns(*ns))).unwrap_or(planned_ns);
+        let mut checks_ns = (0..planned_ns).step_by(2 * SHORTEST_WINDOW_NS as usize).skip(1);
+        let length_ns = checks_ns.find(|ns| plan.cuts_window(cost_ns(*ns))).unwrap_or(planned_ns);
         let (id, closed_ns) = (self.window.0 + 1, open_ns + length_ns);
         if closed_ns > self.end_ns {
             return closed_ns;

@@ -13,7 +13,7 @@ use std::sync::Arc;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
     Wait { step: usize, has_stack: bool, bucket: u8, is_windowed: bool },
-    Unseen,
+    Unattributed,
     Hits { step: usize, window: u32 },
 }
 
@@ -120,14 +120,14 @@ impl Output {
                 };
                 Observation::Wait(Wait { waiter: self.waiter(index, step, has_stack), extent })
             }
-            Key::Unseen => {
+            Key::Unattributed => {
                 let (sleeps, blocked_ns) = (count, value);
-                Observation::Unseen(Unseen {
+                Observation::Unattributed(Unattributed {
                     thread,
                     at_ns,
                     sleeps,
                     blocked_ns,
-                    ..Unseen::default()
+                    ..Unattributed::default()
                 })
             }
             Key::Hits { step, window } => Observation::Hits(Hits {

@@ -22,7 +22,7 @@ struct Known {
     has_stack: bool,
     /// Its age at the last census.
     seen_for_ns: Option<u64>,
-    glimpses: u32,
+    censuses: u32,
 }
 
 #[derive(Clone, Default)]
@@ -85,8 +85,8 @@ impl Scheduler {
             }
             self.stacks[0] += u64::from(is_taken);
         }
-        let (has_stack, seen_for_ns, glimpses) = (is_taken, None, 0);
-        record.open = Some(Known { span, odds, is_taken, has_stack, seen_for_ns, glimpses });
+        let (has_stack, seen_for_ns, censuses) = (is_taken, None, 0);
+        record.open = Some(Known { span, odds, is_taken, has_stack, seen_for_ns, censuses });
     }
 
     pub fn end_wait(&mut self, thread: usize, settings: &Settings, out: &mut Output) {
@@ -101,7 +101,7 @@ impl Scheduler {
         } else if length_ns >= LONG_WAIT_NS {
             return wait.report_alone(length_ns, span.to_ns, out);
         } else if wait.odds == 0 {
-            out.add(thread, Key::Unseen, 1, length_ns);
+            out.add(thread, Key::Unattributed, 1, length_ns);
         } else {
             let is_windowed = self.hooked != Hooked::Status;
             let has_bucket = is_windowed || out.class(&span).may_be_lock();
@@ -163,13 +163,13 @@ impl Scheduler {
         });
         for (thread, record) in self.records.iter_mut().enumerate() {
             if was == Hooked::Off {
-                record.book_unseen(thread, self.is_watching, now_ns, out);
+                record.book_unattributed(thread, self.is_watching, now_ns, out);
             }
-            if let Some(wait) = record.ended.take().filter(|wait| wait.glimpses > 0) {
-                let (waiter, censuses) = (wait.waiter(out), wait.glimpses);
+            if let Some(wait) = record.ended.take().filter(|wait| wait.censuses > 0) {
+                let (waiter, censuses) = (wait.waiter(out), wait.censuses);
                 let age_ns = wait.seen_for_ns.unwrap();
-                let glimpse = Glimpse { waiter, censuses, age_ns, window_ns };
-                out.active.deferred.push(Observation::Glimpse(glimpse));
+                let sample = WaitSample { waiter, censuses, age_ns, window_ns };
+                out.active.deferred.push(Observation::WaitSample(sample));
             }
         }
         let mut open: Vec<_> = self.records.iter_mut().flat_map(|r| &mut r.open).collect();
@@ -179,7 +179,7 @@ impl Scheduler {
             let age_ns = now_ns - wait.span.from_ns;
             wait.seen_for_ns = Some(age_ns);
             if was == Hooked::Off && (YOUNG_WAIT_NS..LONG_WAIT_NS).contains(&age_ns) {
-                wait.glimpses += 1;
+                wait.censuses += 1;
                 // One stack at random, and two more if their classes are new.
                 if !wait.has_stack && stacks_read < 3 {
                     let class = (wait.span.thread, out.class(&wait.span));
@@ -213,7 +213,13 @@ impl Scheduler {
 impl Record {
     /// The counters give only a total, so the length of the wait that was open is a guess, unless
     /// the hook on wake-ups saw its end.
-    fn book_unseen(&mut self, thread: usize, was_watched: bool, now_ns: u64, out: &mut Output) {
+    fn book_unattributed(
+        &mut self,
+        thread: usize,
+        was_watched: bool,
+        now_ns: u64,
+        out: &mut Output,
+    ) {
         let (mut sleeps, mut blocked_ns) = std::mem::take(&mut self.unhooked);
         let first_ns = self.ended.map_or(0, |Known { span, seen_for_ns, .. }| {
             let (seen_for_ns, usual_ns) = (seen_for_ns.unwrap(), self.usual_wait_ns);
@@ -233,7 +239,7 @@ impl Record {
             self.usual_wait_ns = mean_ns;
         }
         if blocked_ns > 0 {
-            out.add(thread, Key::Unseen, sleeps, blocked_ns);
+            out.add(thread, Key::Unattributed, sleeps, blocked_ns);
         }
     }
 }

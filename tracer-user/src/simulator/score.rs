@@ -1,8 +1,9 @@
 //! Compares the figures of many recordings of one script with their truth.
 
 use super::collector::{Host, record};
-use super::script::Script;
+use super::script::{Script, Truth};
 use crate::analysis::{Analysis, Interval, View};
+use crate::capture::Capture;
 use std::collections::BTreeMap;
 
 /// In place of a site, for the whole of a view.
@@ -21,6 +22,7 @@ pub struct Score {
     pub width: f64,
 }
 
+#[derive(Clone, Copy)]
 struct Trial {
     truth: u64,
     estimate: u64,
@@ -31,9 +33,12 @@ pub struct Trials(BTreeMap<(View, &'static str), Vec<Trial>>);
 
 impl Trials {
     pub fn of(script: &Script, host: Host, seeds: u64, views: &[View]) -> Trials {
+        Trials::over((0..seeds).map(|seed| record(script, host, seed)), views)
+    }
+
+    pub fn over(recordings: impl Iterator<Item = (Capture, Truth)>, views: &[View]) -> Trials {
         let mut trials = BTreeMap::<_, Vec<Trial>>::new();
-        for seed in 0..seeds {
-            let (capture, truths) = record(script, host, seed);
+        for (capture, truths) in recordings {
             let analysis = Analysis::new(&capture);
             for &view in views {
                 // CPU time in `malloc` is its caller's in the truth.
@@ -53,6 +58,12 @@ impl Trials {
             }
         }
         Trials(trials)
+    }
+
+    /// The share of all a view's intervals that held the truth. A site that met no sample has none.
+    pub fn coverage(&self, view: View) -> f64 {
+        let all = self.0.iter().filter(|((own, _), _)| *own == view).flat_map(|(_, trials)| trials);
+        score(&all.filter(|trial| trial.estimate > 0).copied().collect::<Vec<_>>()).coverage
     }
 
     /// Prints the scores too, for `--nocapture`.

@@ -1,11 +1,12 @@
 use super::collector::{BUSY, EXACT, QUIET, record};
 use super::score::{Score, TOTAL, Trials};
-use super::script::{Script, allocate, hold, run, wait};
+use super::script::{Script, Truth, allocate, hold, run, wait};
 use crate::analysis::View::{AllocBytes, AllocCalls, Cpu, LockHolder, LockWait, OffCpu};
 use crate::analysis::{Analysis, State};
-use crate::capture::ThreadId;
 use crate::capture::WaitReason::{Disk, Network, Poll, Sleep};
+use crate::capture::{Capture, Cause, Table, ThreadId};
 use crate::profile::tests::MS;
+use std::collections::BTreeMap;
 
 const US: u64 = 1000;
 const DURATION_NS: u64 = 5000 * MS;
@@ -49,6 +50,90 @@ fn the_seed_alone_decides_the_capture() {
     let script = two_locks().threads(1, &[allocate("parse", MS, 3 * US, 64)]);
     let [first, again, other] = [1, 1, 2].map(|seed| record(&script, BUSY, seed).0);
     assert!(first == again && first != other);
+}
+
+/// Workers that share a lock with a slower holder. The seed decides their number and every length.
+fn any_server(seed: u64) -> Script {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut about = |ns: u64| (ns as f64 * 4f64.powf(2.0 * random.f64() - 1.0)) as u64;
+    let request = [
+        wait("receive", Network, about(8 * MS)),
+        allocate("parse", about(2 * MS), about(10 * US), 64),
+        hold("look_up", "cache", run("search", about(MS))),
+        wait("commit", Disk, about(3 * MS)),
+    ];
+    let flush = wait("flush", Disk, about(20 * MS));
+    let eviction = [hold("evict", "cache", flush), wait("pause", Sleep, about(40 * MS))];
+    Script::lasting(DURATION_NS).threads(2 + seed as usize % 4, &request).threads(1, &eviction)
+}
+
+/// The sum of a table's values for each key.
+fn sums<K: Ord>(
+    table: &Option<Table>,
+    key: impl Fn(ThreadId, Cause, u32) -> K,
+) -> BTreeMap<K, u64> {
+    let mut sums = BTreeMap::new();
+    for sample in table.iter().flat_map(|table| &table.samples) {
+        *sums.entry(key(sample.thread, sample.cause, sample.slice)).or_default() += sample.value;
+    }
+    sums
+}
+
+fn assert_adds_up((capture, truth): &(Capture, Truth), seed: u64) {
+    /// Each row is rounded to a nanosecond.
+    const ROUNDING_NS: u64 = 100;
+    let (analysis, tables) = (Analysis::new(capture), &capture.tables);
+    let blocked_ns: u64 = truth.iter().filter(|(key, _)| key.0 == OffCpu).map(|(_, ns)| ns).sum();
+    assert_eq!(analysis.total(OffCpu), blocked_ns, "seed {seed}");
+
+    let waited_ns = sums(&tables.off_cpu, |_, cause, slice| (cause, slice));
+    for (key, held_ns) in sums(&tables.holders, |_, cause, slice| (cause, slice)) {
+        let waited_ns = waited_ns.get(&key).copied().unwrap_or(0);
+        assert!(held_ns.abs_diff(waited_ns) < ROUNDING_NS, "seed {seed}: {key:?}");
+    }
+    let held_ns = analysis.total(LockHolder);
+    assert!(
+        held_ns == 0 || held_ns.abs_diff(analysis.total(LockWait)) < ROUNDING_NS,
+        "seed {seed}"
+    );
+
+    for (key, ns) in sums(&tables.off_cpu, |thread, _, slice| (thread, slice)) {
+        assert!(ns < capture.slice_ns + ROUNDING_NS, "seed {seed}: {key:?} has {ns} ns");
+    }
+    // CPU samples may also take the half percent by which real waits can be too long.
+    let [waits_ns, cpu_ns] = [&tables.off_cpu, &tables.cpu].map(|table| sums(table, |_, _, at| at));
+    for (slice, waits_ns) in waits_ns {
+        let all_ns = waits_ns - waits_ns / 200 + cpu_ns.get(&slice).unwrap_or(&0);
+        let passed_ns = capture.threads.len() as u64 * capture.slice_ns;
+        assert!(all_ns < passed_ns + ROUNDING_NS, "seed {seed}: slice {slice} has {all_ns} ns");
+    }
+}
+
+#[test]
+fn on_any_server_parts_add_up_threads_fit_their_time_and_intervals_hold() {
+    let views = [OffCpu, LockWait, LockHolder, Cpu, AllocCalls];
+    for (host, seeds) in [(QUIET, 0..150), (BUSY, 150..300)] {
+        let recordings = seeds.map(|seed| {
+            let recording = record(&any_server(seed), host, seed);
+            assert_adds_up(&recording, seed);
+            recording
+        });
+        let trials = Trials::over(recordings, &views);
+        let coverages = views.map(|view| (view, trials.coverage(view)));
+        println!("{host:?}: {coverages:.3?}");
+        assert!(coverages.iter().all(|(_, coverage)| *coverage >= 0.9), "{host:?}: {coverages:?}");
+    }
+}
+
+#[test]
+fn a_long_wait_among_thousands_of_short_ones_of_its_class_keeps_its_own_length() {
+    let ticks = [run("work", 50 * US), wait("tick", Sleep, 400 * US)].concat().repeat(4000);
+    let script =
+        Script::lasting(DURATION_NS / 2).threads(1, &[ticks, wait("stall", Sleep, 200 * MS)]);
+    Trials::of(&script, QUIET, 10, &[OffCpu]).expect(OffCpu, &["stall"], TRUE);
+    // The census does not see its end, and takes the short waits after it to be like those before.
+    let guessed = Score { bias: 0.005, error: 0.01, coverage: 0.0, width: 0.01 };
+    Trials::of(&script, BUSY, 20, &[OffCpu]).expect(OffCpu, &["stall"], guessed);
 }
 
 #[test]
@@ -100,11 +185,10 @@ fn the_census_gives_two_locks_their_main_waiters_and_holders() {
     trials.expect(OffCpu, &["flush", "receive", "pause"], sound(0.08, 0.8));
     trials.expect(LockWait, &[TOTAL, "look_up", "append"], sound(0.18, 1.0));
     trials.expect(LockHolder, &["append"], sound(0.13, 0.75));
-    // The rest is not sound, and must only get no worse. A window misses the releases before it, so
-    // a slow holder loses time to the brief one that follows.
-    trials.expect(LockHolder, &["evict"], Score { bias: 0.16, ..sound(0.28, 1.3) });
-    let brief = Score { bias: 1.6, error: 2.2, coverage: 0.7, width: 10.0 };
-    trials.expect(LockHolder, &["look_up"], brief);
+    // The rest is biased, and must only get no worse. A window misses the releases before it, so a
+    // slow holder loses time to the brief one that follows.
+    trials.expect(LockHolder, &["evict"], Score { bias: 0.05, ..sound(0.2, 1.0) });
+    trials.expect(LockHolder, &["look_up"], Score { bias: 0.45, ..sound(0.9, 4.5) });
     // A rare short wait often meets no sample, and then has no row.
     let rare = Score { bias: 0.2, error: 1.1, coverage: 0.5, width: 7.0 };
     trials.expect(LockWait, &["evict"], rare);
@@ -119,17 +203,15 @@ fn the_census_loses_none_of_a_long_stall_and_names_its_holder() {
     trials.expect(OffCpu, &["look_up", "flush"], Score { coverage: 0.3, ..sound(0.025, 0.25) });
 }
 
-/// The end of every long hold is seen, and of the short ones only those in windows. So a slice
-/// without a window goes to the long holder alone.
+/// The end of every long hold is seen, and of the short ones only those in windows.
 #[test]
-fn the_census_overstates_long_holds_among_short_ones_by_at_most_about_half() {
+fn the_census_tells_long_holds_from_short_ones() {
     let request = [hold("look_up", "cache", run("search", 2 * MS)), wait("receive", Poll, MS)];
     let eviction =
         [hold("evict", "cache", wait("flush", Disk, 130 * MS)), wait("pause", Sleep, 300 * MS)];
     let script = Script::lasting(DURATION_NS).threads(4, &request).threads(1, &eviction);
     let trials = Trials::of(&script, BUSY, SEEDS / 2, &[LockHolder]);
-    let today = Score { bias: 0.55, error: 0.6, coverage: 0.6, width: 1.7 };
-    trials.expect(LockHolder, &["look_up", "evict"], today);
+    trials.expect(LockHolder, &["look_up", "evict"], sound(0.04, 0.8));
 }
 
 #[test]

@@ -1,15 +1,14 @@
 //! How much two recordings of the same thing differ. `docs/diff.md` states the rules.
 
-use std::collections::BTreeMap;
+use rustc_hash::FxHashMap;
 
 use super::{Change, Per};
+use crate::analysis::interval::Tally;
 use crate::analysis::{Analysis, Class, Part, Unit, View};
 use crate::capture::{Cause, Sample};
 
 /// Wide enough that one of a few hundred unchanged sites rarely passes it.
 const DEVIATIONS: f64 = 3.0;
-/// The relative variance between windows of a site that shows in all of them, as on MariaDB.
-const WINDOW_VARIANCE: f64 = 0.36;
 
 /// Totals that differ by more than this are not the same, however noisy they are.
 const SAME_TOTAL: f64 = 0.1;
@@ -22,53 +21,16 @@ pub struct Measure {
     lower_bound: bool,
 }
 
-/// The part of one site, or of the total, in one slice of time.
-#[derive(Clone, Copy, Default)]
-struct Cell {
-    exact: f64,
-    scaled: f64,
-    /// If the scaled observations are independent.
-    variance: f64,
-    /// All stacks and threads are watched in the same windows, so those do not add up.
-    windows: u32,
-    lower_bound: bool,
-}
-
-impl Cell {
-    fn with(mut self, (sample, weight): (&Sample, u64), scaled: bool) -> Self {
-        let (weight, observations) = (weight as f64, sample.observations.max(1));
-        self.lower_bound |= sample.lower_bound;
-        if scaled {
-            self.scaled += weight;
-            self.variance += weight * weight / f64::from(observations);
-            self.windows = self.windows.max(observations);
-        } else {
-            self.exact += weight;
-        }
-        self
-    }
-
-    /// `all_windows` is the number of windows in its slice, for a view that is measured in those.
-    fn measure(&self, all_windows: Option<u32>) -> Measure {
-        let variance = match all_windows {
-            Some(all) if self.windows > 0 => {
-                let missed = 1.0 - f64::from(self.windows) / f64::from(all);
-                self.scaled.powi(2) / f64::from(self.windows) * (WINDOW_VARIANCE + missed)
-            }
-            _ => self.variance,
-        };
-        Measure { value: self.exact + self.scaled, variance, lower_bound: self.lower_bound }
-    }
-}
-
 impl Measure {
     /// A part of the load. Only its CPU time is sampled.
     pub fn of_part(analysis: &Analysis, part: &Part) -> Self {
-        let is_sampled =
-            |sample: &Sample| part.class != Class::RunQueue && sample.cause == Cause::None;
-        let add =
-            |cell: Cell, sample: &Sample| cell.with((sample, sample.value), is_sampled(sample));
-        analysis.part_samples(part).fold(Cell::default(), add).measure(None)
+        let measure = |sample: &Sample| {
+            let is_sampled = part.class != Class::RunQueue && sample.cause == Cause::None;
+            let value = sample.value as f64;
+            let variance = if is_sampled { sample.variance(value, value) } else { 0.0 };
+            Measure { value, variance, lower_bound: sample.lower_bound }
+        };
+        analysis.part_samples(part).map(measure).fold(Measure::default(), Measure::plus)
     }
 
     pub fn plus(self, other: Self) -> Self {
@@ -82,31 +44,23 @@ impl Measure {
 
 /// The total of a view, and each of its sites.
 pub fn measure<'a>(analysis: &Analysis<'a>, view: View) -> (Measure, Vec<(&'a str, Measure)>) {
-    let always_sampled = matches!(view, View::Cpu | View::AllocTime);
-    let windowed = matches!(view.unit(), Unit::Calls | Unit::Bytes);
-    let estimated = analysis.estimated(view);
-    let add = |cell: Cell, (sample, weight): (&Sample, u64)| {
-        let scaled = estimated && u64::from(sample.observations) < sample.count;
-        cell.with((sample, weight), always_sampled || scaled)
-    };
-    let mut slices = BTreeMap::<u32, Cell>::new();
-    let mut parts = Vec::new();
+    let (sampling, mut total) = (analysis.sampling(view), Tally::default());
+    let mut sites = FxHashMap::<_, Tally>::default();
     for (sample, weight) in analysis.samples(view) {
-        let cell = slices.entry(sample.slice).or_default();
-        *cell = add(*cell, (sample, weight));
-        parts.push((analysis.site_key(view, sample.stack), *sample, weight));
+        sampling.add(&mut total, sample, weight);
+        sampling.add(
+            sites.entry(analysis.site_key(view, sample.stack)).or_default(),
+            sample,
+            weight,
+        );
     }
-    parts.sort_unstable_by_key(|(site, sample, _)| (*site, sample.slice));
-    let measure = |cell: &Cell, slice| cell.measure(windowed.then(|| slices[&slice].windows));
-    let sites = parts.chunk_by(|a, b| a.0 == b.0).map(|parts| {
-        let measures = parts.chunk_by(|a, b| a.1.slice == b.1.slice).map(|parts| {
-            let weights = parts.iter().map(|(_, sample, weight)| (sample, *weight));
-            measure(&weights.fold(Cell::default(), add), parts[0].1.slice)
-        });
-        (analysis.site_name(parts[0].0), measures.fold(Measure::default(), Measure::plus))
-    });
-    let total = slices.iter().map(|(&slice, cell)| measure(cell, slice));
-    (total.fold(Measure::default(), Measure::plus), sites.collect())
+    let measure = |sums: &Tally| Measure {
+        value: sums.total as f64,
+        variance: (sampling.noise(sums, DEVIATIONS) / DEVIATIONS).powi(2),
+        lower_bound: sums.lower_bound,
+    };
+    let sites = sites.iter().map(|(site, sums)| (analysis.site_name(*site), measure(sums)));
+    (measure(&total), sites.collect())
 }
 
 /// Tells change from noise, for one view of two captures.

@@ -107,11 +107,15 @@ fn growth_and_stacks_follow_the_changed_sites() {
 
 #[test]
 fn noisy_totals_that_are_far_apart_are_not_the_same_total() {
-    let counted = |seconds, calls| {
-        let mut capture = exact(seconds, &[("a", calls)]);
-        let table = capture.tables.allocations.as_mut().unwrap();
-        (table.estimated, table.samples[0].observations) = (true, 50);
-        capture
+    let counted = |seconds: u64, calls: u64| {
+        let mut b = Builder::default();
+        b.capture.duration_ns = seconds * SECOND;
+        for (slice, tenths) in (0..seconds as u32).zip([9, 11].into_iter().cycle()) {
+            b.slice = slice;
+            b.allocate("main;a;malloc", calls / seconds * tenths / 10, 8).observations = 5;
+        }
+        b.capture.tables.allocations.as_mut().unwrap().estimated = true;
+        b.capture
     };
     let (base, new) = (counted(14, 2_366_000), counted(10, 2_790_000));
     assert_eq!(changes(&base, &new, View::AllocCalls, Per::Second), [("a".into(), 110_000.0)]);

@@ -27,7 +27,7 @@ impl Sums {
         self.drain(now_ns, cx);
         // The sums of a window are few in the capture, however many their lengths make them here.
         let is_of_a_thread = |key: &SumKey| {
-            key.kind == sum_kind::UNSEEN || (key.kind == sum_kind::WAIT && key.window == 0)
+            key.kind == sum_kind::UNATTRIBUTED || (key.kind == sum_kind::WAIT && key.window == 0)
         };
         let wait_sums = self.drained.iter().filter(|(key, ..)| is_of_a_thread(key)).count();
         let filled_share = self.drained.len() as f64 / f64::from(cx.maps.capacity.sums);

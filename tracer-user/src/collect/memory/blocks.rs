@@ -4,7 +4,7 @@ use super::sizes::Sizes;
 use crate::collect::allocator::AllocatorProbes;
 use crate::collect::context::Context;
 use crate::collect::output::Sink;
-use crate::observation::{Look, Observation};
+use crate::observation::{BlockState, Observation};
 use crate::process::{Pages, usage};
 use crate::programs::heap;
 use crate::sys;
@@ -51,30 +51,30 @@ impl Blocks {
             let (heap, first) = (process.and_then(|process| sizes.heap(process)), blocks.len());
             for &(block, size_bytes) in own {
                 let read = |heap| self.read(heap, block.address, size_bytes);
-                blocks.push((block, heap.as_ref().map_or(Look::Unread, read)));
+                blocks.push((block, heap.as_ref().map_or(BlockState::Unread, read)));
             }
             // The blocks of a process that has just ended would read as freed.
             if process.and_then(|process| usage::read(process.live_thread()?, 0)).is_none() {
-                blocks[first..].iter_mut().for_each(|(_, found)| *found = Look::Unread);
+                blocks[first..].iter_mut().for_each(|(_, found)| *found = BlockState::Unread);
             }
         }
         if !blocks.is_empty() {
-            sink.take(Observation::Looks { at_ns, blocks });
+            sink.take(Observation::BlockReads { at_ns, blocks });
         }
     }
 
-    fn read(&self, (pages, is_glibc): &(Pages, bool), address: u64, size_bytes: u64) -> Look {
+    fn read(&self, (pages, is_glibc): &(Pages, bool), address: u64, size_bytes: u64) -> BlockState {
         let ends = [address.wrapping_sub(8), address.wrapping_add(size_bytes)];
         if ends.into_iter().any(|at| pages.is_swapped(at)) {
-            return Look::Unread;
+            return BlockState::Unread;
         }
         let mut words = [0u64; HASHED_BYTES / 8];
         let length = size_bytes.clamp(8, HASHED_BYTES as u64) as usize;
         match pages.read_into(address, &mut bytemuck::cast_slice_mut(&mut words)[..length]) {
             Some(()) if !is_glibc || heap::may_be_live(pages, address, size_bytes, words[0]) => {
-                Look::Holds(self.key.hash_one(words) as u32)
+                BlockState::Holds(self.key.hash_one(words) as u32)
             }
-            _ => Look::Freed,
+            _ => BlockState::Freed,
         }
     }
 }

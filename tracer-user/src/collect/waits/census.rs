@@ -8,7 +8,7 @@ use crate::capture::ThreadId;
 use crate::collect::cache::Cache;
 use crate::collect::context::Context;
 use crate::collect::output::Output;
-use crate::observation::{Glimpse, Observation, Unseen};
+use crate::observation::{Observation, Unattributed, WaitSample};
 use crate::sys;
 use anyhow::Result;
 use itertools::Itertools;
@@ -157,8 +157,8 @@ impl Census {
                 && !sleep.class.has(WaitClass::WAIT_EVENT | WaitClass::UNINTERRUPTIBLE)
                 && cx.tracker.process(thread.who).and_then(|p| cx.servers.wait_events(p)).is_some();
             if !is_useless && let Some(waiter) = waiters.waiter(thread.who, sleep, cx) {
-                let sample = Glimpse { waiter, censuses, age_ns, window_ns };
-                self.deferred.push_back((self.taken_ns, Observation::Glimpse(sample)));
+                let sample = WaitSample { waiter, censuses, age_ns, window_ns };
+                self.deferred.push_back((self.taken_ns, Observation::WaitSample(sample)));
             }
         }
     }
@@ -212,7 +212,7 @@ impl Census {
 
 /// A thread's time off the CPU while the hooks were away.
 pub fn unhooked_time(thread: ThreadId, sum: Sum, at_ns: u64) -> Observation {
-    Observation::Unseen(Unseen {
+    Observation::Unattributed(Unattributed {
         thread,
         at_ns,
         sleeps: sum.count,

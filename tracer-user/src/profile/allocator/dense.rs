@@ -2,7 +2,8 @@
 //! CPU samples do not, and the time that they find in `malloc`'s fast path takes so many calls.
 
 use crate::capture::{StackId, ThreadId};
-use crate::profile::weights::{Key, Weight, Weights};
+use crate::profile::estimate::Weight;
+use crate::profile::weights::{Key, Weights};
 use rustc_hash::FxHashMap;
 
 /// In a tight loop, whose memory is in the cache, the fast path takes less than this.
@@ -57,30 +58,20 @@ impl FastPaths {
             let (calls, is_dense) = stacks.entry((key.thread, key.stack)).or_default();
             (*calls, *is_dense) = (*calls + weight.count, *is_dense || weight.lower_bound);
         }
-        *allocations = allocations.map(|key, weight| {
+        allocations.update(|key, weight| {
             let (calls, is_dense) = stacks[&(key.thread, key.stack)];
             let sampled = self.0.get(&(key.thread, key.stack));
             let factor = sampled.map_or(0.0, Sampled::least_calls) / calls;
-            let raised = Weight { lower_bound: true, ..weight.times(factor) };
-            Some((
-                key,
-                if factor > if is_dense { 1.0 } else { COLD_SLOWDOWN } { raised } else { weight },
-            ))
+            let is_flattened = factor > if is_dense { 1.0 } else { COLD_SLOWDOWN };
+            if is_flattened { Weight { lower_bound: true, ..weight.times(factor) } } else { weight }
         });
         // Short loops can fall between all the windows. Their sizes are not known.
-        for (&(thread, stack), sampled) in
-            self.0.iter().filter(|(key, _)| !stacks.contains_key(key))
-        {
-            let count = sampled.least_calls();
-            if count > 0.0 {
+        for (&(thread, stack), sampled) in &self.0 {
+            let (count, span_ns) = (sampled.least_calls(), (sampled.first_ns, sampled.last_ns));
+            if count > 0.0 && !stacks.contains_key(&(thread, stack)) {
                 let observations = sampled.samples as u32;
                 let weight = Weight { count, observations, lower_bound: true, ..Weight::default() };
-                allocations.spread(
-                    Key::plain(thread, stack),
-                    sampled.first_ns,
-                    sampled.last_ns,
-                    weight.inferred(),
-                );
+                allocations.spread(Key::plain(thread, stack), span_ns, weight.inferred());
                 allocations.estimated = true;
             }
         }
@@ -99,12 +90,7 @@ mod tests {
         }
         paths.add_cpu_sample(ThreadId(0), StackId(8), 0, 3_000_000);
         paths.raise_bounds(&mut allocations);
-        assert!(
-            allocations
-                .rows()
-                .all(|(key, _, weight)| key.stack == StackId(7) && weight.lower_bound)
-        );
-        let calls: f64 = allocations.rows().map(|(_, _, weight)| weight.count).sum();
-        assert_eq!(calls.round(), 800_000.0);
+        assert!(allocations.rows().all(|(key, _, row)| key.stack == StackId(7) && row.lower_bound));
+        assert_eq!(Weight::sum(allocations.rows().map(|row| row.2)).count.round(), 800_000.0);
     }
 }

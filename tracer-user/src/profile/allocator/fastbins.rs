@@ -8,10 +8,11 @@
 //! CPU samples in `free` stand in.
 
 use super::slow_paths::Pause;
-use super::{Counted, Settled};
+use super::windows::{Counted, Settled};
 use crate::capture::{FreedBy, ProcessId, StackId, ThreadId};
 use crate::observation::HitKind;
-use crate::profile::weights::{Key, Weight, Weights};
+use crate::profile::estimate::Weight;
+use crate::profile::weights::{Key, Weights};
 use rustc_hash::{FxHashMap, FxHashSet};
 use stalltrace_common::control::Probe;
 
@@ -26,8 +27,9 @@ const FREE_NS: f64 = 25.0;
 const PAUSE_NS: f64 = 1e6;
 const LEAST_SHARE: f64 = 0.005;
 
+/// What one stack has freed.
 #[derive(Default)]
-struct Evidence {
+struct Frees {
     chunks: f64,
     /// Its frees in windows, and the chunks that those left.
     seen_frees: f64,
@@ -36,7 +38,7 @@ struct Evidence {
     free_ns: f64,
 }
 
-impl Evidence {
+impl Frees {
     /// Windows give only a lower bound for a tight loop of frees. Its CPU time gives a better one.
     fn seen_by_probes(&self) -> f64 {
         let share = self.seen_chunks / self.seen_frees.max(1.0);
@@ -44,7 +46,7 @@ impl Evidence {
     }
 
     /// A burst that every window missed may have gone anywhere.
-    fn unseen(&self) -> f64 {
+    fn missed(&self) -> f64 {
         if self.seen_frees < 2.0 * LEAST_IN_WINDOW { self.free_ns / FREE_NS } else { 0.0 }
     }
 }
@@ -78,7 +80,7 @@ pub struct Scope<'a> {
 
 impl Fastbins {
     pub(super) fn merge(&mut self, other: &Fastbins) {
-        self.weights.merge(&other.weights, 1.0);
+        self.weights.merge(&other.weights);
         other.seen.iter().for_each(|(stack, seen)| self.add_seen(*stack, *seen));
         self.windowed |= other.windowed;
     }
@@ -89,11 +91,8 @@ impl Fastbins {
     }
 
     fn add_chunks(&mut self, key: Key, at_ns: u64, count: f64) {
-        self.weights.add(
-            Key::plain(key.thread, key.stack),
-            at_ns,
-            Weight { count, ..Weight::default() },
-        );
+        let chunks = Weight { count, ..Weight::default() };
+        self.weights.add(Key::plain(key.thread, key.stack), at_ns, chunks);
     }
 
     pub(super) fn add_steady(&mut self, hits: Counted, at_ns: u64) {
@@ -113,7 +112,7 @@ impl Fastbins {
                 let [put, left, estimate, freed] = sums.entry(scaled.hits.key).or_default();
                 *put += chunks.max(0.0);
                 *left += chunks;
-                *estimate += chunks * scaled.factor;
+                *estimate += chunks / scaled.chance;
                 *freed += scaled.hits.count as f64;
             } else if scaled.hits.probe == Probe::Consolidate {
                 *merges.entry(scaled.hits.key.thread).or_default() += scaled.hits.count;
@@ -130,7 +129,7 @@ impl Fastbins {
     }
 
     pub fn add_cpu_sample(&mut self, key: Key, at_ns: u64, period_ns: u64) {
-        self.weights.add(key, at_ns, Weight { value: period_ns as f64, ..Weight::default() });
+        self.weights.add(key, at_ns, Weight::time(period_ns));
     }
 
     /// The causes of the longest pause, or else of those that are nearly as long, and a note on how
@@ -144,22 +143,22 @@ impl Fastbins {
         let longest_ns = pauses.first().map_or(0, |pause| pause.length_ns);
         let like = pauses.iter().take_while(|pause| pause.length_ns >= longest_ns / 2).count();
         let before = |count: usize| {
-            let evidence = self.evidence(|thread, from_ns, to_ns| {
+            let frees = self.frees(|thread, from_ns, to_ns| {
                 pauses[..count].iter().any(|pause| {
                     (scope.process_of)(pause.thread) == (scope.process_of)(thread)
                         && from_ns <= pause.start_ns + scope.blur_ns
                         && to_ns + scope.blur_ns > pause.previous_ns
                 })
             });
-            self.explain(&evidence, longest_ns as f64)
+            self.explain(&frees, longest_ns as f64)
         };
         let found = (longest_ns as f64 >= PAUSE_NS).then(|| before(1).or_else(|| before(like)));
         match found.flatten() {
             Some(found) => found,
             None if (proven_ns as f64) < PAUSE_NS => {
                 let all = self
-                    .evidence(|thread, _, _| scope.processes.contains(&(scope.process_of)(thread)));
-                (shares(&all, Evidence::seen_by_probes).0, None)
+                    .frees(|thread, _, _| scope.processes.contains(&(scope.process_of)(thread)));
+                (shares(&all, Frees::seen_by_probes).0, None)
             }
             None => {
                 let or = if self.windowed { ", or between two sampling windows" } else { "" };
@@ -169,11 +168,8 @@ impl Fastbins {
     }
 
     /// That of the threads and the slices of time which `counts` accepts.
-    fn evidence(
-        &self,
-        counts: impl Fn(ThreadId, u64, u64) -> bool,
-    ) -> FxHashMap<StackId, Evidence> {
-        let mut stacks: FxHashMap<StackId, Evidence> = FxHashMap::default();
+    fn frees(&self, counts: impl Fn(ThreadId, u64, u64) -> bool) -> FxHashMap<StackId, Frees> {
+        let mut stacks: FxHashMap<StackId, Frees> = FxHashMap::default();
         for (key, from_ns, weight) in self.weights.rows() {
             if counts(key.thread, from_ns, from_ns + self.weights.slice_ns()) {
                 let own = stacks.entry(key.stack).or_default();
@@ -189,12 +185,12 @@ impl Fastbins {
     /// `None` if the frees are too few for such a pause.
     fn explain(
         &self,
-        stacks: &FxHashMap<StackId, Evidence>,
+        stacks: &FxHashMap<StackId, Frees>,
         pause_ns: f64,
     ) -> Option<(Vec<FreedBy>, Option<String>)> {
-        let (by_probes, seen) = shares(stacks, Evidence::seen_by_probes);
+        let (by_probes, seen) = shares(stacks, Frees::seen_by_probes);
         let (with_samples, all) =
-            shares(stacks, |evidence| evidence.seen_by_probes().max(evidence.unseen()));
+            shares(stacks, |frees| frees.seen_by_probes().max(frees.missed()));
         let explains = |chunks: f64| chunks * LONGEST_MERGE_NS >= pause_ns;
         if seen * USUAL_MERGE_NS < pause_ns && self.windowed && all > 2.0 * seen && explains(all) {
             let note =
@@ -207,13 +203,12 @@ impl Fastbins {
 
 /// The stacks by their share of a weight, and its total.
 fn shares(
-    stacks: &FxHashMap<StackId, Evidence>,
-    weight: impl Fn(&Evidence) -> f64,
+    stacks: &FxHashMap<StackId, Frees>,
+    weight: impl Fn(&Frees) -> f64,
 ) -> (Vec<FreedBy>, f64) {
-    let total: f64 = stacks.values().map(|evidence| weight(evidence).max(0.0)).sum();
-    let all = stacks
-        .iter()
-        .map(|(stack, evidence)| FreedBy { stack: *stack, share: weight(evidence) / total });
+    let total: f64 = stacks.values().map(|frees| weight(frees).max(0.0)).sum();
+    let all =
+        stacks.iter().map(|(stack, frees)| FreedBy { stack: *stack, share: weight(frees) / total });
     let mut shares: Vec<FreedBy> =
         all.filter(|freed| total > 0.0 && freed.share >= LEAST_SHARE).collect();
     shares.sort_by(|a, b| b.share.total_cmp(&a.share).then(a.stack.cmp(&b.stack)));

@@ -1,10 +1,11 @@
 //! Pairs each allocation with its release.
 
-use super::Counted;
 use super::survivors::{Born, Survivors};
+use super::windows::Counted;
 use crate::capture::ThreadId;
 use crate::observation::{self, Call, HitKind};
-use crate::profile::weights::{Key, Weight, Weights};
+use crate::profile::estimate::Weight;
+use crate::profile::weights::{Key, Weights};
 use rustc_hash::FxHashMap;
 use stalltrace_common::control::Probe;
 
@@ -71,20 +72,12 @@ impl Lifetimes {
             recent.open = None;
             let (_, key, entry) = recent.last.take_if(|(pointer, ..)| *pointer == call.pointer)?;
             let paired = entry.window == call.window && (call.window != 0 || entry.generation != 0);
-            let probe = entry.probe;
-            return paired.then_some(Counted {
-                key,
-                probe,
-                kind: HitKind::Temporary,
-                count: 1,
-                value: 0,
-            });
+            let (probe, kind) = (entry.probe, HitKind::Temporary);
+            return paired.then_some(Counted { key, probe, kind, count: 1, value: 0 });
         }
         let block = Block { key, size_bytes: call.size_bytes, at_ns };
-        *recent = Recent {
-            open: Some(Open { block, call: *call, moved: released.flatten() }),
-            last: None,
-        };
+        let open = Some(Open { block, call: *call, moved: released.flatten() });
+        *recent = Recent { open, last: None };
         None
     }
 
@@ -102,10 +95,8 @@ impl Lifetimes {
                 let (Block { key, size_bytes, at_ns }, window) = (block, exit.window);
                 let returned =
                     observation::Block { address_space: exit.address_space, address: exit.pointer };
-                survivors.add(
-                    returned,
-                    Born { key, size_bytes, at_ns, window, is_resized: resizes(&call) },
-                );
+                let is_resized = resizes(&call);
+                survivors.add(returned, Born { key, size_bytes, at_ns, window, is_resized });
             }
             (exit.pointer, Some(block))
         };

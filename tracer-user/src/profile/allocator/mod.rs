@@ -1,7 +1,6 @@
 //! Allocations, frees and slow paths, from steady probes and from windows.
 
 mod calibration;
-mod coverage;
 mod dense;
 mod fastbins;
 mod lifetimes;
@@ -9,12 +8,12 @@ mod slow_paths;
 mod survivors;
 mod windows;
 
-use super::weights::{Key, Weight, Weights};
+use super::estimate::Weight;
+use super::weights::{Key, Weights, add_all};
 use crate::budget::Activity;
-use crate::capture::{SizeCount, StackId};
+use crate::capture::{SizeCount, StackId, ThreadId};
 use crate::observation::HitKind;
 use calibration::Calibration;
-use coverage::Coverage;
 use dense::FastPaths;
 use fastbins::Fastbins;
 pub use fastbins::Scope;
@@ -24,7 +23,9 @@ use rustc_hash::FxHashMap;
 pub use slow_paths::slow_path_cause;
 use slow_paths::{SlowPathSums, SlowPaths};
 use stalltrace_common::control::Probe;
-use survivors::Survivors;
+use std::collections::BTreeMap;
+pub use survivors::Survivors;
+pub use windows::Counted;
 use windows::{Scaled, Settled, Windows};
 
 /// What pairs one event with a later one.
@@ -36,16 +37,6 @@ pub struct Allocator {
     pub survivors: Survivors,
 }
 
-/// Hits of one probe at one stack.
-#[derive(Clone, Copy)]
-pub struct Counted {
-    pub key: Key,
-    pub probe: Probe,
-    pub kind: HitKind,
-    pub count: u64,
-    pub value: u64,
-}
-
 #[derive(Clone, Default)]
 pub struct Tally {
     pub allocations: Weights,
@@ -55,15 +46,15 @@ pub struct Tally {
 }
 
 impl Tally {
-    fn add(&mut self, hits: Counted, (from_ns, to_ns): (u64, u64), weight: Weight) {
-        let calls = Weight { value: 0.0, ..weight };
+    fn add(&mut self, hits: Counted, span_ns: (u64, u64), weight: Weight) {
+        let calls = weight.without_value();
         match hits.kind {
             HitKind::Allocation(bucket) => {
-                self.allocations.spread(hits.key, from_ns, to_ns, weight);
+                self.allocations.spread(hits.key, span_ns, weight);
                 *self.sizes.entry((hits.key.stack, bucket)).or_default() += weight.count;
             }
-            HitKind::Free => self.frees.spread(hits.key, from_ns, to_ns, calls),
-            HitKind::Temporary => self.temporary.spread(hits.key, from_ns, to_ns, calls),
+            HitKind::Free => self.frees.spread(hits.key, span_ns, calls),
+            HitKind::Temporary => self.temporary.spread(hits.key, span_ns, calls),
             HitKind::SlowPath | HitKind::Reuse => {}
         }
     }
@@ -72,13 +63,11 @@ impl Tally {
         [&mut self.allocations, &mut self.frees, &mut self.temporary]
     }
 
-    fn merge(&mut self, other: &Tally, factor: f64) {
-        self.allocations.merge(&other.allocations, factor);
-        self.frees.merge(&other.frees, factor);
-        self.temporary.merge(&other.temporary, factor);
-        for (key, calls) in &other.sizes {
-            *self.sizes.entry(*key).or_default() += calls * factor;
-        }
+    fn merge(&mut self, other: &Tally) {
+        self.allocations.merge(&other.allocations);
+        self.frees.merge(&other.frees);
+        self.temporary.merge(&other.temporary);
+        add_all(&mut self.sizes, &other.sizes, usize::MAX);
     }
 
     pub fn sizes(&self) -> Vec<SizeCount> {
@@ -100,7 +89,8 @@ pub struct AllocatorSums {
     /// Kept apart, because all of it is calibrated by one factor that improves to the end.
     scaled: Tally,
     pub calibration: Calibration,
-    pub coverage: Coverage,
+    /// Over time: the periods in which `malloc` needed windows as the count, and the windows as the value.
+    coverage: Weights,
     pub fast_paths: FastPaths,
     pub fastbins: Fastbins,
     pub slow_paths: SlowPathSums,
@@ -108,8 +98,8 @@ pub struct AllocatorSums {
 
 impl AllocatorSums {
     pub fn merge(&mut self, other: &AllocatorSums) {
-        self.counted.merge(&other.counted, 1.0);
-        self.scaled.merge(&other.scaled, 1.0);
+        self.counted.merge(&other.counted);
+        self.scaled.merge(&other.scaled);
         self.calibration.merge(&other.calibration);
         self.coverage.merge(&other.coverage);
         self.fast_paths.merge(&other.fast_paths);
@@ -124,12 +114,26 @@ impl AllocatorSums {
 
     pub fn add_window(&mut self, window: &Settled) {
         self.fastbins.add_window(window);
-        self.coverage.add_period(window.from_ns, window.from_ns + window.span_ns);
+        if window.span_ns > 0 {
+            let (key, period_ns) = (
+                Key::plain(ThreadId(0), StackId(0)),
+                (window.from_ns, window.from_ns + window.span_ns),
+            );
+            self.coverage.spread(key, period_ns, Weight::seen(1, 0));
+            if window.is_new {
+                self.coverage.add(key, window.held_ns, Weight::seen(0, 1));
+                self.calibration.note_inside(&window.cpus);
+            }
+        }
         self.calibration.add_window(&window.cpus, window.span_ns as f64);
-        for Scaled { hits, factor, span_ns, dense, is_new } in &window.hits {
+        for Scaled { hits, chance, span_ns, dense } in &window.hits {
             self.mark_estimated(hits.probe);
-            let weight = Weight::seen(hits.count, hits.value).times(*factor);
-            let weight = Weight { observations: (*is_new).into(), lower_bound: *dense, ..weight };
+            // All the hits of a window are one observation, since they come together or not at all.
+            let seen = Weight {
+                observations: window.is_new.into(),
+                ..Weight::seen(hits.count, hits.value)
+            };
+            let weight = Weight { lower_bound: *dense, ..seen.sampled(*chance).inferred() };
             match hits.kind {
                 HitKind::SlowPath => self.slow_paths.add_estimate(*hits, *span_ns, weight),
                 _ => self.scaled.add(*hits, *span_ns, weight),
@@ -152,21 +156,27 @@ impl AllocatorSums {
         self.counted.tables().into_iter().for_each(|weights| weights.estimated = true);
     }
 
+    /// The slices that had no window, although `malloc` needed them then.
+    pub fn unsampled_slices(&self, slice_ns: u64, last_slice: u32) -> Vec<u32> {
+        let mut windows = BTreeMap::<u32, f64>::new();
+        for (_, at_ns, weight) in self.coverage.rows() {
+            *windows.entry(last_slice.min((at_ns / slice_ns) as u32)).or_default() += weight.value;
+        }
+        windows.into_iter().filter_map(|(slice, count)| (count == 0.0).then_some(slice)).collect()
+    }
+
     /// All calls, counted and estimated.
     pub fn tally(&self, activity: Activity) -> Tally {
         let (factor, bounded) = self.calibration.factor(activity);
         // Windows began, and yet all missed the calls that had brought them about.
         let bounded = bounded || (self.fastbins.windowed && self.scaled.sizes.is_empty());
-        let mut all = self.counted.clone();
-        let mut scaled = Tally::default();
-        scaled.merge(&self.scaled, factor);
-        self.fast_paths.raise_bounds(&mut scaled.allocations);
-        for table in scaled.tables() {
-            *table = table.map(|key, weight| Some((key, weight.inferred())));
-        }
-        all.merge(&scaled, 1.0);
+        let mut all = self.scaled.clone();
+        all.tables().into_iter().for_each(|table| table.update(|_, weight| weight.times(factor)));
+        all.sizes.values_mut().for_each(|calls| *calls *= factor);
+        self.fast_paths.raise_bounds(&mut all.allocations);
+        all.merge(&self.counted);
         for table in all.tables().into_iter().filter(|_| bounded) {
-            *table = table.map(|key, weight| Some((key, Weight { lower_bound: true, ..weight })));
+            table.update(|_, weight| Weight { lower_bound: true, ..weight });
         }
         all
     }

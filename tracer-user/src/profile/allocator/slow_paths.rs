@@ -1,11 +1,12 @@
 //! The time in each slow path: from its probes while they stay armed, else from CPU samples.
 
-use super::Counted;
+use super::windows::Counted;
 use crate::capture::{
     Cause, Request, SlowPath, SlowPathId, SlowPathStatus, Span, StackId, ThreadId,
 };
 use crate::observation::Call;
-use crate::profile::weights::{Key, Weight, Weights};
+use crate::profile::estimate::Weight;
+use crate::profile::weights::{Key, Weights};
 use rustc_hash::FxHashMap;
 use stalltrace_common::control::Probe;
 
@@ -23,10 +24,6 @@ fn index(probe: Probe) -> usize {
 
 pub fn slow_path_cause(probe: Probe) -> Cause {
     Cause::SlowPath(SlowPathId(index(probe) as u32))
-}
-
-fn with_cause(key: Key, probe: Probe) -> Key {
-    Key { cause: slow_path_cause(probe), ..key }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -103,7 +100,7 @@ pub struct SlowPaths {
 
 impl SlowPaths {
     pub fn enter(&mut self, sums: &mut SlowPathSums, key: Key, call: &Call, at_ns: u64) {
-        let key = with_cause(key, call.probe);
+        let key = key.because(slow_path_cause(call.probe));
         let open = self.open.entry(key.thread).or_default();
         // None calls itself, so an open one was disarmed before its exit.
         open.retain(|open| open.call.probe != call.probe);
@@ -128,32 +125,18 @@ impl SlowPaths {
         // Views add up, so time in an inner slow path is that one's alone.
         let own_ns = on_cpu_ns.saturating_sub(u64::from(exit.traps_ns[0]) + inner_ns);
         let start_ns = at_ns.saturating_sub(wall_ns);
-        sums.weights.spread(
-            key,
-            start_ns,
-            at_ns,
-            Weight::seen(0, own_ns.saturating_sub(sampled_ns)),
-        );
+        let unsampled = Weight::seen(0, own_ns.saturating_sub(sampled_ns));
+        sums.weights.spread(key, (start_ns, at_ns), unsampled);
         let longest = &mut sums.totals[index(exit.probe)].longest;
         *longest = (*longest).max(Some((own_ns, key.stack)));
         let Key { thread, stack, cause, .. } = key;
         if exit.probe == Probe::Consolidate {
-            let previous_ns = self.timed_merges.insert((call.address_space, call.pointer), at_ns);
-            sums.add_pause(Pause {
-                thread,
-                previous_ns: previous_ns.unwrap_or(0),
-                start_ns,
-                length_ns: own_ns,
-            });
+            let arena = (call.address_space, call.pointer);
+            let previous_ns = self.timed_merges.insert(arena, at_ns).unwrap_or(0);
+            sums.add_pause(Pause { thread, previous_ns, start_ns, length_ns: own_ns });
         }
-        Some(Span {
-            thread,
-            start_ns,
-            duration_ns: wall_ns,
-            cause,
-            stack: Some(stack),
-            ..Span::default()
-        })
+        let (duration_ns, stack) = (wall_ns, Some(stack));
+        Some(Span { thread, start_ns, duration_ns, cause, stack, ..Span::default() })
     }
 
     /// Takes each CPU sample of a thread, with the slow path that it fell into if no probe is
@@ -170,39 +153,24 @@ impl SlowPaths {
         sampled.samples += 1;
         let earlier = self.runs.remove(&thread);
         let Some((probe, stack)) = slow else { return };
-        let key = with_cause(Key::plain(thread, stack), probe);
+        let key = Key::plain(thread, stack).because(slow_path_cause(probe));
         let outer = self.open.get_mut(&thread).into_iter().flatten();
         outer.for_each(|outer| outer.sampled_ns += period_ns);
         // A thread that slept in between may have run anything.
         let unbroken =
             |run: &Run| run.key == key && at_ns.saturating_sub(run.last_ns) < 8 * period_ns;
-        let (samples, length_ns, first_ns) = earlier
-            .filter(unbroken)
-            .map_or((0, 0, at_ns), |run| (run.samples, run.length_ns, run.first_ns));
-        let run = Run {
-            key,
-            samples: samples + 1,
-            length_ns: length_ns + period_ns,
-            first_ns,
-            last_ns: at_ns,
-        };
+        let new = Run { key, samples: 0, length_ns: 0, first_ns: at_ns, last_ns: at_ns };
+        let Run { samples, length_ns, first_ns, .. } = earlier.filter(unbroken).unwrap_or(new);
+        let (samples, length_ns) = (samples + 1, length_ns + period_ns);
+        let run = Run { samples, length_ns, first_ns, ..new };
         self.runs.insert(thread, run);
         sampled.add(1, run);
         if probe == Probe::Consolidate {
             let merges = self.sampled_merges.entry(thread).or_default();
-            *merges = [merges[usize::from(samples == 0)], at_ns];
-            sums.add_pause(Pause {
-                thread,
-                previous_ns: merges[0],
-                start_ns: first_ns,
-                length_ns: run.length_ns,
-            });
+            *merges = [merges[usize::from(samples == 1)], at_ns];
+            sums.add_pause(Pause { thread, previous_ns: merges[0], start_ns: first_ns, length_ns });
         }
-        sums.weights.add(
-            key.serving(request),
-            at_ns,
-            Weight { count: 0.0, ..Weight::seen(1, period_ns) }.inferred(),
-        );
+        sums.weights.add(key.serving(request), at_ns, Weight::time(period_ns).inferred());
         sums.mark_sampled(probe);
     }
 }
@@ -219,7 +187,7 @@ pub struct SlowPathSums {
 
 impl SlowPathSums {
     pub(super) fn merge(&mut self, other: &SlowPathSums) {
-        self.weights.merge(&other.weights, 1.0);
+        self.weights.merge(&other.weights);
         for (sum, part) in self.totals.iter_mut().zip(other.totals) {
             sum.sampled |= part.sampled;
             sum.longest = sum.longest.max(part.longest);
@@ -251,19 +219,10 @@ impl SlowPathSums {
     }
 
     /// Calls that windows counted.
-    pub(super) fn add_estimate(
-        &mut self,
-        hits: Counted,
-        (from_ns, to_ns): (u64, u64),
-        weight: Weight,
-    ) {
+    pub(super) fn add_estimate(&mut self, hits: Counted, span_ns: (u64, u64), weight: Weight) {
         self.totals[index(hits.probe)].bytes += weight.value;
-        self.weights.spread(
-            with_cause(hits.key, hits.probe),
-            from_ns,
-            to_ns,
-            Weight { value: 0.0, ..weight }.inferred(),
-        );
+        let key = hits.key.because(slow_path_cause(hits.probe));
+        self.weights.spread(key, span_ns, weight.without_value());
     }
 
     /// The longest call that samples prove. Many short calls make runs too, by chance.
@@ -279,12 +238,12 @@ impl SlowPathSums {
         own.map(|(_, run)| (run.least_ns(), run.key.stack)).max()
     }
 
-    /// `unseen` says how each stands if none of its calls was seen, and why.
-    pub fn list(&self, unseen: &[(Probe, SlowPathStatus, Option<String>)]) -> Vec<SlowPath> {
+    /// `fallbacks` say how each stands if none of its calls was seen, and why.
+    pub fn list(&self, fallbacks: &[(Probe, SlowPathStatus, Option<String>)]) -> Vec<SlowPath> {
         let path = |probe: Probe| {
             let totals = self.totals[index(probe)];
             let longest = totals.longest.max(self.longest_run(slow_path_cause(probe)));
-            let (status, note) = match unseen.iter().find(|(own, ..)| *own == probe) {
+            let (status, note) = match fallbacks.iter().find(|(own, ..)| *own == probe) {
                 _ if totals.sampled => (SlowPathStatus::Sampled, None),
                 _ if longest.is_some() => (SlowPathStatus::Traced, None),
                 Some((_, status, note)) => (*status, note.clone()),

@@ -1,12 +1,13 @@
 //! Follows a sample of blocks, to tell those that stay. `docs/memory.md` has the method.
 //!
-//! Between windows no release is seen. So a block is looked at when its window closes, and then at
+//! Between windows no release is seen. So a block is read when its window closes, and then at
 //! growing intervals, and counts as gone once its bytes differ.
 
 use crate::capture::{StackId, ThreadId};
-use crate::observation::{Block, Look};
+use crate::observation::{Block, BlockState};
+use crate::profile::estimate::Weight;
 use crate::profile::stacks::LOST;
-use crate::profile::weights::{Key, Weight, Weights};
+use crate::profile::weights::{Key, Weights};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 
@@ -69,16 +70,8 @@ pub struct Survivors {
 impl Default for Survivors {
     fn default() -> Survivors {
         let (blocks, fates, spans, births, sees_releases, next_due_ns) = Default::default();
-        Survivors {
-            blocks,
-            fates,
-            spans,
-            births,
-            sees_releases,
-            spacing: 1,
-            next_due_ns,
-            random: fastrand::Rng::with_seed(0),
-        }
+        let random = fastrand::Rng::with_seed(0);
+        Survivors { blocks, fates, spans, births, sees_releases, spacing: 1, next_due_ns, random }
     }
 }
 
@@ -88,8 +81,8 @@ impl Followed {
     }
 
     /// With the allocator's own header and rounding, roughly.
-    fn footprint_bytes(&self) -> f64 {
-        self.born.size_bytes.saturating_add(8).min(1 << 47).next_multiple_of(16) as f64
+    fn footprint_bytes(&self) -> u64 {
+        self.born.size_bytes.saturating_add(8).min(1 << 47).next_multiple_of(16)
     }
 }
 
@@ -99,12 +92,12 @@ impl Survivors {
             self.spans.push(at_ns..u64::MAX);
         } else if let Some(span) = self.spans.last_mut() {
             span.end = at_ns;
-            self.note_unseen_releases();
+            self.note_missed_releases();
         }
     }
 
-    /// From now on, only looks can tell whether a block is still there.
-    pub fn note_unseen_releases(&mut self) {
+    /// From now on, only reading it can tell whether a block is still there.
+    pub fn note_missed_releases(&mut self) {
         self.blocks.values_mut().for_each(|followed| _ = followed.due_ns.get_or_insert(0));
         (self.next_due_ns, self.sees_releases) = (0, false);
     }
@@ -123,10 +116,9 @@ impl Survivors {
         let (spacing, seen_ns, due_ns) =
             (self.spacing.into(), born.at_ns, (!self.sees_releases).then_some(0));
         self.next_due_ns = due_ns.unwrap_or(self.next_due_ns);
-        self.blocks.insert(
-            block,
-            Followed { born, spacing, due_ns, seen_ns, hash: None, changed_early: false },
-        );
+        let followed =
+            Followed { born, spacing, due_ns, seen_ns, hash: None, changed_early: false };
+        self.blocks.insert(block, followed);
         if self.blocks.len() >= MOST_BLOCKS {
             self.spacing = self.spacing.saturating_mul(2);
             self.blocks.retain(|_, _| self.random.bool());
@@ -151,20 +143,18 @@ impl Survivors {
         due.map(|(block, followed)| (*block, followed.born.size_bytes)).collect()
     }
 
-    pub fn add_looks(&mut self, at_ns: u64, looks: &[(Block, Look)]) {
-        for &(block, look) in looks {
+    pub fn add_reads(&mut self, at_ns: u64, reads: &[(Block, BlockState)]) {
+        for &(block, state) in reads {
             let Some(followed) = self.blocks.get_mut(&block) else { continue };
-            let (is_settled, age_ns) = (
-                followed.seen_ns >= followed.born.at_ns + SETTLED_NS,
-                at_ns.saturating_sub(followed.born.at_ns),
-            );
+            let is_settled = followed.seen_ns >= followed.born.at_ns + SETTLED_NS;
+            let age_ns = at_ns.saturating_sub(followed.born.at_ns);
             let next_age_ns =
                 [SETTLED_NS, OLD_NS].into_iter().find(|ns| *ns > age_ns).unwrap_or(2 * age_ns);
             followed.due_ns = Some(followed.born.at_ns + next_age_ns);
-            match look {
-                Look::Unread => {}
-                Look::Freed => self.release(block, at_ns, true),
-                Look::Holds(hash) => {
+            match state {
+                BlockState::Unread => {}
+                BlockState::Freed => self.release(block, at_ns, true),
+                BlockState::Holds(hash) => {
                     let has_changed = followed.hash.replace(hash).is_some_and(|old| old != hash);
                     if has_changed && is_settled {
                         self.release(block, at_ns, false);
@@ -203,14 +193,11 @@ impl Survivors {
                 && *at_ns < span_ns.end
                 && at_ns + self.births.slice_ns() > span_ns.start
         });
-        let (steady, sampled) =
-            births.fold((0.0, 0.0), |sums, (_, _, w)| (sums.0 + w.count, sums.1 + w.value));
+        let Weight { count: steady, value: sampled, .. } = Weight::sum(births.map(|row| row.2));
         let factor = ((calls - steady) / sampled).max(1.0);
         let is_watched = |followed: &Followed| followed.due_ns.is_none();
-        let old = self
-            .blocks
-            .values()
-            .filter(|f| is_own(f.born.key.thread) && span_ns.contains(&f.born.at_ns));
+        let old = self.blocks.values().filter(|followed| is_own(followed.born.key.thread));
+        let old = old.filter(|followed| span_ns.contains(&followed.born.at_ns));
         let old = old.filter(|followed| followed.is_old() || is_watched(followed));
         let (mut left, mut hashes) =
             (FxHashMap::<StackId, f64>::default(), FxHashMap::<_, u32>::default());
@@ -223,7 +210,7 @@ impl Survivors {
             let Fates { some_freed, gone_old } =
                 self.fates.get(&stack).copied().unwrap_or_default();
             // Where blocks do get freed, another may have taken this one's place: before the second
-            // look, or with the same bytes.
+            // read, or with the same bytes.
             let is_itself = is_watched(followed)
                 || !some_freed
                 || (!followed.changed_early && hashes[&followed.hash] == 1);
@@ -231,9 +218,8 @@ impl Survivors {
         };
         let weighed = |followed: &Followed| {
             let count = followed.spacing * if followed.born.window == 0 { 1.0 } else { factor };
-            let weight =
-                Weight { count, value: count * followed.footprint_bytes(), ..Weight::seen(1, 0) };
-            (followed.born.key, weight)
+            let block = Weight::seen(1, followed.footprint_bytes());
+            (followed.born.key, block.sampled(1.0 / count))
         };
         // Where two stacks fill their blocks alike, one's may have taken the other's places.
         let mut fillers = FxHashMap::default();
@@ -260,8 +246,8 @@ mod tests {
     const LEAK: StackId = StackId(5);
     const OTHER: StackId = StackId(6);
 
-    /// Follows 20 blocks of each stack for 10 s. `look` has a block's stack and number, and the second.
-    fn staying(look: impl Fn(StackId, u32, u64) -> Look) -> [usize; 2] {
+    /// Follows 20 blocks of each stack for 10 s. `state` has a block's stack and number, and the second.
+    fn staying(state: impl Fn(StackId, u32, u64) -> BlockState) -> [usize; 2] {
         let mut survivors = Survivors::default();
         survivors.set_pairing(0, true);
         let stack = |address: u64| if address < 20 { LEAK } else { OTHER };
@@ -272,10 +258,10 @@ mod tests {
         }
         for at_ns in (0..=40).map(|quarter| quarter * SECOND / 4) {
             let due = survivors.due(at_ns).into_iter().map(|(block, _)| block);
-            let looks = due.map(|block| {
-                (block, look(stack(block.address), block.address as u32, at_ns / SECOND))
+            let reads = due.map(|block| {
+                (block, state(stack(block.address), block.address as u32, at_ns / SECOND))
             });
-            survivors.add_looks(at_ns, &looks.collect::<Vec<_>>());
+            survivors.add_reads(at_ns, &reads.collect::<Vec<_>>());
         }
         let (blocks, _) = survivors.stayed(|_| true, 0..SECOND, 4000.0);
         assert!(blocks.iter().all(|(_, weight)| weight.count == 100.0));
@@ -286,24 +272,30 @@ mod tests {
     fn a_slow_cache_is_no_leak_although_half_of_its_blocks_are_left() {
         let is_replaced =
             |stack, number: u32, second| stack == OTHER && number.is_multiple_of(2) && second >= 4;
-        let look = |stack, number, second| {
-            Look::Holds(number + 100 * u32::from(is_replaced(stack, number, second)))
+        let state = |stack, number, second| {
+            BlockState::Holds(number + 100 * u32::from(is_replaced(stack, number, second)))
         };
-        assert_eq!(staying(look), [20, 0]);
+        assert_eq!(staying(state), [20, 0]);
     }
 
     #[test]
     fn equal_bytes_prove_nothing_until_one_stack_is_seen_to_free() {
-        assert_eq!(staying(|_, _, _| Look::Holds(0)), [0, 0]);
+        assert_eq!(staying(|_, _, _| BlockState::Holds(0)), [0, 0]);
         assert_eq!(
-            staying(|_, number, _| if number == 30 { Look::Freed } else { Look::Holds(0) }),
+            staying(|_, number, _| if number == 30 {
+                BlockState::Freed
+            } else {
+                BlockState::Holds(0)
+            }),
             [20, 0]
         );
     }
 
     #[test]
     fn a_block_in_swap_keeps_its_standing() {
-        let look = |_, number, second| if second >= 2 { Look::Unread } else { Look::Holds(number) };
-        assert_eq!(staying(look), [20, 20]);
+        let state = |_, number, second| {
+            if second >= 2 { BlockState::Unread } else { BlockState::Holds(number) }
+        };
+        assert_eq!(staying(state), [20, 20]);
     }
 }

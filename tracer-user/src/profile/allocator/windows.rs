@@ -1,19 +1,29 @@
 //! Keeps each window's hits until it is known how much time they stand for.
 
-use super::Counted;
 use crate::budget::{CpuWindow, Window};
+use crate::observation::HitKind;
+use crate::profile::weights::Key;
 use stalltrace_common::control::Probe;
 use std::collections::BTreeMap;
 
-/// Counted, and the events that they stand for.
+/// Hits of one probe at one stack.
+#[derive(Clone, Copy)]
+pub struct Counted {
+    pub key: Key,
+    pub probe: Probe,
+    pub kind: HitKind,
+    pub count: u64,
+    pub value: u64,
+}
+
+/// Hits in a window.
 pub struct Scaled {
     pub hits: Counted,
-    pub factor: f64,
-    /// From the start of the recording.
+    /// That of a call in their period: the share of it which the probes left free in the window.
+    pub chance: f64,
+    /// Their period, from the start of the recording.
     pub span_ns: (u64, u64),
     pub dense: bool,
-    /// False if these hits have served for an earlier span already.
-    pub is_new: bool,
 }
 
 /// A window's hits, and the time that it stands for for the probe on `malloc`.
@@ -25,6 +35,8 @@ pub struct Settled {
     pub from_ns: u64,
     pub held_ns: u64,
     pub span_ns: u64,
+    /// False if it has served for an earlier period already.
+    pub is_new: bool,
 }
 
 #[derive(Default)]
@@ -51,9 +63,9 @@ impl Pending {
             let (_, from_ns) = window.probes.iter().find(|(probe, _)| *probe == hits.probe)?;
             let ((from_ns, to_ns), cpu) =
                 (span(hits.probe, *from_ns), window.cpus.get(usize::from(*cpu))?);
-            let factor = to_ns.checked_sub(from_ns).filter(|ns| *ns > 0)? as f64 / cpu.free_ns;
+            let chance = cpu.free_ns / to_ns.checked_sub(from_ns).filter(|ns| *ns > 0)? as f64;
             let span_ns = (from_ns.saturating_sub(start_ns), to_ns.saturating_sub(start_ns));
-            Some(Scaled { hits: *hits, factor, span_ns, dense: cpu.is_dense(), is_new })
+            Some(Scaled { hits: *hits, chance, span_ns, dense: cpu.is_dense() })
         };
         let malloc = window.probes.iter().find(|(probe, _)| *probe == Probe::Malloc);
         let (from_ns, to_ns) = malloc.map_or((0, 0), |(probe, from_ns)| span(*probe, *from_ns));
@@ -64,6 +76,7 @@ impl Pending {
             from_ns: from_ns.saturating_sub(start_ns),
             held_ns: window.closed_ns.saturating_sub(start_ns),
             span_ns: to_ns.saturating_sub(from_ns),
+            is_new,
         }
     }
 }
@@ -117,32 +130,23 @@ impl Windows {
 mod tests {
     use super::*;
     use crate::capture::{StackId, ThreadId};
-    use crate::observation::HitKind;
-    use crate::profile::weights::Key;
 
     #[test]
     fn a_window_stands_for_its_period_and_the_last_one_for_the_rest() {
         let mut windows = Windows::default();
         let key = Key::plain(ThreadId(0), StackId(9));
-        windows.add_hits(
-            1,
-            1,
-            Counted { key, probe: Probe::Malloc, kind: HitKind::Free, count: 1, value: 0 },
-        );
+        let (probe, kind) = (Probe::Malloc, HitKind::Free);
+        windows.add_hits(1, 1, Counted { key, probe, kind, count: 1, value: 0 });
         let cpus =
             [10.0, 2.0].map(|free_ns| CpuWindow { free_ns, ..CpuWindow::default() }).to_vec();
-        windows.add_window(Window {
-            id: 1,
-            cpus,
-            probes: vec![(Probe::Malloc, 100)],
-            closed_ns: 150,
-            until_ns: 200,
-        });
+        let probes = vec![(probe, 100)];
+        windows.add_window(Window { id: 1, cpus, probes, closed_ns: 150, until_ns: 200 });
         assert!(windows.settle(100, 199, None).is_none());
         let scaled = windows.settle(100, 200, None).unwrap().hits;
-        assert_eq!((scaled[0].factor, scaled[0].span_ns), (50.0, (0, 100)));
-        let tail = windows.tail(100, 240, |_| true).hits;
-        assert_eq!((tail[0].factor, tail[0].span_ns, tail[0].is_new), (20.0, (100, 140), false));
+        assert_eq!((scaled[0].chance, scaled[0].span_ns), (0.02, (0, 100)));
+        let tail = windows.tail(100, 240, |_| true);
+        assert_eq!((tail.hits[0].chance, tail.hits[0].span_ns), (0.05, (100, 140)));
+        assert!(!tail.is_new);
         assert!(windows.tail(100, 240, |_| false).hits.is_empty());
     }
 }

@@ -15,7 +15,7 @@ use crate::observation::{Call, Mark, Place, TracedCalls, TracedFunction};
 use rustc_hash::FxHashMap;
 use stalltrace_common::control::Probe;
 use std::collections::{BTreeMap, BTreeSet};
-use tree::{Builder, Evidence, Frame, Step, What};
+use tree::{Builder, CallPath, Frame, Step, What};
 
 /// Roughly what one of our programs takes, with its stack.
 const PROGRAM_NS: f64 = 800.0;
@@ -110,7 +110,7 @@ impl Calls {
     }
 
     fn gap(&mut self, thread: ThreadId, at_ns: u64, context: &mut Context) {
-        self.push(thread, Step { at_ns, evidence: None, what: What::Gap }, context);
+        self.push(thread, Step { at_ns, path: None, what: What::Gap }, context);
     }
 
     /// Takes a hit on a traced function's entry or exit.
@@ -131,10 +131,9 @@ impl Calls {
             function.returns.contains(&address).then(|| What::Return(frame.clone(), call.frame)),
             function.tail_jumps.contains(&address).then_some(What::TailJump(frame, call.frame)),
         ];
-        whats
-            .into_iter()
-            .flatten()
-            .for_each(|what| self.step(call.thread, stack, at_ns, what, context));
+        for what in whats.into_iter().flatten() {
+            self.step(call.thread, stack, at_ns, what, context);
+        }
         self.serve(call.thread, call.request);
     }
 
@@ -158,11 +157,11 @@ impl Calls {
         what: What,
         context: &mut Context,
     ) {
-        let evidence = self.evidence(stack, context.stacks);
-        self.push(thread, Step { at_ns, evidence, what }, context);
+        let path = self.path(stack, context.stacks);
+        self.push(thread, Step { at_ns, path, what }, context);
     }
 
-    fn evidence(&self, stack: StackId, stacks: &mut Stacks) -> Option<Evidence> {
+    fn path(&self, stack: StackId, stacks: &mut Stacks) -> Option<CallPath> {
         let mut frames: Vec<_> =
             // Like the innermost, a function that a signal has interrupted may be outside its probes.
             stacks.user_frames(stack).scan(false, |is_interrupted, frame| {
@@ -178,7 +177,7 @@ impl Calls {
             Some(Frame { function, site: Some(site), stack: stacks.up_to(stack, node) })
         });
         let callers = callers.collect();
-        Some(Evidence { callers, sites: sites.collect(), cut: stacks.incomplete(stack).is_some() })
+        Some(CallPath { callers, sites: sites.collect(), cut: stacks.incomplete(stack).is_some() })
     }
 
     fn push(&mut self, thread: ThreadId, step: Step, context: &mut Context) {
@@ -200,14 +199,8 @@ impl Calls {
         for line in &lines {
             if let CallEvent::Leave { stack, duration_ns, inferred, .. } = line.event {
                 let (start_ns, stack) = (line.at_ns - duration_ns, Some(stack));
-                context.timeline.add(Span {
-                    thread,
-                    start_ns,
-                    duration_ns,
-                    stack,
-                    inferred,
-                    ..Span::default()
-                });
+                let span = Span { thread, start_ns, duration_ns, stack, ..Span::default() };
+                context.timeline.add(Span { inferred, ..span });
             }
         }
         let listed = &context.threads.threads[thread.0 as usize];

@@ -1,6 +1,6 @@
 //! Replays of recorded steps. `STALLTRACE_CALL_STEPS` records more.
 
-use super::tree::{Builder, Evidence, Step, What};
+use super::tree::{Builder, CallPath, Step, What};
 use crate::capture::{CallEvent, CallLine, ThreadId};
 use crate::render::calls::write_lines;
 
@@ -26,7 +26,7 @@ fn text(lines: &[CallLine]) -> String {
 /// The recording with `lost` steps from `first` on replaced by a gap.
 fn with_gap(first: usize, lost: usize) -> Vec<Step> {
     let mut steps = recorded();
-    let gap = Step { at_ns: steps[first + lost].at_ns, evidence: None, what: What::Gap };
+    let gap = Step { at_ns: steps[first + lost].at_ns, path: None, what: What::Gap };
     steps.splice(first..first + lost, [gap]);
     steps
 }
@@ -72,8 +72,8 @@ fn a_sample_whose_stack_is_cut_ends_no_call() {
     for at in 1..recorded().len() {
         let mut steps = recorded();
         if matches!(steps[at - 1].what, What::Enter(..)) {
-            let evidence = Some(Evidence { sites: vec![9999], callers: Vec::new(), cut: true });
-            steps.insert(at, Step { at_ns: steps[at - 1].at_ns, evidence, what: What::Seen });
+            let path = Some(CallPath { sites: vec![9999], callers: Vec::new(), cut: true });
+            steps.insert(at, Step { at_ns: steps[at - 1].at_ns, path, what: What::Seen });
             assert_eq!(text(&replay(steps)), text(&truth));
         }
     }

@@ -6,11 +6,10 @@
 //! the calls that its stack has left, and opens those that it shows and we had not seen begin.
 
 use crate::capture::{CallEvent, CallLine, Happening, StackId};
+use crate::profile::waits::RESUMED_WITHIN_NS;
 use serde::{Deserialize, Serialize};
 
 const MOST_LINES: usize = 100_000;
-/// A database wakes its waiters to check for deadlocks, and they go back to sleep.
-const RESUMED_WITHIN_NS: u64 = 20_000_000;
 
 /// A traced function's frame in a stack.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,8 +20,9 @@ pub struct Frame {
     pub stack: StackId,
 }
 
+/// What an event's stack says about the calls that are running.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Evidence {
+pub struct CallPath {
     /// The sites that the stack passes through.
     pub sites: Vec<u32>,
     /// The traced functions among its callers, outermost first.
@@ -47,7 +47,7 @@ pub enum What {
 pub struct Step {
     /// For what takes time, its end.
     pub at_ns: u64,
-    pub evidence: Option<Evidence>,
+    pub path: Option<CallPath>,
     pub what: What,
 }
 
@@ -80,7 +80,7 @@ pub struct Builder {
 
 impl Builder {
     /// Gives the trees that this step completes.
-    pub fn push(&mut self, Step { at_ns, evidence, what }: Step) -> Vec<Vec<CallLine>> {
+    pub fn push(&mut self, Step { at_ns, path, what }: Step) -> Vec<Vec<CallLine>> {
         let start_ns = match &what {
             What::Happened(
                 Happening::Wait { duration_ns, .. } | Happening::SlowPath { duration_ns, .. },
@@ -90,13 +90,13 @@ impl Builder {
         // What the first event finds running was running when the recording began.
         let found_ns = if std::mem::replace(&mut self.has_begun, true) { start_ns } else { 0 };
         // A cut stack that shows none of the open calls may only have been cut below them.
-        let is_blind = |evidence: &Evidence| {
-            evidence.cut
+        let is_blind = |path: &CallPath| {
+            path.cut
                 && matches!(what, What::Seen | What::Happened(_))
-                && self.open.first().is_some_and(|outermost| !outermost.is_among(&evidence.sites))
+                && self.open.first().is_some_and(|outermost| !outermost.is_among(&path.sites))
         };
-        match (evidence.filter(|evidence| !is_blind(evidence)), &what) {
-            (Some(evidence), _) => self.reconcile(evidence, found_ns),
+        match (path.filter(|path| !is_blind(path)), &what) {
+            (Some(path), _) => self.reconcile(path, found_ns),
             (None, What::Enter(_, sp) | What::Return(_, sp) | What::TailJump(_, sp)) => {
                 self.close_while(|open| open.sp.is_some_and(|own| own < *sp));
             }
@@ -129,7 +129,7 @@ impl Builder {
         self.finished
     }
 
-    fn reconcile(&mut self, Evidence { sites, callers, .. }: Evidence, found_ns: u64) {
+    fn reconcile(&mut self, CallPath { sites, callers, .. }: CallPath, found_ns: u64) {
         let kept = self.open.iter().take_while(|open| open.is_among(&sites)).count();
         self.close_down_to(kept, None);
         let innermost = self.open.last().map(|open| open.frame.site);
@@ -207,18 +207,14 @@ impl Builder {
 
     fn begin(&mut self, frame: Frame, sp: Option<u64>, at_ns: u64) {
         let start_ns = self.open.last().map_or(at_ns, |outer| at_ns.max(outer.start_ns));
-        let listed = self.add_line(
-            start_ns,
-            CallEvent::Enter { function: frame.function.clone(), inferred: sp.is_none() },
-        );
+        let entry = CallEvent::Enter { function: frame.function.clone(), inferred: sp.is_none() };
+        let listed = self.add_line(start_ns, entry);
         self.open.push(Open { frame, sp, start_ns, seen_ns: start_ns, jumped: false, listed });
     }
 
     fn close_while(&mut self, is_over: impl Fn(&Open) -> bool) {
-        self.close_down_to(
-            self.open.iter().rposition(|open| !is_over(open)).map_or(0, |last| last + 1),
-            None,
-        );
+        let last_running = self.open.iter().rposition(|open| !is_over(open));
+        self.close_down_to(last_running.map_or(0, |last| last + 1), None);
     }
 
     fn close_down_to(&mut self, depth: usize, at_ns: Option<u64>) {
@@ -239,12 +235,8 @@ impl Builder {
             let event = CallEvent::Omitted(std::mem::take(&mut self.omitted));
             self.lines.push(CallLine { at_ns, depth: depth + 1, event });
         }
-        let event = CallEvent::Leave {
-            function: frame.function,
-            stack: frame.stack,
-            duration_ns,
-            inferred,
-        };
+        let Frame { function, stack, .. } = frame;
+        let event = CallEvent::Leave { function, stack, duration_ns, inferred };
         self.lines.push(CallLine { at_ns, depth, event });
         if depth == 0 {
             self.finished.push(std::mem::take(&mut self.lines));

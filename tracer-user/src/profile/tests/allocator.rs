@@ -7,19 +7,11 @@ impl Script {
     /// `window` is 0 for a steady probe.
     fn hits(&mut self, site: &str, kind: HitKind, window: u32, count: u64, value: u64) {
         let probe = if kind == HitKind::Free { Probe::Free } else { Probe::Malloc };
-        let stack = self.stack(&format!("{site};{}", probe.name()));
-        let hits = Hits {
-            request: Default::default(),
-            thread: WORKER,
-            stack,
-            probe,
-            kind,
-            at_ns: START_NS,
-            window,
-            cpu: 0,
-            count,
-            value,
-        };
+        // A chunk that is allocated again is taken from the stack that freed it.
+        let leaf = if kind == HitKind::Reuse { Probe::Free } else { probe };
+        let stack = self.stack(&format!("{site};{}", leaf.name()));
+        let (thread, at_ns, (request, cpu)) = (WORKER, START_NS, Default::default());
+        let hits = Hits { thread, stack, request, probe, kind, at_ns, window, cpu, count, value };
         self.observe(Observation::Hits(hits));
     }
 
@@ -30,13 +22,8 @@ impl Script {
             CpuWindow { length_ns: 2e6, free_ns: 1e6, busy_ns: 1e6, crowded, hits: 100, sleeps: 0 };
         let probes =
             [Probe::Malloc, Probe::Free].map(|probe| (probe, until_ns - 1000 * MS)).to_vec();
-        self.observe(Observation::Window(Window {
-            id,
-            cpus: vec![cpu],
-            probes,
-            closed_ns: until_ns,
-            until_ns,
-        }));
+        let window = Window { id, cpus: vec![cpu], probes, closed_ns: until_ns, until_ns };
+        self.observe(Observation::Window(window));
         self.observe(Observation::Drained { until_ns });
     }
 
@@ -60,12 +47,8 @@ impl Script {
             pointer: 0,
             traps_ns: [0; 2],
         };
-        self.observe(Observation::Call(entry));
-        self.observe(Observation::Call(Call {
-            exit: true,
-            at_ns: START_NS + pause_ms * MS,
-            ..entry
-        }));
+        let exit = Call { exit: true, at_ns: START_NS + pause_ms * MS, ..entry };
+        [entry, exit].into_iter().for_each(|call| self.observe(Observation::Call(call)));
     }
 }
 
@@ -73,10 +56,9 @@ impl Script {
 fn causes(script: Script) -> (Vec<(String, u32)>, String) {
     let capture = script.finish(1000);
     let path = &capture.slow_paths[0];
-    let causes = path
-        .freed_by
-        .iter()
-        .map(|by| (root(&capture, by.stack).into(), (by.share * 100.0).round() as u32));
+    let percent = |share: f64| (share * 100.0).round() as u32;
+    let causes =
+        path.freed_by.iter().map(|by| (root(&capture, by.stack).into(), percent(by.share)));
     (causes.collect(), path.note.clone().unwrap_or_default())
 }
 
@@ -87,21 +69,7 @@ fn only_chunks_that_stay_in_a_fastbin_cause_a_consolidation() {
     script.hits("expire", HitKind::Free, 0, 250_007, 250_000);
     script.hits("into_tcache", HitKind::Free, 0, 9_000_000, 0);
     script.hits("batch", HitKind::Free, 0, 5_000_000, 4_000_000);
-    let stack = script.stack("batch;free");
-    let (probe, kind) = (Probe::Malloc, HitKind::Reuse);
-    let reused = Hits {
-        request: Default::default(),
-        thread: WORKER,
-        stack,
-        probe,
-        kind,
-        at_ns: START_NS,
-        window: 0,
-        cpu: 0,
-        count: 4_000_000,
-        value: 0,
-    };
-    script.observe(Observation::Hits(reused));
+    script.hits("batch", HitKind::Reuse, 0, 4_000_000, 0);
     script.consolidate(40);
     assert_eq!(causes(script).0, [("drop_cache".into(), 75), ("expire".into(), 25)]);
 }
@@ -120,19 +88,7 @@ fn cpu_samples_stand_in_for_frees_that_every_window_missed() {
     script.observe(Observation::Windowed(Probe::Free));
     let stack = script.stack("drop_cache;free");
     for at_ns in (0..4).map(|sample| START_NS + sample * 5 * MS) {
-        let (steady, period_ns) = (ProbeSet::default(), 5 * MS);
-        let sample = CpuSample {
-            request: Default::default(),
-            thread: WORKER,
-            stack,
-            label: None,
-            at_ns,
-            period_ns,
-            in_window: false,
-            slow_call: None,
-            sleeps: 0,
-            steady,
-        };
+        let sample = CpuSample { stack, at_ns, period_ns: 5 * MS, ..CpuSample::default() };
         script.observe(Observation::CpuSample(sample));
     }
     script.consolidate(40);

@@ -40,19 +40,7 @@ fn sampled_wake_ups_are_scaled_to_the_exact_waiting_time() {
     let mut script = Script::new();
     let waiter = script.on_mutex(OTHER, "read", 64);
     for (instant_ms, holder) in [(100, "evict"), (200, "evict"), (300, "evict"), (400, "insert")] {
-        let (OffCpu { since_ns, woken_ns: at_ns, .. }, waker_stack) =
-            (interval(instant_ms - 1, instant_ms + 1), script.stack(holder));
-        let wake = Wake {
-            waker_request: Default::default(),
-            window_weight: 0,
-            waiter: waiter.clone(),
-            since_ns,
-            at_ns,
-            gap_ns: 100 * MS,
-            waker: Some(WORKER),
-            waker_stack,
-        };
-        script.observe(Observation::Wake(wake));
+        script.wake(&waiter, (instant_ms - 1, instant_ms + 1), (WORKER, holder), 100 * MS);
     }
     script.wait(&waiter, 500, 700);
     let capture = script.finish(1000);
@@ -61,6 +49,18 @@ fn sampled_wake_ups_are_scaled_to_the_exact_waiting_time() {
         [("evict", 0, 150 * MS), ("insert", 0, 50 * MS)]
     );
     assert!(capture.tables.holders.unwrap().estimated);
+}
+
+#[test]
+fn one_long_hold_keeps_its_own_time_among_short_ones_that_were_seldom_sampled() {
+    let mut script = Script::new();
+    let waiter = script.on_mutex(OTHER, "read", 64);
+    script.wake(&waiter, (199, 201), (WORKER, "insert"), 200 * MS);
+    script.woken(&waiter, (1000, 1200), THIRD, "evict");
+    [200, 600, 1210].into_iter().for_each(|at_ms| script.summed(&waiter, at_ms, 20, 2 * MS, 0));
+    let capture = script.finish(2000);
+    let expected = [("evict", 0, 200 * MS), ("insert", 0, 120 * MS)];
+    assert_eq!(totals(&capture, &capture.tables.holders), expected);
 }
 
 #[test]

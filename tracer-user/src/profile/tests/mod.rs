@@ -4,15 +4,15 @@ mod allocator;
 mod epochs;
 mod holders;
 mod rolling;
-mod unseen;
+mod unattributed;
 mod wait_classes;
 
-use super::Profile;
+use super::state::Profile;
 use crate::capture::{self, Capture, Cause, Frame, ProcessId, StackId, Table, ThreadId};
 use crate::observation::*;
 use crate::programs::CLibrary;
 use stalltrace_common::control::Probe;
-use stalltrace_common::records::{NO_CALL, WaitClass};
+use stalltrace_common::records::{NO_CALL, Sum, WaitClass, wait_bucket};
 use std::collections::BTreeMap;
 
 pub const MS: u64 = 1_000_000;
@@ -96,15 +96,8 @@ impl Script {
 
     fn waiter(&mut self, thread: ThreadId, stack: &str, flags: u32, object: u64) -> Waiter {
         let (stack, class) = (self.stack(stack), WaitClass { object, call: NO_CALL, flags });
-        Waiter {
-            request: Default::default(),
-            thread,
-            stack,
-            label: None,
-            class,
-            call_reason: None,
-            object: None,
-        }
+        let (request, label, call_reason, object) = Default::default();
+        Waiter { thread, stack, request, label, class, call_reason, object }
     }
 
     fn on_mutex(&mut self, thread: ThreadId, site: &str, address: u64) -> Waiter {
@@ -117,21 +110,41 @@ impl Script {
         self.observe(Observation::Wait(Wait { waiter: waiter.clone(), extent }));
     }
 
-    /// A wait, and the wake-up that ends it.
-    fn woken(&mut self, waiter: &Waiter, (from_ms, to_ms): (u64, u64), by: ThreadId, stack: &str) {
-        let (waker, waker_stack) = (Some(by), self.stack(stack));
-        let OffCpu { since_ns, woken_ns: at_ns, .. } = interval(from_ms, to_ms);
-        self.observe(Observation::Wake(Wake {
-            waker_request: Default::default(),
-            waiter: waiter.clone(),
+    /// The end of a wait, as a grid of `gap_ns` reports it.
+    fn wake(&mut self, waiter: &Waiter, span_ms: (u64, u64), by: (ThreadId, &str), gap_ns: u64) {
+        let (waiter, waker, waker_stack) = (waiter.clone(), Some(by.0), self.stack(by.1));
+        let OffCpu { since_ns, woken_ns: at_ns, .. } = interval(span_ms.0, span_ms.1);
+        let (window_weight, waker_request) = Default::default();
+        let wake = Wake {
+            waiter,
             since_ns,
             at_ns,
-            gap_ns: 1,
-            window_weight: 0,
+            gap_ns,
+            window_weight,
             waker,
             waker_stack,
-        }));
-        self.wait(waiter, from_ms, to_ms);
+            waker_request,
+        };
+        self.observe(Observation::Wake(wake));
+    }
+
+    /// A wait, and the wake-up that ends it.
+    fn woken(&mut self, waiter: &Waiter, span_ms: (u64, u64), by: ThreadId, stack: &str) {
+        self.wake(waiter, span_ms, (by, stack), 1);
+        self.wait(waiter, span_ms.0, span_ms.1);
+    }
+
+    /// Short waits of one length, which ended at about `at_ms`.
+    fn summed(&mut self, waiter: &Waiter, at_ms: u64, count: u64, each_ns: u64, odds_against: u64) {
+        let sum = Sum {
+            count,
+            value: count * each_ns,
+            count_passed_over: count * odds_against,
+            ..Sum::default()
+        };
+        let extent =
+            Extent::Summed { at_ns: START_NS + at_ms * MS, bucket: wait_bucket(each_ns), sum };
+        self.observe(Observation::Wait(Wait { waiter: waiter.clone(), extent }));
     }
 
     fn finish(mut self, end_ms: u64) -> Capture {
@@ -164,10 +177,8 @@ fn interval(from_ms: u64, to_ms: u64) -> OffCpu {
 /// A stack's outermost function, or why it has none.
 fn root(capture: &Capture, stack: StackId) -> &str {
     let stack = &capture[stack];
-    stack
-        .frames
-        .first()
-        .map_or_else(|| stack.incomplete.as_deref().unwrap(), |frame| &capture[*frame].name)
+    let outermost = stack.frames.first().map(|frame| capture[*frame].name.as_str());
+    outermost.or(stack.incomplete.as_deref()).unwrap()
 }
 
 /// A table's counts and values, by the outermost functions of its stacks.

@@ -1,4 +1,4 @@
-//! The rolling window of a watch.
+//! The latest minutes, which a watch keeps.
 
 use super::*;
 use crate::capture::{Request, StatementId};
@@ -20,53 +20,32 @@ impl Script {
         let Recent { capture, code, .. } = self.profile.recent(from * SECOND);
         let frame = |code: &Code| Frame { name: format!("{code:?}"), ..Frame::default() };
         let locations = (0..code.len() as u32).map(|id| id..id + 1).collect();
-        capture.symbolize(&Symbols {
-            modules: Vec::new(),
-            frames: code.iter().map(frame).collect(),
-            locations,
-        })
+        let frames = code.iter().map(frame).collect();
+        capture.symbolize(&Symbols { modules: Vec::new(), frames, locations })
     }
 
     /// A new process runs a new statement in a new library.
-    fn add_newcomer(&mut self, second: u64) {
+    fn add_process(&mut self, second: u64) {
         let (id, thread) = (ProcessId(second as u32 + 1), ThreadId(second as u32 + 3));
         let process = capture::Process { pid: id.0, name: "worker".into(), ..Default::default() };
         self.observe(Observation::Process { id, family: id, process });
-        self.observe(Observation::Thread(
-            thread,
-            capture::Thread { process: id, tid: id.0, name: "worker".into() },
-        ));
+        let listed = capture::Thread { process: id, tid: id.0, name: "worker".into() };
+        self.observe(Observation::Thread(thread, listed));
         self.observe(Observation::Statement(format!("select * from table_{second}")));
         let code = Code::User(Place { module: second as u32, address: 0 });
-        self.observe(Observation::Location(Location {
-            code,
-            mark: Mark::Plain,
-            entry: None,
-            trigger: None,
-        }));
-        let stack = second + 2;
-        self.observe(Observation::Stack(Stack {
-            key: stack,
-            locations: vec![second as u32],
-            incomplete: None,
-        }));
-        self.observe(Observation::CpuSample(CpuSample {
-            thread,
-            stack,
-            request: Request { statement: Some(StatementId(second as u32)), session: None },
-            label: None,
-            at_ns: START_NS + second * SECOND,
-            period_ns: 20 * MS,
-            in_window: false,
-            slow_call: None,
-            sleeps: 0,
-            steady: ProbeSet::default(),
-        }));
+        let location = Location { code, mark: Mark::Plain, entry: None, trigger: None };
+        self.observe(Observation::Location(location));
+        let (stack, locations) = (second + 2, vec![second as u32]);
+        self.observe(Observation::Stack(Stack { key: stack, locations, incomplete: None }));
+        let request = Request { statement: Some(StatementId(second as u32)), session: None };
+        let (at_ns, period_ns) = (START_NS + second * SECOND, 20 * MS);
+        let sample = CpuSample { thread, stack, request, at_ns, period_ns, ..CpuSample::default() };
+        self.observe(Observation::CpuSample(sample));
     }
 }
 
 #[test]
-fn late_in_a_recording_slices_are_fine_and_a_long_wait_is_cut_to_the_window() {
+fn late_in_a_recording_slices_are_fine_and_a_long_wait_is_cut_to_the_time_asked_for() {
     let mut script = Script::keeping(Some(KEEP_NS));
     let (old, long) = (script.on_mutex(WORKER, "old", 64), script.on_mutex(OTHER, "long", 128));
     script.wait(&old, 1000, 2000);
@@ -84,7 +63,7 @@ fn peak_bytes(hours: u64) -> u64 {
     let watch = || {
         let (mut script, mut second) = (Script::keeping(Some(KEEP_NS)), 0);
         for _ in 0..hours * 3600 {
-            script.add_newcomer(second);
+            script.add_process(second);
             second += 1;
             script.drain(second);
             if second % 60 == 0 {

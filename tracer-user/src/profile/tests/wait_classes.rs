@@ -1,7 +1,6 @@
 use super::*;
 use crate::capture::LockKind;
 use crate::programs::WaitEvent;
-use stalltrace_common::records::Sum;
 
 const FUTEX: u32 = WaitClass::FUTEX;
 const UNINTERRUPTIBLE: u32 = WaitClass::UNINTERRUPTIBLE;
@@ -92,28 +91,14 @@ fn waits_that_our_probes_cause_are_the_tracers_and_no_lock() {
 #[test]
 fn waits_without_a_stack_are_shared_out_by_the_odds_of_those_with_one() {
     let mut script = Script::new();
-    let mut summed = |stack: Option<&str>, count, value, passed_over| {
-        let mut waiter = script.on_mutex(WORKER, stack.unwrap_or("unused"), 64);
-        waiter.stack = stack.map_or(NO_STACK, |_| waiter.stack);
-        let sum = Sum {
-            count,
-            value,
-            count_passed_over: passed_over,
-            value_passed_over: passed_over * value,
-            ..Sum::default()
-        };
-        script.observe(Observation::Wait(Wait {
-            waiter,
-            extent: Extent::Summed { at_ns: START_NS, bucket: 5, sum },
-        }));
-    };
-    summed(Some("often"), 1, MS, 30);
-    summed(Some("seldom"), 1, MS, 10);
-    summed(None, 40, 80 * MS, 0);
+    let [often, seldom] = ["often", "seldom"].map(|site| script.on_mutex(WORKER, site, 64));
+    script.summed(&often, 0, 1, MS, 30);
+    script.summed(&seldom, 0, 1, MS, 10);
+    script.summed(&Waiter { stack: NO_STACK, ..often }, 0, 80, MS, 0);
     let capture = script.finish(1000);
     assert_eq!(
         totals(&capture, &capture.tables.off_cpu),
-        [("often", 31, 61 * MS), ("seldom", 11, 21 * MS)]
+        [("often", 61, 61 * MS), ("seldom", 21, 21 * MS)]
     );
-    assert_eq!(capture.locks[0].histogram, [0, 0, 0, 0, 0, 42]);
+    assert_eq!(capture.locks[0].histogram, [0, 0, 0, 0, 0, 82]);
 }

@@ -6,9 +6,9 @@
 //! its table of frames.
 
 use super::patterns::{self, Primitive};
-use crate::capture::{Cause, LockKind, ProcessId, StackId, ThreadId, WaitReason};
+use crate::capture::{Cause, LockKind, ProcessId, Span, StackId, ThreadId, WaitReason};
 use crate::observation::{self, LOCK_DEPTH, Object, Place};
-use crate::profile::stacks::{Frame, Stacks};
+use crate::profile::stacks::{Frame, LOST, NOT_SAMPLED, Stacks};
 use crate::profile::threads::Threads;
 use crate::profile::weights::Key;
 use crate::programs::{CLibrary, Meaning, Tables, WaitEvent, is_listed};
@@ -50,30 +50,43 @@ pub struct Found {
     pub owner_at: Option<u64>,
 }
 
+impl Found {
+    pub fn named(kind: LockKind, name: String, single: bool, shared: bool) -> Found {
+        let identity = if single { Identity::Name } else { Identity::Class }(name.clone());
+        Found { kind, identity, shared, name: Some(name), owner_at: None }
+    }
+
+    fn at_site(kind: LockKind, taker: &Frame) -> Option<Found> {
+        let identity = Identity::Site(taker.place()?);
+        Some(Found { kind, identity, shared: false, name: None, owner_at: None })
+    }
+}
+
 impl<'a> Waiter<'a> {
     pub fn new(seen: &'a observation::Waiter, threads: &Threads, stacks: &'a Stacks) -> Waiter<'a> {
         let observation::Waiter { thread, class, .. } = *seen;
         let (process, family) = (threads.process_of(thread), threads.family_of(thread));
-        Waiter {
-            seen,
-            thread,
-            process,
-            family,
-            class,
-            stack: stacks.id(seen.stack),
-            stacks,
-            tables: threads.tables(process),
-        }
+        let (stack, tables) = (stacks.id(seen.stack), threads.tables(process));
+        Waiter { seen, thread, process, family, class, stack, stacks, tables }
     }
 
     pub fn key(&self, cause: Cause) -> Key {
-        Key {
-            thread: self.thread,
-            stack: self.stack,
-            cause,
-            label: self.seen.label,
-            request: self.seen.request,
-        }
+        let observation::Waiter { thread, label, request, .. } = *self.seen;
+        Key { thread, stack: self.stack, cause, label, request }
+    }
+
+    pub fn taken_stack(&self) -> Option<StackId> {
+        Some(self.stack).filter(|stack| ![NOT_SAMPLED, LOST].contains(stack))
+    }
+
+    pub fn span(&self, cause: Cause, (start_ns, end_ns): (u64, u64)) -> Span {
+        let (thread, stack, duration_ns) = (self.thread, self.taken_stack(), end_ns - start_ns);
+        Span { thread, start_ns, duration_ns, cause, stack, ..Span::default() }
+    }
+
+    /// A wait inside our own probes is no sample of what its thread does at other times.
+    pub fn is_typical(&self) -> bool {
+        !self.class.has(WaitClass::WHILE_PATCHING) && !self.stacks.is_in_uprobe(self.stack)
     }
 
     /// A semaphore may be a place to idle in, and has no holder.
@@ -111,12 +124,6 @@ impl<'a> Waiter<'a> {
     }
 }
 
-fn named(kind: LockKind, name: String, single: bool, shared: bool) -> Found {
-    let identity =
-        if single { Identity::Name(name.clone()) } else { Identity::Class(name.clone()) };
-    Found { kind, identity, shared, name: Some(name), owner_at: None }
-}
-
 pub fn classify(waiter: &Waiter) -> Result<Found, WaitReason> {
     let (class, object) = (waiter.class, waiter.seen.object.as_deref());
     let kernel: Vec<&str> = waiter.stacks.kernel_frames(waiter.stack).map(|f| f.name()).collect();
@@ -142,12 +149,12 @@ pub fn classify(waiter: &Waiter) -> Result<Found, WaitReason> {
             () if is_mmap => "mmap_lock".to_owned(),
             () => format!("kernel lock in {taker}"),
         };
-        return Ok(named(LockKind::Kernel, name, is_mmap && !is_vma, false));
+        return Ok(Found::named(LockKind::Kernel, name, is_mmap && !is_vma, false));
     }
     if class.has(WaitClass::WAIT_EVENT) {
         match object {
             Some(Object::Event(WaitEvent::Lock { kind, name, single })) => {
-                return Ok(named(*kind, name.clone(), *single, true));
+                return Ok(Found::named(*kind, name.clone(), *single, true));
             }
             Some(Object::Event(WaitEvent::Other(reason))) => return Err(*reason),
             _ => {}
@@ -159,8 +166,8 @@ pub fn classify(waiter: &Waiter) -> Result<Found, WaitReason> {
             || patterns::FILE_LOCKS.iter().any(|text| has(text)))
     {
         return Ok(match object {
-            Some(Object::File(path)) => named(LockKind::File, path.clone(), true, true),
-            _ => named(LockKind::File, "a file".to_owned(), false, true),
+            Some(Object::File(path)) => Found::named(LockKind::File, path.clone(), true, true),
+            _ => Found::named(LockKind::File, "a file".to_owned(), false, true),
         });
     }
     let by_frames = patterns::KERNEL.iter().find(|(text, _)| has(text)).map(|(_, reason)| *reason);
@@ -213,11 +220,10 @@ fn futex(waiter: &Waiter) -> Result<Found, WaitReason> {
                 .iter()
                 .find(|frame| !frame.name().starts_with("runtime.lock"));
             let name = format!("Go's runtime lock in {}", taker.map_or("?", Frame::name));
-            Ok(named(LockKind::Mutex, name, true, false))
+            Ok(Found::named(LockKind::Mutex, name, true, false))
         }
         Some((_, Primitive::Mutex)) => {
             let pthread = functions.iter().any(|function| function.name().contains("pthread_"));
-
             let address = address - if pthread && in_musl { 4 } else { 0 };
             Ok(waiter.at(LockKind::Mutex, address, (pthread && !in_musl).then_some(8)))
         }
@@ -239,10 +245,7 @@ fn futex(waiter: &Waiter) -> Result<Found, WaitReason> {
                 if parked == Primitive::ParkedMutex { LockKind::Mutex } else { LockKind::Rwlock };
             let taker =
                 functions[depth..].iter().find(|function| primitive(function) != Some(parked));
-            let identity = Identity::Site(
-                taker.unwrap_or(&functions[depth]).place().ok_or(WaitReason::Other)?,
-            );
-            Ok(Found { kind, identity, shared: false, name: None, owner_at: None })
+            Found::at_site(kind, taker.unwrap_or(&functions[depth])).ok_or(WaitReason::Other)
         }
         Some((_, Primitive::Private)) => Ok(waiter.at(LockKind::Futex, address, None)),
         Some((_, Primitive::Semaphore)) => Ok(waiter.at(LockKind::Semaphore, address, None)),
@@ -271,19 +274,13 @@ fn listed_lock(waiter: &Waiter, functions: &[Frame]) -> Option<Found> {
     };
     let names = functions.iter().map(Frame::name).chain(variable);
     names.flat_map(|name| waiter.tables.meanings(name)).find_map(|meaning| match meaning {
-        Meaning::Lock(kind, name) => Some(named(kind, name.to_owned(), false, false)),
-        Meaning::SingleLock(name) => Some(named(LockKind::Mutex, name.to_owned(), true, false)),
+        Meaning::Lock(kind, name) => Some(Found::named(kind, name.to_owned(), false, false)),
+        Meaning::SingleLock(name) => {
+            Some(Found::named(LockKind::Mutex, name.to_owned(), true, false))
+        }
         Meaning::ParkedLock => {
             let outermost = functions.iter().rposition(|frame| waiter.is_lock_code(frame))?;
-            let taker = functions.get(outermost + 1).or(functions.last())?;
-            let identity = Identity::Site(taker.place()?);
-            Some(Found {
-                kind: LockKind::Mutex,
-                identity,
-                shared: false,
-                name: None,
-                owner_at: None,
-            })
+            Found::at_site(LockKind::Mutex, functions.get(outermost + 1).or(functions.last())?)
         }
         _ => None,
     })

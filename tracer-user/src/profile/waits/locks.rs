@@ -1,8 +1,7 @@
 //! The locks that were waited for.
 
 use super::classify::{Found, Identity, Waiter};
-use super::holders::Waker;
-
+use super::wake::Waker;
 use crate::capture::{Cause, HolderWait, Lock, LockId, LockKind, ProcessId, ThreadId};
 use crate::observation::Place;
 use rustc_hash::FxHashMap;
@@ -14,20 +13,20 @@ const BUCKETS: usize = 20;
 #[derive(Clone, Copy, Default)]
 pub struct Durations {
     /// An epoch may take back a wait that an earlier one counted.
-    histogram: [i64; BUCKETS],
+    histogram: [f64; BUCKETS],
     max_ns: u64,
 }
 
 impl Durations {
-    pub fn add(&mut self, bucket: u8, count: i64, max_ns: u64) {
+    pub fn add(&mut self, bucket: u8, count: f64, max_ns: u64) {
         self.histogram[usize::from(bucket).min(BUCKETS - 1)] += count;
         self.max_ns = self.max_ns.max(max_ns);
     }
 
     pub fn merge(&mut self, other: &Durations) {
-        (0..)
-            .zip(other.histogram)
-            .for_each(|(bucket, count)| self.add(bucket, count, other.max_ns));
+        for (bucket, count) in (0..).zip(other.histogram) {
+            self.add(bucket, count, other.max_ns);
+        }
     }
 }
 
@@ -67,12 +66,7 @@ impl Locks {
             && !self.ids.contains_key(&(process, found.identity.clone()))
         {
             let name = format!("other {} locks", found.kind.name());
-            found = Found {
-                identity: Identity::Class(name.clone()),
-                name: Some(name),
-                owner_at: None,
-                ..found
-            };
+            found = Found::named(found.kind, name, false, found.shared);
         }
         let (Found { kind, identity, name, owner_at, .. }, next) =
             (found, LockId(self.entries.len() as u32));
@@ -109,6 +103,10 @@ impl Locks {
         lock
     }
 
+    pub fn of(&self, cause: Cause) -> Option<LockId> {
+        if let Cause::Lock(lock) = cause { Some(self.canonical(lock)) } else { None }
+    }
+
     pub fn kind(&self, lock: LockId) -> LockKind {
         self.entry(lock).lock.kind
     }
@@ -133,11 +131,17 @@ impl Locks {
         matches!(cause, Cause::Lock(lock) if self.entry(lock).lock.address.is_some())
     }
 
-    /// A lock that no stack has told the kind of is taken for one like another.
-    pub fn liken(&mut self, lock: LockId, to: LockId) {
-        if self.kind(lock) == LockKind::Futex {
-            self.entry_mut(lock).lock.kind = self.kind(to);
+    /// The cause of a wait on one futex, by a `sample` from another. A lock that is known by its
+    /// address stays itself, and takes only the sample's kind if no stack has told its own.
+    pub fn liken(&mut self, own: Cause, sample: Cause) -> Cause {
+        let (Cause::Lock(lock), Cause::Lock(other)) = (own, sample) else { return sample };
+        if !self.has_address(sample) {
+            return sample;
         }
+        if self.kind(lock) == LockKind::Futex {
+            self.entry_mut(lock).lock.kind = self.kind(other);
+        }
+        own
     }
 
     pub fn was_posted(&self, lock: LockId) -> bool {
@@ -178,13 +182,15 @@ impl Locks {
         }
     }
 
-    /// The capture's list of the locks in `kept`, and each old id's new one.
+    /// The capture's list of the locks that were `waited` for, and each old id's new one.
     pub fn list(
         &self,
-        kept: impl Iterator<Item = LockId>,
+        waited: impl Iterator<Item = LockId>,
         by_lock: &FxHashMap<LockId, Durations>,
     ) -> (Vec<Lock>, Vec<Option<LockId>>) {
-        let mut kept: Vec<LockId> = kept.collect();
+        // A semaphore that nobody posts is a place to idle in.
+        let is_lock = |id: &LockId| self.kind(*id) != LockKind::Semaphore || self.was_posted(*id);
+        let mut kept: Vec<LockId> = waited.filter(is_lock).collect();
         kept.sort_unstable();
         let new_id =
             |old| kept.binary_search(&self.canonical(LockId(old))).ok().map(|at| LockId(at as u32));
@@ -194,12 +200,10 @@ impl Locks {
             new_ids[old.0 as usize].iter().for_each(|new| durations[new.0 as usize].merge(part));
         }
         let finish = |(old, Durations { histogram, max_ns }): (&LockId, Durations)| {
-            let used = histogram.iter().rposition(|count| *count > 0).map_or(0, |last| last + 1);
-            Lock {
-                max_wait_ns: max_ns,
-                histogram: histogram[..used].iter().map(|count| *count.max(&0) as u64).collect(),
-                ..self.entry(*old).lock.clone()
-            }
+            let counts = histogram.map(|count| count.round() as u64);
+            let used = counts.iter().rposition(|count| *count > 0).map_or(0, |last| last + 1);
+            let histogram = counts[..used].to_vec();
+            Lock { max_wait_ns: max_ns, histogram, ..self.entry(*old).lock.clone() }
         };
         (kept.iter().zip(durations).map(finish).collect(), new_ids)
     }
