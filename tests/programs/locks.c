@@ -115,6 +115,21 @@ SITE void chain(void) {
     let_run();
 }
 
+SITE void evict_slowly(void) {
+    TIMED(wait_ns, pthread_mutex_lock(&cache_lock));
+    sleep_ns(60 * MS);
+    pthread_mutex_unlock(&cache_lock);
+}
+
+REPEATER(taker, evict_slowly, 1 * MS)
+
+/* Each thread sleeps with the lock in its turn, so any that waits will soon own it. */
+SITE void turns(void) {
+    ready();
+    spawn(&threads, 4, taker);
+    let_run();
+}
+
 static pthread_mutex_t config_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_barrier_t reloading;
 
@@ -284,6 +299,7 @@ int main(int argc, char **argv) {
     SCENARIO(mutex_convoy)
     SCENARIO(rwlock_convoy)
     SCENARIO(chain)
+    SCENARIO(turns)
     SCENARIO(many_waiters)
     SCENARIO(kinds)
     SCENARIO(address_space)

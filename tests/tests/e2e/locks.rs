@@ -104,6 +104,21 @@ fn a_deadlock_from_before_the_attach() {
     expect::deadlock(&Tracer::attach(target.pid(), &["-d", "1"]).finish().json());
 }
 
+/// By the time that a recording has stopped, the longest waiter at its end has got the lock.
+#[test]
+fn threads_that_take_turns_are_in_no_deadlock() {
+    let mut target = Target::fixture("locks.c", &["turns", "6"]);
+    target.go();
+    for _ in 0..3 {
+        let report = Tracer::attach(target.pid(), &["-d", "1"]).finish().json();
+        assert!(
+            report.lock("cache_lock").waits > 0 && report.deadlocks.is_empty(),
+            "{:#?}",
+            report.deadlocks
+        );
+    }
+}
+
 /// `refused` is the number of threads to which the kernel has refused their lock.
 fn deadlock_of_inheriting_mutexes(refused: &str) {
     let target = Target::fixture("odd_waits.c", &["inheriting", refused]);

@@ -27,7 +27,7 @@ const REPAYMENT: Repayment = Repayment { windows: 4.0, ..Repayment::NEVER };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hooked {
-    Status,
+    Always,
     /// It stands for this many times its length.
     Window {
         weight: u64,
@@ -75,7 +75,7 @@ impl Hooking {
         let credit = Bucket::filled(FIRST_SAVINGS, budget * SAVED_NS);
         Hooking {
             budget,
-            hooked: Hooked::Status,
+            hooked: Hooked::Always,
             has_changed: false,
             cycle: DutyCycle::new(credit, Mean::of_last(AVERAGED), REPAYMENT, seed),
             stall_credit: Bucket::full(budget * SAVED_FOR_STALLS_NS),
@@ -92,7 +92,7 @@ impl Hooking {
 
     /// The time of the next turn. While the hooks stand, any time will do.
     pub fn due_ns(&self) -> Option<u64> {
-        (self.hooked != Hooked::Status).then_some(self.due_ns)
+        (self.hooked != Hooked::Always).then_some(self.due_ns)
     }
 
     /// Leaves out a time in which the tracer was paused.
@@ -115,23 +115,23 @@ impl Hooking {
         // full of other processes' switches tell nothing about the targets.
         let window_share =
             parts::HOOKS * self.budget / thinning as f64 + spare_share * costs.targets_share;
-        // Status hooks need no census and no hook for stalls, so they get those parts too.
+        // Always hooks need no census and no hook for stalls, so they get those parts too.
         let standing_share = (parts::HOOKS + parts::CENSUS + parts::STALLS) * self.budget;
         self.book(elapsed_ns, costs, window_share, standing_share);
         let next = match self.hooked {
             // The first window follows at once, so that the censuses have samples from the start.
-            Hooked::Status if self.cycle.credit.is_overdrawn() => Hooked::Window { weight: 1 },
+            Hooked::Always if self.cycle.credit.is_overdrawn() => Hooked::Window { weight: 1 },
             Hooked::Window { .. } if costs.hooks_ns > standing_share * elapsed_ns => {
                 self.place_window(now_ns, window_share);
                 Hooked::Off
             }
-            Hooked::Status | Hooked::Window { .. } => Hooked::Status,
+            Hooked::Always | Hooked::Window { .. } => Hooked::Always,
             Hooked::Off if self.cycle.open(now_ns) => {
                 Hooked::Window { weight: (now_ns - self.covered_ns) / WINDOW_NS + 1 }
             }
             Hooked::Off => Hooked::Off,
         };
-        if next == Hooked::Status {
+        if next == Hooked::Always {
             self.cycle.forgive_debt();
         }
         self.has_changed = (next == Hooked::Off) != (self.hooked == Hooked::Off);
@@ -156,7 +156,7 @@ impl Hooking {
         self.stall_credit.earn(parts::STALLS * self.budget * elapsed_ns);
         // The turns at the two ends of a window are its cost. One of their censuses was due anyway.
         let window_ns = match self.hooked {
-            Hooked::Status => {
+            Hooked::Always => {
                 self.cycle.credit.earn(standing_share * elapsed_ns);
                 return self.cycle.credit.spend(hooks_ns);
             }

@@ -52,7 +52,7 @@ fn simulate(share: f64, seed: u64, host_at: impl Fn(u64) -> Host) -> Outcome {
         if now_ns >= hooking.due_ns().unwrap_or(turned_ns + cadence::TICK_NS) {
             let before = hooking.hooked();
             let next = hooking.turn(now_ns, unbooked, &settings);
-            let has_census = (before, next) != (Hooked::Status, Hooked::Status);
+            let has_census = (before, next) != (Hooked::Always, Hooked::Always);
             let has_changed = (before == Hooked::Off) != (next == Hooked::Off);
             costs.own_ns = f64::from(has_census) * host.census_ns + f64::from(has_changed) * 1e5;
             unbooked = HookCosts {
@@ -77,7 +77,7 @@ fn simulate(share: f64, seed: u64, host_at: impl Fn(u64) -> Host) -> Outcome {
         outcome.overhead += costs.total_ns() / (SECONDS as f64 * 1e9);
         budget.account(now_ns, step_ns, &costs, 0.0);
     }
-    outcome.ends_exact = hooking.hooked() == Hooked::Status && budget.plan.is_steady(Probe::Malloc);
+    outcome.ends_exact = hooking.hooked() == Hooked::Always && budget.plan.is_steady(Probe::Malloc);
     outcome
 }
 

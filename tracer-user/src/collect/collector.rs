@@ -301,7 +301,7 @@ impl Collector {
         // The allocator's windows are compared with all that the targets do, which a census counts.
         let wants_activity = self.allocator.has_windows(&self.cx.maps)
             && now_ns >= self.sums.due_ns(&self.cadence, &self.cx);
-        if hooked != [Hooked::Status; 2] || wants_activity {
+        if hooked != [Hooked::Always; 2] || wants_activity {
             self.take_census(sink)?;
         }
         // Reading sleeping stacks has a part of the budget to itself.
@@ -425,9 +425,13 @@ impl Collector {
     /// Does nothing once the recording has stopped, whose last snapshot holds.
     pub fn snapshot(&mut self, sink: &mut dyn Sink) -> Result<()> {
         if self.cx.end_ns.is_none() {
-            self.prepare_snapshot(sink)?;
+            let owners = self.prepare_snapshot(sink)?;
+            // Without the hooks, only a census tells whether those waits have lasted.
+            if owners.values().any(|found| !found.is_empty()) {
+                self.take_census(sink)?;
+            }
             self.read_events(sink);
-            self.report_snapshot(sink);
+            self.report_snapshot(owners, sink);
         }
         Ok(())
     }
@@ -435,7 +439,11 @@ impl Collector {
     /// Stops the programs, disarms the probes, and reads all that is left.
     pub fn stop(&mut self, sink: &mut dyn Sink) {
         // Once the programs have stopped, nothing tells whether a thread is still asleep.
-        let prepared = self.prepare_snapshot(sink).and_then(|()| self.take_census(sink));
+        let mut owners = open::Owners::default();
+        let prepared = self.prepare_snapshot(sink).and_then(|found| {
+            owners = found;
+            self.take_census(sink)
+        });
         self.cx.maps.control.set_recording(false);
         let end_ns = sys::now_ns();
         self.follow();
@@ -453,7 +461,7 @@ impl Collector {
         settings::read(&mut self.cx);
         self.sizes.read_all(&mut self.cx);
         self.cx.out.push(Observation::Stop { at_ns: end_ns, steady: self.steady() });
-        self.report_snapshot(sink);
+        self.report_snapshot(owners, sink);
     }
 
     /// Once the programs have stopped: both sets, and what threads had yet to add to them.
@@ -472,20 +480,21 @@ impl Collector {
     }
 
     /// In a crowd, only the waits that fill a tenth of the recording are sure of their stacks.
-    fn prepare_snapshot(&mut self, sink: &mut dyn Sink) -> Result<()> {
+    fn prepare_snapshot(&mut self, sink: &mut dyn Sink) -> Result<open::Owners> {
         self.read_open_waits(CROWD_AGE_NS.min(self.since_start(sys::now_ns()) / 10), sink)?;
-        self.lock_queues.read(&mut self.waiters, &mut self.cx, sink)
+        self.lock_queues.read(&mut self.waiters, &mut self.cx, sink)?;
+        Ok(open::read_owners(&self.waiters, &mut self.cx)?)
     }
 
     /// Called after the events have been read, so that no wait is both among them and still open.
-    fn report_snapshot(&mut self, sink: &mut dyn Sink) {
+    fn report_snapshot(&mut self, owners: open::Owners, sink: &mut dyn Sink) {
         let cx = &mut self.cx;
         let waiting = open::waiting_threads(cx).unwrap_or_else(|error| {
             cx.out.warn(format!("the open waits could not be read: {error:#}"));
             Vec::new()
         });
         let at_ns = cx.end_ns.unwrap_or_else(sys::now_ns);
-        let open_waits = open::waits(&waiting, at_ns, &mut self.waiters, cx);
+        let open_waits = open::waits(&waiting, at_ns, owners, &mut self.waiters, cx);
         self.processes.report_warnings(cx);
         self.waiters.stacks.lasting.iter().for_each(|thread| self.stops.note(thread));
         self.stops.confirm(at_ns, cx);

@@ -1,8 +1,8 @@
 //! A finding in JSON: its words, and its facts.
 
 use super::words::Wording;
-use crate::analysis::findings::{Culprit, Step};
-use crate::analysis::{Code, Finding, LockRow};
+use crate::analysis::findings::{Culprit, Kind, Step};
+use crate::analysis::{Code, Finding, LockRow, Topic};
 use crate::capture::{Capture, Cause, ThreadId, WaitReason};
 use serde_json::{Value, json};
 
@@ -52,6 +52,13 @@ fn chain(capture: &Capture, finding: &Finding) -> Vec<Value> {
                 ns,
             )
         }));
+        let mut code = code;
+        if let (Topic::Disk(_), Kind::Disk { caller, queue: Some(_), .. }) =
+            (step.activity.topic, &finding.kind)
+        {
+            links.push(link("thread", None, None, caller.as_ref(), ns));
+            code = caller;
+        }
         is_named = matches!(step.culprit, Some(Culprit::Thread { .. } | Culprit::Session { .. }));
         links.extend(step.culprit.as_ref().and_then(|culprit| match culprit {
             Culprit::Thread { thread: id, code, share, .. } => {

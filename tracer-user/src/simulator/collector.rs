@@ -199,7 +199,7 @@ impl Collector<'_> {
         let next = self.hooking.turn(now_ns, costs, &settings);
         let is_stalled = self.scheduler.turn(now_ns, next, &settings, &mut self.out);
         self.scheduler.is_watching = is_stalled && self.hooking.may_watch();
-        let turn_ns = CENSUS_NS * f64::from(was != Hooked::Status || next != Hooked::Status)
+        let turn_ns = CENSUS_NS * f64::from(was != Hooked::Always || next != Hooked::Always)
             + ATTACHING_NS * f64::from((was == Hooked::Off) != (next == Hooked::Off));
         self.hook_costs = HookCosts { turn_ns, ..HookCosts::default() };
         self.costs.own_ns += turn_ns;

@@ -67,7 +67,7 @@ impl Known {
 
 impl Scheduler {
     pub fn new(threads: usize, turned_ns: u64, random: fastrand::Rng) -> Scheduler {
-        let (hooked, records) = (Hooked::Status, vec![Record::default(); threads]);
+        let (hooked, records) = (Hooked::Always, vec![Record::default(); threads]);
         let (is_watching, known_classes, stacks) = Default::default();
         Scheduler { hooked, turned_ns, is_watching, records, known_classes, stacks, random }
     }
@@ -103,7 +103,7 @@ impl Scheduler {
         } else if wait.odds == 0 {
             out.add(thread, Key::Unattributed, 1, length_ns);
         } else {
-            let is_windowed = self.hooked != Hooked::Status;
+            let is_windowed = self.hooked != Hooked::Always;
             let has_bucket = is_windowed || out.class(&span).may_be_lock();
             let bucket = if has_bucket { wait_bucket(length_ns) } else { 0 };
             let key = Key::Wait { step: span.step, has_stack: wait.is_taken, bucket, is_windowed };
@@ -119,7 +119,7 @@ impl Scheduler {
 
     fn wake(&mut self, wait: &Known, settings: &Settings, out: &mut Output) {
         let Span { from_ns: since_ns, to_ns: at_ns, holder, .. } = wait.span;
-        let (length_ns, is_census_time) = (at_ns - since_ns, self.hooked != Hooked::Status);
+        let (length_ns, is_census_time) = (at_ns - since_ns, self.hooked != Hooked::Always);
         let gap_ns = match settings.wake_gap_ns | 1 {
             _ if is_census_time && length_ns >= LONG_WAIT_NS => 1,
             _ if self.hooked == Hooked::Off => u64::MAX,
@@ -157,7 +157,7 @@ impl Scheduler {
         let was = std::mem::replace(&mut self.hooked, next);
         let window_ns = if was.weight() == 0 { 0 } else { length_ns };
         out.active.deferred.extend(match was {
-            Hooked::Status => None,
+            Hooked::Always => None,
             Hooked::Window { .. } => Some(Observation::HookWindow { length_ns }),
             Hooked::Off => Some(Observation::Census),
         });

@@ -7,17 +7,23 @@ use super::thresholds::{MOSTLY, NEARLY_ALL, NOTABLE_HOLDER, NOTABLE_MEANWHILE, N
 use crate::analysis::load::Topic;
 use crate::analysis::roles::Role;
 use crate::analysis::{Code, Site, View, heaviest, share};
-use crate::capture::{Cause, Gauge, Stack, ThreadId, WaitReason};
+use crate::capture::{Cause, Gauge, Sample, Stack, ThreadId, WaitReason};
 use crate::programs::Meaning;
 
 /// `None` for a part that has no time.
 pub fn step(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Step> {
     let (samples, ns) = (judge.samples_of(topic), judge.time_of(topic));
     let is_blocked = judge.waits_of(topic).count() == samples.clone().count();
+    let site = judge.main_site(samples.clone());
+    let is_at_site =
+        |s: &&Sample| site.as_ref().is_none_or(|own| judge.site(View::OffCpu, s.stack) == own.name);
     Some(Step {
-        thread: heaviest(samples.clone().map(|sample| (sample.thread, sample.value)))?.0,
+        thread: heaviest(
+            samples.clone().filter(is_at_site).map(|sample| (sample.thread, sample.value)),
+        )?
+        .0,
         activity: judge.activity(topic),
-        code: judge.main_site(samples.clone()).as_ref().map(Code::from),
+        code: site.as_ref().map(Code::from),
         time: judge.figure(if is_blocked { View::OffCpu } else { View::Load }, ns),
         throughout: judge.blocked_throughout(topic),
         waits: judge.waits_of(topic).map(|sample| sample.count).sum(),

@@ -1,13 +1,13 @@
 //! `fastbin-consolidation`: glibc merges many small free chunks at once, with the arena locked.
 
-use super::edges::Edges;
+use super::edges::{Edges, Party};
 use super::facts::{Calls, Kind, Leader};
 use super::judge::{Judge, work_of};
 use super::thresholds::{LONG_PAUSE_NS, PAUSES, SHORT_PAUSES};
 use super::{Evidence, Finding};
 use crate::analysis::load::{SlowWork, Topic};
-use crate::analysis::{Figure, SlowPathRow, View};
-use crate::capture::{LockKind, SlowPathStatus, Trigger};
+use crate::analysis::{Figure, SlowPathRow, View, heaviest_first};
+use crate::capture::{SlowPathStatus, Trigger};
 use crate::programs::Problem;
 use rustc_hash::FxHashSet;
 
@@ -55,18 +55,21 @@ fn stalls(judge: &Judge, row: &SlowPathRow) -> bool {
             && judge.reaches(bar, row.total_ns, || row.total_ns))
 }
 
-/// An arena's holder that is at a site which pays for consolidations was in one, as far as they lasted.
+/// A lock's holder that pays for consolidations was in one, as far as those lasted.
 pub fn infer(judge: &Judge, edges: &mut Edges) {
     let Some(row) = row(judge).filter(|row| stalls(judge, row)) else { return };
     let site = |stack| judge.site_key(View::LockWait, stack);
-    let payers: FxHashSet<_> = row.stacks.iter().map(|own| site(own.stack)).collect();
-    for (topic, _) in judge.parts() {
-        if judge.locks_of(topic).first().is_some_and(|own| own.lock.kind == LockKind::MallocArena) {
-            let held = edges.threads(topic).filter(|own| payers.contains(&site(own.stack)));
-            let held_ns: u64 = held.map(|own| own.wait_ns).sum();
-            let waiters: FxHashSet<_> = judge.waits_of(topic).map(|sample| sample.thread).collect();
-            let most_ns = row.total_ns.saturating_mul(waiters.len() as u64);
-            edges.infer(topic, Topic::SlowPath(SlowWork::Consolidation), held_ns.min(most_ns));
-        }
+    let paid = heaviest_first(row.stacks.iter().map(|own| (site(own.stack), own.value)));
+    for (topic, _) in judge.parts().into_iter().filter(|own| matches!(own.0, Topic::Lock(_))) {
+        let waiters: FxHashSet<_> = judge.waits_of(topic).map(|sample| sample.thread).collect();
+        let explained = |&(payer, paid_ns): &(_, u64)| {
+            let held = edges.of_part(topic).iter().filter(|edge| {
+                edge.blocked.is_none()
+                    && matches!(edge.on, Party::Thread(_, stack) if site(stack) == payer)
+            });
+            held.map(|edge| edge.ns).sum::<u64>().min(paid_ns.saturating_mul(waiters.len() as u64))
+        };
+        let ns = paid.iter().map(explained).sum();
+        edges.infer(topic, Topic::SlowPath(SlowWork::Consolidation), ns);
     }
 }

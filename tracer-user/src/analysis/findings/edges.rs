@@ -4,7 +4,9 @@ use super::judge::Judge;
 use super::thresholds::NOTABLE;
 use crate::analysis::load::{DiskUse, Topic};
 use crate::analysis::{LockRow, LockStack, View, heaviest_first, share};
-use crate::capture::{Cause, DeadlockedThread, HolderWait, StackId, ThreadId, WaitReason};
+use crate::capture::{
+    Cause, DeadlockedThread, HolderWait, LockKind, StackId, ThreadId, WaitReason,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Locks whose holders wait inside their group for up to this much more than the least are its head.
@@ -179,10 +181,15 @@ impl Edges {
         }
     }
 
+    /// For the waits that have no holders: all but those for a lock, and those for a semaphore.
     fn add_wakers(&mut self, judge: &Judge, parts: &[(Topic, u64)]) {
-        let waits =
-            || parts.iter().filter(|own| matches!(own.0, Topic::Wait(..) | Topic::Unexplained(_)));
-        let waiters = waits()
+        let has_wakers = |(topic, _): &&(Topic, u64)| match topic {
+            Topic::Lock(_) => judge.locks_of(*topic)[0].lock.kind == LockKind::Semaphore,
+            _ => matches!(topic, Topic::Wait(..) | Topic::Unexplained(_)),
+        };
+        let waits: Vec<_> = parts.iter().filter(has_wakers).collect();
+        let waiters = waits
+            .iter()
             .rev()
             .flat_map(|own| judge.waits_of(own.0).map(|s| (s.stack, (own.0, s.thread))));
         let waiters: FxHashMap<_, _> = waiters.collect();
@@ -195,11 +202,15 @@ impl Edges {
             let on = Party::Thread(thread, dependency.waker);
             self.add(topic, meanwhile(judge, on, thread, &dependency.blocked));
         }
-        // Wake-ups are sampled, and kept only for the whole capture.
-        for &(topic, ns) in waits() {
-            let own = self.0.get_mut(&topic).map_or(&mut [][..], Vec::as_mut_slice);
-            let factor = share(ns, own.iter().map(|edge| edge.ns).fold(0, u64::saturating_add));
-            own.iter_mut().for_each(|edge| edge.ns = (edge.ns as f64 * factor.min(1.0)) as u64);
+        // Those whose waker was in the same part wait for whatever that one did. And wake-ups are
+        // kept only for the whole capture, of which this may be less.
+        for &(topic, ns) in waits {
+            let Some(own) = self.0.get_mut(&topic) else { continue };
+            let sum = |own: &[Edge]| own.iter().map(|edge| edge.ns).fold(0, u64::saturating_add);
+            let seen_ns = sum(own).min(ns);
+            own.retain(|edge| edge.doing != Some(topic));
+            let factor = share(seen_ns, sum(own));
+            own.iter_mut().for_each(|edge| edge.ns = (edge.ns as f64 * factor) as u64);
         }
     }
 }

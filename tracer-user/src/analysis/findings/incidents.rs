@@ -5,7 +5,7 @@ use super::edges::Edges;
 use super::judge::Judge;
 use super::thresholds::{self, Bar, MOSTLY, MOSTLY_FOR_FLUSH, NOTABLE_MEANWHILE};
 use crate::analysis::load::{DiskUse, SlowWork, Topic};
-use crate::analysis::{heaviest_first, share};
+use crate::analysis::{heaviest, heaviest_first, share};
 use crate::capture::LockKind;
 use rustc_hash::FxHashMap;
 
@@ -27,8 +27,10 @@ pub struct Incident {
 
 /// `parts` may have no time: some findings rest on other tables than those of the load.
 pub fn walk(judge: &Judge, edges: &Edges, parts: &[(Topic, u64)]) -> Vec<Incident> {
-    let step = |&(topic, ns): &(Topic, u64)| {
-        let (next, awaited_ns) = *edges.awaited(topic).first()?;
+    let step = |steps: &FxHashMap<Topic, Topic>, &(topic, ns): &(Topic, u64)| {
+        let (awaited, root) = (edges.awaited(topic), |own: Topic| path(steps, own).pop());
+        let (heaviest, awaited_ns) = heaviest(awaited.iter().map(|(own, ns)| (root(*own), *ns)))?;
+        let (next, _) = *awaited.iter().find(|(own, _)| root(*own) == heaviest)?;
         let least = match next {
             // The lock's finding tells of its holder's wait, which then needs none of its own.
             _ if matches!(topic, Topic::Lock(_)) && outweighs(judge, topic, ns, next) => {
@@ -41,7 +43,13 @@ pub fn walk(judge: &Judge, edges: &Edges, parts: &[(Topic, u64)]) -> Vec<Inciden
         };
         (awaited_ns as f64 >= least * ns as f64).then_some((topic, next))
     };
-    let steps: FxHashMap<Topic, Topic> = parts.iter().filter_map(step).collect();
+    // A part may wait for one root by several ways, none of which is heavy enough alone.
+    let mut steps = FxHashMap::default();
+    for _ in 0..2 {
+        let open = parts.iter().filter(|(topic, _)| !steps.contains_key(topic));
+        let found: Vec<_> = open.filter_map(|part| step(&steps, part)).collect();
+        steps.extend(found);
+    }
     let (queued, mut incidents, mut places) =
         (queued(judge, parts), Vec::new(), FxHashMap::default());
     for &(topic, ns) in parts {

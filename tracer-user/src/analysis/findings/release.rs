@@ -83,7 +83,8 @@ fn automatic_trim(judge: &Judge) -> Option<Finding> {
     let (brk, madvise) = (row(judge, "brk"), row(judge, "madvise"));
     let shrinks = brk.iter().flat_map(|row| judge.slow_path_samples(row.id));
     let releases = (shrinks.filter(|(sample, _)| is_under(judge, sample, FREES)))
-        .chain(madvise.iter().flat_map(|row| judge.slow_path_samples(row.id)));
+        .chain(madvise.iter().flat_map(|row| judge.slow_path_samples(row.id)))
+        .filter(|(sample, _)| !is_under(judge, sample, &["malloc_trim"]));
     let is_estimated = brk.iter().chain(&madvise).any(|row| row.trust() != Trust::Exact);
     let trims = Releases::of(judge, releases, Trust::new(is_estimated, false))?;
     let kind = Kind::Trim { calls: trims.calls(None), faults: faults(judge) };

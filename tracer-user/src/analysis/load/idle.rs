@@ -1,13 +1,13 @@
 //! Tells waiting for work from waiting inside it, in any program.
 //!
 //! A thread waits for work in its outer loop: that is its idle wait. Threads that wait at the same
-//! place have one *role*, and pool their loops. A wait that the evidence does not settle is
+//! place have one *role*, and pool their evidence. A wait that the evidence does not settle is
 //! unexplained, and never taken for idle.
 
 use super::paths::Path;
 use crate::analysis::stacks::Stacks;
-use crate::analysis::{View, share};
-use crate::capture::{Cause, FrameId, LockId, Sample, StackId, ThreadId, WaitReason};
+use crate::analysis::{View, heaviest_first, share};
+use crate::capture::{Cause, Dependency, FrameId, LockId, Sample, StackId, ThreadId, WaitReason};
 use crate::programs::Meaning;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
@@ -79,7 +79,7 @@ impl IdleWaits {
             }
             _ => false,
         };
-        // A stop may strike anywhere, so its place is no loops.
+        // A stop may strike anywhere, so its place is no evidence.
         let waits = || {
             let all = stacks.rows(View::OffCpu).map(|(sample, _)| sample);
             all.filter(|sample| sample.cause != Cause::Wait(WaitReason::Stopped))
@@ -93,8 +93,9 @@ impl IdleWaits {
 
         let mut found = IdleWaits::default();
         let mut idle_otherwise = FxHashSet::default();
-        for place in &places {
-            let purpose = loops.judge(place, locks);
+        let mut purposes: Vec<_> = places.iter().map(|place| loops.judge(place, locks)).collect();
+        spread_along_wakers(stacks, &places, &mut purposes);
+        for (place, purpose) in places.iter().zip(purposes) {
             found
                 .purposes
                 .extend(place.stacks.iter().map(|stack| ((*stack, place.reason), purpose)));
@@ -112,6 +113,31 @@ impl IdleWaits {
             found.by_the_clock.clear();
         }
         found
+    }
+}
+
+/// A thread is not idle while those who are at work wait for it. A wait for input is left out: it
+/// stays that thread's way to get any work, whoever waits for the next.
+fn spread_along_wakers(stacks: &Stacks, places: &[Place], purposes: &mut [Purpose]) {
+    let indices =
+        places.iter().zip(0..).flat_map(|(own, at)| own.stacks.iter().map(move |s| (*s, at)));
+    let indices: FxHashMap<StackId, usize> = indices.collect();
+    let link = |own: &Dependency| {
+        Some((*indices.get(&own.waiter)?, *indices.get(&own.blocked.stack?)?, own.blocked.wait_ns))
+    };
+    let links: Vec<_> = stacks.capture.dependencies.iter().filter_map(link).collect();
+    loop {
+        let open = links.iter().filter(|(waiter, waker, _)| {
+            purposes[*waiter] == Purpose::Busy
+                && purposes[*waker] != Purpose::Busy
+                && matches!(places[*waker].reason, WaitReason::Condition | WaitReason::Sleep)
+        });
+        let mut awaited = heaviest_first(open.map(|(_, waker, ns)| (*waker, *ns)));
+        awaited.retain(|(waker, ns)| share(*ns, places[*waker].wait_ns) >= 0.5);
+        if awaited.is_empty() {
+            return;
+        }
+        awaited.into_iter().for_each(|(waker, _)| purposes[waker] = Purpose::Busy);
     }
 }
 

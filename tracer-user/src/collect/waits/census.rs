@@ -59,7 +59,7 @@ impl Census {
         let budget = cx.options.budget.filter(|_| can_leave && cx.options.calls.is_none());
         Census {
             policy: Hooking::new(budget, cx.start_ns, fastrand::u64(..)),
-            hooked: Hooked::Status,
+            hooked: Hooked::Always,
             taken_ns: cx.start_ns,
             window_ns: 0,
             turn_ns: 0.0,
@@ -108,7 +108,7 @@ impl Census {
         let now_ns = sys::now_ns();
         self.window_ns = if self.hooked.weight() == 0 { 0 } else { now_ns - self.taken_ns };
         self.deferred.extend(match self.hooked {
-            Hooked::Status => None,
+            Hooked::Always => None,
             Hooked::Window { .. } => {
                 Some((now_ns, Observation::HookWindow { length_ns: self.window_ns }))
             }

@@ -1,6 +1,7 @@
 //! The waits that have not ended at a snapshot, and who may own their locks.
 
 use super::refusal::refused_mutex;
+use super::sleeping_stacks::Sleep;
 use super::waiters::Waiters;
 use crate::collect::context::Context;
 use crate::observation::{OffCpu, OpenWait, Owner};
@@ -24,28 +25,50 @@ pub fn waiting_threads(cx: &Context) -> std::io::Result<Vec<Thread>> {
     Ok(threads)
 }
 
+/// The possible owners of the lock that a thread waits for, by the thread and the start of its wait.
+pub type Owners = FxHashMap<(u32, u64), Vec<(u64, Owner)>>;
+
+fn is_blocked(thread: &Thread) -> bool {
+    thread.woken_ns < thread.since_ns && !thread.class.has(WaitClass::PREEMPTED)
+}
+
+fn sleep_of(thread: &Thread, waiting: &[Thread], waiters: &Waiters, cx: &Context) -> Option<Sleep> {
+    let mut sleep = waiters.stacks.sleep(thread);
+    let refused =
+        refused_mutex(thread, waiting, cx.tracker.process(thread.who)?, &cx.tracker.modules);
+    sleep.class.object = refused.unwrap_or(sleep.class.object);
+    Some(sleep)
+}
+
+/// Call it before the waits are read: an owner counts only for a wait that lasted through its
+/// reading. Read later, it may be the waiter itself, which has got its lock and is in no deadlock.
+pub fn read_owners(waiters: &Waiters, cx: &mut Context) -> std::io::Result<Owners> {
+    let (waiting, mut foreign_ids) = (waiting_threads(cx)?, ForeignIds::default());
+    let read = |thread: &Thread| {
+        let class = sleep_of(thread, &waiting, waiters, cx)?.class;
+        class.has(WaitClass::FUTEX).then_some(())?;
+        Some(((thread.who.tid, thread.since_ns), owners(thread.who, class, &mut foreign_ids, cx)?))
+    };
+    Ok(waiting.iter().filter(|thread| is_blocked(thread)).filter_map(read).collect())
+}
+
 /// The waits of these threads, cut off at `end_ns`.
 pub fn waits(
     waiting: &[Thread],
     end_ns: u64,
+    mut owners: Owners,
     waiters: &mut Waiters,
     cx: &mut Context,
 ) -> Vec<OpenWait> {
-    let mut foreign_ids = ForeignIds::default();
     let open = |thread: &Thread| {
-        let (Thread { who, since_ns, .. }, mut sleep) = (*thread, waiters.stacks.sleep(thread));
-        let refused = refused_mutex(thread, waiting, cx.tracker.process(who)?, &cx.tracker.modules);
-        sleep.class.object = refused.unwrap_or(sleep.class.object);
+        let (Thread { who, since_ns, .. }, sleep) =
+            (*thread, sleep_of(thread, waiting, waiters, cx)?);
         cx.statements.weigh_open_wait(sleep.request, end_ns - since_ns, &mut cx.out);
-        let waiter = waiters.waiter(who, sleep, cx)?;
-        let blocked = thread.woken_ns < since_ns && !thread.class.has(WaitClass::PREEMPTED);
+        let (waiter, blocked) = (waiters.waiter(who, sleep, cx)?, is_blocked(thread));
+        let owners = owners.remove(&(who.tid, since_ns)).filter(|_| blocked).unwrap_or_default();
         let slept_before = thread.last_switch_ns == 0 && since_ns < cx.start_ns + FOUND_WITHIN_NS;
         let since_ns = if slept_before { cx.start_ns } else { since_ns };
         let woken_ns = if blocked { end_ns } else { thread.woken_ns.clamp(since_ns, end_ns) };
-        let owners = match blocked && sleep.class.has(WaitClass::FUTEX) {
-            true => owners(who, sleep.class, &mut foreign_ids, cx)?,
-            false => Vec::new(),
-        };
         let interval = OffCpu { since_ns, woken_ns, running_ns: end_ns, throttled_ns: 0 };
         Some(OpenWait { waiter, interval, owners })
     };

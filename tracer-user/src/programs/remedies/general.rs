@@ -27,8 +27,7 @@ pub const GENERAL: &[Remedy] = &[
         .needs(&[Is(LOCK_KIND, &["kernel"])]),
     Remedy::look(&[Lock], "`lslocks` names the process that holds {lock}")
         .needs(&[Otherwise, Is(LOCK_KIND, &["file"]), Lacks(SITE)]),
-    Remedy::cure(&[Lock], "The waiters do other work than {site}. Have it let go of the lock before it \
-        blocks")
+    Remedy::cure(&[Lock], "Have {site} let go of {lock} before it blocks")
         .needs(&[Otherwise, Has(OWN_CODE), Has(HOLDER_ALONE_SLEEPS)])
         .risk(Harm::None, "lets what the lock guards change meanwhile"),
     Remedy::look(&[Lock], "The queue moves as fast as {site} gets through. --view load shows what it runs or \

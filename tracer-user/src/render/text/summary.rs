@@ -86,7 +86,7 @@ impl Summary<'_> {
             };
             self.screen.add(0, [text.into()]);
         }
-        let mut room = MAX_FINDING_LINES;
+        let (mut room, mut is_brief) = (MAX_FINDING_LINES, false);
         for (index, finding) in findings.iter().enumerate() {
             let left = findings.len() - index - 1;
             if room == 1 && left > 0 {
@@ -102,7 +102,8 @@ impl Summary<'_> {
             let report = file.map(|file| format!("stalltrace report {file} ")).unwrap_or_default();
             let see = own.command("See", &format!("{report}--view {}", finding.evidence.view));
             let mut lines = [own.facts(), advice, vec![see]].concat();
-            if index > 0 && lines.len() + left.min(8) > room {
+            is_brief |= index > 0 && lines.len() + left.min(8) > room;
+            if is_brief {
                 lines.truncate(1);
             }
             room = room.saturating_sub(lines.len()).max(1);

@@ -2,7 +2,7 @@
 
 use super::names::{self, length, phrase, site, threads_were};
 use crate::analysis::findings::{Culprit, Meanwhile, Step};
-use crate::analysis::{Followers, Topic, Trust, share, shorten};
+use crate::analysis::{Code, Followers, Topic, Trust, share, shorten};
 use crate::capture::{Blocker, Capture, LockKind, Session, SessionId};
 use crate::render::quantity::{counted, percent, time};
 
@@ -43,7 +43,7 @@ pub fn waiting(capture: &Capture, duration_ns: u64, step: &Step) -> String {
             } else {
                 String::new()
             };
-            format!("{blocked} {}, in the middle of their work{lengths}.", phrase(activity))
+            format!("{blocked} {}, in the middle of the work{lengths}.", phrase(activity))
         }
         _ => format!("{blocked} {}.", phrase(activity)),
     }
@@ -62,10 +62,11 @@ fn is_open(step: &Step) -> bool {
 /// A sentence or two for each step, each after a space.
 pub fn because(capture: &Capture, chain: &[Step]) -> String {
     let step = |(place, step): (usize, &Step)| {
-        let next = chain.get(place + 1).filter(|_| step.meanwhile.is_none());
+        let (after, next) =
+            (chain.get(place + 1), chain.get(place + 1).filter(|_| step.meanwhile.is_none()));
         let onward =
             next.map(|next| format!(" They queue behind those {}.", phrase(&next.activity)));
-        culprit(capture, step, place == 0) + &meanwhile(step) + &onward.unwrap_or_default()
+        culprit(capture, step, place == 0) + &meanwhile(step, after) + &onward.unwrap_or_default()
     };
     chain.iter().enumerate().map(step).collect()
 }
@@ -112,17 +113,26 @@ fn culprit(capture: &Capture, step: &Step, is_first: bool) -> String {
     }
 }
 
-fn meanwhile(step: &Step) -> String {
+fn meanwhile(step: &Step, next: Option<&Step>) -> String {
     // A blocker's state has said that it waits for its client.
     let is_told = |own: &&Meanwhile| own.is_for_client && is_open(step);
     let Some(own) = step.meanwhile.as_ref().filter(|own| !is_told(own)) else {
         return String::new();
     };
     let what = if own.is_for_client { "its client".into() } else { names::awaited(&own.what) };
+    let is_new = |code: &&Code| match &step.culprit {
+        Some(Culprit::Thread { code: own, .. }) => own.0.first() != code.0.first(),
+        _ => true,
+    };
+    let place = next.and_then(|next| next.activity.place.as_ref()).filter(is_new);
+    let place: String = place.iter().map(|code| format!(" in {}", names::function(code))).collect();
     // Its waits that ended while the hooks were away are missing.
     let bound = if step.time.trust != Trust::Exact && own.share < 0.95 { "at least " } else { "" };
     let who = if step.activity.lock.is_some() { "the holder" } else { "that thread" };
-    format!(" For {bound}{} of that time {who} itself waited for {what}.", percent(own.share))
+    format!(
+        " For {bound}{} of that time {who} itself waited for {what}{place}.",
+        percent(own.share)
+    )
 }
 
 fn blocker(capture: &Capture, root: &Blocker, others: &[SessionId], is_open: bool) -> String {

@@ -30,8 +30,12 @@ fn a_chain_of_any_length_is_one_finding_about_its_last_lock() {
         meanwhile(&mut b, awaited.0, &awaited.1, (3 + depth) * SECOND);
         awaited = (lock, format!("main;{waiter};pthread_mutex_lock"));
     }
-    let words =
-        ["on lock5", "step2 (from main) held lock3", "the disk (fsync)", "other work than step0"];
+    let words = [
+        "on lock5",
+        "step2 (from main) held lock3",
+        "the disk (fsync)",
+        "Have step0 let go of lock1",
+    ];
     let finding = only(&b, "lock-contention", &words);
     assert_eq!((finding.chain.len(), finding.share), (6, Some(1.0)));
 }
