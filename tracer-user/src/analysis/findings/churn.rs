@@ -4,7 +4,7 @@ use super::facts::Kind;
 use super::judge::{Judge, leader, work_of};
 use super::thresholds::{CHURN, CHURN_CALLS, CHURN_RATE, CHURN_RATE_IF_PROBED, CHURN_RATES_ALONE};
 use super::{Evidence, Finding};
-use crate::analysis::load::{Item, Topic};
+use crate::analysis::load::{Class, Item, Topic};
 use crate::analysis::{Figure, Trust, View, heaviest, share};
 use crate::capture::{ProcessId, Sample};
 use crate::programs::Problem;
@@ -21,10 +21,18 @@ struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
+    /// Its time in the allocator outside the slow paths.
+    fn own_ns(&self) -> u64 {
+        let own = self.allocating.iter().filter(|item| item.topic == Topic::Allocator);
+        own.map(|item| item.sample.value).sum()
+    }
+
     fn churns(&self, judge: &Judge<'a>) -> bool {
         let capture = judge.capture;
         let (rate, has_samples) = (judge.per_second(self.calls), capture.tables.cpu.is_some());
         let is_costly = (rate >= CHURN_RATE || capture.tables.allocations.is_none())
+            && self.own_ns()
+                >= self.allocating.iter().map(|item| item.sample.value).sum::<u64>() / 2
             && judge.load_reaches(CHURN, self.allocating.iter().copied());
         // Probes on every call distort the CPU samples, so there the rates must tell.
         if has_samples && capture.overhead.budget.is_some() {
@@ -40,7 +48,9 @@ impl<'a> Program<'a> {
     }
 }
 
-pub fn find(judge: &Judge) -> Option<Finding> {
+/// The allocator's time counts towards the bar, but for the `released` parts, whose finding is about the
+/// same calls. A consolidation only does what many small frees have put off.
+pub fn find(judge: &Judge, released: &[Topic]) -> Option<Finding> {
     let capture = judge.capture;
     let name_of = |sample: &Sample| capture[capture[sample.thread].process].name.as_str();
     let mut programs = FxHashMap::<&str, Program>::default();
@@ -55,7 +65,9 @@ pub fn find(judge: &Judge) -> Option<Finding> {
         program.process = capture[sample.thread].process;
         program.cpu_ns += cpu_ns;
     }
-    for item in judge.items(Topic::Allocator) {
+    let topics = judge.parts().into_iter().map(|(topic, _)| topic);
+    let topics = topics.filter(|own| own.class() == Class::Allocator && !released.contains(own));
+    for item in topics.flat_map(|topic| judge.items(topic)) {
         programs.entry(name_of(item.sample)).or_default().allocating.push(item);
     }
     let churning = programs.into_iter().filter(|(_, program)| program.churns(judge));
@@ -66,7 +78,7 @@ pub fn find(judge: &Judge) -> Option<Finding> {
     let site = judge
         .sites_of(View::AllocCalls, own.iter().map(|(s, weight)| (s.stack, *weight, false)), 1)
         .pop()?;
-    let cost_ns = program.allocating.iter().map(|item| item.sample.value).sum();
+    let cost_ns = program.own_ns();
     let trust = Trust::new(judge.estimated(View::AllocCalls), program.lower_bound);
     let value = match trust {
         Trust::LowerBound => judge.interval_of(View::AllocCalls, own.iter().copied()).low,

@@ -31,9 +31,11 @@ pub fn search(analysis: &Analysis, episodes: &mut Vec<Episode>) -> Vec<Finding> 
     add(Topic::HotThread, hot_thread::set_apart(&mut judge));
     let judge = &judge;
     add(Topic::SlowPath(SlowWork::Consolidation), consolidation::find(judge));
-    add(Topic::SlowPath(SlowWork::Resizing), release::trim(judge));
-    add(Topic::SlowPath(SlowWork::Mapping), release::mapping(judge));
-    add(Topic::Allocator, churn::find(judge));
+    let releases =
+        [(SlowWork::Resizing, release::trim(judge)), (SlowWork::Mapping, release::mapping(judge))];
+    let released = releases.iter().filter(|own| own.1.is_some()).map(|own| Topic::SlowPath(own.0));
+    add(Topic::Allocator, churn::find(judge, &released.collect::<Vec<_>>()));
+    releases.into_iter().for_each(|(work, found)| add(Topic::SlowPath(work), found));
     add(Topic::Throttled, scheduling::throttling(judge, with_episodes.contains(&Topic::Throttled)));
     known.insert(Topic::Stopped, stopped::find(judge));
     known.retain(|_, found| !found.is_empty());

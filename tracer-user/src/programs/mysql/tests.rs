@@ -71,9 +71,8 @@ fn read(
     let located = SERVER.layout(BIAS).locate(record(place), &mut reader.memory)?;
     let text = reader.memory.text(located.text, located.most_bytes as usize);
     let statement = text.and_then(|text| SERVER.shape(&text, 0));
-    let (standing, details) =
-        (SERVER.standing(reader, &located)?, SERVER.details(reader, &located));
-    let session = LiveSession { reader, standing, statement, awaits: client.2, is_steady: true };
+    let (status, details) = (SERVER.status(reader, &located)?, SERVER.details(reader, &located));
+    let session = LiveSession { reader, status, statement, awaits: client.2, is_steady: true };
     Some((session, [Some(located.id.to_string()), details.user, details.database]))
 }
 
@@ -91,7 +90,7 @@ fn a_connection_has_its_id_names_state_and_statement() {
         [(0, "idle", None), (1, "idle in transaction", None), (4, "active", shape)]
     {
         let (session, names) = read(&image, place, CLIENTS[place]).unwrap();
-        assert_eq!((session.standing.state, session.statement.as_deref()), (state, shape));
+        assert_eq!((session.status.state, session.statement.as_deref()), (state, shape));
         assert_eq!(names, [format!("10{place}"), format!("user{place}"), "shop".into()].map(Some));
     }
 }
@@ -145,7 +144,7 @@ proptest! {
                 prop_assert!(name.as_ref().is_none_or(|name| *name == truth), "{name:?}");
             }
             if matches!(harm.0, Harm::Overwritten | Harm::Unmapped) {
-                prop_assert_eq!(session.standing.in_transaction, client.1);
+                prop_assert_eq!(session.status.in_transaction, client.1);
                 prop_assert!(session.statement.as_ref().is_none_or(|shape| !shape.contains("secret")));
             }
             sessions.push(session);
