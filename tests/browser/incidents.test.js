@@ -138,9 +138,8 @@ test("the verdict and the findings are copied as text", () =>
     await shows(page, "#copy", "Copied");
     const text = await page.evaluate(() => navigator.clipboard.readText());
     const { verdict, findings } = jsonOf(BLOCKED);
-    const text = findings[0].text;
-    for (const part of [verdict.text, ...text.split(/(?<=\.) /), findings[0].advice])
-      assert(text.includes(part), part);
+    for (const part of [verdict.text, findings[0].text, findings[0].advice])
+      assert(text.replace("\n   Because ", "").includes(part), part);
   }));
 
 test("memory has a part only where it moved", async () => {
@@ -204,7 +203,7 @@ for (const [name, id] of [
         const [, number, unit] = /([\d.]+) (µs|ms|s)\b/.exec(text ?? "") ?? [];
         return Number(number) * ({ s: 1e9, ms: 1e6 }[unit] ?? 1e3);
       };
-      const own = inNs(await page.textContent(`[data-finding=${id}] p`));
+      const own = inNs(await page.textContent(`[data-finding=${id}] dd`));
       for (const part of ["#evidence", "#focus"]) {
         assert(Math.abs(inNs(await page.textContent(part)) / own - 1) < 0.06, part);
       }

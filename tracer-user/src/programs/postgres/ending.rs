@@ -24,7 +24,7 @@ impl Transactions {
         })
     }
 
-    /// A commit that waits for a standby answers either signal by status, unreplicated. After a
+    /// A commit that waits for a standby answers either signal by standing, unreplicated. After a
     /// savepoint an error frees only the locks that were taken since. And one that waits for its client,
     /// as in a COPY, puts a cancel off until that client goes on.
     pub fn ending(&self, reader: Reader, state: &str) -> Option<Ending> {

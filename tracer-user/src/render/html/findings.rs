@@ -8,6 +8,7 @@ use super::columns::Columns;
 use crate::analysis::findings::Kind;
 use crate::analysis::{Analysis, Class, Evidence, Finding, View};
 use crate::capture::Cause;
+use crate::render::quantity::percent;
 use crate::render::words::Wording;
 
 /// `index` is its place among the findings.
@@ -36,6 +37,7 @@ pub fn finding(
     json!({
         "id": finding.id(),
         "headline": wording.headline,
+        "share": finding.share.map(percent),
         "lines": wording.lines(),
         "advice": finding.advice.to_string(),
         "classes": classes(evidence.view).iter().map(|class| class.name()).collect::<Value>(),

@@ -94,10 +94,11 @@ function labelled(lines, kind) {
 /** @param {FindingData} finding */
 function findingRow(finding) {
   const link = evidenceLink("See the evidence", finding.target, finding.state);
+  const share = finding.share && el("p", {}, `${finding.share} of the load`);
   return el(
     "article",
     { "data-finding": finding.id },
-    el("div", {}, el("h3", {}, findingTitle(finding)), link),
+    el("div", {}, el("h3", {}, findingTitle(finding)), share, link),
     labelled(finding.lines, "facts"),
     labelled([["Do", finding.advice]], "quiet"),
   );

@@ -73,6 +73,8 @@ interface StackData {
 interface FindingData {
   id: string;
   headline: string;
+  /** Of the load, as a percentage. */
+  share: string | null;
   /** What is wrong and why, each after its label. */
   lines: [string, string][];
   advice: string;
