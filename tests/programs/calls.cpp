@@ -112,6 +112,14 @@ SITE void open_at_start(void) {
     STAY();
 }
 
+// Two calls from one place, each of which lasts until the next line on stdin.
+SITE void turns(void) {
+    ready();
+    for (volatile int turn = 0; turn < 2; turn = turn + 1) {
+        step_waiting();
+    }
+}
+
 SITE void deep(void) {
     ready();
     step_recurse(400);
@@ -145,6 +153,7 @@ SITE void signalled(void) {
 int main(int argc, char **argv) {
     SCENARIO(endings);
     SCENARIO(open_at_start);
+    SCENARIO(turns);
     SCENARIO(deep);
     SCENARIO(hot);
     SCENARIO(signalled);

@@ -1,7 +1,8 @@
 //! A running `stalltrace record`.
 
+use crate::json::Report;
 use crate::{
-    Cgroup, Fixture, Lines, Process, Recording, Target, Truth, kept, lab, scratch, stalltrace,
+    Cgroup, Fixture, Lines, Process, Recording, Target, Truth, kept, lab, run, scratch, stalltrace,
 };
 use std::process::{Command, Stdio};
 use tempfile::TempDir;
@@ -67,6 +68,13 @@ impl Tracer {
 
     pub fn has_checkpoint(&self) -> bool {
         self.dir.path().join(Recording::FILE_NAME).exists()
+    }
+
+    /// The report of the latest checkpoint.
+    pub fn checkpoint(&self) -> Option<Report> {
+        let mut report = stalltrace();
+        report.args(["report", "--format", "json"]).arg(self.dir.path().join(Recording::FILE_NAME));
+        self.has_checkpoint().then(|| serde_json::from_str(&run(&mut report)).unwrap())
     }
 
     /// Presses Ctrl-C.

@@ -13,6 +13,11 @@ fn record_under(load: &mut Command, pid: u32, seconds: &str) -> Recording {
 }
 
 #[test]
+fn postgres_calls_show_the_blocked_statement() {
+    calls::blocked_statement(&[]);
+}
+
+#[test]
 fn mariadb_under_sysbench_has_whole_stacks() {
     let db = MariaDb::start(&[]);
     let mut load = db.sysbench("oltp_read_only");

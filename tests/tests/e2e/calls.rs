@@ -1,8 +1,11 @@
 //! `stalltrace calls`.
 
-use stalltrace_tests::calls::Calls;
-use stalltrace_tests::database::Postgres;
+use stalltrace_tests::calls::{Calls, events, longest_ns, shape};
+use stalltrace_tests::traces::Text;
 use stalltrace_tests::*;
+
+/// Under a budget, a pause of the whole machine takes the probes out, and leaves a gap in any tree.
+const EVERY_CALL: &[&str] = &["--exact", "--no-children"];
 
 fn run_fixture(args: &[&str], flags: &[&str]) -> (String, Truth) {
     let program = Fixture::new("calls.cpp").flags("-foptimize-sibling-calls").build();
@@ -14,40 +17,9 @@ fn run_fixture(args: &[&str], flags: &[&str]) -> (String, Truth) {
     (text, truth)
 }
 
-/// The lines of the trees, with their indents and without their timestamps.
-fn events(text: &str) -> impl Iterator<Item = &str> {
-    text.lines().filter_map(|line| {
-        let (seconds, event) = line.trim_start().split_once("  ")?;
-        seconds.parse::<f64>().is_ok().then_some(event)
-    })
-}
-
-/// The entries and the ends, without their durations.
-fn shape(text: &str) -> Vec<String> {
-    let calls = events(text).filter(|event| event.contains("-> ") || event.contains("<- "));
-    let plain = |event: &str| match event.rsplit_once("  ").filter(|_| event.contains("<- ")) {
-        Some((call, rest)) if rest.ends_with("(inferred)") => format!("{call} (inferred)"),
-        Some((call, _)) => call.to_owned(),
-        None => event.to_owned(),
-    };
-    calls.map(plain).collect()
-}
-
-/// The longest duration that follows `prefix`.
-fn longest_ns(text: &str, prefix: &str) -> u64 {
-    let duration = |event: &str| {
-        let mut words = event.trim_start().strip_prefix(prefix)?.split_whitespace();
-        let number: f64 = words.next()?.parse().ok()?;
-        let units = [("ns", 1.0), ("µs", 1e3), ("ms", 1e6), ("s", 1e9)];
-        let unit = words.next()?;
-        Some((number * units.iter().find(|(name, _)| *name == unit)?.1) as u64)
-    };
-    events(text).filter_map(duration).max().unwrap_or_else(|| panic!("no {prefix}"))
-}
-
 #[test]
 fn every_way_to_end_has_its_nesting_and_its_duration() {
-    let (text, truth) = run_fixture(&["endings"], &[]);
+    let (text, truth) = run_fixture(&["endings"], EVERY_CALL);
     let expected = "\
 -> step_outer
   -> step_inner
@@ -92,7 +64,7 @@ fn every_way_to_end_has_its_nesting_and_its_duration() {
 
 #[test]
 fn a_signals_handler_nests_in_the_call_that_it_interrupts() {
-    let shape = shape(&run_fixture(&["signalled"], &[]).0);
+    let shape = shape(&run_fixture(&["signalled"], EVERY_CALL).0);
     let shape: Vec<_> = shape.iter().map(|line| line.trim_end_matches(" (inferred)")).collect();
     assert_eq!(
         shape,
@@ -105,7 +77,7 @@ fn slower_than_keeps_whole_outermost_calls_and_the_timeline_has_them() {
     let dir = scratch();
     let (capture, trace) = (dir.path().join("calls.stall"), dir.path().join("calls.trace"));
     let flags = ["--slower-than", "95ms", "-o", capture.to_str().unwrap()];
-    let (text, _) = run_fixture(&["endings"], &flags);
+    let (text, _) = run_fixture(&["endings"], &[EVERY_CALL, &flags].concat());
     assert_eq!(
         shape(&text)[..4],
         ["-> step_outer", "  -> step_inner", "  <- step_inner", "<- step_outer"]
@@ -120,14 +92,14 @@ fn slower_than_keeps_whole_outermost_calls_and_the_timeline_has_them() {
 
 #[test]
 fn a_call_that_was_open_at_the_start_is_inferred() {
-    let (text, _) = run_fixture(&["open_at_start"], &[]);
+    let (text, _) = run_fixture(&["open_at_start"], EVERY_CALL);
     assert_eq!(shape(&text), ["-> step_waiting (inferred)", "<- step_waiting (inferred)"]);
     assert_mentions(&text, &["  waits for a pipe"]);
 }
 
 #[test]
 fn recursion_deeper_than_a_stack_is_kept_still_nests() {
-    let (text, _) = run_fixture(&["deep"], &[]);
+    let (text, _) = run_fixture(&["deep"], EVERY_CALL);
     let shape = shape(&text);
     assert_eq!(shape.len(), 800);
     assert!(shape[399].ends_with("[399] -> step_recurse") && !text.contains("inferred"));
@@ -144,6 +116,38 @@ fn no_all_clear_is_given_for_a_function_that_was_disarmed() {
     let (text, _) = run_fixture(&["hot"], &["--slower-than", "5s"]);
     assert_mentions(&text, &["is not known, since step_hot was disarmed"]);
     assert!(!text.contains("No call"), "{text}");
+}
+
+/// The first of two calls ends, and the second begins, while a stopped tracer has no probes.
+fn stop_between_turns(flags: &[&str]) -> String {
+    let program = Fixture::new("calls.cpp").build();
+    let mut target = Target::start(&program, &["turns"]);
+    let (pid, text) = (target.pid(), Text::of(target.pid()));
+    let calls = Calls::attach(pid, &[&["--function", "step_waiting"], flags].concat());
+    let probed = text.changes(pid).len();
+    target.go();
+    target.stdout.until("ready");
+    calls.process.signal(libc::SIGSTOP);
+    wait_until("the probes are out", || text.changes(pid).is_empty());
+    target.go();
+    target.stdout.until("ready");
+    calls.process.signal(libc::SIGCONT);
+    wait_until("the probes are back", || text.changes(pid).len() >= probed);
+    target.work();
+    calls.stop()
+}
+
+#[test]
+fn two_calls_are_not_measured_as_one_when_the_tracer_was_stopped() {
+    let text = stop_between_turns(&[]);
+    assert_mentions(&text, &["<- step_waiting", "Note: the tracer was stopped or starved"]);
+    assert!(!shape(&text).contains(&"<- step_waiting".to_owned()), "{text}");
+}
+
+#[test]
+fn no_all_clear_is_given_when_the_tracer_was_stopped() {
+    let text = stop_between_turns(&["--slower-than", "1h"]);
+    assert_mentions(&text, &["is not known, since the tracer was stopped or starved"]);
 }
 
 #[test]
@@ -171,20 +175,7 @@ fn go_switches_goroutines_and_moves_stacks_unharmed() {
 
 #[test]
 fn postgres_shows_the_blocked_statement_and_no_fast_one() {
-    let db = Postgres::start(&[]);
-    let (mut holder, mut waiter) = (db.session(), db.session());
-    let calls =
-        Calls::attach(db.0.pid(), &["--function", "standard_ExecutorRun", "--slower-than", "1s"]);
-    let update = "update pgbench_branches set bbalance = bbalance + 1";
-    let waiter_pid = waiter.query("select pg_backend_pid()").remove(0);
-    (0..200).for_each(|_| drop(waiter.query(update)));
-    holder.query(&format!("begin; {update}"));
-    let blocked = holder.block(&mut waiter, update, || db.lock_waiters() == 1);
-    let text = calls.stop();
-    assert_eq!(shape(&text), ["-> standard_ExecutorRun", "<- standard_ExecutorRun"]);
-    assert_mentions(&text, &[&format!("(pid {waiter_pid},")]);
-    let wait_ns = longest_ns(&text, "waits for transactionid (postgres-lock)");
-    assert_between("the lock wait", wait_ns, blocked.start, blocked.end);
+    calls::blocked_statement(&["--exact"]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use crate::maps::{self, load, offset, opaque, store};
 use crate::output;
 use crate::task::{Ids, Task, TaskArgument, kernel};
 use core::hint::cold_path;
-use stalltrace_common::control::Control;
+use stalltrace_common::control::{Control, Probe};
 use stalltrace_common::events::{LongWait, kind};
 use stalltrace_common::records::{
     LONG_WAIT_NS, NO_STACK, SumKey, Thread, Unsummed, WaitClass, Who, sum_kind, wait_bucket,
@@ -123,7 +123,9 @@ extern "C" fn book_interval(tid: u32, pid: u32, since_ns: u64, now_ns: u64) -> u
     let (who, class, stack) = (thread.who, thread.class, thread.stack);
     let woken_ns = woken_ns(thread, since_ns, now_ns);
     let throttled_ns = throttled_ns(thread, now_ns - woken_ns);
-    if is_reported_alone(control, thread, now_ns - since_ns) {
+    // A tree of calls learns of a wait from its wake-up, unless no hook saw that.
+    let is_news = woken_ns == now_ns && load(&control.steady[Probe::Function as usize]) != 0;
+    if is_news || is_reported_alone(control, thread, now_ns - since_ns) {
         let (kind, running_ns) = (kind::LONG_WAIT, now_ns);
         let wait = LongWait {
             kind,

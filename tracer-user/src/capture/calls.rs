@@ -68,6 +68,8 @@ pub enum CallReport {
     Note(String),
     /// These functions broke the budget, so their later calls are not seen.
     Disarmed(String),
+    /// All probes were out for a while, since the tracer was stopped or starved.
+    Interrupted,
     /// An event that a tree was built from, as a line of JSON.
     Step(String),
 }

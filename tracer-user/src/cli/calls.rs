@@ -121,6 +121,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 struct Printed {
     calls: u64,
     gaps: u64,
+    was_interrupted: bool,
     disarmed: Vec<String>,
 }
 
@@ -137,6 +138,7 @@ impl Printed {
         let names = self.disarmed.join(", ");
         let names = render::printable(&names);
         match self.disarmed.is_empty() {
+            true if self.was_interrupted => Some("the tracer was stopped or starved".to_owned()),
             true => (self.gaps > 0).then(|| "events were lost".to_owned()),
             false => Some(format!("{names} was disarmed. Raise --budget, or use --exact")),
         }
@@ -184,6 +186,13 @@ fn print_one(
             writeln!(out, "Note: {} {note}\n", render::printable(&names))?;
             printed.disarmed.push(names);
             Ok(())
+        }
+        CallReport::Interrupted => {
+            printed.was_interrupted = true;
+            writeln!(
+                out,
+                "Note: the tracer was stopped or starved, and missed any calls meanwhile\n"
+            )
         }
         CallReport::Note(note) => writeln!(out, "Note: {}\n", render::printable(&note)),
     }

@@ -87,6 +87,8 @@ pub enum Observation {
     Windowed(Probe),
     /// Some process ran for a while without its probes.
     MissedCalls,
+    /// All did, since the tracer was stopped or starved.
+    Interrupted,
     /// These functions of `stalltrace calls` broke the budget.
     Disarmed {
         at_ns: u64,

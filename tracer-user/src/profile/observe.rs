@@ -67,6 +67,15 @@ impl Profile {
                 self.epochs.current.allocator.note_missed_calls();
                 self.allocator.survivors.note_missed_releases();
             }
+            Observation::Interrupted => {
+                self.observe(Observation::MissedCalls);
+                self.with_calls(|calls, _| calls.note_interruption());
+                self.warn(
+                    "the tracer was stopped or starved for a while, and missed the allocator's \
+                     calls meanwhile"
+                        .to_owned(),
+                );
+            }
             Observation::Disarmed { at_ns, functions } => {
                 let at_ns = self.since_start(at_ns);
                 if let Some(names) =

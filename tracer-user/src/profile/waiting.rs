@@ -1,10 +1,11 @@
 //! Takes in waits and wake-ups.
 
+use super::calls::Calls;
 use super::state::Profile;
 use super::waits::{Interval, ShortWaits, Waiter, Waker};
 use super::weights::Key;
 use crate::capture::{Cause, Happening, LockKind, Request};
-use crate::observation::{self, Extent, OpenWait, Wait, WaitSample, Wake};
+use crate::observation::{self, Extent, OffCpu, OpenWait, Wait, WaitSample, Wake};
 
 /// In a watch, a longer wait would make the slices of its epoch coarse.
 const LASTING_NS: u64 = 15_000_000_000;
@@ -28,6 +29,11 @@ impl Profile {
                     self.epochs.current.lasting_waits.push((wait.waiter.clone(), interval));
                 } else {
                     self.waits.add_whole(&mut self.epochs.current.waits, &waiter, interval);
+                }
+                // Its wake-up has shown it, unless no hook saw that.
+                let is_past = |calls: &Calls| calls.is_past(wait.waiter.thread, interval.since_ns);
+                if !self.calls.as_ref().is_none_or(is_past) {
+                    self.show_blocked(&wait.waiter, interval);
                 }
             }
         }
@@ -66,11 +72,15 @@ impl Profile {
     pub(super) fn show_open_wait(&mut self, open: &OpenWait) {
         let interval = open.interval.counted_from(self.start.at_ns);
         if self.calls.is_some() && interval.is_still_blocked() {
-            let waiter = Waiter::new(&open.waiter, &self.threads, &self.stacks);
-            let key = waiter.key(self.waits.cause(&waiter));
-            if key.cause != Cause::None {
-                self.show_wait(key, interval.since_ns, interval.woken_ns - interval.since_ns);
-            }
+            self.show_blocked(&open.waiter, interval);
+        }
+    }
+
+    fn show_blocked(&mut self, waiter: &observation::Waiter, interval: OffCpu) {
+        let waiter = Waiter::new(waiter, &self.threads, &self.stacks);
+        let key = waiter.key(self.waits.cause(&waiter));
+        if key.cause != Cause::None && interval.woken_ns > interval.since_ns {
+            self.show_wait(key, interval.since_ns, interval.woken_ns - interval.since_ns);
         }
     }
 

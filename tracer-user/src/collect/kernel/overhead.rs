@@ -44,13 +44,7 @@ impl Overhead {
                 Notice::Debugged(pid) => {
                     allocator.withdraw(Some(hazards::debugged(pid)), probes, out)
                 }
-                Notice::Interrupted => {
-                    out.push(Observation::MissedCalls);
-                    out.warn(
-                        "the tracer was stopped or starved for a while, and missed the allocator's \
-                         calls meanwhile",
-                    );
-                }
+                Notice::Interrupted => out.push(Observation::Interrupted),
                 Notice::Accounted(accounted) => {
                     let costs;
                     (costs, self.settings, self.traps_ns) = *accounted;

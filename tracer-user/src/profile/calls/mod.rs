@@ -36,6 +36,8 @@ pub struct Calls {
     report_steps: bool,
     builders: BTreeMap<ThreadId, Builder>,
     sequences: FxHashMap<ThreadId, u64>,
+    /// The arming of the functions' probes that each thread hit last.
+    generations: FxHashMap<ThreadId, u64>,
     /// What each thread's open call serves: the first statement that was seen inside it.
     requests: FxHashMap<ThreadId, Request>,
     costs_ns: BTreeMap<Place, f64>,
@@ -60,6 +62,10 @@ impl Calls {
 
     pub fn note(&mut self, note: &str) {
         self.reports.push(CallReport::Note(note.to_owned()));
+    }
+
+    pub fn note_interruption(&mut self) {
+        self.reports.push(CallReport::Interrupted);
     }
 
     pub fn note_windowed(&mut self, probe: Probe) {
@@ -101,12 +107,21 @@ impl Calls {
     }
 
     pub fn serve(&mut self, thread: ThreadId, request: Request) {
-        if self.builders.get(&thread).is_some_and(Builder::is_in_call) {
+        if self.is_in_call(thread) {
             let known = self.requests.entry(thread).or_default();
             if known.statement.is_none() && !request.is_none() {
                 *known = request;
             }
         }
+    }
+
+    fn is_in_call(&self, thread: ThreadId) -> bool {
+        self.builders.get(&thread).is_some_and(Builder::is_in_call)
+    }
+
+    /// Whether a wait that began then has been shown already, or comes too late for its place.
+    pub fn is_past(&self, thread: ThreadId, start_ns: u64) -> bool {
+        self.builders.get(&thread).is_some_and(|builder| start_ns < builder.settled_ns)
     }
 
     fn gap(&mut self, thread: ThreadId, at_ns: u64, context: &mut Context) {
@@ -115,6 +130,11 @@ impl Calls {
 
     /// Takes a hit on a traced function's entry or exit.
     pub fn hit(&mut self, call: &Call, stack: StackId, at_ns: u64, context: &mut Context) {
+        // While the probes were out, an open call may have ended and the next begun in its place.
+        let generation = self.generations.insert(call.thread, call.generation);
+        if generation.is_some_and(|last| last != call.generation) && self.is_in_call(call.thread) {
+            self.gap(call.thread, at_ns, context);
+        }
         let stacks = &*context.stacks;
         let Some(leaf) = stacks.user_frames(stack).next() else {
             return self.gap(call.thread, at_ns, context);

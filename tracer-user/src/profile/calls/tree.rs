@@ -75,6 +75,8 @@ pub struct Builder {
     lines: Vec<CallLine>,
     omitted: u64,
     has_begun: bool,
+    /// The time of the last entry or exit, or the end of the last wait.
+    pub settled_ns: u64,
     finished: Vec<Vec<CallLine>>,
 }
 
@@ -103,6 +105,15 @@ impl Builder {
             (None, What::Happened(_)) => self.close_while(|open| open.jumped),
             (None, What::Seen) => return Vec::new(),
             (None, What::Gap) => {}
+        }
+        if matches!(
+            what,
+            What::Enter(..)
+                | What::Return(..)
+                | What::TailJump(..)
+                | What::Happened(Happening::Wait { .. })
+        ) {
+            self.settled_ns = self.settled_ns.max(at_ns);
         }
         match what {
             What::Enter(frame, sp) => self.enter(frame, sp, at_ns),

@@ -1,6 +1,7 @@
 //! The profile on made-up observations. `tests/journals` has real ones.
 
 mod allocator;
+mod calls;
 mod epochs;
 mod holders;
 mod rolling;
