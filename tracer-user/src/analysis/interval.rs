@@ -125,12 +125,11 @@ impl Analysis<'_> {
 
     /// The interval of a view's total.
     pub fn interval(&self, view: View) -> Interval {
-        let interval = self.interval_of(view, self.samples(view));
         match (view, self.total(view)) {
             // The kernel's counters give these totals, however they are shared out.
             (View::OffCpu | View::RunQueue, total) => Interval { low: total, high: Some(total) },
             (_, 0) if self.is_unsampled(view) => Interval { low: 0, high: None },
-            _ => interval,
+            _ => self.interval_of(view, self.samples(view)),
         }
     }
 

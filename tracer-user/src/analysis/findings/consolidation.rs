@@ -11,12 +11,8 @@ use crate::capture::{SlowPathStatus, Trigger};
 use crate::programs::Problem;
 use rustc_hash::FxHashSet;
 
-fn row<'a>(judge: &Judge<'a>) -> Option<SlowPathRow<'a>> {
-    judge.slow_paths().into_iter().find(|row| row.path.name == "malloc_consolidate")
-}
-
 pub fn find(judge: &Judge) -> Option<Finding> {
-    let row = row(judge).filter(|row| stalls(judge, row))?;
+    let row = judge.slow_path("malloc_consolidate").filter(|row| stalls(judge, row))?;
     let (process, trust) = (row.stacks.first()?.process, row.trust());
     // Many short calls can outweigh the long one that hurts.
     let paying = row.path.max_stack.unwrap_or(row.stacks[0].stack);
@@ -57,7 +53,9 @@ fn stalls(judge: &Judge, row: &SlowPathRow) -> bool {
 
 /// A lock's holder that pays for consolidations was in one, as far as those lasted.
 pub fn infer(judge: &Judge, edges: &mut Edges) {
-    let Some(row) = row(judge).filter(|row| stalls(judge, row)) else { return };
+    let Some(row) = judge.slow_path("malloc_consolidate").filter(|row| stalls(judge, row)) else {
+        return;
+    };
     let site = |stack| judge.site_key(View::LockWait, stack);
     let paid = heaviest_first(row.stacks.iter().map(|own| (site(own.stack), own.value)));
     for (topic, _) in judge.parts().into_iter().filter(|own| matches!(own.0, Topic::Lock(_))) {

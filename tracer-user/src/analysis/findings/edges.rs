@@ -216,7 +216,7 @@ impl Edges {
 }
 
 /// Who ends a wait that no traced thread ends.
-pub fn party_of(reason: WaitReason) -> Option<Party> {
+fn party_of(reason: WaitReason) -> Option<Party> {
     match reason {
         WaitReason::Disk => Some(Party::Disk),
         WaitReason::Sleep => Some(Party::Timer),

@@ -4,7 +4,9 @@ use super::facts::{Leader, Work};
 use super::thresholds::{self, Bar};
 use crate::analysis::load::{Item, Phase, Topic};
 use crate::analysis::waits::RunQueue;
-use crate::analysis::{Analysis, Figure, LockRow, Site, View, heaviest, heaviest_first, share};
+use crate::analysis::{
+    Analysis, Figure, LockRow, Site, SlowPathRow, View, heaviest, heaviest_first, share,
+};
 use crate::capture::{Gauge, LockId, ProcessId, Sample};
 use rustc_hash::FxHashMap;
 use std::ops::Deref;
@@ -19,6 +21,7 @@ pub struct Judge<'a> {
     pub load_ns: u64,
     pub run_queue: RunQueue,
     pub locks: FxHashMap<LockId, LockRow<'a>>,
+    slow_paths: Vec<SlowPathRow<'a>>,
     /// The CPU time of other processes, by name, heaviest first.
     pub neighbours: Vec<(&'a str, u64)>,
 }
@@ -55,6 +58,7 @@ impl<'a> Judge<'a> {
             load_ns,
             run_queue: analysis.run_queue(),
             locks: analysis.locks().into_iter().map(|row| (row.id, row)).collect(),
+            slow_paths: analysis.slow_paths(),
             neighbours: heaviest_first(neighbours.map(|own| (own.subject.as_str(), own.growth()))),
         }
     }
@@ -107,6 +111,10 @@ impl<'a> Judge<'a> {
 
     pub fn topic_of_lock(&self, lock: LockId) -> Option<Topic> {
         self.load().groups_of_locks.get(&lock).copied().map(Topic::Lock)
+    }
+
+    pub fn slow_path(&self, name: &str) -> Option<&SlowPathRow<'a>> {
+        self.slow_paths.iter().find(|row| row.path.name == name)
     }
 
     fn neighbours_ns(&self) -> u64 {

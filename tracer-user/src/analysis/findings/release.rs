@@ -10,7 +10,7 @@ use super::thresholds::{
 use super::{Evidence, Finding};
 use crate::analysis::load::{SlowWork, Topic};
 use crate::analysis::slow_paths::count_calls;
-use crate::analysis::{Figure, Site, SlowPathRow, Trust, View, roles, share};
+use crate::analysis::{Figure, Site, Trust, View, roles, share};
 use crate::capture::{ProcessId, Sample, Thread};
 use crate::programs::{Facts, Problem, fact, is_listed};
 use rustc_hash::FxHashMap;
@@ -26,10 +26,6 @@ struct Releases<'a> {
     site: Site<'a>,
     part: Portion,
     samples: Vec<(&'a Sample, u64)>,
-}
-
-fn row<'a>(judge: &Judge<'a>, name: &str) -> Option<SlowPathRow<'a>> {
-    judge.slow_paths().into_iter().find(|row| row.path.name == name)
 }
 
 fn is_under(judge: &Judge, sample: &Sample, functions: &[&str]) -> bool {
@@ -59,7 +55,7 @@ pub fn trim(judge: &Judge) -> Option<Finding> {
 }
 
 fn explicit_trim(judge: &Judge) -> Option<Finding> {
-    let row = row(judge, "malloc_trim")?;
+    let row = judge.slow_path("malloc_trim")?;
     let mut trims = Releases::of(judge, judge.slow_path_samples(row.id), row.trust())?;
     // The system calls that it makes are slow paths of their own.
     let all = judge.samples(View::SlowPath).map(|(sample, _)| sample);
@@ -80,7 +76,7 @@ fn explicit_trim(judge: &Judge) -> Option<Finding> {
 }
 
 fn automatic_trim(judge: &Judge) -> Option<Finding> {
-    let (brk, madvise) = (row(judge, "brk"), row(judge, "madvise"));
+    let (brk, madvise) = (judge.slow_path("brk"), judge.slow_path("madvise"));
     let shrinks = brk.iter().flat_map(|row| judge.slow_path_samples(row.id));
     let releases = (shrinks.filter(|(sample, _)| is_under(judge, sample, FREES)))
         .chain(madvise.iter().flat_map(|row| judge.slow_path_samples(row.id)))
@@ -92,11 +88,12 @@ fn automatic_trim(judge: &Judge) -> Option<Finding> {
 }
 
 pub fn mapping(judge: &Judge) -> Option<Finding> {
-    let munmap = row(judge, "munmap")?;
+    let munmap = judge.slow_path("munmap")?;
     let unmaps = Releases::of(judge, judge.slow_path_samples(munmap.id), munmap.trust())?;
     // Dropping a big structure once unmaps much, and maps nothing again.
-    let mmap =
-        row(judge, "mmap").filter(|mmap| mmap.calls >= unmaps.calls / 4 && unmaps.churn(judge))?;
+    let mmap = judge
+        .slow_path("mmap")
+        .filter(|mmap| mmap.calls >= unmaps.calls / 4 && unmaps.churn(judge))?;
     let maps = Releases::of(judge, judge.slow_path_samples(mmap.id), mmap.trust())?;
     let block_bytes = munmap.path.bytes / munmap.calls.max(1);
     let known = Some(block_bytes.min(1 << 40)).filter(|bytes| *bytes > 0);
