@@ -164,6 +164,35 @@ SITE void many_waiters(void) {
     }
 }
 
+SITE void *poll_config(void *index) {
+    for (usleep((uintptr_t)index * 500);; sleep(1)) {
+        pthread_mutex_lock(&config_lock);
+        pthread_mutex_unlock(&config_lock);
+    }
+    return index;
+}
+
+/* With tail calls, only the stack of its sleep shows this function. */
+SITE void parse_config(void) {
+    pthread_mutex_lock(&config_lock);
+    sleep(2);
+    pthread_mutex_unlock(&config_lock);
+}
+
+/* One sleep with a lock, among more sleeps without it than can have their stacks read. */
+SITE void many_sleepers(void) {
+    pthread_t poller;
+    pthread_attr_t small;
+    CHECK(pthread_attr_init(&small) == 0 && pthread_attr_setstacksize(&small, 1 << 16) == 0);
+    for (uintptr_t index = 0; index < 2000; index++) {
+        CHECK(pthread_create(&poller, &small, poll_config, (void *)index) == 0);
+    }
+    ready();
+    sleep(2);
+    parse_config();
+    sleep(3);
+}
+
 static struct {
     char slots[0x40];
     pthread_mutex_t lock;
@@ -301,6 +330,7 @@ int main(int argc, char **argv) {
     SCENARIO(chain)
     SCENARIO(turns)
     SCENARIO(many_waiters)
+    SCENARIO(many_sleepers)
     SCENARIO(kinds)
     SCENARIO(address_space)
     SCENARIO(alone)

@@ -85,3 +85,16 @@ fn a_malloc_arena() {
     assert!(lock.holders[0].stack.has("allocate_in_arena"), "{lock:#?}");
     assert_mentions(&report.finding("arena-contention").advice, &["arena_max"]);
 }
+
+#[test]
+fn a_holder_among_thousands_of_sleepers_has_its_own_stack() {
+    let program = Fixture::new("locks.c").flags("-foptimize-sibling-calls").build();
+    let mut target = Target::start(&program, &["many_sleepers"]);
+    let tracer = Tracer::attach(target.pid(), &[]);
+    // By then the budget takes few stacks.
+    sleep_ms(700);
+    target.work();
+    let recording = tracer.stop();
+    assert_eq!(recording.json().findings[0].id, "lock-contention");
+    assert_mentions(&recording.stdout, &["Because  parse_config"]);
+}

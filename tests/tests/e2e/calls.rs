@@ -4,7 +4,7 @@ use stalltrace_tests::calls::{Calls, events, longest_ns, shape};
 use stalltrace_tests::traces::Text;
 use stalltrace_tests::*;
 
-/// Under a budget, a pause of the whole machine takes the probes out, and leaves a gap in any tree.
+/// Under a budget, a CPU that is held up for some 50 ms can take the probes out, which leaves a gap.
 const EVERY_CALL: &[&str] = &["--exact", "--no-children"];
 
 fn run_fixture(args: &[&str], flags: &[&str]) -> (String, Truth) {

@@ -173,7 +173,7 @@ fn a_thread_that_turns_real_time_ends_the_probing() {
     let tracer = Tracer::attach(pid, &[]);
     assert!(!text.changes(pid).is_empty(), "nothing was probed");
     run(&mut command("chrt", ["-f", "-p", "10", &pid.to_string()]));
-    // The probes also go for a moment whenever the machine pauses, so that alone proves nothing.
+    // The probes also go for a moment if the tracer is held up, so that alone proves nothing.
     wait_until("the tracer has noticed", || {
         tracer
             .checkpoint()

@@ -13,6 +13,8 @@ pub const WATCH_WAIT_EVENTS: u8 = 2;
 /// takes the notes that have grown old.
 pub const SLEEPERS: usize = 1 << 13;
 pub const SLEEPER_TIME_SHIFT: u32 = 22;
+/// Set in the note of what looks like a wait for a mutex, until userspace has looked for its owner.
+pub const SLEEPER_ON_MUTEX: u64 = 1 << 63;
 
 /// A thread's record is in slot `tid % THREAD_SLOTS`, or if another has that, in a hash map.
 pub const THREAD_SLOTS: usize = 1 << 12;

@@ -9,7 +9,7 @@ use stalltrace_common::events::{LongWait, kind};
 use stalltrace_common::records::{
     LONG_WAIT_NS, NO_STACK, SumKey, Thread, Unsummed, WaitClass, Who, sum_kind, wait_bucket,
 };
-use stalltrace_common::shared::SLEEPER_TIME_SHIFT;
+use stalltrace_common::shared::{SLEEPER_ON_MUTEX, SLEEPER_TIME_SHIFT};
 
 /// In place of `throttled_before_ns`: the queue was throttled when the thread joined it.
 const THROTTLED_THROUGHOUT: u64 = u64::MAX;
@@ -17,8 +17,9 @@ const THROTTLED_THROUGHOUT: u64 = u64::MAX;
 /// Tells userspace to look at the thread, if it is still off the CPU in a while.
 #[inline(always)]
 pub fn note_sleeper(thread: &Thread, since_ns: u64) {
+    let mark = if thread.class.has(WaitClass::LOCKED_VALUE) { SLEEPER_ON_MUTEX } else { 0 };
     *maps::sleeper_slot(thread.who.tid) =
-        u64::from(thread.who.tid) << 32 | u64::from((since_ns >> SLEEPER_TIME_SHIFT) as u32);
+        mark | u64::from(thread.who.tid) << 32 | u64::from((since_ns >> SLEEPER_TIME_SHIFT) as u32);
 }
 
 #[inline(always)]

@@ -107,8 +107,11 @@ fn switch_out(
             thread.class = thread.class.with_event(event, thread.lock_classes.into());
         }
     }
-    // Userspace has been told already if the thread left within the same grain of time.
-    if (now_ns ^ thread.last_switch_ns) >> SLEEPER_TIME_SHIFT != 0 {
+    // Userspace has been told already if the thread left within the same grain of time, but
+    // not that it now waits for a mutex.
+    if (now_ns ^ thread.last_switch_ns) >> SLEEPER_TIME_SHIFT != 0
+        || thread.class.has(WaitClass::LOCKED_VALUE)
+    {
         note_sleeper(thread, now_ns);
     }
     thread.stack = NO_STACK;

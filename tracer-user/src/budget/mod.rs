@@ -37,7 +37,7 @@ use stalltrace_common::control::Work;
 pub const DEFAULT_BUDGET: f64 = 0.02;
 
 /// Sleepers are sought at every tick, so this catches each wait that is reported on its own.
-const YOUNGEST_SLEEPER_NS: u64 = 12_000_000;
+pub const YOUNGEST_SLEEPER_NS: u64 = 12_000_000;
 /// Thinning leaves a few CPU samples in a stall of 100 ms.
 const COARSEST_THINNED_NS: u64 = 20_120_000;
 /// A sum is booked to the time at which its waits ended, so none may be much longer than a slice.

@@ -11,11 +11,13 @@ use aya::{Btf, Ebpf, EbpfLoader, Endianness, VerifierLogLevel};
 use stalltrace_common::control::CpuCosts;
 use stalltrace_common::records::{self, Mapping, Process, Sum, SumKey, Thread};
 use stalltrace_common::rule::Row;
-use stalltrace_common::shared::{SLEEPER_TIME_SHIFT, SLEEPERS, Shared, THREAD_SLOTS, WATCHED};
+use stalltrace_common::shared::{
+    SLEEPER_ON_MUTEX, SLEEPER_TIME_SHIFT, SLEEPERS, Shared, THREAD_SLOTS, WATCHED,
+};
 use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// All maps are allocated in full at the start, so these bound the kernel's memory.
 #[derive(Clone, Copy)]
@@ -112,17 +114,24 @@ impl Maps {
         Ok(())
     }
 
+    /// The slots of the threads that last left the CPU before this time, each with its note.
+    fn sleepers(&self, before_ns: u64) -> impl Iterator<Item = (&AtomicU64, u64)> {
+        let before = (before_ns >> SLEEPER_TIME_SHIFT) as u32;
+        let slots = self.shared.words()[offset_of!(Shared, sleepers) / 8..][..SLEEPERS].iter();
+        let notes = slots.map(|slot| (slot, slot.load(Relaxed)));
+        notes.filter(move |(_, note)| *note != 0 && before.wrapping_sub(*note as u32) as i32 > 0)
+    }
+
     /// The threads that last left the CPU before this time, each only once.
     pub fn take_sleepers(&self, before_ns: u64) -> impl Iterator<Item = u32> {
-        let before = (before_ns >> SLEEPER_TIME_SHIFT) as u32;
-        self.shared.words()[offset_of!(Shared, sleepers) / 8..][..SLEEPERS].iter().filter_map(
-            move |slot| {
-                let note = slot.load(Relaxed);
-                let is_old = note != 0 && before.wrapping_sub(note as u32) as i32 > 0;
-                (is_old && slot.compare_exchange(note, 0, Relaxed, Relaxed).is_ok())
-                    .then_some((note >> 32) as u32)
-            },
-        )
+        self.sleepers(before_ns).filter_map(|(slot, note)| replace_note(slot, note, 0))
+    }
+
+    /// Those of them that may wait for a mutex, each only once. They stay sleepers.
+    pub fn take_mutex_waiters(&self, before_ns: u64) -> impl Iterator<Item = u32> {
+        self.sleepers(before_ns)
+            .filter(|(_, note)| note & SLEEPER_ON_MUTEX != 0)
+            .filter_map(|(slot, note)| replace_note(slot, note, note & !SLEEPER_ON_MUTEX))
     }
 
     pub fn costs(&self) -> Vec<CpuCosts> {
@@ -130,6 +139,12 @@ impl Maps {
         self.costs.read_into(0, &mut costs);
         costs
     }
+}
+
+/// Gives the note's thread, unless the kernel has written a newer note meanwhile.
+fn replace_note(slot: &AtomicU64, note: u64, with: u64) -> Option<u32> {
+    slot.compare_exchange(note, with, Relaxed, Relaxed).ok()?;
+    Some(((note & !SLEEPER_ON_MUTEX) >> 32) as u32)
 }
 
 pub struct Programs {

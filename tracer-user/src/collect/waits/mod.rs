@@ -1,6 +1,7 @@
 //! The threads' time off the CPU.
 
 pub mod census;
+mod mutex_owners;
 pub mod open;
 mod refusal;
 pub mod sleeping_stacks;

@@ -1,5 +1,6 @@
 //! The waits that have not ended at a snapshot, and who may own their locks.
 
+use super::mutex_owners::OWNER_OFFSET;
 use super::refusal::refused_mutex;
 use super::sleeping_stacks::Sleep;
 use super::waiters::Waiters;
@@ -13,7 +14,6 @@ use stalltrace_common::records::{Thread, WaitClass, Who};
 const FOUND_WITHIN_NS: u64 = 100_000_000;
 /// glibc's mutex and rwlock keep their owner within this many words of those that threads sleep on.
 const OWNER_WORDS: usize = 7;
-const MUTEX_OWNER_OFFSET: u64 = 8;
 
 /// For each process in another pid namespace: from its own ids of its threads to ours.
 type ForeignIds = FxHashMap<Serial, Option<FxHashMap<u32, u32>>>;
@@ -90,7 +90,7 @@ fn owners(
     // A lock that processes share may have its owner anywhere.
     let is_private_lock = class.has(WaitClass::LOCKED_VALUE) && !class.has(WaitClass::SHARED);
     let owner = |(address, word): (u64, u32)| {
-        let is_owner = is_private_lock && word != 0 && address == class.object + MUTEX_OWNER_OFFSET;
+        let is_owner = is_private_lock && word != 0 && address == class.object + OWNER_OFFSET;
         match foreign.as_ref().map_or(process.live_threads.get(&word), |ids| ids.get(&word)) {
             Some(tid) => Some((address, Owner::Thread(cx.out.thread(process, *tid, u64::MAX)))),
             None => is_owner.then(|| (address, absent_owner(process, word, &cx.tracker))),

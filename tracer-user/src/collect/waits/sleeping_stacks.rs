@@ -2,6 +2,8 @@
 //! does not change, so it can be read from here, and the thread notices nothing. That gives every
 //! long wait its stack, and serves threads that slept before the attach.
 
+use super::mutex_owners::MutexOwners;
+use crate::budget::YOUNGEST_SLEEPER_NS;
 use crate::collect::context::Context;
 use crate::collect::stacks::Walk;
 use crate::collect::statements::ServerThread;
@@ -40,6 +42,7 @@ pub struct SleepingStacks {
     /// The waits of a crowd that were too young, by thread and start.
     put_off: Vec<(u32, u64)>,
     long_waits_ns: u64,
+    owners: MutexOwners,
     /// Those that were found asleep for a while, with their stacks, since this was last taken.
     pub lasting: Vec<Thread>,
 }
@@ -71,6 +74,13 @@ impl SleepingStacks {
         self.lasting.extend(asleep);
 
         let (cpu_ns, mut found_some) = (sys::thread_cpu_ns(), false);
+        let waiters = maps.take_mutex_waiters(now_ns.saturating_sub(YOUNGEST_SLEEPER_NS));
+        let is_waiting =
+            |thread: &Thread| thread.since_ns != 0 && thread.class.has(WaitClass::LOCKED_VALUE);
+        if let Some(waiter) = waiters.filter_map(|tid| maps.thread(tid)).find(is_waiting) {
+            self.read_owner(&waiter, cx);
+            found_some = true;
+        }
         for tid in maps.take_sleepers(now_ns.saturating_sub(age_ns)) {
             if let Some(thread) = maps.thread(tid).filter(|thread| thread.since_ns != 0) {
                 self.read(&thread, cx);
@@ -83,6 +93,13 @@ impl SleepingStacks {
             self.read.retain(|tid, _| maps.thread(*tid).is_some());
         }
         cx.probes.driver.charge_sleepers(reading_ns + std::mem::take(&mut self.long_waits_ns));
+    }
+
+    /// Among thousands of sleepers, few have their stacks read. One that keeps others waiting must.
+    fn read_owner(&mut self, waiter: &Thread, cx: &mut Context) -> Option<()> {
+        let owner = self.owners.read(waiter, cx.tracker.process(waiter.who)?)?;
+        self.read(&cx.maps.thread(owner)?, cx);
+        Some(())
     }
 
     /// Reads the stacks that these threads lack, those of locks first. Of a crowd, the waits that

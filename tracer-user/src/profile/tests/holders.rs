@@ -36,6 +36,19 @@ fn what_the_holder_itself_waited_for_explains_its_part_of_the_waiting() {
 }
 
 #[test]
+fn a_holders_wait_without_a_stack_does_not_get_that_of_an_idle_thread() {
+    let mut script = Script::new();
+    let idle = script.waiter(THIRD, "idle;nanosleep;do_nanosleep_[k]", 0, 0);
+    script.woken(&idle, (0, 10), THIRD, "idle;hrtimer_interrupt_[k]");
+    let own = Waiter { thread: WORKER, stack: stalltrace_common::records::NO_STACK, ..idle };
+    script.woken(&own, (20, 95), THIRD, "idle;hrtimer_interrupt_[k]");
+    let waiter = script.on_mutex(OTHER, "read", 64);
+    script.woken(&waiter, (0, 100), WORKER, "evict;pthread_mutex_unlock");
+    let wait = script.finish(200).locks[0].holder_waits[0];
+    assert_eq!((wait.stack, wait.wait_ns), (None, 75 * MS));
+}
+
+#[test]
 fn sampled_wake_ups_are_scaled_to_the_exact_waiting_time() {
     let mut script = Script::new();
     let waiter = script.on_mutex(OTHER, "read", 64);

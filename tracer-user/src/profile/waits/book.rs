@@ -240,14 +240,13 @@ impl Waits {
             self.locks.note_wake(lock, waiter, by);
         }
         self.note_piece(thread, cause, interval.span_ns(), by.thread.is_some());
-        let stack = waiter.taken_stack().or_else(|| self.classes.usual_stack(waiter));
+        let stack = waiter.taken_stack();
         if !matches!(cause, Cause::Lock(lock) if !self.locks.may_be_idle(lock))
-            && let Some(stack) = stack
+            && let Some(stack) = stack.or_else(|| self.classes.usual_stack(waiter))
         {
             self.holders.add_dependency(&mut sums.charges, stack, interval, by);
         }
-        let (is_guess, class) = (waiter.taken_stack().is_none(), waiter.class);
-        let wait = Reported { thread, cause, stack, is_guess, class, interval };
+        let wait = Reported { thread, cause, stack, class: waiter.class, interval };
         self.holders.remember(wait);
         self.holders.add_wait(&mut sums.charges, &self.locks, wait, by);
         Span { waker: by.thread, ..waiter.span(cause, interval.span_ns()) }

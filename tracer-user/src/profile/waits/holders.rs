@@ -89,9 +89,9 @@ pub struct Holders {
     /// The locks whose releases may have waiting that is not yet charged.
     pending: FxHashSet<LockId>,
     recent_waits: FxHashMap<ThreadId, VecDeque<Reported>>,
-    /// By a waker's stack and a class: where it waited before such a wake-up. That is the best guess
-    /// for its like waits that have no stack.
-    taken: FxHashMap<(StackId, WaitClass), Option<StackId>>,
+    /// By a waker's stack and a class: where it waited before such a wake-up. Only that stands in
+    /// for a missing stack, since the other waits of the class may be those of idle threads.
+    taken: FxHashMap<(StackId, WaitClass), StackId>,
     /// For each thread's latest wait for one of many locks of a name: its end, and who caused most of it.
     causes: FxHashMap<ThreadId, (LockId, u64, Hold)>,
 }
@@ -110,11 +110,11 @@ impl Holders {
         let mut overlaps: Vec<Overlap> = Vec::new();
         for wait in waits.take_while(|wait| wait.interval.until_ns > interval.since_ns) {
             let both = interval.within(wait.interval.since_ns, wait.interval.until_ns);
-            if !wait.is_guess && both.length_ns() > 0 && self.taken.len() < MOST_STACKS_KEPT {
-                self.taken.insert((stack, wait.class), wait.stack);
+            let like = (stack, wait.class);
+            if both.length_ns() > 0 && self.taken.len() < MOST_STACKS_KEPT {
+                self.taken.extend(wait.stack.map(|own| (like, own)));
             }
-            let better = self.taken.get(&(stack, wait.class)).filter(|_| wait.is_guess);
-            let blocked = (wait.cause, *better.unwrap_or(&wait.stack));
+            let blocked = (wait.cause, wait.stack.or_else(|| self.taken.get(&like).copied()));
             let share = both.weight_ns() as f64 / interval.weight_ns().max(1) as f64;
             let new = Overlap { blocked, share, sampled: share / wait.interval.chance() };
             match overlaps.iter_mut().find(|known| known.blocked == blocked) {

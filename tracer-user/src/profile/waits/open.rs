@@ -38,9 +38,9 @@ pub fn close(
         waits.add_whole(sums, waiter, *off_cpu);
         if off_cpu.is_still_blocked() && cause != Cause::None {
             let (since_ns, until_ns) = (start_ns + span_ns.0, start_ns + span_ns.1);
-            let (stack, class, is_guess) = (waiter.taken_stack(), waiter.class, false);
+            let (stack, class) = (waiter.taken_stack(), waiter.class);
             let interval = Interval::new((since_ns, until_ns), 1, 0, start_ns);
-            blocked.insert(thread, Reported { thread, cause, stack, is_guess, class, interval });
+            blocked.insert(thread, Reported { thread, cause, stack, class, interval });
             waits.holders.remember(blocked[&thread]);
             spans.push(Span { inferred: true, ..waiter.span(cause, span_ns) });
         }

@@ -86,8 +86,6 @@ pub struct Reported {
     pub thread: ThreadId,
     pub cause: Cause,
     pub stack: Option<StackId>,
-    /// The stack is only that of the latest wait of its class.
-    pub is_guess: bool,
     pub class: WaitClass,
     pub interval: Interval,
 }
