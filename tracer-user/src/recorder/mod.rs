@@ -64,6 +64,7 @@ impl Recording {
     /// Calls `announce` once the probes are live, and before a command is let go.
     pub fn start(options: Options, announce: impl FnOnce(&Started)) -> Result<Recording> {
         sys::process::raise_limits();
+        sys::fix_heap_thresholds();
         check_descriptors()?;
         let held = match &options.selector {
             Selector::Command(words) => Some(Held::new(words)?),

@@ -114,6 +114,16 @@ pub fn marked_call(mark: u64) {
     unsafe { libc::syscall(libc::SYS_getpid, 0usize, mark) };
 }
 
+/// Has large blocks go back to the system when they are freed. glibc would raise both thresholds to
+/// fit the unwind tables that are compiled at the start, and keep that memory for good.
+pub fn fix_heap_thresholds() {
+    #[cfg(target_env = "gnu")]
+    for threshold in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+        // SAFETY: the call has no pointers.
+        unsafe { libc::mallopt(threshold, 4 << 20) };
+    }
+}
+
 /// Returns freed heap to the system.
 pub fn trim_heap() {
     // SAFETY: the call has no pointers.

@@ -130,12 +130,12 @@ pub fn is_frameless(arch: Arch, rule: Rule) -> bool {
 }
 
 /// Sorted and without overlap. Only a damaged table has any, and the earlier span wins.
-fn tidy(spans: Vec<Span>) -> Vec<Span> {
+fn tidy(mut spans: Vec<Span>) -> Vec<Span> {
     // The spans of a function come in order, and there are about ten. Sorting them as one is faster,
     // and leaves the second sort work only where functions overlap.
     let mut runs: Vec<&[Span]> = spans.chunk_by(|a, b| a.end == b.start).collect();
     runs.sort_by_key(|run| run[0].start);
-    let mut spans = runs.concat();
+    spans = runs.concat();
     spans.sort_by_key(|span| span.start);
     let mut end = 0;
     spans.retain_mut(|span| {
