@@ -7,9 +7,8 @@ import { launch, pointAt, shows, visit } from "./browser.js";
 const browser = await launch();
 after(() => browser.close());
 
-test("a tight loop is a lower bound wherever it shows", () =>
-  visit(browser, "tight.html", async (page) => {
-    await page.click("[data-finding=allocation-churn] a");
+test("what was counted before the probes failed is a lower bound wherever it shows", () =>
+  visit(browser, "unarmed.html", async (page) => {
     await page.click("[data-view=alloc-calls]");
     await shows(page, "#views [aria-pressed=true]", "≥");
     await shows(page, "#trust", /estimated.*lower bound/);

@@ -203,6 +203,46 @@ SITE void leak_zeros(void) { contents = ZEROS, serve(); }
 SITE void leak_written(void) { contents = WRITTEN, serve(); }
 SITE void no_leak(void) { contents = NONE, serve(); }
 
+SITE void *new_buffer(size_t size) { return keep(memset(malloc(size), 1, size)); }
+SITE void keep_snapshot(void) { new_buffer(80000); }
+SITE void send_reply(void) { free(new_buffer(100000)); }
+SITE void read_header(void) { free(new_buffer(64)); }
+
+/* One block in 5,000 is large and leaks, through a function that the others use too. */
+SITE void leak_large(void) {
+    ready();
+    for (uint64_t end = deadline(); now_ns() < end; spin_ns(4 * US)) {
+        read_header();
+        if (++progress % 1000 == 0) send_reply();
+        if (progress % 5000 == 0) keep_snapshot();
+    }
+}
+
+static uint64_t *volatile queue[MOST_LEAKS];
+
+SITE void read_record(void) {
+    uint64_t *record = memset(malloc(4096), 1, 4096);
+    *record = ++progress;
+    queue[leaks++ % MOST_LEAKS] = record;
+}
+
+static void *store_records(void *unused) {
+    for (uint64_t next = 0;; spin_ns(250 * US)) {
+        if (queue[next % MOST_LEAKS]) free(queue[next++ % MOST_LEAKS]);
+    }
+    return unused;
+}
+
+/* Nothing leaks: a producer outruns its consumer. */
+SITE void lagging(void) {
+    Threads threads = {0};
+    spawn(&threads, 1, store_records);
+    ready();
+    for (uint64_t start_ns = now_ns(), end = deadline(); now_ns() < end; sleep_ns(2 * MS)) {
+        while (leaks < (now_ns() - start_ns) / (100 * US)) read_record();
+    }
+}
+
 SITE void warm_pool(char *pages) { memset(pages, 1, 1 << 16); }
 
 /* Fills memory that it mapped itself. */
@@ -222,6 +262,8 @@ int main(int argc, char **argv) {
     SCENARIO(leak_alike)
     SCENARIO(leak_zeros)
     SCENARIO(leak_written)
+    SCENARIO(leak_large)
+    SCENARIO(lagging)
     SCENARIO(no_leak)
     SCENARIO(warming)
     return 2;

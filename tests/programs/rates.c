@@ -114,56 +114,6 @@ SITE void phases(void) {
     report("allocate_ns", allocate_ns);
 }
 
-/* Work that takes longer under a probe, as a spin until some time does not. */
-HELPER void work(int steps) {
-    for (volatile int step = 0; step < steps; step++) {
-    }
-}
-
-SITE void in_burst(void) { free(keep(malloc(480))); }
-
-/* For 100 ms from `first_ns` on, and again each `period_ns`, it allocates twenty times as fast. */
-HELPER void allocate_in_bursts(uint64_t first_ns, uint64_t period_ns) {
-    ready();
-    uint64_t start = now_ns() + first_ns;
-    for (uint64_t end = deadline(), now; (now = now_ns()) < end; progress++) {
-        int is_burst = now >= start && (now - start) % period_ns < 100 * MS;
-        work(is_burst ? 4000 : 80000);
-        (is_burst ? in_burst : now_and_then)();
-    }
-    report("calls", progress);
-}
-
-SITE void bursts(void) { allocate_in_bursts(0, SECOND); }
-SITE void one_burst(void) { allocate_in_bursts(SECOND, 1000 * SECOND); }
-
-/* It allocates for 100 ms, and never before or after. */
-SITE void lone_burst(void) {
-    ready();
-    uint64_t end = deadline();
-    spin_ns(SECOND);
-    for (uint64_t calm = now_ns() + 100 * MS; now_ns() < calm; progress++) {
-        work(4000);
-        in_burst();
-    }
-    spin_ns(end - now_ns());
-    report("calls", progress);
-}
-
-/* Most calls come from a tight loop, and most of the time goes to another that allocates a little. */
-SITE void dense_and_sparse(void) {
-    ready();
-    for (uint64_t end = deadline(); now_ns() < end;) {
-        for (int i = 0; i < 2000; i++) {
-            hot_loop();
-        }
-        for (int i = 0; i < 4000; i++) {
-            work(1000);
-            now_and_then();
-        }
-    }
-}
-
 static int ping[2], pong[2];
 
 SITE void *echo(void *unused) {
@@ -217,10 +167,6 @@ int main(int argc, char **argv) {
     SCENARIO(napping)
     SCENARIO(tight)
     SCENARIO(phases)
-    SCENARIO(bursts)
-    SCENARIO(one_burst)
-    SCENARIO(lone_burst)
-    SCENARIO(dense_and_sparse)
     SCENARIO(ping_pong)
     SCENARIO(busy_leader)
     return 2;

@@ -83,6 +83,7 @@ pub struct SlowPath {
     pub status: String,
     pub note: Option<String>,
     pub calls: u64,
+    pub calls_interval: Interval,
     pub total_ns: u64,
     pub max_ns: u64,
     pub triggers: Vec<Trigger>,

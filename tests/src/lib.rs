@@ -4,6 +4,7 @@
 //! compares the [`Recording`] with the [`Truth`] that the program measured of itself.
 //! Whatever goes wrong panics, and whatever was started is ended when its handle is dropped.
 
+pub mod allocation_loads;
 pub mod calls;
 pub mod database;
 pub mod expect;

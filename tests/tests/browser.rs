@@ -44,7 +44,7 @@ fn a_diff_shows_growth_in_red_and_no_change_in_grey() {
 #[test]
 fn the_report_marks_lower_bounds_and_shows_a_deadlock() {
     let files = scratch();
-    for (file, journal) in [("tight.html", "windows-tight"), ("deadlock.html", "deadlock")] {
+    for (file, journal) in [("unarmed.html", "blind-unarmed"), ("deadlock.html", "deadlock")] {
         Recording::saved(journal).report(&["-o", files.path().join(file).to_str().unwrap()]);
     }
     run_in_browser("marks.test.js", files.path());

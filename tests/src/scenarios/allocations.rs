@@ -28,7 +28,7 @@ pub static STEADY: Scenario = Scenario {
     },
 };
 
-/// A tight loop ranks first as a lower bound, and is slowed within the budget.
+/// A tight loop ranks first with a true figure, the same wherever it shows, and is slowed within the budget.
 pub static TIGHT: Scenario = Scenario {
     name: "windows-tight",
     record: || record("rates.c", &["tight", "8"]),
@@ -36,9 +36,14 @@ pub static TIGHT: Scenario = Scenario {
         let report = recording.json();
         let view = &report.views["alloc-calls"];
         assert_eq!(view.sites[0].name, "hot_loop");
-        assert!(view.lower_bound && view.sites[0].lower_bound, "{view:?}");
+        let json::Interval(low, Some(high)) = view.sites[0].interval else { panic!("{view:?}") };
+        assert!(!view.lower_bound && high < 3 * low, "{view:?}");
         assert!(view.sites[0].interval.holds(truth["calls"]), "{view:?}, for {truth}");
-        assert_mentions(&recording.stdout, &["at least"]);
+        assert_eq!(recording.folded("alloc-calls").whole("hot_loop"), view.sites[0].value);
+        let row =
+            recording.stdout.lines().find(|line| line.contains("hot_loop") && line.contains('≤'));
+        let figure = row.and_then(|row| row.split_whitespace().next()).unwrap();
+        assert_mentions(&recording.report(&["--view", "alloc-calls", "-f", "svg"]), &[figure]);
         let finding = report.finding("allocation-churn");
         assert_mentions(&finding.text, &["hot_loop"]);
         assert!(!finding.advice.is_empty());

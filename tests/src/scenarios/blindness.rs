@@ -40,6 +40,25 @@ pub static INTERRUPTED: Scenario = Scenario {
     },
 };
 
+/// No probe can be armed after the start, so what was counted is a lower bound.
+pub static UNARMED: Scenario = Scenario {
+    name: "blind-unarmed",
+    record: || {
+        let (mut target, _dir) = start(Fixture::new("rates.c"), &["tight", "1"]);
+        let tracer = Tracer::attach(target.pid(), &[]);
+        let watchdog = children_of(tracer.process.pid())[0].to_string();
+        run(&mut command("prlimit", ["--nofile=1:", "--pid", &watchdog]));
+        let truth = target.work();
+        (tracer.stop(), truth)
+    },
+    check: |recording, truth| {
+        let report = recording.json();
+        assert_mentions(&report.blind_to("allocations"), &["could not be armed"]);
+        let view = &report.views["alloc-calls"];
+        assert!(view.lower_bound && view.total <= truth["calls"], "{view:?}, for {truth}");
+    },
+};
+
 /// `stalltrace calls` gives up a function that breaks the budget.
 pub static DISARMED: Scenario = Scenario {
     name: "blind-disarmed",

@@ -35,6 +35,7 @@ pub static SCENARIOS: &[&Scenario] = &[
     &allocations::SHOWCASE,
     &blindness::OWN_MALLOC,
     &blindness::INTERRUPTED,
+    &blindness::UNARMED,
     &blindness::DISARMED,
     &statements::MANY,
 ];

@@ -82,6 +82,8 @@ fn mariadbs_many_short_consolidations_are_counted_and_raise_no_alarm() {
     sampled.assert_no_finding("fastbin-consolidation");
     let (exact, exact_queries) = record(&["-d", "3", "--exact", "--only", "alloc"]);
     let truth = exact.slow_path("malloc_consolidate").calls * queries / exact_queries;
+    let interval = &sampled.slow_path("malloc_consolidate").calls_interval;
+    assert!(interval.holds(truth), "{interval:?}, for {truth}");
     // They come in bursts, of which a window sees one or none.
     let ratio = sampled.slow_path("malloc_consolidate").calls as f64 / truth as f64;
     assert_at_most("the factor by which their count is off", ratio.max(1.0 / ratio), 3.0);

@@ -1,5 +1,6 @@
 //! Statistical claims. Any one run may fail, so `cargo xtask accuracy` repeats each and judges its pass rate.
 
+mod allocations;
 mod census;
 mod cpu;
 mod databases;

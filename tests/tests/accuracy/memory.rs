@@ -89,8 +89,22 @@ fn a_leak_of_blocks_that_look_like_the_others_is_named() {
 }
 
 #[test]
-fn a_leak_that_is_still_written_to_is_said_to_be_unknown() {
-    assert_growth_says("leak_written", "", "The site is not known");
+fn a_leak_that_is_still_written_to_is_named() {
+    assert_growth_says("leak_written", "", "remember_session");
+}
+
+#[test]
+fn a_leak_of_a_few_large_blocks_is_charged_to_the_caller_that_keeps_them() {
+    let report = record_leak("leak_large", "", "10").0.json();
+    assert_mentions(&report.finding("memory-growth").text, &["100% are from keep_snapshot"]);
+}
+
+#[test]
+fn a_queue_that_falls_behind_is_no_leak() {
+    let report = record_leak("lagging", "", "15").0.json();
+    let finding = report.finding("memory-growth");
+    assert_mentions(&finding.text, &["read_record", "freed later and later"]);
+    assert_mentions(&finding.advice, &["Bound the queue"]);
 }
 
 #[test]

@@ -3,13 +3,6 @@
 use stalltrace_tests::*;
 
 #[test]
-fn a_tight_loop_that_takes_little_of_the_time_still_ranks_first() {
-    let (recording, _) = trace(&mut Target::fixture("rates.c", &["dense_and_sparse", "10"]), &[]);
-    let sites = &recording.json().views["alloc-calls"].sites;
-    assert!(sites[0].name == "hot_loop" && sites[0].interval.1.is_none(), "{sites:#?}");
-}
-
-#[test]
 fn a_larger_budget_is_used_and_kept() {
     let mut target = Target::fixture("rates.c", &["tight", "3"]);
     let (recording, truth) = trace(&mut target, &["--budget", "20%"]);

@@ -17,6 +17,8 @@ pub struct KernelLayout {
     pub task_comm: u64,
     /// The count of preemptions follows it directly.
     pub task_sleeps: u64,
+    /// Its count of system calls that read. That of those which write follows directly.
+    pub task_reads: u64,
     pub task_ran: u64,
     /// What `task_ran` was when it last got a CPU.
     pub task_ran_before: u64,
@@ -82,9 +84,14 @@ pub enum Probe {
     Function,
     /// A second probe right after another: the time between the two is one trap.
     TrapTimer,
+    /// A place inside the allocator that large requests pass and most small ones do not. It can stay
+    /// armed when `malloc` cannot.
+    Large,
+    /// The same for larger ones, which stays if those are still too many.
+    Huge,
 }
 
-pub const PROBES: usize = Probe::TrapTimer as usize + 1;
+pub const PROBES: usize = Probe::Huge as usize + 1;
 
 /// A kind of work, other than a uprobe's, whose cost is counted on its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,6 +133,8 @@ impl Probe {
             Madvise,
             Function,
             TrapTimer,
+            Large,
+            Huge,
         ]
     };
 
@@ -150,6 +159,8 @@ impl Probe {
             Probe::Madvise => "madvise",
             Probe::Function => "function",
             Probe::TrapTimer => "trap_timer",
+            Probe::Large => "large_requests",
+            Probe::Huge => "huge_requests",
         }
     }
 
@@ -159,6 +170,10 @@ impl Probe {
 
     pub const fn releases(self) -> bool {
         matches!(self, Probe::Free | Probe::Delete)
+    }
+
+    pub const fn is_size_gate(self) -> bool {
+        matches!(self, Probe::Large | Probe::Huge)
     }
 
     pub const fn is_slow_path(self) -> bool {
@@ -215,6 +230,8 @@ pub struct Control {
     /// For each probe: 0 while it is armed in windows only, else the generation of its arming. A call
     /// whose entry and exit differ in that may have had other calls between them, unseen.
     pub steady: [u64; PROBES],
+    /// For each probe: hits that come closer together than this, on average, are those of a tight loop.
+    pub tight_gap_ns: [u64; PROBES],
     /// The argument by which the calibration program knows the tracer's system call.
     pub calibration_mark: u64,
     /// From `task->stack` to the saved user registers. Written by the calibration program.
@@ -250,6 +267,8 @@ pub struct Activity {
     /// The same on this CPU, inside windows. The time since its last switch is not yet in it.
     pub window_busy_ns: u64,
     pub window_sleeps: u64,
+    /// The reads and writes between two hits of one thread.
+    pub window_io_calls: u64,
     /// Its last switch that was seen.
     pub switched_ns: u64,
     /// When a traced thread was last known to have it, or 0 if another has had it since.
@@ -281,7 +300,7 @@ pub struct CpuCosts {
     /// Page faults that no stack stands for yet. Below 0, the last one stands for some that are to come.
     pub stackless_faults: i64,
     // Keeps two CPUs off one cache line.
-    padding: [u64; 9],
+    padding: [u64; 4],
 }
 
 const _: () = assert!(size_of::<CpuCosts>().is_multiple_of(64));

@@ -115,6 +115,8 @@ pub struct CpuSample {
     pub file: u64,
     /// How often the thread has blocked in its life.
     pub sleeps: u64,
+    /// How often it has read or written. It wraps at 32 bits.
+    pub io_calls: u64,
 }
 
 /// A statement that a session is seen to run for the first time. Its text follows, if it has one.

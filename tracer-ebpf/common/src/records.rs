@@ -29,6 +29,26 @@ pub struct Process {
     pub image: Image,
     /// 1 if its allocator is a glibc that has fastbins.
     pub fastbins: u32,
+    /// Those of [`Probe::Large`](crate::control::Probe) and of the next.
+    pub size_gates: [SizeGate; 2],
+}
+
+/// How to read the size of a request at a place inside the allocator.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct SizeGate {
+    /// Smaller requests may pass too, and are not counted. 0 if there is no such place.
+    pub least_bytes: u32,
+    /// The index among the saved registers of the one that holds the size, and what it holds more.
+    pub register: u16,
+    pub excess_bytes: u16,
+    /// The low bits of each site's address, which tell it from another allocator's in the same process.
+    pub sites: [u16; SizeGate::MOST_SITES],
+}
+
+impl SizeGate {
+    pub const MOST_SITES: usize = 4;
+    pub const SITE_MASK: u64 = 0xfff;
 }
 
 /// Where a server publishes the number of its current wait, as PostgreSQL does. The number's top
@@ -211,7 +231,13 @@ pub struct Thread {
     pub throttled_seen_ns: u64,
     /// That of its wait, if the wait has a stack.
     pub request: u64,
-    padding: [u64; 7],
+    /// By how much its latest hits came sooner than those of a tight loop would.
+    pub tightness_ns: u64,
+    pub large_call: LargeCall,
+    /// Its last hit in a window: that window, and its count of reads and writes then.
+    pub hit_window: u32,
+    pub hit_io_calls: u32,
+    padding: [u64; 1],
 }
 
 impl Thread {
@@ -296,6 +322,20 @@ pub struct LastCall {
     pub result_frame: u64,
 }
 
+/// A large request that an entry point's probe has counted, and that may yet pass a size gate.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct LargeCall {
+    /// 0 if there is none.
+    pub size_bytes: u64,
+    /// These are of the sum that has it.
+    pub stack: u64,
+    pub request: u64,
+    pub window: u32,
+    pub cpu: u16,
+    pub probe: u16,
+}
+
 /// A model of a thread's small free chunks.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -314,7 +354,7 @@ pub const LOST_STACK: u64 = 1;
 
 /// What a [`Sum`] adds up.
 pub mod sum_kind {
-    /// `value` bytes; `bucket` is the size's.
+    /// `value` bytes; `bucket` is the size's. Here and for frees, `max` of the calls were in a tight loop.
     pub const ALLOCATION: u8 = 1;
     /// `value` of the frees went past the tcache into a fastbin.
     pub const FREE: u8 = 2;

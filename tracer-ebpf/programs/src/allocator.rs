@@ -3,6 +3,7 @@
 
 use crate::arch;
 use crate::fastbins;
+use crate::size_gates;
 use crate::probe::{self, Hit, Taken, on_entry, on_exit, run};
 use aya_ebpf::macros::uprobe;
 use aya_ebpf::programs::ProbeContext;
@@ -10,7 +11,7 @@ use stalltrace_common::control::Probe;
 use stalltrace_common::records::{log2_ceil, sum_kind};
 
 /// No address space has room for a request of this size, so its bytes are not summed.
-const IMPOSSIBLE_BYTES: u64 = 1 << 47;
+pub const IMPOSSIBLE_BYTES: u64 = 1 << 47;
 
 macro_rules! entries {
     ($($name:ident: $probe:ident,)*) => {$(
@@ -42,7 +43,10 @@ fn enter_allocator(context: ProbeContext) -> u32 {
     probe::by_cookie(&context).map_or(
         0,
         #[inline(always)]
-        |probe| enter(&context, probe, asked),
+        |probe| match probe.is_size_gate() {
+            true => size_gates::enter(&context, probe),
+            false => enter(&context, probe, asked),
+        },
     )
 }
 
@@ -119,9 +123,11 @@ fn allocate(hit: &mut Hit, size_bytes: u64, pointer: u64, may_forward: bool) {
         return;
     }
     let counted = if size_bytes < IMPOSSIBLE_BYTES { size_bytes } else { 0 };
-    hit.add(sum_kind::ALLOCATION, log2_ceil(size_bytes), taken.stack, counted);
+    let is_tight = hit.is_in_tight_loop();
+    hit.add(sum_kind::ALLOCATION, log2_ceil(size_bytes), taken.stack, counted, is_tight);
+    size_gates::note_entry(hit, taken.stack, counted);
     if let Some(filler) = fastbins::take(hit, size_bytes) {
-        hit.add(sum_kind::REUSE, 0, filler, 0);
+        hit.add(sum_kind::REUSE, 0, filler, 0, false);
     }
     if hit.control.report_calls != 0 {
         let last = &mut hit.thread.last_call;
@@ -145,7 +151,8 @@ fn release(hit: &mut Hit, may_forward: bool) {
         return;
     }
     let into_fastbin = fastbins::put(hit, pointer, taken.stack);
-    hit.add(sum_kind::FREE, 0, taken.stack, into_fastbin.into());
+    let is_tight = hit.is_in_tight_loop();
+    hit.add(sum_kind::FREE, 0, taken.stack, into_fastbin.into(), is_tight);
     if hit.control.report_calls != 0 {
         hit.report_entry(&taken, 0, pointer);
     }

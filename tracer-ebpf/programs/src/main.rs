@@ -22,6 +22,7 @@ mod rules;
 mod samples;
 mod saved;
 mod sched;
+mod size_gates;
 mod slow_paths;
 mod task;
 mod wait_events;

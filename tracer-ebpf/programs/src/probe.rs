@@ -12,6 +12,9 @@ use stalltrace_common::events::{Call, kind};
 use stalltrace_common::records::{LOST_STACK, Process, SumKey, Thread, WaitClass};
 use stalltrace_common::requests::NO_REQUEST;
 
+/// A few dozen hits of a tight loop are this far ahead.
+const TIGHT_NS: u64 = 4000;
+
 /// A hit that counts: in a traced process, on a probe that is steady or inside its window.
 pub struct Hit<'a> {
     context: &'a ProbeContext,
@@ -21,7 +24,9 @@ pub struct Hit<'a> {
     pub probe: Probe,
     pub window: u32,
     /// Read with the stack.
-    request: u64,
+    pub request: u64,
+    /// The last program on this CPU ended this long before.
+    gap_ns: u64,
 }
 
 /// The stack of a hit, and the call that its function is serving.
@@ -55,7 +60,7 @@ pub fn by_cookie(context: &ProbeContext) -> Option<Probe> {
 
 /// The generation of a probe's arming, or 0 if it is armed in windows only.
 #[inline(always)]
-fn generation(control: &Control, probe: Probe) -> u64 {
+pub fn generation(control: &Control, probe: Probe) -> u64 {
     control.steady.get(maps::opaque(probe as u64) as usize).map_or(0, load)
 }
 
@@ -86,8 +91,22 @@ impl Hit<'_> {
     }
 
     #[inline(always)]
-    pub fn add(&mut self, kind: u8, bucket: u8, stack: u64, value: u64) {
-        let cpu = if self.window == 0 { 0 } else { maps::cpu() as u16 };
+    pub fn cpu(&self) -> u16 {
+        if self.window == 0 { 0 } else { maps::cpu() as u16 }
+    }
+
+    /// Whether this hit is deep in a run whose mean gap is too short to be told from the trap's cost.
+    #[inline(always)]
+    pub fn is_in_tight_loop(&mut self) -> bool {
+        let most_ns = self.control.tight_gap_ns.get(maps::opaque(self.probe as u64) as usize);
+        let earned_ns = self.thread.tightness_ns + most_ns.map_or(0, load);
+        self.thread.tightness_ns = earned_ns.saturating_sub(self.gap_ns).min(4 * TIGHT_NS);
+        self.window != 0 && self.thread.tightness_ns >= TIGHT_NS
+    }
+
+    #[inline(always)]
+    pub fn add(&mut self, kind: u8, bucket: u8, stack: u64, value: u64, is_tight: bool) {
+        let cpu = self.cpu();
         let class = WaitClass { object: 0, call: self.probe as u32, flags: 0 };
         let (who, window) = (self.thread.who, self.window);
         let mut key =
@@ -95,6 +114,7 @@ impl Hit<'_> {
         if let Some(sum) = output::sum(self.control, &mut key) {
             sum.count += 1;
             sum.value += value;
+            sum.max += u64::from(is_tight);
         }
     }
 
@@ -151,7 +171,16 @@ fn admit(context: &ProbeContext, probe: Probe, now_ns: u64) -> Option<Hit<'_>> {
     let ids = Ids::current();
     let process = ids.process()?;
     let thread = ids.thread_or_new(Task::current)?;
-    Some(Hit { context, control, process, thread, probe, window, request: NO_REQUEST })
+    let costs = element(&COSTS, maps::cpu())?;
+    let gap_ns = now_ns.wrapping_sub(costs.last_probe_ns);
+    if window != 0 {
+        let io_calls = Task::current().io_calls();
+        if thread.hit_window == window {
+            costs.activity.window_io_calls += u64::from(io_calls.wrapping_sub(thread.hit_io_calls));
+        }
+        (thread.hit_window, thread.hit_io_calls) = (window, io_calls);
+    }
+    Some(Hit { context, control, process, thread, probe, window, request: NO_REQUEST, gap_ns })
 }
 
 /// Runs `job` if the hit counts. The result of 0 keeps perf from making a sample of it.

@@ -55,6 +55,7 @@ fn cpu_sample(context: PerfEventContext) -> u32 {
             period_ns,
             file,
             sleeps,
+            io_calls: task.io_calls().into(),
         });
         note_traced(at_ns);
         output::charge(Work::CpuSamples, maps::now_ns() - at_ns);

@@ -18,7 +18,7 @@ fn enter(hit: &mut Hit) {
     if hit.window == 0 {
         hit.report_entry(&taken, size_bytes, hit.argument(0));
     } else {
-        hit.add(sum_kind::SLOW_PATH, 0, taken.stack, size_bytes);
+        hit.add(sum_kind::SLOW_PATH, 0, taken.stack, size_bytes, false);
     }
 }
 

@@ -256,6 +256,18 @@ impl Task {
         }
     }
 
+    /// The system calls by which it has read or written, or 0 if the kernel does not count them.
+    #[inline(always)]
+    pub fn io_calls(self) -> u32 {
+        match offset!(task_reads) {
+            0 => 0,
+            at => {
+                let [reads, writes]: [u64; 2] = kernel(self.0 + at);
+                reads.wrapping_add(writes) as u32
+            }
+        }
+    }
+
     #[inline(always)]
     pub fn is_exiting(self) -> bool {
         kernel::<u32>(self.0 + offset!(task_flags)) & PF_EXITING != 0

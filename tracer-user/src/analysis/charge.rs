@@ -3,7 +3,9 @@
 use super::View;
 use super::roles::Role;
 use super::stacks::{Charge, Stacks};
+use super::wrappers::DEPTH;
 use crate::capture::{Frame, FrameId, Stack, StackId};
+use rustc_hash::FxHashSet;
 
 /// The site of a stack without frames.
 const UNKNOWN: &str = "[unknown]";
@@ -15,6 +17,8 @@ enum Rule {
     Allocating,
     /// ...but `read` is only the way into the kernel.
     Application,
+    /// Of those that allocate, the one that keeps the blocks.
+    Keeping,
 }
 
 impl<'a> Stacks<'a> {
@@ -55,17 +59,47 @@ impl<'a> Stacks<'a> {
         let rule = match view {
             View::Cpu | View::AllocTime => Rule::Innermost,
             View::AllocCalls | View::AllocBytes | View::FreeCalls => Rule::Allocating,
-            View::Temporary | View::LiveBytes | View::HeapGrowth | View::SlowPath => {
-                Rule::Allocating
-            }
+            View::Temporary | View::LiveBytes | View::SlowPath => Rule::Allocating,
+            View::HeapGrowth => Rule::Keeping,
             _ => Rule::Application,
         };
-        let charge = |(stack, &allocator_depth): (&Stack, &Option<u32>)| {
-            let depth = self.find_site(rule, &stack.frames, allocator_depth)?;
-            Some(Charge { depth: depth as u32, namesake: self.namesake(stack.frames[depth]) })
+        let all = || {
+            let allocates = matches!(rule, Rule::Allocating | Rule::Keeping);
+            let wrappers = if allocates { self.shared_wrappers() } else { Default::default() };
+            let shared =
+                if rule == Rule::Keeping { self.shared_paths(view) } else { Default::default() };
+            let charge = |(Stack { frames, .. }, &allocator_depth): (&Stack, &Option<u32>)| {
+                let mut depth = self.find_site(rule, frames, allocator_depth)?;
+                let beyond = |depth: usize| {
+                    self.find_site(rule, frames, Some(depth as u32)).filter(|own| *own < depth)
+                };
+                if allocates && allocator_depth.is_some() {
+                    while let Some(site) =
+                        self.wrapper(&frames[..=depth], &wrappers).and_then(beyond)
+                    {
+                        depth = site;
+                    }
+                }
+                let is_shared = |end: &usize| {
+                    let path = frames[*end..=depth].iter().rev().map(|frame| self.namesake(*frame));
+                    !shared.is_empty() && shared.contains(&path.collect::<Vec<_>>())
+                };
+                depth = (depth.saturating_sub(DEPTH)..=depth)
+                    .find(is_shared)
+                    .and_then(beyond)
+                    .unwrap_or(depth);
+                Some(Charge { depth: depth as u32, namesake: self.namesake(frames[depth]) })
+            };
+            self.capture.stacks.iter().zip(&self.allocator_depths).map(charge).collect()
         };
-        let all = || self.capture.stacks.iter().zip(&self.allocator_depths).map(charge).collect();
         self.charges[rule as usize].get_or_init(all)[stack.0 as usize]
+    }
+
+    /// The depth of the wrapper that the last frame is, or is a part of.
+    fn wrapper(&self, frames: &[FrameId], wrappers: &FxHashSet<FrameId>) -> Option<usize> {
+        let is_wrapper = |depth: &usize| wrappers.contains(&self.namesake(frames[*depth]));
+        let near = (0..frames.len()).rev().take(if wrappers.is_empty() { 0 } else { DEPTH });
+        near.take_while(|depth| self.may_wrap(frames[*depth])).find(is_wrapper)
     }
 
     fn find_site(
@@ -82,7 +116,7 @@ impl<'a> Stacks<'a> {
         let own = (0..outside.len()).rev().find(|&depth| match self.role(outside[depth]) {
             Role::Application => true,
             Role::Nameless => !self.inside_wrapper(&outside[..=depth]),
-            Role::Libc => rule == Rule::Allocating,
+            Role::Libc => rule != Rule::Application,
             _ => false,
         });
         // Without debug information, a thread's closure can vanish into a library frame.

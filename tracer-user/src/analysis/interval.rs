@@ -1,13 +1,17 @@
 //! How far the truth may lie from an estimate. `docs/overhead.md` has the method.
 
-use super::{Analysis, Interval, View, heaviest_first, share};
-use crate::capture::Sample;
+use super::{Analysis, Interval, View};
+use crate::capture::{Sample, Table};
 
 /// A normal error lies within this many standard deviations 95 times in 100.
 const Z_95: f64 = 1.96;
+/// The same if the deviation comes from half a dozen samples, as a holder's often does.
+const T_95_OF_FEW: f64 = 2.45;
 /// What no number of samples removes, as a share of the estimate: mostly that a target which is being
 /// looked at runs a little differently.
 const BIAS: f64 = 0.09;
+/// Their windows are not calibrated.
+const BIAS_OF_SLOW_PATHS: f64 = 0.4;
 const BIAS_OF_CPU_SAMPLES: f64 = 0.03;
 /// A second's waits share their samples, so blocks that are to be independent have this many slices.
 const SLICES_PER_BLOCK: f64 = 4.0;
@@ -16,11 +20,18 @@ const FEWEST_BLOCKS: usize = 3;
 const WANTED_BLOCKS: f64 = 5.0;
 /// The logarithm of the greatest factor between an estimate and an end of its interval.
 const WIDEST_SPREAD: f64 = 3.0;
-const FASTEST_CALL_NS: f64 = 8.0;
-/// An allocation and its release, outside a tight loop.
-const USUAL_CALL_NS: f64 = 40.0;
-/// So many functions stay in the caches and predictors across a trap.
-const HOT_FUNCTIONS: usize = 10;
+
+impl Interval {
+    /// That of a count of which `counted` is certain, and whose rest has this standard deviation.
+    pub(super) fn of_estimate(total: u64, counted: u64, deviation: u64) -> Interval {
+        let inferred = total.saturating_sub(counted) as f64;
+        let noise = Z_95 * deviation as f64 / inferred.max(1.0);
+        let factor = noise.hypot(BIAS_OF_SLOW_PATHS).min(WIDEST_SPREAD).exp();
+        let [low, high] = [inferred / factor, (inferred * factor).ceil()]
+            .map(|end| counted.saturating_add(end as u64));
+        Interval { low, high: Some(high) }
+    }
+}
 
 /// Sums that the interval of some of a view's samples takes.
 #[derive(Clone, Default)]
@@ -28,8 +39,10 @@ pub(super) struct Tally {
     pub total: u64,
     /// The inferred weight in each block of slices.
     inferred: Vec<f64>,
-    /// Blocks' weights and allocator's times, in the same unit as the view.
-    weights: Vec<f64>,
+    /// In each block, the standard deviations of its samples.
+    deviations: Vec<f64>,
+    /// The inferred weight, each part times its bias.
+    bias: f64,
     variance: f64,
     pub lower_bound: bool,
 }
@@ -43,17 +56,8 @@ pub(super) struct Sampling {
     slices_per_block: usize,
     /// The length of each block in slices, or 0 if it had no window. The last has the remainder too.
     blocks: Vec<f64>,
-    /// In each block, the time that CPU samples found in the allocator, and that of one sample.
-    allocator_ns: Vec<f64>,
-    sample_ns: f64,
-    /// The view's weight for each call.
-    per_call: f64,
-    /// The weight that windows are likely to have missed altogether, as a share of the view's.
-    missed_share: f64,
-    /// The same for a burst that is too slight for CPU samples to show.
-    unseen_share: f64,
-    /// What the traps may have slowed the target by beyond their own time, which hides as many calls.
-    slowed_share: f64,
+    /// What is to be added to an upper end, as a share of the inferred weight.
+    room_share: f64,
 }
 
 impl Analysis<'_> {
@@ -71,56 +75,18 @@ impl Analysis<'_> {
             blocks.get_mut(*slice as usize).into_iter().for_each(|length| *length = 0.0);
         }
         let is_estimated = self.estimated(view);
-        let mut sampling = Sampling {
+        let room = |table: &Table| {
+            f64::from(table.burst_room_percent) + f64::from(table.window_slowdown_percent)
+        };
+        Sampling {
             view,
             is_estimated,
             is_marked: is_estimated
                 && self.samples(view).any(|(sample, _)| sample.inferred_percent > 0),
             slices_per_block,
-            allocator_ns: vec![0.0; count],
             blocks,
-            sample_ns: 0.0,
-            per_call: 1.0,
-            missed_share: 0.0,
-            unseen_share: 0.0,
-            slowed_share: 0.0,
-        };
-        if is_estimated && view.has_windows() {
-            for (sample, time_ns) in self.samples(View::AllocTime) {
-                let block = sampling.block(sample);
-                sampling.allocator_ns[block] += time_ns as f64;
-                let each_ns = time_ns as f64 / f64::from(sample.observations.max(1));
-                sampling.sample_ns = sampling.sample_ns.max(each_ns);
-            }
-            let mut all = Tally::default();
-            self.samples(view).for_each(|(sample, weight)| sampling.add(&mut all, sample, weight));
-            let calls: u64 = self.samples(view).map(|(sample, _)| sample.count).sum();
-            sampling.per_call = all.total as f64 / calls.max(1) as f64;
-            sampling.missed_share = sampling.missed(&all) / all.total.max(1) as f64;
-            let call_ns = sampling.allocator_ns.iter().sum::<f64>() / calls.max(1) as f64;
-            let hidden_calls = self.cpu_period_ns() / call_ns.max(USUAL_CALL_NS);
-            let percents =
-                view.table(capture).map(|t| [t.burst_room_percent, t.window_slowdown_percent]);
-            let [burst_room, slowdown] =
-                percents.unwrap_or_default().map(|own| f64::from(own) / 100.0);
-            sampling.unseen_share = burst_room.max(hidden_calls / calls.max(1) as f64);
-            sampling.slowed_share = slowdown * self.cold_share();
+            room_share: view.table(capture).map_or(0.0, room) / 100.0,
         }
-        sampling
-    }
-
-    /// The part of the CPU time that is spread over too much code to stay warm: most of a server's, and
-    /// none of a loop's. Without CPU samples it may be all.
-    fn cold_share(&self) -> f64 {
-        let weights =
-            self.samples(View::Cpu).map(|(s, ns)| (self.site_key(View::Cpu, s.stack), ns));
-        let hot_ns = heaviest_first(weights).iter().take(HOT_FUNCTIONS).map(|(_, ns)| ns).sum();
-        1.0 - share(hot_ns, self.total(View::Cpu))
-    }
-
-    fn cpu_period_ns(&self) -> f64 {
-        let samples: f64 = self.samples(View::Cpu).map(|(s, _)| f64::from(s.observations)).sum();
-        self.total(View::Cpu) as f64 / samples.max(1.0)
     }
 
     /// The interval of a view's total.
@@ -166,11 +132,13 @@ impl Sampling {
         if self.is_estimated {
             let percent = if self.is_marked { sample.inferred_percent.min(100) } else { 100 };
             tally.inferred.resize(self.blocks.len(), 0.0);
-            tally.weights.resize(self.blocks.len(), 0.0);
+            tally.deviations.resize(self.blocks.len(), 0.0);
             let inferred = weight as f64 * f64::from(percent) / 100.0;
             tally.inferred[self.block(sample)] += inferred;
-            tally.weights[self.block(sample)] += weight as f64;
-            tally.variance += sample.variance(weight as f64, inferred);
+            let variance = sample.variance(weight as f64, inferred);
+            tally.deviations[self.block(sample)] += variance.sqrt();
+            tally.variance += variance;
+            tally.bias += inferred * f64::from(sample.bias_percent) / 100.0;
         }
     }
 
@@ -179,25 +147,27 @@ impl Sampling {
         if !self.view.has_windows() {
             return z * tally.variance.sqrt();
         }
-        // All stacks and threads are watched in the same windows, so their variances do not add.
+        // All stacks and threads are watched in the same windows, so at worst they err together. The
+        // differences between blocks bound the error too, but take a true burst for one.
+        let together = z * tally.deviations.iter().map(|own| own * own).sum::<f64>().sqrt();
         let uneven = self.unevenness(&tally.inferred, z).unwrap_or(WIDEST_SPREAD);
-        uneven * tally.inferred.iter().sum::<f64>()
+        together.min(uneven * tally.inferred.iter().sum::<f64>())
     }
 
     pub fn interval(&self, tally: &Tally) -> Interval {
         let (total, inferred) = (tally.total as f64, tally.inferred.iter().sum::<f64>());
-        let noise = self.noise(tally, Z_95) / inferred.max(1.0);
+        let z = if self.view == View::LockHolder { T_95_OF_FEW } else { Z_95 };
+        let noise = self.noise(tally, z) / inferred.max(1.0);
         let (noise, bias) = match self.view {
             // Each of these falls where it does regardless of the others.
             View::Cpu | View::AllocTime => (noise, BIAS_OF_CPU_SAMPLES),
+            view if view.has_windows() => (noise, BIAS.max(tally.bias / inferred.max(1.0))),
             // Other samples come in bunches, which shows in how much the blocks differ.
             _ => (noise.max(self.unevenness(&tally.inferred, Z_95).unwrap_or(0.0)), BIAS),
         };
         // An estimate errs by a factor, so its interval reaches further up than down.
         let factor = noise.hypot(bias).min(WIDEST_SPREAD).exp();
-        let unseen = self.unseen_share * inferred;
-        let missed = self.missed_share * total + self.slowed_share * inferred;
-        let high = total + (inferred * (factor - 1.0)).hypot(unseen) + missed;
+        let high = total + inferred * (factor - 1.0 + self.room_share);
         let less = (inferred * (1.0 - 1.0 / factor)) as u64;
         let more = (high - total).ceil() as u64;
         Interval {
@@ -220,39 +190,20 @@ impl Sampling {
         (rates.len() >= FEWEST_BLOCKS && sum > 0.0)
             .then(|| student_t * (blocks * squares / (2.0 * (blocks - 1.0))).sqrt() / sum)
     }
-
-    /// The most weight that can lie in surges which CPU samples saw in the allocator, and windows did
-    /// not: blocks with far more time there than their calls take in the others.
-    fn missed(&self, all: &Tally) -> f64 {
-        let blocks = || all.weights.iter().zip(&self.allocator_ns);
-        let ns_per_weight = |(weight, time_ns): (f64, f64)| time_ns / weight.max(1.0);
-        let sum =
-            |sums: (f64, f64), (weight, time_ns): (&f64, &f64)| (sums.0 + weight, sums.1 + time_ns);
-        let overall = ns_per_weight(blocks().fold((0.0, 0.0), sum));
-        let is_surge = |&(weight, time_ns): &(&f64, &f64)| {
-            let usual_ns = weight * overall;
-            *time_ns > usual_ns + 3.0 * (usual_ns * self.sample_ns).sqrt() + 2.0 * self.sample_ns
-        };
-        let calm = ns_per_weight(blocks().filter(|block| !is_surge(block)).fold((0.0, 0.0), sum));
-        let (weight, time_ns) = blocks().filter(is_surge).fold((0.0, 0.0), sum);
-        // Calls in a burst find the caches warm.
-        let fastest = (calm / 4.0).max(FASTEST_CALL_NS / self.per_call.max(1.0));
-        (time_ns / fastest - weight).max(0.0)
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::capture::builder::{Builder, MS};
+    use crate::capture::builder::Builder;
 
-    /// Ten slices, each with these calls from windows and these CPU samples in the allocator.
-    fn interval_of(slices: [(u64, u32); 10]) -> (u64, u64) {
+    /// Ten slices, each with these calls from windows.
+    fn interval_of(slices: [u64; 10]) -> (u64, u64) {
         let mut builder = Builder::default();
-        for (slice, (calls, samples)) in (0..).zip(slices) {
+        for (slice, calls) in (0..).zip(slices) {
             builder.slice = slice;
-            builder.allocate("main;parse;malloc", calls, 8).inferred_percent = 100;
-            builder.cpu("main;parse;malloc", u64::from(samples) * 5 * MS).observations = samples;
+            let sample = builder.allocate("main;parse;malloc", calls, 8);
+            (sample.inferred_percent, sample.observations) = (100, 1);
         }
         builder.capture.tables.allocations.as_mut().unwrap().estimated = true;
         let Interval { low, high } = Analysis::new(&builder.capture).interval(View::AllocCalls);
@@ -261,36 +212,22 @@ mod tests {
 
     #[test]
     fn an_even_rate_has_a_narrow_interval_and_an_uneven_one_a_wide() {
-        assert_eq!(interval_of([(100_000, 1); 10]), (91, 113));
-        let uneven = std::array::from_fn(|slice| ([20_000, 220_000][slice % 2], 1));
+        assert_eq!(interval_of([100_000; 10]), (91, 109));
+        let uneven = std::array::from_fn(|slice| [20_000, 220_000][slice % 2]);
         let (low, high) = interval_of(uneven);
         assert!(low < 60 && high > 240, "{low} {high}");
     }
 
     #[test]
-    fn a_surge_that_only_cpu_samples_saw_raises_the_upper_end() {
-        let mut slices = [(100_000, 1); 10];
-        slices[4].1 = 30;
-        let (low, high) = interval_of(slices);
-        assert!(low == 91 && high > 400, "{low} {high}");
-    }
-
-    #[test]
-    fn dear_probes_raise_the_upper_end_for_a_server_and_not_for_a_loop() {
-        let high = |functions: u64, window_slowdown_percent| {
+    fn a_lone_burst_is_as_sure_as_its_windows_and_no_surer_than_its_method() {
+        let interval = |error_percent, bias_percent| {
             let mut builder = Builder::default();
-            for slice in 0..10 {
-                builder.slice = slice;
-                builder.allocate("main;parse;malloc", 100_000, 8).inferred_percent = 100;
-                for function in 0..functions {
-                    builder.cpu(&format!("main;step{function}"), MS).observations = 1;
-                }
-            }
-            let table = builder.capture.tables.allocations.as_mut().unwrap();
-            (table.estimated, table.window_slowdown_percent) = (true, window_slowdown_percent);
-            Analysis::new(&builder.capture).interval(View::AllocCalls).high.unwrap() / 10_000
+            let sample = builder.allocate("main;parse;malloc", 1000, 8);
+            *sample = Sample { inferred_percent: 100, error_percent, bias_percent, ..*sample };
+            builder.capture.tables.allocations.as_mut().unwrap().estimated = true;
+            let Interval { low, high } = Analysis::new(&builder.capture).interval(View::AllocCalls);
+            (low / 10, high.unwrap() / 10)
         };
-        assert_eq!(high(3, 150), high(3, 0));
-        assert_eq!(high(20, 150) - high(20, 0), 75);
+        assert_eq!([interval(10, 0), interval(1, 69)], [(80, 124), (50, 199)]);
     }
 }

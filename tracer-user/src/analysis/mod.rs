@@ -28,6 +28,7 @@ mod trust;
 mod verdict;
 mod view;
 mod waits;
+mod wrappers;
 
 pub use context::Analysis;
 pub use diagnosis::Diagnosis;

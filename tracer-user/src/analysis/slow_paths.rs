@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::{Analysis, Figure, Site, Trust, View, WeightedStack};
+use super::{Analysis, Figure, Interval, Site, Trust, View, WeightedStack};
 use crate::capture::{Cause, Sample, SlowPath, SlowPathId, SlowPathStatus};
 
 #[derive(Clone, Debug)]
@@ -10,6 +10,7 @@ pub struct SlowPathRow<'a> {
     pub id: SlowPathId,
     pub path: &'a SlowPath,
     pub calls: u64,
+    pub calls_interval: Interval,
     pub total_ns: u64,
     /// The stacks that paid, heaviest first.
     pub stacks: Vec<WeightedStack>,
@@ -33,6 +34,20 @@ pub(super) fn count_calls<'a>(samples: impl Iterator<Item = &'a Sample> + Clone)
     counted.max(samples.into_iter().any(|sample| sample.value > 0).into())
 }
 
+fn calls_interval(path: &SlowPath, samples: &[&Sample]) -> Interval {
+    let calls = count_calls(samples.iter().copied());
+    let counted = samples.iter().filter(|sample| sample.inferred_percent == 0).map(|own| own.count);
+    match (path.status, path.calls_error) {
+        (SlowPathStatus::Sampled, Some(error)) => {
+            Interval::of_estimate(calls, counted.sum(), error)
+        }
+        (SlowPathStatus::Sampled, None) => {
+            Interval { low: calls.min(counted.sum::<u64>().max(1)), high: None }
+        }
+        _ => Interval { low: calls, high: Some(calls) },
+    }
+}
+
 impl<'a> Analysis<'a> {
     /// All that the capture lists, taken or not, by total time.
     pub fn slow_paths(&self) -> Vec<SlowPathRow<'a>> {
@@ -47,6 +62,7 @@ impl<'a> Analysis<'a> {
                 id: SlowPathId(id),
                 path,
                 calls: count_calls(samples.iter().copied()),
+                calls_interval: calls_interval(path, &samples),
                 total_ns: samples.iter().map(|sample| sample.value).sum(),
                 stacks: self.sum_stacks(samples.iter().map(|&sample| (sample, sample.value))),
             })

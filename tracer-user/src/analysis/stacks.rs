@@ -25,7 +25,9 @@ pub struct Stacks<'a> {
     /// For each stack, the depth at which it enters the allocator.
     pub(super) allocator_depths: Vec<Option<u32>>,
     /// For each rule of charging that was asked for, the site of each stack.
-    pub(super) charges: [OnceLock<Vec<Option<Charge>>>; 3],
+    pub(super) charges: [OnceLock<Vec<Option<Charge>>>; 4],
+    /// For each frame, whether it is named as a wrapper of the allocator is.
+    pub(super) wrapper_names: OnceLock<Vec<bool>>,
     knowledge: Knowledge,
 }
 
@@ -39,7 +41,15 @@ impl<'a> Stacks<'a> {
         let allocator_depths =
             capture.stacks.iter().map(|stack| roles::allocator_depth(&roles, stack)).collect();
         let (knowledge, charges) = (Knowledge::of(capture), Default::default());
-        Self { capture, roles, namesakes, allocator_depths, charges, knowledge }
+        Self {
+            capture,
+            roles,
+            namesakes,
+            allocator_depths,
+            charges,
+            wrapper_names: OnceLock::new(),
+            knowledge,
+        }
     }
 
     /// The same id for all frames of one name, so that stacks compare without their strings.

@@ -40,6 +40,11 @@ impl Bucket {
         self.level_ns -= cost_ns;
     }
 
+    /// Gives up what is saved beyond a share of the capacity.
+    pub fn limit(&mut self, share: f64) {
+        self.level_ns = self.level_ns.min(self.capacity_ns * share);
+    }
+
     /// Sets the level to a share of the capacity, whatever was owed or saved.
     pub fn refill(&mut self, share: f64) {
         self.level_ns = self.capacity_ns * share;

@@ -49,6 +49,8 @@ pub struct Observed {
     /// Their time on the CPU, that cost included.
     pub busy_ns: f64,
     pub sleeps: u64,
+    /// Their reads and writes between the first hit and the last.
+    pub io_calls: u64,
 }
 
 /// One CPU's part of a window.
@@ -63,11 +65,13 @@ pub struct CpuWindow {
     pub crowded: bool,
     pub hits: u64,
     pub sleeps: u64,
+    #[serde(default)]
+    pub io_calls: u64,
 }
 
 impl CpuWindow {
     pub fn new(length_ns: f64, seen: Observed, trap_ns: f64) -> CpuWindow {
-        let Observed { hits, probes_ns, busy_ns, sleeps } = seen;
+        let Observed { hits, probes_ns, busy_ns, sleeps, io_calls } = seen;
         let least_ns = hits as f64 * (trap_ns / 8.0).max(50.0);
         CpuWindow {
             length_ns,
@@ -76,13 +80,8 @@ impl CpuWindow {
             crowded: busy_ns - probes_ns < hits as f64 * trap_ns / 4.0,
             hits,
             sleeps,
+            io_calls,
         }
-    }
-
-    /// A tight loop, whose rate no estimate recovers. Between sleeps, those set the pace.
-    pub fn is_dense(&self) -> bool {
-        const LEAST_HITS: u64 = 32;
-        self.crowded && self.hits >= LEAST_HITS && self.sleeps == 0
     }
 }
 
@@ -90,11 +89,19 @@ impl CpuWindow {
 pub struct Window {
     pub id: u32,
     pub cpus: Vec<CpuWindow>,
+    pub closed_ns: u64,
+    #[serde(flatten)]
+    pub period: Period,
+}
+
+/// The time that a window stands for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Period {
     /// The probes that it armed, each with the time from which it stands for that probe.
     pub probes: Vec<(Probe, u64)>,
-    pub closed_ns: u64,
-    /// The end of the period in which it was placed at random.
     pub until_ns: u64,
+    /// A burst began at this time. What came before is the earlier windows' to stand for, and no more.
+    pub cut_ns: Option<u64>,
 }
 
 #[cfg(test)]
@@ -102,26 +109,24 @@ mod tests {
     use super::*;
 
     fn busy(hits: u64, probes_ns: f64) -> Observed {
-        Observed { hits, probes_ns, busy_ns: 2e6, sleeps: 0 }
+        Observed { hits, probes_ns, busy_ns: 2e6, ..Observed::default() }
     }
 
     #[test]
     fn the_rate_comes_out_as_it_was_untraced() {
         // A call every 3 µs, slowed by 2 µs each, fits 400 times into 2 ms.
         let cpu = CpuWindow::new(2e6, busy(400, 400.0 * 2000.0), 1400.0);
-        assert_eq!((cpu.free_ns / 400.0, cpu.is_dense()), (3000.0, false));
+        assert_eq!((cpu.free_ns / 400.0, cpu.crowded), (3000.0, false));
     }
 
     #[test]
-    fn a_tight_loop_is_dense_and_never_infinite() {
+    fn a_tight_loop_is_crowded_and_never_infinite() {
         let cpu = CpuWindow::new(2e6, busy(1000, 2.1e6), 1600.0);
-        assert_eq!((cpu.free_ns / 1000.0, cpu.is_dense()), (200.0, true));
+        assert_eq!((cpu.free_ns / 1000.0, cpu.crowded), (200.0, true));
     }
 
     #[test]
-    fn it_is_dense_too_if_it_had_only_part_of_the_cpu() {
-        assert!(
-            CpuWindow::new(2e6, Observed { busy_ns: 1e6, ..busy(500, 1e6) }, 1600.0).is_dense()
-        );
+    fn it_is_crowded_too_if_it_had_only_part_of_the_cpu() {
+        assert!(CpuWindow::new(2e6, Observed { busy_ns: 1e6, ..busy(500, 1e6) }, 1600.0).crowded);
     }
 }

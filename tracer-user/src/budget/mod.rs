@@ -22,7 +22,7 @@ pub use allowance::{Allowance, TURN_NS};
 pub use cadence::{Cadence, FIRST_SLICE_NS};
 pub use costs::{Costs, ProbeCosts};
 pub use cpu_period::CpuPeriod;
-pub use estimate::{Activity, CpuWindow, Observed, TrapCosts, Window};
+pub use estimate::{Activity, CpuWindow, Observed, Period, TrapCosts, Window};
 pub use fault_counting::Counting;
 pub use functions::FunctionBudget;
 pub use hooking::{HookCosts, Hooked, Hooking};
@@ -163,12 +163,13 @@ impl Budget {
         self.plan.charge_window(costs.arming_ns);
         self.plan.account(now_ns, elapsed_ns, &costs.probes_ns, costs.other_ns());
         (settings.thinning, settings.spare_share) = (thinning, self.plan.spare_share());
-        settings.cpu_period_ns = match self.plan.thinning.is_lifted() {
-            true => self.cpu_period_ns / THINNEST,
-            false => {
-                (self.cpu_period_ns * thinning).min(self.cpu_period_ns.max(COARSEST_THINNED_NS))
-            }
-        };
+        settings.cpu_period_ns =
+            match self.plan.thinning.is_lifted() || self.plan.is_in_young_burst(now_ns) {
+                true => self.cpu_period_ns / THINNEST,
+                false => {
+                    (self.cpu_period_ns * thinning).min(self.cpu_period_ns.max(COARSEST_THINNED_NS))
+                }
+            };
         settings.stack_gap_ns = pacers.wait_stacks.account(earning_ns, costs.of(Work::WaitStacks));
         settings.wake_gap_ns = pacers.waker_stacks.account(earning_ns, costs.of(Work::WakerStacks));
         settings.fault_spacing = pacers.page_faults.account(earning_ns, costs.of(Work::PageFaults));

@@ -17,6 +17,22 @@ pub struct Memory {
     pub transparent_huge_bytes: Option<u64>,
     /// Why the table `heap_growth` has nothing for it, although it grew.
     pub site_unknown: Option<String>,
+    #[serde(skip_serializing_if = "super::file::is_default")]
+    pub kept: Kept,
+}
+
+/// How the blocks in the table `heap_growth` are known to stay.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", tag = "by")]
+pub enum Kept {
+    /// They add up to the growth, and none was seen freed.
+    Summed,
+    /// They are freed in order of age: at first after at most the one time, and now after more than the other.
+    Queued { first_ns: u64, last_ns: u64 },
+    /// A sample of them was followed. Also a way that a later release has added.
+    #[default]
+    #[serde(other)]
+    Followed,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -21,7 +21,7 @@ pub use blind_spots::{Aspect, BlindSpot};
 pub use calls::{CallEvent, CallLine, CallReport, CallTree, Happening};
 pub use file::{is_capture, read, write};
 pub use ids::List;
-pub use memory::{Arena, Heap, Memory, MemoryReading, Rise, Room};
+pub use memory::{Arena, Heap, Kept, Memory, MemoryReading, Rise, Room};
 pub use merge::{join, merge, without_repeats};
 pub use model::*;
 pub use output::{NotOurs, Output};

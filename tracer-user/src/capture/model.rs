@@ -291,10 +291,9 @@ pub struct Table {
     /// The slices, in order, that needed a window and had none. Their weights are a neighbour's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unsampled: Vec<u32>,
-    /// How much the probes were taken to slow the target in the windows that were scaled up.
+    /// These two widen the upper ends of intervals, in captures whose samples have no `bias_percent`.
     #[serde(skip_serializing_if = "is_default")]
     pub window_slowdown_percent: u32,
-    /// How much more there may be in bursts like the densest window, which the others missed.
     #[serde(skip_serializing_if = "is_default")]
     pub burst_room_percent: u32,
 }
@@ -326,7 +325,11 @@ pub struct Sample {
     /// samples add up, so a thin slice of an uncertain whole may have far more than 100.
     #[serde(skip_serializing_if = "is_default")]
     pub error_percent: u16,
-    /// The calls were too dense to estimate.
+    /// By how much the inferred part may be off however many observations it has, as the percent of a
+    /// natural logarithm. Those of all samples err together.
+    #[serde(skip_serializing_if = "is_default")]
+    pub bias_percent: u8,
+    /// Some calls were missed, or their sizes are not known.
     #[serde(skip_serializing_if = "is_default")]
     pub lower_bound: bool,
 }
@@ -497,6 +500,9 @@ pub struct SlowPath {
     pub status: SlowPathStatus,
     /// Why it has that status, or why `freed_by` is empty.
     pub note: Option<String>,
+    /// The standard deviation of its calls, if windows have seen some.
+    #[serde(skip_serializing_if = "is_default")]
+    pub calls_error: Option<u64>,
     pub max_ns: u64,
     /// The stack of the longest call.
     pub max_stack: Option<StackId>,

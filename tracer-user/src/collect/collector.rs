@@ -184,6 +184,10 @@ impl Collector {
         self.cx.probes.driver.order(Order::CpuPeriodNs(period_ns));
     }
 
+    pub fn follow_burst(&self, since_ns: u64) {
+        self.cx.probes.driver.order(Order::FollowBurst(since_ns));
+    }
+
     pub fn sample_densely(&self) {
         self.cx.probes.driver.order(Order::Lift);
     }

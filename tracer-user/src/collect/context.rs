@@ -21,6 +21,8 @@ pub struct Context {
     pub start_ns: u64,
     /// Set once the programs have stopped.
     pub end_ns: Option<u64>,
+    /// What a `malloc` and `free` took us before any probe was armed.
+    pub allocation_ns: f64,
     pub tracker: Tracker,
     pub servers: Rc<Servers>,
     pub stacks: Stacks,

@@ -39,11 +39,14 @@ pub enum Code {
 pub struct Location {
     pub code: Code,
     pub mark: Mark,
-    /// In a slow path, `malloc` or `free`: where the probe on its entry is. A CPU sample here is moved
+    /// In a slow path or an entry point: where the probe on its entry is. A CPU sample here is moved
     /// there, so that it meets the probe's hits.
     pub entry: Option<LocationId>,
     /// At a call of `malloc_consolidate`: what that call means.
     pub trigger: Option<Trigger>,
+    /// In an entry point: a CPU sample here has waited for an atomic instruction.
+    #[serde(default)]
+    pub is_after_atomic: bool,
 }
 
 /// What a location is to the allocator and to our probes.

@@ -201,6 +201,9 @@ pub struct CpuSample {
     pub slow_call: Option<Probe>,
     /// How often the thread has blocked in its life.
     pub sleeps: u64,
+    /// How often it has read or written. It wraps.
+    #[serde(default)]
+    pub io_calls: u32,
     pub steady: ProbeSet,
 }
 
@@ -246,6 +249,9 @@ pub struct Hits {
     pub cpu: u16,
     pub count: u64,
     pub value: u64,
+    /// How many of them came deep in a tight loop.
+    #[serde(default)]
+    pub tight: u64,
 }
 
 /// The entry or the exit of a probed function. Its fields are as in the kernel's event.

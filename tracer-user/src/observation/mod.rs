@@ -131,6 +131,8 @@ pub struct Start {
     /// Only this much of the latest time is kept.
     pub keep_ns: Option<u64>,
     pub allocations: Source,
+    /// What a `malloc` and `free` of one small block take in the tracer, which tells this machine's speed.
+    pub allocation_ns: f64,
     pub page_faults: Source,
     pub waits: Source,
     pub cpu: Source,

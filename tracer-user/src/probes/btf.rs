@@ -133,6 +133,7 @@ pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
         ])?,
         task_comm: needed(&["task_struct.comm"])?,
         task_sleeps: needed(&["task_struct.nvcsw"])?,
+        task_reads: needed(&["task_struct.ioac.syscr"]).unwrap_or(0),
         task_ran: needed(&["task_struct.se.sum_exec_runtime"])?,
         task_ran_before: needed(&["task_struct.se.prev_sum_exec_runtime"])?,
         task_sched_info: sched_info.filter(|_| is_as_we_read_it).unwrap_or(0),

@@ -131,6 +131,10 @@ impl SamplingControl {
         self.0.set(steady_field(probe), generation);
     }
 
+    pub(super) fn set_tight_gap(&mut self, probe: Probe, gap_ns: u64) {
+        self.0.set(field!(tight_gap_ns) + size_of::<u64>() * probe as usize, gap_ns);
+    }
+
     pub(super) fn set_patching(&mut self, patching: bool) {
         self.0.set(field!(patching), patching);
     }

@@ -124,7 +124,9 @@ fn load((object, types): &(Object, OwnedFd), name: &str) -> Result<OwnedFd> {
 /// Verifying a program that takes stacks is most of our start-up, so like probes share one.
 fn shared_program(probe: Probe, exit: bool) -> String {
     match exit {
-        _ if probe.allocates() || probe.releases() => "enter_allocator".into(),
+        _ if probe.allocates() || probe.releases() || probe.is_size_gate() => {
+            "enter_allocator".into()
+        }
         false if probe.is_slow_path() => "enter_slow_path".into(),
         true if probe.is_slow_path() => "exit_slow_path".into(),
         _ => program_name(probe, exit),

@@ -14,6 +14,7 @@ const TRAPS_PER_INTERRUPT: f64 = 3.0;
 const TRAPS_PER_FAULT: f64 = 0.125;
 /// Its records of a thread's start and end each raise an interrupt.
 const TRAPS_PER_FORK: f64 = 12.0;
+const TRAPS_PER_TIGHT_GAP: f64 = 0.33;
 const LEAST_TIMED_TRAPS: u64 = 100;
 
 pub(super) struct Meter {
@@ -48,6 +49,11 @@ impl Meter {
 
     pub fn trap_ns(&self, probe: Probe, exit: bool) -> f64 {
         self.traps.of(self.stepped[probe as usize][usize::from(exit)])
+    }
+
+    /// What a trap leaves behind in the caches and predictors hides a gap that is shorter than this.
+    pub fn tight_gap_ns(&self, probe: Probe) -> u64 {
+        (self.trap_ns(probe, false) + TRAPS_PER_TIGHT_GAP * self.traps.emulated_ns) as u64
     }
 
     fn uprobe_ns(&self, probe: Probe, cost: Cost) -> f64 {
@@ -127,6 +133,7 @@ impl Meter {
                 probes_ns,
                 busy_ns,
                 sleeps: new.window_sleeps - old.window_sleeps,
+                io_calls: new.window_io_calls - old.window_io_calls,
             };
             let cpu = CpuWindow::new((close_ns - open_ns) as f64, seen, self.traps.emulated_ns);
             for probe in Probe::ALL {

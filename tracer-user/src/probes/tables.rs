@@ -125,6 +125,7 @@ impl Tables {
             wait_events: WaitEvents::default(),
             image: Image { id: self.last_id, first_mapping, mappings: mappings.len() as u32 },
             fastbins: 0,
+            size_gates: Default::default(),
         };
         self.published
             .insert(self.last_id, Published { space: process.space.clone(), record, idle: false });

@@ -37,7 +37,8 @@ pub struct Definition {
 #[derive(Clone, Copy)]
 pub struct Wanted {
     pub returns: bool,
-    pub trap_timers: bool,
+    /// The trap timer and the size gates, which serve only beside windows.
+    pub for_windows: bool,
 }
 
 /// How probes are armed.
@@ -133,7 +134,7 @@ impl Uprobes {
             return Vec::new();
         };
         let mut sites =
-            sites(binary, Wanted { returns: true, trap_timers: false }, &mut Vec::new());
+            sites(binary, Wanted { returns: true, for_windows: false }, &mut Vec::new());
         sites.retain(|(probe, _), _| *probe == Probe::Returns);
         self.define_all(programs, binary, sites, watchdog)
     }
@@ -299,7 +300,7 @@ fn sites(
     for entry in binary.allocator().iter().flat_map(|allocator| &allocator.entries) {
         let probe = probe_of(entry.role);
         add(probe, false, std::slice::from_ref(&entry.site));
-        if wanted.trap_timers && probe == Probe::Malloc && entry.site.emulated {
+        if wanted.for_windows && probe == Probe::Malloc && entry.site.emulated {
             add(Probe::TrapTimer, false, entry.trap_timer.as_slice());
         }
         if wanted.returns && probe.allocates() {
@@ -313,6 +314,13 @@ fn sites(
                     entry.name
                 )),
             }
+        }
+    }
+    for allocator in binary.allocator().iter().filter(|_| wanted.for_windows) {
+        for (probe, gate) in
+            [Probe::Large, Probe::Huge].into_iter().zip(allocator.size_gates(binary))
+        {
+            gate.iter().for_each(|gate| add(probe, false, &gate.sites));
         }
     }
     for (probe, function) in timed_functions(binary) {

@@ -1,11 +1,11 @@
 //! Scales an epoch, and makes a capture of it.
 
-use super::allocator::{MOST_LIVE_BLOCKS, Scope, Tally, slow_path_cause};
+use super::allocator::{Known, MOST_LIVE_BLOCKS, Scope, Tally, slow_path_cause};
 use super::blindness::mark_counts;
 use super::blockers;
 use super::epoch::Epoch;
+use super::growth::Blocks;
 use super::longest::Longest;
-use super::memory::Blocks;
 use super::requests::{merge_other_statements, restore_sessions};
 use super::stacks::MOST_STACKS;
 use super::state::{MOST_WARNINGS, Profile};
@@ -15,6 +15,7 @@ use super::waits::{MOST_LOCKS, Unfinished, WaitSummary, Waiter, summarize};
 use super::weights::{MOST_SLICES, Weights};
 use crate::capture::*;
 use crate::observation::{Source, Symbols};
+use itertools::Itertools;
 use rustc_hash::FxHashSet;
 use stalltrace_common::control::Probe;
 use std::collections::BTreeMap;
@@ -58,11 +59,22 @@ impl Profile {
         let mut cpu = epoch.cpu.clone();
         cpu.update(|_, weight| weight.times(length_ns as f64 / outside_ns as f64));
         let mut waits = self.summarize_waits(epoch, &span_ns, &mut cpu, &mut timeline);
-        let tally = epoch.allocator.tally(epoch.costs.activity);
+        let tally = epoch.allocator.tally(&Known {
+            span_ns: &span_ns,
+            threads: &self.threads,
+            activity: epoch.costs.activity,
+            pair_ns: self.start.allocation_ns,
+            counted_bytes: self.counted_bytes(epoch).filter(|_| from_ns == 0).collect(),
+        });
         let sizes = tally.sizes();
 
         let (survivors, allocations) = (&self.allocator.survivors, &tally.allocations);
-        let blocks = Blocks { survivors, allocations, threads: &self.threads };
+        let blocks = Blocks {
+            survivors,
+            allocations,
+            counted: &epoch.allocator.gated,
+            threads: &self.threads,
+        };
         let (memory, growth) = self.memories.summarize(&blocks, &span_ns);
         let growth = (!memory.is_empty() && self.start.budget.is_some()).then_some(growth);
         let (mut tables, slice_ns) = self.tables(epoch, (tally, growth, cpu), &mut waits, &span_ns);
@@ -121,6 +133,15 @@ impl Profile {
         book_freezes(&mut capture);
         merge_other_statements(&mut capture);
         capture
+    }
+
+    /// The processes whose allocators have counted their bytes from the start to the end.
+    fn counted_bytes(&self, epoch: &Epoch) -> impl Iterator<Item = (ProcessId, u64)> {
+        let counts = epoch.gauges.iter().filter(|((name, _), _)| name == Gauge::ALLOCATED_BYTES);
+        counts.filter_map(|((_, pid), readings)| {
+            let own = self.threads.processes.iter().positions(|own| own.pid.to_string() == *pid);
+            Some((ProcessId(own.exactly_one().ok()? as u32), readings.last()?.1))
+        })
     }
 
     fn summarize_waits(
@@ -201,12 +222,17 @@ impl Profile {
                 table.empty_because = Some(why.clone());
             }
         }
+        // They are rows of their own, since only their bytes are lower bounds.
+        let unsized_rows = tally.unsized_allocations.into_table(slice_ns).samples.into_iter();
+        let unsized_rows =
+            unsized_rows.map(|row| Sample { slice: row.slice.min(last_slice), ..row });
+        if let Some(table) = &mut tables.allocations {
+            table.samples.extend(unsized_rows);
+        }
         let unsampled = epoch.allocator.unsampled_slices(slice_ns, last_slice);
         let windowed = [&mut tables.allocations, &mut tables.frees, &mut tables.temporary];
         for table in windowed.into_iter().flatten() {
             table.unsampled = unsampled.clone();
-            table.burst_room_percent = epoch.allocator.calibration.burst_room_percent();
-            table.window_slowdown_percent = epoch.allocator.calibration.slowdown_percent();
         }
         (tables, slice_ns)
     }

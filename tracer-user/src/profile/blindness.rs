@@ -2,7 +2,7 @@
 
 use super::stacks::Stacks;
 use crate::capture::{
-    Aspect, BlindSpot, Cause, Process, ProcessId, StackId, Tables, Thread, WaitReason,
+    Aspect, BlindSpot, Cause, Process, ProcessId, Sample, StackId, Tables, Thread, WaitReason,
 };
 use crate::observation::Mark;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -125,6 +125,17 @@ impl Blindness {
     }
 }
 
+/// Makes a lower bound of a sample, which takes its estimate's margin off it.
+fn lower(sample: &mut Sample) {
+    if !std::mem::replace(&mut sample.lower_bound, true) {
+        let margin = 1.0 - (-f64::from(std::mem::take(&mut sample.bias_percent)) / 100.0).exp();
+        let share = margin * f64::from(sample.inferred_percent) / 100.0;
+        [&mut sample.count, &mut sample.value]
+            .into_iter()
+            .for_each(|own| *own -= (share * *own as f64) as u64);
+    }
+}
+
 /// What was counted where calls were missed is only a lower bound.
 pub fn mark_counts(tables: &mut Tables, spots: &[BlindSpot], threads: &[Thread]) {
     let Tables { allocations, frees, temporary, live, .. } = tables;
@@ -137,7 +148,8 @@ pub fn mark_counts(tables: &mut Tables, spots: &[BlindSpot], threads: &[Thread])
             }
             for sample in &mut table.samples {
                 if spot.covers(threads[sample.thread.0 as usize].process) {
-                    (sample.lower_bound, table.estimated) = (true, true);
+                    lower(sample);
+                    table.estimated = true;
                 }
             }
         }

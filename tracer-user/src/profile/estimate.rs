@@ -19,6 +19,8 @@ pub struct Weight {
     /// That of `count + value`.
     pub variance: f32,
     pub observations: u32,
+    /// By how much the inferred part may be off however many samples it has, as the percent of a logarithm.
+    pub bias_percent: u8,
     pub lower_bound: bool,
 }
 
@@ -55,6 +57,26 @@ impl Weight {
         Weight { variance, ..self.share(factor) }
     }
 
+    /// With its count and its value each times a factor of its own.
+    pub fn scaled(self, for_count: f64, for_value: f64) -> Weight {
+        let (count, value) = (self.count * for_count, self.value * for_value);
+        let factor = (count + value) / (self.count + self.value);
+        Weight { count, value, ..self.times(if self.is_zero() { for_value } else { factor }) }
+    }
+
+    /// The same, if its method can err by this factor.
+    pub fn within(self, factor: f64) -> Weight {
+        Weight { bias_percent: (100.0 * factor.ln()).round() as u8, ..self }
+    }
+
+    /// Nothing but this much more variance for it, as a share of it.
+    pub fn noise(self, deviation: f64) -> Weight {
+        Weight {
+            variance: (deviation * (self.count + self.value)).powi(2) as f32,
+            ..Weight::default()
+        }
+    }
+
     /// A share of it. The variances of all the shares sum to its own, since they err together.
     pub fn share(self, share: f64) -> Weight {
         let [inferred, variance] = [self.inferred, self.variance].map(|own| own * share as f32);
@@ -85,6 +107,7 @@ impl Add for Weight {
             inferred: self.inferred + other.inferred,
             variance: self.variance + other.variance,
             observations: self.observations.saturating_add(other.observations),
+            bias_percent: self.bias_percent.max(other.bias_percent),
             lower_bound: self.lower_bound || other.lower_bound,
         }
     }

@@ -1,6 +1,6 @@
 //! Takes in the hits of uprobes.
 
-use super::allocator::{Allocator, Counted};
+use super::allocator::{Allocator, ColdCost, Counted};
 use super::stacks::LOST;
 use super::state::Profile;
 use super::weights::Key;
@@ -12,20 +12,23 @@ impl Profile {
     /// Whether a hit is a call of the application's, or of the allocator's on the system.
     fn counts(&self, probe: Probe, stack: StackId) -> bool {
         match probe {
-            Probe::Consolidate | Probe::Trim => true,
+            Probe::Consolidate | Probe::Trim | Probe::Large | Probe::Huge => true,
             _ if probe.is_slow_path() => self.stacks.is_in_allocator(stack),
             _ => stack == LOST || !self.stacks.is_nested_call(stack),
         }
     }
 
     pub(super) fn add_hits(&mut self, hits: Hits) {
-        let Hits { thread, probe, kind, count, value, .. } = hits;
-        let key = Key::plain(thread, self.stacks.id(hits.stack)).serving(hits.request);
+        let Hits { thread, probe, kind, count, value, tight, .. } = hits;
+        let mut key = Key::plain(thread, self.stacks.id(hits.stack)).serving(hits.request);
+        if probe.is_size_gate() {
+            key.stack = self.stacks.entry_part(key.stack).map_or(key.stack, |(_, stack)| stack);
+        }
         if probe.allocates() {
             self.blindness.note_call(self.threads.process_of(thread), key.stack, &self.stacks);
         }
         if self.counts(probe, key.stack) {
-            let counted = Counted { key, probe, kind, count, value };
+            let counted = Counted { key, probe, kind, count, value, tight };
             self.add_counted(counted, hits.window, hits.cpu, self.since_start(hits.at_ns));
         }
     }
@@ -82,6 +85,7 @@ impl Profile {
 
     pub(super) fn note_windowed(&mut self, probe: Probe) {
         self.epochs.current.allocator.mark_estimated(probe);
+        self.allocator.windows.note_windowed(probe);
         if probe.releases() {
             self.allocator.survivors.note_missed_releases();
         }
@@ -91,14 +95,15 @@ impl Profile {
     /// Scales up the windows whose hits had all been observed by `until_ns`. At the end of the
     /// recording, `last_steady` has the probes that no longer needed windows.
     pub(super) fn settle_windows(&mut self, until_ns: u64, last_steady: Option<ProbeSet>) {
-        let (windows, sums) = (&mut self.allocator.windows, &mut self.epochs.current.allocator);
+        let Allocator { windows, rates, bursts, .. } = &mut self.allocator;
+        windows.cold = ColdCost { pair_ns: self.start.allocation_ns, spread: bursts.spread() };
+        let sums = &mut self.epochs.current.allocator;
         let (start_ns, end_ns) = (self.start.at_ns, last_steady.map(|_| until_ns));
-        while let Some(window) = windows.settle(start_ns, until_ns, end_ns) {
-            sums.add_window(&window);
-        }
+        let mut settled = windows.settle(start_ns, until_ns, end_ns);
         // Once probes are lost, the last window says nothing of the time after it.
         if let Some(steady) = last_steady.filter(|_| !self.blindness.has_lost_probes()) {
-            sums.add_window(&windows.tail(start_ns, until_ns, |probe| !steady.has(probe)));
+            settled.extend(windows.extend(start_ns, until_ns, |probe| !steady.has(probe)));
         }
+        settled.iter().for_each(|window| sums.add_window(window, rates));
     }
 }

@@ -1,10 +1,9 @@
-//! Each process's memory over time, and the sites that explain its growth.
+//! Each process's memory over time.
 
-use super::allocator::Survivors;
-use super::estimate::Weight;
-use super::threads::Threads;
-use super::weights::{Key, Weights};
-use crate::capture::{Heap, Memory, MemoryReading, ProcessId, Rise};
+use super::growth::Blocks;
+use super::weights::Weights;
+use crate::capture::{Heap, Memory, MemoryReading, ProcessId};
+use itertools::Itertools;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -14,16 +13,30 @@ const MOST_READINGS: usize = 256;
 const LEAST_BYTES: u64 = 1 << 20;
 const LEAST_NS: u64 = 1_500_000_000;
 const RECENT_READINGS: usize = 40;
-/// The blocks that stay must weigh as much as the growth, within their own noise and these factors,
-/// by which the estimate of all calls can err.
-const AGREEMENT: Range<f64> = 0.5..2.0;
-const FEWEST_BLOCKS: f64 = 4.0;
 
 #[derive(Default)]
 pub struct Memories {
     all: BTreeMap<ProcessId, Memory>,
     /// Those that grew as of their latest readings, with the times of those.
     growing: BTreeMap<ProcessId, u64>,
+}
+
+/// The times in which a process reached new heights, each with its share of the growth.
+fn course(memory: &Memory, span_ns: &Range<u64>) -> Vec<((u64, u64), f64)> {
+    let readings =
+        memory.readings.iter().filter(|own| (span_ns.start..=span_ns.end).contains(&own.at_ns));
+    let (mut steps, mut peak_bytes) = (Vec::new(), 0);
+    for (before, after) in readings.tuple_windows() {
+        peak_bytes = before.own_bytes().max(peak_bytes);
+        steps.push((
+            (before.at_ns, after.at_ns),
+            after.own_bytes().saturating_sub(peak_bytes) as f64,
+        ));
+    }
+    match steps.iter().map(|(_, bytes)| bytes).sum::<f64>() {
+        0.0 => vec![((span_ns.start, span_ns.end), 1.0)],
+        all => steps.into_iter().map(|(span_ns, bytes)| (span_ns, bytes / all)).collect(),
+    }
 }
 
 impl Memories {
@@ -102,71 +115,19 @@ impl Memories {
             times_ns.for_each(|at_ns| *at_ns = span_ns.end.min(*at_ns));
             if let Some(rise) = memory.rise().filter(|rise| rise.bytes >= LEAST_BYTES) {
                 match blocks.explain(&memory, &rise) {
-                    Ok(blocks) => blocks.into_iter().for_each(|(key, weight)| {
-                        weights.spread(key, (rise.span_ns.start, rise.span_ns.end), weight)
-                    }),
+                    Ok((blocks, kept)) => {
+                        memory.kept = kept;
+                        for (span_ns, share) in course(&memory, &rise.span_ns) {
+                            blocks.iter().for_each(|(key, own)| {
+                                weights.spread(*key, span_ns, own.share(share))
+                            });
+                        }
+                    }
                     Err(why) => memory.site_unknown = Some(why.into()),
                 }
             }
             all.push(memory);
         }
         (all, weights)
-    }
-}
-
-/// What is known of the blocks that were allocated.
-pub struct Blocks<'a> {
-    pub survivors: &'a Survivors,
-    pub allocations: &'a Weights,
-    pub threads: &'a Threads,
-}
-
-impl Blocks<'_> {
-    /// The blocks that stayed, scaled to the whole rise, if they account for the growth in their time.
-    fn explain(&self, memory: &Memory, rise: &Rise) -> Result<Vec<(Key, Weight)>, &'static str> {
-        let Blocks { survivors, allocations, .. } = self;
-        let [first_ns, last_ns] =
-            [memory.readings.first(), memory.readings.last()].map(|r| r.map_or(0, |r| r.at_ns));
-        let spans = survivors.old_spans(first_ns..last_ns);
-        if spans.is_empty() {
-            return Err("no blocks were followed for long enough");
-        }
-        let is_own = |thread| self.threads.process_of(thread) == memory.process;
-        let (mut calls, slice_ns) = (0.0, allocations.slice_ns());
-        for (_, from_ns, weight) in allocations.rows().filter(|(key, ..)| is_own(key.thread)) {
-            let overlap = |span: &Range<u64>| {
-                span.end.min(from_ns + slice_ns).saturating_sub(span.start.max(from_ns))
-            };
-            calls += weight.count * spans.iter().map(overlap).sum::<u64>() as f64 / slice_ns as f64;
-        }
-        let (blocks, occasions) =
-            survivors.stayed(is_own, spans[0].start..spans[spans.len() - 1].end, calls);
-        let bytes: f64 = blocks.iter().map(|(_, weight)| weight.value).sum();
-        let effective = bytes * bytes / blocks.iter().map(|(_, w)| w.value * w.value).sum::<f64>();
-
-        if blocks.is_empty() || effective < FEWEST_BLOCKS {
-            return Err(
-                "too few of the sampled blocks stayed unchanged, with bytes that tell them from others",
-            );
-        }
-        // Blocks that stay fill holes first, and pages can be touched long after their allocation.
-        let own = |span| memory.change(span, |reading| Some(reading.own_bytes() as i64));
-        let own: f64 = spans.iter().filter_map(own).sum();
-        let net =
-            spans.iter().map(|span| memory.net_change(span)).sum::<Option<f64>>().unwrap_or(own);
-
-        let noise = (1.96 / effective.min(occasions as f64).max(FEWEST_BLOCKS).sqrt()).exp();
-        if bytes * noise < AGREEMENT.start * own.min(net) {
-            Err("the sampled blocks that stayed unchanged account for too little of it")
-        } else if bytes / noise > AGREEMENT.end * own.max(net) {
-            Err("more blocks seem to stay than memory grew, so others have taken their places")
-        } else {
-            let in_heap = memory.net_change(&rise.span_ns);
-            let scale = in_heap.unwrap_or(rise.bytes as f64).max(0.0) / bytes;
-            Ok(blocks
-                .into_iter()
-                .map(|(key, weight)| (key, weight.times(scale).inferred()))
-                .collect())
-        }
     }
 }

@@ -12,6 +12,7 @@ mod calls;
 mod capacity;
 mod epoch;
 mod estimate;
+mod growth;
 mod hits;
 mod longest;
 mod memory;

@@ -271,22 +271,14 @@ impl Stacks {
         Some((probe, self.as_probed(stack, node, entry)))
     }
 
-    /// If a CPU sample fell into `free`: the stack that its probe has.
-    pub fn release_part(&mut self, stack: StackId) -> Option<StackId> {
+    /// If it is inside an entry point of the allocator: the probe on that, and the stack that it has.
+    pub fn entry_part(&mut self, stack: StackId) -> Option<(Probe, StackId)> {
         let Frame { node, location, .. } =
             self.inner_frames(stack).filter(|frame| frame.location.mark.is_allocator()).last()?;
-        let entry = location
-            .entry
-            .filter(|_| location.mark.probe().is_none_or(|probe| probe == Probe::Free))?;
-        Some(self.as_probed(stack, node, entry))
-    }
-
-    /// If a CPU sample fell into `malloc` itself: the stack that its probe has.
-    pub fn fast_path_part(&mut self, stack: StackId) -> Option<StackId> {
-        let Frame { node, location, .. } =
-            self.frames(stack).next().filter(|_| self.is_in_fast_path(stack))?;
         let entry = location.entry?;
-        Some(self.as_probed(stack, node, entry))
+        let probe =
+            self.locations[entry as usize].0.mark.probe().filter(|own| !own.is_slow_path())?;
+        Some((probe, self.as_probed(stack, node, entry)))
     }
 
     /// The outer part of a stack, down to a node.

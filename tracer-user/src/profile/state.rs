@@ -108,6 +108,11 @@ impl Profile {
         std::mem::take(&mut self.sample_counts)
     }
 
+    /// When something began that no window has measured, if it is likely to go on still.
+    pub fn take_burst(&mut self, now_ns: u64) -> Option<u64> {
+        self.allocator.bursts.take(now_ns)
+    }
+
     /// What each function of `stalltrace calls` has cost since the last call.
     pub fn take_function_costs(&mut self) -> Vec<(Place, f64)> {
         self.calls.as_mut().map(Calls::take_costs).unwrap_or_default()

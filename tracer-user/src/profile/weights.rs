@@ -74,7 +74,7 @@ impl Weights {
     }
 
     pub fn add(&mut self, mut key: Key, at_ns: u64, weight: Weight) {
-        if weight.is_zero() {
+        if weight.is_zero() && weight.variance == 0.0 {
             return;
         }
         let crowded = self.rows.len() > COMFORTABLE_ROWS;
@@ -96,7 +96,7 @@ impl Weights {
 
     /// Spreads a weight evenly over a span. Its observations go to the span's start.
     pub fn spread(&mut self, key: Key, (from_ns, to_ns): (u64, u64), mut weight: Weight) {
-        if to_ns <= from_ns || weight.is_zero() {
+        if to_ns <= from_ns || (weight.is_zero() && weight.variance == 0.0) {
             return self.add(key, from_ns, weight);
         }
         let mut at_ns = from_ns;
@@ -165,8 +165,17 @@ impl Weights {
             rounded as u64
         };
         let mut samples = Vec::with_capacity(rows.len());
+        rows.retain(|(_, weight)| !weight.is_zero());
         for ((Key { thread, stack, cause, label, request }, slice), weight) in rows {
-            let Weight { count, value, inferred, variance, observations, lower_bound } = weight;
+            let Weight {
+                count,
+                value,
+                inferred,
+                variance,
+                observations,
+                bias_percent,
+                lower_bound,
+            } = weight;
             let percent = |part: f32| (100.0 * part / (count + value) as f32).ceil();
             let inferred_percent = percent(inferred).min(100.0) as u8;
             // With neither an error nor an observation, a reader would take it for a single sample.
@@ -186,6 +195,7 @@ impl Weights {
                     observations,
                     inferred_percent,
                     error_percent,
+                    bias_percent,
                     lower_bound,
                 });
             }

@@ -6,6 +6,7 @@ use crate::capture::CallReport;
 use crate::collect::{Collector, NewCode, Options, Sink};
 use crate::observation::{Block, Observation, Place, Waiter};
 use crate::profile::{Profile, Recent, Settled, Unsymbolized};
+use crate::sys;
 use anyhow::Result;
 use std::sync::mpsc::SyncSender;
 
@@ -96,6 +97,9 @@ impl Session {
     pub fn wake(&mut self) {
         self.collector.note_wake();
         self.collector.read_events(&mut self.output);
+        if let Some(since_ns) = self.output.profile.take_burst(sys::now_ns()) {
+            self.collector.follow_burst(since_ns);
+        }
     }
 
     /// Does what is due, and gives the time of the next tick.

@@ -209,6 +209,7 @@ fn slow_path(analysis: &Analysis, row: &SlowPathRow) -> Value {
         "status": path.status,
         "note": path.note,
         "calls": row.calls,
+        "calls_interval": row.calls_interval,
         "total_ns": row.total_ns,
         "max_ns": path.max_ns,
         "max_is_lower_bound": row.longest().trust == Trust::LowerBound,

@@ -2,7 +2,7 @@
 
 use crate::analysis::{Interval, Trust, Unit};
 
-/// From this margin on, the ends are shown in place of the estimate.
+/// From this margin on, it is shown as a factor.
 const WIDE_MARGIN: f64 = 0.5;
 
 impl Trust {
@@ -54,25 +54,27 @@ impl Trust {
 }
 
 impl Interval {
-    /// For a table: `12,345`, `~1.2 s ±12%`, `100 ms–2.0 s` or `at least 5.1M`.
+    /// For a table: `12,345`, `~1.2 s ±12%`, `~1.2 s ×÷2.5` or `at least 5.1M`.
     pub fn figure(self, unit: Unit, value: u64) -> String {
         match self.margin(value) {
-            None => Trust::LowerBound.figure(unit, self.low),
+            None => Trust::LowerBound.figure(unit, value),
             Some(0.0) => Trust::Exact.figure(unit, value),
             Some(margin @ ..WIDE_MARGIN) => {
                 format!("{} ±{}%", Trust::Estimate.figure(unit, value), (100.0 * margin).ceil())
             }
-            Some(_) => self.ends(|end| unit.format(end as f64)).join("–"),
+            Some(_) => {
+                let (low, high) = (self.low.max(1) as f64, self.high.unwrap_or(value) as f64);
+                let factor = (value as f64 / low).max(high / value.max(1) as f64);
+                let factor = with_digits(&format!("{factor:.3}"), 2, f64::ceil);
+                format!("{} ×÷{factor}", Trust::Estimate.figure(unit, value))
+            }
         }
     }
 
     /// What [`Interval::figure`] shows of a count, for each second. It stands beside that, and so has no mark.
     pub fn rate(self, value: u64, per_second: impl Fn(u64) -> f64) -> String {
-        match self.margin(value) {
-            None => Trust::LowerBound.rate(per_second(self.low)),
-            Some(margin @ ..WIDE_MARGIN) => Trust::new(margin > 0.0, false).rate(per_second(value)),
-            Some(_) => self.ends(|end| count(per_second(end))).join("–"),
-        }
+        let margin = self.margin(value);
+        Trust::new(margin != Some(0.0), margin.is_none()).rate(per_second(value))
     }
 
     /// For a sentence, after the estimate itself. Empty unless it has two different ends.
@@ -238,8 +240,8 @@ mod tests {
     fn a_figure_has_no_more_digits_than_its_interval_supports() {
         let figure = |low, high| Interval { low, high }.figure(Unit::Nanoseconds, 1_234 * MS);
         assert_eq!(figure(1_100 * MS, Some(1_380 * MS)), "~1.2 s ±12%");
-        assert_eq!(figure(345 * MS, Some(4_321 * MS)), "300 ms–5 s");
-        assert!(figure(1_100 * MS, None).starts_with("at least 1.1"));
+        assert_eq!(figure(345 * MS, Some(4_321 * MS)), "~1.2 s ×÷3.6");
+        assert!(figure(1_100 * MS, None).starts_with("at least 1.2"));
     }
 
     #[test]
@@ -247,7 +249,7 @@ mod tests {
         let rate = |low, high| Interval { low, high }.rate(26_345_000, |calls| calls as f64 / 10.0);
         assert_eq!(rate(26_345_000, Some(26_345_000)), "2.63M");
         assert_eq!(rate(24_000_000, Some(29_000_000)), "2.6M");
-        assert_eq!(rate(16_789_000, Some(41_234_000)), "1.6M–4.2M");
-        assert_eq!(rate(16_789_000, None), "1.6M");
+        assert_eq!(rate(16_789_000, Some(41_234_000)), "2.6M");
+        assert_eq!(rate(16_789_000, None), "2.6M");
     }
 }

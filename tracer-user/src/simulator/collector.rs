@@ -12,6 +12,8 @@ use stalltrace_common::control::{PROBES, Probe, Work};
 
 const TRAP_NS: f64 = 1400.0;
 /// A trap and our program.
+/// The part of a hit that the target loses after the trap, which no clock of ours sees.
+const COLD_NS: u64 = 30;
 const HIT_NS: u64 = 2000;
 const ARMING_NS: f64 = 150e3;
 /// The two hooks, for one switch.
@@ -261,8 +263,8 @@ impl Collector<'_> {
         }
         self.costs.probes_ns[Probe::Malloc as usize] += cost_ns(length_ns);
         self.costs.add(&Costs { arming_ns: ARMING_NS, armed_ns: length_ns, ..Costs::default() });
-        let (probes, until_ns) = plan.window_held(closed_ns, &shares);
-        let window = Window { id, cpus, probes, closed_ns, until_ns };
+        let period = plan.window_held(closed_ns, &shares);
+        let window = Window { id, cpus, closed_ns, period };
         out.ring.push((closed_ns, Observation::Window(window)));
         self.window = (id, closed_ns);
         closed_ns
@@ -297,6 +299,6 @@ impl Thread<'_> {
                 break;
             }
         }
-        Observed { probes_ns: (seen.hits * HIT_NS) as f64, ..seen }
+        Observed { probes_ns: (seen.hits * (HIT_NS - COLD_NS)) as f64, ..seen }
     }
 }

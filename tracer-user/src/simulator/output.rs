@@ -42,7 +42,11 @@ pub struct Output {
 impl Output {
     pub fn new(script: &Script, budget: Option<f64>) -> Output {
         let cpus = script.loops.len() as u32;
-        let mut recording = Recording::of(cpus, None, Start { budget, cpus, ..Start::default() });
+        let mut recording = Recording::of(
+            cpus,
+            None,
+            Start { budget, cpus, allocation_ns: 5.0, ..Start::default() },
+        );
         let (mut steps, mut sites) = (Vec::new(), Vec::new());
         let mut keys = BTreeMap::new();
         let mut announce =
@@ -141,6 +145,7 @@ impl Output {
                 cpu: if window == 0 { 0 } else { index as u16 },
                 count,
                 value,
+                tight: 0,
             }),
         }
     }

@@ -124,6 +124,18 @@ pub fn fix_heap_thresholds() {
     }
 }
 
+/// What a `malloc` and `free` of one small block take here, at best.
+pub fn allocation_ns() -> f64 {
+    const BATCH: u32 = 2000;
+    let batch_ns = |_| {
+        let began_ns = now_ns();
+        // SAFETY: each block is freed once, and never used.
+        (0..BATCH).for_each(|_| unsafe { libc::free(std::hint::black_box(libc::malloc(32))) });
+        now_ns() - began_ns
+    };
+    (0..8).map(batch_ns).min().unwrap_or(0) as f64 / f64::from(BATCH)
+}
+
 /// Returns freed heap to the system.
 pub fn trim_heap() {
     // SAFETY: the call has no pointers.

@@ -80,15 +80,11 @@ pub fn find(judge: &Judge, released: &[Topic]) -> Option<Finding> {
         .pop()?;
     let cost_ns = program.own_ns();
     let trust = Trust::new(judge.estimated(View::AllocCalls), program.lower_bound);
-    let value = match trust {
-        Trust::LowerBound => judge.interval_of(View::AllocCalls, own.iter().copied()).low,
-        _ => program.calls,
-    };
     let classes = judge.sizes().remove(site.name).unwrap_or_default();
     let sized: u64 = classes.iter().map(|(_, calls)| calls).sum();
     let is_timed = program.calls == 0 || (cost_ns > 0 && capture.overhead.budget.is_some());
     let kind = Kind::Churn {
-        calls: (program.calls > 0).then_some(Figure { value, trust }),
+        calls: (program.calls > 0).then_some(Figure { value: program.calls, trust }),
         allocator_share: is_timed.then(|| share(cost_ns, judge.load().total_ns)),
         leader: leader(&site, own.iter().map(|(_, weight)| weight).sum()),
         size_class: heaviest(classes).filter(|top| top.1 > sized / 2).map(|top| top.0),

@@ -3,7 +3,7 @@
 use crate::analysis::episodes::Freeze;
 use crate::analysis::{Activity, Awaited, Code, DiskUse, Figure, Part};
 use crate::capture::{
-    Blocker, ProcessId, Rise, Room, SessionId, StatementId, Stopper, ThreadId, Trigger,
+    Blocker, Kept, ProcessId, Rise, Room, SessionId, StatementId, Stopper, ThreadId, Trigger,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -285,7 +285,7 @@ pub enum Growing {
     /// Free chunks that are not reused.
     Unused,
     /// Blocks that stay.
-    Kept { leader: Leader, is_exact: bool },
+    Kept { leader: Leader, is_exact: bool, kept: Kept },
     /// Pages outside the allocator's arenas: of its large blocks, or not its at all.
     Touched { is_in_blocks: bool, code: Option<Code> },
     /// With the recorder's reason.

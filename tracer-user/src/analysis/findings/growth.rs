@@ -5,7 +5,7 @@ use super::judge::{Judge, leader, work_of};
 use super::thresholds::{GROWTH_BYTES, GROWTH_HORIZON_SECONDS, GROWTH_NS, MOSTLY};
 use super::{Evidence, Finding, heap};
 use crate::analysis::{Code, Site, View, share};
-use crate::capture::{Memory, MemoryReading, Rise, Sample};
+use crate::capture::{Kept, Memory, MemoryReading, Rise, Sample};
 use crate::programs::{Meaning, Problem, fact};
 
 /// A statement that has this share of what statements allocate is the cause of a growth whose site is
@@ -75,7 +75,7 @@ fn finding(judge: &Judge, memory: &Memory, rise: Rise, last: &MemoryReading) -> 
     let (why, weights, site, work) = if is_small(in_use) && is_large(in_arenas) {
         (Growing::Unused, &asked, None, None)
     } else if let Some(site) = kept.site.as_ref().filter(|_| !is_small(in_use)) {
-        let why = Growing::Kept { leader: leader(site, kept.total), is_exact };
+        let why = Growing::Kept { leader: leader(site, kept.total), is_exact, kept: memory.kept };
         (why, &kept, Some(site), work_of(&kept.samples))
     } else if !is_small(in_arenas.or(in_use).or(in_asked)) {
         let of_statements =
@@ -104,6 +104,9 @@ fn finding(judge: &Judge, memory: &Memory, rise: Rise, last: &MemoryReading) -> 
         .with(fact::SESSION, session.map(|session| session.id));
     let advice = match why {
         Growing::Unused => heap::remedy(judge, memory),
+        Growing::Kept { kept: Kept::Queued { .. }, .. } if !judge.tables(process).is_server() => {
+            judge.advise(process, Problem::Backlog, facts)
+        }
         _ => judge.advise(process, Problem::Growth, judge.with_samples(facts, &weights.samples)),
     };
     let (from_bytes, to_bytes) = (memory.readings[0].own_bytes(), last.own_bytes());

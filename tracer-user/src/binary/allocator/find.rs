@@ -31,6 +31,7 @@ impl Allocator {
             inner_code: Vec::new(),
             consolidate: Consolidate::NotApplicable(format!("{} has no fastbins", family.name)),
             trim: None,
+            size_gates: Default::default(),
         };
         if let Some(glibc) = glibc {
             allocator.consolidate = glibc.consolidate(binary);
@@ -132,11 +133,13 @@ fn wraps_another_file(binary: &Binary, body: &Body) -> bool {
 
 fn entry_point(binary: &Binary, body: &Body, candidate: &Candidate) -> Option<EntryPoint> {
     let site = binary.entry_site(body, body.start, candidate.role.arguments())?;
+    let atomics = body.instructions.iter().filter(|instruction| instruction.is_atomic);
     Some(EntryPoint {
         name: candidate.name.clone(),
         start: ElfAddress(body.start),
         role: candidate.role,
         trap_timer: binary.trap_timer_site(body, &site),
+        after_atomics: atomics.map(|atomic| ElfAddress(atomic.end())).collect(),
         site,
     })
 }

@@ -3,16 +3,19 @@
 mod counter;
 mod find;
 mod linkage;
+mod size_gates;
 mod system_calls;
 mod table;
 
 pub use counter::ByteCounter;
 pub use linkage::Linkage;
+pub use size_gates::SizeGate;
 pub use system_calls::{find_system_calls, wrappers_by_number};
 
-use super::{ElfAddress, ProbeSite, TimedFunction};
+use super::{Binary, ElfAddress, ProbeSite, TimedFunction};
 use crate::capture::Trigger;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 #[derive(Clone, Debug)]
 pub struct Allocator {
@@ -29,6 +32,16 @@ pub struct Allocator {
     pub inner_code: Vec<Range<ElfAddress>>,
     pub consolidate: Consolidate,
     pub trim: Option<TimedFunction>,
+    size_gates: OnceLock<[Option<SizeGate>; 2]>,
+}
+
+impl Allocator {
+    /// Those for large and for huge requests. `binary` is its file.
+    pub fn size_gates(&self, binary: &Binary) -> &[Option<SizeGate>; 2] {
+        let malloc = self.entries.iter().find(|entry| entry.role == Role::Malloc);
+        let find = || malloc.map(|malloc| binary.find_size_gates(malloc.start)).unwrap_or_default();
+        self.size_gates.get_or_init(find)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +53,8 @@ pub struct EntryPoint {
     /// An emulated instruction that always follows `site` within a few cheap ones, so that the
     /// time between the two is the cost of a trap.
     pub trap_timer: Option<ProbeSite>,
+    /// What follows each of its atomic instructions. A CPU sample of one of those lands there.
+    pub after_atomics: Vec<ElfAddress>,
 }
 
 /// What an entry point does, and where its arguments are.

@@ -71,6 +71,8 @@ pub struct Instruction {
     /// The kernel accepts a uprobe on it, and runs it correctly.
     pub probeable: bool,
     pub is_padding: bool,
+    /// Only on x86-64.
+    pub is_atomic: bool,
     /// The constant that it compares a register with.
     pub compares_with: Option<u32>,
     /// The constant that it ands with. Only on x86-64.
@@ -91,6 +93,7 @@ impl Instruction {
             emulated: false,
             probeable: true,
             is_padding: false,
+            is_atomic: false,
             compares_with: None,
             masks_with: None,
             operand: None,

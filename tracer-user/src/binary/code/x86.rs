@@ -30,6 +30,8 @@ pub fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
         instruction.emulated = is_emulated(encoded);
         instruction.probeable = is_probeable(&raw, instruction.flow);
         instruction.is_padding = matches!(raw.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
+        instruction.is_atomic = raw.has_lock_prefix()
+            || (raw.mnemonic() == Mnemonic::Xchg && raw.op0_kind() == OpKind::Memory);
         if raw.mnemonic() == Mnemonic::Cmp {
             instruction.compares_with = raw.try_immediate(1).ok().map(|constant| constant as u32);
         }

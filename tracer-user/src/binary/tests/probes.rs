@@ -36,6 +36,23 @@ fn assert_sound(binary: &Binary, site: &ProbeSite) {
     assert!(rule.is(RuleKind::Sp) || rule.is(RuleKind::Fp), "{site:?} in {}", binary.path());
 }
 
+#[test]
+fn large_requests_have_gates_that_small_ones_do_not_pass() {
+    let libraries = [open(format!("{LIB}/libjemalloc.so.2"))];
+    let glibcs = Debian::all().into_iter().map(|debian| debian.glibc());
+    let least_bytes = |binary: Binary| {
+        let gates = binary.allocator().unwrap().size_gates(&binary);
+        for site in gates.iter().flatten().flat_map(|gate| &gate.sites) {
+            assert_sound(&binary, site);
+            assert!(site.emulated);
+        }
+        gates.each_ref().map(|gate| gate.as_ref().map_or(0, |gate| gate.least_bytes))
+    };
+    let found: Vec<_> =
+        glibcs.filter(|own| own.arch() == Arch::X86_64).chain(libraries).map(least_bytes).collect();
+    assert_eq!(found, [[11_648, 46_592], [11_648, 46_592], [11_648, 186_368], [5824, 23_296]]);
+}
+
 fn entry<'a>(binary: &'a Binary, name: &str) -> &'a EntryPoint {
     let found = binary.allocator().unwrap().entries.iter().find(|entry| entry.name == name);
     found.unwrap_or_else(|| panic!("{name} has no probe in {}", binary.path()))

@@ -12,7 +12,7 @@ fn simulate(seed: u64, load: impl Fn(u64) -> f64) -> (Plan, f64, u64) {
             costs[Probe::Malloc as usize] = load(now_ns) * 1e6;
         } else if plan.next_window_ns().is_some_and(|at_ns| at_ns <= now_ns) {
             costs[Probe::Malloc as usize] = load(now_ns);
-            let (probes, until_ns) = plan.window_held(now_ns, &costs);
+            let Period { probes, until_ns, .. } = plan.window_held(now_ns, &costs);
             covered_ns += until_ns - probes[0].1;
             costs[Probe::Malloc as usize] = load(now_ns) * plan.window_ns() as f64 + 300e3;
         }

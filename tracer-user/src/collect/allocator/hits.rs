@@ -43,7 +43,7 @@ pub fn summed(
     at_ns: u64,
     cx: &mut Context,
 ) -> Option<Observation> {
-    let (SumKey { stack, window, cpu, .. }, Sum { count, value, .. }) = (*key, sum);
+    let (SumKey { stack, window, cpu, .. }, Sum { count, value, max: tight, .. }) = (*key, sum);
     let request = cx.statements.request(key.request);
     let kind = match key.kind {
         sum_kind::PAGE_FAULT => {
@@ -57,6 +57,8 @@ pub fn summed(
         _ => HitKind::SlowPath,
     };
     let probe = *Probe::ALL.get(key.class.call as usize)?;
-    let hits = Hits { thread, stack, request, probe, kind, at_ns, window, cpu, count, value };
-    Some(Observation::Hits(hits))
+    let hits =
+        Hits { thread, stack, request, probe, kind, at_ns, window, cpu, count, value, tight };
+    // A size gate may have taken them all.
+    (count > 0).then_some(Observation::Hits(hits))
 }

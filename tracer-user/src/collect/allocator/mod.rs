@@ -31,7 +31,7 @@ impl AllocatorProbes {
     pub fn new(mut scoper: Scoper, cx: &Context) -> AllocatorProbes {
         scoper.by_process = cx.probes.uprobes.as_ref().is_some_and(|uprobes| uprobes.are_links());
         let wanted =
-            Wanted { returns: cx.options.lifetimes, trap_timers: cx.options.budget.is_some() };
+            Wanted { returns: cx.options.lifetimes, for_windows: cx.options.budget.is_some() };
         AllocatorProbes { wanted, scoper, probed: BTreeSet::new(), is_withdrawn: false }
     }
 

@@ -17,6 +17,7 @@ pub fn sample(
         request: cx.statements.request(sample.request),
         label: cx.files.label(sample.file),
         sleeps: sample.sleeps,
+        io_calls: sample.io_calls as u32,
         at_ns: sample.at_ns,
         period_ns: sample.period_ns,
         in_window: sample.in_window != 0,

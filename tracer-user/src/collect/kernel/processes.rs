@@ -119,11 +119,15 @@ impl Processes {
         let with_image = self.tables.record(process);
         let sessions = cx.servers.sessions(process).map(|(of, bias)| of.layout(bias));
         let consolidate = process.allocator().map(|allocator| &allocator.consolidate);
+        let file = process.allocator_file().filter(|_| cx.options.budget.is_some());
+        let gates = process.allocator().zip(file).map(|(own, (_, file))| own.size_gates(file));
+        let gate = |index: usize| Some(gates?[index].as_ref()?.record());
         let record = records::Process {
             born_ns: old.map_or(0, |old| old.born_ns).max(process.started_ns),
             wait_events: cx.servers.wait_events(process).unwrap_or_default(),
             sessions: sessions.unwrap_or_default(),
             fastbins: matches!(consolidate, Some(Consolidate::Found { .. })).into(),
+            size_gates: [0, 1].map(|index| gate(index).unwrap_or_default()),
             image: with_image.or(old).unwrap_or_default().image,
         };
         if old == Some(record) {

@@ -7,7 +7,6 @@ use crate::observation::{Code, Function, Mark, Place};
 use crate::probes::{probe_of, timed_functions};
 use crate::process::{Module, ModuleIndex, Modules};
 use crate::programs::{CLibrary, Meaning, Tables};
-use stalltrace_common::control::Probe;
 use stalltrace_common::rule::Rule;
 
 const INTERRUPT_PREFIXES: [&str; 11] = [
@@ -65,16 +64,21 @@ fn entry(binary: &Binary, address: ElfAddress, mark: Mark) -> Option<ElfAddress>
         Some(probe) if probe.is_slow_path() => {
             &timed_functions(binary).into_iter().find(|(own, _)| *own == probe)?.1.entry
         }
-        Some(Probe::Malloc) => {
+        Some(_) => {
             let start = function?.start;
             &entries.find(|entry| entry.start == start)?.site
         }
-        probe if probe == Some(Probe::Free) || is_part_of_free => {
-            &entries.find(|entry| entry.role == Role::Free)?.site
-        }
+        None if is_part_of_free => &entries.find(|entry| entry.role == Role::Free)?.site,
         _ => return None,
     };
     Some(site.address)
+}
+
+pub fn is_after_atomic(code: &Code, modules: &Modules) -> bool {
+    let Code::User(place) = code else { return false };
+    let allocator = modules.get(ModuleIndex(place.module)).binary().and_then(Binary::allocator);
+    let mut entries = allocator.into_iter().flat_map(|allocator| &allocator.entries);
+    entries.any(|entry| entry.after_atomics.contains(&ElfAddress(place.address)))
 }
 
 fn trigger(binary: &Binary, address: ElfAddress) -> Option<Trigger> {

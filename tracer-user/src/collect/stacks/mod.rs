@@ -147,7 +147,8 @@ impl Stacks {
         let id = self.locations.len() as LocationId;
         self.locations.push(code.clone());
         self.location_ids.insert(code.clone(), id);
-        out.push(Observation::Location(Location { code, mark, entry, trigger }));
+        let is_after_atomic = entry.is_some() && locations::is_after_atomic(&code, modules);
+        out.push(Observation::Location(Location { code, mark, entry, trigger, is_after_atomic }));
         Some(id)
     }
 }

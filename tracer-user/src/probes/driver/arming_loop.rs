@@ -153,6 +153,7 @@ impl ArmingLoop {
             Order::Forget(ids) => self.arming.probes.retain(|defined| !ids.contains(&defined.id)),
             Order::Scope(scope) => self.arming.scope = scope,
             Order::CpuPeriodNs(period_ns) => self.budget.cpu_period_ns = period_ns,
+            Order::FollowBurst(since_ns) => self.budget.plan.follow_burst(since_ns, sys::now_ns()),
             Order::Lift => self.budget.plan.thinning.lift(),
             Order::SeekBlocks(seeks) => self.budget.plan.seek_blocks(seeks, sys::now_ns()),
             Order::Confirm(done) => {
@@ -227,12 +228,15 @@ impl ArmingLoop {
         let before = self.maps.costs();
 
         let (control, plan) = (&mut self.samplers.control, &self.budget.plan);
+        Probe::ALL
+            .into_iter()
+            .for_each(|own| control.set_tight_gap(own, self.meter.tight_gap_ns(own)));
         control.set_window_armed(true);
         let mut whole =
             self.arming.hold(control, SHORT_TIMEOUT_MS, |defined| match defined.probe {
                 Probe::TrapTimer => trap_timer,
                 Probe::Returns => plan.pairs_calls(),
-                probe => plan.is_steady(probe) || !defined.exit,
+                probe => plan.is_steady(probe) || (plan.is_in_window(probe) && !defined.exit),
             });
         // The programs go by the clock, so the window's length does not depend on when we wake.
         let open_ns = sys::now_ns() + SETTLE_NS;
@@ -260,10 +264,10 @@ impl ArmingLoop {
             is_watched.then_some(since_ns),
         );
         steady_shares[Probe::Returns as usize] += returns_share.unwrap_or(0.0);
-        let (probes, until_ns) = self.budget.plan.window_held(sys::now_ns(), &steady_shares);
+        let period = self.budget.plan.window_held(sys::now_ns(), &steady_shares);
         if whole {
             self.unbooked.armed_ns += sys::now_ns() - began_ns;
-            self.arming.notify(Notice::Window(Window { id, cpus, probes, closed_ns, until_ns }));
+            self.arming.notify(Notice::Window(Window { id, cpus, closed_ns, period }));
         }
     }
 

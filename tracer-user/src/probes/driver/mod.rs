@@ -39,6 +39,8 @@ pub enum Order {
     Withdraw,
     Scope(Scope),
     CpuPeriodNs(u64),
+    /// Something new has been running since this time, and is to have a window.
+    FollowBurst(u64),
     /// Sample densely for a while, as far as savings allow.
     Lift,
     /// Whether the allocator's returns are to be armed, to learn the addresses of blocks.

@@ -1,9 +1,10 @@
 //! Corrects the windows' estimates by what the target did between windows.
 //!
-//! Scaling a window to its period assumes that the probes held the target back by their full
-//! cost, and that the window was like any other time. Neither holds for a server that idles
-//! between requests, or that shares its CPU. But its time on the CPU and its sleeps are known
-//! for all times, and windows estimate those too. What they miss there, they miss in calls.
+//! Scaling a window to its period assumes that the probes held the target back by their full cost and no
+//! more, and that the window was like any other time. A server that idles or shares its CPU is held back
+//! less, and one whose code a trap evicts from the caches is held back more. But its time on the CPU, its
+//! sleeps and its reads and writes are known for all times, and windows estimate those too. What they miss
+//! there, they miss in calls.
 
 use crate::budget::{Activity, CpuWindow};
 
@@ -12,8 +13,12 @@ const GREATEST_FACTOR: f64 = 2.0;
 /// No allocator serves a call in less.
 const LEAST_CALL_NS: f64 = 2.5;
 const LEAST_SAMPLES: f64 = 200.0;
-/// Windows of a steady load differ from their mean by less than this factor.
-const STEADY_FACTOR: f64 = 2.0;
+/// The cost of cold caches is known to within this share of itself, as a logarithm.
+const COLD_ERROR: f64 = 0.5;
+/// These are logarithms: how far a target that is being looked at differs anyway, and one whose work is
+/// measured by its reads and writes.
+const LEAST_BIAS: f64 = 0.09;
+const IO_ERROR: f64 = 0.03;
 
 #[derive(Default)]
 pub struct Calibration {
@@ -24,13 +29,23 @@ pub struct Calibration {
     hits: [f64; 3],
     /// The same with no allowance for the probes' cost, which is certainly not too many.
     unslowed_hits: f64,
-    /// What the probes would have cost if they had been armed throughout.
-    probes_ns: f64,
-    windows: f64,
-    /// The hits in a nanosecond of the densest of them.
-    peak_rate: f64,
+    /// The same with none for cold caches.
+    warm_hits: f64,
+    /// Of the windows with hits: the reads and writes that they saw, their estimate, and that of the CPU time.
+    window_io: [f64; 3],
+    /// From one CPU sample of a thread to its next: how many such steps there are, their reads and writes
+    /// in a nanosecond, and the squares of those.
+    sampled_io: [f64; 3],
     /// CPU samples between windows, those in the allocator, and the time that all stand for.
     samples: [f64; 3],
+}
+
+/// What to multiply the windows' estimates by.
+pub struct Correction {
+    pub factor: f64,
+    /// The factor by which they may still be off.
+    pub margin: f64,
+    pub is_lower_bound: bool,
 }
 
 impl Calibration {
@@ -38,30 +53,28 @@ impl Calibration {
         self.estimated.add(other.estimated);
         self.inside.add(other.inside);
         self.unslowed_hits += other.unslowed_hits;
-        self.probes_ns += other.probes_ns;
-        self.windows += other.windows;
-        self.peak_rate = self.peak_rate.max(other.peak_rate);
-        let sums = self.hits.iter_mut().chain(&mut self.samples);
-        sums.zip(other.hits.iter().chain(&other.samples)).for_each(|(sum, part)| *sum += part);
+        self.warm_hits += other.warm_hits;
+        let sums = self.hits.iter_mut().chain(&mut self.samples).chain(&mut self.window_io);
+        let parts = other.hits.iter().chain(&other.samples).chain(&other.window_io);
+        (sums.chain(&mut self.sampled_io).zip(parts.chain(&other.sampled_io)))
+            .for_each(|(sum, part)| *sum += part);
     }
 
     /// Once for each window, however many spans it stands for.
     pub fn note_inside(&mut self, cpus: &[CpuWindow]) {
-        let rate = cpus.iter().map(|cpu| cpu.hits as f64 / cpu.free_ns).sum();
-        (self.windows, self.peak_rate) = (self.windows + 1.0, self.peak_rate.max(rate));
         self.inside.wall_ns += cpus.first().map_or(0.0, |cpu| cpu.length_ns);
         for cpu in cpus {
             self.inside.busy_ns += cpu.busy_ns + cpu.length_ns - cpu.free_ns;
             self.inside.sleeps += cpu.sleeps as f64;
+            self.window_io[0] += cpu.io_calls as f64;
         }
     }
 
-    pub fn add_window(&mut self, cpus: &[CpuWindow], span_ns: f64) {
+    pub fn add_window(&mut self, cpus: &[CpuWindow], span_ns: f64, cold_factor: f64) {
         self.estimated.wall_ns += span_ns;
         for cpu in cpus {
             let factor = span_ns / cpu.free_ns;
             self.estimated.busy_ns += factor * cpu.busy_ns;
-            self.probes_ns += factor * (cpu.length_ns - cpu.free_ns).max(0.0);
             self.estimated.sleeps += factor * cpu.sleeps as f64;
             for (sum, counts) in
                 self.hits.iter_mut().zip([true, cpu.crowded, cpu.crowded && cpu.sleeps > 0])
@@ -69,13 +82,28 @@ impl Calibration {
                 *sum += if counts { factor * cpu.hits as f64 } else { 0.0 };
             }
             self.unslowed_hits += span_ns / cpu.length_ns * cpu.hits as f64;
+            self.warm_hits += factor * cpu.hits as f64 / cold_factor;
+            if cpu.hits > 0 {
+                self.window_io[1] += factor * cpu.io_calls as f64;
+                self.window_io[2] += factor * cpu.busy_ns;
+            }
         }
     }
 
-    pub fn add_cpu_sample(&mut self, in_allocator: bool, period_ns: u64) {
+    /// `io_calls` are the thread's reads and writes since its sample before, if it had one.
+    pub fn add_cpu_sample(&mut self, in_allocator: bool, period_ns: u64, io_calls: Option<u32>) {
         let [all, inside, all_ns] = &mut self.samples;
         (*all, *inside, *all_ns) =
             (*all + 1.0, *inside + f64::from(in_allocator), *all_ns + period_ns as f64);
+        if let Some(rate) = io_calls.map(|calls| f64::from(calls) / period_ns as f64) {
+            let parts = [1.0, rate, rate * rate];
+            self.sampled_io.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
+        }
+    }
+
+    /// The CPU time from one hit to the next, where there are any.
+    pub fn gap_ns(&self) -> f64 {
+        self.window_io[2] / self.hits[0]
     }
 
     /// CPU time is the better measure of work, unless it is lost in the error of the trap's cost.
@@ -84,41 +112,41 @@ impl Calibration {
         crowded > hits / 2.0 && between_sleeps > crowded / 2.0
     }
 
-    /// The probes' time in the windows against the target's own, if the estimates rest on that.
-    pub fn slowdown_percent(&self) -> u32 {
-        if self.goes_by_sleeps() {
-            0
-        } else {
-            (100.0 * self.probes_ns / self.estimated.busy_ns) as u32
+    /// How much more the windows slowed the target than they were taken to, and the error of that, as
+    /// logarithms.
+    fn slowdown(&self) -> (f64, f64) {
+        let error = COLD_ERROR * (self.hits[0] / self.warm_hits).max(1.0).ln();
+        // Reads and writes are a measure of work only if they flow evenly.
+        let ([steps, rates, squares], [seen, io_calls, busy_ns]) =
+            (self.sampled_io, self.window_io);
+        let measured = (rates / steps / (io_calls / busy_ns)).ln();
+        let unevenness = (squares * steps / (rates * rates) - 1.0).max(0.0);
+        let variance = unevenness.powi(2) + unevenness / 8.0 + 1.0 / seen + IO_ERROR.powi(2);
+        let trust = error.powi(2) / (error.powi(2) + variance);
+        match measured.is_finite() && trust.is_finite() {
+            true => (trust * measured, error * (1.0 - trust).sqrt()),
+            false => (0.0, error),
         }
     }
 
-    /// What bursts as dense as the densest window would add, if they filled all the time that so few
-    /// windows can miss one time in twenty.
-    pub fn burst_room_percent(&self) -> u32 {
-        let peak = self.peak_rate * self.estimated.wall_ns / self.hits[0];
-        (100.0 * (peak - STEADY_FACTOR) * (1.0 - 0.05f64.powf(1.0 / self.windows))) as u32
-    }
-
-    /// What to multiply the estimates by, given all of the target's activity. And whether the
-    /// result is only a lower bound.
-    pub fn factor(&self, all: Activity) -> (f64, bool) {
+    /// Given all of the target's activity.
+    pub fn correction(&self, all: Activity) -> Correction {
         let (between, hits) = (all.since(self.inside), self.hits[0]);
-        let (actual, estimated) = match self.goes_by_sleeps() {
-            true => (between.sleeps, self.estimated.sleeps),
-            false => (between.busy_ns, self.estimated.busy_ns),
+        let (actual, estimated, (slowdown, error)) = match self.goes_by_sleeps() {
+            true => (between.sleeps, self.estimated.sleeps, (0.0, LEAST_BIAS)),
+            false => (between.busy_ns, self.estimated.busy_ns, self.slowdown()),
         };
         let factor = (actual / between.wall_ns) / (estimated / self.estimated.wall_ns);
         let factor =
             if factor > 0.0 && between.wall_ns > 0.0 { factor.min(GREATEST_FACTOR) } else { 1.0 };
+        let (factor, margin) = (factor * slowdown.exp(), (2.0 * error).hypot(LEAST_BIAS).exp());
         // A loop that spins until a deadline looks slowed and is not. It shows when the allocator
         // cannot have served that many calls in the time that samples find it running.
         let [all, inside, all_ns] = self.samples;
         let most_ns = (inside + 2.0 * inside.sqrt() + 2.0) * all_ns / all;
-        if all >= LEAST_SAMPLES && hits * factor * LEAST_CALL_NS > most_ns {
-            return ((self.unslowed_hits / hits).min(factor), true);
-        }
-        (factor, false)
+        let is_lower_bound = all >= LEAST_SAMPLES && hits * factor * LEAST_CALL_NS > most_ns;
+        let factor = if is_lower_bound { (self.unslowed_hits / hits).min(factor) } else { factor };
+        Correction { factor, margin, is_lower_bound }
     }
 }
 
@@ -130,43 +158,49 @@ mod tests {
     /// The calls in a second of windows like this one, if the target does that between them.
     fn estimate(seen: Observed, busy_ns: f64, sleeps: f64, samples: [u32; 2]) -> (f64, bool) {
         let (mut calibration, cpu) = (Calibration::default(), CpuWindow::new(2e6, seen, 1400.0));
-        calibration.add_window(&[cpu], 1e9);
-        (0..samples[0]).for_each(|n| calibration.add_cpu_sample(n < samples[1], 1_000_000));
-        let (factor, bounded) = calibration.factor(Activity { wall_ns: 1e9, busy_ns, sleeps });
-        ((factor * seen.hits as f64 * 1e9 / cpu.free_ns).round(), bounded)
+        calibration.add_window(&[cpu], 1e9, 1.0);
+        (0..samples[0]).for_each(|n| calibration.add_cpu_sample(n < samples[1], 1_000_000, None));
+        let own = calibration.correction(Activity { wall_ns: 1e9, busy_ns, sleeps });
+        ((own.factor * seen.hits as f64 * 1e9 / cpu.free_ns).round(), own.is_lower_bound)
     }
 
     #[test]
     fn a_server_with_time_to_spare_is_not_overestimated() {
         // 100,000 calls a second, 3 µs apart while it is busy. The probes cost it no throughput.
-        let seen = Observed { hits: 200, probes_ns: 400e3, busy_ns: 1000e3, sleeps: 20 };
+        let seen =
+            Observed { hits: 200, probes_ns: 400e3, busy_ns: 1000e3, sleeps: 20, io_calls: 0 };
         assert_eq!(estimate(seen, 0.3e9, 10_000.0, [0, 0]), (100_000.0, false));
     }
 
     #[test]
     fn bursts_between_sleeps_are_counted_by_the_sleeps() {
-        let seen = Observed { hits: 600, probes_ns: 1200e3, busy_ns: 1190e3, sleeps: 20 };
+        let seen =
+            Observed { hits: 600, probes_ns: 1200e3, busy_ns: 1190e3, sleeps: 20, io_calls: 0 };
         assert_eq!(estimate(seen, 0.02e9, 10_000.0, [0, 0]), (300_000.0, false));
     }
 
     #[test]
-    fn a_burst_that_one_brief_period_met_leaves_room_for_more() {
-        let room = |first_hits| {
+    fn reads_that_flow_evenly_tell_how_much_a_window_slowed_the_target() {
+        // Windows see a read each microsecond, and samples 1.7 on average.
+        let correction = |reads: [u32; 2], cold_factor| {
             let mut calibration = Calibration::default();
-            for (hits, span_ns) in [(first_hits, 25e6)].into_iter().chain([(50, 1e9); 9]) {
-                let cpus = [CpuWindow { hits, free_ns: 2e6, ..CpuWindow::default() }];
-                calibration.note_inside(&cpus);
-                calibration.add_window(&cpus, span_ns);
-            }
-            calibration.burst_room_percent()
+            let seen =
+                Observed { hits: 2000, probes_ns: 1e6, busy_ns: 2e6, sleeps: 0, io_calls: 1000 };
+            let cpus = [CpuWindow::new(2e6, seen, 500.0)];
+            calibration.note_inside(&cpus);
+            calibration.add_window(&cpus, 1e9, cold_factor);
+            (0..100).for_each(|n| calibration.add_cpu_sample(true, 1_000_000, Some(reads[n % 2])));
+            let own = calibration.correction(Activity::default());
+            [own.factor, own.margin].map(|own| (own * 10.0).round() / 10.0)
         };
-        assert_eq!(room(70), 0);
-        assert!((300..400).contains(&room(800)), "{}", room(800));
+        assert_eq!(correction([1700, 1700], 2.0), [1.7, 1.1]);
+        assert_eq!(correction([0, 3400], 2.0), [1.1, 1.9]);
+        assert_eq!(correction([0, 0], 1.0), [1.0, 1.1]);
     }
 
     #[test]
     fn a_loop_that_spins_until_deadlines_gets_a_bound_that_holds() {
-        let seen = Observed { hits: 1000, probes_ns: 2e6, busy_ns: 2e6, sleeps: 0 };
+        let seen = Observed { hits: 1000, probes_ns: 2e6, busy_ns: 2e6, ..Observed::default() };
         assert_eq!(estimate(seen, 1e9, 0.0, [1000, 4]), (500_000.0, true));
         assert!(estimate(seen, 1e9, 0.0, [1000, 700]).0 > 5e6);
     }

@@ -73,7 +73,7 @@ impl Lifetimes {
             let (_, key, entry) = recent.last.take_if(|(pointer, ..)| *pointer == call.pointer)?;
             let paired = entry.window == call.window && (call.window != 0 || entry.generation != 0);
             let (probe, kind) = (entry.probe, HitKind::Temporary);
-            return paired.then_some(Counted { key, probe, kind, count: 1, value: 0 });
+            return paired.then_some(Counted { key, probe, kind, count: 1, value: 0, tight: 0 });
         }
         let block = Block { key, size_bytes: call.size_bytes, at_ns };
         let open = Some(Open { block, call: *call, moved: released.flatten() });

@@ -1,30 +1,40 @@
 //! Allocations, frees and slow paths, from steady probes and from windows.
 
+mod bursts;
+mod byte_counts;
 mod calibration;
-mod dense;
+mod cold;
 mod fastbins;
 mod lifetimes;
+mod loops;
+mod noise;
 mod slow_paths;
 mod survivors;
 mod windows;
 
 use super::estimate::Weight;
+use super::threads::Threads;
 use super::weights::{Key, Weights, add_all};
 use crate::budget::Activity;
-use crate::capture::{SizeCount, StackId, ThreadId};
+use crate::capture::{ProcessId, SizeCount, StackId, ThreadId};
 use crate::observation::HitKind;
-use calibration::Calibration;
-use dense::FastPaths;
+use bursts::Bursts;
+pub use bursts::Call;
+use calibration::{Calibration, Correction};
+pub use cold::ColdCost;
 use fastbins::Fastbins;
 pub use fastbins::Scope;
 use lifetimes::Lifetimes;
 pub use lifetimes::MOST_LIVE_BLOCKS;
-use rustc_hash::FxHashMap;
+use loops::{CallCosts, Loops};
+use noise::{Noise, Rates};
+use rustc_hash::{FxHashMap, FxHashSet};
 pub use slow_paths::slow_path_cause;
 use slow_paths::{SlowPathSums, SlowPaths};
 use stalltrace_common::control::Probe;
 use std::collections::BTreeMap;
-pub use survivors::Survivors;
+use std::ops::Range;
+pub use survivors::{Proof, Stayed, Survivors};
 pub use windows::Counted;
 use windows::{Scaled, Settled, Windows};
 
@@ -32,6 +42,10 @@ use windows::{Scaled, Settled, Windows};
 #[derive(Default)]
 pub struct Allocator {
     pub windows: Windows,
+    pub rates: Rates,
+    /// Each thread's count of reads and writes at its last CPU sample.
+    pub io_calls: FxHashMap<ThreadId, u32>,
+    pub bursts: Bursts,
     pub slow_paths: SlowPaths,
     pub lifetimes: Lifetimes,
     pub survivors: Survivors,
@@ -42,20 +56,25 @@ pub struct Tally {
     pub allocations: Weights,
     pub frees: Weights,
     pub temporary: Weights,
+    /// The allocations whose sizes are not known, each as one byte.
+    pub unsized_allocations: Weights,
     sizes: FxHashMap<(StackId, u8), f64>,
 }
 
 impl Tally {
+    fn table(&mut self, kind: HitKind) -> Option<&mut Weights> {
+        match kind {
+            HitKind::Allocation(_) => Some(&mut self.allocations),
+            HitKind::Free => Some(&mut self.frees),
+            HitKind::Temporary => Some(&mut self.temporary),
+            HitKind::SlowPath | HitKind::Reuse => None,
+        }
+    }
+
     fn add(&mut self, hits: Counted, span_ns: (u64, u64), weight: Weight) {
-        let calls = weight.without_value();
-        match hits.kind {
-            HitKind::Allocation(bucket) => {
-                self.allocations.spread(hits.key, span_ns, weight);
-                *self.sizes.entry((hits.key.stack, bucket)).or_default() += weight.count;
-            }
-            HitKind::Free => self.frees.spread(hits.key, span_ns, calls),
-            HitKind::Temporary => self.temporary.spread(hits.key, span_ns, calls),
-            HitKind::SlowPath | HitKind::Reuse => {}
+        self.table(hits.kind).into_iter().for_each(|table| table.spread(hits.key, span_ns, weight));
+        if let HitKind::Allocation(bucket) = hits.kind {
+            *self.sizes.entry((hits.key.stack, bucket)).or_default() += weight.count;
         }
     }
 
@@ -91,7 +110,10 @@ pub struct AllocatorSums {
     pub calibration: Calibration,
     /// Over time: the periods in which `malloc` needed windows as the count, and the windows as the value.
     coverage: Weights,
-    pub fast_paths: FastPaths,
+    /// Of allocations, and of releases.
+    loops: [Loops; 2],
+    /// The stacks whose allocations size gates have counted.
+    pub gated: FxHashSet<StackId>,
     pub fastbins: Fastbins,
     pub slow_paths: SlowPathSums,
 }
@@ -102,17 +124,25 @@ impl AllocatorSums {
         self.scaled.merge(&other.scaled);
         self.calibration.merge(&other.calibration);
         self.coverage.merge(&other.coverage);
-        self.fast_paths.merge(&other.fast_paths);
+        self.loops.iter_mut().zip(&other.loops).for_each(|(sum, part)| sum.merge(part));
+        self.gated.extend(&other.gated);
         self.fastbins.merge(&other.fastbins);
         self.slow_paths.merge(&other.slow_paths);
     }
 
-    pub fn add_steady(&mut self, hits: Counted, at_ns: u64) {
-        self.fastbins.add_steady(hits, at_ns);
-        self.counted.add(hits, (at_ns, at_ns), Weight::seen(hits.count, hits.value));
+    pub fn loops_of(&mut self, probe: Probe) -> &mut Loops {
+        &mut self.loops[usize::from(probe.releases())]
     }
 
-    pub fn add_window(&mut self, window: &Settled) {
+    pub fn add_steady(&mut self, hits: Counted, at_ns: u64) {
+        self.fastbins.add_steady(hits, at_ns);
+        if hits.probe.is_size_gate() {
+            self.gated.insert(hits.key.stack);
+        }
+        self.counted.add(hits, (at_ns, at_ns), hits.weight());
+    }
+
+    pub fn add_window(&mut self, window: &Settled, rates: &mut Rates) {
         self.fastbins.add_window(window);
         if window.span_ns > 0 {
             let (key, period_ns) = (
@@ -125,18 +155,33 @@ impl AllocatorSums {
                 self.calibration.note_inside(&window.cpus);
             }
         }
-        self.calibration.add_window(&window.cpus, window.span_ns as f64);
-        for Scaled { hits, chance, span_ns, dense } in &window.hits {
+        self.calibration.add_window(&window.cpus, window.span_ns as f64, window.cold_factor);
+        let calls = window.unscaled.iter().filter(|own| own.is_call());
+        let (releases, allocations): (Vec<_>, Vec<_>) =
+            calls.partition(|own| own.kind == HitKind::Free);
+        self.loops
+            .iter_mut()
+            .zip([allocations, releases])
+            .for_each(|(own, hits)| own.add_window(&hits));
+        for scaled @ Scaled { hits, chance, span_ns } in &window.hits {
             self.mark_estimated(hits.probe);
             // All the hits of a window are one observation, since they come together or not at all.
-            let seen = Weight {
-                observations: window.is_new.into(),
-                ..Weight::seen(hits.count, hits.value)
-            };
-            let weight = Weight { lower_bound: *dense, ..seen.sampled(*chance).inferred() };
+            let weight = Weight { observations: window.is_new.into(), ..scaled.estimate() };
             match hits.kind {
-                HitKind::SlowPath => self.slow_paths.add_estimate(*hits, *span_ns, weight),
+                HitKind::SlowPath => self.slow_paths.add_estimate(
+                    *hits,
+                    *span_ns,
+                    weight,
+                    hits.value as f64 / chance,
+                ),
                 _ => self.scaled.add(*hits, *span_ns, weight),
+            }
+        }
+        for Noise { hits: scaled, deviation } in rates.compare(window) {
+            let noise = scaled.estimate().noise(deviation);
+            match self.scaled.table(scaled.hits.kind) {
+                Some(table) => table.spread(scaled.hits.key, scaled.span_ns, noise),
+                None => self.slow_paths.add_noise(scaled.hits.probe, noise),
             }
         }
     }
@@ -166,18 +211,46 @@ impl AllocatorSums {
     }
 
     /// All calls, counted and estimated.
-    pub fn tally(&self, activity: Activity) -> Tally {
-        let (factor, bounded) = self.calibration.factor(activity);
+    pub fn tally(&self, known: &Known) -> Tally {
+        let Known { activity, pair_ns, .. } = *known;
+        let Correction { factor, margin, is_lower_bound } = self.calibration.correction(activity);
+        let (mut all, mut counted) = (self.scaled.clone(), self.counted.clone());
+        for table in all.tables() {
+            table.update(|_, weight| weight.times(factor).within(margin));
+        }
+        self.loops[0].weigh_in(&mut all.allocations, pair_ns, self.calibration.gap_ns());
+        let costs = |are_releases| CallCosts { pair_ns, are_releases };
+        all.unsized_allocations = self.loops[0].correct(&mut all.allocations, costs(false));
+        self.loops[1].correct(&mut all.frees, costs(true));
+        for (process, bytes) in &known.counted_bytes {
+            let is_own = |thread| known.threads.process_of(thread) == *process;
+            let parts = [&mut counted.allocations, &mut all.allocations];
+            byte_counts::fit(parts, is_own, *bytes as f64, known.span_ns);
+        }
+        let mut calls = FxHashMap::<StackId, f64>::default();
+        all.allocations
+            .rows()
+            .for_each(|(key, _, own)| *calls.entry(key.stack).or_default() += own.count);
+        let sizes = self.loops[0].size_shares();
+        all.sizes =
+            sizes.filter_map(|(key, share)| Some((key, share * calls.get(&key.0)?))).collect();
         // Windows began, and yet all missed the calls that had brought them about.
-        let bounded = bounded || (self.fastbins.windowed && self.scaled.sizes.is_empty());
-        let mut all = self.scaled.clone();
-        all.tables().into_iter().for_each(|table| table.update(|_, weight| weight.times(factor)));
-        all.sizes.values_mut().for_each(|calls| *calls *= factor);
-        self.fast_paths.raise_bounds(&mut all.allocations);
-        all.merge(&self.counted);
-        for table in all.tables().into_iter().filter(|_| bounded) {
+        let is_lower_bound = is_lower_bound || (self.fastbins.windowed && calls.is_empty());
+        all.merge(&counted);
+        for table in all.tables().into_iter().filter(|_| is_lower_bound) {
             table.update(|_, weight| Weight { lower_bound: true, ..weight });
         }
         all
     }
+}
+
+/// What is known of a span of time besides the allocator's sums.
+pub struct Known<'a> {
+    pub span_ns: &'a Range<u64>,
+    pub threads: &'a Threads,
+    pub activity: Activity,
+    /// The tracer's own time for a `malloc` and `free`.
+    pub pair_ns: f64,
+    /// By the allocators' own counts.
+    pub counted_bytes: Vec<(ProcessId, u64)>,
 }

@@ -31,6 +31,7 @@ struct Totals {
     sampled: bool,
     longest: Option<(u64, StackId)>,
     bytes: f64,
+    calls_variance: f64,
 }
 
 /// One consolidation, or a run of CPU samples in what may be one.
@@ -192,6 +193,7 @@ impl SlowPathSums {
             sum.sampled |= part.sampled;
             sum.longest = sum.longest.max(part.longest);
             sum.bytes += part.bytes;
+            sum.calls_variance += part.calls_variance;
         }
         other.pauses.iter().for_each(|pause| self.add_pause(*pause));
         for (thread, part) in &other.sampled {
@@ -219,10 +221,21 @@ impl SlowPathSums {
     }
 
     /// Calls that windows counted.
-    pub(super) fn add_estimate(&mut self, hits: Counted, span_ns: (u64, u64), weight: Weight) {
-        self.totals[index(hits.probe)].bytes += weight.value;
+    pub(super) fn add_estimate(
+        &mut self,
+        hits: Counted,
+        span_ns: (u64, u64),
+        weight: Weight,
+        bytes: f64,
+    ) {
+        self.totals[index(hits.probe)].bytes += bytes;
+        self.add_noise(hits.probe, weight);
         let key = hits.key.because(slow_path_cause(hits.probe));
-        self.weights.spread(key, span_ns, weight.without_value());
+        self.weights.spread(key, span_ns, weight);
+    }
+
+    pub(super) fn add_noise(&mut self, probe: Probe, calls: Weight) {
+        self.totals[index(probe)].calls_variance += f64::from(calls.variance);
     }
 
     /// The longest call that samples prove. Many short calls make runs too, by chance.
@@ -253,6 +266,8 @@ impl SlowPathSums {
                 name: probe.name().to_owned(),
                 status,
                 note,
+                calls_error: (totals.calls_variance > 0.0)
+                    .then(|| totals.calls_variance.sqrt() as u64),
                 max_ns: longest.map_or(0, |(ns, _)| ns),
                 max_stack: longest.map(|(_, stack)| stack),
                 bytes: totals.bytes as u64,

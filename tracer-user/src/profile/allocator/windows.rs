@@ -1,10 +1,15 @@
 //! Keeps each window's hits until it is known how much time they stand for.
 
-use crate::budget::{CpuWindow, Window};
+use super::cold::ColdCost;
+use crate::budget::{CpuWindow, Period, Window};
+use crate::capture::StackId;
 use crate::observation::HitKind;
+use crate::profile::estimate::Weight;
 use crate::profile::weights::Key;
+use rustc_hash::FxHashSet;
 use stalltrace_common::control::Probe;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 /// Hits of one probe at one stack.
 #[derive(Clone, Copy)]
@@ -14,23 +19,51 @@ pub struct Counted {
     pub kind: HitKind,
     pub count: u64,
     pub value: u64,
+    /// How many of them came deep in a tight loop.
+    pub tight: u64,
+}
+
+impl Counted {
+    /// Whether they are calls of an entry point.
+    pub fn is_call(&self) -> bool {
+        matches!(self.kind, HitKind::Allocation(_) | HitKind::Free)
+    }
+
+    /// Only an allocation has bytes.
+    pub fn weight(&self) -> Weight {
+        let is_allocation = matches!(self.kind, HitKind::Allocation(_));
+        Weight::seen(self.count, if is_allocation { self.value } else { 0 })
+    }
 }
 
 /// Hits in a window.
+#[derive(Clone, Copy)]
 pub struct Scaled {
     pub hits: Counted,
     /// That of a call in their period: the share of it which the probes left free in the window.
     pub chance: f64,
     /// Their period, from the start of the recording.
     pub span_ns: (u64, u64),
-    pub dense: bool,
+}
+
+impl Scaled {
+    pub fn estimate(&self) -> Weight {
+        self.hits.weight().sampled(self.chance).inferred()
+    }
 }
 
 /// A window's hits, and the time that it stands for for the probe on `malloc`.
 #[derive(Default)]
 pub struct Settled {
     pub hits: Vec<Scaled>,
+    /// All that it saw, even if it stands for no time. Empty unless it is new.
+    pub unscaled: Vec<Counted>,
+    /// Those that it stands for.
+    pub probes: Vec<Probe>,
+    /// Without the hits of tight loops, or the time that was lost to cold caches.
     pub cpus: Vec<CpuWindow>,
+    /// By how much that time has raised its estimates.
+    pub cold_factor: f64,
     /// From the start of the recording.
     pub from_ns: u64,
     pub held_ns: u64,
@@ -39,43 +72,73 @@ pub struct Settled {
     pub is_new: bool,
 }
 
-#[derive(Default)]
-struct Pending {
-    window: Option<Window>,
+struct Held {
+    window: Window,
     hits: Vec<(u16, Counted)>,
 }
 
 #[derive(Default)]
 pub struct Windows {
-    pending: BTreeMap<u32, Pending>,
-    last_settled: Option<Pending>,
+    pub cold: ColdCost,
+    pending: BTreeMap<u32, Window>,
+    hits: BTreeMap<u32, Vec<(u16, Counted)>>,
+    /// For each probe, the last window that has stood for it, and until when.
+    latest: BTreeMap<Probe, (Arc<Held>, u64)>,
+    /// The stacks that some window has seen.
+    seen: FxHashSet<StackId>,
 }
 
-impl Pending {
+impl Held {
+    /// Gives [`Settled::cpus`] and [`Settled::cold_factor`].
+    fn without_cold(&self, cold: ColdCost) -> (Vec<CpuWindow>, f64) {
+        let (mut cpus, mut rates) = (self.window.cpus.clone(), [0.0; 2]);
+        for (cpu, index) in cpus.iter_mut().zip(0..) {
+            let own = self.hits.iter().filter(|(own, _)| *own == index).map(|(_, hits)| hits);
+            let loose = |is_wanted: fn(Probe) -> bool| -> u64 {
+                let calls = own.clone().filter(|hits| is_wanted(hits.probe) && hits.is_call());
+                calls.map(|hits| hits.count.saturating_sub(hits.tight)).sum()
+            };
+            // A release finds the caches as cold as the allocation has left them.
+            let calls = loose(Probe::allocates).max(loose(Probe::releases));
+            let lost_ns = cold.lost_ns(cpu.busy_ns.min(cpu.free_ns), calls);
+            rates[0] += calls as f64 / cpu.free_ns;
+            (cpu.busy_ns, cpu.free_ns) = (cpu.busy_ns - lost_ns, cpu.free_ns - lost_ns);
+            rates[1] += calls as f64 / cpu.free_ns;
+            cpu.hits = cpu.hits.saturating_sub(own.map(|hits| hits.tight).sum());
+        }
+        (cpus, if rates[0] > 0.0 { rates[1] / rates[0] } else { 1.0 })
+    }
+
+    /// With the span that it is to stand for for each probe.
     fn scaled(
         &self,
         start_ns: u64,
+        cold: ColdCost,
         is_new: bool,
-        span: impl Fn(Probe, u64) -> (u64, u64),
+        spans: &BTreeMap<Probe, (u64, u64)>,
     ) -> Settled {
-        let Some(window) = &self.window else { return Settled::default() };
-        let scale = |(cpu, hits): &(u16, Counted)| {
-            let (_, from_ns) = window.probes.iter().find(|(probe, _)| *probe == hits.probe)?;
-            let ((from_ns, to_ns), cpu) =
-                (span(hits.probe, *from_ns), window.cpus.get(usize::from(*cpu))?);
-            let chance = cpu.free_ns / to_ns.checked_sub(from_ns).filter(|ns| *ns > 0)? as f64;
-            let span_ns = (from_ns.saturating_sub(start_ns), to_ns.saturating_sub(start_ns));
-            Some(Scaled { hits: *hits, chance, span_ns, dense: cpu.is_dense() })
+        let span = |probe| {
+            let (from_ns, to_ns) = spans.get(&probe)?;
+            let from_ns = from_ns.saturating_sub(start_ns);
+            Some((from_ns, to_ns.saturating_sub(start_ns))).filter(|(_, to_ns)| *to_ns > from_ns)
         };
-        let malloc = window.probes.iter().find(|(probe, _)| *probe == Probe::Malloc);
-        let (from_ns, to_ns) = malloc.map_or((0, 0), |(probe, from_ns)| span(*probe, *from_ns));
-        let hits = self.hits.iter().filter_map(scale).collect();
+        let (cpus, cold_factor) = self.without_cold(cold);
+        let scale = |(cpu, hits): &(u16, Counted)| {
+            // A chunk's return from a fastbin is seen only where its release is.
+            let span_ns = span(if hits.kind == HitKind::Reuse { Probe::Free } else { hits.probe })?;
+            let chance = cpus.get(usize::from(*cpu))?.free_ns / (span_ns.1 - span_ns.0) as f64;
+            Some(Scaled { hits: *hits, chance, span_ns })
+        };
+        let (from_ns, to_ns) = span(Probe::Malloc).unwrap_or_default();
         Settled {
-            hits,
-            cpus: window.cpus.clone(),
-            from_ns: from_ns.saturating_sub(start_ns),
-            held_ns: window.closed_ns.saturating_sub(start_ns),
-            span_ns: to_ns.saturating_sub(from_ns),
+            hits: self.hits.iter().filter_map(scale).collect(),
+            unscaled: self.hits.iter().filter(|_| is_new).map(|(_, hits)| *hits).collect(),
+            probes: spans.keys().copied().collect(),
+            from_ns,
+            held_ns: self.window.closed_ns.saturating_sub(start_ns),
+            span_ns: to_ns - from_ns,
+            cpus,
+            cold_factor,
             is_new,
         }
     }
@@ -83,70 +146,142 @@ impl Pending {
 
 impl Windows {
     pub fn add_window(&mut self, window: Window) {
-        let id = window.id;
-        self.pending.entry(id).or_default().window = Some(window);
+        if let Some(cut_ns) = window.period.cut_ns {
+            // One that was held in the burst says nothing of the time before.
+            let fitting = |old: &Window| if old.closed_ns > cut_ns { 0 } else { cut_ns };
+            for old in self.pending.values_mut().filter(|old| old.period.until_ns > cut_ns) {
+                old.period.until_ns = fitting(old);
+            }
+        }
+        self.pending.insert(window.id, window);
     }
 
     pub fn add_hits(&mut self, window: u32, cpu: u16, hits: Counted) {
-        self.pending.entry(window).or_default().hits.push((cpu, hits));
+        self.seen.insert(hits.key.stack);
+        self.hits.entry(window).or_default().push((cpu, hits));
     }
 
-    /// The next window whose period is over, if all its hits have been drained by `drained_ns`.
+    /// Windows have been read, and none of them saw this stack.
+    pub fn has_missed(&self, stack: StackId) -> bool {
+        !self.latest.is_empty() && !self.seen.contains(&stack)
+    }
+
+    /// The windows whose periods are over, and whose hits have all been drained by `drained_ns`.
     /// A period is cut off at `end_ns`.
-    pub fn settle(
-        &mut self,
-        start_ns: u64,
-        drained_ns: u64,
-        end_ns: Option<u64>,
-    ) -> Option<Settled> {
-        let (id, window) =
-            self.pending.iter().find_map(|(id, p)| Some((*id, p.window.as_ref()?)))?;
-        let until_ns = end_ns.map_or(window.until_ns, |end_ns| end_ns.min(window.until_ns));
-        if end_ns.is_none() && until_ns.max(window.closed_ns) > drained_ns {
-            return None;
+    pub fn settle(&mut self, start_ns: u64, drained_ns: u64, end_ns: Option<u64>) -> Vec<Settled> {
+        let mut settled = Vec::new();
+        let is_over = |window: &Window| {
+            end_ns.is_some() || window.period.until_ns.max(window.closed_ns) <= drained_ns
+        };
+        while let Some(first) = self.pending.first_entry().filter(|first| is_over(first.get())) {
+            let window = first.remove();
+            let Period { probes, until_ns, cut_ns } = window.period.clone();
+            let until_ns = until_ns.min(end_ns.unwrap_or(u64::MAX));
+            if let Some(cut_ns) = cut_ns {
+                let was_windowed = |own| probes.iter().any(|(probe, _)| *probe == own);
+                settled.extend(self.extend(start_ns, cut_ns, was_windowed));
+            }
+            // Earlier ones were cut short, and never reported.
+            self.hits = self.hits.split_off(&window.id);
+            let hits = self.hits.remove(&window.id).unwrap_or_default();
+            let (held, mut spans) = (Arc::new(Held { window, hits }), BTreeMap::new());
+            for (probe, from_ns) in probes {
+                let from_ns = from_ns.max(self.latest.get(&probe).map_or(0, |latest| latest.1));
+                if from_ns < until_ns {
+                    self.latest.insert(probe, (held.clone(), until_ns));
+                    spans.insert(probe, (from_ns, until_ns));
+                }
+            }
+            settled.push(held.scaled(start_ns, self.cold, true, &spans));
         }
-        // Earlier ones were cut short, and never reported.
-        self.pending = self.pending.split_off(&id);
-        let settled = self.last_settled.insert(self.pending.remove(&id)?);
-        Some(settled.scaled(start_ns, true, |_, from_ns| (from_ns, until_ns)))
+        settled
+    }
+
+    /// What was counted of this probe since its last window was counted exactly.
+    pub fn note_windowed(&mut self, probe: Probe) {
+        self.latest.remove(&probe);
     }
 
     /// The end of the last period whose hits have been scaled up.
     pub fn settled_ns(&self) -> Option<u64> {
-        Some(self.last_settled.as_ref()?.window.as_ref()?.until_ns)
+        self.latest.values().map(|(_, until_ns)| *until_ns).max()
     }
 
-    /// The recording ended before the last period had its window, so the one before serves.
-    pub fn tail(&self, start_ns: u64, end_ns: u64, is_windowed: impl Fn(Probe) -> bool) -> Settled {
-        let Some(last) = &self.last_settled else { return Settled::default() };
-        let from_ns = last.window.as_ref().map_or(end_ns, |window| window.until_ns);
-        last.scaled(start_ns, false, |probe, _| {
-            (from_ns, if is_windowed(probe) { end_ns } else { 0 })
-        })
+    /// A period ended at `to_ns` before it had its window, so each probe's last one serves.
+    pub fn extend(
+        &mut self,
+        start_ns: u64,
+        to_ns: u64,
+        is_windowed: impl Fn(Probe) -> bool,
+    ) -> Vec<Settled> {
+        let mut windows = BTreeMap::<u32, (Arc<Held>, BTreeMap<_, _>)>::new();
+        for (probe, (held, until_ns)) in &mut self.latest {
+            if is_windowed(*probe) && *until_ns < to_ns {
+                let (_, spans) =
+                    windows.entry(held.window.id).or_insert((held.clone(), BTreeMap::new()));
+                spans.insert(*probe, (std::mem::replace(until_ns, to_ns), to_ns));
+            }
+        }
+        windows
+            .values()
+            .map(|(held, spans)| held.scaled(start_ns, self.cold, false, spans))
+            .collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::capture::{StackId, ThreadId};
+    use crate::capture::ThreadId;
+
+    /// A window with one hit, at the stack of its own number.
+    fn hold(
+        windows: &mut Windows,
+        id: u32,
+        [from_ns, closed_ns, until_ns]: [u64; 3],
+        cut_ns: Option<u64>,
+    ) {
+        let (key, probe) = (Key::plain(ThreadId(0), StackId(id)), Probe::Malloc);
+        windows.add_hits(
+            id,
+            1,
+            Counted { key, probe, kind: HitKind::Free, count: 1, value: 0, tight: 0 },
+        );
+        let cpus =
+            [10.0, 2.0].map(|free_ns| CpuWindow { free_ns, ..CpuWindow::default() }).to_vec();
+        let period = Period { probes: vec![(probe, from_ns)], until_ns, cut_ns };
+        windows.add_window(Window { id, cpus, closed_ns, period });
+    }
+
+    fn spans(settled: Vec<Settled>) -> Vec<(u32, (u64, u64))> {
+        let hits = settled.into_iter().flat_map(|window| window.hits);
+        hits.map(|scaled| (scaled.hits.key.stack.0, scaled.span_ns)).collect()
+    }
 
     #[test]
     fn a_window_stands_for_its_period_and_the_last_one_for_the_rest() {
         let mut windows = Windows::default();
-        let key = Key::plain(ThreadId(0), StackId(9));
-        let (probe, kind) = (Probe::Malloc, HitKind::Free);
-        windows.add_hits(1, 1, Counted { key, probe, kind, count: 1, value: 0 });
-        let cpus =
-            [10.0, 2.0].map(|free_ns| CpuWindow { free_ns, ..CpuWindow::default() }).to_vec();
-        let probes = vec![(probe, 100)];
-        windows.add_window(Window { id: 1, cpus, probes, closed_ns: 150, until_ns: 200 });
-        assert!(windows.settle(100, 199, None).is_none());
-        let scaled = windows.settle(100, 200, None).unwrap().hits;
+        hold(&mut windows, 1, [100, 150, 200], None);
+        assert!(windows.settle(100, 199, None).is_empty());
+        let scaled = windows.settle(100, 200, None).remove(0).hits;
         assert_eq!((scaled[0].chance, scaled[0].span_ns), (0.02, (0, 100)));
-        let tail = windows.tail(100, 240, |_| true);
+        assert!(windows.extend(100, 240, |_| false).is_empty());
+        let tail = windows.extend(100, 240, |_| true).remove(0);
         assert_eq!((tail.hits[0].chance, tail.hits[0].span_ns), (0.05, (100, 140)));
         assert!(!tail.is_new);
-        assert!(windows.tail(100, 240, |_| false).hits.is_empty());
+    }
+
+    #[test]
+    fn no_window_stands_for_both_a_burst_and_the_time_before() {
+        // The burst begins at 150. The second window is held before it, in it, or not at all.
+        let before = [(1, (0, 100)), (2, (100, 150)), (3, (150, 180))];
+        let without = [(1, (0, 100)), (1, (100, 150)), (3, (150, 180))];
+        for (closed_ns, expected) in [(Some(120), before), (Some(160), without), (None, without)] {
+            let mut windows = Windows::default();
+            hold(&mut windows, 1, [0, 50, 100], None);
+            closed_ns.into_iter().for_each(|at_ns| hold(&mut windows, 2, [100, at_ns, 200], None));
+            hold(&mut windows, 3, [150, 170, 180], Some(150));
+            assert_eq!(spans(windows.settle(0, 500, None)), expected);
+        }
     }
 }

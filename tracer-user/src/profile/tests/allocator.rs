@@ -1,7 +1,7 @@
 //! The model of the fastbins, and the scaling of windows.
 
 use super::*;
-use crate::budget::{Activity, Costs, CpuWindow, Window};
+use crate::budget::{Activity, Costs, CpuWindow, Period, Window};
 
 impl Script {
     /// `window` is 0 for a steady probe.
@@ -11,18 +11,36 @@ impl Script {
         let leaf = if kind == HitKind::Reuse { Probe::Free } else { probe };
         let stack = self.stack(&format!("{site};{}", leaf.name()));
         let (thread, at_ns, (request, cpu)) = (WORKER, START_NS, Default::default());
-        let hits = Hits { thread, stack, request, probe, kind, at_ns, window, cpu, count, value };
+        let hits = Hits {
+            thread,
+            stack,
+            request,
+            probe,
+            kind,
+            at_ns,
+            window,
+            cpu,
+            count,
+            value,
+            tight: 0,
+        };
         self.observe(Observation::Hits(hits));
     }
 
     /// A window of 2 ms that stands for the `id`th second. The probes took half of it.
-    fn window(&mut self, id: u32, crowded: bool) {
+    fn window(&mut self, id: u32) {
         let until_ns = START_NS + u64::from(id) * 1000 * MS;
-        let cpu =
-            CpuWindow { length_ns: 2e6, free_ns: 1e6, busy_ns: 1e6, crowded, hits: 100, sleeps: 0 };
+        let cpu = CpuWindow {
+            length_ns: 2e6,
+            free_ns: 1e6,
+            busy_ns: 1e6,
+            hits: 100,
+            ..CpuWindow::default()
+        };
         let probes =
             [Probe::Malloc, Probe::Free].map(|probe| (probe, until_ns - 1000 * MS)).to_vec();
-        let window = Window { id, cpus: vec![cpu], probes, closed_ns: until_ns, until_ns };
+        let period = Period { probes, until_ns, cut_ns: None };
+        let window = Window { id, cpus: vec![cpu], closed_ns: until_ns, period };
         self.observe(Observation::Window(window));
         self.observe(Observation::Drained { until_ns });
     }
@@ -98,12 +116,12 @@ fn cpu_samples_stand_in_for_frees_that_every_window_missed() {
 }
 
 /// Two seconds with a window each, and a half without. The target is `busy` for that share of them.
-fn windowed(busy: f64, crowded: bool) -> Capture {
+fn windowed(busy: f64) -> Capture {
     let mut script = Script::new();
     script.observe(Observation::Windowed(Probe::Malloc));
     for (id, site) in [(1, "early"), (2, "late")] {
         script.hits(site, HitKind::Allocation(6), id, 100, 6400);
-        script.window(id, crowded);
+        script.window(id);
     }
     let in_windows_ns = 4e6;
     let busy_ns = in_windows_ns + busy * (2e9 - in_windows_ns);
@@ -114,7 +132,7 @@ fn windowed(busy: f64, crowded: bool) -> Capture {
 
 #[test]
 fn a_window_is_scaled_by_the_time_that_the_probes_left_and_the_last_serves_for_the_rest() {
-    let capture = windowed(1.0, false);
+    let capture = windowed(1.0);
     assert_eq!(
         totals(&capture, &capture.tables.allocations),
         [("early", 100_000, 6_400_000), ("late", 150_000, 9_600_000)]
@@ -125,12 +143,6 @@ fn a_window_is_scaled_by_the_time_that_the_probes_left_and_the_last_serves_for_t
 
 #[test]
 fn a_target_that_is_less_busy_between_windows_is_scaled_down() {
-    let capture = windowed(0.25, false);
+    let capture = windowed(0.25);
     assert_eq!(totals(&capture, &capture.tables.allocations)[0], ("early", 25_000, 1_600_000));
-}
-
-#[test]
-fn a_window_full_of_probes_gives_a_lower_bound() {
-    let table = windowed(1.0, true).tables.allocations.unwrap();
-    assert!(!table.samples.is_empty() && table.samples.iter().all(|sample| sample.lower_bound));
 }

@@ -87,8 +87,15 @@ impl Script {
                 probe.map_or(Mark::Plain, Mark::Probed),
             ),
         };
-        let entry = probe.filter(|probe| probe.is_slow_path() || *probe == Probe::Free).map(|_| id);
-        self.observe(Observation::Location(Location { code, mark, entry, trigger: None }));
+        let entry =
+            probe.filter(|probe| probe.is_slow_path() || *probe <= Probe::Delete).map(|_| id);
+        self.observe(Observation::Location(Location {
+            code,
+            mark,
+            entry,
+            trigger: None,
+            is_after_atomic: false,
+        }));
         let function =
             Function { start: Some(id.into()), name: name.into(), library: Some(CLibrary::Glibc) };
         self.observe(Observation::Function(id, function));

@@ -33,7 +33,13 @@ impl Script {
         self.observe(Observation::Thread(thread, listed));
         self.observe(Observation::Statement(format!("select * from table_{second}")));
         let code = Code::User(Place { module: second as u32, address: 0 });
-        let location = Location { code, mark: Mark::Plain, entry: None, trigger: None };
+        let location = Location {
+            code,
+            mark: Mark::Plain,
+            entry: None,
+            trigger: None,
+            is_after_atomic: false,
+        };
         self.observe(Observation::Location(location));
         let (stack, locations) = (second + 2, vec![second as u32]);
         self.observe(Observation::Stack(Stack { key: stack, locations, incomplete: None }));

@@ -59,6 +59,11 @@ pub const GENERAL: &[Remedy] = &[
         still grows. Nothing outside the process can give it back safely"),
     Remedy::cure(&[Growth], "Free what {site} allocates, or bound the cache that keeps it")
         .needs(&[Has(OWN_CODE)]),
+    Remedy::cure(&[Backlog], "Bound the queue that {site} feeds, so that it waits for its consumer, or make \
+        that consumer faster")
+        .needs(&[Has(OWN_CODE)]),
+    Remedy::look(&[Backlog], "Find what holds the consumer back: `--view free-calls` shows who frees the blocks")
+        .needs(&[Otherwise]),
     Remedy::look(&[Growth], "A cache stops growing when it is full, and a leak does not: record again later, \
         for longer. `--lifetimes --exact` sees every block that stays, but slows a busy process severalfold")
         .needs(&[Otherwise]),

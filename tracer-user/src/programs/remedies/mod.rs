@@ -31,6 +31,8 @@ pub enum Problem {
     Mapping,
     Consolidation,
     Growth,
+    /// Memory grows since a consumer falls behind.
+    Backlog,
     /// The allocator holds much that is free.
     Fragmentation,
     Flush,

@@ -10,7 +10,7 @@ use super::columns::Columns;
 use super::document::{Page, list, page_files};
 use super::{findings, overview};
 use crate::analysis::{
-    Analysis, Class, Diagnosis, LockRow, LockStack, SlowPathRow, Total, View, heaviest_first,
+    Analysis, Class, Diagnosis, LockRow, LockStack, SlowPathRow, Total, Unit, View, heaviest_first,
 };
 use crate::capture::{Capture, Cause, Deadlock, Sample, StackId};
 use crate::render::captions::{self, CauseNames};
@@ -237,6 +237,7 @@ impl Report<'_, '_> {
             "status": path.status.name(),
             "note": path.note,
             "calls": row.calls,
+            "calls_range": row.calls_interval.remark(Unit::Calls),
             "total_ns": row.total_ns,
             "max_ns": path.max_ns,
             "bytes": path.bytes,

@@ -2,13 +2,16 @@
 
 use super::layout::{WIDTH, clip, width};
 use crate::analysis::{
-    Analysis, Class, LockRow, Part, Site, SlowPathRow, Trust, View, share, shorten,
+    Analysis, Class, LockRow, Part, Site, SlowPathRow, Trust, Unit, View, share, shorten,
 };
 use crate::render::quantity::{self, counted, percent, time};
 use crate::render::words::awaited;
 
 /// What stands before the name in a row, and so before the lines that continue it.
 pub const INDENT: &str = "                        ";
+
+/// Said of a site that only CPU samples saw.
+pub const NO_SIZES: &str = "sizes not known";
 
 /// `   figure  share  text`
 pub fn row(figure: &str, part: f64, text: &str) -> String {
@@ -98,9 +101,10 @@ pub fn lock_parties(analysis: &Analysis, lock: &LockRow, limit: usize) -> Vec<St
 pub fn slow_path(path: &SlowPathRow, total_ns: u64) -> String {
     let trust = path.trust();
     let text = format!(
-        "{}, {}, longest {}{}",
+        "{}, {}{}, longest {}{}",
         path.path.name,
         trust.mark(counted(trust.round(path.calls), "call")),
+        path.calls_interval.remark(Unit::Calls),
         path.longest().trust.mark(time(path.path.max_ns as f64)),
         if trust == Trust::Exact { "" } else { " (sampled)" },
     );

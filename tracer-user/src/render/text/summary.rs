@@ -234,7 +234,11 @@ impl Summary<'_> {
         let sizes = analysis.sizes();
         for (site, index) in analysis.sites(View::AllocCalls, 5).iter().zip(0..) {
             let size = sizes.get(site.name).and_then(|classes| rows::typical_size(classes));
-            let remark = size.map_or(String::new(), |size| format!("  (≤{size})"));
+            let remark = match size {
+                Some(size) => format!("  (≤{size})"),
+                None if site.frame.is_some() => format!("  ({})", rows::NO_SIZES),
+                None => String::new(),
+            };
             if index == 0 || share(site.value, profile.total) >= MIN_SHARE {
                 let row = rows::site_row(analysis, View::AllocCalls, site, profile.total, &remark);
                 self.screen.add(1 + 2 * index, [row]);

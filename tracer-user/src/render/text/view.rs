@@ -116,6 +116,8 @@ fn sites(analysis: &Analysis, profile: &Total, sites: &[Site]) -> Vec<String> {
             let classes =
                 classes.iter().map(|&(bucket, calls)| (quantity::size_class(bucket), calls));
             lines.extend(wrap(&format!("{INDENT}  sizes "), &rows::histogram(classes)));
+        } else if has_sizes && site.frame.is_some() {
+            lines.push(format!("{INDENT}  {}", rows::NO_SIZES));
         }
     }
     if let rest @ 1.. = profile.total - sites.iter().map(|site| site.value).sum::<u64>() {

@@ -3,7 +3,7 @@
 use super::names::{self, nested, site};
 use crate::analysis::findings::{Faulting, Growing, Kind, Leader, Limit};
 use crate::analysis::{Code, Finding, Trust, share};
-use crate::capture::{Capture, Rise, Room};
+use crate::capture::{Capture, Kept, Rise, Room};
 use crate::render::quantity::{bytes, count, counted, lasting, percent, time, with_digits};
 
 pub fn shortage(cgroup: &Option<Limit>, swaps: bool, duration_ns: u64) -> String {
@@ -110,12 +110,22 @@ fn forecast(rise: &Rise, room: &Option<Room>) -> String {
 fn growing(why: &Growing) -> String {
     match why {
         Growing::Unused => "That is no leak: the heap grows, but most of the growth is free chunks that are not reused.".into(),
-        Growing::Kept { leader: Leader { code, share }, is_exact } => {
+        Growing::Kept { leader: Leader { code, share }, is_exact, kept } => {
             let (part, code) = (Trust::new(!is_exact, false).say(percent(*share)), nested(code));
-            match *share >= 0.5 {
-                true => format!("Of the blocks that stay, {part} are from {code}."),
-                false => format!("The blocks that stay are from many sites. The largest is {code}, with {part}."),
-            }
+            let blocks = match kept {
+                Kept::Summed => "blocks that add up to the growth and were never seen freed",
+                _ => "blocks that stay",
+            };
+            let sites = match *share >= 0.5 {
+                true => format!("Of the {blocks}, {part} are from {code}."),
+                false => format!("The {blocks} are from many sites. The largest is {code}, with {part}."),
+            };
+            let Kept::Queued { first_ns, last_ns } = kept else { return sites };
+            let [first, last] = [first_ns, last_ns].map(|ns| lasting(*ns as f64 / 1e9));
+            format!(
+                "{sites} That is a backlog and no leak: they are freed later and later, by a consumer that \
+                 lags. At first they waited up to {first}, and now {last}."
+            )
         }
         Growing::Touched { is_in_blocks, code } => {
             let place = match is_in_blocks {

@@ -10,7 +10,7 @@ function slowPathCard(path) {
   const sampled = path.status === "sampled";
   const took = (/** @type {number} */ ns) => figure(ns, "ns", sampled);
   const figures = [
-    figure(path.calls, "calls", sampled),
+    figure(path.calls, "calls", sampled) + path.calls_range,
     `${took(path.total_ns)} in all`,
     path.max_ns > 0 && `longest ${sampled ? "at least " : ""}${duration(path.max_ns)}`,
     path.bytes > 0 && figure(path.bytes, "bytes", sampled),

@@ -111,6 +111,8 @@ interface SlowPathData {
   status: string;
   note: string | null;
   calls: number;
+  /** Its interval in words, or nothing. */
+  calls_range: string;
   total_ns: number;
   max_ns: number;
   bytes: number;
