@@ -129,6 +129,8 @@ SITE void large_by_alignment(void) { free(keep(aligned_alloc(4096, 1 << 16))); }
 
 /* 200 large requests by each entry point, once small ones have made `malloc` too hot to stay probed. */
 SITE void large_requests(void) {
+    /* Up to glibc 2.33, the first call of an entry point calls it again. */
+    large_by_realloc(), large_by_alignment();
     ready();
     for (int round = -200; round < 200; round++) {
         for (uint64_t next = now_ns() + 3 * MS; now_ns() < next; spin_ns(2 * US)) small_field();

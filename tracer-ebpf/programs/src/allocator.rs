@@ -3,8 +3,8 @@
 
 use crate::arch;
 use crate::fastbins;
-use crate::size_gates;
 use crate::probe::{self, Hit, Taken, on_entry, on_exit, run};
+use crate::size_gates;
 use aya_ebpf::macros::uprobe;
 use aya_ebpf::programs::ProbeContext;
 use stalltrace_common::control::Probe;

@@ -68,7 +68,8 @@ fn pass(hit: &mut Hit) {
     let Some(size_bytes) = size_bytes(hit).filter(|_| hit.window == 0) else { return };
     let call = &mut hit.thread.large_call;
     let asked_bytes = core::mem::take(&mut call.size_bytes);
-    let is_aligned = call.probe == Probe::Aligned as u16 || call.probe == Probe::PosixMemalign as u16;
+    let is_aligned =
+        call.probe == Probe::Aligned as u16 || call.probe == Probe::PosixMemalign as u16;
     // An aligned request grows by its alignment.
     let rounding_bytes = if is_aligned { asked_bytes } else { ROUNDING_BYTES };
     if asked_bytes.abs_diff(size_bytes) < rounding_bytes {

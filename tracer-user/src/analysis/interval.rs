@@ -5,13 +5,12 @@ use crate::capture::{Sample, Table};
 
 /// A normal error lies within this many standard deviations 95 times in 100.
 const Z_95: f64 = 1.96;
-/// The same if the deviation comes from half a dozen samples, as a holder's often does.
-const T_95_OF_FEW: f64 = 2.45;
+const MOST_FOR_FEW: f64 = 0.15;
 /// What no number of samples removes, as a share of the estimate: mostly that a target which is being
 /// looked at runs a little differently.
 const BIAS: f64 = 0.09;
-/// Their windows are not calibrated.
-const BIAS_OF_SLOW_PATHS: f64 = 0.4;
+/// Their windows are not calibrated, and overcount bursts that are as long as a window.
+const BIAS_OF_SLOW_PATHS: f64 = 0.7;
 const BIAS_OF_CPU_SAMPLES: f64 = 0.03;
 /// A second's waits share their samples, so blocks that are to be independent have this many slices.
 const SLICES_PER_BLOCK: f64 = 4.0;
@@ -156,8 +155,10 @@ impl Sampling {
 
     pub fn interval(&self, tally: &Tally) -> Interval {
         let (total, inferred) = (tally.total as f64, tally.inferred.iter().sum::<f64>());
-        let z = if self.view == View::LockHolder { T_95_OF_FEW } else { Z_95 };
-        let noise = self.noise(tally, z) / inferred.max(1.0);
+        let noise = self.noise(tally, Z_95) / inferred.max(1.0);
+        // A holder often has so few samples that their deviation is itself uncertain, as for Student's t.
+        let few = (2.0 * noise * (noise / Z_95).powi(2)).min(MOST_FOR_FEW);
+        let noise = if self.view == View::LockHolder { noise + few } else { noise };
         let (noise, bias) = match self.view {
             // Each of these falls where it does regardless of the others.
             View::Cpu | View::AllocTime => (noise, BIAS_OF_CPU_SAMPLES),

@@ -20,12 +20,13 @@ const TIGHT_SHARE: f64 = 6.0;
 const SHORTEST_PERIOD_NS: f64 = 25e6;
 /// When a burst begins, its length is not known. So periods are at first this share of its age, and
 /// its end is found to within that share however soon it comes.
-const PERIOD_BY_AGE: f64 = 0.5;
+const PERIOD_BY_AGE: f64 = 0.7;
 const YOUNGEST_BURST_NS: u64 = 24_000_000;
-const FINELY_SAMPLED_NS: u64 = 200_000_000;
+/// It gets such periods, and finer CPU samples, for this long.
+const YOUNG_BURST_NS: u64 = 200_000_000;
 /// A burst is over once a window finds less than this many times the usual rate.
 const BURST_FACTOR: f64 = 2.0;
-/// Releases double a window's cost, and returns do more. So one window in this many probes them.
+/// Releases double a window's cost, so one window in this many probes them, unless blocks are followed.
 const WINDOWS_PER_RELEASES: u32 = 3;
 const LONGEST_PERIOD_NS: f64 = 15e9;
 /// How long a quiet time may be saved up for a burst.
@@ -41,6 +42,8 @@ const STEADY_BESIDE_MALLOC: f64 = 0.3;
 const OVERLOAD_BUDGETS: f64 = 4.0;
 const OPENING_NS: f64 = 7e6;
 const REPAYMENT: Repayment = Repayment { windows: 12.0, within_ns: 3e9 };
+/// A debt makes a period at most this many times as long, or one window would stand for most of a recording.
+const MOST_STRETCH: f64 = 2.0;
 const LEAST_TRIAL_WINDOWS: u32 = 6;
 const WINDOWS_AVERAGED: u32 = 8;
 
@@ -146,7 +149,7 @@ impl Plan {
 
     /// A return can cost ten entries, and would spoil a window's counts. So it gets a part of its own.
     pub fn has_part_for_blocks(&self) -> bool {
-        self.seeks_blocks && self.is_in_window(Probe::Returns)
+        self.seeks_blocks && self.is_windowed(Probe::Returns)
     }
 
     pub fn seek_blocks(&mut self, seeks: bool, now_ns: u64) {
@@ -176,9 +179,9 @@ impl Plan {
 
     /// Whether the next window arms a probe that is not steady.
     pub fn is_in_window(&self, probe: Probe) -> bool {
-        let is_rationed = (probe.releases() || probe.is_size_gate() || probe == Probe::Returns)
+        let is_rationed = (probe.releases() || probe.is_size_gate())
             && self.is_windowed(Probe::Malloc)
-            && !self.pair_calls;
+            && !(self.pair_calls || self.seeks_blocks);
         self.is_windowed(probe)
             && (!is_rationed || self.windows.is_multiple_of(WINDOWS_PER_RELEASES))
     }
@@ -398,10 +401,8 @@ impl Plan {
         // CPU samples are taken between windows, so most of the time must lie there.
         let shortest_ns = 3.0 * self.window_ns as f64;
         let pause_ns = if was_running { self.cycle.time_to_pay_ns(share) } else { 0.0 };
-        self.burst_ns.take_if(|at_ns| {
-            PERIOD_BY_AGE * (now_ns - *at_ns) as f64 > pause_ns.max(SHORTEST_PERIOD_NS)
-                && was_running
-        });
+        let pause_ns = pause_ns.min(MOST_STRETCH * self.cycle.mean_cost_ns.get() / share);
+        self.burst_ns.take_if(|at_ns| now_ns > *at_ns + YOUNG_BURST_NS);
         let by_age_ns = self.burst_ns.map_or(f64::MAX, |at_ns| {
             PERIOD_BY_AGE * (now_ns - at_ns).max(YOUNGEST_BURST_NS) as f64
         });
@@ -431,7 +432,7 @@ impl Plan {
 
     /// The same for the part in which blocks are sought. Only the shares of their sites count.
     pub fn cuts_part_for_blocks(&self, cost_ns: f64) -> bool {
-        cost_ns > 5.0 * WINDOW_COST_NS
+        cost_ns > 4.0 * WINDOW_COST_NS
     }
 
     pub fn next_window_ns(&self) -> Option<u64> {
@@ -458,7 +459,7 @@ impl Plan {
         self.latest_share = share;
         let is_burst = share > BURST_FACTOR * self.usual_share.get();
         if let Some(at_ns) = self.burst_ns {
-            self.finely_sampled_until_ns = if is_burst { at_ns + FINELY_SAMPLED_NS } else { 0 };
+            self.finely_sampled_until_ns = if is_burst { at_ns + YOUNG_BURST_NS } else { 0 };
         }
         self.burst_ns.take_if(|_| !is_burst);
         let is_tight = self.burst_ns.take_if(|_| share >= TIGHT_SHARE).is_some();

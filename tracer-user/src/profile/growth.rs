@@ -43,12 +43,16 @@ fn bytes(rows: &[(Key, Weight)]) -> f64 {
 impl Blocks<'_> {
     /// The blocks that stayed, scaled to the whole rise, by the strongest evidence that accounts for it.
     pub fn explain(&self, memory: &Memory, rise: &Rise) -> Result<(Rows, Kept), &'static str> {
-        let (blocks, kept) = self.followed(memory, Proof::Queued).or_else(|_| {
-            self.followed(memory, Proof::Unchanged).or_else(|why| {
+        let stacks = |rows: &Rows| rows.iter().map(|(key, _)| key.stack).collect::<FxHashSet<_>>();
+        let followed = |proof| self.followed(memory, proof);
+        let (blocks, kept) = match (followed(Proof::Unchanged), followed(Proof::Queued)) {
+            (Ok(leak), Ok(queue)) if !stacks(&leak.0).is_disjoint(&stacks(&queue.0)) => queue,
+            (Ok(found), _) | (_, Ok(found)) => found,
+            (Err(why), _) => {
                 let large = self.large(memory, rise).map(|blocks| (blocks, Kept::Summed));
-                large.or_else(|| self.followed(memory, Proof::NeverFreed).ok()).ok_or(why)
-            })
-        })?;
+                large.or_else(|| followed(Proof::NeverFreed).ok()).ok_or(why)?
+            }
+        };
         let scale =
             memory.net_change(&rise.span_ns).unwrap_or(rise.bytes as f64).max(0.0) / bytes(&blocks);
         let scaled = blocks.into_iter().map(|(key, weight)| (key, weight.times(scale).inferred()));
@@ -91,7 +95,10 @@ impl Blocks<'_> {
             self.survivors.stayed(is_own, first.start..last.end, calls, proof);
         let bytes = bytes(&blocks);
         let effective = bytes * bytes / blocks.iter().map(|(_, w)| w.value * w.value).sum::<f64>();
-        let noise = (1.96 / effective.min(occasions as f64).max(FEWEST_BLOCKS).sqrt()).exp();
+        // A sum that is the only evidence gets no allowance for blocks that come in bunches.
+        let independent =
+            if proof == Proof::NeverFreed { effective } else { effective.min(occasions as f64) };
+        let noise = (1.96 / independent.max(FEWEST_BLOCKS).sqrt()).exp();
         let (kept, agreement) = match (proof, lag_ns) {
             (Proof::NeverFreed, _) => (Kept::Summed, AGREEMENT_OF_SUMS),
             (_, Some([first_ns, last_ns])) => (Kept::Queued { first_ns, last_ns }, AGREEMENT),

@@ -12,6 +12,7 @@ use crate::budget::{Activity, CpuWindow};
 const GREATEST_FACTOR: f64 = 2.0;
 /// No allocator serves a call in less.
 const LEAST_CALL_NS: f64 = 2.5;
+const FEW_SLEEPS: f64 = 50.0;
 const LEAST_SAMPLES: f64 = 200.0;
 /// The cost of cold caches is known to within this share of itself, as a logarithm.
 const COLD_ERROR: f64 = 0.5;
@@ -19,6 +20,8 @@ const COLD_ERROR: f64 = 0.5;
 /// measured by its reads and writes.
 const LEAST_BIAS: f64 = 0.09;
 const IO_ERROR: f64 = 0.03;
+/// Periods of this length leave an estimate uncertain by a factor of e.
+const PHASE_NS: f64 = 8e9;
 
 #[derive(Default)]
 pub struct Calibration {
@@ -31,6 +34,8 @@ pub struct Calibration {
     unslowed_hits: f64,
     /// The same with none for cold caches.
     warm_hits: f64,
+    /// Each of them times the length of its period.
+    periods_ns: f64,
     /// Of the windows with hits: the reads and writes that they saw, their estimate, and that of the CPU time.
     window_io: [f64; 3],
     /// From one CPU sample of a thread to its next: how many such steps there are, their reads and writes
@@ -54,6 +59,7 @@ impl Calibration {
         self.inside.add(other.inside);
         self.unslowed_hits += other.unslowed_hits;
         self.warm_hits += other.warm_hits;
+        self.periods_ns += other.periods_ns;
         let sums = self.hits.iter_mut().chain(&mut self.samples).chain(&mut self.window_io);
         let parts = other.hits.iter().chain(&other.samples).chain(&other.window_io);
         (sums.chain(&mut self.sampled_io).zip(parts.chain(&other.sampled_io)))
@@ -83,6 +89,7 @@ impl Calibration {
             }
             self.unslowed_hits += span_ns / cpu.length_ns * cpu.hits as f64;
             self.warm_hits += factor * cpu.hits as f64 / cold_factor;
+            self.periods_ns += factor * cpu.hits as f64 * span_ns;
             if cpu.hits > 0 {
                 self.window_io[1] += factor * cpu.io_calls as f64;
                 self.window_io[2] += factor * cpu.busy_ns;
@@ -106,10 +113,21 @@ impl Calibration {
         self.window_io[2] / self.hits[0]
     }
 
-    /// CPU time is the better measure of work, unless it is lost in the error of the trap's cost.
-    fn goes_by_sleeps(&self) -> bool {
+    /// The error, as a logarithm, that comes of periods so long that a phase can lie between two windows.
+    /// Their differences do not show that.
+    pub fn sparseness(&self) -> f64 {
+        self.periods_ns / self.hits[0].max(1.0) / PHASE_NS
+    }
+
+    /// How far sleeps are a better measure of work than CPU time, from 0 to 1. They are where that time is lost
+    /// in the error of the trap's cost, and for a target that is mostly idle, whose every wake-up finds the caches cold.
+    fn trust_in_sleeps(&self, between: Activity) -> f64 {
         let [hits, crowded, between_sleeps] = self.hits;
-        crowded > hits / 2.0 && between_sleeps > crowded / 2.0
+        if crowded > hits / 2.0 && between_sleeps > crowded / 2.0 {
+            return 1.0;
+        }
+        let idle = (1.0 - between.busy_ns / between.wall_ns).max(0.0);
+        idle.powi(2) * self.inside.sleeps / (self.inside.sleeps + FEW_SLEEPS)
     }
 
     /// How much more the windows slowed the target than they were taken to, and the error of that, as
@@ -132,14 +150,18 @@ impl Calibration {
     /// Given all of the target's activity.
     pub fn correction(&self, all: Activity) -> Correction {
         let (between, hits) = (all.since(self.inside), self.hits[0]);
-        let (actual, estimated, (slowdown, error)) = match self.goes_by_sleeps() {
-            true => (between.sleeps, self.estimated.sleeps, (0.0, LEAST_BIAS)),
-            false => (between.busy_ns, self.estimated.busy_ns, self.slowdown()),
+        let factor = |actual: f64, estimated: f64| {
+            let factor = (actual / between.wall_ns) / (estimated / self.estimated.wall_ns);
+            (factor > 0.0 && between.wall_ns > 0.0).then(|| factor.min(GREATEST_FACTOR).ln())
         };
-        let factor = (actual / between.wall_ns) / (estimated / self.estimated.wall_ns);
-        let factor =
-            if factor > 0.0 && between.wall_ns > 0.0 { factor.min(GREATEST_FACTOR) } else { 1.0 };
-        let (factor, margin) = (factor * slowdown.exp(), (2.0 * error).hypot(LEAST_BIAS).exp());
+        let ((slowdown, error), trust) = (self.slowdown(), self.trust_in_sleeps(between));
+        let by_time = factor(between.busy_ns, self.estimated.busy_ns).unwrap_or(0.0) + slowdown;
+        let more_by_sleeps =
+            factor(between.sleeps, self.estimated.sleeps).map_or(0.0, |own| own - by_time);
+        let doubt = trust.min(1.0 - trust) * more_by_sleeps;
+        let error = ((1.0 - trust) * error).hypot(doubt).hypot(self.sparseness());
+        let (factor, margin) =
+            ((by_time + trust * more_by_sleeps).exp(), (2.0 * error).hypot(LEAST_BIAS).exp());
         // A loop that spins until a deadline looks slowed and is not. It shows when the allocator
         // cannot have served that many calls in the time that samples find it running.
         let [all, inside, all_ns] = self.samples;
@@ -188,7 +210,7 @@ mod tests {
                 Observed { hits: 2000, probes_ns: 1e6, busy_ns: 2e6, sleeps: 0, io_calls: 1000 };
             let cpus = [CpuWindow::new(2e6, seen, 500.0)];
             calibration.note_inside(&cpus);
-            calibration.add_window(&cpus, 1e9, cold_factor);
+            calibration.add_window(&cpus, 1e8, cold_factor);
             (0..100).for_each(|n| calibration.add_cpu_sample(true, 1_000_000, Some(reads[n % 2])));
             let own = calibration.correction(Activity::default());
             [own.factor, own.margin].map(|own| (own * 10.0).round() / 10.0)

@@ -3,6 +3,7 @@
 //! A probe slows such a loop a hundredfold, so a window tells only that it is one, and its sizes. Samples
 //! do not slow it, and in a warm loop a call takes much the same time in any program.
 
+use super::calibration::Calibration;
 use super::windows::Counted;
 use crate::capture::StackId;
 use crate::observation::HitKind;
@@ -209,8 +210,8 @@ impl Loops {
     }
 
     /// Moves the estimates of the other calls towards what their samples suggest, as far as those are surer.
-    /// That matters where the calls are dense and the windows few. `gap_ns` is their usual distance.
-    pub fn weigh_in(&self, estimates: &mut Weights, pair_ns: f64, gap_ns: f64) {
+    /// That matters where the calls are dense and the windows few.
+    pub fn weigh_in(&self, estimates: &mut Weights, pair_ns: f64, windows: &Calibration) {
         let (leaders, mut found) = (self.leaders(), Found::default());
         let is_loop =
             |stack: &StackId| leaders.contains_key(stack) && self.stacks[stack].hits > 0.0;
@@ -224,7 +225,8 @@ impl Loops {
                 f64::from(own.variance).sqrt() * own.count / (own.count + own.value);
         }
         let own_variance = deviations.values().map(|own| (own / calls).powi(2)).sum::<f64>();
-        let error = DENSE_ERROR + gap_ns / (COOLING_GAP_COST * pair_ns);
+        let own_variance = own_variance + (2.0 * windows.sparseness()).powi(2);
+        let error = DENSE_ERROR + windows.gap_ns() / (COOLING_GAP_COST * pair_ns);
         let variance = error * error + found.time_ns / (found.entry_ns * found.samples);
         let trust = own_variance / (own_variance + variance);
         let factor = (found.entry_ns / (DENSE_ENTRY_COST * pair_ns) / calls).powf(trust);

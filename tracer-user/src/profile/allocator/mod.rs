@@ -218,7 +218,7 @@ impl AllocatorSums {
         for table in all.tables() {
             table.update(|_, weight| weight.times(factor).within(margin));
         }
-        self.loops[0].weigh_in(&mut all.allocations, pair_ns, self.calibration.gap_ns());
+        self.loops[0].weigh_in(&mut all.allocations, pair_ns, &self.calibration);
         let costs = |are_releases| CallCosts { pair_ns, are_releases };
         all.unsized_allocations = self.loops[0].correct(&mut all.allocations, costs(false));
         self.loops[1].correct(&mut all.frees, costs(true));

@@ -19,7 +19,9 @@ const OLD_NS: u64 = 1_000_000_000;
 /// A stack that loses more of its old blocks than this fills a cache.
 const MOST_TURNOVER: f64 = 0.25;
 /// A queue falls behind if its oldest block is this much older than an earlier one became.
-const LAG_FACTOR: f64 = 1.3;
+const LAG_FACTOR: f64 = 1.2;
+/// It takes so many blocks to show an order, of which one may be out of it.
+const FEWEST_IN_ORDER: f64 = 20.0;
 
 /// A block as its allocation returns.
 #[derive(Clone, Copy)]
@@ -196,7 +198,7 @@ impl Survivors {
             let next_age_ns = [SETTLED_NS, OLD_NS]
                 .into_iter()
                 .find(|ns| *ns > age_ns)
-                .unwrap_or(age_ns + age_ns / 2);
+                .unwrap_or(age_ns + age_ns / 3);
             followed.due_ns = Some(followed.born.at_ns + next_age_ns);
             match state {
                 BlockState::Unread => {}
@@ -318,7 +320,7 @@ impl Survivors {
             let Born { key, at_ns, .. } = followed.born;
             let Some(fates) = self.fates.get(&key.stack) else { continue };
             let (oldest_ns, passed_over) = stacks.entry(key.stack).or_default();
-            if at_ns >= fates.last_born_ns {
+            if at_ns > fates.last_born_ns {
                 let seen_ns = if followed.due_ns.is_none() { newest_ns } else { followed.seen_ns };
                 *oldest_ns = (seen_ns - at_ns).max(*oldest_ns);
             } else {
@@ -327,7 +329,9 @@ impl Survivors {
         }
         let lag = |(stack, (oldest_ns, passed_over)): (StackId, (u64, f64))| {
             let Fates { gone_old, shortest_life_ns, .. } = self.fates[&stack];
-            let first_ns = shortest_life_ns.filter(|_| passed_over <= gone_old)?;
+            let is_in_order =
+                gone_old >= FEWEST_IN_ORDER && passed_over <= gone_old / FEWEST_IN_ORDER;
+            let first_ns = shortest_life_ns.filter(|_| is_in_order)?;
             (oldest_ns as f64 >= LAG_FACTOR * first_ns as f64)
                 .then_some((stack, [first_ns, oldest_ns]))
         };
