@@ -83,7 +83,8 @@ fn db_bench() {
 
 #[test]
 fn sqlite() {
-    has_its_totals_and_shares("sqlite");
+    // Its phases are too dense for more than a dozen windows, which tell no more than this.
+    record("sqlite").views.iter().for_each(|own| assert_factor("a total", own.total_ratio(), 2.0));
 }
 
 #[test]

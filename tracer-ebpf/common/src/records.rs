@@ -233,11 +233,10 @@ pub struct Thread {
     pub request: u64,
     /// By how much its latest hits came sooner than those of a tight loop would.
     pub tightness_ns: u64,
-    pub large_call: LargeCall,
+    pub counted_call: CountedCall,
     /// Its last hit in a window: that window, and its count of reads and writes then.
     pub hit_window: u32,
     pub hit_io_calls: u32,
-    padding: [u64; 1],
 }
 
 impl Thread {
@@ -322,12 +321,14 @@ pub struct LastCall {
     pub result_frame: u64,
 }
 
-/// A large request that an entry point's probe has counted, and that may yet pass a size gate.
+/// The last request that an entry point's probe has counted, and that may yet pass a size gate.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct LargeCall {
+pub struct CountedCall {
     /// 0 if there is none.
     pub size_bytes: u64,
+    /// Its caller's stack pointer.
+    pub frame: u64,
     /// These are of the sum that has it.
     pub stack: u64,
     pub request: u64,

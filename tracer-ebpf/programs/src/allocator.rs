@@ -125,7 +125,7 @@ fn allocate(hit: &mut Hit, size_bytes: u64, pointer: u64, may_forward: bool) {
     let counted = if size_bytes < IMPOSSIBLE_BYTES { size_bytes } else { 0 };
     let is_tight = hit.is_in_tight_loop();
     hit.add(sum_kind::ALLOCATION, log2_ceil(size_bytes), taken.stack, counted, is_tight);
-    size_gates::note_entry(hit, taken.stack, counted);
+    size_gates::note_entry(hit, &taken, counted);
     if let Some(filler) = fastbins::take(hit, size_bytes) {
         hit.add(sum_kind::REUSE, 0, filler, 0, false);
     }

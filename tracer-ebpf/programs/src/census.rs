@@ -73,6 +73,9 @@ pub fn begin_thread(ids: Ids, task: Task) {
 
 #[inline(always)]
 pub fn end_thread(ids: Ids) {
+    if ids.watched() {
+        crate::window::end_thread();
+    }
     visit_current(ids.tid, ids.pid);
 }
 

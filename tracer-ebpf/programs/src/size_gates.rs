@@ -6,16 +6,14 @@
 
 use crate::allocator::IMPOSSIBLE_BYTES;
 use crate::maps::opaque;
-use crate::probe::{Hit, generation, on_entry};
-use crate::task::{Task, kernel};
+use crate::probe::{Hit, Taken, generation, on_entry};
+use crate::task::{Task, kernel, user};
+use crate::walk::mix;
 use crate::{arch, output};
 use aya_ebpf::macros::uprobe;
 use aya_ebpf::programs::ProbeContext;
 use stalltrace_common::control::Probe;
-use stalltrace_common::records::{LargeCall, SizeGate, SumKey, WaitClass, log2_ceil, sum_kind};
-
-/// An allocator rounds a size by less than this before it comes to a gate.
-const ROUNDING_BYTES: u64 = 64;
+use stalltrace_common::records::{CountedCall, SizeGate, SumKey, WaitClass, log2_ceil, sum_kind};
 
 #[uprobe]
 fn enter_large_requests(context: ProbeContext) -> u32 {
@@ -28,9 +26,9 @@ fn enter_huge_requests(context: ProbeContext) -> u32 {
 }
 
 #[inline(always)]
-pub fn note_entry(hit: &mut Hit, stack: u64, size_bytes: u64) {
+pub fn note_entry(hit: &mut Hit, &Taken { stack, frame, .. }: &Taken, size_bytes: u64) {
     let (request, window, cpu, probe) = (hit.request, hit.window, hit.cpu(), hit.probe as u16);
-    hit.thread.large_call = LargeCall { size_bytes, stack, request, window, cpu, probe };
+    hit.thread.counted_call = CountedCall { size_bytes, frame, stack, request, window, cpu, probe };
 }
 
 #[expect(clippy::redundant_closure, reason = "only a closure can be forced inline")]
@@ -52,13 +50,16 @@ fn size_bytes(hit: &Hit) -> Option<u64> {
     let site = (hit.register(arch::PC) & SizeGate::SITE_MASK) as u16;
     let at = Task::current().registers_at(hit.control) + 8 * u64::from(gate.register);
     let size_bytes = kernel::<u64>(at).wrapping_sub(gate.excess_bytes.into());
-    let is_next = hit.probe == Probe::Large
-        && gates[1].least_bytes != 0
-        && size_bytes >= gates[1].least_bytes.into()
-        && generation(hit.control, Probe::Huge) != 0;
+    // All that comes to the second gate has come to the first.
+    let is_counted = hit.probe == Probe::Huge
+        && gates[0].least_bytes != 0
+        && generation(hit.control, Probe::Large) != 0;
     let [a, b, c, d] = gate.sites;
     let is_own = gate.least_bytes != 0 && (site == a || site == b || site == c || site == d);
-    (is_own && !is_next && size_bytes >= gate.least_bytes.into() && size_bytes < IMPOSSIBLE_BYTES)
+    (is_own
+        && !is_counted
+        && size_bytes >= gate.least_bytes.into()
+        && size_bytes < IMPOSSIBLE_BYTES)
         .then_some(size_bytes)
 }
 
@@ -66,13 +67,15 @@ fn size_bytes(hit: &Hit) -> Option<u64> {
 fn pass(hit: &mut Hit) {
     // A gate is armed in windows only to learn what it would cost.
     let Some(size_bytes) = size_bytes(hit).filter(|_| hit.window == 0) else { return };
-    let call = &mut hit.thread.large_call;
+    let (sp, caller) = (hit.register(arch::SP), hit.thread.last_call.caller);
+    let call = &mut hit.thread.counted_call;
     let asked_bytes = core::mem::take(&mut call.size_bytes);
-    let is_aligned =
-        call.probe == Probe::Aligned as u16 || call.probe == Probe::PosixMemalign as u16;
-    // An aligned request grows by its alignment.
-    let rounding_bytes = if is_aligned { asked_bytes } else { ROUNDING_BYTES };
-    if asked_bytes.abs_diff(size_bytes) < rounding_bytes {
+    // The thread is still in that call if its return address is still in its place.
+    let return_address = user::<u64>(call.frame.wrapping_sub(arch::RETURN_ADDRESS_BYTES));
+    if asked_bytes != 0
+        && sp < call.frame
+        && return_address.is_some_and(|at| mix(call.frame, at) == caller)
+    {
         if call.window == 0 {
             return;
         }
