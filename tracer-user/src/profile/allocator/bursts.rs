@@ -14,7 +14,7 @@ const TRIES_IN_ALLOCATOR: u8 = 6;
 /// It takes this long to learn what a window saw.
 const RETRY_NS: u64 = 600_000_000;
 /// What was last sampled this many periods ago is probably over.
-const FRESH_PERIODS: u64 = 2;
+const FRESH_PERIODS: u64 = 4;
 const HOT_CALLS: usize = 10;
 const MOST_CALLS: usize = 50_000;
 
@@ -68,9 +68,7 @@ impl Bursts {
         (known.samples, self.samples) = (known.samples + 1, self.samples + 1);
         let is_new = match call {
             Call::Unmeasured(_) => {
-                known.samples >= RUN_SAMPLES
-                    && known.tries < TRIES_IN_ALLOCATOR
-                    && at_ns >= self.retry_ns
+                known.samples > 1 && known.tries < TRIES_IN_ALLOCATOR && at_ns >= self.retry_ns
             }
             Call::Plain(_) => {
                 let (own, all) = (known.samples - run.samples, self.samples - run.samples);

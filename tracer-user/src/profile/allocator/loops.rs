@@ -14,11 +14,11 @@ use rustc_hash::FxHashMap;
 
 /// What a call takes, in units of the tracer's own `malloc` and `free` of one small block on this machine:
 /// in the entry point itself, but for atomic instructions, and in all if it goes to an arena.
-const ENTRY_COST: f64 = 0.37;
+const ENTRY_COST: f64 = 0.44;
 const ARENA_COST: f64 = 2.7;
 const RELEASE_COST: f64 = 1.2;
 /// The factors by which those differ between programs. A release often misses the cache.
-const ALLOCATION_MARGIN: f64 = 1.5;
+const ALLOCATION_MARGIN: f64 = 1.65;
 const RELEASE_MARGIN: f64 = 4.0;
 /// Calls that no window saw may be warm, or many times slower.
 const UNSEEN_SLOWDOWN: f64 = 3.0;
@@ -326,7 +326,7 @@ mod tests {
     #[test]
     fn a_tight_loop_has_its_calls_from_samples_and_its_sizes_from_windows() {
         assert_eq!(corrected([20, 0], [900, 850]), [50.0, 2000.0, 0.0]);
-        assert_eq!(corrected([2, 23], [900, 850]), [9.0, 343.0, 0.0]);
+        assert_eq!(corrected([2, 23], [900, 850]), [10.0, 407.0, 0.0]);
     }
 
     #[test]
