@@ -70,29 +70,43 @@ impl<'a> Stacks<'a> {
                 if rule == Rule::Keeping { self.shared_paths(view) } else { Default::default() };
             let charge = |(Stack { frames, .. }, &allocator_depth): (&Stack, &Option<u32>)| {
                 let mut depth = self.find_site(rule, frames, allocator_depth)?;
-                let beyond = |depth: usize| {
-                    self.find_site(rule, frames, Some(depth as u32)).filter(|own| *own < depth)
-                };
                 if allocates && allocator_depth.is_some() {
-                    while let Some(site) =
-                        self.wrapper(&frames[..=depth], &wrappers).and_then(beyond)
-                    {
-                        depth = site;
-                    }
+                    depth = self.beyond_wrappers(frames, depth, &wrappers);
                 }
-                let is_shared = |end: &usize| {
-                    let path = frames[*end..=depth].iter().rev().map(|frame| self.namesake(*frame));
-                    !shared.is_empty() && shared.contains(&path.collect::<Vec<_>>())
-                };
-                depth = (depth.saturating_sub(DEPTH)..=depth)
-                    .find(is_shared)
-                    .and_then(beyond)
-                    .unwrap_or(depth);
+                depth = self.beyond_shared_paths(frames, depth, &shared).unwrap_or(depth);
                 Some(Charge { depth: depth as u32, namesake: self.namesake(frames[depth]) })
             };
             self.capture.stacks.iter().zip(&self.allocator_depths).map(charge).collect()
         };
         self.charges[rule as usize].get_or_init(all)[stack.0 as usize]
+    }
+
+    /// The next site of an allocation, from the frame at `depth` outward.
+    fn beyond(&self, frames: &[FrameId], depth: usize) -> Option<usize> {
+        self.find_site(Rule::Allocating, frames, Some(depth as u32)).filter(|own| *own < depth)
+    }
+
+    fn beyond_wrappers(
+        &self,
+        frames: &[FrameId],
+        depth: usize,
+        wrappers: &FxHashSet<FrameId>,
+    ) -> usize {
+        let next = |depth: &usize| self.beyond(frames, self.wrapper(&frames[..=*depth], wrappers)?);
+        std::iter::successors(Some(depth), next).last().unwrap_or(depth)
+    }
+
+    fn beyond_shared_paths(
+        &self,
+        frames: &[FrameId],
+        depth: usize,
+        shared: &FxHashSet<Vec<FrameId>>,
+    ) -> Option<usize> {
+        let is_shared = |end: &usize| {
+            let path = frames[*end..=depth].iter().rev().map(|frame| self.namesake(*frame));
+            !shared.is_empty() && shared.contains(&path.collect::<Vec<_>>())
+        };
+        self.beyond(frames, (depth.saturating_sub(DEPTH)..=depth).find(is_shared)?)
     }
 
     /// The depth of the wrapper that the last frame is, or is a part of.

@@ -21,14 +21,20 @@ const WANTED_BLOCKS: f64 = 5.0;
 const WIDEST_SPREAD: f64 = 3.0;
 
 impl Interval {
+    /// An estimate errs by a factor, so its interval reaches further up than down. Only the inferred
+    /// part errs, by this logarithm, and the upper end has `room_share` of that part on top.
+    fn around(total: u64, inferred: f64, error: f64, room_share: f64) -> Interval {
+        let factor = error.min(WIDEST_SPREAD).exp();
+        let less = (inferred * (1.0 - 1.0 / factor)) as u64;
+        let more = (inferred * (factor - 1.0 + room_share)).ceil() as u64;
+        Interval { low: total.saturating_sub(less), high: Some(total.saturating_add(more)) }
+    }
+
     /// That of a count of which `counted` is certain, and whose rest has this standard deviation.
     pub(super) fn of_estimate(total: u64, counted: u64, deviation: u64) -> Interval {
         let inferred = total.saturating_sub(counted) as f64;
         let noise = Z_95 * deviation as f64 / inferred.max(1.0);
-        let factor = noise.hypot(BIAS_OF_SLOW_PATHS).min(WIDEST_SPREAD).exp();
-        let [low, high] = [inferred / factor, (inferred * factor).ceil()]
-            .map(|end| counted.saturating_add(end as u64));
-        Interval { low, high: Some(high) }
+        Interval::around(total, inferred, noise.hypot(BIAS_OF_SLOW_PATHS), 0.0)
     }
 }
 
@@ -156,7 +162,7 @@ impl Sampling {
     }
 
     pub fn interval(&self, tally: &Tally) -> Interval {
-        let (total, inferred) = (tally.total as f64, tally.inferred.iter().sum::<f64>());
+        let inferred = tally.inferred.iter().sum::<f64>();
         let noise = self.noise(tally, Z_95) / inferred.max(1.0);
         // A holder often has so few samples that their deviation is itself uncertain, as for Student's t.
         let few = (2.0 * noise * (noise / Z_95).powi(2)).min(MOST_FOR_FEW);
@@ -168,15 +174,9 @@ impl Sampling {
             // Other samples come in bunches, which shows in how much the blocks differ.
             _ => (noise.max(self.unevenness(&tally.inferred, Z_95).unwrap_or(0.0)), BIAS),
         };
-        // An estimate errs by a factor, so its interval reaches further up than down.
-        let factor = noise.hypot(bias).min(WIDEST_SPREAD).exp();
-        let high = total + inferred * (factor - 1.0 + self.room_share);
-        let less = (inferred * (1.0 - 1.0 / factor)) as u64;
-        let more = (high - total).ceil() as u64;
-        Interval {
-            low: tally.total.saturating_sub(less),
-            high: (!tally.lower_bound).then(|| tally.total.saturating_add(more)),
-        }
+        let Interval { low, high } =
+            Interval::around(tally.total, inferred, noise.hypot(bias), self.room_share);
+        Interval { low, high: high.filter(|_| !tally.lower_bound) }
     }
 
     /// The margin of a sum, as a share of it, by how much each block differs from the next. A slow

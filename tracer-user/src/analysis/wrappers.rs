@@ -16,9 +16,13 @@ const NAMELESS_SHARE: f64 = 0.5;
 /// Callers that have this share of a function's calls would show some blocks that stay, if theirs did.
 const INNOCENT_SHARE: f64 = 0.25;
 
+fn last_part(name: &str) -> String {
+    bare(name).rsplit("::").next().unwrap_or(name).to_ascii_lowercase()
+}
+
 /// `sqlite3DbMallocRaw`, `alloc_root` and `xstrdup`, but not `allocate_rows`.
 fn has_wrapper_name(name: &str) -> bool {
-    let name = bare(name).rsplit("::").next().unwrap_or(name).to_ascii_lowercase();
+    let name = last_part(name);
     let mut after_alloc = name.match_indices("alloc").map(|(at, word)| &name[at + word.len()..]);
     after_alloc.any(|rest| !rest.starts_with("at"))
         || ["strdup", "strndup", "memdup"].iter().any(|word| name.contains(word))
@@ -63,7 +67,12 @@ impl Stacks<'_> {
             }
         }
         functions.retain(|frame, (own, callers)| match self.role(*frame) {
-            Role::Application => callers.len() > 1,
+            // Sampling misses a rare second caller, so one more layer that names no purpose needs none.
+            Role::Application => {
+                callers.len() > 1
+                    || (layers.contains(frame)
+                        && last_part(&self.capture[*frame].name).ends_with("alloc"))
+            }
             Role::Nameless => {
                 callers.len() >= NAMELESS_CALLERS
                     && (layers.contains(frame) || share(*own, stacks) >= NAMELESS_SHARE)
@@ -126,6 +135,17 @@ mod tests {
             "main;try_calloc;calloc",
         ];
         assert_eq!(sites(&stacks).0, ["insert", "sort", "try_calloc"]);
+    }
+
+    #[test]
+    fn a_layer_is_passed_over_whether_or_not_its_rare_caller_was_sampled() {
+        let stacks = [
+            "main;sort;String::real_alloc;my_malloc;malloc",
+            "main;sort;alloc_buffer;my_malloc;malloc",
+            "main;login;String::real_alloc;my_malloc;malloc",
+        ];
+        assert_eq!(sites(&stacks).0, ["sort", "alloc_buffer", "login"]);
+        assert_eq!(sites(&stacks[..2]).0, ["sort", "alloc_buffer"]);
     }
 
     #[test]

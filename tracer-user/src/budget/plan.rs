@@ -301,7 +301,7 @@ impl Plan {
         self.cycle.skip(paused_ns);
         let trials = self.probes.iter_mut().flat_map(|state| &mut state.windowed);
         let times_ns = trials.map(|trial| &mut trial.began_ns).chain(&mut self.period_until_ns);
-        let times_ns = times_ns.chain(&mut self.burst_ns);
+        let times_ns = times_ns.chain(&mut self.burst_ns).chain([&mut self.period_from_ns]);
         times_ns.for_each(|at_ns| *at_ns += paused_ns);
     }
 

@@ -62,6 +62,7 @@ impl Profile {
         let tally = epoch.allocator.tally(&Known {
             span_ns: &span_ns,
             threads: &self.threads,
+            stacks: &self.stacks,
             activity: epoch.costs.activity,
             pair_ns: self.start.allocation_ns,
             counted_bytes: self.counted_bytes(epoch).filter(|_| from_ns == 0).collect(),

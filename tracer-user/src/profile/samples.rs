@@ -1,6 +1,6 @@
 //! Takes in CPU samples and page faults.
 
-use super::allocator::Call;
+use super::allocator::{Call, Sampled};
 use super::estimate::Weight;
 use super::state::Profile;
 use super::weights::Key;
@@ -76,6 +76,7 @@ impl Profile {
         if let Some(call) = unmeasured.map(|(_, call)| Call::Unmeasured(call)).or(caller) {
             self.allocator.bursts.add_sample(thread, call, at_ns, period_ns);
         }
+        self.allocator.windows.add_cpu_sample(Sampled { stack, at_ns, period_ns });
         let at_ns = self.since_start(at_ns);
         let before = self.allocator.io_calls.insert(thread, sample.io_calls);
         let io_calls = before.map(|before| sample.io_calls.wrapping_sub(before));

@@ -4,6 +4,7 @@ use crate::analysis::{Interval, Trust, Unit};
 
 /// From this margin on, it is shown as a factor.
 const WIDE_MARGIN: f64 = 0.5;
+pub const WITHIN_A_FACTOR: &str = "×÷";
 
 impl Trust {
     /// An estimate keeps two digits, since more would be made up.
@@ -66,7 +67,7 @@ impl Interval {
                 let (low, high) = (self.low.max(1) as f64, self.high.unwrap_or(value) as f64);
                 let factor = (value as f64 / low).max(high / value.max(1) as f64);
                 let factor = with_digits(&format!("{factor:.3}"), 2, f64::ceil);
-                format!("{} ×÷{factor}", Trust::Estimate.figure(unit, value))
+                format!("{} {WITHIN_A_FACTOR}{factor}", Trust::Estimate.figure(unit, value))
             }
         }
     }

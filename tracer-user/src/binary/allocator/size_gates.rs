@@ -4,7 +4,7 @@
 //! Every allocator compares the size with the bounds of its classes. So `malloc` is run on paper for a
 //! ladder of sizes at once, with all memory unknown. A branch that parts the sizes leads to a gate.
 
-use crate::binary::code::{Register, decode};
+use crate::binary::code::{Abi, Register, decode};
 use crate::binary::{Binary, ElfAddress, ProbeSite};
 use iced_x86::{self as iced, ConditionCode, Decoder, FlowControl, Mnemonic, OpAccess, OpKind};
 use itertools::Itertools;
@@ -20,9 +20,8 @@ const RUNGS: [std::ops::Range<usize>; 2] = [0..4, 4..8];
 const MOST_STATES: usize = 20_000;
 const MOST_EXCESS_BYTES: u64 = 32;
 const LONGEST_INSTRUCTION_BYTES: u64 = 15;
-const RDI: usize = 7;
-const ARGUMENTS: [usize; 3] = [RDI, 6, 2];
-const SCRATCH: [usize; 9] = [0, 1, 2, 6, 7, 8, 9, 10, 11];
+/// A size is passed on as one of the first so many.
+const ARGUMENTS: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SizeGate {
@@ -78,6 +77,12 @@ impl State {
         });
         let compared = self.compared.filter(|own| Some(*own) == other.compared);
         State { sizes: self.sizes | other.sizes, registers, compared, ..self }
+    }
+
+    /// It forgets the registers that have no bit in the mask.
+    fn keeping(self, mask: u32) -> State {
+        let kept = |own: usize| self.registers[own].filter(|_| mask >> own & 1 == 1);
+        State { registers: std::array::from_fn(kept), ..self }
     }
 
     fn at(self, address: u64) -> State {
@@ -171,7 +176,8 @@ impl Run {
     fn successors(&mut self, mut state: State, step: &iced::Instruction) -> Vec<State> {
         let target = (step.op0_kind() == OpKind::NearBranch64).then(|| step.near_branch64());
         state.address = step.next_ip();
-        let taken = |address| state.at(address);
+        let (abi, taken) = (Abi::of(Arch::X86_64), |address| state.at(address));
+        let called = state.keeping(abi.argument_mask(ARGUMENTS));
         match step.flow_control() {
             FlowControl::Next => {
                 self.apply(&mut state, step);
@@ -193,18 +199,14 @@ impl Run {
                 ways.into_iter().filter_map(way).collect()
             }
             // A function that is given the size does the rest of the work.
-            FlowControl::Call if ARGUMENTS.iter().any(|own| state.registers[*own].is_some()) => {
-                let registers = std::array::from_fn(|own| {
-                    state.registers[own].filter(|_| ARGUMENTS.contains(&own))
-                });
-                target.map(|address| State { registers, ..taken(address) }).into_iter().collect()
+            FlowControl::Call if called.registers.iter().any(Option::is_some) => {
+                target.map(|address| called.at(address)).into_iter().collect()
             }
             // It goes on only to show whether it would pass a second gate.
             FlowControl::Call | FlowControl::IndirectCall
                 if state.has_largest() && state.parted_at != [None; SIZES] =>
             {
-                SCRATCH.into_iter().for_each(|own| state.registers[own] = None);
-                vec![State { compared: None, is_doubtful: true, ..state }]
+                vec![State { compared: None, is_doubtful: true, ..state.keeping(!abi.scratch) }]
             }
             _ => Vec::new(),
         }
@@ -231,7 +233,8 @@ impl Binary {
     /// The states that a call can be in, unless they are too many. The paths of the largest size stay apart
     /// by where they were parted. Otherwise those that meet keep what they agree on.
     fn explore(&self, run: &mut Run, address: u64) -> Option<Vec<State>> {
-        let registers = std::array::from_fn(|own| (own == RDI).then_some(0));
+        let first = usize::from(Abi::of(Arch::X86_64).arguments[0]);
+        let registers = std::array::from_fn(|own| (own == first).then_some(0));
         let (sizes, parted_at) = ((1 << SIZES) - 1, [None; SIZES]);
         let mut pending = vec![State {
             address,

@@ -7,6 +7,7 @@
 //! there, they miss in calls.
 
 use crate::budget::{Activity, CpuWindow};
+use derive_more::AddAssign;
 
 /// The windows saw a fraction of what the target did; it need not have allocated in the rest.
 const GREATEST_FACTOR: f64 = 2.0;
@@ -23,26 +24,52 @@ const IO_ERROR: f64 = 0.03;
 /// Periods of this length leave an estimate uncertain by a factor of e.
 const PHASE_NS: f64 = 8e9;
 
+/// Estimated hits.
+#[derive(Clone, Copy, Default, AddAssign)]
+struct Hits {
+    all: f64,
+    /// Those in crowded windows, and of those the ones between sleeps.
+    crowded: f64,
+    between_sleeps: f64,
+    /// All with no allowance for the probes' cost, which is certainly not too many.
+    unslowed: f64,
+    /// All with none for cold caches.
+    warm: f64,
+    /// Each of them times the length of its period.
+    periods_ns: f64,
+}
+
+/// Reads and writes.
+#[derive(Clone, Copy, Default, AddAssign)]
+struct Io {
+    /// Those that windows saw.
+    seen: f64,
+    /// The estimates of the windows that had hits: of these calls, and of the CPU time.
+    estimated: f64,
+    busy_ns: f64,
+    /// From one CPU sample of a thread to its next: how many such steps there are, their calls in a
+    /// nanosecond, and the squares of those.
+    steps: f64,
+    rates: f64,
+    squares: f64,
+}
+
+/// CPU samples between windows.
+#[derive(Clone, Copy, Default, AddAssign)]
+struct Samples {
+    all: f64,
+    in_allocator: f64,
+    all_ns: f64,
+}
+
 #[derive(Default)]
 pub struct Calibration {
     estimated: Activity,
     /// What the target did inside the windows, the probes' cost included.
     inside: Activity,
-    /// Estimated hits: all, those in crowded windows, and of those the ones between sleeps.
-    hits: [f64; 3],
-    /// The same with no allowance for the probes' cost, which is certainly not too many.
-    unslowed_hits: f64,
-    /// The same with none for cold caches.
-    warm_hits: f64,
-    /// Each of them times the length of its period.
-    periods_ns: f64,
-    /// Of the windows with hits: the reads and writes that they saw, their estimate, and that of the CPU time.
-    window_io: [f64; 3],
-    /// From one CPU sample of a thread to its next: how many such steps there are, their reads and writes
-    /// in a nanosecond, and the squares of those.
-    sampled_io: [f64; 3],
-    /// CPU samples between windows, those in the allocator, and the time that all stand for.
-    samples: [f64; 3],
+    hits: Hits,
+    io: Io,
+    samples: Samples,
 }
 
 /// What to multiply the windows' estimates by.
@@ -57,13 +84,9 @@ impl Calibration {
     pub fn merge(&mut self, other: &Calibration) {
         self.estimated.add(other.estimated);
         self.inside.add(other.inside);
-        self.unslowed_hits += other.unslowed_hits;
-        self.warm_hits += other.warm_hits;
-        self.periods_ns += other.periods_ns;
-        let sums = self.hits.iter_mut().chain(&mut self.samples).chain(&mut self.window_io);
-        let parts = other.hits.iter().chain(&other.samples).chain(&other.window_io);
-        (sums.chain(&mut self.sampled_io).zip(parts.chain(&other.sampled_io)))
-            .for_each(|(sum, part)| *sum += part);
+        self.hits += other.hits;
+        self.io += other.io;
+        self.samples += other.samples;
     }
 
     /// Once for each window, however many spans it stands for.
@@ -72,7 +95,7 @@ impl Calibration {
         for cpu in cpus {
             self.inside.busy_ns += cpu.busy_ns + cpu.length_ns - cpu.free_ns;
             self.inside.sleeps += cpu.sleeps as f64;
-            self.window_io[0] += cpu.io_calls as f64;
+            self.io.seen += cpu.io_calls as f64;
         }
     }
 
@@ -82,48 +105,47 @@ impl Calibration {
             let factor = span_ns / cpu.free_ns;
             self.estimated.busy_ns += factor * cpu.busy_ns;
             self.estimated.sleeps += factor * cpu.sleeps as f64;
-            for (sum, counts) in
-                self.hits.iter_mut().zip([true, cpu.crowded, cpu.crowded && cpu.sleeps > 0])
-            {
-                *sum += if counts { factor * cpu.hits as f64 } else { 0.0 };
-            }
-            self.unslowed_hits += span_ns / cpu.length_ns * cpu.hits as f64;
-            self.warm_hits += factor * cpu.hits as f64 / cold_factor;
-            self.periods_ns += factor * cpu.hits as f64 * span_ns;
+            let all = factor * cpu.hits as f64;
+            self.hits += Hits {
+                all,
+                crowded: all * f64::from(cpu.crowded),
+                between_sleeps: all * f64::from(cpu.crowded && cpu.sleeps > 0),
+                unslowed: span_ns / cpu.length_ns * cpu.hits as f64,
+                warm: all / cold_factor,
+                periods_ns: all * span_ns,
+            };
             if cpu.hits > 0 {
-                self.window_io[1] += factor * cpu.io_calls as f64;
-                self.window_io[2] += factor * cpu.busy_ns;
+                self.io.estimated += factor * cpu.io_calls as f64;
+                self.io.busy_ns += factor * cpu.busy_ns;
             }
         }
     }
 
     /// `io_calls` are the thread's reads and writes since its sample before, if it had one.
     pub fn add_cpu_sample(&mut self, in_allocator: bool, period_ns: u64, io_calls: Option<u32>) {
-        let [all, inside, all_ns] = &mut self.samples;
-        (*all, *inside, *all_ns) =
-            (*all + 1.0, *inside + f64::from(in_allocator), *all_ns + period_ns as f64);
+        self.samples +=
+            Samples { all: 1.0, in_allocator: in_allocator.into(), all_ns: period_ns as f64 };
         if let Some(rate) = io_calls.map(|calls| f64::from(calls) / period_ns as f64) {
-            let parts = [1.0, rate, rate * rate];
-            self.sampled_io.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
+            self.io += Io { steps: 1.0, rates: rate, squares: rate * rate, ..Io::default() };
         }
     }
 
     /// The CPU time from one hit to the next, where there are any.
     pub fn gap_ns(&self) -> f64 {
-        self.window_io[2] / self.hits[0]
+        self.io.busy_ns / self.hits.all
     }
 
     /// The error, as a logarithm, that comes of periods so long that a phase can lie between two windows.
     /// Their differences do not show that.
     pub fn sparseness(&self) -> f64 {
-        self.periods_ns / self.hits[0].max(1.0) / PHASE_NS
+        self.hits.periods_ns / self.hits.all.max(1.0) / PHASE_NS
     }
 
     /// How far sleeps are a better measure of work than CPU time, from 0 to 1. They are where that time is lost
     /// in the error of the trap's cost, and for a target that is mostly idle, whose every wake-up finds the caches cold.
     fn trust_in_sleeps(&self, between: Activity) -> f64 {
-        let [hits, crowded, between_sleeps] = self.hits;
-        if crowded > hits / 2.0 && between_sleeps > crowded / 2.0 {
+        let Hits { all, crowded, between_sleeps, .. } = self.hits;
+        if crowded > all / 2.0 && between_sleeps > crowded / 2.0 {
             return 1.0;
         }
         let idle = (1.0 - between.busy_ns / between.wall_ns).max(0.0);
@@ -133,11 +155,10 @@ impl Calibration {
     /// How much more the windows slowed the target than they were taken to, and the error of that, as
     /// logarithms.
     fn slowdown(&self) -> (f64, f64) {
-        let error = COLD_ERROR * (self.hits[0] / self.warm_hits).max(1.0).ln();
+        let error = COLD_ERROR * (self.hits.all / self.hits.warm).max(1.0).ln();
         // Reads and writes are a measure of work only if they flow evenly.
-        let ([steps, rates, squares], [seen, io_calls, busy_ns]) =
-            (self.sampled_io, self.window_io);
-        let measured = (rates / steps / (io_calls / busy_ns)).ln();
+        let Io { seen, estimated, busy_ns, steps, rates, squares } = self.io;
+        let measured = (rates / steps / (estimated / busy_ns)).ln();
         let unevenness = (squares * steps / (rates * rates) - 1.0).max(0.0);
         let variance = unevenness.powi(2) + unevenness / 8.0 + 1.0 / seen + IO_ERROR.powi(2);
         let trust = error.powi(2) / (error.powi(2) + variance);
@@ -149,7 +170,7 @@ impl Calibration {
 
     /// Given all of the target's activity.
     pub fn correction(&self, all: Activity) -> Correction {
-        let (between, hits) = (all.since(self.inside), self.hits[0]);
+        let (between, hits) = (all.since(self.inside), self.hits.all);
         let factor = |actual: f64, estimated: f64| {
             let factor = (actual / between.wall_ns) / (estimated / self.estimated.wall_ns);
             (factor > 0.0 && between.wall_ns > 0.0).then(|| factor.min(GREATEST_FACTOR).ln())
@@ -164,10 +185,10 @@ impl Calibration {
             ((by_time + trust * more_by_sleeps).exp(), (2.0 * error).hypot(LEAST_BIAS).exp());
         // A loop that spins until a deadline looks slowed and is not. It shows when the allocator
         // cannot have served that many calls in the time that samples find it running.
-        let [all, inside, all_ns] = self.samples;
-        let most_ns = (inside + 2.0 * inside.sqrt() + 2.0) * all_ns / all;
+        let Samples { all, in_allocator, all_ns } = self.samples;
+        let most_ns = (in_allocator + 2.0 * in_allocator.sqrt() + 2.0) * all_ns / all;
         let is_lower_bound = all >= LEAST_SAMPLES && hits * factor * LEAST_CALL_NS > most_ns;
-        let factor = if is_lower_bound { (self.unslowed_hits / hits).min(factor) } else { factor };
+        let factor = if is_lower_bound { (self.hits.unslowed / hits).min(factor) } else { factor };
         Correction { factor, margin, is_lower_bound }
     }
 }

@@ -9,16 +9,17 @@ use crate::capture::StackId;
 use crate::observation::HitKind;
 use crate::profile::estimate::Weight;
 use crate::profile::weights::{Key, Weights, add_all};
+use derive_more::AddAssign;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 /// What a call takes, in units of the tracer's own `malloc` and `free` of one small block on this machine:
 /// in the entry point itself, but for atomic instructions, and in all if it goes to an arena.
-const ENTRY_COST: f64 = 0.44;
+const ENTRY_COST: f64 = 0.37;
 const ARENA_COST: f64 = 2.7;
 const RELEASE_COST: f64 = 1.2;
 /// The factors by which those differ between programs. A release often misses the cache.
-const ALLOCATION_MARGIN: f64 = 1.65;
+const ALLOCATION_MARGIN: f64 = 1.5;
 const RELEASE_MARGIN: f64 = 4.0;
 /// Calls that no window saw may be warm, or many times slower.
 const UNSEEN_SLOWDOWN: f64 = 3.0;
@@ -42,7 +43,7 @@ const FEWEST_SAMPLES: f64 = 3.0;
 const LONG_LOOP_SHARE: f64 = 0.9;
 
 /// What CPU samples and windows found of some stacks.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, AddAssign)]
 struct Found {
     samples: f64,
     time_ns: f64,
@@ -55,21 +56,6 @@ struct Found {
     bytes: f64,
     /// The windows' estimate.
     calls: f64,
-}
-
-impl std::ops::AddAssign for Found {
-    fn add_assign(&mut self, more: Found) {
-        *self = Found {
-            samples: self.samples + more.samples,
-            time_ns: self.time_ns + more.time_ns,
-            entry_ns: self.entry_ns + more.entry_ns,
-            faults: self.faults + more.faults,
-            hits: self.hits + more.hits,
-            tight_hits: self.tight_hits + more.tight_hits,
-            bytes: self.bytes + more.bytes,
-            calls: self.calls + more.calls,
-        };
-    }
 }
 
 /// How time is turned into calls.
@@ -89,6 +75,7 @@ impl Found {
 }
 
 /// The calls of a loop, by its samples.
+#[derive(Clone, Copy)]
 struct Estimate {
     calls: f64,
     margin: f64,
@@ -249,10 +236,11 @@ impl Loops {
             let own = leaders.get(&key.stack).and_then(|leader| loops.get_mut(leader));
             own.into_iter().for_each(|(found, _)| found.calls += weight.count);
         }
-        let better = |stack| {
-            let (found, stacks) = &loops[leaders.get(&stack)?];
-            Some((found, stacks, costs.estimate(found)?))
-        };
+        let sampled = loops.iter().filter_map(|(leader, (found, stacks))| {
+            Some((*leader, (found, stacks, costs.estimate(found)?)))
+        });
+        let sampled: FxHashMap<_, _> = sampled.collect();
+        let better = |stack| sampled.get(leaders.get(&stack)?).copied();
         estimates.extract(|key, _| better(key.stack).is_some());
         estimates.update(|key, weight| match leaders.contains_key(&key.stack) {
             true => weight.within(WINDOW_MARGIN),
@@ -326,7 +314,7 @@ mod tests {
     #[test]
     fn a_tight_loop_has_its_calls_from_samples_and_its_sizes_from_windows() {
         assert_eq!(corrected([20, 0], [900, 850]), [50.0, 2000.0, 0.0]);
-        assert_eq!(corrected([2, 23], [900, 850]), [10.0, 407.0, 0.0]);
+        assert_eq!(corrected([2, 23], [900, 850]), [9.0, 343.0, 0.0]);
     }
 
     #[test]

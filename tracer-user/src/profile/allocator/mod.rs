@@ -9,10 +9,12 @@ mod lifetimes;
 mod loops;
 mod noise;
 mod slow_paths;
+mod strata;
 mod survivors;
 mod windows;
 
 use super::estimate::Weight;
+use super::stacks::Stacks;
 use super::threads::Threads;
 use super::weights::{Key, Weights, add_all};
 use crate::budget::Activity;
@@ -34,8 +36,9 @@ use slow_paths::{SlowPathSums, SlowPaths};
 use stalltrace_common::control::Probe;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use strata::Strata;
 pub use survivors::{Proof, Stayed, Survivors};
-pub use windows::Counted;
+pub use windows::{Counted, Sampled};
 use windows::{Scaled, Settled, Windows};
 
 /// What pairs one event with a later one.
@@ -73,9 +76,6 @@ impl Tally {
 
     fn add(&mut self, hits: Counted, span_ns: (u64, u64), weight: Weight) {
         self.table(hits.kind).into_iter().for_each(|table| table.spread(hits.key, span_ns, weight));
-        if let HitKind::Allocation(bucket) = hits.kind {
-            *self.sizes.entry((hits.key.stack, bucket)).or_default() += weight.count;
-        }
     }
 
     fn tables(&mut self) -> [&mut Weights; 3] {
@@ -108,6 +108,7 @@ pub struct AllocatorSums {
     /// Kept apart, because all of it is calibrated by one factor that improves to the end.
     scaled: Tally,
     pub calibration: Calibration,
+    strata: Strata,
     /// Over time: the periods in which `malloc` needed windows as the count, and the windows as the value.
     coverage: Weights,
     /// Of allocations, and of releases.
@@ -123,6 +124,7 @@ impl AllocatorSums {
         self.counted.merge(&other.counted);
         self.scaled.merge(&other.scaled);
         self.calibration.merge(&other.calibration);
+        self.strata.merge(&other.strata);
         self.coverage.merge(&other.coverage);
         self.loops.iter_mut().zip(&other.loops).for_each(|(sum, part)| sum.merge(part));
         self.gated.extend(&other.gated);
@@ -140,6 +142,9 @@ impl AllocatorSums {
             self.gated.insert(hits.key.stack);
         }
         self.counted.add(hits, (at_ns, at_ns), hits.weight());
+        if let HitKind::Allocation(bucket) = hits.kind {
+            *self.counted.sizes.entry((hits.key.stack, bucket)).or_default() += hits.count as f64;
+        }
     }
 
     pub fn add_window(&mut self, window: &Settled, rates: &mut Rates) {
@@ -156,6 +161,7 @@ impl AllocatorSums {
             }
         }
         self.calibration.add_window(&window.cpus, window.span_ns as f64, window.cold_factor);
+        self.strata.add_window(window);
         let calls = window.unscaled.iter().filter(|own| own.is_call());
         let (releases, allocations): (Vec<_>, Vec<_>) =
             calls.partition(|own| own.kind == HitKind::Free);
@@ -218,6 +224,13 @@ impl AllocatorSums {
         for table in all.tables() {
             table.update(|_, weight| weight.times(factor).within(margin));
         }
+        let callers = |stack| known.stacks.user_frames(stack).skip(1).map(|frame| frame.node);
+        let factors = self.strata.factors(callers);
+        for table in [&mut all.allocations, &mut all.temporary] {
+            table.update(|key, own| {
+                factors.get(&key.stack).map_or(own, |&[calls, bytes]| own.scaled(calls, bytes))
+            });
+        }
         self.loops[0].weigh_in(&mut all.allocations, pair_ns, &self.calibration);
         let costs = |are_releases| CallCosts { pair_ns, are_releases };
         all.unsized_allocations = self.loops[0].correct(&mut all.allocations, costs(false));
@@ -248,6 +261,7 @@ impl AllocatorSums {
 pub struct Known<'a> {
     pub span_ns: &'a Range<u64>,
     pub threads: &'a Threads,
+    pub stacks: &'a Stacks,
     pub activity: Activity,
     /// The tracer's own time for a `malloc` and `free`.
     pub pair_ns: f64,

@@ -11,6 +11,17 @@ use stalltrace_common::control::Probe;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+/// Of the CPU samples that wait for their period to end.
+const MOST_SAMPLES: usize = 100_000;
+
+/// A CPU sample between windows.
+#[derive(Clone, Copy)]
+pub struct Sampled {
+    pub stack: StackId,
+    pub at_ns: u64,
+    pub period_ns: u64,
+}
+
 /// Hits of one probe at one stack.
 #[derive(Clone, Copy)]
 pub struct Counted {
@@ -62,6 +73,9 @@ pub struct Settled {
     pub probes: Vec<Probe>,
     /// Without the hits of tight loops, or the time that was lost to cold caches.
     pub cpus: Vec<CpuWindow>,
+    /// The CPU samples of that time, and the stacks of those just before and after it.
+    pub samples: Vec<Sampled>,
+    pub beside: Vec<StackId>,
     /// By how much that time has raised its estimates.
     pub cold_factor: f64,
     /// From the start of the recording.
@@ -75,6 +89,7 @@ pub struct Settled {
 struct Held {
     window: Window,
     hits: Vec<(u16, Counted)>,
+    beside: Vec<StackId>,
 }
 
 #[derive(Default)]
@@ -82,10 +97,12 @@ pub struct Windows {
     pub cold: ColdCost,
     pending: BTreeMap<u32, Window>,
     hits: BTreeMap<u32, Vec<(u16, Counted)>>,
-    /// For each probe, the last window that has stood for it, and until when.
+    /// For each probe, the window that serves a period which has none, and the end of the last period.
     latest: BTreeMap<Probe, (Arc<Held>, u64)>,
     /// The stacks that some window has seen.
     seen: FxHashSet<StackId>,
+    /// Those since the last period of `malloc`'s.
+    samples: Vec<Sampled>,
 }
 
 impl Held {
@@ -116,6 +133,7 @@ impl Held {
         cold: ColdCost,
         is_new: bool,
         spans: &BTreeMap<Probe, (u64, u64)>,
+        samples: &mut Vec<Sampled>,
     ) -> Settled {
         let span = |probe| {
             let (from_ns, to_ns) = spans.get(&probe)?;
@@ -130,7 +148,11 @@ impl Held {
             Some(Scaled { hits: *hits, chance, span_ns })
         };
         let (from_ns, to_ns) = span(Probe::Malloc).unwrap_or_default();
+        let mut samples: Vec<_> =
+            samples.extract_if(.., |own| own.at_ns < start_ns + to_ns).collect();
+        samples.retain(|own| own.at_ns >= start_ns + from_ns);
         Settled {
+            samples,
             hits: self.hits.iter().filter_map(scale).collect(),
             unscaled: self.hits.iter().filter(|_| is_new).map(|(_, hits)| *hits).collect(),
             probes: spans.keys().copied().collect(),
@@ -138,6 +160,7 @@ impl Held {
             held_ns: self.window.closed_ns.saturating_sub(start_ns),
             span_ns: to_ns - from_ns,
             cpus,
+            beside: self.beside.clone(),
             cold_factor,
             is_new,
         }
@@ -154,6 +177,21 @@ impl Windows {
             }
         }
         self.pending.insert(window.id, window);
+    }
+
+    pub fn add_cpu_sample(&mut self, sample: Sampled) {
+        if self.samples.len() < MOST_SAMPLES {
+            self.samples.push(sample);
+        }
+    }
+
+    /// The stacks of the samples just before and after a window.
+    fn beside(&self, window: &Window) -> Vec<StackId> {
+        let length_ns = window.cpus.first().map_or(0, |cpu| cpu.length_ns as u64);
+        let middle_ns = window.closed_ns.saturating_sub(length_ns / 2);
+        let is_near =
+            |own: &&Sampled| own.at_ns.abs_diff(middle_ns) < own.period_ns + length_ns / 2;
+        self.samples.iter().filter(is_near).map(|own| own.stack).collect()
     }
 
     pub fn add_hits(&mut self, window: u32, cpu: u16, hits: Counted) {
@@ -184,15 +222,19 @@ impl Windows {
             // Earlier ones were cut short, and never reported.
             self.hits = self.hits.split_off(&window.id);
             let hits = self.hits.remove(&window.id).unwrap_or_default();
-            let (held, mut spans) = (Arc::new(Held { window, hits }), BTreeMap::new());
+            let beside = self.beside(&window);
+            let (held, mut spans) = (Arc::new(Held { window, hits, beside }), BTreeMap::new());
             for (probe, from_ns) in probes {
                 let from_ns = from_ns.max(self.latest.get(&probe).map_or(0, |latest| latest.1));
                 if from_ns < until_ns {
-                    self.latest.insert(probe, (held.clone(), until_ns));
+                    // One that a burst brought about is no fair sample of the time after it.
+                    let fair = self.latest.remove(&probe).filter(|_| cut_ns.is_some());
+                    let serving = fair.map_or(held.clone(), |(earlier, _)| earlier);
+                    self.latest.insert(probe, (serving, until_ns));
                     spans.insert(probe, (from_ns, until_ns));
                 }
             }
-            settled.push(held.scaled(start_ns, self.cold, true, &spans));
+            settled.push(held.scaled(start_ns, self.cold, true, &spans, &mut self.samples));
         }
         settled
     }
@@ -224,7 +266,7 @@ impl Windows {
         }
         windows
             .values()
-            .map(|(held, spans)| held.scaled(start_ns, self.cold, false, spans))
+            .map(|(held, spans)| held.scaled(start_ns, self.cold, false, spans, &mut self.samples))
             .collect()
     }
 }
@@ -272,7 +314,7 @@ mod tests {
     }
 
     #[test]
-    fn no_window_stands_for_both_a_burst_and_the_time_before() {
+    fn no_window_stands_for_both_a_burst_and_the_time_around_it() {
         // The burst begins at 150. The second window is held before it, in it, or not at all.
         let before = [(1, (0, 100)), (2, (100, 150)), (3, (150, 180))];
         let without = [(1, (0, 100)), (1, (100, 150)), (3, (150, 180))];
@@ -282,6 +324,8 @@ mod tests {
             closed_ns.into_iter().for_each(|at_ns| hold(&mut windows, 2, [100, at_ns, 200], None));
             hold(&mut windows, 3, [150, 170, 180], Some(150));
             assert_eq!(spans(windows.settle(0, 500, None)), expected);
+            let after = spans(windows.extend(0, 900, |_| true));
+            assert_eq!(after, [(expected[1].0, (180, 900))]);
         }
     }
 }

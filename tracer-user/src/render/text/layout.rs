@@ -97,6 +97,10 @@ impl Screen {
         self.blocks.push((0, lines));
     }
 
+    pub fn contains(&self, text: &str) -> bool {
+        self.blocks.iter().flat_map(|(_, lines)| lines).any(|line| line.contains(text))
+    }
+
     pub fn lines(mut self, max_lines: usize) -> Vec<String> {
         while self.blocks.iter().map(|(_, lines)| lines.len()).sum::<usize>() > max_lines {
             let least = (0..self.blocks.len()).max_by_key(|&index| self.blocks[index].0);

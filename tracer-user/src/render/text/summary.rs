@@ -10,7 +10,7 @@ use super::layout::{Screen, WIDTH, clip, fit, wrap_within};
 use super::{requests, rows, subject};
 use crate::analysis::{Analysis, Diagnosis, Episode, State, Total, Trust, Unit, View, share};
 use crate::capture::Capture;
-use crate::render::quantity::{self, counted, percent, time};
+use crate::render::quantity::{self, WITHIN_A_FACTOR, counted, percent, time};
 use crate::render::words;
 
 /// Leaves `record` room to name its files within 40 lines.
@@ -381,8 +381,16 @@ impl Summary<'_> {
         {
             footer += &format!(" {} lost.", counted(lost, "stack"));
         }
-        self.screen
-            .add(0, [String::new(), footer + " ~ is an estimate, a < b means a ran under b."]);
+        // The longer legend takes the blank line, and none from the figures.
+        let nesting = "a < b means a ran under b.";
+        let lines = match self.screen.contains(WITHIN_A_FACTOR) {
+            true => [
+                footer,
+                format!("~ is an estimate, {WITHIN_A_FACTOR}2 is from half to twice it, {nesting}"),
+            ],
+            false => [String::new(), format!("{footer} ~ is an estimate, {nesting}")],
+        };
+        self.screen.add(0, lines);
 
         let notes = crate::render::notes(analysis);
         for note in notes.iter().take(MAX_NOTES) {
