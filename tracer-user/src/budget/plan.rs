@@ -454,7 +454,9 @@ impl Plan {
                 trial.steady_shares += steady_shares[probe as usize];
             }
         }
-        let allocating = probes.iter().filter(|(probe, _)| !probe.releases());
+        // Returns that have a part of their own make a window no denser.
+        let is_apart = |probe| probe == Probe::Returns && self.has_part_for_blocks();
+        let allocating = probes.iter().filter(|(probe, _)| !probe.releases() && !is_apart(*probe));
         let share: f64 = allocating.map(|(probe, _)| steady_shares[*probe as usize]).sum();
         self.latest_share = share;
         let is_burst = share > BURST_FACTOR * self.usual_share.get();

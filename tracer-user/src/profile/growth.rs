@@ -12,7 +12,7 @@ use std::ops::Range;
 /// The blocks that stay must weigh as much as the growth, within their own noise and this factor,
 /// by which the estimate of all calls can err.
 const AGREEMENT: f64 = 2.0;
-/// Where a sum is all the evidence, it must agree within this.
+/// Where a sum is all that tells stacks which leak from those which do not, it must agree within this.
 const AGREEMENT_OF_SUMS: f64 = 1.25;
 const FEWEST_BLOCKS: f64 = 4.0;
 
@@ -100,6 +100,9 @@ impl Blocks<'_> {
             if proof == Proof::NeverFreed { effective } else { effective.min(occasions as f64) };
         let noise = (1.96 / independent.max(FEWEST_BLOCKS).sqrt()).exp();
         let (kept, agreement) = match (proof, lag_ns) {
+            (Proof::NeverFreed, _) if blocks.iter().map(|(key, _)| key.stack).all_equal() => {
+                (Kept::Summed, AGREEMENT)
+            }
             (Proof::NeverFreed, _) => (Kept::Summed, AGREEMENT_OF_SUMS),
             (_, Some([first_ns, last_ns])) => (Kept::Queued { first_ns, last_ns }, AGREEMENT),
             _ => (Kept::Followed, AGREEMENT),

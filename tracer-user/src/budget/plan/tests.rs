@@ -51,6 +51,16 @@ fn a_probe_that_is_barely_too_hot_gets_long_windows() {
 }
 
 #[test]
+fn the_search_for_blocks_does_not_shorten_the_windows_that_see_them_freed() {
+    let (mut plan, _, _) = simulate(1, |_| 0.04);
+    let (before_ns, mut shares) = (plan.window_ns(), [0.0; PROBES]);
+    (shares[Probe::Malloc as usize], shares[Probe::Returns as usize]) = (0.04, 0.6);
+    plan.seek_blocks(true, 20_000_000_000);
+    plan.window_held(20_001_000_000, &shares);
+    assert_eq!(plan.window_ns(), before_ns);
+}
+
+#[test]
 fn a_burst_is_paid_from_savings_unless_it_was_there_from_the_start() {
     let is_steady_after = |burst_ms: std::ops::Range<u64>| {
         let mut plan = Plan::new(0.02, false, 1);

@@ -60,9 +60,10 @@ impl AllocatorProbes {
         for module in cx.tracker.modules.all().iter().filter(|_| pair) {
             driver.order(Order::Add(uprobes.add_returns(programs, module, driver.watchdog_pid())));
         }
+        // The order brings a window at once.
+        cx.maps.control.set_report_calls(pair);
         driver.order(Order::SeekBlocks(pair));
         driver.settle();
-        cx.maps.control.set_report_calls(pair);
     }
 
     /// Moves the probes to the processes that there are now.

@@ -33,10 +33,10 @@ impl Blocks {
         }
         let is_on = (cx.options.lifetimes || sink.is_memory_growing()) && !allocator.is_withdrawn;
         if std::mem::replace(&mut self.is_pairing, is_on) != is_on {
+            sink.take(Observation::Pairing { at_ns: sys::now_ns(), is_on });
             if !cx.options.lifetimes {
                 allocator.set_pairing(is_on, cx);
             }
-            sink.take(Observation::Pairing { at_ns: sys::now_ns(), is_on });
         }
     }
 

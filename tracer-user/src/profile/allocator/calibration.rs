@@ -80,6 +80,10 @@ pub struct Correction {
     pub is_lower_bound: bool,
 }
 
+fn idle_share(activity: Activity) -> f64 {
+    (1.0 - activity.busy_ns / activity.wall_ns).max(0.0)
+}
+
 impl Calibration {
     pub fn merge(&mut self, other: &Calibration) {
         self.estimated.add(other.estimated);
@@ -148,8 +152,7 @@ impl Calibration {
         if crowded > all / 2.0 && between_sleeps > crowded / 2.0 {
             return 1.0;
         }
-        let idle = (1.0 - between.busy_ns / between.wall_ns).max(0.0);
-        idle.powi(2) * self.inside.sleeps / (self.inside.sleeps + FEW_SLEEPS)
+        idle_share(between).powi(2) * self.inside.sleeps / (self.inside.sleeps + FEW_SLEEPS)
     }
 
     /// How much more the windows slowed the target than they were taken to, and the error of that, as
@@ -180,9 +183,12 @@ impl Calibration {
         let more_by_sleeps =
             factor(between.sleeps, self.estimated.sleeps).map_or(0.0, |own| own - by_time);
         let doubt = trust.min(1.0 - trust) * more_by_sleeps;
+        let factor = (by_time + trust * more_by_sleeps).exp();
+        // A target that keeps a pace of its own, with time to spare, was not held back at all.
+        let if_paced =
+            idle_share(between).powi(2) * (hits * factor / self.hits.unslowed).ln().max(0.0);
         let error = ((1.0 - trust) * error).hypot(doubt).hypot(self.sparseness());
-        let (factor, margin) =
-            ((by_time + trust * more_by_sleeps).exp(), (2.0 * error).hypot(LEAST_BIAS).exp());
+        let margin = (2.0 * error).hypot(LEAST_BIAS).hypot(if_paced).exp();
         // A loop that spins until a deadline looks slowed and is not. It shows when the allocator
         // cannot have served that many calls in the time that samples find it running.
         let Samples { all, in_allocator, all_ns } = self.samples;
