@@ -15,6 +15,8 @@ const NAMELESS_CALLERS: usize = 3;
 const NAMELESS_SHARE: f64 = 0.5;
 /// Callers that have this share of a function's calls would show some blocks that stay, if theirs did.
 const INNOCENT_SHARE: f64 = 0.25;
+/// Less than this share of a function's blocks that stay can be a few that only seem to.
+const STRAY_SHARE: f64 = 0.02;
 
 fn last_part(name: &str) -> String {
     bare(name).rsplit("::").next().unwrap_or(name).to_ascii_lowercase()
@@ -95,13 +97,17 @@ impl Stacks<'_> {
         };
         let starts =
             |path: Vec<FrameId>| (1..=path.len()).map(move |length| path[..length].to_vec());
-        let keeping: FxHashSet<_> = paths(view).flat_map(|(path, _)| starts(path)).collect();
+        let mut kept = FxHashMap::<_, u64>::default();
+        for (path, weight) in paths(view) {
+            starts(path).for_each(|start| *kept.entry(start).or_default() += weight);
+        }
         let mut calls = FxHashMap::<_, [u64; 2]>::default();
         for (path, weight) in paths(View::AllocCalls) {
-            for length in (1..path.len()).take_while(|length| keeping.contains(&path[..*length])) {
+            for length in (1..path.len()).take_while(|length| kept.contains_key(&path[..*length])) {
                 let [all, innocent] = calls.entry(path[..length].to_vec()).or_default();
                 *all += weight;
-                *innocent += weight * u64::from(!keeping.contains(&path[..=length]));
+                let own = kept.get(&path[..=length]).copied().unwrap_or(0);
+                *innocent += weight * u64::from(share(own, kept[&path[..length]]) < STRAY_SHARE);
             }
         }
         calls.retain(|_, [all, innocent]| share(*innocent, *all) >= INNOCENT_SHARE);
@@ -153,6 +159,20 @@ mod tests {
         let stacks = ["a", "b", "c"].map(|own| format!("main;{own};lib+0x20;lib+0x10;malloc"));
         assert_eq!(sites(&stacks.each_ref().map(String::as_str)).0, ["a", "b", "c"]);
         assert_eq!(sites(&[&stacks[0], &stacks[1]]).0, ["lib+0x10"; 2]);
+    }
+
+    #[test]
+    fn a_stray_block_does_not_make_every_caller_a_keeper() {
+        let mut builder = Builder::default();
+        let samples = [("login", 100_000), ("parse", 100)].map(|(caller, bytes)| {
+            let mut sample = *builder.allocate(&format!("main;{caller};grab;malloc"), 10, 8);
+            sample.value = bytes;
+            sample
+        });
+        builder.capture.tables.heap_growth =
+            Some(Table { samples: samples.into(), ..Table::default() });
+        let analysis = Analysis::new(&builder.capture);
+        assert_eq!(analysis.site(View::HeapGrowth, samples[0].stack), "login");
     }
 
     #[test]

@@ -215,8 +215,10 @@ impl Loops {
         let own_variance = own_variance + (2.0 * windows.sparseness()).powi(2);
         let error = DENSE_ERROR + windows.gap_ns() / (COOLING_GAP_COST * pair_ns);
         let variance = error * error + found.time_ns / (found.entry_ns * found.samples);
-        let trust = own_variance / (own_variance + variance);
-        let factor = (found.entry_ns / (DENSE_ENTRY_COST * pair_ns) / calls).powf(trust);
+        let ratio = found.entry_ns / (DENSE_ENTRY_COST * pair_ns) / calls;
+        // Samples that say many times more have met calls that are slow, and tell little of their number.
+        let variance = variance.max(ratio.ln().max(0.0).powi(2));
+        let factor = ratio.powf(own_variance / (own_variance + variance));
         if factor.is_normal() {
             estimates.update(|key, own| if is_loop(&key.stack) { own } else { own.times(factor) });
         }
