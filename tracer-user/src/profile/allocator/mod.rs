@@ -224,8 +224,8 @@ impl AllocatorSums {
         for table in all.tables() {
             table.update(|_, weight| weight.times(factor).within(margin));
         }
-        let callers = |stack| known.stacks.user_frames(stack).skip(1).map(|frame| frame.node);
-        let factors = self.strata.factors(callers);
+        let nodes = |stack| known.stacks.user_frames(stack).map(|frame| frame.node);
+        let factors = self.strata.factors(nodes);
         for table in [&mut all.allocations, &mut all.temporary] {
             table.update(|key, own| {
                 factors.get(&key.stack).map_or(own, |&[calls, bytes]| own.scaled(calls, bytes))

@@ -1,6 +1,6 @@
-//! Weighs a few windows by how much of the CPU time was like theirs.
+//! Weighs windows by how much of the CPU time was like theirs.
 //!
-//! A dozen windows fall unevenly among a program's phases, but a thousand CPU samples do not. So each sample
+//! A few dozen windows fall unevenly among a program's phases, but a thousand CPU samples do not. So each sample
 //! goes to the windows that were held beside samples of the same code.
 
 use super::windows::Settled;
@@ -10,7 +10,7 @@ use crate::profile::weights::add_all;
 use rustc_hash::FxHashMap;
 
 /// More are even enough as they are.
-const MOST_WINDOWS: usize = 64;
+const MOST_WINDOWS: usize = 256;
 /// A window in which the target ran for less of the time says little of what the code beside it does.
 const LEAST_BUSY_SHARE: f64 = 0.5;
 
@@ -69,19 +69,24 @@ impl Strata {
     }
 
     /// By how much to multiply each window. Together they stand for the same CPU time as before.
-    fn weights<I: Iterator<Item = u32>>(&self, callers: impl Fn(StackId) -> I) -> Vec<f64> {
-        // For each call: the windows beside a sample under it, with the time that this stands for.
+    fn weights<I: Iterator<Item = u32>>(&self, nodes: impl Fn(StackId) -> I) -> Vec<f64> {
+        // For each node: the windows beside a sample in or under it, with the time that this stands for.
         let mut strata = FxHashMap::<u32, Vec<(usize, f64)>>::default();
         for (index, Window { busy_ns, beside, .. }) in self.windows.iter().enumerate() {
-            for node in beside.iter().flat_map(|stack| callers(*stack)) {
+            for node in beside.iter().flat_map(|stack| nodes(*stack)) {
                 strata.entry(node).or_default().push((index, busy_ns / beside.len() as f64));
             }
         }
-        let mut like_ns = vec![0.0; self.windows.len()];
+        let mut times = FxHashMap::<u32, f64>::default();
         for (stack, cpu_ns) in &self.cpu_ns {
-            let windows = callers(*stack).find_map(|node| strata.get(&node));
-            let all_ns: f64 = windows.into_iter().flatten().map(|(_, own_ns)| own_ns).sum();
-            for (index, own_ns) in windows.into_iter().flatten() {
+            if let Some(node) = nodes(*stack).find(|node| strata.contains_key(node)) {
+                *times.entry(node).or_default() += cpu_ns;
+            }
+        }
+        let mut like_ns = vec![0.0; self.windows.len()];
+        for (node, cpu_ns) in times {
+            let all_ns: f64 = strata[&node].iter().map(|(_, own_ns)| own_ns).sum();
+            for (index, own_ns) in &strata[&node] {
                 like_ns[*index] += cpu_ns * own_ns / all_ns;
             }
         }
@@ -92,14 +97,14 @@ impl Strata {
         windows().map(|own| if *own.1 > 0.0 { weight(own) } else { 1.0 }).collect()
     }
 
-    /// By how much to multiply each stack's calls and bytes. `callers` gives the calls that a stack is
-    /// under, from the innermost.
+    /// By how much to multiply each stack's calls and bytes. `nodes` gives a stack's frames, from the
+    /// innermost, each of which stands for its callers too.
     pub fn factors<I: Iterator<Item = u32>>(
         &self,
-        callers: impl Fn(StackId) -> I,
+        nodes: impl Fn(StackId) -> I,
     ) -> FxHashMap<StackId, [f64; 2]> {
         let mut sums = FxHashMap::<StackId, [(f64, f64); 2]>::default();
-        for (window, weight) in self.windows.iter().zip(self.weights(callers)) {
+        for (window, weight) in self.windows.iter().zip(self.weights(nodes)) {
             for (stack, amounts) in &window.stacks {
                 for ((weighed, all), own) in sums.entry(*stack).or_default().iter_mut().zip(amounts)
                 {
