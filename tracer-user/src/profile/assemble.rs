@@ -223,7 +223,7 @@ impl Profile {
                 table.empty_because = Some(why.clone());
             }
         }
-        // They are rows of their own, since only their bytes are lower bounds.
+        // They are rows of their own, since their bytes are less sure than their calls.
         let unsized_rows = tally.unsized_allocations.into_table(slice_ns).samples.into_iter();
         let unsized_rows =
             unsized_rows.map(|row| Sample { slice: row.slice.min(last_slice), ..row });

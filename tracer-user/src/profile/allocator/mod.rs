@@ -41,6 +41,10 @@ pub use survivors::{Proof, Stayed, Survivors};
 pub use windows::{Counted, Sampled};
 use windows::{Scaled, Settled, Windows};
 
+/// Of all calls.
+const MOST_STRAY_SHARE: f64 = 0.25;
+const SIZE_MARGIN: f64 = 12.0;
+
 /// What pairs one event with a later one.
 #[derive(Default)]
 pub struct Allocator {
@@ -59,7 +63,7 @@ pub struct Tally {
     pub allocations: Weights,
     pub frees: Weights,
     pub temporary: Weights,
-    /// The allocations whose sizes are not known, each as one byte.
+    /// The allocations whose sizes are not known: each as one byte, unless they are few.
     pub unsized_allocations: Weights,
     sizes: FxHashMap<(StackId, u8), f64>,
 }
@@ -87,6 +91,21 @@ impl Tally {
         self.frees.merge(&other.frees);
         self.temporary.merge(&other.temporary);
         add_all(&mut self.sizes, &other.sizes, usize::MAX);
+    }
+
+    /// A few calls of unknown size would make a lower bound of a total that is none, since its other parts
+    /// are estimates. So they get the mean size of the others, within a wide margin.
+    fn size_stray_calls(&mut self) {
+        let [all, stray] = [&self.allocations, &self.unsized_allocations]
+            .map(|weights| Weight::sum(weights.rows().map(|row| row.2)));
+        if stray.value < MOST_STRAY_SHARE * all.count {
+            let mean_bytes = all.value / (all.count - stray.value);
+            self.unsized_allocations.update(|_, own| {
+                Weight { lower_bound: false, ..own.times(mean_bytes) }
+                    .inferred()
+                    .within(SIZE_MARGIN)
+            });
+        }
     }
 
     pub fn sizes(&self) -> Vec<SizeCount> {
@@ -234,6 +253,7 @@ impl AllocatorSums {
         self.loops[0].weigh_in(&mut all.allocations, pair_ns, &self.calibration);
         let costs = |are_releases| CallCosts { pair_ns, are_releases };
         all.unsized_allocations = self.loops[0].correct(&mut all.allocations, costs(false));
+        all.size_stray_calls();
         self.loops[1].correct(&mut all.frees, costs(true));
         for (process, bytes) in &known.counted_bytes {
             let is_own = |thread| known.threads.process_of(thread) == *process;
@@ -267,4 +287,26 @@ pub struct Known<'a> {
     pub pair_ns: f64,
     /// By the allocators' own counts.
     pub counted_bytes: Vec<(ProcessId, u64)>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_many_calls_of_unknown_size_make_the_bytes_a_lower_bound() {
+        let sized = |calls: u64| {
+            let (mut tally, key) = (Tally::default(), Key::plain(ThreadId(0), StackId(7)));
+            tally.allocations.add(key, 0, Weight::seen(1000 + calls, 64_000));
+            tally.unsized_allocations.add(
+                key,
+                0,
+                Weight { lower_bound: true, ..Weight::time(calls) },
+            );
+            tally.size_stray_calls();
+            let own = Weight::sum(tally.unsized_allocations.rows().map(|row| row.2));
+            (own.value, own.lower_bound)
+        };
+        assert_eq!([10, 1000].map(sized), [(640.0, false), (1000.0, true)]);
+    }
 }
