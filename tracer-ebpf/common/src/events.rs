@@ -85,6 +85,8 @@ pub struct Wake {
     pub window_weight: u64,
     /// All zero if the running task is not traced.
     pub waker: Who,
+    /// The running task's process, whether it is traced or not.
+    pub waker_pid: u64,
     pub waker_stack: u64,
     pub waker_request: u64,
 }
@@ -117,6 +119,9 @@ pub struct CpuSample {
     pub sleeps: u64,
     /// How often it has read or written. It wraps at 32 bits.
     pub io_calls: u64,
+    /// Its next instruction in userspace, and the register of a function's first argument.
+    pub pc: u64,
+    pub argument: u64,
 }
 
 /// A statement that a session is seen to run for the first time. Its text follows, if it has one.

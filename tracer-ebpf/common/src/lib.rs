@@ -3,6 +3,7 @@
 #![cfg_attr(not(test), no_std)]
 
 pub mod control;
+pub mod descriptors;
 pub mod events;
 pub mod fingerprint;
 pub mod records;

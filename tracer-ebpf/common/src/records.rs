@@ -1,7 +1,7 @@
 //! The keys and values of the maps.
 
 use crate::requests::{NO_REQUEST, SessionLayout};
-use crate::shared::WATCH_WAIT_EVENTS;
+use crate::shared::{WATCH_FOLLOWED, WATCH_TARGET, WATCH_WAIT_EVENTS};
 use crate::unwind::Registers;
 use bytemuck::{Pod, Zeroable};
 
@@ -28,7 +28,9 @@ pub struct Process {
     pub sessions: SessionLayout,
     pub image: Image,
     /// 1 if its allocator is a glibc that has fastbins.
-    pub fastbins: u32,
+    pub fastbins: u16,
+    /// 1 if it is no target, and is recorded because one waits for it. No uprobe counts in it.
+    pub is_followed: u16,
     /// Those of [`Probe::Large`](crate::control::Probe) and of the next.
     pub size_gates: [SizeGate; 2],
 }
@@ -237,6 +239,12 @@ pub struct Thread {
     /// Its last hit in a window: that window, and its count of reads and writes then.
     pub hit_window: u32,
     pub hit_io_calls: u32,
+    /// The address of its `task_struct`.
+    pub task: u64,
+    /// The first arguments of its system call, when userspace last asked for them.
+    pub arguments: [u64; 3],
+    /// Up to the end of the cache line.
+    pub spare: [u64; 4],
 }
 
 impl Thread {
@@ -419,7 +427,8 @@ pub const WIDEST_LOCK_GAP_NS: u64 = 200_000_000;
 impl Process {
     #[inline(always)]
     pub const fn watch_flags(&self) -> u8 {
-        if self.wait_events.pointer == 0 { 1 } else { 1 | WATCH_WAIT_EVENTS }
+        let events = if self.wait_events.pointer == 0 { 0 } else { WATCH_WAIT_EVENTS };
+        events | if self.is_followed == 0 { WATCH_TARGET } else { WATCH_FOLLOWED }
     }
 }
 

@@ -6,8 +6,10 @@ use crate::records::Thread;
 
 /// A byte for each `pid % WATCHED`, set if such a process may be traced.
 pub const WATCHED: usize = 1 << 16;
-/// Set in that byte if the process may publish wait events.
+/// Set in that byte if the process may be a target, may publish wait events, or may be followed.
+pub const WATCH_TARGET: u8 = 1;
 pub const WATCH_WAIT_EVENTS: u8 = 2;
+pub const WATCH_FOLLOWED: u8 = 4;
 
 /// A thread that leaves the CPU notes its id and the time in slot `tid % SLEEPERS`. Userspace
 /// takes the notes that have grown old.

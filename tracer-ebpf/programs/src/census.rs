@@ -73,7 +73,7 @@ pub fn begin_thread(ids: Ids, task: Task) {
 
 #[inline(always)]
 pub fn end_thread(ids: Ids) {
-    if ids.watched() {
+    if ids.may_be_target() {
         crate::window::end_thread();
     }
     visit_current(ids.tid, ids.pid);
@@ -158,7 +158,9 @@ fn update(ids: Ids, task: u64, is_running: bool) -> u32 {
 
     let has_moved = !(goes_on && was_unhooked);
     if has_moved && !is_first {
-        note_activity(&thread.counters, &counters);
+        if (Ids { tid: 0, pid: thread.who.pid }).may_be_target() {
+            note_activity(&thread.counters, &counters);
+        }
         if was_unhooked {
             book_unattributed(control, thread, &counters, Task(task));
         }

@@ -11,7 +11,7 @@ use stalltrace_common::control::Work;
 use stalltrace_common::records::{Process, RENAMING_NS};
 
 #[inline(always)]
-fn argument(context: &RawTracePointContext, index: usize) -> u64 {
+pub fn argument(context: &RawTracePointContext, index: usize) -> u64 {
     // SAFETY: the context is the tracepoint's arguments, which the verifier counts.
     unsafe { context.as_ptr().cast::<u64>().add(index).read_volatile() }
 }
@@ -76,7 +76,8 @@ fn end_thread(ids: Ids) {
 fn sched_process_exec(context: RawTracePointContext) -> u32 {
     let ids = Ids::current();
     if let Some(process) = maps::entry(&PROCESSES, &{ ids.pid }) {
-        *process = Process { born_ns: maps::now_ns(), ..Process::default() };
+        let is_followed = process.is_followed;
+        *process = Process { born_ns: maps::now_ns(), is_followed, ..Process::default() };
         // The caller has taken over the first thread's id, and may have had another.
         end_thread(ids);
         if offset!(has_host_pids) != 0 {

@@ -8,6 +8,7 @@ mod allocator;
 mod arch;
 mod census;
 mod classify;
+mod descriptors;
 mod fastbins;
 mod fetch;
 mod files;

@@ -8,6 +8,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, RingBuf};
 use core::mem::offset_of;
 use stalltrace_common::control::{Control, CpuCosts};
+use stalltrace_common::descriptors::{BLOCK, Descriptor};
 use stalltrace_common::records::{Mapping, Process, Sum, SumKey, Thread};
 use stalltrace_common::rule::Row;
 use stalltrace_common::shared::{SLEEPERS, Shared, THREAD_SLOTS, WATCHED};
@@ -33,6 +34,8 @@ pub static MAPPINGS: Array<Mapping> = Array::with_max_entries(1, BPF_F_MMAPABLE)
 /// In pairs, because an array rounds its elements up to a multiple of 8 bytes.
 #[map]
 pub static ROWS: Array<[Row; 2]> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static DESCRIPTORS: Array<Descriptor> = Array::with_max_entries(BLOCK as u32, BPF_F_MMAPABLE);
 #[map]
 pub static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(1, 0);
 #[map]

@@ -169,7 +169,7 @@ fn admit(context: &ProbeContext, probe: Probe, now_ns: u64) -> Option<Hit<'_>> {
     }
     // Someone else's probe at the same offset runs our program in their processes too.
     let ids = Ids::current();
-    let process = ids.process()?;
+    let process = ids.process().filter(|process| process.is_followed == 0)?;
     let thread = ids.thread_or_new(Task::current)?;
     let costs = element(&COSTS, maps::cpu())?;
     let gap_ns = now_ns.wrapping_sub(costs.last_probe_ns);

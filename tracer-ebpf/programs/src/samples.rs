@@ -56,8 +56,10 @@ fn cpu_sample(context: PerfEventContext) -> u32 {
             file,
             sleeps,
             io_calls: task.io_calls().into(),
+            pc: kernel(task.registers_at(control) + 8 * arch::PC as u64),
+            argument: kernel(task.registers_at(control) + 8 * arch::ARGUMENTS[0] as u64),
         });
-        note_traced(at_ns);
+        note_traced(if process.is_followed == 0 { at_ns } else { 0 });
         output::charge(Work::CpuSamples, maps::now_ns() - at_ns);
     } else if bpf_get_current_pid_tgid() != 0 {
         note_traced(0);

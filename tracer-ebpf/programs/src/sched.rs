@@ -220,6 +220,7 @@ fn waking(context: &BtfTracePointContext) -> Option<()> {
         gap_ns,
         window_weight,
         waker: walker.scratch.stack.who,
+        waker_pid: ids.pid.into(),
         waker_stack,
         waker_request,
     });

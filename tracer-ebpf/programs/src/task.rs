@@ -10,7 +10,7 @@ use aya_ebpf::helpers::{self, generated};
 use core::hint::cold_path;
 use stalltrace_common::control::Control;
 use stalltrace_common::records::{Process, Thread, Who};
-use stalltrace_common::shared::WATCH_WAIT_EVENTS;
+use stalltrace_common::shared::{WATCH_TARGET, WATCH_WAIT_EVENTS};
 
 const PF_EXITING: u32 = 4;
 const UPID_BYTES: u64 = 16;
@@ -58,6 +58,12 @@ impl Ids {
     #[inline(always)]
     pub fn watched(self) -> bool {
         self.pid != 0 && *watch_flag(self.pid) != 0
+    }
+
+    /// The same, and false for those that are only followed.
+    #[inline(always)]
+    pub fn may_be_target(self) -> bool {
+        self.pid != 0 && *watch_flag(self.pid) & WATCH_TARGET != 0
     }
 
     #[inline(always)]
@@ -143,7 +149,7 @@ extern "C" fn add_thread(tid: u32, pid: u32, born_ns: u64, task: u64) -> u32 {
             (thread.who, thread.registers_at) =
                 (Who { born_ns, tid, pid }, task.registers_at(control));
             thread.unhooked = u32::from(control.hooked == 0);
-            thread.thread_pointer = task.thread_pointer();
+            (thread.thread_pointer, thread.task) = (task.thread_pointer(), task.0);
         }
         (None, Some(costs)) => {
             // A thread without a record comes here at each of its switches, so few are logged.

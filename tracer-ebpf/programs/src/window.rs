@@ -34,13 +34,14 @@ fn window_switch(context: BtfTracePointContext) -> u32 {
     let (control, activity, now_ns) = (maps::control(), &mut costs.activity, maps::now_ns());
     let (open_ns, close_ns) = (load(&control.window_open_ns), load(&control.window_close_ns));
     let previous = TaskArgument::of::<1>(&context);
-    if previous.ids().watched() && now_ns > open_ns && previous.state() & TASK_DEAD == 0 {
+    if previous.ids().may_be_target() && now_ns > open_ns && previous.state() & TASK_DEAD == 0 {
         add_run(activity, now_ns);
         if context.arg::<u64>(0) as u8 == 0 && previous.state() != 0 && now_ns < close_ns {
             activity.window_sleeps += 1;
         }
     }
     activity.switched_ns = now_ns;
-    activity.traced_ns = if TaskArgument::of::<2>(&context).ids().watched() { now_ns } else { 0 };
+    activity.traced_ns =
+        if TaskArgument::of::<2>(&context).ids().may_be_target() { now_ns } else { 0 };
     0
 }

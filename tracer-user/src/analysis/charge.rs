@@ -5,10 +5,12 @@ use super::roles::Role;
 use super::stacks::{Charge, Stacks};
 use super::wrappers::DEPTH;
 use crate::capture::{Frame, FrameId, Stack, StackId};
+use crate::programs::is_listed;
 use rustc_hash::FxHashSet;
 
 /// The site of a stack without frames.
 const UNKNOWN: &str = "[unknown]";
+const KERNEL_RELEASES: &[&str] = &["up_read", "up_write", "up", "*mutex_unlock*", "rwsem_wake*"];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Rule {
@@ -135,7 +137,13 @@ impl<'a> Stacks<'a> {
         });
         // Without debug information, a thread's closure can vanish into a library frame.
         let is_library = |&frame: &FrameId| matches!(self.role(frame), Role::Library | Role::Libc);
-        own.or_else(|| outside.iter().rposition(is_library)).or(Some(innermost))
+        // Of a process that was seen only in the kernel, the function that released its lock.
+        let releaser = || {
+            let release =
+                frames.iter().position(|own| is_listed(KERNEL_RELEASES, &self.capture[*own].name));
+            release?.checked_sub(1)
+        };
+        own.or_else(|| outside.iter().rposition(is_library)).or_else(releaser).or(Some(innermost))
     }
 
     /// Whether the last frame is a nameless helper of a lock function of the same file.

@@ -61,7 +61,8 @@ impl<'a> Analysis<'a> {
         stack: StackId,
         cause: Cause,
     ) -> Option<Topic> {
-        let sample = Sample { thread, stack, cause, ..Sample::default() };
+        let label = self.load().labels.get(&stack).copied();
+        let sample = Sample { thread, stack, cause, label, ..Sample::default() };
         self.load().topic(self, Phase::Blocked, &sample)
     }
 

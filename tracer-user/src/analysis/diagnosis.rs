@@ -42,7 +42,7 @@ impl Analysis<'_> {
 
     fn diagnose_whole(&self) -> Diagnosis {
         let mut episodes = self.episodes();
-        let findings = search(self, &mut episodes);
+        let findings = search(self, &mut episodes, &[]);
         episodes.sort_by_key(|episode| (Reverse(episode.cost_ns), episode.from_ns));
         Diagnosis { verdict: self.verdict(&findings, &episodes), findings, episodes }
     }

@@ -99,6 +99,15 @@ impl Selection {
             stop.from_ns < stop.to_ns
         });
 
+        for endpoint in &mut capture.endpoints {
+            // The census does not tell which thread or statement a request was for.
+            let is_whole = self.threads.is_none() && self.has_all_requests();
+            let readings = endpoint.readings.iter().filter(|_| is_whole);
+            endpoint.readings = readings.filter_map(|own| own.within(&range_ns)).collect();
+        }
+        capture.shift_following(|from_ns| from_ns.saturating_sub(range_ns.start));
+        capture.followed.retain(|service| service.followed_from_ns() < range_ns.end);
+        capture.followed.iter_mut().for_each(|service| crop(service, range_ns.clone()));
         narrow_blockers(capture, self, &range_ns);
         if !self.has_all_requests() {
             narrow_events(capture);

@@ -64,6 +64,9 @@ pub struct HolderWaitRow {
 }
 
 impl<'a> Stacks<'a> {
+    /// How the name of a lock inside the C library begins.
+    pub(super) const LIBRARY_LOCK: &'static str = "the C library's lock in ";
+
     /// The locks that were waited for, by total wait.
     pub fn locks(&self) -> Vec<LockRow<'a>> {
         let mut waits = vec![0; self.capture.locks.len()];
@@ -145,6 +148,9 @@ impl<'a> Stacks<'a> {
         if let Some(name) = &lock.name {
             return name.clone();
         }
+        if let Some(call) = waiters.first().and_then(|own| self.library_call(own.stack)) {
+            return format!("{}{call}", Self::LIBRARY_LOCK);
+        }
         let what = lock.address.map_or("lock".into(), |address| format!("{address:#x}"));
         let sites = waiters.iter().map(|w| (self.site(View::LockWait, w.stack), w.wait_ns));
         match heaviest(sites) {
@@ -174,6 +180,15 @@ impl<'a> Stacks<'a> {
             _ => stack.and_then(|stack| self.blocking_call(stack)).map(Into::into),
         };
         Awaited { cause, name }
+    }
+
+    /// If a wait is for one of the C library's private locks: the function that the site called.
+    fn library_call(&self, stack: StackId) -> Option<&'a str> {
+        let is_private = self.names(stack).any(|name| name.ends_with("lll_lock_wait_private"));
+        let imported = self.site_frame(View::LockWait, stack)?.calls.as_deref();
+        imported
+            .or_else(|| self.blocking_call(stack))
+            .filter(|_| is_private && !self.in_allocator(stack))
     }
 
     /// The function of the C library that the site called, such as `fsync`.

@@ -3,7 +3,7 @@
 use super::knowledge::Knowledge;
 use super::roles::{self, Role};
 use super::{Unit, View};
-use crate::capture::{Capture, Cause, FrameId, ProcessId, Sample, StackId, ThreadId};
+use crate::capture::{Awaits, Capture, Cause, FrameId, ProcessId, Sample, StackId, ThreadId};
 use crate::programs::{Meaning, Tables};
 use rustc_hash::FxHashMap;
 use std::sync::OnceLock;
@@ -28,6 +28,10 @@ pub struct Stacks<'a> {
     pub(super) charges: [OnceLock<Vec<Option<Charge>>>; 4],
     /// For each frame, whether it is named as a wrapper of the allocator is.
     pub(super) wrapper_names: OnceLock<Vec<bool>>,
+    /// For each label, the other end that it names.
+    pub(super) ends: OnceLock<Vec<Option<(usize, Awaits)>>>,
+    /// For each endpoint, whether it holds its requests on purpose.
+    pub(super) at_rest: OnceLock<Vec<bool>>,
     knowledge: Knowledge,
 }
 
@@ -48,6 +52,8 @@ impl<'a> Stacks<'a> {
             allocator_depths,
             charges,
             wrapper_names: OnceLock::new(),
+            ends: OnceLock::new(),
+            at_rest: OnceLock::new(),
             knowledge,
         }
     }

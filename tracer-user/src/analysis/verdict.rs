@@ -3,7 +3,7 @@
 use super::filter::NOT_CHOSEN;
 use super::findings::Kind;
 use super::{
-    Activity, Analysis, Class, DiskUse, Episode, FewWait, Finding, Part, Topic, View, share,
+    Activity, Analysis, Class, DiskUse, Episode, FewWait, Finding, Flow, Part, Topic, View, share,
 };
 use crate::capture::{Aspect, BlindSpot};
 use std::collections::BTreeSet;
@@ -38,6 +38,8 @@ impl State {
 pub struct Verdict {
     pub state: State,
     pub gist: Gist,
+    /// Of all listeners, if there are any.
+    pub clients: Option<Flow>,
     /// The share of the load that is unexplained, if that is much.
     pub unexplained: Option<f64>,
     /// What could not be recorded in full.
@@ -94,7 +96,12 @@ impl Analysis<'_> {
         };
         let is_held_up = held_up >= 0.5 && !matches!(gist, Gist::FewWait(..));
         let is_partial = tables.off_cpu.is_none() || tables.cpu.is_none();
-        let blind_to = self.blind_to();
+        let (blind_to, clients) = (self.blind_to(), self.capture.clients());
+        let holds_requests = |own: &Finding| {
+            matches!(own.kind, Kind::Peer(_) | Kind::Unaccepted { .. } | Kind::Spin { .. })
+                && own.share.is_some_and(|share| share >= 0.5)
+        };
+        let is_behind = clients.is_some_and(|own| own.queued() >= 1.0);
 
         // A stop is certain, whatever else could not be recorded.
         let state = if findings.iter().any(is_stop) {
@@ -103,10 +110,11 @@ impl Analysis<'_> {
             State::Unknown
         } else if findings.iter().any(|own| own.is_stuck() || own.kind == Kind::UnendedWait)
             || (is_held_up && findings.iter().any(Finding::takes_time))
+            || findings.iter().any(holds_requests)
             || frozen_ns > self.capture.duration_ns / 4
         {
             State::Stalled
-        } else if unexplained.is_some() || (is_partial && threads < IDLE_THREADS) {
+        } else if unexplained.is_some() || ((is_partial || is_behind) && threads < IDLE_THREADS) {
             State::Unknown
         } else if threads < IDLE_THREADS {
             State::Idle
@@ -116,6 +124,7 @@ impl Analysis<'_> {
         Verdict {
             state,
             gist,
+            clients,
             unexplained,
             blind_to,
             episode: episodes.first().cloned(),
@@ -153,6 +162,10 @@ impl Analysis<'_> {
                         .max(share(own_tops as u64, tops as u64))
                         >= MUCH_UNEXPLAINED)
         })
+    }
+
+    pub(super) fn gist_of_load(&self) -> Gist {
+        self.gist(&self.load_parts(), self.busy_threads())
     }
 
     fn gist(&self, parts: &[Part], threads: f64) -> Gist {

@@ -26,7 +26,7 @@ pub use estimate::{Activity, CpuWindow, Observed, Period, TrapCosts, Window};
 pub use fault_counting::Counting;
 pub use functions::FunctionBudget;
 pub use hooking::{HookCosts, Hooked, Hooking};
-pub use parts::{HEAP_SURVEYS, MEMORY_READINGS};
+pub use parts::{HEAP_SURVEYS, MEMORY_READINGS, SOCKETS};
 pub use plan::{LONGEST_WINDOW_NS, Plan, SHORTEST_WINDOW_NS};
 pub use thinning::THINNEST;
 

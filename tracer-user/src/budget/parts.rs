@@ -15,6 +15,8 @@ pub const WAKER_STACKS: f64 = 0.04;
 pub const SLEEPERS: f64 = 0.15;
 pub const FAULT_STACKS: f64 = 0.04;
 pub const FAULT_COUNTING: f64 = 0.2;
+/// The socket census, and the search for the other ends of waits.
+pub const SOCKETS: f64 = 0.08;
 pub const MEMORY_READINGS: f64 = 0.02;
 pub const HEAP_SURVEYS: f64 = 0.03;
 

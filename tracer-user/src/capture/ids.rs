@@ -41,6 +41,7 @@ impl Capture {
         all!(Processes, self.memory.iter_mut().map(|memory| &mut memory.process));
         all!(Processes, self.blind_spots.iter_mut().flat_map(|spot| &mut spot.processes));
         all!(Processes, self.stops.iter_mut().map(|stop| &mut stop.process));
+        all!(Processes, self.endpoints.iter_mut().map(|endpoint| &mut endpoint.process));
         all!(Modules, self.frames.iter_mut().flat_map(|frame| &mut frame.module));
         all!(Frames, self.stacks.iter_mut().flat_map(|stack| &mut stack.frames));
         all!(Stacks, self.sizes.iter_mut().map(|size| &mut size.stack));

@@ -61,6 +61,16 @@ pub fn join(earlier: Capture, later: Capture) -> Capture {
     all.shorten(List::Frames, |c| &mut c.frames, |c, id| c.frames[id].clone());
     all.shorten(List::Stacks, |c| &mut c.stacks, |c, id| c.stacks[id].clone());
     all.shorten(List::Labels, |c| &mut c.labels, |c, id| c.labels[id].clone());
+    let key = |own: &Endpoint| (own.process, own.kind as u8, own.address.clone());
+    all.endpoints.sort_by_key(key);
+    all.endpoints.dedup_by(|later, kept| {
+        let is_same = key(later) == key(kept);
+        if is_same {
+            kept.readings.append(&mut later.readings);
+            kept.owners.splice(..0, later.owners.drain(..));
+        }
+        is_same
+    });
     all.memory.sort_by_key(|memory| memory.process);
     all.memory.dedup_by(|later, kept| {
         let is_same = later.process == kept.process;
@@ -75,7 +85,11 @@ pub fn join(earlier: Capture, later: Capture) -> Capture {
 
 /// As if the recording had begun so much earlier.
 fn delay(capture: &mut Capture, by_ns: u64) {
-    let slices = (by_ns / capture.slice_ns) as u32;
+    let slices = (by_ns / capture.slice_ns.max(1)) as u32;
+    capture.followed.iter_mut().for_each(|followed| delay(followed, by_ns));
+    capture.shift_following(|from_ns| from_ns + by_ns);
+    let readings = capture.endpoints.iter_mut().flat_map(|endpoint| &mut endpoint.readings);
+    readings.for_each(|reading| reading.to_ns += by_ns);
     for table in capture.tables.slots_mut().flatten() {
         let own = table.samples.iter_mut().map(|sample| &mut sample.slice);
         own.chain(&mut table.unsampled).for_each(|slice| *slice += slices);
@@ -192,6 +206,8 @@ fn append(into: &mut Capture, mut from: Capture) {
     into.long_waits.extend(from.long_waits);
     into.runs.extend(from.runs);
     into.stops.extend(from.stops);
+    into.endpoints.extend(from.endpoints);
+    into.followed.extend(from.followed);
     into.deadlocks.extend(from.deadlocks);
     if let Some(spans) = from.timeline {
         into.timeline.get_or_insert_default().extend(spans);

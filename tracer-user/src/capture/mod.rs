@@ -4,7 +4,9 @@ mod blind_spots;
 #[cfg(test)]
 pub mod builder;
 mod calls;
+mod endpoints;
 mod file;
+mod followed;
 mod ids;
 mod memory;
 mod merge;
@@ -19,7 +21,9 @@ mod validate;
 
 pub use blind_spots::{Aspect, BlindSpot};
 pub use calls::{CallEvent, CallLine, CallReport, CallTree, Happening};
+pub use endpoints::{Awaits, EndKind, Endpoint, Owner, Traffic};
 pub use file::{is_capture, read, write};
+pub use followed::{MOST_HOPS, Standing};
 pub use ids::List;
 pub use memory::{Arena, Heap, Kept, Memory, MemoryReading, Rise, Room};
 pub use merge::{join, merge, without_repeats};

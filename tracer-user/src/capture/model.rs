@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::file::{is_default, number_or_zero};
-use super::{BlindSpot, Blocker, Memory, Request, Session, Stop};
+use super::{BlindSpot, Blocker, Endpoint, Memory, Request, Session, Standing, Stop};
 
 macro_rules! ids {
     ($($name:ident => $list:ident: $item:ty),* $(,)?) => {$(
@@ -95,6 +95,11 @@ pub struct Capture {
     pub warnings: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub blind_spots: Vec<BlindSpot>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub endpoints: Vec<Endpoint>,
+    /// One for each service that these processes waited for. Their times count from the same start.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub followed: Vec<Capture>,
 }
 
 /// Slowdowns of the target, as shares of 1.
@@ -126,6 +131,8 @@ pub struct Process {
     /// It is a target in its own right, and not as another's child.
     #[serde(skip_serializing_if = "is_default")]
     pub is_top: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub standing: Standing,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -166,6 +173,9 @@ pub struct Frame {
     /// What a function without a symbol was recognised as.
     #[serde(skip_serializing_if = "is_default")]
     pub known_as: Option<String>,
+    /// The function of another file that it calls here. That one may have jumped on, and left no frame.
+    #[serde(skip_serializing_if = "is_default")]
+    pub calls: Option<String>,
     pub inlined: bool,
     pub kernel: bool,
 }
@@ -201,6 +211,9 @@ impl Label {
     pub const FILE: &str = "file";
     /// Present if that file had been deleted.
     pub const DELETED: &str = "deleted";
+    /// Present if the thread was spinning. Its value is the static variable that its first argument
+    /// pointed into, if any.
+    pub const SPIN: &str = "spin";
 }
 
 /// A value over time.

@@ -1,6 +1,6 @@
 //! What must hold before anything indexes a capture or adds up its weights.
 
-use super::{Capture, Cause, Dependency, SessionId, StackId, StatementId};
+use super::{Capture, Cause, Dependency, MOST_HOPS, SessionId, StackId, StatementId, Traffic};
 
 /// Leaves room to add several sums, and to subtract them as signed numbers.
 const MAX_SUM: u64 = 1 << 60;
@@ -55,6 +55,7 @@ pub fn validate(capture: &Capture) -> Verdict {
     slow_paths(&ids)?;
     blockers(&ids)?;
     memory(&ids)?;
+    endpoints(&ids)?;
     for Dependency { waiter, waker, blocked } in &capture.dependencies {
         ids.stacks([*waiter, *waker].into_iter().chain(blocked.stack))?;
         ids.cause(blocked.cause)?;
@@ -103,6 +104,24 @@ fn locks(ids: &Ids) -> Verdict {
         ids.cause(Cause::Lock(member.waits_for))?;
     }
     Ok(())
+}
+
+fn endpoints(ids: &Ids) -> Verdict {
+    let Capture { endpoints, followed, .. } = ids.0;
+    endpoints.iter().try_for_each(|endpoint| ids.process(endpoint.process.0))?;
+    let totals = endpoints.iter().map(|endpoint| endpoint.total());
+    let figures = |mut all: Traffic| {
+        let peaks = [all.to_ns, all.connections, all.unread_bytes, all.unsent_bytes];
+        all.sums().map(|own| *own).into_iter().chain(peaks)
+    };
+    sum("the connections' time", totals.flat_map(figures))?;
+    sum("the start of a following", [ids.0.followed_from_ns()])?;
+    let mut hops = std::iter::successors(Some(vec![ids.0]), |hop| {
+        Some(hop.iter().flat_map(|own| &own.followed).collect())
+            .filter(|next: &Vec<_>| !next.is_empty())
+    });
+    require(hops.nth(MOST_HOPS + 1).is_none(), "the number of hops")?;
+    followed.iter().try_for_each(validate)
 }
 
 fn memory(ids: &Ids) -> Verdict {

@@ -60,6 +60,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         budget: (!args.exact).then(|| args.budget.unwrap_or(DEFAULT_BUDGET)),
         timeline: files.is_some(),
         follow_children: !args.no_children,
+        follow_peers: false,
         statements: !args.no_statements,
         verbose: args.verbose,
         ..Options::new(args.target.selector())

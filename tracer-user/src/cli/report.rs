@@ -37,6 +37,9 @@ pub struct Args {
     /// Only the statements that have this text in them
     #[arg(long, value_name = "TEXT")]
     statement: Option<String>,
+    /// Report on the service of this process, which the recording followed a stall into
+    #[arg(long, value_name = "PID")]
+    pid: Option<u32>,
     /// Only this session: a connection's id, or a backend's pid
     #[arg(long, value_name = "ID")]
     session: Option<String>,
@@ -65,7 +68,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let output = create_output(args.output.as_deref(), &args.files)?;
     let is_whole = [&args.thread, &args.statement, &args.session].iter().all(|own| own.is_none())
-        && args.from.or(args.to).is_none();
+        && args.from.or(args.to).is_none()
+        && args.pid.is_none();
     let file = match &args.files[..] {
         [only] if is_whole && only.is_file() => Some(only.as_path()),
         _ => None,
@@ -85,6 +89,13 @@ fn load(args: &Args) -> anyhow::Result<Capture> {
     let captures = args.files.iter().map(|path| capture::read(path));
     let mut capture =
         capture::merge(capture::without_repeats(captures.collect::<anyhow::Result<_>>()?))?;
+    if let Some(pid) = args.pid.filter(|pid| !capture.has_pid(*pid)) {
+        let service = capture.with_followed().into_iter().rfind(|own| own.has_pid(pid));
+        let Some(service) = service else {
+            bail!("pid {pid} is not in this capture. Its summary lists those that were followed")
+        };
+        capture = service.while_followed();
+    }
     let [from_ns, to_ns] = moment::range_ns([args.from, args.to], &capture)?;
     let (statement, session) = (args.statement.clone(), args.session.clone());
     Filter { thread: args.thread.clone(), statement, session, from_ns, to_ns }

@@ -12,6 +12,7 @@ use super::memory::{blocks::Blocks, byte_counts::ByteCounts, sizes::Sizes};
 use super::options::Options;
 use super::output::Sink;
 use super::schedule::{Schedule, timed};
+use super::sockets::Sockets;
 use super::stacks::symbolize::NewCode;
 use super::waits::census::{self, Census};
 use super::waits::{open, sleeping_stacks::CROWD_AGE_NS, waiters::Waiters};
@@ -38,6 +39,8 @@ pub struct Collector {
     waiters: Waiters,
     census: Census,
     lock_queues: LockQueues,
+    sockets: Sockets,
+    spinning: cpu::Spinning,
     allocator: AllocatorProbes,
     functions: Option<Functions>,
     sizes: Sizes,
@@ -78,6 +81,8 @@ impl Collector {
             waiters: Waiters::default(),
             census: Census::new(&cx),
             lock_queues: LockQueues::default(),
+            sockets: Sockets::default(),
+            spinning: cpu::Spinning::default(),
             allocator,
             functions,
             sizes: Sizes::new(cx.options.budget.unwrap_or(DEFAULT_BUDGET)),
@@ -112,7 +117,7 @@ impl Collector {
         cx.maps.control.set_recording(true);
         (cx.start_ns, self.housekeeping.last_ns) = (start_ns, start_ns);
         (self.sums.idle_ns, self.overhead.activity.wall_ns) = ([start_ns; 2], start_ns as f64);
-        self.census = Census::new(cx);
+        (self.census, self.sockets) = (Census::new(cx), Sockets::new(start_ns));
         cx.probes.hooks.iter_mut().for_each(|hooks| _ = hooks.take_cost_ns(cx.probes.traps));
         let start = start::describe(self.host.neighbours.cpus.len(), self.functions.as_ref(), cx);
         sink.take(Observation::Start(Box::new(start)));
@@ -142,7 +147,7 @@ impl Collector {
 
     /// The pids and names of the targets, first those that were asked for.
     pub fn processes(&self) -> Vec<(u32, String)> {
-        let mut all: Vec<_> = self.cx.tracker.known().collect();
+        let mut all: Vec<_> = self.cx.tracker.known().filter(|own| own.is_target()).collect();
         all.sort_by_key(|process| (!process.is_top, process.pid));
         all.into_iter().map(|process| (process.pid, process.name.clone())).collect()
     }
@@ -267,7 +272,9 @@ impl Collector {
                     observed = self.waiters.long_wait(wait, cx);
                 }
                 Event::Wake(wake) => observed = self.waiters.wake(wake, cx),
-                Event::CpuSample(sample) => observed = cpu::sample(sample, steady, cx),
+                Event::CpuSample(sample) => {
+                    observed = cpu::sample(sample, steady, &mut self.spinning, cx)
+                }
                 Event::Entry(call) => observed = hits::call(call, false, traps_ns, cx),
                 Event::Exit(call) => observed = hits::call(call, true, traps_ns, cx),
             }
@@ -313,11 +320,21 @@ impl Collector {
         if self.cx.options.kinds.wait {
             self.waiters.stacks.read_due(self.overhead.settings.sleeper_age_ns, &mut self.cx);
         }
+        if self.cx.probes.descriptors.is_some() && self.sockets.schedule.is_due(now_ns) {
+            self.sockets.take_census(now_ns, &mut self.waiters.stacks, &mut self.cx);
+        }
         let (watched, watching_ns) = timed(|| self.watch_stalls(sink));
         watched?;
         self.census.charge(hooked, census_ns, watching_ns);
         if self.lock_queues.schedule.is_due(now_ns) {
             self.lock_queues.read(&mut self.waiters, &mut self.cx, sink)?;
+        }
+        if self.sockets.review(&mut self.cx) {
+            // Reading a new program's tables is a long piece of work.
+            self.choose_priority(true);
+            self.follow();
+            self.choose_priority(false);
+            self.find_waits(sink)?;
         }
         Ok(())
     }
@@ -420,6 +437,7 @@ impl Collector {
         self.cx.probes.driver.settle();
         let paused_ns = sys::now_ns() - began_ns;
         self.census.policy.skip(paused_ns);
+        self.sockets.schedule.last_ns += paused_ns;
         self.sums.idle_ns = self.sums.idle_ns.map(|ns| ns + paused_ns);
         self.cx.start_ns += paused_ns;
         self.housekeeping.last_ns += paused_ns;
@@ -448,6 +466,9 @@ impl Collector {
             owners = found;
             self.take_census(sink)
         });
+        if self.cx.probes.descriptors.is_some() {
+            self.sockets.take_census(sys::now_ns(), &mut self.waiters.stacks, &mut self.cx);
+        }
         self.cx.maps.control.set_recording(false);
         let end_ns = sys::now_ns();
         self.follow();

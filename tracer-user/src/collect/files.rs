@@ -1,4 +1,4 @@
-//! A label for each file that the kernel programs have named.
+//! Numbers the labels, and has one for each file that the kernel programs have named.
 
 use super::output::Output;
 use crate::capture::{Label, LabelId};
@@ -58,21 +58,29 @@ impl Files {
         label.0.insert(Label::FILE.into(), format!("{}/{name}", directory.trim_end_matches('/')));
         label.0.extend((file.links == 0).then(|| (Label::DELETED.into(), String::new())));
 
-        let next = LabelId(self.labels.len() as u32);
-        if self.labels.len() < MOST_LABELS && !self.labels.contains_key(&label) {
-            out.push(Observation::Label(label.clone()));
-            self.labels.insert(label.clone(), next);
-            self.paths.push(label.0[Label::FILE].clone());
-            if self.labels.len() == MOST_NAMED {
-                out.warn(format!(
-                    "the limit of {MOST_NAMED} files was reached: later ones go by their directory"
-                ));
-            }
+        let known = self.labels.len();
+        let id = self.intern(label, out);
+        if known < MOST_NAMED && self.labels.len() == MOST_NAMED {
+            out.warn(format!(
+                "the limit of {MOST_NAMED} files was reached: later ones go by their directory"
+            ));
         }
         // Such a flood is of files that come and go, and the lasting ones were named first.
         if self.by_id.len() >= MOST_IDS {
             self.by_id.retain(|_, label| (label.0 as usize) < MOST_NAMED);
         }
-        self.by_id.extend(self.labels.get(&label).map(|label| (file.id, *label)));
+        self.by_id.extend(id.map(|label| (file.id, label)));
+    }
+
+    /// `None` if it is new, and there is no room.
+    pub fn intern(&mut self, label: Label, out: &mut Output) -> Option<LabelId> {
+        let next = LabelId(self.labels.len() as u32);
+        if self.labels.len() >= MOST_LABELS || self.labels.contains_key(&label) {
+            return self.labels.get(&label).copied();
+        }
+        out.push(Observation::Label(label.clone()));
+        self.paths.push(label.0.get(Label::FILE).cloned().unwrap_or_default());
+        self.labels.insert(label, next);
+        Some(next)
     }
 }

@@ -19,6 +19,7 @@ mod output;
 mod schedule;
 mod servers;
 mod settings;
+mod sockets;
 mod stacks;
 mod start;
 mod statements;

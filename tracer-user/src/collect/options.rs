@@ -33,6 +33,8 @@ pub struct Options {
     pub lifetimes: bool,
     pub timeline: bool,
     pub follow_children: bool,
+    /// Record the processes that the targets wait for, too.
+    pub follow_peers: bool,
     /// Read the statements and sessions of known servers.
     pub statements: bool,
     pub allow_risky_kernel: bool,
@@ -55,6 +57,7 @@ impl Options {
             lifetimes: false,
             timeline: false,
             follow_children: true,
+            follow_peers: true,
             statements: true,
             allow_risky_kernel: false,
             verbose: false,

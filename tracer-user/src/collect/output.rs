@@ -2,7 +2,7 @@
 //! announced before its first use.
 
 use super::servers::Servers;
-use crate::capture::{self, Aspect, LockKind, ProcessId, ThreadId};
+use crate::capture::{self, Aspect, LockKind, ProcessId, Standing, ThreadId};
 use crate::observation::{Block, Observation, Waiter};
 use crate::process::{Process, Serial, procfs};
 use rustc_hash::FxHashMap;
@@ -12,6 +12,7 @@ use std::rc::Rc;
 /// Past these, newcomers are merged under the id 0: processes by name, and threads by process.
 const MOST_PROCESSES: usize = 10_000;
 const MOST_THREADS: usize = 30_000;
+const MOST_OUTSIDERS: usize = 500;
 
 pub trait Sink {
     fn take(&mut self, observation: Observation);
@@ -46,6 +47,8 @@ pub struct Output {
     /// A thread is listed once for each name under which it has done anything.
     by_tid: FxHashMap<(ProcessId, u32), Vec<(String, ThreadId)>>,
     threads: usize,
+    /// By pid. A thread of the kernel is none.
+    outsiders: FxHashMap<u32, Option<ThreadId>>,
     /// Otherwise a thread is listed once, under its latest name. A tree of calls needs that.
     splits_by_name: bool,
     pub merged_some: bool,
@@ -107,7 +110,8 @@ impl Output {
         let pid = if self.is_merged(process) { 0 } else { process.pid };
         let family = self.by_serial.get(&process.family).copied().unwrap_or(id);
         let listed = &mut self.processes[id.0 as usize];
-        listed.allocator = process.allocator().map(|allocator| allocator.name.clone());
+        listed.allocator =
+            process.allocator().filter(|_| process.is_target()).map(|own| own.name.clone());
         let process = capture::Process {
             server: self.servers.of_process(process).map(|(server, _)| server.name.to_owned()),
             pid,
@@ -117,6 +121,7 @@ impl Output {
             allocator: listed.allocator.clone(),
             settings: listed.settings.clone(),
             is_top: process.is_top,
+            standing: process.standing,
         };
         self.push(Observation::Process { id, family, process });
     }
@@ -149,6 +154,30 @@ impl Output {
             self.processes[id.0 as usize].settings = settings;
             self.refresh(&[process]);
         }
+    }
+
+    /// One thread that stands for all of a process which is not recorded with the one that it wakes.
+    pub fn outsider(&mut self, pid: u32) -> Option<ThreadId> {
+        if !self.outsiders.contains_key(&pid) && self.outsiders.len() < MOST_OUTSIDERS {
+            let is_other = pid != std::process::id()
+                && procfs::stat(pid).is_some_and(|own| !own.is_kernel_thread);
+            let name = procfs::thread_name(pid, pid).filter(|_| is_other);
+            let thread = name.map(|name| self.announce_outsider(pid, name));
+            self.outsiders.insert(pid, thread);
+        }
+        *self.outsiders.get(&pid)?
+    }
+
+    fn announce_outsider(&mut self, pid: u32, name: String) -> ThreadId {
+        let (id, thread) = (ProcessId(self.processes.len() as u32), ThreadId(self.threads as u32));
+        self.processes.push(Listed::default());
+        self.threads += 1;
+        let (host, standing) = (self.host.clone(), Standing::Outsider);
+        let process =
+            capture::Process { pid, name: name.clone(), host, standing, ..Default::default() };
+        self.push(Observation::Process { id, family: id, process });
+        self.push(Observation::Thread(thread, capture::Thread { process: id, tid: pid, name }));
+        thread
     }
 
     /// A thread under the name that it had at `at_ns`. `u64::MAX` gives its latest.

@@ -81,6 +81,17 @@ pub struct WaitSample {
     pub window_ns: u64,
 }
 
+/// A thread was found blocked, and its other end looked up. It is a sample for all waits at that stack.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct EndSample {
+    pub thread: ThreadId,
+    pub stack: StackKey,
+    /// `None` if no other process has a part in the wait.
+    pub label: Option<LabelId>,
+    /// The waiting that it stands for.
+    pub weight_ns: u64,
+}
+
 /// One interval off the CPU: blocked until it was woken, and then queued until it ran.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct OffCpu {

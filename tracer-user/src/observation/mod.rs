@@ -47,6 +47,10 @@ pub enum Observation {
     Wait(Wait),
     Wake(Wake),
     Queues(Queues),
+    /// A new endpoint, or a change to one. It has no readings.
+    Endpoint(u32, capture::Endpoint),
+    Traffic(u32, capture::Traffic),
+    EndSample(EndSample),
     /// A process was found stopped, or has since been resumed.
     TargetStop(capture::Stop),
     Unattributed(Unattributed),

@@ -2,7 +2,9 @@
 
 use anyhow::{Context, Result};
 use bytes::Buf;
+use rustc_hash::FxHashMap;
 use stalltrace_common::control::KernelLayout;
+use std::ffi::CStr;
 
 const MAGIC: u16 = 0xeb9f;
 const STRUCT: u32 = 4;
@@ -27,6 +29,8 @@ struct Type<'a> {
 struct Btf<'a> {
     types: Vec<Type<'a>>,
     strings: &'a [u8],
+    /// For each name, the place of the first structure that has it.
+    structures: FxHashMap<&'a [u8], usize>,
 }
 
 impl<'a> Btf<'a> {
@@ -54,7 +58,12 @@ impl<'a> Btf<'a> {
             (members, rest) = rest.split_at_checked(extra_bytes)?;
             types.push(Type { name, kind, target, has_bitfields: info >> 31 != 0, members });
         }
-        Some(Btf { types, strings })
+        let named = types.iter().enumerate().rev().filter(|(_, own)| own.kind == STRUCT);
+        let structures = named.filter_map(|(place, own)| {
+            let name = CStr::from_bytes_until_nul(strings.get(own.name as usize..)?).ok()?;
+            Some((name.to_bytes(), place))
+        });
+        Some(Btf { structures: structures.collect(), types, strings })
     }
 
     fn is_named(&self, offset: u32, name: &str) -> bool {
@@ -92,8 +101,7 @@ impl<'a> Btf<'a> {
     fn offset(&self, path: &str) -> Option<u64> {
         let mut names = path.split('.');
         let root = names.next()?;
-        let mut parent =
-            self.types.iter().find(|t| t.kind == STRUCT && self.is_named(t.name, root));
+        let mut parent = self.structures.get(root.as_bytes()).map(|place| &self.types[*place]);
         names.try_fold(0, |sum, name| {
             let (offset, id) = self.member(parent?, name)?;
             parent = self.composite(id);
@@ -114,13 +122,14 @@ pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
     // Members that were renamed, or differ between architectures, have each name listed.
     let any = |paths: &[&str]| paths.iter().find_map(|path| btf.offset(path));
     let needed = |paths: &[&str]| any(paths).with_context(|| format!("its BTF lacks {}", paths[0]));
+    let optional = |paths: &[&str]| any(paths).unwrap_or(0);
     let task_pid = needed(&["task_struct.pid"])?;
     anyhow::ensure!(needed(&["task_struct.tgid"])? == task_pid + 4, "its structures are shuffled");
     let (sched_info, on_cpu) = (any(&["task_struct.sched_info"]), any(&["task_struct.on_cpu"]));
     // Later kernels have put more between the members, so the second pair is found on its own.
     let is_as_we_read_it = on_cpu.is_some() && any(&["sched_info.run_delay"]) == Some(8);
     Ok(KernelLayout {
-        task_arrived: any(&["task_struct.sched_info.last_arrival"]).unwrap_or(0),
+        task_arrived: optional(&["task_struct.sched_info.last_arrival"]),
         task_state: needed(&["task_struct.__state", "task_struct.state"])?,
         task_flags: needed(&["task_struct.flags"])?,
         task_stack: needed(&["task_struct.stack"])?,
@@ -133,7 +142,7 @@ pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
         ])?,
         task_comm: needed(&["task_struct.comm"])?,
         task_sleeps: needed(&["task_struct.nvcsw"])?,
-        task_reads: needed(&["task_struct.ioac.syscr"]).unwrap_or(0),
+        task_reads: optional(&["task_struct.ioac.syscr"]),
         task_ran: needed(&["task_struct.se.sum_exec_runtime"])?,
         task_ran_before: needed(&["task_struct.se.prev_sum_exec_runtime"])?,
         task_sched_info: sched_info.filter(|_| is_as_we_read_it).unwrap_or(0),
@@ -152,15 +161,62 @@ pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
         dentry_parent: needed(&["dentry.d_parent"])?,
         dentry_name: needed(&["dentry.d_name.name"])?,
         dentry_name_hash: needed(&["dentry.d_name.hash_len"])?,
-        task_cfs_rq: any(&["task_struct.se.cfs_rq"]).unwrap_or(0),
-        cfs_rq_throttle_count: any(&["cfs_rq.throttle_count"]).unwrap_or(0),
-        cfs_rq_throttled_time: any(&[
+        task_cfs_rq: optional(&["task_struct.se.cfs_rq"]),
+        cfs_rq_throttle_count: optional(&["cfs_rq.throttle_count"]),
+        cfs_rq_throttled_time: optional(&[
             "cfs_rq.throttled_clock_pelt_time",
             "cfs_rq.throttled_clock_task_time",
-        ])
-        .unwrap_or(0),
+        ]),
         pid_level: needed(&["pid.level"])?,
         pid_numbers: needed(&["pid.numbers"])?,
+        table_open: optional(&["fdtable.open_fds"]),
+        file_socket: optional(&["file.private_data"]),
+        inode_locks: optional(&["inode.i_flctx"]),
+        locks_flock: optional(&["file_lock_context.flc_flock"]),
+        locks_posix: optional(&["file_lock_context.flc_posix"]),
+        lock_link: optional(&["file_lock_core.flc_list", "file_lock.fl_list"]),
+        lock_type: optional(&["file_lock_core.flc_type", "file_lock.fl_type"]),
+        lock_pid: optional(&["file_lock_core.flc_pid", "file_lock.fl_pid"]),
+        socket_sock: optional(&["socket.sk"]),
+        socket_file: optional(&["socket.file"]),
+        socket_waiters: optional(&["socket.wq.wait.head"]),
+        waiter_link: optional(&["wait_queue_entry.entry"]),
+        waiter_task: optional(&["wait_queue_entry.private"]),
+        sock_socket: optional(&["sock.sk_socket"]),
+        sock_family: optional(&["sock_common.skc_family"]),
+        sock_state: optional(&["sock_common.skc_state"]),
+        sock_type: optional(&["sock.sk_type"]),
+        sock_protocol: optional(&["sock.sk_protocol"]),
+        sock_local: optional(&["sock_common.skc_rcv_saddr"]),
+        sock_remote: optional(&["sock_common.skc_daddr"]),
+        sock_local6: optional(&["sock_common.skc_v6_rcv_saddr"]),
+        sock_remote6: optional(&["sock_common.skc_v6_daddr"]),
+        sock_local_port: optional(&["sock_common.skc_num"]),
+        sock_remote_port: optional(&["sock_common.skc_dport"]),
+        sock_backlog: optional(&["sock.sk_ack_backlog"]),
+        sock_backlog_limit: optional(&["sock.sk_max_ack_backlog"]),
+        sock_queue: optional(&["sock.sk_receive_queue"]),
+        sock_queue_length: optional(&["sock.sk_receive_queue.qlen"]),
+        sock_peer_pid: optional(&["sock.sk_peer_pid"]),
+        buffer_length: optional(&["sk_buff.len"]),
+        unix_peer: optional(&["unix_sock.peer"]),
+        unix_address: optional(&["unix_sock.addr"]),
+        address_users: optional(&["unix_address.refcnt"]),
+        address_length: optional(&["unix_address.len"]),
+        address_name: optional(&["unix_address.name"]),
+        tcp_received: optional(&["tcp_sock.rcv_nxt"]),
+        tcp_read: optional(&["tcp_sock.copied_seq"]),
+        tcp_written: optional(&["tcp_sock.write_seq"]),
+        tcp_acknowledged: optional(&["tcp_sock.snd_una"]),
+        tcp_last_segment: optional(&["tcp_sock.snd_wl1"]),
+        tcp_segments_in: optional(&["tcp_sock.data_segs_in"]),
+        tcp_segments_out: optional(&["tcp_sock.data_segs_out"]),
+        tcp_received_at: optional(&["inet_connection_sock.icsk_ack.lrcvtime"]),
+        tcp_sent_at: optional(&["tcp_sock.lsndtime"]),
+        tcp_acknowledged_at: optional(&["tcp_sock.rcv_tstamp"]),
+        tcp_active_at: optional(&["tcp_sock.tcp_mstamp"]),
+        tcp_round_trip: optional(&["tcp_sock.rtt_min.s"]),
+        tcp_retransmissions: optional(&["tcp_sock.total_retrans"]),
         has_task_pt_regs: btf.has_type("btf_bpf_task_pt_regs").into(),
         has_host_pids: 0,
     })

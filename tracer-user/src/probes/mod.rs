@@ -2,6 +2,7 @@
 
 mod btf;
 mod control;
+mod descriptors;
 mod driver;
 mod events;
 mod holders;
@@ -18,6 +19,7 @@ mod tracefs;
 mod uprobes;
 pub mod watchdog;
 
+pub use descriptors::DescriptorReader;
 pub use driver::{Driver, Notice, Order, Scope, TrapsNs};
 pub use events::{Event, Events};
 pub use hooks::{Hook, Hooks};

@@ -9,6 +9,7 @@ use aya::maps::{Map, MapData};
 use aya::programs::{BtfTracePoint, Iter, Program, ProgramError, RawTracePoint};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness, VerifierLogLevel};
 use stalltrace_common::control::CpuCosts;
+use stalltrace_common::descriptors::{BLOCK, Descriptor};
 use stalltrace_common::records::{self, Mapping, Process, Sum, SumKey, Thread};
 use stalltrace_common::rule::Row;
 use stalltrace_common::shared::{
@@ -62,6 +63,7 @@ pub struct Maps {
     pub capacity: Capacity,
     pub(super) rows: SharedMemory,
     pub(super) mappings: SharedMemory,
+    pub(super) descriptors: SharedMemory,
     sums: [[HashMap<SumKey, Sum>; 2]; 2],
     costs: SharedMemory,
     cpus: usize,
@@ -213,6 +215,7 @@ impl Programs {
             capacity,
             rows: mapped("ROWS", capacity.rows as usize * size_of::<Row>())?,
             mappings: mapped("MAPPINGS", capacity.mappings as usize * size_of::<Mapping>())?,
+            descriptors: mapped("DESCRIPTORS", BLOCK * size_of::<Descriptor>())?,
             sums: [
                 [HashMap::new(data("SUMS_0")?)?, HashMap::new(data("SPILL_0")?)?],
                 [HashMap::new(data("SUMS_1")?)?, HashMap::new(data("SPILL_1")?)?],

@@ -120,6 +120,7 @@ impl Tables {
         self.maps.mappings.write(first_mapping as usize * size_of::<Mapping>(), &mappings);
         self.last_id += 1;
         let record = records::Process {
+            is_followed: 0,
             born_ns: 0,
             sessions: SessionLayout::default(),
             wait_events: WaitEvents::default(),

@@ -10,6 +10,7 @@ mod libraries;
 pub mod memory;
 mod modules;
 mod namesakes;
+pub mod owners;
 mod pages;
 pub mod procfs;
 mod selector;

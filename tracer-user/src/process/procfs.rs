@@ -43,6 +43,8 @@ pub struct Stat {
     pub is_kernel_thread: bool,
     /// Up to 10 ms too high.
     pub age_ns: u64,
+    /// Processes that were forked from one `exec` have the same.
+    pub stack_start: u64,
 }
 
 pub fn stat(tid: u32) -> Option<Stat> {
@@ -55,11 +57,23 @@ pub fn stat(tid: u32) -> Option<Stat> {
         is_held_by_debugger: *fields.first()? == "t",
         parent: fields.get(1)?.parse().ok()?,
         is_kernel_thread: fields.get(6)?.parse::<u64>().ok()? & PF_KTHREAD != 0,
+        stack_start: fields.get(25)?.parse().ok()?,
         age_ns: {
             let tick_ns = 1_000_000_000 / rustix::param::clock_ticks_per_second();
             crate::sys::uptime_ns().saturating_sub(fields.get(19)?.parse::<u64>().ok()? * tick_ns)
         },
     })
+}
+
+/// Those that a thread has forked, the youngest last.
+pub fn children(pid: u32, tid: u32) -> Vec<u32> {
+    let list = read(format!("/proc/{pid}/task/{tid}/children")).unwrap_or_default();
+    list.split_whitespace().filter_map(|child| child.parse().ok()).collect()
+}
+
+/// A process, its parent, and so on.
+pub fn lineage(pid: u32) -> impl Iterator<Item = u32> {
+    std::iter::successors(Some(pid), |own| Some(stat(*own)?.parent).filter(|parent| *parent != 0))
 }
 
 pub fn has_ended(pid: u32) -> bool {

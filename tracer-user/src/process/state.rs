@@ -4,6 +4,7 @@ use super::modules::Module;
 use super::procfs::CodeMapping;
 use super::space::{Region, Space};
 use crate::binary::Binary;
+use crate::capture::Standing;
 use rustc_hash::{FxHashMap, FxHashSet};
 use stalltrace_common::records::RENAMING_NS;
 use std::collections::VecDeque;
@@ -36,6 +37,7 @@ pub struct Process {
     pub(super) earlier_names: FxHashMap<u32, VecDeque<(u64, String)>>,
     /// Its parent is not a target.
     pub is_top: bool,
+    pub standing: Standing,
     /// It began with an `exec` by another thread than the first, which took that one's place.
     pub has_new_first_thread: bool,
     /// Of several files that offer `malloc`, the one that the loader has bound, once that is known.
@@ -43,6 +45,10 @@ pub struct Process {
 }
 
 impl Process {
+    pub fn is_target(&self) -> bool {
+        self.standing == Standing::Target
+    }
+
     /// A thread through which to reach the process. The first may have exited.
     pub fn live_thread(&self) -> Option<u32> {
         self.live_threads.get(&self.pid).or_else(|| self.live_threads.iter().min()).copied()

@@ -9,6 +9,7 @@ use super::selector::is_traceable;
 use super::space::Region;
 use super::state::{Process, Serial};
 use super::{Selector, libraries};
+use crate::capture::Standing;
 use crate::sys;
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -104,7 +105,7 @@ impl Tracker {
 
     /// No target is left, and none is to come.
     pub fn is_deserted(&self) -> bool {
-        self.awaited.is_none() && self.live.is_empty()
+        self.awaited.is_none() && self.targets().next().is_none()
     }
 
     pub fn known(&self) -> impl Iterator<Item = &Process> {
@@ -113,6 +114,11 @@ impl Tracker {
 
     pub fn live(&self) -> impl Iterator<Item = &Process> {
         self.live.iter().filter_map(|pid| self.latest(*pid))
+    }
+
+    /// Those that live, without the ones that are only followed.
+    pub fn targets(&self) -> impl Iterator<Item = &Process> {
+        self.live().filter(|process| process.is_target())
     }
 
     pub fn live_pids(&self) -> impl Iterator<Item = u32> {
@@ -137,9 +143,25 @@ impl Tracker {
     pub fn adopt(&mut self, pids: &[u32]) {
         let pids =
             if self.follow_children { procfs::with_descendants(pids) } else { pids.to_vec() };
-        pids.iter().for_each(|pid| self.adopt_one(*pid));
-        for pid in pids {
-            let is_top = procfs::stat(pid).is_some_and(|stat| self.current(stat.parent).is_none());
+        self.adopt_as(&pids, Standing::Target);
+    }
+
+    /// The same for just these, parents first. A child stands as its parent does.
+    pub fn adopt_as(&mut self, pids: &[u32], standing: Standing) {
+        for &pid in pids {
+            let is_new = self.current(pid).is_none();
+            let parent = procfs::stat(pid).and_then(|stat| self.current(stat.parent));
+            let inherited =
+                parent.map(|parent| parent.standing).filter(|_| standing == Standing::Target);
+            self.adopt_one(pid);
+            if let Some(process) = self.current_mut(pid).filter(|_| is_new) {
+                process.standing = inherited.unwrap_or(standing);
+            }
+        }
+        for &pid in pids {
+            let parent = procfs::stat(pid).and_then(|stat| self.current(stat.parent));
+            let is_top =
+                parent.map(|own| own.standing) != self.current(pid).map(|own| own.standing);
             self.current_mut(pid).into_iter().for_each(|process| process.is_top = is_top);
         }
     }
@@ -302,19 +324,22 @@ impl Tracker {
                     pids.into_iter().partition(|pid| self.is_same(*pid));
                 gone.into_iter().for_each(|pid| self.end(pid, at_ns));
                 kept.iter().for_each(|pid| self.reread(*pid));
-                self.adopt(&kept);
+                let is_target = |pid: &u32| self.current(*pid).is_some_and(Process::is_target);
+                self.adopt(&kept.into_iter().filter(is_target).collect::<Vec<_>>());
             }
             What::Executed { name } if followed || self.awaited == Some(pid) => {
                 let is_command = self.awaited.take_if(|awaited| *awaited == pid).is_some();
                 let old = self.current(pid);
                 let is_top = is_command || old.is_some_and(|old| old.is_top);
                 let has_new_first_thread = old.is_some_and(|old| !old.live_threads.contains(&pid));
+                let standing = old.map(|old| old.standing).unwrap_or_default();
                 let new = self.begin(pid, name, at_ns);
+                new.standing = standing;
                 (new.is_top, new.has_new_first_thread) = (is_top, has_new_first_thread);
             }
             // The `exec` of a set-uid program is reported as an exit first.
             What::Executed { .. } if self.has_just_ended(pid, at_ns) && self.is_same(pid) => {
-                self.adopt_one(pid)
+                self.adopt_as(&[pid], self.latest(pid).map(|old| old.standing).unwrap_or_default())
             }
             What::Exited if self.awaited == Some(pid) => self.awaited = None,
             What::Forked { parent_pid, parent_tid } if pid == tid => {
@@ -367,11 +392,13 @@ impl Tracker {
         let name = parent.thread_names.get(&parent_tid).unwrap_or(&parent.name).clone();
         let inherited =
             (parent.family, parent.space.clone(), parent.program.clone(), parent.bound.clone());
+        let standing = parent.standing;
         self.unbound.extend(self.unbound.contains(&parent_pid).then_some(pid));
         let child = self.begin(pid, name, at_ns);
         (child.family, child.space, child.program, child.bound) = inherited;
+        child.standing = standing;
         self.changes.remapped.insert(pid);
-        self.changes.forks += 1;
+        self.changes.forks += u32::from(standing == Standing::Target);
     }
 
     fn begin(&mut self, pid: u32, name: String, started_ns: u64) -> &mut Process {
@@ -394,6 +421,7 @@ impl Tracker {
             has_lost_threads: false,
             earlier_names: FxHashMap::default(),
             is_top: false,
+            standing: Standing::Target,
             has_new_first_thread: false,
             bound: None,
         })

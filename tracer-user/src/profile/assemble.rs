@@ -34,6 +34,7 @@ impl Unsymbolized {
             stack.frames = frames.map(FrameId).collect::<Box<[_]>>().into_vec();
         }
         Capture { frames: symbols.frames.clone(), modules: symbols.modules.clone(), ..capture }
+            .nest_followed()
     }
 }
 
@@ -59,6 +60,7 @@ impl Profile {
         let mut cpu = epoch.cpu.clone();
         cpu.update(|_, weight| weight.times(length_ns as f64 / outside_ns as f64));
         let mut waits = self.summarize_waits(epoch, &span_ns, &mut cpu, &mut timeline);
+        epoch.endpoints.label(&mut waits.off_cpu, &self.stacks, &self.threads);
         let tally = epoch.allocator.tally(&Known {
             span_ns: &span_ns,
             threads: &self.threads,
@@ -129,6 +131,7 @@ impl Profile {
             timeline,
             warnings: self.warnings.iter().cloned().chain(self.losses()).collect(),
             blind_spots,
+            endpoints: epoch.endpoints.list(&self.endpoints),
             ..Capture::default()
         };
         book_freezes(&mut capture);

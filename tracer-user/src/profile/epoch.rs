@@ -6,6 +6,7 @@
 
 use super::allocator::AllocatorSums;
 use super::blockers::Blockers;
+use super::endpoints::EndpointSums;
 use super::longest::Longest;
 use super::waits::WaitSums;
 use super::weights::Weights;
@@ -22,6 +23,7 @@ const MOST_READINGS: usize = 1024;
 pub struct Epoch {
     pub waits: WaitSums,
     pub blockers: Blockers,
+    pub endpoints: EndpointSums,
     pub allocator: AllocatorSums,
     pub cpu: Weights,
     pub runs: Longest<Run>,
@@ -37,6 +39,7 @@ impl Epoch {
     pub fn merge(&mut self, later: &Epoch) {
         self.waits.merge(&later.waits);
         self.blockers.merge(&later.blockers);
+        self.endpoints.merge(&later.endpoints);
         self.allocator.merge(&later.allocator);
         self.cpu.merge(&later.cpu);
         self.runs.merge(&later.runs);

@@ -10,6 +10,7 @@ mod blindness;
 mod blockers;
 mod calls;
 mod capacity;
+mod endpoints;
 mod epoch;
 mod estimate;
 mod growth;

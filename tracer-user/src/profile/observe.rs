@@ -2,15 +2,20 @@
 
 use super::calls::Calls;
 use super::state::Profile;
+use super::threads::set;
 use super::timeline::Timeline;
-use crate::capture::{MemoryReading, Stop};
-use crate::observation::{Observation, Snapshot, Start, Unattributed};
+use super::weights::Key;
+use crate::capture::{MemoryReading, Standing, Stop, Traffic};
+use crate::observation::{EndSample, Observation, Snapshot, Start, Unattributed};
 
 impl Profile {
     pub fn observe(&mut self, observation: Observation) {
         match observation {
             Observation::Start(start) => self.begin(*start),
-            Observation::Process { id, family, process } => {
+            Observation::Process { id, family, mut process } => {
+                if let Standing::Followed { from_ns, .. } = &mut process.standing {
+                    *from_ns = self.since_start(*from_ns);
+                }
                 self.threads.set_process(id, family, process)
             }
             Observation::Thread(id, thread) => self.threads.set_thread(id, thread),
@@ -29,6 +34,15 @@ impl Profile {
             Observation::Queues(queues) => {
                 let at_ns = self.since_start(queues.at_ns);
                 self.roots = self.epochs.current.blockers.add(&queues, at_ns);
+            }
+            Observation::Endpoint(id, endpoint) => set(&mut self.endpoints, id, endpoint),
+            Observation::Traffic(id, reading) => {
+                let reading = Traffic { to_ns: self.since_start(reading.to_ns), ..reading };
+                self.epochs.current.endpoints.add_reading(id, reading);
+            }
+            Observation::EndSample(EndSample { thread, stack, label, weight_ns }) => {
+                let key = Key { label, ..Key::plain(thread, self.stacks.id(stack)) };
+                self.epochs.current.endpoints.add_end(key, weight_ns.max(1), &self.stacks);
             }
             Observation::TargetStop(stop) => {
                 let [from_ns, to_ns] = [stop.from_ns, stop.to_ns].map(|ns| self.since_start(ns));

@@ -13,7 +13,7 @@ use super::stops::Stops;
 use super::threads::Threads;
 use super::timeline::Timeline;
 use super::waits::{WaitSamples, Waiter, Waits};
-use crate::capture::{CallReport, Label};
+use crate::capture::{CallReport, Endpoint, Label};
 use crate::observation::{Block, Place, Snapshot, Start};
 
 pub const MOST_WARNINGS: usize = 40;
@@ -24,6 +24,7 @@ pub struct Profile {
     pub(super) threads: Threads,
     pub(super) stacks: Stacks,
     pub(super) labels: Vec<Label>,
+    pub(super) endpoints: Vec<Endpoint>,
     pub(super) requests: Requests,
     /// As of the latest reading of a server's lock queues.
     pub(super) roots: Roots,

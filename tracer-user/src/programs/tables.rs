@@ -1,6 +1,6 @@
 //! Looks functions and problems up in the tables of the programs.
 
-use super::remedies::GENERAL;
+use super::remedies::{GENERAL, PEERS};
 use super::{Advice, Facts, LIBRARIES, Meaning, Problem, Program, SERVERS, fact};
 use crate::capture::{LockKind, Process};
 
@@ -101,7 +101,7 @@ impl Tables {
         let rows = programs.flat_map(|program| program.remedies()).copied().flatten();
         let may_restart = self.server.is_none_or(|server| !server.lives_in_memory());
         let rows = rows.filter(|row| may_restart || !row.takes_a_restart());
-        Advice::of(rows.chain(GENERAL), problem, &facts)
+        Advice::of(rows.chain(PEERS).chain(GENERAL), problem, &facts)
     }
 }
 

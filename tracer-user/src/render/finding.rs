@@ -1,7 +1,7 @@
 //! A finding in JSON: its words, and its facts.
 
 use super::words::Wording;
-use crate::analysis::findings::{Culprit, Kind, Step};
+use crate::analysis::findings::{Culprit, End, Kind, Onward, Step};
 use crate::analysis::{Code, Finding, LockRow, Topic};
 use crate::capture::{Capture, Cause, ThreadId, WaitReason};
 use serde_json::{Value, json};
@@ -81,8 +81,26 @@ fn chain(capture: &Capture, finding: &Finding) -> Vec<Value> {
             Culprit::Disk { file } => Some(link("disk", file.as_deref(), None, code.as_ref(), ns)),
             Culprit::Timer => Some(link("timer", None, None, code.as_ref(), ns)),
             Culprit::Peer => Some(link("peer", None, None, code.as_ref(), ns)),
-            Culprit::Readers | Culprit::Exited | Culprit::StayedInParent => None,
+            Culprit::End(_) | Culprit::Readers | Culprit::Exited | Culprit::StayedInParent => None,
         }));
+    }
+    if let Some(End { endpoint, onward, .. }) = finding.end() {
+        let (ns, owner) = (finding.cost_ns, endpoint.owners.first());
+        let waiter = &capture[finding.process];
+        links.extend(
+            links
+                .is_empty()
+                .then(|| link("process", Some(&waiter.name), Some(waiter.pid), None, ns)),
+        );
+        links.push(match owner {
+            Some(owner) => link("process", Some(&owner.name), Some(owner.pid), None, ns),
+            None => link("peer", Some(&endpoint.address), None, None, ns),
+        });
+        if let Onward::Followed { service, finding: Some(next), .. } = onward {
+            let next = chain(&capture.followed[*service], next);
+            links.extend(next.into_iter().skip_while(|own| own["kind"] == "process"));
+        }
+        return links;
     }
     // The last holder's own wait may be no part of the load, as that for its client is not.
     links.extend(finding.chain.last().and_then(|last| {

@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 use super::memory::{by_size, to_json as memory};
 use super::{finding, words};
 use crate::analysis::{Analysis, LockRow, LockStack, Part, Site, SlowPathRow, Trust, View};
-use crate::capture::{Blocker, Capture, Deadlock, ProcessId, Session, SessionId, StackId};
+use crate::capture::{
+    Blocker, Capture, Deadlock, EndKind, ProcessId, Session, SessionId, StackId, Standing,
+};
 
 /// Lists are cut to their heaviest entries; `folded` and `pprof` hold every stack.
 const MAX_SITES: usize = 50;
@@ -31,6 +33,17 @@ pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
         "duration_ns": capture.duration_ns,
         "partial": capture.partial,
         "processes": processes(analysis),
+        "clients": list(capture.sockets(EndKind::Listener), |(own, flow)| json!({
+            "pid": capture[own.process].pid, "address": own.address, "connections": flow.total.connections,
+            "in_flight": flow.owed(), "oldest_ns": flow.oldest_ns(), "latency_ns": flow.latency_ns(),
+            "unread_bytes": flow.total.unread_bytes, "unsent_bytes": flow.total.unsent_bytes,
+            "backlog": flow.mean(flow.total.backlog_ns).round() as u64,
+        })),
+        "peers": list(capture.sockets(EndKind::Peer), |(own, flow)| json!({
+            "pid": capture[own.process].pid, "address": own.address, "connections": flow.total.connections,
+            "peer_pid": own.owners.first().map(|owner| owner.pid), "owed": flow.owed(),
+            "oldest_ns": flow.oldest_ns(), "latency_ns": flow.latency_ns(),
+        })),
         "views": views,
         "counted_bytes": analysis.counted_bytes(),
         "overhead": capture.overhead,
@@ -89,13 +102,22 @@ fn names(analysis: &Analysis, stack: StackId) -> Value {
     analysis.names(stack).collect()
 }
 
+/// The targets, and then those that were followed.
 fn processes(analysis: &Analysis) -> Value {
-    let mut entries = list(&analysis.capture.processes, |process| {
+    let followed = analysis.capture.followed.iter().flat_map(Capture::with_followed);
+    let followed = followed.flat_map(|service| recorded_processes(&Analysis::new(service)));
+    recorded_processes(analysis).into_iter().chain(followed).collect()
+}
+
+fn recorded_processes(analysis: &Analysis) -> Vec<Value> {
+    let entries = analysis.capture.processes.iter().map(|process| {
         json!({
+            "followed": process.standing != Standing::Target,
             "pid": process.pid, "name": process.name, "host": process.host,
             "allocator": process.allocator, "server": process.server, "totals": {},
         })
     });
+    let mut entries: Vec<Value> = entries.collect();
     for id in 0..analysis.capture.processes.len() {
         let spots =
             analysis.capture.blind_spots.iter().filter(|spot| spot.covers(ProcessId(id as u32)));
@@ -107,6 +129,8 @@ fn processes(analysis: &Analysis) -> Value {
             entries[process.0 as usize]["totals"][view.name()] = total.into();
         }
     }
+    let mut standings = analysis.capture.processes.iter().map(|process| process.standing);
+    entries.retain(|_| standings.next() != Some(Standing::Outsider));
     entries
 }
 
@@ -118,7 +142,11 @@ fn parts(parts: &[Part]) -> Value {
 }
 
 fn load(analysis: &Analysis) -> Value {
-    json!({"busy_threads": analysis.busy_threads(), "parts": parts(&analysis.load_parts())})
+    let idle = analysis.idle_places().into_iter().take(MAX_SITES);
+    json!({
+        "busy_threads": analysis.busy_threads(), "parts": parts(&analysis.load_parts()),
+        "idle": list(idle, |(code, ns)| json!({"functions": code.0, "ns": ns})),
+    })
 }
 
 fn blocker(analysis: &Analysis, blocker: &Blocker) -> Value {

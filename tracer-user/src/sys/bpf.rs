@@ -5,7 +5,7 @@ use aya_obj::generated::{BPF_F_MMAPABLE, bpf_attr, bpf_cmd, bpf_map_type};
 use bytemuck::Pod;
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 const BATCH_ENTRIES: usize = 256;
 
@@ -33,6 +33,16 @@ pub fn create_shared_value(bytes: usize) -> io::Result<OwnedFd> {
     request.__bindgen_anon_1.map_flags = BPF_F_MMAPABLE;
     // SAFETY: the request holds no pointers.
     new_fd(unsafe { bpf(bpf_cmd::BPF_MAP_CREATE, &mut request) }?)
+}
+
+/// Runs a raw tracepoint's program here and now, and gives its result.
+pub fn run(program: BorrowedFd, arguments: &[u64]) -> io::Result<u32> {
+    let mut request = empty_request();
+    request.test.prog_fd = program.as_raw_fd() as u32;
+    request.test.ctx_in = arguments.as_ptr() as u64;
+    request.test.ctx_size_in = size_of_val(arguments) as u32;
+    // SAFETY: the one pointer is to as many bytes as the request says, and `test` is the member in use.
+    unsafe { bpf(bpf_cmd::BPF_PROG_TEST_RUN, &mut request).map(|_| request.test.retval) }
 }
 
 pub struct HashMap<K, V> {

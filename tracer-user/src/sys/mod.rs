@@ -55,6 +55,11 @@ pub fn uptime_ns() -> u64 {
     clock_ns(ClockId::Boottime)
 }
 
+/// The length of one of the kernel's ticks.
+pub fn tick_ns() -> u64 {
+    rustix::time::clock_getres(ClockId::MonotonicCoarse).tv_nsec as u64
+}
+
 pub fn online_cpu_count() -> usize {
     aya::util::online_cpus().map_or(1, |cpus| cpus.len())
 }

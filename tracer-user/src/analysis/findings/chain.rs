@@ -17,6 +17,9 @@ pub fn step(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Step> {
     let site = judge.main_site(samples.clone());
     let is_at_site =
         |s: &&Sample| site.as_ref().is_none_or(|own| judge.site(View::OffCpu, s.stack) == own.name);
+    let holder = main_thread(judge, edges, topic).filter(|_| matches!(topic, Topic::Lock(_)));
+    let has_traced_holder =
+        holder.is_some_and(|site| site.frame.is_some_and(|frame| !frame.kernel));
     Some(Step {
         thread: heaviest(
             samples.clone().filter(is_at_site).map(|sample| (sample.thread, sample.value)),
@@ -30,6 +33,10 @@ pub fn step(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Step> {
         longest_ns: judge.locks_of(topic).iter().map(|row| row.lock.max_wait_ns).max(),
         work: work_of(&timed(samples)),
         culprit: (blocker(judge, edges, topic))
+            .or_else(|| {
+                Some(Culprit::End(Box::new(judge.end(judge.main_end(topic)?))))
+                    .filter(|_| !has_traced_holder)
+            })
             .or_else(|| marked(judge, edges, topic, ns))
             .or_else(|| thread(judge, edges, topic, ns))
             .or_else(|| outside(judge, edges, topic)),

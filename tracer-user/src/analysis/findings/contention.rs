@@ -3,12 +3,18 @@
 use super::edges::Edges;
 use super::facts::{Culprit, Kind, Step};
 use super::judge::{Judge, timed};
-use super::thresholds::{MOSTLY, NOTABLE_WAKER};
+use super::thresholds::{MOSTLY, NEARLY_ALL, NOTABLE_WAKER};
 use super::{Evidence, Finding, blockers, chain};
 use crate::analysis::load::Topic;
-use crate::analysis::{LockRow, View, heaviest_first, share};
-use crate::capture::{Cause, LockKind, ProcessId, Sample, WaitReason};
-use crate::programs::{Facts, Meaning, Problem, fact};
+use crate::analysis::stacks::Stacks;
+use crate::analysis::{Code, LockRow, View, heaviest_first, share};
+use crate::capture::{Cause, LockKind, ProcessId, Sample, Standing, WaitReason};
+use crate::programs::{Facts, Meaning, Problem, fact, is_listed};
+
+/// The libraries' functions in which a reader and a writer wait.
+const READS: &[&str] = &["*pthread_rwlock_*rdlock*", "*::read_contended", "*::lock_shared_slow"];
+const WRITES: &[&str] =
+    &["*pthread_rwlock_*wrlock*", "*::write_contended", "*::lock_exclusive_slow"];
 
 pub fn find(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Finding> {
     let (step, row) = (chain::step(judge, edges, topic)?, judge.locks_of(topic)[0]);
@@ -24,7 +30,18 @@ pub fn find(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Finding> {
     let facts = judge
         .with_samples(judge.facts_at(process, holding.as_ref()), &timed(judge.samples_of(topic)))
         .with(fact::LOCK_KIND, [row.lock.kind.name()])
-        .with(fact::LOCK, [&row.name]);
+        .with(fact::LOCK, [&row.name])
+        .flag(fact::LIBRARY_LOCK, row.name.starts_with(Stacks::LIBRARY_LOCK));
+    let outsider = match step.culprit {
+        Some(Culprit::Thread { thread: Some(thread), .. }) => {
+            Some(&judge.capture[judge.capture[thread].process])
+        }
+        _ => None,
+    };
+    let outsider = outsider.filter(|own| own.standing == Standing::Outsider);
+    let facts = facts
+        .with(fact::END_NAME, outsider.map(|own| &own.name))
+        .with(fact::END_PID, outsider.map(|own| own.pid));
     let mut cost_ns = step.time.value;
     let (kind, problem, facts) = match &step.culprit {
         Some(Culprit::Session { blocker, .. }) => {
@@ -32,6 +49,8 @@ pub fn find(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Finding> {
         }
         Some(Culprit::StayedInParent) => (Kind::LostLock, Problem::ForkedLock, at_waiter),
         Some(Culprit::Exited) => (Kind::LostLock, Problem::AbandonedLock, at_waiter),
+        Some(Culprit::End(end)) => (Kind::Lock, Problem::Peer, judge.with_end(at_waiter, end)),
+        _ if let Some(kind) = reread(judge, topic, &step) => (kind, Problem::Reread, at_waiter),
         Some(Culprit::Readers) => (Kind::Lock, Problem::StarvedWriter, at_waiter),
         _ if row.lock.kind != LockKind::MallocArena => (
             Kind::Lock,
@@ -63,6 +82,20 @@ pub fn find(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Finding> {
         cost_ns,
         ..Finding::new(kind, process, judge.advise(process, problem, facts), evidence)
     })
+}
+
+/// A reader waits only behind a writer. If both wait for good and no thread is at work, the reader is the
+/// one that the writer waits for.
+fn reread(judge: &Judge, topic: Topic, step: &Step) -> Option<Kind> {
+    let row = judge.locks_of(topic)[0];
+    let is_all =
+        share(step.time.value, judge.load_ns) >= NEARLY_ALL && step.waits <= step.throughout;
+    let side = |calls: &[&str]| {
+        let is_own = |own: &&Sample| judge.names(own.stack).any(|name| is_listed(calls, name));
+        Some(Code::from(&judge.main_site(judge.waits_of(topic).filter(is_own))?))
+    };
+    (row.lock.kind == LockKind::Rwlock && is_all).then_some(())?;
+    Some(Kind::Reread { reader: side(READS)?, writer: side(WRITES)? })
 }
 
 /// The call that kept the allocator's lock for long, if it is one that walks the heap.

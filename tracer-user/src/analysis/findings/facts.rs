@@ -1,9 +1,10 @@
 //! What each kind of finding knows. Names are the target's, unescaped.
 
 use crate::analysis::episodes::Freeze;
-use crate::analysis::{Activity, Awaited, Code, DiskUse, Figure, Part};
+use crate::analysis::{Activity, Awaited, Code, DiskUse, Figure, Finding, Flow, Gist, Part};
 use crate::capture::{
-    Blocker, Kept, ProcessId, Rise, Room, SessionId, StatementId, Stopper, ThreadId, Trigger,
+    Awaits, Blocker, EndKind, Endpoint, Kept, ProcessId, Rise, Room, SessionId, StatementId,
+    Stopper, ThreadId, Trigger,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -15,6 +16,41 @@ pub enum Kind {
     Wait,
     /// Such a wait, that nothing ended.
     UnendedWait,
+    /// A wait that may be idle, for all that is known.
+    Unexplained,
+    /// Requests wait for another process. Threads do too, unless the chain is empty.
+    Peer(Box<End>),
+    /// Clients wait to be accepted, and nothing else is seen to be wrong.
+    Unaccepted {
+        listener: String,
+        flow: Flow,
+        /// The mean number of threads that were blocked on one connection's next request.
+        tied_threads: f64,
+    },
+    /// A reader and a writer of one lock have both waited throughout, in this code.
+    Reread {
+        reader: Code,
+        writer: Code,
+    },
+    Spin {
+        took: Figure,
+        lock: Option<String>,
+        code: Option<Code>,
+        threads: u64,
+    },
+    /// Each wake-up by `waker` rouses `threads` of those that wait in `waiter`.
+    Herd {
+        waiter: Code,
+        waker: Code,
+        threads: f64,
+        wakeups: Figure,
+    },
+    /// One function or statement has this share of the CPU time. The work queues for the CPUs, or else
+    /// for a thread that has all of one.
+    CpuBound {
+        leader: Leader,
+        queued: Option<Figure>,
+    },
     /// A lock that nobody can release.
     LostLock,
     /// With the call that walks the heap while it holds the lock, if one does.
@@ -119,18 +155,22 @@ impl Kind {
     /// Every id, as in the tables of `docs/findings.md`.
     #[rustfmt::skip]
     pub const IDS: &[&str] = &[
-        "allocation-churn", "arena-contention", "cpu-starvation", "cpu-throttling", "deadlock",
-        "disk-wait", "event-loop-stall", "fastbin-consolidation", "hang", "heap-fragmentation",
-        "heap-trim", "hot-thread", "lock-contention", "long-wait", "memory-growth",
-        "memory-pressure", "mmap-churn", "page-faults", "stopped",
+        "accept-backlog", "allocation-churn", "arena-contention", "cpu-bound", "cpu-starvation",
+        "cpu-throttling", "deadlock", "disk-wait", "event-loop-stall", "fastbin-consolidation", "hang",
+        "heap-fragmentation", "heap-trim", "hot-thread", "lock-contention", "long-wait", "memory-growth",
+        "memory-pressure", "mmap-churn", "page-faults", "peer-wait", "slow-client", "stopped",
     ];
 
     pub fn id(&self) -> &'static str {
         match self {
-            Self::Lock => "lock-contention",
+            Self::Lock | Self::Spin { .. } | Self::Herd { .. } => "lock-contention",
+            Self::Peer(end) if end.endpoint.kind == EndKind::Listener => "slow-client",
+            Self::Peer(_) => "peer-wait",
+            Self::Unaccepted { .. } => "accept-backlog",
+            Self::CpuBound { .. } => "cpu-bound",
             Self::Deadlock => "deadlock",
-            Self::Wait => "long-wait",
-            Self::UnendedWait | Self::LostLock => "hang",
+            Self::Wait | Self::Unexplained => "long-wait",
+            Self::UnendedWait | Self::LostLock | Self::Reread { .. } => "hang",
             Self::Arena { .. } => "arena-contention",
             Self::Disk { .. } => "disk-wait",
             Self::Stopped { .. } => "stopped",
@@ -203,7 +243,36 @@ pub enum Culprit {
         file: Option<String>,
     },
     Timer,
+    /// One that was not found.
     Peer,
+    End(Box<End>),
+}
+
+/// Another process, or clients, at the other end of a wait.
+#[derive(Clone, Debug, PartialEq)]
+pub struct End {
+    pub endpoint: Endpoint,
+    pub awaits: Awaits,
+    pub flow: Flow,
+    pub onward: Onward,
+}
+
+/// What is known of the other end's own time.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Onward {
+    NotFollowed,
+    /// It is among the same processes as the waiter, or among those that wait for the waiter.
+    Recorded {
+        is_cycle: bool,
+    },
+    /// With its place among the capture's `followed`, its finding if one explains the wait, and
+    /// where it slept on a timer if it did.
+    Followed {
+        service: usize,
+        gist: Gist,
+        sleeps_in: Option<Code>,
+        finding: Option<Box<Finding>>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,6 +1,6 @@
 //! What all findings have in common.
 
-use super::facts::{Kind, Step, Symptom, Work};
+use super::facts::{Culprit, End, Kind, Step, Symptom, Work};
 use crate::analysis::{Site, View};
 use crate::capture::{Cause, LockId, ProcessId, Sample, StackId};
 use crate::programs::Advice;
@@ -55,9 +55,23 @@ impl Finding {
         self.kind.id()
     }
 
+    /// The other process that its chain ends at.
+    pub fn end(&self) -> Option<&End> {
+        match (&self.kind, self.chain.last().and_then(|step| step.culprit.as_ref())) {
+            (Kind::Peer(end), _) | (_, Some(Culprit::End(end))) => Some(end),
+            _ => None,
+        }
+    }
+
     /// It does not end by itself.
     pub fn is_stuck(&self) -> bool {
-        matches!(self.kind, Kind::Deadlock | Kind::LostLock | Kind::Stopped { lasts: true, .. })
+        matches!(
+            self.kind,
+            Kind::Deadlock
+                | Kind::LostLock
+                | Kind::Reread { .. }
+                | Kind::Stopped { lasts: true, .. }
+        )
     }
 
     pub fn takes_time(&self) -> bool {
@@ -72,7 +86,10 @@ impl Finding {
     pub fn is_stall(&self) -> bool {
         self.takes_time()
             && !self.is_secondary
-            && !matches!(self.kind, Kind::Churn { .. } | Kind::HotThread { .. })
+            && !matches!(
+                self.kind,
+                Kind::Churn { .. } | Kind::HotThread { .. } | Kind::CpuBound { .. }
+            )
     }
 }
 

@@ -6,7 +6,7 @@ use super::judge::Judge;
 use super::thresholds::{self, Bar, MOSTLY, MOSTLY_FOR_FLUSH, NOTABLE_MEANWHILE};
 use crate::analysis::load::{DiskUse, SlowWork, Topic};
 use crate::analysis::{heaviest, heaviest_first, share};
-use crate::capture::LockKind;
+use crate::capture::{Awaits, LockKind};
 use rustc_hash::FxHashMap;
 
 /// A part of the load, and the parts from it to its root.
@@ -72,6 +72,15 @@ fn outweighs(judge: &Judge, amplifier: Topic, ns: u64, awaited: Topic) -> bool {
     let is_heavy = judge.time_of(awaited) <= 2 * ns;
     match awaited {
         Topic::Lock(_) | Topic::Stopped | Topic::SlowPath(SlowWork::Consolidation) => false,
+        // To let go of the lock would not make room in a pipe, nor mend the process at the other end. And a
+        // semaphore is there to be held meanwhile.
+        Topic::Wait(..) if !is_server && let Some(end) = judge.main_end(awaited) => {
+            let is_pool = judge
+                .locks_of(amplifier)
+                .first()
+                .is_some_and(|row| row.lock.kind == LockKind::Semaphore);
+            is_heavy && !is_pool && end.1 != Awaits::Room && !judge.end(end).has_cause()
+        }
         // A server's code is not the reader's to change, and its settings are for the root.
         Topic::Disk(_) | Topic::Reclaim => is_heavy && !is_server,
         _ => is_heavy || is_server,

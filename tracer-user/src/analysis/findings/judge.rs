@@ -1,14 +1,15 @@
 //! The load by its parts, and what every finding is weighed against.
 
-use super::facts::{Leader, Work};
+use super::facts::{Leader, Onward, Work};
 use super::thresholds::{self, Bar};
 use crate::analysis::load::{Item, Phase, Topic};
 use crate::analysis::waits::RunQueue;
 use crate::analysis::{
-    Analysis, Figure, LockRow, Site, SlowPathRow, View, heaviest, heaviest_first, share,
+    Analysis, Figure, Flow, LockRow, Site, SlowPathRow, View, heaviest, heaviest_first, share,
 };
 use crate::capture::{Gauge, LockId, ProcessId, Sample};
 use rustc_hash::FxHashMap;
+use std::cell::RefCell;
 use std::ops::Deref;
 
 pub struct Judge<'a> {
@@ -24,6 +25,11 @@ pub struct Judge<'a> {
     slow_paths: Vec<SlowPathRow<'a>>,
     /// The CPU time of other processes, by name, heaviest first.
     pub neighbours: Vec<(&'a str, u64)>,
+    pub clients: Option<Flow>,
+    /// For each endpoint that was asked about.
+    pub onward: RefCell<FxHashMap<usize, Onward>>,
+    /// The processes that wait for these, if these were followed.
+    pub waiting_pids: &'a [u32],
 }
 
 impl<'a> Deref for Judge<'a> {
@@ -35,7 +41,7 @@ impl<'a> Deref for Judge<'a> {
 }
 
 impl<'a> Judge<'a> {
-    pub fn new(analysis: &'a Analysis<'a>) -> Self {
+    pub fn new(analysis: &'a Analysis<'a>, waiting_pids: &'a [u32]) -> Self {
         let capture = analysis.capture;
         let duration_ns = capture.duration_ns.max(1);
         let (mut parts, mut explained_ns) = (FxHashMap::<_, Vec<_>>::default(), 0);
@@ -52,6 +58,9 @@ impl<'a> Judge<'a> {
         let neighbours = capture.gauges.iter().filter(|own| own.name == Gauge::NEIGHBOUR_CPU_NS);
         Self {
             analysis,
+            clients: capture.clients(),
+            onward: RefCell::default(),
+            waiting_pids,
             parts,
             duration_ns,
             work_ns,
@@ -115,6 +124,14 @@ impl<'a> Judge<'a> {
 
     pub fn slow_path(&self, name: &str) -> Option<&SlowPathRow<'a>> {
         self.slow_paths.iter().find(|row| row.path.name == name)
+    }
+
+    /// Whether requests wait for anyone to begin on them.
+    pub fn are_requests_queued(&self) -> bool {
+        self.clients.is_some_and(|own| {
+            own.queued()
+                >= thresholds::WAITING_REQUESTS.max(thresholds::OF_REQUESTS[0] * own.owed())
+        })
     }
 
     fn neighbours_ns(&self) -> u64 {

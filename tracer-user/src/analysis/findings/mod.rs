@@ -4,11 +4,13 @@
 //! the parts that end at one root. Each other file judges one kind of part, by `thresholds`.
 
 mod advice;
+mod backlog;
 mod blockers;
 mod chain;
 mod churn;
 mod consolidation;
 mod contention;
+mod cpu_bound;
 mod deadlock;
 mod disk;
 mod edges;
@@ -17,13 +19,16 @@ mod facts;
 mod finding;
 mod growth;
 mod heap;
+mod herd;
 mod hot_thread;
 mod incidents;
 mod judge;
 mod memory;
+mod peers;
 mod release;
 mod scheduling;
 mod search;
+mod spinning;
 mod stopped;
 mod thresholds;
 mod waiting;

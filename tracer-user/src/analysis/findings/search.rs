@@ -4,21 +4,28 @@ use super::edges::Edges;
 use super::facts::{Kind, Symptom};
 use super::incidents::{Incident, Member, walk};
 use super::judge::Judge;
-use super::thresholds::NOTABLE_SYMPTOM;
+use super::thresholds::{MOSTLY, NOTABLE_SYMPTOM};
 use super::{
-    Finding, chain, churn, consolidation, contention, deadlock, disk, event_loop, growth, heap,
-    hot_thread, memory, release, scheduling, stopped, waiting,
+    Finding, backlog, chain, churn, consolidation, contention, cpu_bound, deadlock, disk,
+    event_loop, growth, heap, herd, hot_thread, memory, peers, release, scheduling, spinning,
+    stopped, waiting,
 };
 use crate::analysis::load::{SlowWork, Topic};
 use crate::analysis::{Analysis, Episode, Part, heaviest_first, share};
+use crate::capture::Awaits;
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 
 const MOST_OF_ONE_ID: usize = 3;
 
 /// The findings, the cause first. The freezes of event loops join `episodes`.
-pub fn search(analysis: &Analysis, episodes: &mut Vec<Episode>) -> Vec<Finding> {
-    let mut judge = Judge::new(analysis);
+/// `waiting_pids` has the processes that these were followed from.
+pub fn search(
+    analysis: &Analysis,
+    episodes: &mut Vec<Episode>,
+    waiting_pids: &[u32],
+) -> Vec<Finding> {
+    let mut judge = Judge::new(analysis, waiting_pids);
     let with_episodes: Vec<Topic> = episodes.iter().map(|episode| episode.topic).collect();
     let stalls = event_loop::stalls(&judge);
     episodes.extend(stalls.iter().map(|stall| stall.episode(&judge)));
@@ -29,7 +36,9 @@ pub fn search(analysis: &Analysis, episodes: &mut Vec<Episode>) -> Vec<Finding> 
     add(Topic::Freeze, event_loop::find(&judge, &stalls));
     event_loop::set_apart(&mut judge, &stalls);
     add(Topic::HotThread, hot_thread::set_apart(&mut judge));
+    add(Topic::Herd, herd::set_apart(&mut judge));
     let judge = &judge;
+    add(Topic::Spin, spinning::find(judge));
     add(Topic::SlowPath(SlowWork::Consolidation), consolidation::find(judge));
     let releases =
         [(SlowWork::Resizing, release::trim(judge)), (SlowWork::Mapping, release::mapping(judge))];
@@ -43,10 +52,14 @@ pub fn search(analysis: &Analysis, episodes: &mut Vec<Episode>) -> Vec<Finding> 
     let mut edges = Edges::of(judge);
     disk::infer(judge, &mut edges);
     memory::infer(judge, &mut edges);
+    waiting::infer(judge, &mut edges);
     scheduling::infer(judge, &mut edges);
     consolidation::infer(judge, &mut edges);
     release::infer(judge, &mut edges, &known);
     event_loop::infer(judge, &mut edges, &stalls);
+    if known.contains_key(&Topic::Spin) {
+        spinning::infer(judge, &mut edges);
+    }
     let edges = &edges;
 
     let parts = heaviest_first(judge.parts().into_iter().chain(known.keys().map(|own| (*own, 0))));
@@ -68,6 +81,7 @@ pub fn search(analysis: &Analysis, episodes: &mut Vec<Episode>) -> Vec<Finding> 
                     let is_episode = with_episodes.contains(&subject);
                     Vec::from_iter(scheduling::starvation(judge, queued_ns, is_episode))
                 }
+                Topic::Unexplained(_) => Vec::from_iter(waiting::unexplained(judge, subject)),
                 _ if !subject.holds_up() || !is_large() => continue,
                 _ => Vec::from_iter(of_wait(judge, edges, &incident, subject)),
             };
@@ -80,9 +94,26 @@ pub fn search(analysis: &Analysis, episodes: &mut Vec<Episode>) -> Vec<Finding> 
             findings.extend(found);
         }
     }
+    let starved = findings
+        .iter()
+        .position(|own| matches!(own.kind, Kind::Starvation { .. }) && own.is_secondary);
+    // CPUs that another finding fills are its symptom.
+    let is_led =
+        findings.iter().any(|own| own.is_stall() && share(own.cost_ns, judge.load_ns) >= MOSTLY);
+    if let Some(bound) =
+        cpu_bound::find(judge, starved.map(|place| &findings[place])).filter(|_| !is_led)
+    {
+        starved.into_iter().for_each(|place| _ = findings.remove(place));
+        findings.push(bound);
+    }
+    let mut beside_load = peers::of_requests(judge);
+    let is_explained = findings.iter().any(|own| own.takes_time() && !own.is_secondary);
+    beside_load.extend(backlog::find(judge).filter(|_| !is_explained));
+    let load_ns = judge.load().total_ns + beside_load.iter().map(|own| own.cost_ns).sum::<u64>();
+    findings.extend(beside_load);
     findings.extend(growth::find(judge));
     findings.extend(heap::find(judge));
-    ranked(judge, findings)
+    ranked(judge, findings, load_ns)
 }
 
 fn of_wait(judge: &Judge, edges: &Edges, incident: &Incident, subject: Topic) -> Option<Finding> {
@@ -90,6 +121,11 @@ fn of_wait(judge: &Judge, edges: &Edges, incident: &Incident, subject: Topic) ->
     match subject {
         Topic::Lock(_) => contention::find(judge, edges, subject),
         Topic::Disk(used) => disk::find(judge, used, waited_ns),
+        Topic::Wait(..)
+            if let Some(end) = judge.main_end(subject).filter(|end| end.1 != Awaits::Request) =>
+        {
+            peers::of_threads(judge, incident, subject, judge.end(end))
+        }
         Topic::Wait(_, reason) => waiting::find(judge, edges, subject, reason),
         Topic::Reclaim => Some(memory::pressure(judge, incident.members[0].topic, waited_ns)),
         Topic::Faults => Some(memory::faults(judge)),
@@ -100,7 +136,10 @@ fn of_wait(judge: &Judge, edges: &Edges, incident: &Incident, subject: Topic) ->
 /// Adds the chain from the heaviest part that leads through the subject, and the other parts.
 fn complete(judge: &Judge, edges: &Edges, finding: &mut Finding, own: &[Member], subject: Topic) {
     let first = own.iter().find(|member| member.path.contains(&subject));
-    let path = first.into_iter().flat_map(|member| &member.path).filter(|topic| topic.holds_up());
+    let path = first
+        .into_iter()
+        .flat_map(|member| &member.path)
+        .filter(|topic| topic.holds_up() || finding.kind == Kind::Unexplained);
     finding.chain = path.filter_map(|topic| chain::step(judge, edges, *topic)).collect();
     // A figure of the finding's own is more exact than the load's samples.
     if finding.cost_ns == 0 {
@@ -125,9 +164,9 @@ fn add_symptoms(judge: &Judge, finding: &mut Finding, own: &[Member], subject: O
 
 /// What cannot end comes first, and the rest by cost. Growth takes no time yet, but comes before the
 /// findings that only burn CPU time.
-fn ranked(judge: &Judge, mut findings: Vec<Finding>) -> Vec<Finding> {
+fn ranked(judge: &Judge, mut findings: Vec<Finding>, load_ns: u64) -> Vec<Finding> {
     use Kind::*;
-    let (load_ns, duration_ns) = (judge.load().total_ns, judge.duration_ns);
+    let duration_ns = judge.duration_ns;
     let is_of_allocator = |own: &Finding| {
         matches!(own.kind, Arena { .. } | Consolidation { .. } | Trim { .. } | Mapping { .. })
     };
@@ -138,7 +177,15 @@ fn ranked(judge: &Judge, mut findings: Vec<Finding>) -> Vec<Finding> {
         (!own.takes_time(), !own.is_stuck(), own.is_secondary, Reverse(own.cost_ns))
     });
     let burns = |own: &Finding| {
-        matches!(own.kind, Churn { .. } | PageFaults { .. } | HotThread { .. } | Starvation { .. })
+        matches!(
+            own.kind,
+            Churn { .. }
+                | PageFaults { .. }
+                | HotThread { .. }
+                | Starvation { .. }
+                | CpuBound { .. }
+                | Unexplained
+        )
     };
     let waits = findings.iter().take_while(|own| own.takes_time() && !burns(own)).count();
     findings[waits..].sort_by_key(|own| !matches!(own.kind, Growth { .. }));

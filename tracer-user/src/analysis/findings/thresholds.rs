@@ -34,7 +34,24 @@ pub const LONG_LOCK_WAIT_NS: u64 = 1000 * MS;
 /// A profiler that takes one look with ptrace is done sooner.
 pub const STOP_NS: u64 = 100 * MS;
 
+/// Time that may be idle.
+pub const UNEXPLAINED: Bar = bar(500, 1.0, 0.9, 0.0);
+
+// Clients and peers.
+/// Any service waits for its peers. That is an incident from this much for each request, unless
+/// others queue meanwhile or the peer has a finding of its own.
+pub const SLOW_PEER_NS: u64 = 50 * MS;
+/// The mean number of requests that wait: for a peer, to be read, or to be accepted.
+pub const WAITING_REQUESTS: f64 = 0.5;
+/// Their share of all the requests in flight: for all peers together, and for one.
+pub const OF_REQUESTS: [f64; 2] = [0.25, 0.1];
+
 // CPUs.
+pub const SPIN: Bar = bar(100, 0.0, 0.1, 0.25);
+pub const HERD: Bar = bar(100, 0.25, 0.1, 0.0);
+pub const HERD_THREADS: f64 = 3.0;
+/// One function's or statement's share of the CPU time.
+pub const CPU_BOUND: f64 = 0.6;
 /// CPUs that are used for this share of the time are full. Samples miss the tracer and interrupts.
 pub const FULL: f64 = 0.8;
 pub const NEARLY_FULL: f64 = 0.7;

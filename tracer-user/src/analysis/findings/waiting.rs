@@ -3,11 +3,52 @@
 use super::edges::Edges;
 use super::facts::{Culprit, Kind};
 use super::judge::{Judge, timed};
+use super::thresholds::{MOSTLY, UNEXPLAINED};
 use super::{Evidence, Finding, chain};
-use crate::analysis::View;
 use crate::analysis::load::Topic;
-use crate::capture::WaitReason;
+use crate::analysis::{View, heaviest_first, share};
+use crate::capture::{LockKind, WaitReason};
 use crate::programs::{Problem, fact};
+use rustc_hash::FxHashSet;
+
+/// Where threads wake each other, as at a pool, those that wait are behind whatever the others are at. Few of
+/// the wakers' own waits may have been sampled.
+pub fn infer(judge: &Judge, edges: &mut Edges) {
+    for (topic, ns) in judge.parts() {
+        let is_pool =
+            judge.locks_of(topic).first().is_some_and(|row| row.lock.kind == LockKind::Semaphore);
+        if !is_pool && !matches!(topic, Topic::Wait(_, WaitReason::Condition)) {
+            continue;
+        }
+        let threads: FxHashSet<_> = judge.waits_of(topic).map(|sample| sample.thread).collect();
+        let own_ns = edges
+            .threads(topic)
+            .filter(|own| threads.contains(&own.thread))
+            .map(|own| own.wait_ns)
+            .sum();
+        let others = judge
+            .load_items()
+            .filter(|item| item.topic != topic && threads.contains(&item.sample.thread));
+        let others = heaviest_first(others.map(|item| (item.topic, item.sample.value)));
+        if let Some(&(doing @ Topic::Wait(..), doing_ns)) = others.first()
+            && threads.len() > 1
+            && share(own_ns, edges.threads(topic).map(|own| own.wait_ns).sum()) >= MOSTLY
+        {
+            let part = share(doing_ns, others.iter().map(|own| own.1).sum());
+            edges.infer(topic, doing, (part * ns as f64) as u64);
+        }
+    }
+}
+
+/// For time that is not known to be work.
+pub fn unexplained(judge: &Judge, topic: Topic) -> Option<Finding> {
+    let (process, site) = (judge.process_of(topic), judge.main_site(judge.samples_of(topic))?);
+    let advice = judge.advise(process, Problem::Unexplained, judge.facts_at(process, Some(&site)));
+    let finding =
+        Finding::new(Kind::Unexplained, process, advice, Evidence::at(View::Load, Some(&site)));
+    let is_large = judge.load_reaches(UNEXPLAINED, judge.items(topic));
+    is_large.then(|| Finding { is_secondary: !judge.are_requests_queued(), ..finding })
+}
 
 pub fn find(judge: &Judge, edges: &Edges, topic: Topic, reason: WaitReason) -> Option<Finding> {
     let (step, process) = (chain::step(judge, edges, topic)?, judge.process_of(topic));

@@ -13,6 +13,7 @@ pub const RECLAIM: &[&str] = &[
     "reclaim_throttle", "try_to_compact_pages", "do_swap_page",
 ];
 pub const FAULTS: &[&str] = &["*handle_mm_fault", "*exc_page_fault", "do_mem_abort"];
+const SPINS: &[&str] = &["pthread_spin_lock", "pthread_spin_trylock", "sched_yield"];
 const FLUSHES: &[&str] =
     &["*fsync*", "*fdatasync*", "*sync_file_range*", "*msync", "*syncfs", "generic_write_sync"];
 const WRITES: &[&str] =
@@ -27,6 +28,13 @@ const SLOW_WORK: &[(SlowWork, &[&str])] = &[
 impl<'a> Stacks<'a> {
     pub fn file_of(&self, sample: &Sample) -> Option<&'a String> {
         self.capture[sample.label?].0.get(Label::FILE)
+    }
+
+    /// It runs only to wait for another thread.
+    pub fn spins(&self, sample: &Sample) -> bool {
+        let mut inner = self.capture[sample.stack].frames.iter().rev().take(2);
+        sample.label.is_some_and(|label| self.capture[label].0.contains_key(Label::SPIN))
+            || inner.any(|frame| is_listed(SPINS, name_of(&self.capture[*frame])))
     }
 
     /// For a stack in the allocator, the slow path that it is in.

@@ -2,10 +2,12 @@
 
 use super::calls::{FAULTS, RECLAIM};
 use super::flushes::Flushes;
-use super::idle::{IdleWaits, Purpose, reason_of};
+use super::idle::{IdleWaits, Purpose};
+use super::places::reason_of;
 use super::{DiskUse, Item, LockGroup, Phase, Topic, lock_groups};
 use crate::analysis::stacks::Stacks;
-use crate::capture::{Capture, Cause, LockId, Sample, WaitReason};
+use crate::analysis::{View, heaviest_first};
+use crate::capture::{Awaits, Capture, Cause, LabelId, LockId, Sample, StackId, WaitReason};
 use crate::programs::Meaning;
 use rustc_hash::FxHashMap;
 
@@ -18,6 +20,8 @@ pub struct Load {
     pub groups_of_locks: FxHashMap<LockId, u32>,
     pub flushes: Flushes,
     idle: IdleWaits,
+    /// For each stack, the other end that holds its waits up, if one has a part in them.
+    pub labels: FxHashMap<StackId, LabelId>,
 }
 
 fn phases(capture: &Capture) -> [(Phase, &[Sample]); 3] {
@@ -30,7 +34,18 @@ impl Load {
         let (lock_groups, groups_of_locks) = lock_groups::of(stacks, &stacks.locks());
         let (idle, flushes) = (IdleWaits::find(stacks, &groups_of_locks), Flushes::find(stacks));
         let topics = Default::default();
-        let mut load = Load { topics, total_ns: 0, lock_groups, groups_of_locks, flushes, idle };
+        let ends = stacks.rows(View::OffCpu).filter(|(sample, _)| stacks.end_of(sample).is_some());
+        let mut ends = heaviest_first(
+            ends.map(|(s, ns)| ((s.stack, s.label, stacks.end_of(s).map(|own| own.1)), ns)),
+        );
+        ends.sort_by_key(|((.., awaits), _)| *awaits == Some(Awaits::Request));
+        let labels = ends
+            .into_iter()
+            .rev()
+            .filter_map(|((stack, label, _), _)| Some((stack, label?)))
+            .collect();
+        let mut load =
+            Load { topics, total_ns: 0, lock_groups, groups_of_locks, flushes, idle, labels };
         for (phase, samples) in phases(stacks.capture) {
             // Samples come in order of their stacks, and differ mostly in their slices.
             let key = |s: &Sample| (s.stack, s.cause, s.label, s.thread);
@@ -82,6 +97,7 @@ impl Load {
             (Phase::Running, _) if stacks.in_allocator(stack) => {
                 stacks.slow_work(stack).map_or(Topic::Allocator, Topic::SlowPath)
             }
+            (Phase::Running, _) if stacks.spins(sample) => Topic::Spin,
             (Phase::Running, _) if is_temporary() => on_disk(DiskUse::Temporary),
             (Phase::Running, _) if stacks.is_in_kernel(sample, FAULTS) => Topic::Faults,
             (Phase::Running, _) => Topic::Cpu,

@@ -1,24 +1,26 @@
 //! Tells waiting for work from waiting inside it, in any program.
 //!
-//! A thread waits for work in its outer loop: that is its idle wait. Threads that wait at the same
-//! place have one *role*, and pool their evidence. A wait that the evidence does not settle is
-//! unexplained, and never taken for idle.
+//! The kernel's facts go first: what the descriptor is, what is owed, and who ends the wait. The shape of
+//! the stacks comes last. A wait that the evidence does not settle is unexplained, and never taken for idle.
 
-use super::paths::Path;
+use super::loops::Loops;
+use super::places::{self, Place, Sort, reason_of, sort_of};
 use crate::analysis::stacks::Stacks;
-use crate::analysis::{View, heaviest_first, share};
-use crate::capture::{Cause, Dependency, FrameId, LockId, Sample, StackId, ThreadId, WaitReason};
-use crate::programs::Meaning;
+use crate::analysis::{Flow, View, heaviest_first, share};
+use crate::capture::{
+    Awaits, Cause, Dependency, EndKind, FrameId, LockId, Sample, StackId, ThreadId, WaitReason,
+};
+use crate::programs::{Meaning, is_listed};
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::cmp::Reverse;
 
-/// A loop has turned if its threads waited this often each.
-const RECURRING: u64 = 4;
-/// Only so many of the heaviest waits are held against another, to bound the time.
-const MOST_COMPARED: usize = 64;
-/// A wait for input that comes this much oftener than the idle wait is an inner loop's idle wait, as the read
-/// of the next request is under the wait for the next connection.
-const INNER_LOOP_RATIO: u64 = 8;
+/// The kernel's functions in which a thread waits for a connection or a signal.
+const TAKES_INPUT: &[&str] = &["*accept", "*accept4", "*sigtimedwait", "*sigsuspend", "*pause"];
+/// A thread that tries again for a lock sleeps no longer than this in between.
+const LONGEST_RETRY_NS: u64 = 250_000_000;
+/// Fewer requests than this, on average, need no explanation.
+const FEWEST_REQUESTS: f64 = 0.3;
+/// The census and the threads' times agree to within this factor.
+const SLACK: f64 = 1.5;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Purpose {
@@ -27,42 +29,16 @@ pub enum Purpose {
     Unexplained,
 }
 
-/// All waiting at one path.
-struct Place {
-    path: Path,
-    reason: WaitReason,
-    threads: FxHashSet<ThreadId>,
-    stacks: FxHashSet<StackId>,
-    waits: u64,
-    wait_ns: u64,
-}
-
-impl Place {
-    fn recurs(&self) -> bool {
-        self.waits >= RECURRING * self.threads.len() as u64
-    }
-
-    /// Its own frames past the first `common`.
-    fn past(&self, common: usize) -> &[FrameId] {
-        self.path.frames.get(common..self.path.own).unwrap_or_default()
-    }
-}
-
 #[derive(Default)]
 pub struct IdleWaits {
-    purposes: FxHashMap<(StackId, WaitReason), Purpose>,
+    purposes: FxHashMap<(StackId, Sort), Purpose>,
     /// Threads that a timer alone sets to work, beside others that have work.
     by_the_clock: FxHashSet<ThreadId>,
 }
 
-/// A lock that is only a place to sleep in counts as a condition.
-pub fn reason_of(cause: Cause) -> WaitReason {
-    if let Cause::Wait(reason) = cause { reason } else { WaitReason::Condition }
-}
-
 impl IdleWaits {
     pub fn purpose(&self, stacks: &Stacks, sample: &Sample) -> Purpose {
-        let by_method = || self.purposes.get(&(sample.stack, reason_of(sample.cause))).copied();
+        let by_method = || self.purposes.get(&(sample.stack, sort_of(stacks, sample))).copied();
         by_tables(stacks, sample).or_else(by_method).unwrap_or(Purpose::Unexplained)
     }
 
@@ -84,28 +60,46 @@ impl IdleWaits {
             let all = stacks.rows(View::OffCpu).map(|(sample, _)| sample);
             all.filter(|sample| sample.cause != Cause::Wait(WaitReason::Stopped))
         };
-        let places =
-            places(stacks, waits().filter(|s| !is_work(s) && by_tables(stacks, s).is_none()));
+        let (places, roles) = places::gather(
+            stacks,
+            waits().filter(|s| !is_work(s) && by_tables(stacks, s).is_none()),
+        );
         let work = || {
             stacks.rows(View::Cpu).map(|(sample, _)| sample).chain(waits().filter(|s| is_work(s)))
         };
-        let loops = Loops::gather(stacks, &places, work());
+        let loops = Loops::gather(stacks, (&places, &roles), work());
+        let lock_sites = waits().filter_map(|sample| match sample.cause {
+            Cause::Lock(lock)
+                if stacks.names(sample.stack).any(|name| name.contains("pthread_cond_")) =>
+            {
+                Some((lock, stacks.site_key(View::OffCpu, sample.stack)))
+            }
+            _ => None,
+        });
+        let lock_sites = lock_sites.collect();
+        let mut evidence =
+            Evidence { stacks, places: &places, loops, lock_sites, purposes: Vec::new() };
+        evidence.weigh(locks);
+        if let Some(clients) = stacks.capture.clients() {
+            let by_tables =
+                waits().filter(|s| !is_work(s) && by_tables(stacks, s) == Some(Purpose::Busy));
+            let queued = stacks.rows(View::RunQueue).map(|(sample, _)| sample);
+            evidence.account_for(
+                &clients,
+                work().chain(by_tables).chain(queued).map(|s| s.value).sum(),
+            );
+        }
+        evidence.spread_along_wakers();
 
-        let mut found = IdleWaits::default();
-        let mut idle_otherwise = FxHashSet::default();
-        let mut purposes: Vec<_> = places.iter().map(|place| loops.judge(place, locks)).collect();
-        spread_along_wakers(stacks, &places, &mut purposes);
-        for (place, purpose) in places.iter().zip(purposes) {
-            found
-                .purposes
-                .extend(place.stacks.iter().map(|stack| ((*stack, place.reason), purpose)));
-            if purpose == Purpose::Idle {
-                let threads = if place.reason == WaitReason::Sleep {
-                    &mut found.by_the_clock
-                } else {
-                    &mut idle_otherwise
-                };
-                threads.extend(&place.threads);
+        let (mut found, mut idle_otherwise) =
+            (IdleWaits::default(), FxHashSet::<ThreadId>::default());
+        for (place, purpose) in places.iter().zip(evidence.purposes) {
+            let keys = place.stacks.iter().map(|stack| (*stack, (place.reason, place.awaits)));
+            found.purposes.extend(keys.map(|key| (key, purpose)));
+            match (purpose, place.reason) {
+                (Purpose::Idle, WaitReason::Sleep) => found.by_the_clock.extend(&place.threads),
+                (Purpose::Idle, _) => idle_otherwise.extend(&place.threads),
+                _ => {}
             }
         }
         found.by_the_clock.retain(|thread| !idle_otherwise.contains(thread));
@@ -116,38 +110,19 @@ impl IdleWaits {
     }
 }
 
-/// A thread is not idle while those who are at work wait for it. A wait for input is left out: it
-/// stays that thread's way to get any work, whoever waits for the next.
-fn spread_along_wakers(stacks: &Stacks, places: &[Place], purposes: &mut [Purpose]) {
-    let indices =
-        places.iter().zip(0..).flat_map(|(own, at)| own.stacks.iter().map(move |s| (*s, at)));
-    let indices: FxHashMap<StackId, usize> = indices.collect();
-    let link = |own: &Dependency| {
-        Some((*indices.get(&own.waiter)?, *indices.get(&own.blocked.stack?)?, own.blocked.wait_ns))
-    };
-    let links: Vec<_> = stacks.capture.dependencies.iter().filter_map(link).collect();
-    loop {
-        let open = links.iter().filter(|(waiter, waker, _)| {
-            purposes[*waiter] == Purpose::Busy
-                && purposes[*waker] != Purpose::Busy
-                && matches!(places[*waker].reason, WaitReason::Condition | WaitReason::Sleep)
-        });
-        let mut awaited = heaviest_first(open.map(|(_, waker, ns)| (*waker, *ns)));
-        awaited.retain(|(waker, ns)| share(*ns, places[*waker].wait_ns) >= 0.5);
-        if awaited.is_empty() {
-            return;
-        }
-        awaited.into_iter().for_each(|(waker, _)| purposes[waker] = Purpose::Busy);
-    }
-}
-
+/// A runtime's table knows where its threads sleep, and the kernel whether that is for a peer.
 fn by_tables(stacks: &Stacks, sample: &Sample) -> Option<Purpose> {
+    let is_server = stacks.is_server(sample.thread);
     match stacks.purpose(sample.thread, sample.stack) {
+        _ if !is_server
+            && matches!(sort_of(stacks, sample).1, Some(Awaits::Answer | Awaits::Room)) =>
+        {
+            None
+        }
         Some(Meaning::Work) => Some(Purpose::Busy),
         Some(_) => Some(Purpose::Idle),
         // Nearly all of a server's other waits are for its clients, and these have no stack to say more.
         None if stacks.capture[sample.stack].frames.is_empty() => {
-            let is_server = stacks.is_server(sample.thread);
             let is_input =
                 matches!(reason_of(sample.cause), WaitReason::Poll | WaitReason::Network);
             (is_server && is_input).then_some(Purpose::Idle)
@@ -156,227 +131,188 @@ fn by_tables(stacks: &Stacks, sample: &Sample) -> Option<Purpose> {
     }
 }
 
-/// Heaviest first.
-fn places<'a>(stacks: &Stacks, waits: impl Iterator<Item = &'a Sample>) -> Vec<Place> {
-    let (mut places, mut by_path, mut by_stack) =
-        (Vec::new(), FxHashMap::default(), FxHashMap::default());
-    for sample in waits {
-        let reason = reason_of(sample.cause);
-        let index = *by_stack.entry((sample.stack, reason)).or_insert_with(|| {
-            let path = stacks.path(sample.stack);
-            *by_path.entry((path.clone(), reason)).or_insert_with(|| {
-                let (threads, stacks) = Default::default();
-                places.push(Place { path, reason, threads, stacks, waits: 0, wait_ns: 0 });
-                places.len() - 1
-            })
-        });
-        let place = &mut places[index];
-        place.threads.insert(sample.thread);
-        place.stacks.insert(sample.stack);
-        place.waits += sample.count;
-        place.wait_ns += sample.value;
-    }
-    places.sort_by_key(|place| Reverse(place.wait_ns));
-    places
-}
-
-struct Loops<'a> {
+struct Evidence<'a> {
     stacks: &'a Stacks<'a>,
     places: &'a [Place],
-    /// For each thread, the first thread of its role.
-    roles: Vec<ThreadId>,
-    by_role: FxHashMap<ThreadId, Vec<&'a Place>>,
-    /// A tree of each role's functions, as far as its waits lie under them: from a parent and a
-    /// function to a node, and each node's work.
-    children: FxHashMap<(Node, FrameId), Node>,
-    work_ns: FxHashMap<Node, u64>,
-    /// Calls that start different functions in different roles.
-    launchers: FxHashSet<FrameId>,
+    loops: Loops<'a>,
+    /// Each lock with the sites that wait for it inside a wait on a condition.
+    lock_sites: FxHashSet<(LockId, Option<FrameId>)>,
+    /// For each place.
+    purposes: Vec<Purpose>,
 }
 
-/// A role's root has the number of its first thread.
-type Node = u32;
-
-impl<'a> Loops<'a> {
-    fn gather<'s>(
-        stacks: &'a Stacks<'a>,
-        places: &'a [Place],
-        work: impl Iterator<Item = &'s Sample>,
-    ) -> Self {
-        let roles = roles(stacks.capture.threads.len(), places);
-        let (by_role, children, work_ns, launchers) = Default::default();
-        let mut loops = Loops { stacks, places, roles, by_role, children, work_ns, launchers };
-        let mut callees = FxHashMap::default();
-        for place in places {
-            let (role, frames) = (loops.role(place), &place.path.frames);
-            loops.by_role.entry(role).or_default().push(place);
-            frames.iter().fold(role.0, |parent, frame| {
-                let next = (loops.roles.len() + loops.children.len()) as Node;
-                *loops.children.entry((parent, stacks.namesake(*frame))).or_insert(next)
-            });
-            for pair in frames.windows(2) {
-                let (first_role, callee) =
-                    *callees.entry(pair[0]).or_insert((role, stacks.namesake(pair[1])));
-                if first_role != role && callee != stacks.namesake(pair[1]) {
-                    loops.launchers.insert(pair[0]);
-                }
+impl Evidence<'_> {
+    fn weigh(&mut self, locks: &FxHashMap<LockId, u32>) {
+        let facts: Vec<_> = self.places.iter().map(|place| self.by_facts(place, locks)).collect();
+        let by_shape = |place: &Place| match () {
+            () if self.loops.is_inside_work(place) => Purpose::Busy,
+            // A child counts for itself, and input that nobody owes is work to come.
+            () if place.awaits.is_some() || place.reason == WaitReason::Join => Purpose::Idle,
+            () if self.loops.is_in_outer_loop(place) => Purpose::Idle,
+            () if self
+                .loops
+                .has_left_its_siblings(place, |other| facts[other] == Some(Purpose::Idle)) =>
+            {
+                Purpose::Busy
             }
-        }
-        for sample in work {
-            let root = loops.roles[sample.thread.0 as usize].0;
-            let mut frames =
-                stacks.application_frames(sample.stack).map(|frame| stacks.namesake(frame));
-            let nodes = std::iter::successors(Some(root), |parent| {
-                loops.children.get(&(*parent, frames.next()?)).copied()
-            });
-            nodes.for_each(|node| *loops.work_ns.entry(node).or_default() += sample.value);
-        }
-        loops
-    }
-
-    fn role(&self, place: &Place) -> ThreadId {
-        place.threads.iter().next().map_or(ThreadId(0), |thread| self.roles[thread.0 as usize])
-    }
-
-    /// The role's work under the first `depth` frames of a wait, less what the waiting itself takes.
-    fn work_under(&self, place: &Place, depth: usize) -> u64 {
-        let all_under = |depth: usize| {
-            let mut frames = place.path.frames.get(..depth)?.iter();
-            let node = frames.try_fold(self.role(place).0, |parent, frame| {
-                self.children.get(&(parent, self.stacks.namesake(*frame))).copied()
-            })?;
-            self.work_ns.get(&node).copied()
+            () if self.is_taken_in_turns(place) => Purpose::Busy,
+            () => Purpose::Unexplained,
         };
-        all_under(depth).unwrap_or(0).saturating_sub(all_under(place.path.own + 1).unwrap_or(0))
+        let all = self.places.iter().zip(&facts);
+        self.purposes = all.map(|(place, fact)| fact.unwrap_or_else(|| by_shape(place))).collect();
     }
 
-    fn judge(&self, place: &Place, locks: &FxHashMap<LockId, u32>) -> Purpose {
-        if self.holds_a_lock(place, locks) {
-            return Purpose::Busy;
-        }
-        let kernel_frames =
+    fn by_facts(&self, place: &Place, locks: &FxHashMap<LockId, u32>) -> Option<Purpose> {
+        let mut innermost =
             place.stacks.iter().flat_map(|stack| self.stacks.names(*stack).rev().take(8));
-        let takes_input = |name: &str| {
-            ["accept", "sigtimedwait", "sigsuspend", "pause"]
-                .iter()
-                .any(|call| name.ends_with(call) || name.ends_with(&format!("{call}4")))
-        };
-        // Those that it joins count for themselves.
-        if place.reason == WaitReason::Join
-            || place.path.asks_for_work
-            || kernel_frames.into_iter().any(takes_input)
-        {
-            return Purpose::Idle;
-        }
-        let own_role = &self.by_role[&self.role(place)];
-        if own_role.iter().take(MOST_COMPARED).any(|outer| self.is_below_idle_wait(place, outer))
-            || self.is_amid_work(place)
-        {
-            return Purpose::Busy;
-        }
-        // With no other evidence, a wait near its thread's function is in the outer loop. The less
-        // its kind is used inside work, and the more its loop is seen to turn, the deeper it may lie.
-        let deepest = match place.reason {
-            WaitReason::Poll => 2,
-            WaitReason::Sleep => 1,
-            _ => usize::from(place.recurs()),
-        };
-        let is_known = !place.path.frames.is_empty()
-            || place.stacks.iter().all(|stack| self.stacks.capture[*stack].incomplete.is_none());
-        if self.stacks.depth(&place.path, |frame| self.launchers.contains(&frame)) <= deepest
-            && (is_known || place.reason == WaitReason::Poll)
-        {
-            Purpose::Idle
-        } else if self
-            .places
-            .iter()
-            .take(MOST_COMPARED)
-            .any(|outer| self.is_below_siblings_idle_wait(place, outer))
-            || self.is_taken_in_turns(place)
-            // A program's main thread may run all of it under such a name, and a handler may read on.
-            || (place.path.serves && place.threads.len() > 1 && place.reason == WaitReason::Condition)
-        {
-            Purpose::Busy
-        } else {
-            Purpose::Unexplained
+        let retries = place.wait_ns <= LONGEST_RETRY_NS * place.waits;
+        match place.awaits {
+            Some(Awaits::Answer | Awaits::Room) => Some(Purpose::Busy),
+            Some(Awaits::Lock) if retries => Some(Purpose::Busy),
+            _ if self.holds_a_lock(place, locks) => Some(Purpose::Busy),
+            Some(Awaits::Request) => Some(Purpose::Idle),
+            _ if place.reason == WaitReason::Join && place.awaits.is_none() => Some(Purpose::Idle),
+            _ if innermost.any(|name| is_listed(TAKES_INPUT, name)) => Some(Purpose::Idle),
+            _ => None,
         }
     }
 
     /// Others wait for a lock while its holder waits here.
     fn holds_a_lock(&self, place: &Place, locks: &FxHashMap<LockId, u32>) -> bool {
-        let holder_waits = locks.keys().flat_map(|lock| &self.stacks.capture[*lock].holder_waits);
+        // A wait on a condition lets go of its mutex, and takes it again on waking.
+        let is_its_own = |lock: &LockId| {
+            let site = |stack: &StackId| self.stacks.site_key(View::OffCpu, *stack);
+            place.reason == WaitReason::Condition
+                && place.stacks.iter().any(|stack| self.lock_sites.contains(&(*lock, site(stack))))
+        };
+        let locks = locks.keys().filter(|lock| !is_its_own(lock));
+        let holder_waits = locks.flat_map(|lock| &self.stacks.capture[*lock].holder_waits);
         let here = holder_waits
             .filter(|wait| wait.stack.is_some_and(|stack| place.stacks.contains(&stack)));
         share(here.map(|wait| wait.wait_ns).fold(0, u64::saturating_add), place.wait_ns) >= 0.25
     }
 
-    /// The same threads also wait further out, and this wait lies where they go from there: under
-    /// the frames that have their work, or past a wait that they keep coming back to.
-    fn is_below_idle_wait(&self, place: &Place, outer: &Place) -> bool {
-        let common = self.stacks.common(&place.path.frames, &outer.path.frames);
-        let (ours, theirs) = (place.past(common), outer.past(common));
-        let is_input =
-            matches!(place.reason, WaitReason::Poll | WaitReason::Network | WaitReason::Pipe);
-        let is_inner_loop =
-            place.waits > INNER_LOOP_RATIO * outer.waits && (is_input || !outer.recurs());
-        let has_the_work =
-            share(self.work_under(place, common + 1), self.work_under(place, 0)) > 0.5;
-        let is_plainly_past = outer.recurs()
-            && theirs.is_empty()
-            && ours.iter().any(|frame| self.stacks.is_named(*frame));
-        ours.len() > theirs.len() && !is_inner_loop && (has_the_work || is_plainly_past)
+    fn wakers<'p>(
+        &self,
+        place: &'p Place,
+    ) -> impl Iterator<Item = &Dependency> + Clone + use<'_, 'p> {
+        self.stacks.capture.dependencies.iter().filter(|own| place.stacks.contains(&own.waiter))
     }
 
-    /// The function that waits also works, and its threads work outside it too, so it is not their loop.
-    fn is_amid_work(&self, place: &Place) -> bool {
-        const LEAST_WORK_NS: u64 = 50_000_000;
-        let (inside_ns, all_ns) =
-            (self.work_under(place, place.path.own), self.work_under(place, 0));
-        let least_ns = (all_ns / 10).max(LEAST_WORK_NS);
-        let is_named = place.past(0).last().is_some_and(|frame| self.stacks.is_named(*frame));
-        is_named
-            && place.reason != WaitReason::Poll
-            && inside_ns >= least_ns
-            && all_ns - inside_ns >= least_ns
-    }
-
-    /// Other threads idle in a function that these have left by another call, and gone far
-    /// from. That tells threads which were frozen throughout.
-    fn is_below_siblings_idle_wait(&self, place: &Place, outer: &Place) -> bool {
-        let common = self.stacks.common(&place.path.frames, &outer.path.frames);
-        let forks_inside =
-            common > 0 && place.path.frames[common - 1] != outer.path.frames[common - 1];
-        forks_inside && outer.past(common).is_empty() && place.past(common).len() >= 3
-    }
-
-    /// Those who end the wait come through the function that waits, as with a pool of connections.
+    /// Those who end the wait come through the function that waits or its caller, as with a pool of connections.
     fn is_taken_in_turns(&self, place: &Place) -> bool {
-        let own =
-            self.stacks.capture.dependencies.iter().filter(|d| place.stacks.contains(&d.waiter));
-        let in_turn = own.filter(|dependency| {
+        let in_turn = self.wakers(place).filter(|dependency| {
             let waker: Vec<_> = self.stacks.application_frames(dependency.waker).collect();
-            self.stacks.common(&place.path.frames, &waker) + 1 >= place.path.own.max(3)
+            self.stacks.common(&place.frames, &waker) + 2 >= place.frames.len().max(4)
         });
         share(in_turn.map(|dependency| dependency.blocked.wait_ns).sum(), place.wait_ns) > 0.5
     }
-}
 
-/// Joins the threads that wait at one place, and gives each the first of those it is joined to.
-fn roles(threads: usize, places: &[Place]) -> Vec<ThreadId> {
-    let mut firsts: Vec<usize> = (0..threads).collect();
-    let first_of = |firsts: &mut [usize], mut thread: usize| {
-        while firsts[thread] != thread {
-            firsts[thread] = firsts[firsts[thread]];
-            thread = firsts[thread];
-        }
-        thread
-    };
-    // Waits without a stack say nothing of their threads' roles.
-    for place in places.iter().filter(|place| !place.path.frames.is_empty()) {
-        let own: Vec<usize> =
-            place.threads.iter().map(|thread| first_of(&mut firsts, thread.0 as usize)).collect();
-        let first = own.iter().copied().min().unwrap_or(0);
-        own.into_iter().for_each(|thread| firsts[thread] = first);
+    /// Those who end the wait had been waiting for a request themselves, and so bring work.
+    fn is_fed(&self, place: &Place) -> bool {
+        let inlets = self
+            .places
+            .iter()
+            .filter(|own| own.awaits == Some(Awaits::Request) && own.role != place.role);
+        let inlets: FxHashSet<_> = inlets.flat_map(|own| &own.stacks).collect();
+        let fed = self
+            .wakers(place)
+            .filter(|own| own.blocked.stack.is_some_and(|stack| inlets.contains(&stack)));
+        let [fed_ns, all_ns] = [
+            fed.map(|own| own.blocked.wait_ns).sum(),
+            self.wakers(place).map(|own| own.blocked.wait_ns).sum(),
+        ];
+        share(fed_ns, all_ns) > 0.5
     }
-    (0..threads).map(|thread| ThreadId(first_of(&mut firsts, thread) as u32)).collect()
+
+    /// Each request in flight is somewhere. Those that no busy thread and no peer has are with the threads that
+    /// serve clients, whatever these sleep on. If none is left over, the unexplained waits hold none up.
+    fn account_for(&mut self, clients: &Flow, work_ns: u64) {
+        let (capture, places) = (self.stacks.capture, self.places);
+        let threads = |ns: u64| share(ns, capture.duration_ns);
+        let busy = places.iter().zip(&self.purposes).filter(|own| *own.1 == Purpose::Busy);
+        let (on_peers, others): (Vec<_>, Vec<_>) =
+            busy.partition(|own| own.0.awaits == Some(Awaits::Answer));
+        let [on_peers, others] =
+            [on_peers, others].map(|own| threads(own.iter().map(|own| own.0.wait_ns).sum()));
+        let owed: f64 = capture.sockets(EndKind::Peer).iter().map(|(_, flow)| flow.owed()).sum();
+        let explained = threads(work_ns) + others + on_peers.max(owed);
+        let mut left = clients.mean(clients.total.in_hand_ns) + clients.queued() - explained;
+        let least = FEWEST_REQUESTS.max(0.2 * explained);
+
+        let busiest = places.iter().map(|own| (self.loops.work_under(own, 0), own.role)).max();
+        let serves = |place: &Place| {
+            let mut own_role = places.iter().filter(|other| other.role == place.role);
+            busiest.is_some_and(|(ns, role)| role == place.role && ns > 0)
+                || own_role
+                    .any(|other| matches!(other.awaits, Some(Awaits::Request | Awaits::Answer)))
+        };
+        let mut open: Vec<usize> =
+            (0..places.len()).filter(|own| self.purposes[*own] != Purpose::Busy).collect();
+        open.retain(|own| threads(places[*own].wait_ns) >= FEWEST_REQUESTS / 3.0);
+        open.retain(|own| self.by_facts(&places[*own], &FxHashMap::default()).is_none());
+        // Those that are known to serve, and of them the deepest, come first.
+        open.sort_by_key(|own| {
+            std::cmp::Reverse((serves(&places[*own]), places[*own].frames.len()))
+        });
+        for index in open {
+            let (place, count) = (&places[index], threads(places[index].wait_ns));
+            // Threads that never woke show no role. They are it if there is just one for each request.
+            let is_match =
+                !place.recurs() && count >= 2.0 && (1.0 / SLACK..SLACK).contains(&(count / left));
+            let is_poll =
+                place.reason == WaitReason::Poll && place.awaits.is_none() && place.recurs();
+            if left >= least
+                && count <= SLACK * left
+                && (serves(place) || is_match)
+                && !is_poll
+                && !self.is_fed(place)
+            {
+                self.purposes[index] = Purpose::Busy;
+                left -= count;
+            }
+        }
+        let busy = places.iter().zip(&self.purposes).filter(|own| *own.1 == Purpose::Busy);
+        let all_busy = threads(work_ns + busy.map(|own| own.0.wait_ns).sum::<u64>())
+            + (owed - on_peers).max(0.0);
+        let unaccounted = clients.owed() - all_busy;
+        for (place, purpose) in places.iter().zip(&mut self.purposes) {
+            if *purpose == Purpose::Unexplained
+                && SLACK * unaccounted < FEWEST_REQUESTS.max(0.5 * threads(place.wait_ns))
+            {
+                *purpose = Purpose::Idle;
+            }
+        }
+    }
+
+    /// A thread is not idle while those who are at work wait for it. A wait for input is left out: it
+    /// stays that thread's way to get any work, whoever waits for the next.
+    fn spread_along_wakers(&mut self) {
+        let Evidence { stacks, places, purposes, .. } = self;
+        let indices =
+            places.iter().zip(0..).flat_map(|(own, at)| own.stacks.iter().map(move |s| (*s, at)));
+        let indices: FxHashMap<StackId, usize> = indices.collect();
+        let link = |own: &Dependency| {
+            Some((
+                *indices.get(&own.waiter)?,
+                *indices.get(&own.blocked.stack?)?,
+                own.blocked.wait_ns,
+            ))
+        };
+        let links: Vec<_> = stacks.capture.dependencies.iter().filter_map(link).collect();
+        loop {
+            let open = links.iter().filter(|(waiter, waker, _)| {
+                purposes[*waiter] == Purpose::Busy
+                    && purposes[*waker] != Purpose::Busy
+                    && (matches!(places[*waker].reason, WaitReason::Condition | WaitReason::Sleep)
+                        || places[*waker].awaits == Some(Awaits::Exit))
+            });
+            let mut awaited = heaviest_first(open.map(|(_, waker, ns)| (*waker, *ns)));
+            awaited.retain(|(waker, ns)| share(*ns, places[*waker].wait_ns) >= 0.5);
+            if awaited.is_empty() {
+                return;
+            }
+            awaited.into_iter().for_each(|(waker, _)| purposes[waker] = Purpose::Busy);
+        }
+    }
 }

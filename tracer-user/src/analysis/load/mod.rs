@@ -5,8 +5,9 @@ mod classify;
 mod flushes;
 mod idle;
 mod lock_groups;
+mod loops;
 mod parts;
-mod paths;
+mod places;
 mod topics;
 
 pub use classify::Load;

@@ -2,7 +2,7 @@
 
 use super::{Class, LockGroup, Phase, SlowWork, Topic};
 use crate::analysis::{Analysis, Code, Site, heaviest_first, share, shorten};
-use crate::capture::Sample;
+use crate::capture::{Awaits, Endpoint, Sample};
 
 /// A thread that is blocked for this share of a recording is blocked throughout.
 const THROUGHOUT: f64 = 0.98;
@@ -36,6 +36,8 @@ pub struct Activity {
     pub lock: Option<LockGroup>,
     /// Where a wait is, if it is known by nothing else.
     pub place: Option<Code>,
+    /// The other end of most of a wait.
+    pub end: Option<(Endpoint, Awaits)>,
 }
 
 impl<'a> Analysis<'a> {
@@ -72,6 +74,19 @@ impl<'a> Analysis<'a> {
         sums.into_iter().map(part).collect()
     }
 
+    /// Where threads were taken to wait for work, the heaviest first, each with its time.
+    pub fn idle_places(&self) -> Vec<(Code, u64)> {
+        let stacks = heaviest_first(self.idle_waits().map(|sample| (sample.stack, sample.value)));
+        let codes: Vec<_> = stacks
+            .iter()
+            .map(|(stack, ns)| (self.code_of(&self.functions(*stack)).0, *ns))
+            .collect();
+        let places = heaviest_first(
+            codes.iter().filter(|own| !own.0.is_empty()).map(|(names, ns)| (names, *ns)),
+        );
+        places.into_iter().map(|(names, ns)| (Code(names.clone()), ns)).collect()
+    }
+
     /// The samples behind a part.
     pub fn part_samples(&self, part: &Part) -> impl Iterator<Item = &'a Sample> {
         self.items_of(part.topic).map(|item| item.sample)
@@ -85,6 +100,8 @@ impl<'a> Analysis<'a> {
     fn part_name(&self, topic: Topic) -> String {
         let name = match topic {
             Topic::Cpu | Topic::Freeze | Topic::HotThread => "running",
+            Topic::Herd => "waking in vain",
+            Topic::Spin => "spinning",
             Topic::Allocator => "allocating",
             Topic::SlowPath(SlowWork::Consolidation) => "malloc_consolidate",
             Topic::SlowPath(SlowWork::Resizing) => "resizing the heap",
@@ -111,7 +128,24 @@ impl<'a> Analysis<'a> {
             }
             _ => (None, None),
         };
-        Activity { topic, lock, place }
+        let end = self
+            .main_end(topic)
+            .map(|(place, awaits)| (self.capture.endpoints[place].clone(), awaits));
+        Activity { topic, lock, place, end }
+    }
+
+    /// The endpoint that has the most of a topic's time, if such waits are half of it.
+    pub(in crate::analysis) fn main_end(&self, topic: Topic) -> Option<(usize, Awaits)> {
+        if self.capture.endpoints.is_empty() || !matches!(topic, Topic::Wait(..) | Topic::Lock(_)) {
+            return None;
+        }
+        let ends = heaviest_first(
+            self.items_of(topic).map(|item| (self.end_of(item.sample), item.sample.value)),
+        );
+        let known = || ends.iter().filter_map(|(end, ns)| Some(((*end)?, *ns)));
+        let [known_ns, all_ns]: [u64; 2] =
+            [known().map(|own| own.1).sum(), ends.iter().map(|own| own.1).sum()];
+        known().next().map(|own| own.0).filter(|_| 2 * known_ns >= all_ns)
     }
 
     /// The threads that were blocked on a topic for all of the recording.

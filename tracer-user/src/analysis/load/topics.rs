@@ -13,6 +13,10 @@ pub enum Topic {
     /// frozen, and of a thread that runs far more than its like.
     Freeze,
     HotThread,
+    /// The same, of threads that were woken and found nothing to do.
+    Herd,
+    /// CPU time that went into waiting for another thread.
+    Spin,
     Queue,
     Throttled,
     /// With the number of its group of locks.
@@ -68,10 +72,10 @@ impl Topic {
 
     pub fn class(self) -> Class {
         match self {
-            Self::Cpu | Self::Freeze | Self::HotThread => Class::Cpu,
+            Self::Cpu | Self::Freeze | Self::HotThread | Self::Herd => Class::Cpu,
             Self::Allocator | Self::SlowPath(_) => Class::Allocator,
             Self::Queue | Self::Throttled => Class::RunQueue,
-            Self::Lock(_) => Class::Lock,
+            Self::Lock(_) | Self::Spin => Class::Lock,
             Self::Disk(_) => Class::Disk,
             Self::Faults | Self::Reclaim => Class::Memory,
             Self::Wait(_, WaitReason::Network | WaitReason::Poll) => Class::Network,

@@ -64,6 +64,18 @@ impl Binary {
         targets.map(|target| self.callee(target))
     }
 
+    /// The function of another file that the call at an address in a stack goes to.
+    pub fn import_called_at(&self, address: u64) -> Option<String> {
+        // The address is the call's last byte. It has one of these lengths, on either architecture.
+        [5, 6, 4].into_iter().find_map(|bytes| {
+            let start = (address + 1).checked_sub(bytes)?;
+            let call = decode(self.arch(), &self.elf.read_at(start, bytes)?, start).next()?;
+            let Flow::Call(target) = call.flow else { return None };
+            let Callee::Named(name) = self.callee(target) else { return None };
+            (call.end() == address + 1).then_some(name)
+        })
+    }
+
     /// Whether `instruction` calls a function that has no way out.
     pub fn never_returns(&self, instruction: &Instruction) -> bool {
         let Flow::Call(target) = instruction.flow else { return false };

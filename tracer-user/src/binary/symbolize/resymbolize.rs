@@ -14,6 +14,7 @@ pub fn resymbolize(capture: &mut Capture, debug_dirs: &[PathBuf]) {
 }
 
 pub fn resymbolize_from(capture: &mut Capture, files: &mut DebugFiles) {
+    capture.followed.iter_mut().for_each(|service| resymbolize_from(service, files));
     let mut inlined = BTreeMap::new();
     for (module_id, frame_ids) in bare_frames(capture) {
         let Some(module) = capture.modules.get_mut(module_id.0 as usize) else { continue };

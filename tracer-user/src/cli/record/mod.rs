@@ -86,6 +86,9 @@ pub struct SharedArgs {
     /// Read no statements or sessions from a database's memory
     #[arg(long)]
     no_statements: bool,
+    /// Keep to the target, and do not record the processes that it waits for
+    #[arg(long)]
+    no_follow: bool,
     /// Look for debug files here too
     #[arg(long, value_name = "DIR")]
     debug_dir: Vec<PathBuf>,
@@ -98,6 +101,7 @@ impl SharedArgs {
     pub fn options(&self, selector: Selector) -> Options {
         Options {
             statements: !self.no_statements,
+            follow_peers: !self.no_follow,
             debug_dirs: self.debug_dir.clone(),
             allow_risky_kernel: self.allow_risky_kernel,
             ..Options::new(selector)

@@ -108,7 +108,11 @@ impl AllocatorProbes {
     /// Under `--exact` nothing is disarmed before the end anyway.
     pub fn check_real_time(&mut self, cx: &mut Context) {
         if cx.options.budget.is_some() && !self.is_withdrawn && cx.probes.uprobes.is_some() {
-            self.withdraw(cx.tracker.live().find_map(hazards::real_time), &cx.probes, &mut cx.out);
+            self.withdraw(
+                cx.tracker.targets().find_map(hazards::real_time),
+                &cx.probes,
+                &mut cx.out,
+            );
         }
     }
 

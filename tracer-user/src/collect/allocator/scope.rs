@@ -68,7 +68,7 @@ struct Survey {
 
 impl Survey {
     fn take(tracker: &Tracker) -> Survey {
-        let processes = tracker.live().take(MOST_SCOPED_PROCESSES);
+        let processes = tracker.targets().take(MOST_SCOPED_PROCESSES);
         let tids = processes.flat_map(|process| candidates(&process.live_threads));
         let switches = tids.map(|tid| (tid, procfs::switches(tid))).collect();
         Survey { at_ns: sys::now_ns(), switches }
@@ -114,7 +114,7 @@ impl Scoper {
                 || host_thread
                     .is_some_and(|b| b.tid != process.pid && !process.live_threads.contains(&b.tid))
         };
-        !self.host_wide && tracker.live().any(has_lost)
+        !self.host_wide && tracker.targets().any(has_lost)
     }
 
     /// Relieves the host threads that have switched too often in the last `elapsed_ns`.
@@ -123,7 +123,7 @@ impl Scoper {
             return;
         };
         let most = SWITCHES_PER_PERCENT * 100.0 * budget * elapsed_ns as f64 / 1e9;
-        for process in tracker.live() {
+        for process in tracker.targets() {
             if let Some(host_thread) = self.host_threads.get_mut(&process.serial) {
                 self.host_wide |= !host_thread.keep_below(most, &process.live_threads, &switches);
             }
@@ -137,8 +137,8 @@ impl Scoper {
             process.has_new_first_thread || (self.by_process && has_lost_first_thread(process))
         };
         let is_too_wide = self.forks > MOST_SCOPED_FORKS
-            || tracker.live().count() > MOST_SCOPED_PROCESSES
-            || tracker.live().any(is_unbound);
+            || tracker.targets().count() > MOST_SCOPED_PROCESSES
+            || tracker.targets().any(is_unbound);
         self.host_wide |= is_too_wide;
         if !self.host_wide {
             self.appoint(tracker);
@@ -163,7 +163,7 @@ impl Scoper {
                 old.filter(|old| process.live_threads.contains(&old.tid)).or_else(first)?;
             Some((process.serial, host_thread))
         };
-        self.host_threads = tracker.live().filter_map(host_thread).collect();
+        self.host_threads = tracker.targets().filter_map(host_thread).collect();
     }
 }
 

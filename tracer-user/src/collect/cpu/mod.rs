@@ -1,5 +1,9 @@
 //! Samples of what runs on the CPUs.
 
+mod spinning;
+
+pub use spinning::Spinning;
+
 use super::context::Context;
 use super::system_calls;
 use crate::observation::{CpuSample, Observation, ProbeSet};
@@ -8,6 +12,7 @@ use stalltrace_common::events;
 pub fn sample(
     sample: &events::CpuSample,
     steady: ProbeSet,
+    spinning: &mut Spinning,
     cx: &mut Context,
 ) -> Option<Observation> {
     cx.statements.weigh(sample.request, sample.period_ns, &mut cx.out);
@@ -15,7 +20,7 @@ pub fn sample(
         thread: cx.thread(sample.who, sample.at_ns)?,
         stack: sample.stack,
         request: cx.statements.request(sample.request),
-        label: cx.files.label(sample.file),
+        label: cx.files.label(sample.file).or_else(|| spinning.label(sample, cx)),
         sleeps: sample.sleeps,
         io_calls: sample.io_calls as u32,
         at_ns: sample.at_ns,

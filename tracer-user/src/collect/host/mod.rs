@@ -42,7 +42,7 @@ impl Host {
     /// CPUs may come online while we record, and limits may be set.
     pub fn review(&mut self, cx: &mut Context) {
         self.neighbours.check_cpus(&mut cx.out);
-        let tops = cx.tracker.live().filter(|process| process.is_top).take(MOST_REVIEWED);
+        let tops = cx.tracker.targets().filter(|process| process.is_top).take(MOST_REVIEWED);
         for pid in tops.map(|process| process.pid) {
             self.limits.extend(MemoryLimit::of(pid).map(|limit| (limit, pid)));
             self.quotas.extend(CpuQuota::only_one_of(pid));

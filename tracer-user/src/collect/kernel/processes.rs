@@ -63,12 +63,13 @@ impl Processes {
             if is_adopted || process.family == process.serial {
                 host::watch_throttling(process.pid, cx);
             }
-            if is_adopted {
+            if is_adopted && process.is_target() {
                 allocator.withdraw(hazards::under_debugger(process), &cx.probes, &mut cx.out);
             }
             for region in process.space.regions().iter().filter(|_| !is_prepared) {
                 self.tables.upload(&region.module);
-                if allocator.add(&region.module, &mut cx.probes) && is_recording {
+                let is_new = process.is_target() && allocator.add(&region.module, &mut cx.probes);
+                if is_new && is_recording {
                     cx.out.push(Observation::MissedCalls);
                     cx.out.warn(format!(
                         "{} was probed only once it had been loaded, so its first calls are missing",
@@ -82,7 +83,12 @@ impl Processes {
         let renamed = changes.renamed.iter().filter_map(|pid| cx.tracker.latest(*pid));
         cx.out.refresh(&remapped.clone().chain(renamed).collect::<Vec<_>>());
         for process in remapped {
-            spots.extend(self.blind_spots(process, cx).iter().map(|spot| (process, spot.clone())));
+            let counts_calls = cx.options.kinds.alloc && process.is_target();
+            let own = self.blind_spots(process, cx).iter().filter(|(aspect, _)| {
+                counts_calls
+                    || !matches!(aspect, Aspect::Allocations | Aspect::RuntimeHeap | Aspect::Other)
+            });
+            spots.extend(own.map(|spot| (process, spot.clone())));
         }
         for (process, (aspect, why)) in spots {
             let process = Some(cx.out.process(process));
@@ -127,6 +133,7 @@ impl Processes {
             wait_events: cx.servers.wait_events(process).unwrap_or_default(),
             sessions: sessions.unwrap_or_default(),
             fastbins: matches!(consolidate, Some(Consolidate::Found { .. })).into(),
+            is_followed: (!process.is_target()).into(),
             size_gates: [0, 1].map(|index| gate(index).unwrap_or_default()),
             image: with_image.or(old).unwrap_or_default().image,
         };
@@ -143,11 +150,7 @@ impl Processes {
     fn blind_spots(&mut self, process: &Process, cx: &Context) -> &[BlindSpot] {
         let provider = process.malloc_provider().map(|module| module.index);
         if !Arc::ptr_eq(&self.last_spots.0, &process.space) || self.last_spots.1 != provider {
-            let mut spots = blind_spots::of_process(process, &cx.servers);
-            spots.retain(|(aspect, _)| {
-                cx.options.kinds.alloc
-                    || !matches!(aspect, Aspect::Allocations | Aspect::RuntimeHeap | Aspect::Other)
-            });
+            let spots = blind_spots::of_process(process, &cx.servers);
             self.last_spots = (process.space.clone(), provider, spots);
         }
         &self.last_spots.2

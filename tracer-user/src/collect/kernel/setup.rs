@@ -5,7 +5,9 @@ use crate::capture::Aspect;
 use crate::collect::options::Options;
 use crate::observation::Source;
 use crate::probes::watchdog::Watchdog;
-use crate::probes::{Capacity, Driver, Events, Hook, Hooks, Programs, Samplers, Uprobes};
+use crate::probes::{
+    Capacity, DescriptorReader, Driver, Events, Hook, Hooks, Programs, Samplers, Uprobes,
+};
 use crate::process::{Selector, Tracker};
 use crate::sys;
 use anyhow::Result;
@@ -35,6 +37,7 @@ impl Ability {
 pub struct Probes {
     pub driver: Driver,
     pub hooks: Option<Hooks>,
+    pub descriptors: Option<DescriptorReader>,
     /// What a trap cost at the start.
     pub traps: TrapCosts,
     pub programs: Programs,
@@ -45,6 +48,7 @@ pub struct Probes {
 pub const UPROBES: &str = "uprobes";
 pub const SCHEDULER: &str = "scheduler tracepoints";
 const TASK_ITERATOR: &str = "task iterator";
+const SOCKETS: &str = "socket census";
 pub const CPU_CLOCK: &str = "cpu-clock events";
 pub const PAGE_FAULTS: &str = "page-fault events";
 
@@ -90,6 +94,12 @@ impl Probes {
             let serves = "waits that began before the attach";
             attempt(true, TASK_ITERATOR, serves, &mut |programs| hooks.load_census(programs));
         }
+        let mut descriptors = None;
+        let counts_requests = kinds.wait && hooks.is_some() && options.calls.is_none();
+        attempt(counts_requests, SOCKETS, "clients and peers", &mut |programs| {
+            descriptors = Some(DescriptorReader::load(programs)?);
+            Ok(())
+        });
         // Samples also time the slow paths that are too frequent to probe.
         let samples = kinds.cpu || (kinds.alloc && options.budget.is_some());
         attempt(samples, CPU_CLOCK, "CPU samples", &mut |programs| {
@@ -103,7 +113,7 @@ impl Probes {
             Budget::new(options.budget, options.lifetimes, cpu_period_ns, fastrand::u64(..));
         let maps = programs.maps.clone();
         let driver = Driver::start(maps, watchdog, samplers, window_hook, budget, traps)?;
-        Ok((Probes { driver, hooks, traps, programs, uprobes, abilities }, events))
+        Ok((Probes { driver, hooks, descriptors, traps, programs, uprobes, abilities }, events))
     }
 
     pub fn source(&self, asked: bool, name: &str) -> Source {

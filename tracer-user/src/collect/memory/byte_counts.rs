@@ -63,13 +63,13 @@ fn allocated(process: &Process, cx: &Context) -> Option<u64> {
 
 impl ByteCounts {
     pub fn read(cx: &Context) -> ByteCounts {
-        let processes = cx.tracker.live().take(MOST_PROCESSES);
+        let processes = cx.tracker.targets().take(MOST_PROCESSES);
         ByteCounts(processes.filter_map(|own| Some((own.pid, allocated(own, cx)?))).collect())
     }
 
     /// Reports what each process has allocated since the start.
     pub fn report(&self, at_ns: u64, cx: &mut Context) {
-        for process in cx.tracker.live() {
+        for process in cx.tracker.targets() {
             let before = self.0.get(&process.pid);
             if let Some(bytes) = before.and_then(|own| allocated(process, cx)?.checked_sub(*own)) {
                 cx.out.gauge(Gauge::ALLOCATED_BYTES, &process.pid.to_string(), cx.start_ns, 0);

@@ -63,7 +63,7 @@ impl Sizes {
             self.known.get(&process.serial).map_or(process.started_ns, |known| known.latest.at_ns)
         };
         let mut due: Vec<_> =
-            cx.tracker.live().map(|process| (read_ns(process), process)).collect();
+            cx.tracker.targets().map(|process| (read_ns(process), process)).collect();
         if self.known.len() > 2 * due.len() {
             let live: Vec<Serial> = due.iter().map(|(_, process)| process.serial).collect();
             self.known.retain(|serial, _| live.contains(serial));
@@ -85,7 +85,7 @@ impl Sizes {
     }
 
     pub fn read_all(&mut self, cx: &mut Context) {
-        let live = cx.tracker.live().filter(|_| cx.options.kinds.alloc);
+        let live = cx.tracker.targets().filter(|_| cx.options.kinds.alloc);
         let sizes = live.filter_map(|own| Some((self.read(own, &cx.maps, &mut cx.out)?, own)));
         let mut processes: Vec<_> = sizes.collect();
         processes.sort_unstable_by_key(|(own_bytes, _)| std::cmp::Reverse(*own_bytes));
@@ -130,7 +130,7 @@ impl Sizes {
             (changed >= CHANGED_BYTES || surveyed.map_or(process.is_top, is_stale))
                 .then_some(changed)
         };
-        let urgent = cx.tracker.live().filter_map(|process| Some((urgency(process)?, process)));
+        let urgent = cx.tracker.targets().filter_map(|process| Some((urgency(process)?, process)));
         let (_, process) = urgent.max_by_key(|(changed, _)| *changed)?;
         let survey = self.known.get_mut(&process.serial)?.survey(process, TURN_NS);
         cx.out.push(Observation::Survey(Box::new(survey)));

@@ -118,6 +118,9 @@ impl Namer {
             let is_inner = || inner_code.iter().any(|range| range.contains(address));
             let known_as = name.copied().or_else(|| is_inner().then_some(Frame::ALLOCATOR));
             frames.iter_mut().take(1).for_each(|first| first.known_as = known_as.map(Into::into));
+            if let Some(last) = frames.last_mut().filter(|_| self.detail == Detail::Full) {
+                last.calls = binary.import_called_at(address.0);
+            }
         }
         found
     }

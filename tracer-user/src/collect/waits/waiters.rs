@@ -100,8 +100,15 @@ impl Waiters {
 
     pub fn wake(&mut self, wake: &events::Wake, cx: &mut Context) -> Option<Observation> {
         let events::Wake { who, class, stack, request, since_ns, at_ns, .. } = *wake;
-        let waker = cx.thread(wake.waker, at_ns);
-        cx.tracker.catch_up_past(who.born_ns);
+        cx.tracker.catch_up_past(who.born_ns.max(wake.waker.born_ns));
+        let service = |who| cx.tracker.process(who).map(|process| process.standing.service());
+        let is_shared = class.has(WaitClass::SHARED)
+            || (class.has(WaitClass::UNINTERRUPTIBLE) && !class.has(WaitClass::WHILE_PATCHING))
+            || system_calls::locks_file(class.call);
+        let waker = match service(wake.waker) == service(who) {
+            true => cx.thread(wake.waker, at_ns),
+            false => is_shared.then(|| cx.out.outsider(wake.waker_pid as u32)).flatten(),
+        };
         let sleep = self.stacks.get(who, since_ns).unwrap_or(Sleep { class, stack, request });
         Some(Observation::Wake(Wake {
             waiter: self.waiter(who, sleep, cx)?,

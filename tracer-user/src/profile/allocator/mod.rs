@@ -257,8 +257,14 @@ impl AllocatorSums {
         self.loops[1].correct(&mut all.frees, costs(true));
         for (process, bytes) in &known.counted_bytes {
             let is_own = |thread| known.threads.process_of(thread) == *process;
+            // The count has the bytes of the calls of unknown size too.
+            let strays = all.unsized_allocations.rows().filter(|row| is_own(row.0.thread));
+            let stray_bytes = Weight::sum(strays.map(|row| row.2)).value;
+            let part = (MOST_STRAY_SHARE * *bytes as f64 / stray_bytes).min(1.0);
+            all.unsized_allocations
+                .update(|key, own| if is_own(key.thread) { own.times(part) } else { own });
             let parts = [&mut counted.allocations, &mut all.allocations];
-            byte_counts::fit(parts, is_own, *bytes as f64, known.span_ns);
+            byte_counts::fit(parts, is_own, *bytes as f64 - part * stray_bytes, known.span_ns);
         }
         let mut calls = FxHashMap::<StackId, f64>::default();
         all.allocations

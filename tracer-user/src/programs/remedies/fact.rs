@@ -83,3 +83,23 @@ pub const STOPPED_PID: &str = "stopped_pid";
 /// The file of the frozen cgroup, and the word that thaws it.
 pub const FREEZER_FILE: &str = "freezer_file";
 pub const THAW: &str = "thaw";
+
+/// Of the other end of a wait: `answer`, `room`, `input`, `exit` or `lock`.
+pub const AWAITS: &str = "awaits";
+/// `listener`, `peer`, `socketpair`, `pipe`, `filelock` or `child`.
+pub const END_KIND: &str = "end_kind";
+pub const END_ADDRESS: &str = "end_address";
+pub const END_NAME: &str = "end_name";
+pub const END_PID: &str = "end_pid";
+/// The port of one on another host.
+pub const END_PORT: &str = "end_port";
+/// `followed`, `target`, or `cycle` if it waits for this process in turn.
+pub const END_STATE: &str = "end_state";
+/// Round trips or lost segments take the time.
+pub const NETWORK: &str = "network";
+/// Other threads or requests queue behind those that wait.
+pub const OTHERS_QUEUE: &str = "others_queue";
+/// Threads are blocked on the next request of one connection each.
+pub const THREADS_TIED: &str = "threads_tied";
+/// The lock is inside the C library.
+pub const LIBRARY_LOCK: &str = "library_lock";

@@ -11,7 +11,9 @@ pub const GENERAL: &[Remedy] = &[
         .needs(&[Has(OWN_CODE)]),
     Remedy::cure(&[AbandonedLock], "Unlock it on every way out of that thread, or make it a robust mutex")
         .needs(&[Has(OWN_CODE)]),
-    Remedy::cure(&[Deadlock, AbandonedLock], "Keep this capture. Only a restart frees these threads")
+    Remedy::cure(&[Reread], "Take the read lock once, and pass on what it guards")
+        .needs(&[Has(OWN_CODE)]),
+    Remedy::cure(&[Deadlock, AbandonedLock, Reread], "Keep this capture. Only a restart frees these threads")
         .risk(Harm::Restart, "ends all its other work too"),
     Remedy::cure(&[ForkedLock], "Take the lock around fork with pthread_atfork, or have the child call exec at once")
         .needs(&[Has(OWN_CODE)]),
@@ -22,9 +24,24 @@ pub const GENERAL: &[Remedy] = &[
         .risk(Harm::None, "deadlocks a reader that takes it twice"),
     Remedy::look(&[StarvedWriter], "--view load shows what the readers do").needs(&[Otherwise]),
 
+    Remedy::cure(&[Spin], "Have {site} sleep when it cannot go on, as on a mutex or a condition. More CPUs would \
+        spin too")
+        .needs(&[Has(OWN_CODE)]),
+    Remedy::look(&[Spin], "Spinning gets worse with more threads than CPUs. Look for a setting of either, and in \
+        --view cpu for what the others do meanwhile")
+        .needs(&[Otherwise]),
+    Remedy::cure(&[Herd], "Have {site} wake one thread for each job, and not all")
+        .needs(&[Has(OWN_CODE)])
+        .risk(Harm::None, "is right only if any of them can take it"),
+    Remedy::look(&[Herd], "Fewer idle workers would make each wake-up cheaper").needs(&[Otherwise]),
+    Remedy::look(&[Lock], "The lock is the C library's own, and one thread at a time gets through that call. Make the \
+        call less often, as by keeping its result")
+        .needs(&[Has(LIBRARY_LOCK)]),
+    Remedy::look(&[Lock], "Have {end_name} (pid {end_pid}) do less of that, or do it less often")
+        .needs(&[Otherwise]),
     Remedy::look(&[Lock], "The kernel frames of --view lock-wait name the resource. Its holder may be a \
         process that was not traced: /proc/PID/stack shows what each does in the kernel")
-        .needs(&[Is(LOCK_KIND, &["kernel"])]),
+        .needs(&[Otherwise, Is(LOCK_KIND, &["kernel"])]),
     Remedy::look(&[Lock], "`lslocks` names the process that holds {lock}")
         .needs(&[Otherwise, Is(LOCK_KIND, &["file"]), Lacks(SITE)]),
     Remedy::cure(&[Lock], "Have {site} let go of {lock} before it blocks")
@@ -100,6 +117,11 @@ pub const GENERAL: &[Remedy] = &[
     Remedy::look(&[Starvation], "See in --view cpu whether all its own work is needed. One bad statement, or a \
         lock that spins, fills the CPUs just as too many requests do")
         .needs(&[Otherwise]),
+    Remedy::look(&[CpuBound], "Make that statement cheaper, or run it less often: its plan shows what it reads")
+        .needs(&[Has(VERB)]),
+    Remedy::look(&[CpuBound], "Make {site} cheaper, or call it less often: --view cpu shows what it calls, and who \
+        calls it")
+        .needs(&[Otherwise]),
     Remedy::cure(&[Throttling], "Raise the quota to {limit}% of one CPU, here and in what starts the service")
         .risk(Harm::Resources, "leaves less CPU time for the neighbours")
         .shell(&["echo {limit_value} > {limit_file}"]),
@@ -120,6 +142,9 @@ pub const GENERAL: &[Remedy] = &[
         .needs(&[Otherwise, Is(WAIT, &["sleep"])]),
     Remedy::look(&[Wait], "--view load shows what the threads that should end these waits do meanwhile")
         .needs(&[Otherwise]),
+
+    Remedy::look(&[Unexplained], "See in the code of {site} whether that is where these threads wait for work. If \
+        it is not, they are stuck, and --view off-cpu shows what the others do"),
 
     Remedy::cure(&[Stopped], "Find out who stopped it. A shell's job is resumed in that shell")
         .needs(&[Is(STOPPER, &["signal"])]),

@@ -3,11 +3,13 @@
 
 pub mod fact;
 mod general;
+mod peers;
 #[cfg(test)]
 mod tests;
 
 use super::is_listed;
 pub use general::GENERAL;
+pub use peers::PEERS;
 use std::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,6 +55,17 @@ pub enum Problem {
     Throttling,
     /// A wait inside the work that no other finding knows.
     Wait,
+    /// One that may be idle.
+    Unexplained,
+    /// A wait for another process, or for clients.
+    Peer,
+    /// Clients are not accepted.
+    Unaccepted,
+    /// A reader asks for its lock again, behind a writer.
+    Reread,
+    Spin,
+    Herd,
+    CpuBound,
     /// A signal, a debugger or a freezer keeps a process from running.
     Stopped,
 }

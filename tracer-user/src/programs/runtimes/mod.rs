@@ -1,4 +1,4 @@
-//! The locks of language runtimes and of C++ libraries.
+//! The locks and the idle threads of language runtimes and of C++ libraries.
 
 use super::fact::LOCK;
 use super::remedies::Need::Is;
@@ -27,7 +27,11 @@ const FRAMES: &[(Meaning, Patterns)] = &[
     (Meaning::Idle, &[
         "runtime.stopm", "runtime.sysmon", "runtime.notetsleep*", "runtime.netpoll",
         "runtime.templateThread", "runtime.stoplockedm",
+        "tokio::runtime::scheduler::multi_thread::*park*", "rayon_core::sleep::*",
+        "node::*DelayedTaskScheduler*", "rocksdb::Timer::Run;*TimedWait*",
     ]),
+    // A task that waits for the result of another.
+    (Meaning::Work, &["std::__future_base::*_M_do_set;std::__atomic_futex_unsigned_base::_M_futex_wait_until*"]),
     (Meaning::Runtime, &[
         "PyEval_*", "Py_RunMain", "PyObject_*", "JavaMain", "JavaCalls::*", "node::*", "v8::*", "rb_vm_*",
         "vm_exec*", "zend_*", "execute_ex", "Perl_*", "erts_*", "lua_*",

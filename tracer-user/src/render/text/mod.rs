@@ -1,5 +1,6 @@
 //! Reports for a terminal.
 
+mod clients;
 mod finding;
 mod layout;
 mod requests;
@@ -15,12 +16,13 @@ pub use view::view;
 use rustc_hash::FxHashSet;
 
 use crate::analysis::{Analysis, Total, Unit};
-use crate::capture::Capture;
+use crate::capture::{Capture, Standing};
 use crate::render::quantity::{self, counted, percent};
 
 /// What was recorded: `mariadbd (pid 812), 10.0 s`.
 pub fn subject(capture: &Capture) -> String {
-    let pids: FxHashSet<_> = capture.processes.iter().map(|p| (&p.host, p.pid)).collect();
+    let recorded = capture.processes.iter().filter(|own| own.standing != Standing::Outsider);
+    let pids: FxHashSet<_> = recorded.map(|p| (&p.host, p.pid)).collect();
     let hosts: FxHashSet<_> = pids.iter().map(|&(host, _)| host).collect();
     // Older captures mark no process as the top, so the lowest pid stands in.
     // After an exec the last image is the one that did the work.

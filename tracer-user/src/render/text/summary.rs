@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::finding::Lines;
 use super::layout::{Screen, WIDTH, clip, fit, wrap_within};
-use super::{requests, rows, subject};
+use super::{clients, requests, rows, subject};
 use crate::analysis::{Analysis, Diagnosis, Episode, State, Total, Trust, Unit, View, share};
 use crate::capture::Capture;
 use crate::render::quantity::{self, WITHIN_A_FACTOR, counted, percent, time};
@@ -33,6 +33,12 @@ pub fn summary(capture: &Capture, file: Option<&Path>, out: &mut dyn Write) -> i
     summary.findings(&diagnosis, file.as_deref());
     // The verdict has the worst.
     summary.episodes(diagnosis.worst_episodes().get(1..).unwrap_or_default());
+    if diagnosis.findings.is_empty() {
+        summary.list("Idle", clients::idle(summary.analysis), 1);
+    }
+    summary.list("Clients", clients::listeners(capture), 1);
+    summary.list("Peers", clients::peers(capture), 1);
+    summary.list("Followed", clients::followed(capture), 0);
     summary.load();
     summary.statements();
     summary.blockers();
@@ -117,6 +123,17 @@ impl Summary<'_> {
             let title = if index == 0 { "Also" } else { "" };
             let line = format!("{title:<TITLE_WIDTH$}{}", words::episode(self.analysis, episode));
             self.screen.add(2 + 2 * index, [clip(&line, WIDTH)]);
+        }
+    }
+
+    /// The first few lines, under a title. Those after the first give way ever sooner, unless `rank` is 0.
+    fn list(&mut self, title: &str, lines: Vec<String>, rank: u8) {
+        for (line, index) in lines.iter().take(3).zip(0..) {
+            let title = if index == 0 { title } else { "" };
+            self.screen.add(
+                (rank * (1 + 2 * index)).into(),
+                [clip(&format!("{title:<TITLE_WIDTH$}{line}"), WIDTH)],
+            );
         }
     }
 

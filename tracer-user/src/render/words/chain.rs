@@ -1,9 +1,10 @@
 //! A chain of waiting: who waits first, and then who keeps whom waiting.
 
 use super::names::{self, length, phrase, site, threads_were};
+use super::peers;
 use crate::analysis::findings::{Culprit, Meanwhile, Step};
 use crate::analysis::{Code, Followers, Topic, Trust, share, shorten};
-use crate::capture::{Blocker, Capture, LockKind, Session, SessionId};
+use crate::capture::{Blocker, Capture, LockKind, Session, SessionId, Standing};
 use crate::render::quantity::{counted, percent, time};
 
 const MOST_OTHERS: usize = 3;
@@ -45,6 +46,7 @@ pub fn waiting(capture: &Capture, duration_ns: u64, step: &Step) -> String {
             };
             format!("{blocked} {}, in the middle of the work{lengths}.", phrase(activity))
         }
+        (_, Topic::Unexplained(_)) => format!("{blocked}, {}.", phrase(activity)),
         _ => format!("{blocked} {}.", phrase(activity)),
     }
 }
@@ -75,6 +77,19 @@ fn culprit(capture: &Capture, step: &Step, is_first: bool) -> String {
     let lock = step.activity.lock.as_ref();
     let it = lock.filter(|_| !is_first).map_or("it".into(), |group| names::locks(group, false));
     match &step.culprit {
+        Some(Culprit::Thread { thread: Some(thread), code, share, .. })
+            if capture[capture[*thread].process].standing == Standing::Outsider =>
+        {
+            let (name, place) =
+                (names::process(capture, capture[*thread].process), names::nested(code));
+            match lock {
+                Some(_) => format!(
+                    " Another process, {name}, held {it} for {} of the waiting, in {place}.",
+                    percent(*share)
+                ),
+                None => format!(" Another process, {name}, ends these waits."),
+            }
+        }
         Some(Culprit::Thread { thread, code, share, work }) => {
             let other = thread
                 .map(|id| capture[id].process)
@@ -97,6 +112,7 @@ fn culprit(capture: &Capture, step: &Step, is_first: bool) -> String {
         Some(Culprit::Session { blocker: root, others }) => {
             blocker(capture, root, others, is_open(step))
         }
+        Some(Culprit::End(end)) => peers::because(capture, end),
         Some(Culprit::Readers) => {
             format!(" Readers hold {it} without a break, and so starve the writer.")
         }

@@ -1,7 +1,7 @@
 //! A finding as a headline and its labelled lines.
 
 use super::names::{self, function, length, nested, phrase, site, threads_were};
-use super::{chain, clock, memory};
+use super::{chain, clock, memory, peers};
 use crate::analysis::findings::{Calls, File, Kind, Leader, Neighbour, Step, Symptom};
 use crate::analysis::{Code, DiskUse, Figure, Finding, Topic, Trust, share};
 use crate::capture::{Capture, Stopper};
@@ -23,7 +23,11 @@ impl Wording {
         let duration_ns = finding.duration_ns;
         let [subject, what, because] = Writer { capture, finding, duration_ns }.parts();
         let share = finding.share.map(|share| format!(", {} of the load", percent(share)));
-        let waits = finding.is_stall() || matches!(finding.kind, Kind::Starvation { .. });
+        let waits = finding.is_stall()
+            || matches!(
+                finding.kind,
+                Kind::Starvation { .. } | Kind::CpuBound { .. } | Kind::Unexplained
+            );
         let burns = matches!(
             finding.kind,
             Kind::Trim { .. } | Kind::Mapping { .. } | Kind::PageFaults { .. }
@@ -71,7 +75,86 @@ impl Writer<'_> {
         let (within, duration) = (names::within(capture, *process), time(self.duration_ns as f64));
         let work = |subject| names::work(capture, subject, self.finding.work);
         let [subject, what, because] = match kind {
+            Kind::Peer(end) if chain.is_empty() => [
+                peers::party(&end.endpoint),
+                format!(
+                    "{} in {} waited for a peer on average, while no thread was blocked.",
+                    peers::mean(share(self.finding.cost_ns, self.duration_ns), "request"),
+                    names::process(capture, *process),
+                ),
+                peers::because(capture, end),
+            ],
+            Kind::Unaccepted { listener, flow, tied_threads } => [
+                listener.clone(),
+                format!(
+                    "{} to {listener} waited to be accepted on average, with room for {}.",
+                    peers::mean(flow.mean(flow.total.backlog_ns), "connection"),
+                    flow.total.backlog_limit,
+                ),
+                format!(
+                    "{} had up to {} open, and did not take more, though no thread was held up.",
+                    names::process(capture, *process),
+                    counted(flow.total.connections, "connection"),
+                ) + &match *tied_threads {
+                    tied @ 0.5.. => format!(
+                        " {} blocked on clients that sent nothing, or only a part of a request.",
+                        threads_were(tied)
+                    ),
+                    _ => String::new(),
+                },
+            ],
+            Kind::Spin { took, lock, code, threads } => [
+                lock.clone().or(code.as_ref().map(function)).unwrap_or("spinning".into()),
+                format!(
+                    "{} spun or yielded for {} in {duration}, on the CPU.",
+                    counted(*threads, "thread"),
+                    length(*took)
+                ),
+                format!(
+                    "They wait for {} without sleeping{}, and so keep the CPUs from whoever would let them go on.",
+                    lock.as_ref()
+                        .map_or("a lock or a flag".into(), |name| format!("the spinlock {name}")),
+                    code.iter().map(|code| format!(", in {}", site(code))).collect::<String>(),
+                ),
+            ],
+            Kind::Herd { waiter, waker, threads, wakeups } => [
+                function(waker),
+                format!(
+                    "Threads woke {} times a second in {}, and spent more on that than on their work.",
+                    self.rate(*wakeups),
+                    site(waiter)
+                ),
+                format!(
+                    "{} wakes all that wait, about {threads:.0} at a time. Most find nothing to do.",
+                    site(waker)
+                ),
+            ],
+            Kind::CpuBound { leader, queued } => [
+                self.finding
+                    .work
+                    .map_or(function(&leader.code), |own| names::quoted(capture, own.statement)),
+                match queued {
+                    Some(waited) => {
+                        format!("{} ready to run but had no CPU.", self.threads(*waited))
+                    }
+                    None => "Requests queued for a thread that ran all the time.".into(),
+                },
+                match self.finding.work {
+                    Some(_) => {
+                        work("the CPU time")
+                            + &format!(" More of it is in {} than elsewhere.", site(&leader.code))
+                    }
+                    None => format!(
+                        "{} of the CPU time goes into {}.",
+                        percent(leader.share),
+                        nested(&leader.code)
+                    ),
+                },
+            ],
             Kind::Lock
+            | Kind::Peer(_)
+            | Kind::Reread { .. }
+            | Kind::Unexplained
             | Kind::LostLock
             | Kind::Wait
             | Kind::UnendedWait
@@ -279,6 +362,19 @@ impl Writer<'_> {
             Kind::Arena { heap_walk: Some(call) } => {
                 because += &format!(" The holder was in {call}.")
             }
+            Kind::Peer(end) => subject = Some(peers::party(&end.endpoint)),
+            Kind::Reread { reader, writer } => {
+                because = format!(
+                    "The writer in {} waits for a reader to leave, and the reader in {} waits behind that writer. \
+                     No other thread is at work, so that reader seems to hold the lock already, and to ask again.",
+                    site(writer),
+                    site(reader)
+                )
+            }
+            Kind::Unexplained => {
+                subject = first.activity.place.as_ref().map(function);
+                because += " Nothing that was recorded tells whether they wait for work there, or inside it.";
+            }
             Kind::Wait | Kind::UnendedWait => {
                 let last =
                     chain.iter().rev().find(|step| matches!(step.activity.topic, Topic::Wait(..)));
@@ -304,8 +400,10 @@ impl Writer<'_> {
         let others =
             others.filter(|own| told.iter().all(|step| step.activity.topic != own.activity.topic));
         let load_ns = self.finding.cost_ns as f64 / self.finding.share.unwrap_or(1.0);
+        let fills_cpus = matches!(self.finding.kind, Kind::Spin { .. } | Kind::CpuBound { .. });
         let entry = |Symptom { activity, part }: &Symptom| {
-            let after = if activity.topic == Topic::Queue { " after each wait" } else { "" };
+            let after =
+                if activity.topic == Topic::Queue && !fills_cpus { " after each wait" } else { "" };
             format!("{} {}{after}", percent(part.ns as f64 / load_ns), phrase(activity))
         };
         match others.take(3).map(entry).collect::<Vec<_>>().join(", ").as_str() {

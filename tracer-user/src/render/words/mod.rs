@@ -5,6 +5,7 @@ mod clock;
 mod finding;
 mod memory;
 mod names;
+pub mod peers;
 #[cfg(test)]
 mod tests;
 mod verdict;

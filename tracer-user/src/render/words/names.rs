@@ -6,8 +6,8 @@ use crate::analysis::{
     Activity, Awaited, Code, DiskUse, Figure, Followers, LockGroup, SlowWork, Topic, shorten,
 };
 use crate::capture::{
-    Blocker, Capture, Cause, LockKind, Process, ProcessId, Session, SessionId, StatementId,
-    ThreadId, WaitReason,
+    Blocker, Capture, Cause, LockKind, Process, ProcessId, Session, SessionId, Standing,
+    StatementId, ThreadId, WaitReason,
 };
 use crate::render::quantity::{counted, percent, time};
 
@@ -63,11 +63,13 @@ pub fn disk_use(used: DiskUse) -> &'static str {
 }
 
 /// Completes "they spent it" or "they were blocked".
-pub fn phrase(Activity { topic, lock, place }: &Activity) -> String {
-    let place = place.as_ref().map_or(String::new(), |code| format!(" in {}", nested(code)));
+pub fn phrase(Activity { topic, lock, place: code, end }: &Activity) -> String {
+    let place = code.as_ref().map_or(String::new(), |code| format!(" in {}", nested(code)));
     match *topic {
         Topic::Cpu | Topic::HotThread => "on the CPU".into(),
         Topic::Freeze => "in a frozen event loop".into(),
+        Topic::Herd => "in waking to find no work".into(),
+        Topic::Spin => "spinning".into(),
         Topic::Allocator => "in allocating and freeing".into(),
         Topic::SlowPath(SlowWork::Consolidation) => "in malloc_consolidate".into(),
         Topic::SlowPath(SlowWork::Resizing) => "in resizing the heap".into(),
@@ -79,6 +81,10 @@ pub fn phrase(Activity { topic, lock, place }: &Activity) -> String {
         Topic::Faults => "on page faults".into(),
         Topic::Reclaim => "on reclaiming memory".into(),
         Topic::Stopped => "on a stop from outside".into(),
+        Topic::Wait(..) if let Some((endpoint, awaits)) = end => {
+            let site: String = code.iter().map(|code| format!(" in {}", function(code))).collect();
+            format!("on {}{site}", super::peers::awaited(endpoint, *awaits))
+        }
         Topic::Wait(_, WaitReason::Poll) => format!("on an answer{place}"),
         Topic::Wait(_, reason) => format!("on {}{place}", reason.awaited()),
         Topic::Unexplained(_) => format!("asleep{place}"),
@@ -122,8 +128,11 @@ pub fn process(capture: &Capture, process: ProcessId) -> String {
 /// ` in NAME`, where the capture holds several programs.
 pub fn within(capture: &Capture, process: ProcessId) -> String {
     let Process { name, server, .. } = &capture[process];
-    let is_same =
-        |other: &Process| other.name == *name || (server.is_some() && other.server == *server);
+    let is_same = |other: &Process| {
+        other.name == *name
+            || other.standing == Standing::Outsider
+            || (server.is_some() && other.server == *server)
+    };
     if capture.processes.iter().all(is_same) { String::new() } else { format!(" in {name}") }
 }
 

@@ -3,6 +3,7 @@
 use super::clock::{clock, during};
 use super::finding::Wording;
 use super::names::{freeze, phrase, threads_were};
+use super::peers;
 use crate::analysis::findings::Kind;
 use crate::analysis::{Activity, Analysis, Diagnosis, Episode, FewWait, Gist, Topic};
 use crate::render::quantity::{self, counted, percent, time};
@@ -14,15 +15,43 @@ pub fn headline(analysis: &Analysis, diagnosis: &Diagnosis) -> String {
 }
 
 pub fn verdict(analysis: &Analysis, Diagnosis { verdict, findings, .. }: &Diagnosis) -> String {
-    let (capture, was) = (analysis.capture, |count: u64| if count == 1 { "was" } else { "were" });
+    let capture = analysis.capture;
     let stop = findings.iter().find(|finding| matches!(finding.kind, Kind::Stopped { .. }));
     let stop = stop.map(|finding| Wording::of(capture, finding).because);
     let mut text = during(capture, &verdict.focus_ns);
+    text.extend(verdict.clients.as_ref().and_then(peers::in_flight));
     text += &match &verdict.gist {
         Gist::Stopped => return text + &stop.unwrap_or_default(),
         Gist::NotRecorded => {
             return text + "Neither waits nor CPU time were recorded, so the load is not known.";
         }
+        own => gist(own),
+    };
+    text.extend(verdict.episode.iter().map(|worst| format!(" {}", episode(analysis, worst))));
+    text.extend(stop.map(|stop| format!(" {stop}")));
+    if findings.iter().any(|finding| matches!(finding.kind, Kind::Growth { .. })) {
+        text += " Memory grows.";
+    }
+    text.extend(verdict.unexplained.map(|share| {
+        format!(" For {} of it, the stacks do not tell work from idling.", percent(share))
+    }));
+    let tables = &capture.tables;
+    for (name, table) in [("Waits were", &tables.off_cpu), ("CPU time was", &tables.cpu)] {
+        text.extend(table.is_none().then(|| format!(" {name} not recorded.")));
+    }
+    let mut blind_to: Vec<_> = verdict.blind_to.iter().map(|aspect| aspect.name()).collect();
+    blind_to.sort_unstable();
+    if !blind_to.is_empty() {
+        text += &format!(" Its {} could not be recorded in full.", blind_to.join(" and "));
+    }
+    text
+}
+
+/// What the load comes down to.
+pub(super) fn gist(gist: &Gist) -> String {
+    let was = |count: u64| if count == 1 { "was" } else { "were" };
+    match gist {
+        Gist::Stopped | Gist::NotRecorded => "The load is not known.".into(),
         Gist::NoWork => "No thread had work.".into(),
         Gist::FewWait(FewWait { waiting, served }, on) => format!(
             "{} waited throughout {}, while {} {} served.",
@@ -45,25 +74,7 @@ pub fn verdict(analysis: &Analysis, Diagnosis { verdict, findings, .. }: &Diagno
             )
         }
         Gist::Mixed { threads, parts } => mixed(*threads, parts),
-    };
-    text.extend(verdict.episode.iter().map(|worst| format!(" {}", episode(analysis, worst))));
-    text.extend(stop.map(|stop| format!(" {stop}")));
-    if findings.iter().any(|finding| matches!(finding.kind, Kind::Growth { .. })) {
-        text += " Memory grows.";
     }
-    text.extend(verdict.unexplained.map(|share| {
-        format!(" For {} of it, the stacks do not tell work from idling.", percent(share))
-    }));
-    let tables = &capture.tables;
-    for (name, table) in [("Waits were", &tables.off_cpu), ("CPU time was", &tables.cpu)] {
-        text.extend(table.is_none().then(|| format!(" {name} not recorded.")));
-    }
-    let mut blind_to: Vec<_> = verdict.blind_to.iter().map(|aspect| aspect.name()).collect();
-    blind_to.sort_unstable();
-    if !blind_to.is_empty() {
-        text += &format!(" Its {} could not be recorded in full.", blind_to.join(" and "));
-    }
-    text
 }
 
 fn is_unexplained(activity: &Activity) -> bool {

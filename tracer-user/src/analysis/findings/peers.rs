@@ -1,0 +1,185 @@
+//! `peer-wait` and `slow-client`: the work waits for another process, and the chain goes on in that.
+
+use super::facts::{End, Kind, Onward};
+use super::incidents::Incident;
+use super::judge::{Judge, timed};
+use super::thresholds::{NOTABLE, OF_REQUESTS, SLOW_PEER_NS, WAITING_REQUESTS};
+use super::{Evidence, Finding, search};
+use crate::analysis::load::Topic;
+use crate::analysis::{Analysis, View, share};
+use crate::capture::{Awaits, Cause, EndKind, Endpoint, ProcessId, WaitReason};
+use crate::programs::{Advice, Facts, Problem, fact};
+
+/// A round trip that is this share of the latency, or resent segments for this share of the answers, put the
+/// time on the network.
+const NETWORKS_SHARE: [f64; 2] = [0.5, 0.02];
+
+impl Judge<'_> {
+    pub fn end(&self, (place, awaits): (usize, Awaits)) -> End {
+        let endpoint = &self.capture.endpoints[place];
+        let onward =
+            self.onward.borrow_mut().entry(place).or_insert_with(|| self.follow(endpoint)).clone();
+        End { endpoint: endpoint.clone(), awaits, flow: self.capture.flow([endpoint]), onward }
+    }
+
+    /// Only what the processes that have our connections spend their time on explains our wait.
+    fn follow(&self, endpoint: &Endpoint) -> Onward {
+        let has = |pid: u32| endpoint.owners.iter().any(|owner| owner.pid == pid);
+        let Some(service) = self.capture.service_at(endpoint) else {
+            let is_cycle = self.waiting_pids.iter().any(|pid| has(*pid));
+            let is_recorded =
+                is_cycle || endpoint.owners.iter().any(|own| self.capture.has_pid(own.pid));
+            return if is_recorded { Onward::Recorded { is_cycle } } else { Onward::NotFollowed };
+        };
+        let capture = self.capture.followed[service].while_followed();
+        let analysis = Analysis::new(&capture);
+        let own = self.capture.processes.iter().map(|process| process.pid);
+        let waiting_pids: Vec<u32> = self.waiting_pids.iter().copied().chain(own).collect();
+        let findings = search(&analysis, &mut analysis.episodes(), &waiting_pids);
+        let mut ours =
+            analysis.parts_where(|sample| has(capture[capture[sample.thread].process].pid));
+        // A process for each connection may have come and gone since.
+        if ours.iter().map(|part| part.ns).sum::<u64>() < capture.duration_ns / 100 {
+            ours = analysis.load_parts();
+        }
+        let explains = |finding: &&Finding| {
+            let topics = finding.chain.iter().map(|step| step.activity.topic);
+            let topics: Vec<_> =
+                topics.chain(finding.symptoms.iter().map(|own| own.part.topic)).collect();
+            let own = ours
+                .iter()
+                .filter(|part| topics.contains(&part.topic))
+                .map(|part| part.share)
+                .sum();
+            let part = if finding.chain.is_empty() { finding.share.unwrap_or(0.0) } else { own };
+            part >= NOTABLE && finding.kind != Kind::Unexplained
+        };
+        let finding = findings.iter().find(explains).cloned().map(Box::new);
+        let sleeps =
+            analysis.idle_waits().filter(|own| own.cause == Cause::Wait(WaitReason::Sleep));
+        let sleeps_in = analysis.place_of(sleeps).filter(|_| capture.threads.len() == 1);
+        Onward::Followed { service, gist: analysis.gist_of_load(), sleeps_in, finding }
+    }
+
+    /// Adds what the remedies may know of the other end.
+    pub fn with_end(&self, facts: Facts, end: &End) -> Facts {
+        let End { endpoint, awaits, flow, onward } = end;
+        let (owner, total) = (endpoint.owners.first(), flow.total);
+        let is_networks =
+            flow.latency_ns().is_some_and(|ns| share(total.round_trip_ns, ns) >= NETWORKS_SHARE[0])
+                || share(total.retransmissions, total.answers.max(1)) >= NETWORKS_SHARE[1];
+        let port =
+            endpoint.address.rsplit_once(':').map(|own| own.1).filter(|_| endpoint.is_remote);
+        let state = match onward {
+            Onward::NotFollowed => None,
+            Onward::Recorded { is_cycle } => Some(if *is_cycle { "cycle" } else { "target" }),
+            Onward::Followed { .. } => Some("followed"),
+        };
+        facts
+            .with(fact::AWAITS, [format!("{awaits:?}").to_lowercase()])
+            .with(fact::END_KIND, [format!("{:?}", endpoint.kind).to_lowercase()])
+            .with(fact::END_ADDRESS, Some(&endpoint.address).filter(|own| !own.is_empty()))
+            .with(fact::END_NAME, owner.map(|own| &own.name))
+            .with(fact::END_PID, owner.map(|own| own.pid))
+            .with(fact::END_PORT, port)
+            .with(fact::END_STATE, state)
+            .flag(fact::NETWORK, endpoint.is_remote && is_networks)
+    }
+
+    /// The remedy is the root's, if that is more than a symptom.
+    pub fn advise_on(
+        &self,
+        process: ProcessId,
+        problem: Problem,
+        facts: Facts,
+        end: &End,
+    ) -> Advice {
+        let own = self.advise(process, problem, self.with_end(facts, end));
+        match &end.onward {
+            Onward::Followed { finding: Some(root), .. } if end.has_cause() => root.advice.clone(),
+            _ => own,
+        }
+    }
+}
+
+impl End {
+    /// Whether the other end is in trouble itself. That it sleeps or runs only says where its time goes.
+    pub fn has_cause(&self) -> bool {
+        let Onward::Followed { finding: Some(finding), .. } = &self.onward else { return false };
+        !finding.is_secondary && finding.kind != Kind::Wait
+    }
+}
+
+/// For threads that wait for one. `None` if that is as any service waits for its peers.
+pub fn of_threads(judge: &Judge, incident: &Incident, topic: Topic, end: End) -> Option<Finding> {
+    let (process, own_ns) = (judge.process_of(topic), judge.time_of(topic));
+    let behind_ns = incident.behind(topic).map(|member| member.ns).sum::<u64>() - own_ns;
+    let waits = judge.waits_of(topic).map(|sample| sample.count).sum::<u64>();
+    let answers = judge.clients.map(|own| own.total.answers).filter(|count| *count > 0);
+    let are_queued = behind_ns >= own_ns || judge.are_requests_queued();
+    let is_slow = own_ns / answers.unwrap_or(waits).min(waits).max(1) >= SLOW_PEER_NS;
+    // Where clients are served, a few threads that wait beside them hold none of them up.
+    let is_aside =
+        answers.is_some() && judge.clients.is_some_and(|own| own.total.owed_ns < own_ns / 4);
+    let is_usual = end.awaits == Awaits::Answer && !end.has_cause() && !are_queued && !is_slow;
+    if is_usual || (is_aside && end.awaits != Awaits::Room) {
+        return None;
+    }
+    let site = judge.main_site(judge.samples_of(topic));
+    let facts = judge
+        .with_samples(judge.facts_at(process, site.as_ref()), &timed(judge.samples_of(topic)))
+        .flag(fact::OTHERS_QUEUE, are_queued);
+    let advice = judge.advise_on(process, Problem::Peer, facts, &end);
+    Some(Finding::new(
+        Kind::Peer(Box::new(end)),
+        process,
+        advice,
+        Evidence::at(View::Load, site.as_ref()),
+    ))
+}
+
+/// For the requests that an event loop has passed on, and for which no thread waits. Each finding's time
+/// is beside the load. A known server tells its own waits.
+pub fn of_requests(judge: &Judge) -> Vec<Finding> {
+    let capture = judge.capture;
+    let blocked_ns = |place| {
+        let own = judge
+            .load_items()
+            .filter(|item| judge.end_of(item.sample).is_some_and(|end| end.0 == place));
+        own.map(|item| item.sample.value).sum::<u64>()
+    };
+    let peers = capture
+        .endpoints
+        .iter()
+        .enumerate()
+        .filter(|(_, own)| own.kind == EndKind::Peer && !judge.tables(own.process).is_server());
+    let mut owed: Vec<_> = peers.map(|(place, own)| (place, own.total().owed_ns)).collect();
+    owed.retain(|(place, ns)| {
+        *ns > 0 && *ns >= 2 * blocked_ns(*place) && !judge.is_at_rest(*place)
+    });
+    let owed_ns = owed.iter().map(|own| own.1).sum();
+    let in_flight_ns = judge.clients.map_or(owed_ns, |own| own.total.owed_ns);
+    let waited_ns = in_flight_ns.saturating_sub(judge.load_ns).min(owed_ns);
+    if share(waited_ns, in_flight_ns) < OF_REQUESTS[0]
+        || share(waited_ns, judge.duration_ns) < WAITING_REQUESTS
+    {
+        return Vec::new();
+    }
+    let finding = |(place, ns): (usize, u64)| {
+        let (end, cost_ns) =
+            (judge.end((place, Awaits::Answer)), (share(ns, owed_ns) * waited_ns as f64) as u64);
+        let answers =
+            judge.clients.map_or(u64::MAX, |own| own.total.answers).min(end.flow.total.answers);
+        let is_slow = end.has_cause() || ns / answers.max(1) >= SLOW_PEER_NS;
+        (is_slow && share(cost_ns, in_flight_ns) >= OF_REQUESTS[1]).then(|| {
+            let process = end.endpoint.process;
+            let advice = judge.advise_on(process, Problem::Peer, Facts::default(), &end);
+            let evidence = Evidence::at(View::OffCpu, None);
+            Finding {
+                cost_ns,
+                ..Finding::new(Kind::Peer(Box::new(end)), process, advice, evidence)
+            }
+        })
+    };
+    owed.into_iter().filter_map(finding).collect()
+}

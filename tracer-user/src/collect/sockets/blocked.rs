@@ -1,0 +1,94 @@
+//! The descriptors that a blocked thread waits on, by its system call.
+
+use crate::process::{memory, procfs};
+
+/// Of a larger set, only the first are read.
+const MOST_POLLED: usize = 256;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Call {
+    Read,
+    Write,
+    Poll,
+    Select,
+    Epoll,
+    Lock,
+    WaitForChild,
+    Sleep,
+}
+
+/// A descriptor, and whether the thread would write to it.
+pub type Awaited = (u32, bool);
+
+impl Call {
+    pub fn of(number: u32) -> Option<Call> {
+        Some(match libc::c_long::from(number) {
+            libc::SYS_read
+            | libc::SYS_readv
+            | libc::SYS_recvfrom
+            | libc::SYS_recvmsg
+            | libc::SYS_recvmmsg => Call::Read,
+            libc::SYS_accept | libc::SYS_accept4 | libc::SYS_connect => Call::Read,
+            libc::SYS_write
+            | libc::SYS_writev
+            | libc::SYS_sendto
+            | libc::SYS_sendmsg
+            | libc::SYS_sendmmsg
+            | libc::SYS_sendfile => Call::Write,
+            libc::SYS_ppoll => Call::Poll,
+            libc::SYS_pselect6 => Call::Select,
+            libc::SYS_epoll_pwait | libc::SYS_epoll_pwait2 => Call::Epoll,
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_poll => Call::Poll,
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_select => Call::Select,
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_epoll_wait => Call::Epoll,
+            libc::SYS_flock | libc::SYS_fcntl => Call::Lock,
+            libc::SYS_wait4 | libc::SYS_waitid => Call::WaitForChild,
+            libc::SYS_nanosleep | libc::SYS_clock_nanosleep => Call::Sleep,
+            _ => return None,
+        })
+    }
+
+    pub fn descriptors(self, tid: u32, [first, second, third]: [u64; 3]) -> Vec<Awaited> {
+        let count = |argument: u64| (argument as u32 as usize).min(MOST_POLLED);
+        match self {
+            Call::Read | Call::Write | Call::Lock => vec![(first as u32, self == Call::Write)],
+            Call::Poll => {
+                // Each entry is a descriptor, and the events that are wanted in the low half of a word.
+                let mut entries = vec![[0u32; 2]; count(second)];
+                let read =
+                    memory::Live::of(tid).read_into(first, bytemuck::cast_slice_mut(&mut entries));
+                entries.retain(|_| read.is_some());
+                entries
+                    .into_iter()
+                    .map(|[own, events]| (own, events & libc::POLLOUT as u32 != 0))
+                    .collect()
+            }
+            Call::Select => {
+                let set = |(at, writes): (u64, bool)| {
+                    let mut bytes =
+                        vec![0; (first as u32 as usize).min(libc::FD_SETSIZE).div_ceil(8)];
+                    memory::Live::of(tid).read_into(at, &mut bytes);
+                    let all = (0..8 * bytes.len())
+                        .filter(move |bit| bytes[bit / 8] >> (bit % 8) & 1 != 0);
+                    all.map(move |bit| (bit as u32, writes))
+                };
+                [(second, false), (third, true)].into_iter().flat_map(set).collect()
+            }
+            Call::Epoll => {
+                let list = procfs::read(format!("/proc/{tid}/fdinfo/{}", first as u32))
+                    .unwrap_or_default();
+                let entry = |line: &str| {
+                    let mut words = line.strip_prefix("tfd:")?.split_whitespace();
+                    let (own, events) =
+                        (words.next()?.parse().ok()?, u32::from_str_radix(words.nth(1)?, 16).ok()?);
+                    Some((own, events & libc::EPOLLOUT as u32 != 0))
+                };
+                list.lines().filter_map(entry).collect()
+            }
+            Call::WaitForChild | Call::Sleep => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! The socket census: who is owed an answer, and by whom. It visits the traced processes' descriptors
+//! some twenty times a second, or as often as its part of the budget pays for.
+
+mod blocked;
+mod connection;
+mod endpoints;
+mod ends;
+mod following;
+mod requests;
+
+use super::context::Context;
+use super::schedule::{Schedule, timed};
+use super::waits::sleeping_stacks::SleepingStacks;
+use crate::budget::{DEFAULT_BUDGET, SOCKETS};
+use crate::capture::{EndKind, Traffic};
+use crate::observation::Observation;
+use crate::sys;
+use connection::Connection;
+use endpoints::Endpoints;
+use ends::{Descriptors, Ends, Open};
+use following::Following;
+use requests::{Fleeting, History};
+use rustc_hash::FxHashMap;
+use stalltrace_common::descriptors::{Descriptor, kind, state};
+
+/// The mean gap between two censuses, unless they cost too much for that.
+const SHORTEST_GAP_NS: u64 = 40_000_000;
+/// A recording begins with the allowance of this much time, and can save no more.
+const SAVINGS_NS: f64 = 3e9;
+/// Whom to follow is decided from this much time.
+const REVIEW_NS: u64 = 250_000_000;
+/// The pause after a search of the host is so many times its cost, once the first few are done.
+const PAUSE_PER_SEARCH: u64 = 1000;
+const FREE_SEARCHES: u32 = 8;
+
+#[derive(Default)]
+pub struct Sockets {
+    pub schedule: Schedule,
+    review: Schedule,
+    searches: (u32, Schedule),
+    /// The time whose allowance has been spent.
+    paid_until_ns: u64,
+    censuses: u32,
+    /// By service and inode.
+    histories: FxHashMap<(u32, u64), History>,
+    /// The first census of each service.
+    first_censuses: FxHashMap<u32, u32>,
+    descriptors: Descriptors,
+    endpoints: Endpoints,
+    ends: Ends,
+    following: Following,
+}
+
+impl Sockets {
+    pub fn new(start_ns: u64) -> Sockets {
+        let schedule = || Schedule { last_ns: start_ns, gap_ns: 0 };
+        Sockets {
+            schedule: schedule(),
+            review: Schedule { gap_ns: REVIEW_NS, ..schedule() },
+            ..Sockets::default()
+        }
+    }
+
+    /// Call it while the threads' records are fresh.
+    pub fn take_census(&mut self, now_ns: u64, stacks: &mut SleepingStacks, cx: &mut Context) {
+        let span_ns = now_ns.saturating_sub(self.schedule.restart(now_ns));
+        let ((), cost_ns) = timed(|| {
+            self.read(now_ns, span_ns, cx);
+            self.ends.sample((&self.descriptors, span_ns), &mut self.endpoints, stacks, cx);
+        });
+        let share = SOCKETS
+            * cx.options.budget.unwrap_or(DEFAULT_BUDGET)
+            * sys::online_cpu_count().min(4) as f64;
+        let earned_ns = (cost_ns as f64 / share) as u64;
+        self.paid_until_ns =
+            self.paid_until_ns.max(now_ns.saturating_sub(SAVINGS_NS as u64)) + earned_ns;
+        // The more of the savings is spent, the nearer the gap comes to what pays for a census.
+        let spent = 1.0 - now_ns.saturating_sub(self.paid_until_ns) as f64 / SAVINGS_NS;
+        let gap_ns = (earned_ns as f64 * spent).max(SHORTEST_GAP_NS as f64);
+        // A steady beat could fall into step with the requests.
+        self.schedule.gap_ns = (gap_ns * (0.5 + fastrand::f64())) as u64;
+    }
+
+    /// Looks up the ends that are much waited for. True if one of them is now followed.
+    pub fn review(&mut self, cx: &mut Context) -> bool {
+        let now_ns = self.schedule.last_ns;
+        let (count, pause) = &mut self.searches;
+        let affordable = *count < FREE_SEARCHES || pause.is_due(now_ns);
+        let (follows, cost_ns) = timed(|| {
+            if affordable && !self.ends.sought.is_empty() {
+                self.ends.search_host(&cx.tracker);
+            }
+            self.review.is_due(now_ns) && {
+                let span_ns = now_ns - self.review.restart(now_ns);
+                self.following.review(&mut self.endpoints, span_ns, affordable, cx)
+            }
+        });
+        if affordable && cost_ns * PAUSE_PER_SEARCH > REVIEW_NS {
+            *count += 1;
+            *pause = Schedule { last_ns: now_ns, gap_ns: cost_ns * PAUSE_PER_SEARCH };
+        }
+        follows
+    }
+
+    fn read(&mut self, to_ns: u64, span_ns: u64, cx: &mut Context) {
+        let Some(reader) = &cx.probes.descriptors else { return };
+        self.censuses += 1;
+        self.endpoints.all.iter_mut().for_each(|known| known.owed.clear());
+        self.descriptors.retain(|pid, _| cx.tracker.current(*pid).is_some());
+        let (blank, tick_ns) = (Traffic { to_ns, span_ns, ..Traffic::default() }, sys::tick_ns());
+        let mut traffic = FxHashMap::<u32, (Traffic, Fleeting)>::default();
+        for process in cx.tracker.live() {
+            let (Some(tid), Some(service)) = (process.live_thread(), process.standing.service())
+            else {
+                continue;
+            };
+            let place = (cx.out.process(process), service);
+            let is_later =
+                *self.first_censuses.entry(service).or_insert(self.censuses) != self.censuses;
+            let open = self.descriptors.entry(process.pid).or_default();
+            open.clear();
+            reader.read(&cx.maps, process.pid, tid, |own| {
+                let connection = Connection { own, tick_ns };
+                let (kind, mut endpoint) = (connection.kind(), None);
+                let has_address = connection.is_open() || own.state == state::LISTENING;
+                if has_address && matches!(kind, EndKind::Listener | EndKind::Peer) {
+                    let history =
+                        self.histories.entry((service, own.inodes[0])).or_insert_with(|| {
+                            let listener = (own.is_accepted != 0)
+                                .then(|| self.endpoints.listener(service, &connection));
+                            let new =
+                                || self.endpoints.id(place, kind, connection.title(), &mut cx.out);
+                            History::new(listener.flatten().unwrap_or_else(new), self.censuses)
+                        });
+                    // Several processes or descriptors may have one socket.
+                    if history.visit(self.censuses) {
+                        let (sum, _) =
+                            traffic.entry(history.endpoint).or_insert((blank, Fleeting::default()));
+                        history.add(&connection, is_later, sum);
+                    }
+                    if history.is_owed {
+                        self.endpoints.all[history.endpoint as usize].note_owed(process.pid, own);
+                    }
+                    endpoint = Some(history.endpoint);
+                }
+                open.push(summary(&connection, endpoint));
+            });
+        }
+        for (_, closed) in self.histories.extract_if(|_, own| !own.was_seen_by(self.censuses)) {
+            let (sum, fleeting) =
+                traffic.entry(closed.endpoint).or_insert((blank, Fleeting::default()));
+            closed.close(sum, fleeting);
+        }
+        for (id, (mut sum, fleeting)) in traffic {
+            fleeting.add_to(&mut sum);
+            self.endpoints.all[id as usize].waited_ns[0] += sum.owed_ns;
+            cx.out.push(Observation::Traffic(id, sum));
+        }
+    }
+}
+
+fn summary(connection: &Connection, endpoint: Option<u32>) -> Open {
+    let own: &Descriptor = connection.own;
+    // A thread that is found reading may have asked again since.
+    let is_lively = own.kind == kind::TCP && own.segments[1] > 0 && own.data_ticks[1] <= 1;
+    Open {
+        number: own.number,
+        kind: connection.kind(),
+        endpoint,
+        is_listening: own.state == state::LISTENING,
+        is_owed: is_lively || connection.is_owed(),
+        has_unsent: own.queued[1] > 0,
+        inode: own.inodes[usize::from(own.kind == kind::UNIX)],
+        holder: (own.other_pid, own.is_exclusive != 0),
+    }
+}

@@ -1,0 +1,82 @@
+//! Which processes of this host have the other end of a socket or a pipe.
+
+use super::procfs;
+use crate::sys;
+use itertools::Itertools;
+use proc_files::net::{TcpNetEntry, TcpState};
+use std::net::SocketAddr;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
+/// A search gives up after this much CPU time.
+const LONGEST_SEARCH_NS: u64 = 200_000_000;
+
+/// An open file that is sought.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Opened {
+    Socket(u64),
+    Pipe { inode: u64, for_writing: bool },
+}
+
+impl Opened {
+    fn at(entry: &std::fs::DirEntry) -> Option<Opened> {
+        let link = std::fs::read_link(entry.path()).ok()?;
+        let link = link.to_str()?;
+        if let Some(inode) = link.strip_prefix("socket:[") {
+            return inode.trim_end_matches(']').parse().ok().map(Opened::Socket);
+        }
+        let inode = link.strip_prefix("pipe:[")?.trim_end_matches(']').parse().ok()?;
+        // The link's mode is that of its descriptor.
+        let for_writing = entry.metadata().ok()?.permissions().mode() & 0o200 != 0;
+        Some(Opened::Pipe { inode, for_writing })
+    }
+}
+
+/// For each that is found, the first of these processes that has it.
+pub fn holders(wanted: &[Opened], pids: impl IntoIterator<Item = u32>) -> Vec<(Opened, u32)> {
+    let until_ns = sys::thread_cpu_ns() + LONGEST_SEARCH_NS;
+    let pids = pids.into_iter().take_while(|_| sys::thread_cpu_ns() < until_ns);
+    let open = pids.filter(|pid| *pid != std::process::id()).flat_map(|pid| {
+        let entries = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        entries.filter_map(move |entry| Some((Opened::at(&entry)?, pid)))
+    });
+    let found = open.filter(|(own, _)| wanted.contains(own)).unique_by(|(own, _)| *own);
+    found.take(wanted.len()).collect()
+}
+
+/// The sockets at the far end of some of a process's connections to one address, and then their listeners.
+/// None are found if that is on another host.
+pub fn far_sockets(pid: u32, near: &[SocketAddr], far: SocketAddr) -> Vec<Opened> {
+    let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+    let is_own_address = far.ip().is_loopback() || near.iter().any(|own| own.ip() == far.ip());
+    let namespace = |pid: &u32| Some(std::fs::metadata(format!("/proc/{pid}/ns/net")).ok()?.ino());
+    let others = if is_own_address { Vec::new() } else { procfs::pids() };
+    let until_ns = sys::thread_cpu_ns() + LONGEST_SEARCH_NS;
+    let search = |pid: u32| {
+        let process = proc_files::process::Process::new(pid as i32).ok()?;
+        let all: Vec<TcpNetEntry> = [process.tcp(), process.tcp6()].into_iter().flatten().concat();
+        // A translation of addresses on the way may have changed ours, or theirs, but seldom both.
+        let ours = all.iter().filter(|own| near.contains(&plain(own.remote_address)));
+        let theirs = all.iter().filter(|own| plain(own.local_address) == far).take(1);
+        let port = ours.clone().chain(theirs).map(|own| own.local_address.port()).next();
+        let port = port.or(is_own_address.then_some(far.port()))?;
+        let listeners = all.iter().filter(|own| {
+            let ip = own.local_address.ip().to_canonical();
+            own.state == TcpState::Listen && (ip.is_unspecified() || ip == far.ip())
+        });
+        let found =
+            ours.chain(listeners).filter(|own| own.local_address.port() == port && own.inode != 0);
+        Some(found.map(|own| Opened::Socket(own.inode)).collect())
+    };
+    let namespaces = [pid].into_iter().chain(others).unique_by(namespace);
+    namespaces.take_while(|_| sys::thread_cpu_ns() < until_ns).find_map(search).unwrap_or_default()
+}
+
+/// The processes that were forked from the same `exec` as this one, parents first.
+pub fn service_of(pid: u32) -> Vec<u32> {
+    let start = |pid: u32| procfs::stat(pid).map(|stat| stat.stack_start);
+    let own = start(pid);
+    let first = procfs::lineage(pid).take_while(|other| start(*other) == own).last();
+    let mut all = procfs::with_descendants(&[first.unwrap_or(pid)]);
+    all.retain(|other| start(*other) == own);
+    all
+}

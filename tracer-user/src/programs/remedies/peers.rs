@@ -1,0 +1,57 @@
+//! The rows for waits on other processes and on clients, in any program.
+
+use super::Need::{Has, Is, Lacks, Otherwise};
+use super::Problem::*;
+use super::fact::*;
+use super::{Harm, Remedy};
+
+#[rustfmt::skip]
+pub const PEERS: &[Remedy] = &[
+    Remedy::look(&[Peer], "These processes wait for each other. Have one of them answer without calling back, or \
+        give those calls threads of their own, and a timeout")
+        .needs(&[Is(END_STATE, &["cycle"])]),
+    Remedy::cure(&[Peer], "Give the writes to clients a timeout, or buffer the answers, here or in a proxy")
+        .needs(&[Is(END_KIND, &["listener"]), Is(AWAITS, &["room"])])
+        .risk(Harm::Statement, "cuts off the slowest clients"),
+    Remedy::look(&[Peer], "Those with a large Send-Q are the slow ones")
+        .needs(&[Is(END_KIND, &["listener"])])
+        .shell(&["nsenter -t {pid} -n ss -txnp state established"]),
+    Remedy::look(&[Peer], "Have {end_name} (pid {end_pid}) finish what it holds the lock for, such as a \
+        transaction. Deleting the file would let two in at once")
+        .needs(&[Is(END_KIND, &["filelock"])]),
+    Remedy::look(&[Peer], "The writes go as fast as {end_name} (pid {end_pid}) reads. Make it keep up, write less, \
+        or write from a bounded queue that the work does not wait for")
+        .needs(&[Otherwise, Is(AWAITS, &["room"])]),
+    Remedy::look(&[Peer], "Nothing drains what it writes. If it reads the other end itself, it must do so before it \
+        writes more")
+        .needs(&[Otherwise, Is(AWAITS, &["room"]), Lacks(END_PORT)]),
+    Remedy::look(&[Peer], "Find out why {end_name} takes so long, and do not wait for it where others are served: \
+        run it asynchronously, with a timeout")
+        .needs(&[Otherwise, Is(END_KIND, &["child"])]),
+    Remedy::look(&[Peer], "The network takes the time: `ss -tin` shows round trips and retransmissions. Fewer round \
+        trips for each request would help too")
+        .needs(&[Has(NETWORK)]),
+    Remedy::look(&[Peer], "Unless it holds these requests on purpose, as for a long poll, go on at {end_address}. \
+        On that host, run")
+        .needs(&[Otherwise])
+        .shell(&["sudo stalltrace -p \"$(sudo fuser -n tcp {end_port} 2>/dev/null)\""]),
+    Remedy::look(&[Peer], "The time goes in {end_name} (pid {end_pid}), so look there. A wait that it makes on \
+        purpose, as for a long poll, is no fault")
+        .needs(&[Otherwise, Has(END_STATE)]),
+    Remedy::look(&[Peer], "Trace {end_name} next")
+        .needs(&[Otherwise])
+        .shell(&["sudo stalltrace -p {end_pid}"]),
+    Remedy::look(&[Peer], "The other end is slow or silent, and was not found: `ss -tpx` and `lsof -p {pid}` show who \
+        it is")
+        .needs(&[Otherwise]),
+    Remedy::look(&[Peer], "Others queue behind the few that ask it. More connections or threads help only if it has \
+        room for more at once; a timeout bounds the wait")
+        .needs(&[Has(OTHERS_QUEUE), Is(AWAITS, &["answer"])]),
+
+    Remedy::cure(&[Unaccepted], "Close connections that stay silent sooner, or serve them from an event loop")
+        .needs(&[Has(THREADS_TIED)])
+        .risk(Harm::Session, "makes those clients connect again"),
+    Remedy::look(&[Unaccepted], "Look for a limit that it has reached: of connections, of workers, or of open files. A \
+        longer backlog would only make more clients wait")
+        .shell(&["ls /proc/{pid}/fd | wc -l; grep files /proc/{pid}/limits"]),
+];

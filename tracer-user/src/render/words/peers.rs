@@ -1,0 +1,139 @@
+//! Clients, and the other ends of waits.
+
+use super::finding::Wording;
+use super::verdict;
+use crate::analysis::findings::{End, Onward};
+use crate::analysis::{Flow, Gist, shorten};
+use crate::capture::{Awaits, Capture, EndKind, Endpoint};
+use crate::render::quantity::{bytes, counted, time};
+
+/// Fewer requests than this on average are not worth a word.
+const NOTABLE: f64 = 0.5;
+
+/// `1 request`, `2.4 requests`, `40 requests`
+pub fn mean(count: f64, noun: &str) -> String {
+    match format!("{count:.1}") {
+        whole if count >= 9.5 || whole.ends_with(".0") => counted(count.round() as u64, noun),
+        number => format!("{number} {noun}s"),
+    }
+}
+
+/// `, for 400 ms each`, or `, the oldest for 9.2 s`, or both.
+pub fn ages(flow: &Flow) -> String {
+    let latency = flow.latency_ns().map(|ns| format!(", for about {} each", time(ns as f64)));
+    let oldest = flow
+        .oldest_ns()
+        .filter(|ns| flow.latency_ns().is_none_or(|own| *ns > 1_000_000_000.max(3 * own)));
+    latency
+        .into_iter()
+        .chain(oldest.map(|ns| format!(", the oldest for {}", time(ns as f64))))
+        .collect()
+}
+
+/// A sentence and a space, if clients waited.
+pub fn in_flight(clients: &Flow) -> Option<String> {
+    let queued = (clients.queued() >= 2.0 * NOTABLE)
+        .then(|| format!(", {:.0} of them not yet read", clients.queued().min(clients.owed())));
+    let text = format!(
+        "{} in flight{}{}. ",
+        mean(clients.owed(), "request"),
+        queued.unwrap_or_default(),
+        ages(clients)
+    );
+    (clients.owed() >= NOTABLE).then_some(text)
+}
+
+/// `gunicorn (pid 412)`
+fn owner(endpoint: &Endpoint) -> Option<String> {
+    endpoint.owners.first().map(|own| format!("{} (pid {})", shorten(&own.name), own.pid))
+}
+
+/// `gunicorn (pid 412) at 127.0.0.1:8000`
+pub fn party(endpoint: &Endpoint) -> String {
+    let address = &endpoint.address;
+    match (endpoint.kind, owner(endpoint)) {
+        (EndKind::Listener, _) => format!("clients of {address}"),
+        (EndKind::Peer, Some(owner)) => format!("{owner} at {address}"),
+        (EndKind::Peer, None) => address.clone(),
+        (EndKind::Child, Some(owner)) => format!("its child {owner}"),
+        (_, Some(owner)) => owner,
+        (_, None) => "a process that was not found".into(),
+    }
+}
+
+/// Completes "they were blocked on".
+pub fn awaited(endpoint: &Endpoint, awaits: Awaits) -> String {
+    let party = party(endpoint);
+    match (awaits, endpoint.kind) {
+        (Awaits::Answer, _) => format!("an answer from {party}"),
+        (Awaits::Room, EndKind::Pipe) => format!("a full pipe to {party}"),
+        (Awaits::Room, _) => format!("a full socket to {party}"),
+        (Awaits::Lock, _) => format!("a file's lock that {party} holds"),
+        (Awaits::Input | Awaits::Request, _) => format!("data from {party}"),
+        (Awaits::Exit, _) => party,
+    }
+}
+
+/// Who is at the other end, and what holds that one back. Each sentence comes after a space.
+pub fn because(capture: &Capture, End { endpoint, awaits, flow, onward }: &End) -> String {
+    let (party, total) = (party(endpoint), flow.total);
+    let mut text = match awaits {
+        Awaits::Answer if flow.owed() >= NOTABLE / 2.0 => {
+            format!(" {party} owed answers to {}{}.", mean(flow.owed(), "request"), ages(flow))
+        }
+        Awaits::Answer => format!(" The answers come from {party}."),
+        Awaits::Room if total.unsent_bytes > 0 => {
+            format!(
+                " {party} did not read fast enough: up to {} waited to be sent.",
+                bytes(total.unsent_bytes as f64)
+            )
+        }
+        Awaits::Room => format!(" The reader, {party}, does not keep up."),
+        Awaits::Lock => format!(" {party} holds a lock on {}.", endpoint.address),
+        Awaits::Exit | Awaits::Input | Awaits::Request => format!(" They wait for {party}."),
+    };
+    if flow.mean(total.backlog_ns) >= NOTABLE && endpoint.kind == EndKind::Peer {
+        text += &format!(
+            " {} had yet to be accepted.",
+            mean(flow.mean(total.backlog_ns), "connection")
+        );
+    }
+    if endpoint.is_remote {
+        let trip = (total.round_trip_ns > 0)
+            .then(|| format!(" A round trip takes {}, and", time(total.round_trip_ns as f64)));
+        text += " It is on another host.";
+        text.extend(
+            trip.map(|trip| {
+                format!("{trip} {} sent again.", were(total.retransmissions, "segment"))
+            }),
+        );
+    }
+    let name = endpoint.owners.first().map(|own| shorten(&own.name)).unwrap_or_default();
+    text + &match onward {
+        Onward::NotFollowed | Onward::Recorded { is_cycle: false } => String::new(),
+        Onward::Recorded { is_cycle: true } => {
+            " That is where this chain began: they wait for each other.".into()
+        }
+        Onward::Followed { service, finding: Some(finding), .. } => {
+            let wording = Wording::of(&capture.followed[*service], finding);
+            format!(" In {name}: {}", wording.text())
+        }
+        Onward::Followed {
+            sleeps_in: Some(code),
+            gist: Gist::Mixed { threads: ..0.5, .. } | Gist::NoWork,
+            ..
+        } => {
+            format!(" {name} mostly sleeps, in {}.", super::nested(code))
+        }
+        Onward::Followed { gist: Gist::Mixed { threads: ..0.05, .. } | Gist::NoWork, .. } => {
+            format!(
+                " {name} was all but idle meanwhile: it waits for a timer or an event of its own."
+            )
+        }
+        Onward::Followed { gist, .. } => format!(" In {name}: {}", verdict::gist(gist)),
+    }
+}
+
+fn were(count: u64, noun: &str) -> String {
+    format!("{} {}", counted(count, noun), if count == 1 { "was" } else { "were" })
+}
