@@ -70,6 +70,10 @@ impl Session {
         Self { answers: Lines::of(client.child.stdout.take().unwrap()), client }
     }
 
+    pub fn pid(&self) -> u32 {
+        self.client.pid()
+    }
+
     /// Sends statements, and does not wait for them.
     pub fn send(&mut self, sql: &str) {
         writeln!(self.client.child.stdin.as_ref().unwrap(), "{sql}; select 'answered';").unwrap();

@@ -16,6 +16,7 @@ pub mod kept;
 pub mod lab;
 pub mod regression;
 pub mod scenarios;
+pub mod services;
 pub mod soak;
 pub mod stopping;
 pub mod top;

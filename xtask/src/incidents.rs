@@ -22,6 +22,9 @@ pub struct Options {
     /// Do not apply the remedies
     #[arg(long)]
     no_remedy: bool,
+    /// Stage only the incidents in our own native programs, with their functions renamed f1, f2, ...
+    #[arg(long)]
+    renamed: bool,
     /// The tracer [default: a release build of the checkout]
     #[arg(long, value_name = "PATH")]
     binary: Option<PathBuf>,
@@ -31,7 +34,12 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let incidents = select(&options.names)?;
+    let mut incidents = select(&options.names)?;
+    incidents.retain(|incident| !options.renamed || incident.is_native());
+    ensure!(
+        !incidents.is_empty(),
+        "--renamed is only for the incidents in our own native programs"
+    );
     if options.list {
         incidents.into_iter().for_each(describe);
         return Ok(());
@@ -41,15 +49,16 @@ pub fn run(options: &Options) -> Result<()> {
     fs::create_dir_all(&out).with_context(|| format!("cannot make {}", out.display()))?;
     let out = out.canonicalize()?;
 
-    let (start, mut stage) = (Instant::now(), Stage::default());
+    let (start, mut stage) = (Instant::now(), Stage::new(options.renamed));
+    let infix = if options.renamed { ".renamed" } else { "" };
     let (total, mut passed) = (incidents.len() * options.runs as usize, 0);
     for incident in incidents {
         for number in 1..=options.runs {
-            let (name, start) = (format!("{}.{number}", incident.name), Instant::now());
-            let result = play(&mut stage, incident, &out.join(&name), !options.no_remedy);
+            let (name, start) = (format!("{}{infix}.{number}", incident.name), Instant::now());
+            let result = play(&mut stage, incident, &out.join(&name), options);
             passed += usize::from(result.is_ok());
             let (Ok(line) | Err(line)) = result;
-            println!("{name:<31} {:>3} s  {line}", start.elapsed().as_secs());
+            println!("{name:<39} {:>3} s  {line}", start.elapsed().as_secs());
         }
     }
     let seconds = start.elapsed().as_secs();
@@ -88,13 +97,14 @@ fn play(
     stage: &mut Stage,
     incident: &Incident,
     stem: &Path,
-    remedy: bool,
+    options: &Options,
 ) -> Result<String, String> {
+    let remedy = !options.no_remedy;
     match panic::catch_unwind(AssertUnwindSafe(|| stage.play(incident, stem, remedy))) {
         Ok(outcome) if outcome.faults.is_empty() => Ok(format!("pass ({})", outcome.evidence)),
         Ok(outcome) => Err(format!("FAIL: {} ({})", outcome.faults.join("; "), outcome.evidence)),
         Err(panic) => {
-            *stage = Stage::default();
+            *stage = Stage::new(options.renamed);
             let formatted = panic.downcast_ref::<String>().map(String::as_str);
             let text = formatted.or(panic.downcast_ref::<&str>().copied());
             let message = text.and_then(|text| text.lines().next());

@@ -9,11 +9,16 @@ mod expectation;
 mod grade;
 mod mysql;
 mod mysql_locks;
+mod native_services;
+mod open_connections;
 mod postgres;
 mod postgres_locks;
 mod programs;
 mod redis;
+mod renaming;
 mod run;
+mod service_table;
+mod services;
 mod stage;
 mod table;
 mod threads;
@@ -21,11 +26,15 @@ mod threads;
 pub use expectation::Expectation;
 pub use grade::Diagnosis;
 pub use stage::{Outcome, Stage};
-pub use table::INCIDENTS;
 
 use crate::database::{MariaDb, Postgres, Redis};
 use run::{Run, Staged};
+use std::sync::LazyLock;
 
+pub static INCIDENTS: LazyLock<Vec<Incident>> =
+    LazyLock::new(|| [table::INCIDENTS, service_table::INCIDENTS].concat());
+
+#[derive(Clone)]
 pub struct Incident {
     pub name: &'static str,
     staging: Staging,
@@ -45,9 +54,15 @@ enum Staging {
     Redis(fn(&Redis, &Run) -> Staged),
     Valkey(fn(&Redis, &Run) -> Staged),
     Program(fn(&Run) -> Staged),
+    /// A compiled program of our own, whose functions can be renamed.
+    Native(fn(&Run) -> Staged),
 }
 
 impl Incident {
+    pub fn is_native(&self) -> bool {
+        matches!(self.staging, Staging::Native(_))
+    }
+
     #[track_caller]
     pub fn named(name: &str) -> &'static Self {
         let incident = INCIDENTS.iter().find(|incident| incident.name == name);

@@ -13,10 +13,6 @@ pub fn start(program: &mut Command, run: &Run) -> Target {
     Target::spawn(program.arg(format!("{}.2", run.seconds())))
 }
 
-pub fn scenario(fixture: &Fixture, name: &str) -> Command {
-    command(fixture.build(), [name])
-}
-
 pub fn record(target: &mut Target, run: &Run) -> Truth {
     run.record_while(target.pid(), run.seconds(), || target.work())
 }
@@ -28,7 +24,7 @@ pub fn record_waits(program: &mut Command, run: &Run, floor_ms: u64) -> Staged {
 }
 
 fn start_stuck(name: &str, run: &Run) -> Target {
-    start(&mut scenario(&Fixture::new("stuck.c"), name), run)
+    start(&mut run.scenario(&Fixture::new("stuck.c"), name), run)
 }
 
 fn still_stuck(truth: &Truth, expected: u64) -> Staged {
@@ -73,12 +69,12 @@ pub fn inode_lock(run: &Run) -> Staged {
 }
 
 pub fn many_small_locks(run: &Run) -> Staged {
-    record_waits(&mut scenario(&Fixture::new("rows.c"), "walk"), run, 800)
+    record_waits(&mut run.scenario(&Fixture::new("rows.c"), "walk"), run, 800)
 }
 
 pub fn lock_chain(run: &Run) -> Staged {
     let directory = scratch();
-    let mut program = scenario(&Fixture::new("journal.c"), "serve");
+    let mut program = run.scenario(&Fixture::new("journal.c"), "serve");
     record_waits(program.current_dir(directory.path()), run, 8000)
 }
 
@@ -92,7 +88,7 @@ pub fn tbb_mutex(run: &Run) -> Staged {
 
 fn library_mutex(flags: &str, run: &Run) -> Staged {
     let fixture = Fixture::new("libraries/ledger.cpp").flags(flags);
-    record_waits(&mut scenario(&fixture, "post"), run, 10_000)
+    record_waits(&mut run.scenario(&fixture, "post"), run, 10_000)
 }
 
 /// Debian's interpreter, which is stripped. Another may come first in the path.
@@ -127,7 +123,7 @@ pub fn java_warming(run: &Run) -> Staged {
 pub fn small_quota(run: &Run) -> Staged {
     let group = Cgroup::with_cpu_quota(20);
     run_lines(&run.remedy());
-    let mut target = start(&mut scenario(&Fixture::new("heap.c"), "storm"), run);
+    let mut target = start(&mut run.scenario(&Fixture::new("heap.c"), "storm"), run);
     group.add(target.pid());
     record(&mut target, run);
     let cpu_ms = threads::scheduling(target.pid()).cpu_ns / 1_000_000;
@@ -136,7 +132,7 @@ pub fn small_quota(run: &Run) -> Staged {
 
 /// A busy process gets SIGSTOP.
 pub fn stopped(run: &Run) -> Staged {
-    let mut target = Target::fixture("heap.c", &["storm", "600"]);
+    let mut target = Target::spawn(run.scenario(&Fixture::new("heap.c"), "storm").arg("600"));
     target.go();
     target.process.signal(libc::SIGSTOP);
     wait_until("it stops", || threads::state(target.pid()) == 'T');

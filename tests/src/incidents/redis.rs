@@ -27,7 +27,7 @@ pub fn connect(db: &Redis) -> UnixStream {
     UnixStream::connect(db.0.dir().join("s.sock")).unwrap()
 }
 
-fn send(db: &Redis, line: &str) -> String {
+pub fn send(db: &Redis, line: &str) -> String {
     run(&mut cli(db, &line.split(' ').collect::<Vec<_>>()))
 }
 
@@ -41,7 +41,7 @@ pub fn reset(db: &Redis) {
 }
 
 /// The number after `label` in the server's `INFO`, if that has the label.
-fn info(db: &Redis, label: &str) -> Option<u64> {
+pub fn info(db: &Redis, label: &str) -> Option<u64> {
     let text = run(&mut cli(db, &["info", "everything"]));
     text.split_once(label)?.1.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }

@@ -3,8 +3,9 @@
 use super::Diagnosis;
 use super::expectation::Phrases;
 use super::grade::Printed;
-use crate::{Process, Tracer, command, run, stalltrace};
-use std::cell::Cell;
+use super::renaming::Renaming;
+use crate::{Fixture, Process, Tracer, command, run, stalltrace};
+use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::fs;
 use std::path::PathBuf;
@@ -21,6 +22,8 @@ pub struct Run {
     pub printed: Vec<Printed>,
     pub applies: Phrases,
     pub has_applied: Cell<bool>,
+    /// There is one if our own program must run with its functions renamed.
+    pub renaming: Option<RefCell<Renaming>>,
 }
 
 /// What a staging found out without the tracer.
@@ -55,6 +58,15 @@ impl Run {
         if self.is_remedied { 3 } else { 4 }
     }
 
+    /// The program to start in place of one that we have built.
+    pub fn own_program(&self, built: PathBuf) -> PathBuf {
+        self.renaming.as_ref().map(|renaming| renaming.borrow_mut().apply(&built)).unwrap_or(built)
+    }
+
+    pub fn scenario(&self, fixture: &Fixture, name: &str) -> Command {
+        command(self.own_program(fixture.build()), [name])
+    }
+
     pub fn record(&self, pid: u32) {
         self.record_while(pid, self.seconds(), || ());
     }
@@ -83,7 +95,11 @@ impl Run {
 
     /// The same for commands that name a session, and so must come from a recording of this staging.
     pub fn fresh_remedy(&self, pid: u32) -> Vec<String> {
-        self.record_while(pid, 2, || ());
+        self.fresh_remedy_after(pid, 2)
+    }
+
+    pub fn fresh_remedy_after(&self, pid: u32, seconds: u64) -> Vec<String> {
+        self.record_while(pid, seconds, || ());
         self.choose(&self.diagnosis().commands())
     }
 
@@ -113,7 +129,9 @@ impl Run {
     pub fn diagnosis(&self) -> Diagnosis {
         let json = run(stalltrace().arg("report").arg(self.file("stall")).args(["-f", "json"]));
         fs::write(self.file("json"), &json).unwrap();
-        Diagnosis::parse(&json)
+        let Some(renaming) = &self.renaming else { return Diagnosis::parse(&json) };
+        assert!(!renaming.borrow().is_empty(), "no function was renamed");
+        Diagnosis::parse(&renaming.borrow().undo(&json))
     }
 
     fn file(&self, extension: &str) -> PathBuf {
@@ -127,6 +145,10 @@ pub struct Load(Process);
 impl Load {
     pub fn start(command: &mut Command) -> Self {
         Self(Process::in_background(command))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.0.pid()
     }
 
     /// Ends it. A load that had ended by itself would have left the recording empty.

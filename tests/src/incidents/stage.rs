@@ -22,6 +22,7 @@ enum Server {
 #[derive(Default)]
 pub struct Stage {
     server: Server,
+    renames: bool,
 }
 
 pub struct Outcome {
@@ -32,6 +33,11 @@ pub struct Outcome {
 }
 
 impl Stage {
+    /// If it `renames`, it takes only native incidents, and calls their functions `f1`, `f2` and so on.
+    pub fn new(renames: bool) -> Self {
+        Self { server: Server::None, renames }
+    }
+
     /// Stages, records and grades an incident. The files are `STEM.stall`, `.txt` and `.json`,
     /// and `STEM.remedied.*` for the recording after the remedy.
     pub fn play(&mut self, incident: &Incident, stem: &Path, with_remedy: bool) -> Outcome {
@@ -43,6 +49,7 @@ impl Stage {
             printed: Vec::new(),
             applies: incident.expectation.applies,
             has_applied: false.into(),
+            renaming: self.renames.then(Default::default),
         };
         let Staged { mut evidence, culprits } = self.stage(incident.staging, &run);
         let before = run.diagnosis();
@@ -78,7 +85,7 @@ impl Stage {
                 redis::reset(db);
                 bystander::beside_redis(db, run, || stage(db, run))
             }
-            (Staging::Program(stage), Server::None) => stage(run),
+            (Staging::Program(stage) | Staging::Native(stage), Server::None) => stage(run),
             _ => {
                 self.server = Server::None;
                 self.server = Server::start_for(staging);
@@ -97,7 +104,7 @@ impl Server {
             Staging::ConfinedPostgres(_) => Self::ConfinedPostgres(postgres::Confined::start()),
             Staging::Redis(_) => Self::Redis(redis::filled(Redis::start(&[]))),
             Staging::Valkey(_) => Self::Valkey(redis::filled(Redis::start_valkey())),
-            Staging::Program(_) => Self::None,
+            Staging::Program(_) | Staging::Native(_) => Self::None,
         }
     }
 }

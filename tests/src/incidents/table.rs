@@ -1,6 +1,8 @@
-//! Every incident. Those of one server stand together, so that it starts only once.
+//! Every incident but those of `service_table.rs`. Those of one server stand together, so that it starts only once.
 
-use super::Staging::{self, ConfinedPostgres, MariaDb, MySql, Postgres, Program, Redis, Valkey};
+use super::Staging::{
+    self, ConfinedPostgres, MariaDb, MySql, Native, Postgres, Program, Redis, Valkey,
+};
 use super::expectation::Phrases;
 use super::postgres_locks::{BRIEF_LOCK_AT_MS, BRIEF_LOCK_MS};
 use super::{
@@ -8,7 +10,7 @@ use super::{
     redis,
 };
 
-const LOCK: &[&str] = &["lock-contention"];
+pub const LOCK: &[&str] = &["lock-contention"];
 /// Where every waiter is stuck throughout, either is right.
 const LOCK_OR_HANG: &[&str] = &["lock-contention", "hang"];
 const ARENA: &[&str] = &["arena-contention"];
@@ -19,12 +21,12 @@ const LATENCY: &str = "ms|µs";
 const RISK: &str = "crash|power|lose|loss";
 const HEAVY_LOCK: &str = "ProcSleep|LockAcquire|XactLockTableWait|LockRelation";
 const THE_HOLDER: &str = "the end of the holder that the printed query gives";
-const ADD_CPUS: &str = "add CPUs";
+pub const ADD_CPUS: &str = "add CPUs";
 /// Advice for a lock in the reader's own code.
 const EDIT_THE_LOCK: &str = "move work out|split the lock";
 const MORE_ARENAS: &str = "MALLOC_ARENA_MAX";
 
-const PACED: Expectation = Expectation::nothing_but(&[]);
+pub const PACED: Expectation = Expectation::nothing_but(&[]);
 const FLAT_OUT: Expectation = Expectation::nothing_but(&["cpu-starvation"]).states(&["busy"]);
 const METADATA_LOCK: Expectation = Expectation::finding(LOCK_OR_HANG, 0.7)
     .says(&["metadata", "alter table sbtest1", "on table sbtest1", "select count(*)", "KILL"])
@@ -63,7 +65,11 @@ const LIBRARY_MUTEX: Expectation = Expectation::finding(LOCK, 0.5).says(&["post_
 const TIMED_LOCK: Expectation =
     Expectation::finding(LOCK_OR_HANG, 0.5).says(&["config_lock", "read_config"]).stalled();
 
-const fn incident(name: &'static str, staging: Staging, expectation: Expectation) -> Incident {
+pub(super) const fn incident(
+    name: &'static str,
+    staging: Staging,
+    expectation: Expectation,
+) -> Incident {
     Incident { name, staging, expectation, remedy: None, without_tables: false }
 }
 
@@ -78,7 +84,7 @@ impl Incident {
     }
 
     /// The remedy is the printed commands that hold these parts.
-    const fn applying(self, applies: Phrases) -> Self {
+    pub(super) const fn applying(self, applies: Phrases) -> Self {
         Self {
             expectation: Expectation { applies, ..self.expectation },
             ..self.cured_by(applies[0])
@@ -420,7 +426,7 @@ pub static INCIDENTS: &[Incident] = &[
         .applying(&["lazyfree-lazy-user-del yes"]),
     incident(
         "forked-mutex",
-        Program(programs::forked_mutex),
+        Native(programs::forked_mutex),
         Expectation::finding(&["hang"], 0.0)
             .says(&["log_lock", "fork"])
             .never_says(&[EDIT_THE_LOCK])
@@ -428,53 +434,45 @@ pub static INCIDENTS: &[Incident] = &[
     ),
     incident(
         "starved-writer",
-        Program(programs::starved_writer),
+        Native(programs::starved_writer),
         Expectation::finding(LOCK, 0.15).says(&["theme_lock", "reader", "writer", "starv"]),
     ),
-    incident(
-        "arena-mallinfo",
-        Program(allocators::heap_statistics),
-        HELD_ARENA.says(&["mallinfo"]),
-    ),
-    incident("arena-trim", Program(allocators::heap_trim), HELD_ARENA.says(&["malloc_trim"])),
-    incident(
-        "arena-jemalloc",
-        Program(allocators::jemalloc_one_arena),
-        ONE_HEAP.says(&["narenas"]),
-    )
-    .applying(&["=narenas:"]),
-    incident("arena-glibc", Program(allocators::glibc_one_arena), ONE_HEAP)
+    incident("arena-mallinfo", Native(allocators::heap_statistics), HELD_ARENA.says(&["mallinfo"])),
+    incident("arena-trim", Native(allocators::heap_trim), HELD_ARENA.says(&["malloc_trim"])),
+    incident("arena-jemalloc", Native(allocators::jemalloc_one_arena), ONE_HEAP.says(&["narenas"]))
+        .applying(&["=narenas:"]),
+    incident("arena-glibc", Native(allocators::glibc_one_arena), ONE_HEAP)
         .applying(&["MALLOC_ARENA_MAX="]),
     incident(
         "glibc-consolidation",
-        Program(allocators::consolidation),
+        Native(allocators::consolidation),
         Expectation::finding(&["fastbin-consolidation"], 0.1),
     )
     .applying(&["mxfast=0"]),
-    incident("glibc-trim", Program(allocators::trimmed_heap), TRIMMING)
+    incident("glibc-trim", Native(allocators::trimmed_heap), TRIMMING)
         .applying(&["malloc.mmap_threshold="]),
-    incident("glibc-2.17-trim", Program(allocators::trimmed_heap_on_old_glibc), TRIMMING)
+    incident("glibc-2.17-trim", Native(allocators::trimmed_heap_on_old_glibc), TRIMMING)
         .applying(&["MALLOC_TRIM_THRESHOLD_="]),
-    incident("glibc-mapped-blocks", Program(allocators::mapped_blocks), MAPPING)
+    incident("glibc-mapped-blocks", Native(allocators::mapped_blocks), MAPPING)
         .applying(&["malloc.mmap_threshold="]),
-    incident("glibc-huge-blocks", Program(allocators::huge_blocks), MAPPING)
+    incident("glibc-huge-blocks", Native(allocators::huge_blocks), MAPPING)
         .applying(&["mmap_max=0"]),
     incident(
         "glibc-huge-blocks-on-a-thread",
-        Program(allocators::huge_blocks_on_a_thread),
+        Native(allocators::huge_blocks_on_a_thread),
         MAPPING.says(&["reuse"]),
     ),
-    incident("jemalloc-huge-blocks", Program(allocators::huge_blocks_on_jemalloc), TRIMMING)
+    incident("jemalloc-huge-blocks", Native(allocators::huge_blocks_on_jemalloc), TRIMMING)
         .applying(&["oversize_threshold:0"]),
     incident(
         "small-quota",
-        Program(programs::small_quota),
+        Native(programs::small_quota),
         Expectation::finding(&["cpu-throttling"], 0.5),
     )
     .applying(&["echo "]),
     incident(
         "stopped",
-        Program(programs::stopped),
+        Native(programs::stopped),
         Expectation::finding(&["stopped"], 0.9).stalled(),
     )
     .applying(&["kill -CONT"]),
@@ -485,7 +483,7 @@ pub static INCIDENTS: &[Incident] = &[
             .states(&["idle", "busy", "unknown"])
             .verdict_says(&["thread"]),
     ),
-    incident("arena-musl", Program(allocators::musl_heap), ONE_HEAP.says(&["musl"])),
+    incident("arena-musl", Native(allocators::musl_heap), ONE_HEAP.says(&["musl"])),
     incident(
         "python-gil",
         Program(programs::python_gil),
@@ -498,12 +496,12 @@ pub static INCIDENTS: &[Incident] = &[
     ),
     incident(
         "many-small-locks",
-        Program(programs::many_small_locks),
+        Native(programs::many_small_locks),
         Expectation::finding(LOCK, 0.15).says(&["update_row"]).covers_all_locks(),
     ),
     incident(
         "lock-chain",
-        Program(programs::lock_chain),
+        Native(programs::lock_chain),
         Expectation::finding(LOCK, 0.8)
             .says(&["find_key", "index_lock", "insert_key", "journal_lock", "sync_journal", "disk"])
             .only_chain(&[
@@ -516,13 +514,13 @@ pub static INCIDENTS: &[Incident] = &[
             ])
             .stalled(),
     ),
-    incident("absl-mutex", Program(programs::absl_mutex), LIBRARY_MUTEX),
-    incident("tbb-mutex", Program(programs::tbb_mutex), LIBRARY_MUTEX),
-    incident("timedlock", Program(programs::timed_lock), TIMED_LOCK),
-    incident("timedlock-after-stop", Program(programs::timed_lock_after_stop), TIMED_LOCK),
+    incident("absl-mutex", Native(programs::absl_mutex), LIBRARY_MUTEX),
+    incident("tbb-mutex", Native(programs::tbb_mutex), LIBRARY_MUTEX),
+    incident("timedlock", Native(programs::timed_lock), TIMED_LOCK),
+    incident("timedlock-after-stop", Native(programs::timed_lock_after_stop), TIMED_LOCK),
     incident(
         "inode-lock",
-        Program(programs::inode_lock),
+        Native(programs::inode_lock),
         Expectation::finding(LOCK_OR_HANG, 0.8)
             .says(&["kernel|inode"])
             .lock_kind("kernel")
