@@ -138,3 +138,23 @@ pub fn explicit_trims(recording: &Recording, truth: &Truth) {
     assert!(report.slow_path("madvise").calls >= truth["calls"]);
     recording.folded("slow-path").assert_has("give_back;malloc_trim");
 }
+
+/// The scenario `held` of `connections.c`, whose sockets are unix ones if it was given a directory.
+pub fn held_requests(report: &Report, truth: &Truth, directory: Option<&std::path::Path>) {
+    let address = |name| match directory {
+        Some(directory) => directory.join(name).display().to_string(),
+        None => format!("127.0.0.1:{}", truth[name]),
+    };
+    assert_eq!(truth["stuck"], 6);
+    let pid = truth["pid"] as u32;
+    let clients: Vec<_> = (report.clients.iter().filter(|own| own.pid == pid))
+        .map(|own| {
+            (own.address.clone(), [own.connections, own.in_flight, own.backlog].map(f64::round))
+        })
+        .collect();
+    assert_eq!(clients, [(address("front"), [8.0, 6.0, 0.0])]);
+    let peers: Vec<_> = (report.peers.iter().filter(|own| own.pid == pid))
+        .map(|own| (own.address.clone(), own.peer_pid, own.owed.round()))
+        .collect();
+    assert_eq!(peers, [(address("back"), Some(truth["stock"] as u32), 6.0)]);
+}

@@ -3,6 +3,7 @@
 use crate::guest::Guest;
 use crate::*;
 use std::fs;
+use std::path::Path;
 use tempfile::TempDir;
 
 /// Attaches to a fixture once it is ready, lets it work, and keeps what both printed.
@@ -39,9 +40,9 @@ pub fn recording(files: &TempDir, name: &str) -> (Recording, Truth) {
 }
 
 /// Exact counts with whole stacks, a lock with its holder, a census, a consolidation, a heap's figures,
-/// and no breakpoint left behind where disarming is slow.
+/// requests that a peer holds, and no breakpoint left behind where disarming is slow.
 pub fn assert_traces(guest: &Guest) {
-    for source in ["counts.c", "locks.c", "heap.c", "memory.c", "switches.c"] {
+    for source in ["counts.c", "locks.c", "heap.c", "memory.c", "switches.c", "connections.c"] {
         let mut fixture = Fixture::new(source);
         if guest.arm64 {
             fixture =
@@ -55,6 +56,9 @@ pub fn assert_traces(guest: &Guest) {
                   attach heap '' heap freed_earlier
                   attach memory '' memory at_rest 300
                   attach census '--budget 0.5' switches lesser_lock 3
+                  ip link set lo up
+                  attach tcp '' connections held 4
+                  attach unix '' connections held 4 /tmp
                   for i in $(seq 12); do sleep 600 2>/dev/null | counts >/dev/null 2>&1 & done
                   sleep 1
                   stalltrace record -n counts -d 1 -o /tmp/many.stall >/dev/null
@@ -76,6 +80,11 @@ pub fn assert_traces(guest: &Guest) {
 
     let (memory, truth) = recording(&files, "memory");
     expect::heap_at_rest(&memory.json(), &truth);
+
+    for (name, directory) in [("tcp", None), ("unix", Some(Path::new("/tmp")))] {
+        let (connections, truth) = recording(&files, name);
+        expect::held_requests(&connections.json(), &truth, directory);
+    }
 
     let (heap, _) = recording(&files, "heap");
     heap.folded("slow-path")

@@ -11,6 +11,10 @@ pub struct Report {
     pub statements: Vec<Statement>,
     pub sessions: Vec<Session>,
     pub blockers: Vec<Blocker>,
+    #[serde(default)]
+    pub clients: Vec<Clients>,
+    #[serde(default)]
+    pub peers: Vec<Peer>,
     pub schema: u32,
     pub duration_ns: u64,
     pub processes: Vec<Process>,
@@ -30,8 +34,29 @@ pub struct Report {
 pub struct Process {
     pub pid: u32,
     pub name: String,
+    #[serde(default)]
+    pub followed: bool,
     pub allocator: Option<String>,
     pub blind_spots: Vec<BlindSpot>,
+}
+
+/// Those of one listener.
+#[derive(Debug, Deserialize)]
+pub struct Clients {
+    pub pid: u32,
+    pub address: String,
+    pub connections: f64,
+    pub in_flight: f64,
+    pub latency_ns: Option<u64>,
+    pub backlog: f64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Peer {
+    pub pid: u32,
+    pub address: String,
+    pub peer_pid: Option<u32>,
+    pub owed: f64,
 }
 
 #[derive(Debug, Deserialize)]

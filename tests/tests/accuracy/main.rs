@@ -2,6 +2,7 @@
 
 mod allocations;
 mod census;
+mod clients;
 mod cpu;
 mod databases;
 mod diff;

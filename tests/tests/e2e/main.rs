@@ -8,6 +8,7 @@ mod blindness;
 mod blockers;
 mod calls;
 mod census;
+mod connections;
 mod containers;
 mod counts;
 mod databases;
