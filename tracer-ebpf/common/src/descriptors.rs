@@ -12,6 +12,8 @@ pub mod kind {
     pub const PIPE: u8 = 3;
     /// A file on which another process has a lock.
     pub const LOCKED_FILE: u8 = 4;
+    pub const UDP: u8 = 5;
+    pub const UNIX_DATAGRAM: u8 = 6;
 }
 
 /// The kernel's states of TCP, which unix sockets use too.
@@ -47,6 +49,9 @@ pub struct Descriptor {
     pub ends_in_data: u8,
     /// 1 if the other process's lock is for writing.
     pub is_exclusive: u8,
+    /// Of the bytes that wait to be acknowledged, those that have yet to be sent, and the most for one segment.
+    pub held_bytes: u32,
+    pub segment_bytes: u32,
     /// The holder of that lock, or the process that made the other end's listener.
     pub other_pid: u32,
     /// Bytes. Of a listener, the connections that wait and the most that may.

@@ -150,8 +150,17 @@ fn read_socket(own: &mut Descriptor, socket: u64) {
     own.state = kernel(sock + offset!(sock_state));
     own.watchers[0] = watcher_of(socket) as u8;
     match kernel::<u16>(sock + offset!(sock_family)) {
-        AF_UNIX if sort != SOCK_DGRAM && offset!(unix_peer) != 0 => read_unix(own, sock),
-        family @ (AF_INET | AF_INET6) if is_tcp => read_tcp(own, sock, family == AF_INET6),
+        AF_UNIX if offset!(unix_peer) != 0 => {
+            own.kind = if sort == SOCK_DGRAM { kind::UNIX_DATAGRAM } else { kind::UNIX };
+            read_unix(own, sock)
+        }
+        family @ (AF_INET | AF_INET6) if is_tcp || sort == SOCK_DGRAM => {
+            own.kind = if is_tcp { kind::TCP } else { kind::UDP };
+            read_addresses(own, sock, family == AF_INET6);
+            if is_tcp {
+                read_tcp(own, sock)
+            }
+        }
         _ => {}
     }
 }
@@ -182,8 +191,8 @@ fn copy(into: *mut u8, bytes: usize, from: u64) {
 }
 
 #[inline(always)]
-fn read_tcp(own: &mut Descriptor, sock: u64, is_ipv6: bool) {
-    (own.kind, own.is_ipv6) = (kind::TCP, is_ipv6.into());
+fn read_addresses(own: &mut Descriptor, sock: u64, is_ipv6: bool) {
+    own.is_ipv6 = is_ipv6.into();
     if is_ipv6 {
         copy(own.addresses[0].as_mut_ptr(), 16, sock + offset!(sock_local6));
         copy(own.addresses[1].as_mut_ptr(), 16, sock + offset!(sock_remote6));
@@ -193,6 +202,10 @@ fn read_tcp(own: &mut Descriptor, sock: u64, is_ipv6: bool) {
     }
     own.ports[0] = kernel(sock + offset!(sock_local_port));
     own.ports[1] = u16::from_be(kernel(sock + offset!(sock_remote_port)));
+}
+
+#[inline(always)]
+fn read_tcp(own: &mut Descriptor, sock: u64) {
     let word = |at: u64| kernel::<u32>(sock + at);
     let backlog_limit = word(offset!(sock_backlog_limit));
     if own.state == state::LISTENING {
@@ -204,6 +217,8 @@ fn read_tcp(own: &mut Descriptor, sock: u64, is_ipv6: bool) {
     let received = word(offset!(tcp_received));
     own.queued[0] = received.wrapping_sub(word(offset!(tcp_read)));
     own.queued[1] = word(offset!(tcp_written)).wrapping_sub(word(offset!(tcp_acknowledged)));
+    own.held_bytes = word(offset!(tcp_written)).wrapping_sub(word(offset!(tcp_sent)));
+    own.segment_bytes = word(offset!(tcp_segment_bytes));
     own.ends_in_data = (word(offset!(tcp_last_segment)) != received && own.queued[1] == 0).into();
     own.segments = [word(offset!(tcp_segments_in)), word(offset!(tcp_segments_out))];
     own.data_ticks = [word(offset!(tcp_received_at)), word(offset!(tcp_sent_at))];
@@ -222,7 +237,6 @@ fn read_tcp(own: &mut Descriptor, sock: u64, is_ipv6: bool) {
 
 #[inline(always)]
 fn read_unix(own: &mut Descriptor, sock: u64) {
-    own.kind = kind::UNIX;
     let mut address: u64 = kernel(sock + offset!(unix_address));
     if own.state == state::LISTENING {
         own.queued[0] = kernel(sock + offset!(sock_queue_length));
@@ -245,8 +259,11 @@ fn read_unix(own: &mut Descriptor, sock: u64) {
         let [number, namespace]: [u64; 2] =
             kernel(upid(kernel(sock + offset!(sock_peer_pid)), control.namespace_level));
         own.other_pid = if namespace == control.namespace { number as u32 } else { 0 };
-        // The other end has been closed.
-        if socket == 0 && kernel::<u8>(peer + offset!(sock_state)) != state::ESTABLISHED {
+        if own.kind == kind::UNIX_DATAGRAM {
+            // Older kernels do not mark one that is connected.
+            own.state = if peer == 0 { state::CLOSE_WAIT } else { state::ESTABLISHED };
+        } else if socket == 0 && kernel::<u32>(peer + offset!(sock_references)) <= 1 {
+            // Only we still refer to the other end. One that waits to be accepted has no socket either.
             own.state = state::CLOSE_WAIT;
         }
     }

@@ -1,8 +1,8 @@
 //! A capture with its stacks and its load: what every query starts from.
 
-use super::View;
 use super::load::{Item, Load, Phase, Topic};
 use super::stacks::Stacks;
+use super::{View, share};
 use crate::capture::{Capture, Cause, Sample, StackId, ThreadId};
 use std::ops::Deref;
 use std::sync::OnceLock;
@@ -22,7 +22,10 @@ impl<'a> Deref for Analysis<'a> {
 
 impl<'a> Analysis<'a> {
     pub fn new(capture: &'a Capture) -> Self {
-        Self { stacks: Stacks::new(capture), load: OnceLock::new() }
+        let busy_threads =
+            |own: &Capture| share(Analysis::new(own).load().total_ns, own.duration_ns);
+        let at_rest = capture.endpoints.iter().map(|own| capture.is_at_rest(own, busy_threads));
+        Self { stacks: Stacks::new(capture, at_rest.collect()), load: OnceLock::new() }
     }
 
     /// The samples of a view, each with its weight in the view's unit. None weighs 0.

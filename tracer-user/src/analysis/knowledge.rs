@@ -54,6 +54,7 @@ impl Knowledge {
                     | Meaning::Allocator
                     | Meaning::AllocatorInItsFile
                     | Meaning::Runtime
+                    | Meaning::Pause
                     | Meaning::HeapWalk
             )
         };

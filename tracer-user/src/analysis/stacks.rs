@@ -31,12 +31,12 @@ pub struct Stacks<'a> {
     /// For each label, the other end that it names.
     pub(super) ends: OnceLock<Vec<Option<(usize, Awaits)>>>,
     /// For each endpoint, whether it holds its requests on purpose.
-    pub(super) at_rest: OnceLock<Vec<bool>>,
+    pub(super) at_rest: Vec<bool>,
     knowledge: Knowledge,
 }
 
 impl<'a> Stacks<'a> {
-    pub(super) fn new(capture: &'a Capture) -> Self {
+    pub(super) fn new(capture: &'a Capture, at_rest: Vec<bool>) -> Self {
         let roles: Vec<Role> = capture.frames.iter().map(|f| roles::of(capture, f)).collect();
         let mut first = FxHashMap::default();
         let namesakes = (capture.frames.iter().zip(0..))
@@ -53,7 +53,7 @@ impl<'a> Stacks<'a> {
             charges,
             wrapper_names: OnceLock::new(),
             ends: OnceLock::new(),
-            at_rest: OnceLock::new(),
+            at_rest,
             knowledge,
         }
     }

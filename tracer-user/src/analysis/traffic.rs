@@ -1,7 +1,8 @@
 //! What the socket census found: the requests in flight, and what each peer owed.
 
+use super::filter::crop;
+use super::share;
 use super::stacks::Stacks;
-use super::{Analysis, crop, share};
 use crate::capture::{Awaits, Capture, EndKind, Endpoint, Sample, Traffic};
 
 /// A latency rests on at least so many sightings of a request under way.
@@ -107,7 +108,11 @@ impl Capture {
 
     /// Whether a peer holds its requests on purpose, as it does a long poll's: it has read them and has no
     /// work. An unknown program that keeps answering, or falls ever further behind, is slow all the same.
-    fn is_at_rest(&self, endpoint: &Endpoint) -> bool {
+    pub(super) fn is_at_rest(
+        &self,
+        endpoint: &Endpoint,
+        busy_threads: fn(&Capture) -> f64,
+    ) -> bool {
         let Some(service) = self.service_at(endpoint).map(|place| &self.followed[place]) else {
             return false;
         };
@@ -117,11 +122,11 @@ impl Capture {
         endpoint.kind == EndKind::Peer && (is_server || is_silent) && {
             let service = service.while_followed();
             let awaits_others = service.sockets(EndKind::Peer).iter().any(|(peer, flow)| {
-                flow.owed() >= NEXT_TO_NONE && !is_server && !service.is_at_rest(peer)
+                flow.owed() >= NEXT_TO_NONE && !is_server && !service.is_at_rest(peer, busy_threads)
             });
             service.clients().is_some_and(|clients| clients.queued() < NEXT_TO_NONE)
                 && !awaits_others
-                && Analysis::new(&service).busy_threads() < NEXT_TO_NONE
+                && busy_threads(&service) < NEXT_TO_NONE
         }
     }
 }
@@ -140,11 +145,5 @@ impl Stacks<'_> {
             self.capture.labels.iter().map(end).collect()
         });
         ends[sample.label?.0 as usize]
-    }
-
-    pub(super) fn is_at_rest(&self, endpoint: usize) -> bool {
-        let all =
-            || self.capture.endpoints.iter().map(|own| self.capture.is_at_rest(own)).collect();
-        self.at_rest.get_or_init(all)[endpoint]
     }
 }

@@ -98,8 +98,10 @@ impl Analysis<'_> {
         let is_partial = tables.off_cpu.is_none() || tables.cpu.is_none();
         let (blind_to, clients) = (self.blind_to(), self.capture.clients());
         let holds_requests = |own: &Finding| {
-            matches!(own.kind, Kind::Peer(_) | Kind::Unaccepted { .. } | Kind::Spin { .. })
-                && own.share.is_some_and(|share| share >= 0.5)
+            matches!(
+                own.kind,
+                Kind::Peer(_) | Kind::Unserved { .. } | Kind::Nagle { .. } | Kind::Spin { .. }
+            ) && own.share.is_some_and(|share| share >= 0.5)
         };
         let is_behind = clients.is_some_and(|own| own.queued() >= 1.0);
 

@@ -17,6 +17,8 @@ pub struct Endpoint {
     pub owners: Vec<Owner>,
     /// No process of this host has the other end.
     pub is_remote: bool,
+    /// The limit of open files, if a listener's process was at it while clients waited.
+    pub file_limit: Option<u64>,
     /// In order. Only sockets with an address have them.
     pub readings: Vec<Traffic>,
 }
@@ -82,6 +84,8 @@ pub struct Traffic {
     /// The other end left bytes in the send queue.
     pub undrained_ns: u64,
     pub unsent_bytes: u64,
+    /// Nagle's algorithm held a small write back.
+    pub nagle_ns: u64,
     /// The requests that were answered, and how long they had been owed in all.
     pub answers: u64,
     pub answered_ns: u64,
@@ -90,7 +94,7 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub fn sums(&mut self) -> [&mut u64; 9] {
+    pub fn sums(&mut self) -> [&mut u64; 10] {
         [
             &mut self.span_ns,
             &mut self.owed_ns,
@@ -98,6 +102,7 @@ impl Traffic {
             &mut self.unread_ns,
             &mut self.backlog_ns,
             &mut self.undrained_ns,
+            &mut self.nagle_ns,
             &mut self.answers,
             &mut self.answered_ns,
             &mut self.retransmissions,

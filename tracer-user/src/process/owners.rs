@@ -3,7 +3,8 @@
 use super::procfs;
 use crate::sys;
 use itertools::Itertools;
-use proc_files::net::{TcpNetEntry, TcpState};
+use proc_files::net::TcpState;
+use proc_files::process::LimitValue;
 use std::net::SocketAddr;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
@@ -45,7 +46,11 @@ pub fn holders(wanted: &[Opened], pids: impl IntoIterator<Item = u32>) -> Vec<(O
 
 /// The sockets at the far end of some of a process's connections to one address, and then their listeners.
 /// None are found if that is on another host.
-pub fn far_sockets(pid: u32, near: &[SocketAddr], far: SocketAddr) -> Vec<Opened> {
+pub fn far_sockets(
+    pid: u32,
+    (near, far): (&[SocketAddr], SocketAddr),
+    has_datagrams: bool,
+) -> Vec<Opened> {
     let plain = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
     let is_own_address = far.ip().is_loopback() || near.iter().any(|own| own.ip() == far.ip());
     let namespace = |pid: &u32| Some(std::fs::metadata(format!("/proc/{pid}/ns/net")).ok()?.ino());
@@ -53,22 +58,45 @@ pub fn far_sockets(pid: u32, near: &[SocketAddr], far: SocketAddr) -> Vec<Opened
     let until_ns = sys::thread_cpu_ns() + LONGEST_SEARCH_NS;
     let search = |pid: u32| {
         let process = proc_files::process::Process::new(pid as i32).ok()?;
-        let all: Vec<TcpNetEntry> = [process.tcp(), process.tcp6()].into_iter().flatten().concat();
+        // Each with its two addresses, whether it takes what anybody sends, and its inode.
+        let all: Vec<(SocketAddr, SocketAddr, bool, u64)> = if has_datagrams {
+            let all = [process.udp(), process.udp6()].into_iter().flatten().flatten();
+            all.map(|own| (plain(own.local_address), plain(own.remote_address), true, own.inode))
+                .collect()
+        } else {
+            let all = [process.tcp(), process.tcp6()].into_iter().flatten().flatten();
+            all.map(|own| {
+                (
+                    plain(own.local_address),
+                    plain(own.remote_address),
+                    own.state == TcpState::Listen,
+                    own.inode,
+                )
+            })
+            .collect()
+        };
         // A translation of addresses on the way may have changed ours, or theirs, but seldom both.
-        let ours = all.iter().filter(|own| near.contains(&plain(own.remote_address)));
-        let theirs = all.iter().filter(|own| plain(own.local_address) == far).take(1);
-        let port = ours.clone().chain(theirs).map(|own| own.local_address.port()).next();
+        let ours = all.iter().filter(|(_, remote, ..)| near.contains(remote));
+        let theirs = all.iter().filter(|(local, ..)| *local == far);
+        let port = ours.clone().chain(theirs).map(|(local, ..)| local.port()).next();
         let port = port.or(is_own_address.then_some(far.port()))?;
-        let listeners = all.iter().filter(|own| {
-            let ip = own.local_address.ip().to_canonical();
-            own.state == TcpState::Listen && (ip.is_unspecified() || ip == far.ip())
+        let listeners = all.iter().filter(|(local, _, listens, _)| {
+            *listens && (local.ip().is_unspecified() || local.ip() == far.ip())
         });
         let found =
-            ours.chain(listeners).filter(|own| own.local_address.port() == port && own.inode != 0);
-        Some(found.map(|own| Opened::Socket(own.inode)).collect())
+            ours.chain(listeners).filter(|(local, .., inode)| local.port() == port && *inode != 0);
+        Some(found.map(|(.., inode)| Opened::Socket(*inode)).collect())
     };
     let namespaces = [pid].into_iter().chain(others).unique_by(namespace);
     namespaces.take_while(|_| sys::thread_cpu_ns() < until_ns).find_map(search).unwrap_or_default()
+}
+
+/// Descriptors are given out from the lowest up, so a process that has the last few has all.
+pub fn reached_file_limit(pid: u32) -> Option<u64> {
+    let limits = proc_files::process::Process::new(pid as i32).ok()?.limits().ok()?;
+    let LimitValue::Value(limit) = limits.max_open_files.soft_limit else { return None };
+    let is_open = |number| std::fs::symlink_metadata(format!("/proc/{pid}/fd/{number}")).is_ok();
+    (limit.saturating_sub(4)..limit).all(is_open).then_some(limit)
 }
 
 /// The processes that were forked from the same `exec` as this one, parents first.

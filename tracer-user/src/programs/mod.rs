@@ -108,6 +108,8 @@ pub enum Meaning {
     Work,
     /// It does what no client waits for.
     Background,
+    /// A runtime's sleep. It is idle unless the kernel's facts say otherwise.
+    Pause,
     /// It serves all clients in turn.
     EventLoop,
     /// All time under it goes into data that did not fit in memory.

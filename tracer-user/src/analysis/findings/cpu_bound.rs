@@ -2,17 +2,24 @@
 
 use super::facts::{Kind, Leader, Symptom};
 use super::judge::{Judge, timed, work_of};
-use super::thresholds::{CPU_BOUND, FULL};
-use super::{Evidence, Finding};
+use super::thresholds::{
+    BUSY_LOOP_NS, CPU_BOUND, FULL, NOTABLE_MEANWHILE, SLOW_PEER_NS, WAITING_REQUESTS,
+};
+use super::{Evidence, Finding, event_loop};
 use crate::analysis::load::Topic;
-use crate::analysis::{Site, View, heaviest, share};
-use crate::programs::Problem;
+use crate::analysis::roles::bare;
+use crate::analysis::{Code, Flow, Site, View, heaviest, share};
+use crate::programs::{Problem, is_listed};
 
 /// `starvation` is the finding on the run queue, if the targets' own work fills that. It becomes the symptom.
 pub fn find(judge: &Judge, starvation: Option<&Finding>) -> Option<Finding> {
     let (samples, process) = (judge.samples_of(Topic::Cpu), judge.process_of(Topic::Cpu));
     let (_, busiest_ns) = heaviest(samples.clone().map(|sample| (sample.thread, sample.value)))?;
-    let is_saturated = judge.are_requests_queued() && share(busiest_ns, judge.duration_ns) >= FULL;
+    let is_slow = |own: Flow| {
+        own.owed() >= WAITING_REQUESTS && own.latency_ns().is_none_or(|ns| ns >= SLOW_PEER_NS)
+    };
+    let is_saturated = (judge.are_requests_queued() || judge.clients.is_some_and(is_slow))
+        && share(busiest_ns, judge.duration_ns) >= FULL;
     // Under --exact most CPU time goes to the probes, and is in no sample.
     if (starvation.is_none() && !is_saturated) || judge.capture.overhead.budget.is_none() {
         return None;
@@ -45,6 +52,36 @@ pub fn find(judge: &Judge, starvation: Option<&Finding>) -> Option<Finding> {
         .collect();
     let finding = Finding::new(kind, process, advice, Evidence::at(View::Cpu, Some(&site)));
     Some(Finding { cost_ns: own_ns + queued_ns, symptoms, work, ..finding })
+}
+
+/// A thread that keeps a CPU busy by polling, as when a descriptor is always ready and is never dealt with.
+pub fn busy_loop(judge: &Judge) -> Option<Finding> {
+    let (thread, cost_ns) =
+        heaviest(judge.samples_of(Topic::Cpu).map(|sample| (sample.thread, sample.value)))?;
+    let own = || judge.samples_of(Topic::Cpu).filter(move |sample| sample.thread == thread);
+    let polls = || {
+        own().filter(|sample| {
+            judge.names(sample.stack).any(|name| is_listed(event_loop::POLLS, bare(name)))
+        })
+    };
+    let all = judge.capture.flow(&judge.capture.endpoints).total;
+    // The census counts no answers on other sockets than TCP's.
+    let is_counted = all.round_trip_ns > 0 || all.connections == 0;
+    let is_in_vain =
+        is_counted && judge.clients.is_some() && cost_ns / all.answers.max(1) >= BUSY_LOOP_NS;
+    if !is_in_vain
+        || share(cost_ns, judge.duration_ns) < FULL
+        || share(polls().map(|own| own.value).sum(), cost_ns) < NOTABLE_MEANWHILE
+    {
+        return None;
+    }
+    let (process, site) = (judge.capture[thread].process, judge.main_site(polls())?);
+    let advice = judge.advise(process, Problem::BusyLoop, judge.facts_at(process, Some(&site)));
+    let kind = Kind::BusyLoop { thread, code: Code::from(&site), answers: all.answers };
+    Some(Finding {
+        cost_ns,
+        ..Finding::new(kind, process, advice, Evidence::at(View::Cpu, Some(&site)))
+    })
 }
 
 /// The innermost function that most of the time lies under, unless that is the loop in which threads idle.

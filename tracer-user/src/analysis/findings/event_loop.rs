@@ -20,7 +20,7 @@ use std::ops::Range;
 const LAST_SAMPLE_NS: u64 = 200 * MS;
 /// A loop calls its poll through no more frames than this.
 const POLL_DEPTH: usize = 3;
-const POLLS: &[&str] = &["epoll_wait", "epoll_pwait*", "poll", "ppoll", "select", "pselect*"];
+pub const POLLS: &[&str] = &["epoll_wait", "epoll_pwait*", "poll", "ppoll", "select", "pselect*"];
 /// Only the longest runs and waits are looked at, to bound the time.
 const MOST_EXAMINED: usize = 200;
 

@@ -1,11 +1,39 @@
 //! What each kind of finding knows. Names are the target's, unescaped.
 
+use super::evidence::Evidence;
 use crate::analysis::episodes::Freeze;
-use crate::analysis::{Activity, Awaited, Code, DiskUse, Figure, Finding, Flow, Gist, Part};
+use crate::analysis::{Activity, Awaited, Code, DiskUse, Figure, Flow, Gist, Part};
 use crate::capture::{
     Awaits, Blocker, EndKind, Endpoint, Kept, ProcessId, Rise, Room, SessionId, StatementId,
     Stopper, ThreadId, Trigger,
 };
+use crate::programs::Advice;
+use std::ops::Range;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    pub kind: Kind,
+    /// The one that it is mostly about.
+    pub process: ProcessId,
+    /// From the first waiter to the root. It is empty if nothing waits.
+    pub chain: Vec<Step>,
+    /// Heaviest first.
+    pub symptoms: Vec<Symptom>,
+    /// For a kind that its chain does not tell.
+    pub work: Option<Work>,
+    pub advice: Advice,
+    pub evidence: Evidence,
+    /// Its time, with that of its symptoms.
+    pub cost_ns: u64,
+    /// That as a share of the load. `None` if no load was recorded, or it takes no time.
+    pub share: Option<f64>,
+    /// The length of the time that it was found in.
+    pub duration_ns: u64,
+    /// If it is of the episode that a watch saved the capture for, that episode.
+    pub focus_ns: Option<Range<u64>>,
+    /// Another finding may well be its cause.
+    pub(super) is_secondary: bool,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kind {
@@ -20,12 +48,17 @@ pub enum Kind {
     Unexplained,
     /// Requests wait for another process. Threads do too, unless the chain is empty.
     Peer(Box<End>),
-    /// Clients wait to be accepted, and nothing else is seen to be wrong.
-    Unaccepted {
-        listener: String,
+    /// Clients wait to be accepted or read, and nothing else is seen to be wrong.
+    Unserved {
+        listener: Endpoint,
         flow: Flow,
-        /// The mean number of threads that were blocked on one connection's next request.
-        tied_threads: f64,
+        /// The mean number of threads that were blocked on one client each, and where.
+        tied: Option<(f64, Code)>,
+    },
+    /// Small writes wait for an acknowledgement.
+    Nagle {
+        endpoint: Endpoint,
+        flow: Flow,
     },
     /// A reader and a writer of one lock have both waited throughout, in this code.
     Reread {
@@ -50,6 +83,12 @@ pub enum Kind {
     CpuBound {
         leader: Leader,
         queued: Option<Figure>,
+    },
+    /// A thread polls without ever sleeping, and finds little to do.
+    BusyLoop {
+        thread: ThreadId,
+        code: Code,
+        answers: u64,
     },
     /// A lock that nobody can release.
     LostLock,
@@ -166,10 +205,15 @@ impl Kind {
             Self::Lock | Self::Spin { .. } | Self::Herd { .. } => "lock-contention",
             Self::Peer(end) if end.endpoint.kind == EndKind::Listener => "slow-client",
             Self::Peer(_) => "peer-wait",
-            Self::Unaccepted { .. } => "accept-backlog",
-            Self::CpuBound { .. } => "cpu-bound",
+            Self::Unserved { flow, tied: Some(_), .. }
+                if flow.total.unread_ns > flow.total.backlog_ns =>
+            {
+                "slow-client"
+            }
+            Self::Unserved { .. } => "accept-backlog",
+            Self::CpuBound { .. } | Self::BusyLoop { .. } => "cpu-bound",
             Self::Deadlock => "deadlock",
-            Self::Wait | Self::Unexplained => "long-wait",
+            Self::Wait | Self::Unexplained | Self::Nagle { .. } => "long-wait",
             Self::UnendedWait | Self::LostLock | Self::Reread { .. } => "hang",
             Self::Arena { .. } => "arena-contention",
             Self::Disk { .. } => "disk-wait",
@@ -261,10 +305,10 @@ pub struct End {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Onward {
     NotFollowed,
-    /// It is among the same processes as the waiter, or among those that wait for the waiter.
-    Recorded {
-        is_cycle: bool,
-    },
+    /// It is in the same capture, and this was the heaviest part of its load.
+    Beside(Option<Activity>),
+    /// It waits for the waiter in turn, and for what if that is in the same capture.
+    Cycle(Option<Awaits>),
     /// With its place among the capture's `followed`, its finding if one explains the wait, and
     /// where it slept on a timer if it did.
     Followed {

@@ -15,6 +15,7 @@ mod deadlock;
 mod disk;
 mod edges;
 mod event_loop;
+mod evidence;
 mod facts;
 mod finding;
 mod growth;
@@ -33,6 +34,6 @@ mod stopped;
 mod thresholds;
 mod waiting;
 
+pub use evidence::Evidence;
 pub use facts::*;
-pub use finding::{Evidence, Finding};
 pub(super) use search::search;

@@ -3,11 +3,11 @@
 use super::facts::{End, Kind, Onward};
 use super::incidents::Incident;
 use super::judge::{Judge, timed};
-use super::thresholds::{NOTABLE, OF_REQUESTS, SLOW_PEER_NS, WAITING_REQUESTS};
+use super::thresholds::{MOSTLY, NOTABLE, OF_REQUESTS, SLOW_PEER_NS, WAITING_REQUESTS};
 use super::{Evidence, Finding, search};
 use crate::analysis::load::Topic;
-use crate::analysis::{Analysis, View, share};
-use crate::capture::{Awaits, Cause, EndKind, Endpoint, ProcessId, WaitReason};
+use crate::analysis::{Analysis, View, heaviest, share};
+use crate::capture::{Awaits, Cause, EndKind, Endpoint, ProcessId, Sample, WaitReason};
 use crate::programs::{Advice, Facts, Problem, fact};
 
 /// A round trip that is this share of the latency, or resent segments for this share of the answers, put the
@@ -26,10 +26,10 @@ impl Judge<'_> {
     fn follow(&self, endpoint: &Endpoint) -> Onward {
         let has = |pid: u32| endpoint.owners.iter().any(|owner| owner.pid == pid);
         let Some(service) = self.capture.service_at(endpoint) else {
-            let is_cycle = self.waiting_pids.iter().any(|pid| has(*pid));
-            let is_recorded =
-                is_cycle || endpoint.owners.iter().any(|own| self.capture.has_pid(own.pid));
-            return if is_recorded { Onward::Recorded { is_cycle } } else { Onward::NotFollowed };
+            return match self.waiting_pids.iter().any(|pid| has(*pid)) {
+                true => Onward::Cycle(None),
+                false => self.beside(endpoint),
+            };
         };
         let capture = self.capture.followed[service].while_followed();
         let analysis = Analysis::new(&capture);
@@ -61,6 +61,31 @@ impl Judge<'_> {
         Onward::Followed { service, gist: analysis.gist_of_load(), sleeps_in, finding }
     }
 
+    /// For an end that is no followed service's. It may be another of these processes.
+    fn beside(&self, endpoint: &Endpoint) -> Onward {
+        let (capture, waiter) = (self.capture, self.capture[endpoint.process].pid);
+        let Some(owner) = endpoint.owners.first().filter(|own| capture.has_pid(own.pid)) else {
+            return Onward::NotFollowed;
+        };
+        let is_its = |sample: &Sample| capture[capture[sample.thread].process].pid == owner.pid;
+        let ends = self
+            .samples(View::OffCpu)
+            .filter(|own| is_its(own.0))
+            .filter_map(|(own, ns)| Some((self.end_of(own)?, ns)));
+        let back = ends.filter(|((place, awaits), _)| {
+            let is_waiters = capture.endpoints[*place].owners.iter().any(|own| own.pid == waiter);
+            is_waiters && !matches!(awaits, Awaits::Request | Awaits::Input)
+        });
+        match heaviest(back.map(|((_, awaits), ns)| (awaits, ns))) {
+            Some((awaits, ns)) if share(ns, self.duration_ns) >= MOSTLY => {
+                Onward::Cycle(Some(awaits))
+            }
+            _ => Onward::Beside(
+                self.parts_where(is_its).first().map(|part| self.activity(part.topic)),
+            ),
+        }
+    }
+
     /// Adds what the remedies may know of the other end.
     pub fn with_end(&self, facts: Facts, end: &End) -> Facts {
         let End { endpoint, awaits, flow, onward } = end;
@@ -68,11 +93,15 @@ impl Judge<'_> {
         let is_networks =
             flow.latency_ns().is_some_and(|ns| share(total.round_trip_ns, ns) >= NETWORKS_SHARE[0])
                 || share(total.retransmissions, total.answers.max(1)) >= NETWORKS_SHARE[1];
-        let port =
-            endpoint.address.rsplit_once(':').map(|own| own.1).filter(|_| endpoint.is_remote);
+        let port = endpoint
+            .address
+            .rsplit_once(':')
+            .map(|own| own.1)
+            .filter(|own| endpoint.is_remote && own.parse::<u16>().is_ok());
         let state = match onward {
             Onward::NotFollowed => None,
-            Onward::Recorded { is_cycle } => Some(if *is_cycle { "cycle" } else { "target" }),
+            Onward::Beside(_) => Some("target"),
+            Onward::Cycle(_) => Some("cycle"),
             Onward::Followed { .. } => Some("followed"),
         };
         facts
@@ -154,9 +183,7 @@ pub fn of_requests(judge: &Judge) -> Vec<Finding> {
         .enumerate()
         .filter(|(_, own)| own.kind == EndKind::Peer && !judge.tables(own.process).is_server());
     let mut owed: Vec<_> = peers.map(|(place, own)| (place, own.total().owed_ns)).collect();
-    owed.retain(|(place, ns)| {
-        *ns > 0 && *ns >= 2 * blocked_ns(*place) && !judge.is_at_rest(*place)
-    });
+    owed.retain(|(place, ns)| *ns > 0 && *ns >= 2 * blocked_ns(*place) && !judge.at_rest[*place]);
     let owed_ns = owed.iter().map(|own| own.1).sum();
     let in_flight_ns = judge.clients.map_or(owed_ns, |own| own.total.owed_ns);
     let waited_ns = in_flight_ns.saturating_sub(judge.load_ns).min(owed_ns);

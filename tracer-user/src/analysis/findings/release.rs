@@ -1,8 +1,8 @@
 //! `heap-trim` and `mmap-churn`: memory goes back to the kernel, only to be faulted in again.
 
 use super::edges::Edges;
+use super::evidence::Portion;
 use super::facts::{Calls, Kind};
-use super::finding::Portion;
 use super::judge::Judge;
 use super::thresholds::{
     Bar, EXPLICIT_TRIMS, FEWEST_RELEASES, FREQUENT_RELEASES, LONG_PAUSE_NS, NEARLY_ALL, RELEASES,

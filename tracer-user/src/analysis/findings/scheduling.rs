@@ -1,8 +1,8 @@
 //! `cpu-starvation` and `cpu-throttling`: threads are ready to run, and may not.
 
 use super::edges::Edges;
+use super::evidence::Portion;
 use super::facts::{Kind, Leader, Neighbour};
-use super::finding::Portion;
 use super::judge::{Judge, leader};
 use super::thresholds::{self, Bar, FULL, MOSTLY, NEARLY_FULL, NOTABLE_SYMPTOM, THROTTLING};
 use super::{Evidence, Finding};

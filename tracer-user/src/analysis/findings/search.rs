@@ -4,7 +4,7 @@ use super::edges::Edges;
 use super::facts::{Kind, Symptom};
 use super::incidents::{Incident, Member, walk};
 use super::judge::Judge;
-use super::thresholds::{MOSTLY, NOTABLE_SYMPTOM};
+use super::thresholds::NOTABLE_SYMPTOM;
 use super::{
     Finding, backlog, chain, churn, consolidation, contention, cpu_bound, deadlock, disk,
     event_loop, growth, heap, herd, hot_thread, memory, peers, release, scheduling, spinning,
@@ -97,18 +97,25 @@ pub fn search(
     let starved = findings
         .iter()
         .position(|own| matches!(own.kind, Kind::Starvation { .. }) && own.is_secondary);
-    // CPUs that another finding fills are its symptom.
-    let is_led =
-        findings.iter().any(|own| own.is_stall() && share(own.cost_ns, judge.load_ns) >= MOSTLY);
-    if let Some(bound) =
-        cpu_bound::find(judge, starved.map(|place| &findings[place])).filter(|_| !is_led)
-    {
+    // CPUs that are full beside a stall may be its symptom.
+    let bound = cpu_bound::find(judge, starved.map(|place| &findings[place]));
+    if let Some(bound) = bound.filter(|_| !findings.iter().any(Finding::is_stall)) {
         starved.into_iter().for_each(|place| _ = findings.remove(place));
         findings.push(bound);
     }
-    let mut beside_load = peers::of_requests(judge);
-    let is_explained = findings.iter().any(|own| own.takes_time() && !own.is_secondary);
-    beside_load.extend(backlog::find(judge).filter(|_| !is_explained));
+    findings.extend(
+        cpu_bound::busy_loop(judge).filter(|_| findings.iter().all(|own| own.is_secondary)),
+    );
+    let mut beside_load = Vec::from_iter(backlog::held_by_nagle(judge));
+    let is_new = |own: &Finding| {
+        findings
+            .iter()
+            .all(|other| other.end().map(|end| &end.endpoint) != own.end().map(|end| &end.endpoint))
+    };
+    beside_load.extend(peers::of_requests(judge).into_iter().filter(is_new));
+    let is_explained =
+        findings.iter().chain(&beside_load).any(|own| own.takes_time() && !own.is_secondary);
+    beside_load.extend(backlog::unserved(judge, is_explained));
     let load_ns = judge.load().total_ns + beside_load.iter().map(|own| own.cost_ns).sum::<u64>();
     findings.extend(beside_load);
     findings.extend(growth::find(judge));
@@ -135,7 +142,10 @@ fn of_wait(judge: &Judge, edges: &Edges, incident: &Incident, subject: Topic) ->
 
 /// Adds the chain from the heaviest part that leads through the subject, and the other parts.
 fn complete(judge: &Judge, edges: &Edges, finding: &mut Finding, own: &[Member], subject: Topic) {
-    let first = own.iter().find(|member| member.path.contains(&subject));
+    // Those who only spin or queue for a CPU are symptoms, and begin no chain.
+    let is_start =
+        |member: &&Member| member.topic == subject || !member.path.contains(&Topic::Spin);
+    let first = own.iter().filter(is_start).find(|member| member.path.contains(&subject));
     let path = first
         .into_iter()
         .flat_map(|member| &member.path)

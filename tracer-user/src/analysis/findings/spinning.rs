@@ -32,8 +32,13 @@ pub fn find(judge: &Judge) -> Option<Finding> {
     Some(Finding::new(kind, process, advice, Evidence::at(View::Cpu, site.as_ref())))
 }
 
-/// Those who spin keep the others from the CPUs.
+/// Those who spin keep the others from the CPUs. Where others sleep on a lock, it is that which they spin for.
 pub fn infer(judge: &Judge, edges: &mut Edges) {
+    let site = |topic| judge.main_site(judge.samples_of(topic)).map(|site| site.name);
+    let mut locks = judge.parts().into_iter().filter(|own| matches!(own.0, Topic::Lock(_)));
+    if let Some((lock, _)) = locks.find(|own| site(own.0) == site(Topic::Spin)) {
+        edges.infer(Topic::Spin, lock, judge.time_of(Topic::Spin));
+    }
     if !judge.is_crowded_out() {
         edges.infer(Topic::Queue, Topic::Spin, judge.time_of(Topic::Queue));
     }

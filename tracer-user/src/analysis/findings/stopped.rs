@@ -1,7 +1,7 @@
 //! `stopped`: a signal, a debugger or a cgroup's freezer keeps a process from running.
 
+use super::evidence::Portion;
 use super::facts::Kind;
-use super::finding::Portion;
 use super::judge::Judge;
 use super::thresholds::STOP_NS;
 use super::{Evidence, Finding};

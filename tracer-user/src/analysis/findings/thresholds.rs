@@ -34,8 +34,8 @@ pub const LONG_LOCK_WAIT_NS: u64 = 1000 * MS;
 /// A profiler that takes one look with ptrace is done sooner.
 pub const STOP_NS: u64 = 100 * MS;
 
-/// Time that may be idle.
-pub const UNEXPLAINED: Bar = bar(500, 1.0, 0.9, 0.0);
+/// Time that may be idle, against the rest of the load.
+pub const UNEXPLAINED: Bar = bar(500, 3.0, 0.9, 0.0);
 
 // Clients and peers.
 /// Any service waits for its peers. That is an incident from this much for each request, unless
@@ -50,6 +50,8 @@ pub const OF_REQUESTS: [f64; 2] = [0.25, 0.1];
 pub const SPIN: Bar = bar(100, 0.0, 0.1, 0.25);
 pub const HERD: Bar = bar(100, 0.25, 0.1, 0.0);
 pub const HERD_THREADS: f64 = 3.0;
+/// A loop that keeps a CPU busy, and spends this much on each answer, mostly finds nothing to do.
+pub const BUSY_LOOP_NS: u64 = 2 * MS;
 /// One function's or statement's share of the CPU time.
 pub const CPU_BOUND: f64 = 0.6;
 /// CPUs that are used for this share of the time are full. Samples miss the tracer and interrupts.

@@ -46,7 +46,12 @@ pub fn unexplained(judge: &Judge, topic: Topic) -> Option<Finding> {
     let advice = judge.advise(process, Problem::Unexplained, judge.facts_at(process, Some(&site)));
     let finding =
         Finding::new(Kind::Unexplained, process, advice, Evidence::at(View::Load, Some(&site)));
-    let is_large = judge.load_reaches(UNEXPLAINED, judge.items(topic));
+    // One thread that sleeps beside others is seldom what a service waits for.
+    let ns = judge.time_of(topic);
+    let is_many = share(ns, judge.duration_ns) >= 1.5
+        || judge.capture.threads.len() == 1
+        || judge.are_requests_queued();
+    let is_large = is_many && judge.load_reaches(UNEXPLAINED, judge.items(topic));
     is_large.then(|| Finding { is_secondary: !judge.are_requests_queued(), ..finding })
 }
 

@@ -13,7 +13,14 @@ pub const RECLAIM: &[&str] = &[
     "reclaim_throttle", "try_to_compact_pages", "do_swap_page",
 ];
 pub const FAULTS: &[&str] = &["*handle_mm_fault", "*exc_page_fault", "do_mem_abort"];
-const SPINS: &[&str] = &["pthread_spin_lock", "pthread_spin_trylock", "sched_yield"];
+/// A lock that changes hands faster than its waiters fall asleep has them run in its slow path.
+const SPINS: &[&str] = &[
+    "pthread_spin_lock",
+    "pthread_spin_trylock",
+    "sched_yield",
+    "lll_lock_wait*",
+    "lll_lock_wake*",
+];
 const FLUSHES: &[&str] =
     &["*fsync*", "*fdatasync*", "*sync_file_range*", "*msync", "*syncfs", "generic_write_sync"];
 const WRITES: &[&str] =
@@ -32,9 +39,11 @@ impl<'a> Stacks<'a> {
 
     /// It runs only to wait for another thread.
     pub fn spins(&self, sample: &Sample) -> bool {
-        let mut inner = self.capture[sample.stack].frames.iter().rev().take(2);
+        let frames =
+            self.capture[sample.stack].frames.iter().rev().map(|frame| &self.capture[*frame]);
+        let mut inner = frames.filter(|frame| !frame.kernel && !frame.inlined).take(1);
         sample.label.is_some_and(|label| self.capture[label].0.contains_key(Label::SPIN))
-            || inner.any(|frame| is_listed(SPINS, name_of(&self.capture[*frame])))
+            || inner.any(|frame| is_listed(SPINS, name_of(frame)))
     }
 
     /// For a stack in the allocator, the slow path that it is in.

@@ -156,6 +156,7 @@ impl Evidence<'_> {
                 Purpose::Busy
             }
             () if self.is_taken_in_turns(place) => Purpose::Busy,
+            () if self.presides(place) => Purpose::Idle,
             () => Purpose::Unexplained,
         };
         let all = self.places.iter().zip(&facts);
@@ -175,6 +176,19 @@ impl Evidence<'_> {
             _ if innermost.any(|name| is_listed(TAKES_INPUT, name)) => Some(Purpose::Idle),
             _ => None,
         }
+    }
+
+    /// It is only a process's first thread that sleeps there, while others keep coming and going.
+    fn presides(&self, place: &Place) -> bool {
+        let capture = self.stacks.capture;
+        let is_first =
+            |thread: &ThreadId| capture[*thread].tid == capture[capture[*thread].process].pid;
+        let is_beside = |other: &&Place| {
+            other.role != place.role && capture[other.role].process == capture[place.role].process
+        };
+        place.threads.iter().all(is_first)
+            && !place.recurs()
+            && self.places.iter().filter(is_beside).any(Place::recurs)
     }
 
     /// Others wait for a lock while its holder waits here.
@@ -244,6 +258,7 @@ impl Evidence<'_> {
         let serves = |place: &Place| {
             let mut own_role = places.iter().filter(|other| other.role == place.role);
             busiest.is_some_and(|(ns, role)| role == place.role && ns > 0)
+                || places.iter().all(|other| other.role == place.role)
                 || own_role
                     .any(|other| matches!(other.awaits, Some(Awaits::Request | Awaits::Answer)))
         };
@@ -255,27 +270,27 @@ impl Evidence<'_> {
         open.sort_by_key(|own| {
             std::cmp::Reverse((serves(&places[*own]), places[*own].frames.len()))
         });
+        let mut unaccounted = clients.owed() - explained;
+        let is_near = |a: f64, b: f64, factor: f64| (1.0 / factor..factor).contains(&(a / b));
         for index in open {
             let (place, count) = (&places[index], threads(places[index].wait_ns));
-            // Threads that never woke show no role. They are it if there is just one for each request.
-            let is_match =
-                !place.recurs() && count >= 2.0 && (1.0 / SLACK..SLACK).contains(&(count / left));
+            // Threads may show no role. They are it if there is one for each request in hand. Where an epoll
+            // watches the connections meanwhile, it takes one wait for each answer.
+            let has_them = match serves(place) {
+                true => count <= (SLACK * left).max(1.0 + FEWEST_REQUESTS),
+                false => count >= SLACK && is_near(count, left, SLACK),
+            };
+            let keeps_pace = place.recurs()
+                && count <= unaccounted
+                && unaccounted >= 2.0
+                && is_near(place.waits as f64, clients.total.answers as f64, SLACK.sqrt());
             let is_poll =
                 place.reason == WaitReason::Poll && place.awaits.is_none() && place.recurs();
-            if left >= least
-                && count <= SLACK * left
-                && (serves(place) || is_match)
-                && !is_poll
-                && !self.is_fed(place)
-            {
+            if ((left >= least && has_them) || keeps_pace) && !is_poll && !self.is_fed(place) {
                 self.purposes[index] = Purpose::Busy;
-                left -= count;
+                (left, unaccounted) = (left - count, unaccounted - count);
             }
         }
-        let busy = places.iter().zip(&self.purposes).filter(|own| *own.1 == Purpose::Busy);
-        let all_busy = threads(work_ns + busy.map(|own| own.0.wait_ns).sum::<u64>())
-            + (owed - on_peers).max(0.0);
-        let unaccounted = clients.owed() - all_busy;
         for (place, purpose) in places.iter().zip(&mut self.purposes) {
             if *purpose == Purpose::Unexplained
                 && SLACK * unaccounted < FEWEST_REQUESTS.max(0.5 * threads(place.wait_ns))

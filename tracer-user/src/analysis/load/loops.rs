@@ -5,6 +5,7 @@ use crate::analysis::roles::Role;
 use crate::analysis::share;
 use crate::analysis::stacks::Stacks;
 use crate::capture::{FrameId, Sample, ThreadId, WaitReason};
+use crate::programs::Meaning;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Only so many of the heaviest waits are held against another, to bound the time.
@@ -66,10 +67,13 @@ impl<'a> Loops<'a> {
                 nodes.push(*child);
             }
             // What a function that waits spends in the kernel or on locks is the price of its waiting.
-            let leaf = stacks.capture[sample.stack].frames.last().map(|frame| stacks.role(*frame));
+            let roles =
+                stacks.capture[sample.stack].frames.iter().rev().map(|frame| stacks.role(*frame));
+            let mut below =
+                roles.take_while(|role| !matches!(role, Role::Application | Role::Nameless));
             let is_waiting = nodes.len() > frames.len()
                 && waiting.contains(&nodes[frames.len()])
-                && matches!(leaf, Some(Role::Kernel | Role::Wrapper));
+                && below.any(|role| matches!(role, Role::Kernel | Role::Wrapper));
             for node in nodes.into_iter().filter(|_| !is_waiting) {
                 *loops.work_ns.entry(node).or_default() += sample.value;
             }
@@ -105,7 +109,17 @@ impl<'a> Loops<'a> {
             _ if place.recurs() || place.reason == WaitReason::Sleep => SHALLOW,
             _ => SHALLOW / 2,
         };
-        (turns || self.depth(place) <= deepest) && (is_known || place.reason == WaitReason::Poll)
+        // The depth of an interpreter's frames says nothing.
+        let tables = self.stacks.tables(self.stacks.capture[place.role].process);
+        let mut meanings = place
+            .frames
+            .iter()
+            .flat_map(|frame| tables.meanings(&self.stacks.capture[*frame].name));
+        let is_timer = matches!(place.reason, WaitReason::Sleep | WaitReason::Poll);
+        let is_pause =
+            meanings.any(|own| own == Meaning::Pause || (own == Meaning::Runtime && is_timer));
+        (turns || is_pause || self.depth(place) <= deepest)
+            && (is_known || place.reason == WaitReason::Poll)
     }
 
     /// How far a wait lies below its thread's function.

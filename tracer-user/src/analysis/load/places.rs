@@ -39,7 +39,7 @@ pub fn reason_of(cause: Cause) -> WaitReason {
 /// To wait for a peer that holds a request on purpose is to wait for the next one.
 pub fn sort_of(stacks: &Stacks, sample: &Sample) -> Sort {
     let awaits = stacks.end_of(sample).map(|(endpoint, awaits)| match awaits {
-        Awaits::Answer if stacks.is_at_rest(endpoint) => Awaits::Request,
+        Awaits::Answer if stacks.at_rest[endpoint] => Awaits::Request,
         _ => awaits,
     });
     (reason_of(sample.cause), awaits)

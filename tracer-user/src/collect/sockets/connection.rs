@@ -22,9 +22,21 @@ impl Connection<'_> {
             kind::PIPE => EndKind::Pipe,
             kind::LOCKED_FILE => EndKind::FileLock,
             _ if *state == state::LISTENING || *is_accepted != 0 => EndKind::Listener,
-            kind::UNIX if name[..2] == [0, 0] => EndKind::SocketPair,
+            kind::UDP if !self.is_open() => EndKind::Listener,
+            kind::UNIX | kind::UNIX_DATAGRAM if name[..2] == [0, 0] => EndKind::SocketPair,
             _ => EndKind::Peer,
         }
+    }
+
+    pub fn has_datagrams(&self) -> bool {
+        matches!(self.own.kind, kind::UDP | kind::UNIX_DATAGRAM)
+    }
+
+    /// Less than a segment waits to be sent until as little has been acknowledged, which the other side delays.
+    pub fn is_held_by_nagle(&self) -> bool {
+        let Descriptor { queued: [_, unacknowledged], held_bytes, segment_bytes, .. } = *self.own;
+        (1..segment_bytes).contains(&held_bytes)
+            && (1..segment_bytes).contains(&unacknowledged.wrapping_sub(held_bytes))
     }
 
     pub fn is_open(&self) -> bool {
@@ -43,8 +55,9 @@ impl Connection<'_> {
 
     /// That of the listener at either end.
     pub fn title(&self) -> String {
-        if self.own.kind == kind::TCP {
-            return self.address(usize::from(self.kind() == EndKind::Peer)).to_string();
+        if matches!(self.own.kind, kind::TCP | kind::UDP) {
+            let address = self.address(usize::from(self.kind() == EndKind::Peer));
+            return format!("{address}{}", if self.own.kind == kind::UDP { "/udp" } else { "" });
         }
         let name = String::from_utf8_lossy(&self.own.name);
         name.trim_end_matches('\0').replace('\0', "@")
@@ -65,7 +78,10 @@ impl Connection<'_> {
     /// Whether the last thing on it was a request.
     pub fn is_owed(&self) -> bool {
         let (own, asker) = (self.own, self.asker());
-        if own.state == state::CONNECTING || own.queued[0] > 0 {
+        if self.has_datagrams() {
+            // Nothing tells requests from messages, but that a thread waits for the answer.
+            return asker == 1 && own.kind == kind::UDP && own.watchers[0] == watcher::THREAD;
+        } else if own.state == state::CONNECTING || own.queued[0] > 0 {
             return own.state == state::CONNECTING || (asker == 0 && self.is_open());
         } else if !self.is_open() {
             return false;

@@ -26,6 +26,8 @@ pub struct Known {
     pub waited_ns: [u64; 2],
     /// Some of its connections that were owed at the last census, each with its process.
     pub owed: Vec<(u32, Descriptor)>,
+    /// A process of a listener whose clients have waited since the last review.
+    pub unaccepted_by: Option<u32>,
 }
 
 #[derive(Default)]
@@ -56,6 +58,7 @@ impl Endpoints {
                 owners_ns: Vec::new(),
                 waited_ns: [0; 2],
                 owed: Vec::new(),
+                unaccepted_by: None,
             });
             self.all.len() as u32 - 1
         })
@@ -94,13 +97,23 @@ impl Endpoints {
         }
     }
 
+    pub fn check_file_limits(&mut self, out: &mut Output) {
+        for (Known { listed, unaccepted_by, .. }, id) in self.all.iter_mut().zip(0..) {
+            let pid = unaccepted_by.take().filter(|_| listed.file_limit.is_none());
+            if let Some(limit) = pid.and_then(owners::reached_file_limit) {
+                listed.file_limit = Some(limit);
+                out.push(Observation::Endpoint(id, listed.clone()));
+            }
+        }
+    }
+
     /// Searches the host for the processes that serve a peer's connections.
     pub fn find_owners(&mut self, id: u32, out: &mut Output) {
         let Known { listed, owed, .. } = &mut self.all[id as usize];
         let Some(&(pid, first)) = owed.first().filter(|_| listed.address != OTHERS) else { return };
         let address = |own, end| Connection { own, tick_ns: 0 }.address(end);
         let far = match first.kind {
-            kind::UNIX => owed
+            kind::UNIX | kind::UNIX_DATAGRAM => owed
                 .iter()
                 .map(|(_, own)| own.inodes[1])
                 .filter(|inode| *inode != 0)
@@ -108,10 +121,13 @@ impl Endpoints {
                 .collect(),
             _ => {
                 let near = owed.iter().map(|(_, own)| address(own, 0)).collect_vec();
-                owners::far_sockets(pid, &near, address(&first, 1))
+                owners::far_sockets(pid, (&near, address(&first, 1)), first.kind == kind::UDP)
             }
         };
-        if first.kind == kind::TCP && far.is_empty() && !address(&first, 1).ip().is_loopback() {
+        if matches!(first.kind, kind::TCP | kind::UDP)
+            && far.is_empty()
+            && !address(&first, 1).ip().is_loopback()
+        {
             listed.is_remote = true;
             return out.push(Observation::Endpoint(id, listed.clone()));
         }

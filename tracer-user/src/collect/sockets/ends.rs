@@ -180,6 +180,10 @@ impl Ends {
         let ranked = found.iter().sorted_by_key(|own| rank(own)).take(4);
         ranked.into_iter().find_map(|own| match (own.0, rank(own).1) {
             (Open { endpoint: Some(id), .. }, awaits) => Some((End::Socket(id), awaits)),
+            // A socket that takes datagrams from anybody.
+            (Open { kind: EndKind::Listener, .. }, _) => {
+                Some((End::Other(EndKind::Listener, String::new(), None), Awaits::Request))
+            }
             (file @ Open { kind: EndKind::FileLock, .. }, _) => locked(thread, &file),
             (channel, awaits) => self.owner_of(thread, &channel, awaits, awaited.len() == 1),
         })

@@ -92,6 +92,7 @@ impl Sockets {
             }
             self.review.is_due(now_ns) && {
                 let span_ns = now_ns - self.review.restart(now_ns);
+                self.endpoints.check_file_limits(&mut cx.out);
                 self.following.review(&mut self.endpoints, span_ns, affordable, cx)
             }
         });
@@ -122,7 +123,10 @@ impl Sockets {
             reader.read(&cx.maps, process.pid, tid, |own| {
                 let connection = Connection { own, tick_ns };
                 let (kind, mut endpoint) = (connection.kind(), None);
-                let has_address = connection.is_open() || own.state == state::LISTENING;
+                let has_address = match connection.has_datagrams() {
+                    true => kind == EndKind::Peer && connection.is_open(),
+                    false => connection.is_open() || own.state == state::LISTENING,
+                };
                 if has_address && matches!(kind, EndKind::Listener | EndKind::Peer) {
                     let history =
                         self.histories.entry((service, own.inodes[0])).or_insert_with(|| {
@@ -138,7 +142,11 @@ impl Sockets {
                             traffic.entry(history.endpoint).or_insert((blank, Fleeting::default()));
                         history.add(&connection, is_later, sum);
                     }
-                    if history.is_owed {
+                    if own.state == state::LISTENING && own.queued[0] > 0 {
+                        self.endpoints.all[history.endpoint as usize].unaccepted_by =
+                            Some(process.pid);
+                    }
+                    if history.is_owed || own.queued[1] > 0 {
                         self.endpoints.all[history.endpoint as usize].note_owed(process.pid, own);
                     }
                     endpoint = Some(history.endpoint);
@@ -167,7 +175,7 @@ fn summary(connection: &Connection, endpoint: Option<u32>) -> Open {
         number: own.number,
         kind: connection.kind(),
         endpoint,
-        is_listening: own.state == state::LISTENING,
+        is_listening: own.state == state::LISTENING || connection.has_datagrams(),
         is_owed: is_lively || connection.is_owed(),
         has_unsent: own.queued[1] > 0,
         inode: own.inodes[usize::from(own.kind == kind::UNIX)],

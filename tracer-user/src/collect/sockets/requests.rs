@@ -101,6 +101,7 @@ impl History {
             let is_undrained = own.queued[1].min(self.unsent_bytes) >= UNDRAINED_BYTES;
             traffic.undrained_ns += span_ns * u64::from(is_undrained);
             traffic.unsent_bytes += unsent;
+            traffic.nagle_ns += span_ns * u64::from(connection.is_held_by_nagle());
         }
         // The kernel's mark for a round trip that it has yet to measure.
         if own.round_trip_us != u32::MAX {

@@ -101,5 +101,7 @@ pub const NETWORK: &str = "network";
 pub const OTHERS_QUEUE: &str = "others_queue";
 /// Threads are blocked on the next request of one connection each.
 pub const THREADS_TIED: &str = "threads_tied";
+/// The limit of open files, if it was reached.
+pub const FILE_LIMIT: &str = "file_limit";
 /// The lock is inside the C library.
 pub const LIBRARY_LOCK: &str = "library_lock";

@@ -59,8 +59,10 @@ pub enum Problem {
     Unexplained,
     /// A wait for another process, or for clients.
     Peer,
-    /// Clients are not accepted.
-    Unaccepted,
+    /// Clients are not accepted, or not read.
+    Unserved,
+    Nagle,
+    BusyLoop,
     /// A reader asks for its lock again, behind a writer.
     Reread,
     Spin,

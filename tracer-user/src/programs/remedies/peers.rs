@@ -7,9 +7,13 @@ use super::{Harm, Remedy};
 
 #[rustfmt::skip]
 pub const PEERS: &[Remedy] = &[
+    Remedy::cure(&[Peer], "Have {end_name} read this while it waits for the writer, and not after")
+        .needs(&[Is(END_STATE, &["cycle"]), Is(END_KIND, &["pipe", "socketpair"]), Is(AWAITS, &["room"])]),
+    Remedy::cure(&[Peer], "Read what {end_name} writes while it runs, and wait for its end only then")
+        .needs(&[Is(END_STATE, &["cycle"]), Is(END_KIND, &["child"])]),
     Remedy::look(&[Peer], "These processes wait for each other. Have one of them answer without calling back, or \
         give those calls threads of their own, and a timeout")
-        .needs(&[Is(END_STATE, &["cycle"])]),
+        .needs(&[Otherwise, Is(END_STATE, &["cycle"])]),
     Remedy::cure(&[Peer], "Give the writes to clients a timeout, or buffer the answers, here or in a proxy")
         .needs(&[Is(END_KIND, &["listener"]), Is(AWAITS, &["room"])])
         .risk(Harm::Statement, "cuts off the slowest clients"),
@@ -48,10 +52,16 @@ pub const PEERS: &[Remedy] = &[
         room for more at once; a timeout bounds the wait")
         .needs(&[Has(OTHERS_QUEUE), Is(AWAITS, &["answer"])]),
 
-    Remedy::cure(&[Unaccepted], "Close connections that stay silent sooner, or serve them from an event loop")
-        .needs(&[Has(THREADS_TIED)])
-        .risk(Harm::Session, "makes those clients connect again"),
-    Remedy::look(&[Unaccepted], "Look for a limit that it has reached: of connections, of workers, or of open files. A \
-        longer backlog would only make more clients wait")
-        .shell(&["ls /proc/{pid}/fd | wc -l; grep files /proc/{pid}/limits"]),
+    Remedy::look(&[Unserved], "See what fills its {file_limit} descriptors. Many in CLOSE-WAIT, or of one file, are a \
+        leak, which a higher limit (`prlimit --nofile`) only puts off")
+        .shell(&["lsof -nP -p {pid}"]),
+    Remedy::cure(&[Unserved], "Give the reads from clients a timeout, or read them from an event loop without blocking")
+        .needs(&[Otherwise, Has(THREADS_TIED)])
+        .risk(Harm::Session, "makes silent clients connect again"),
+    Remedy::look(&[Unserved], "Look for a limit of connections or of workers that it has reached, and in --view off-cpu \
+        for where it sleeps instead. A longer backlog would only make more clients wait")
+        .needs(&[Otherwise]),
+    Remedy::cure(&[Nagle], "Write each message in one call, or set TCP_NODELAY on these sockets"),
+    Remedy::look(&[BusyLoop], "Look for a descriptor that is always ready and never dealt with, such as a closed \
+        connection or a wait for writing, or for a timeout of 0. --view cpu shows the calls that it repeats"),
 ];

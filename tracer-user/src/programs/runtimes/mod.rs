@@ -27,9 +27,17 @@ const FRAMES: &[(Meaning, Patterns)] = &[
     (Meaning::Idle, &[
         "runtime.stopm", "runtime.sysmon", "runtime.notetsleep*", "runtime.netpoll",
         "runtime.templateThread", "runtime.stoplockedm",
-        "tokio::runtime::scheduler::multi_thread::*park*", "rayon_core::sleep::*",
+        "tokio::runtime::scheduler::multi_thread::*park*", "rayon_core::sleep::*", "tpool::*::get_task",
         "node::*DelayedTaskScheduler*", "rocksdb::Timer::Run;*TimedWait*",
     ]),
+    (Meaning::Idle, &[
+        "GangWorker::loop;PosixSemaphore::wait", "WorkerThread::run;PosixSemaphore::wait",
+        "ConcurrentGCThread::run;PosixSemaphore::wait", "ConcurrentGCThread::run;Monitor::wait*",
+        "CompileQueue::get", "WatcherThread::sleep", "VMThread::wait_for_operation", "ServiceThread::*",
+        "NotificationThread::*", "MonitorDeflationThread::*", "NMethodSweeper::sweeper_loop", "os::signal_wait",
+        "JVM_WaitForReferencePendingList",
+    ]),
+    (Meaning::Pause, &["JVM_Sleep*", "JVM_MonitorWait"]),
     // A task that waits for the result of another.
     (Meaning::Work, &["std::__future_base::*_M_do_set;std::__atomic_futex_unsigned_base::_M_futex_wait_until*"]),
     (Meaning::Runtime, &[

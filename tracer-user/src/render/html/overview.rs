@@ -1,16 +1,16 @@
-//! The report's data on the recording as a whole: its facts, its clock, its sessions and its memory.
+//! The report's data on the recording as a whole: its facts, its clock, its sessions, its clients and its memory.
 
 use serde_json::{Value, json};
 
 use super::document::list;
 use crate::analysis::findings::Kind;
-use crate::analysis::{Analysis, Finding, reading_at};
-use crate::capture::{Capture, MemoryReading, SessionId};
+use crate::analysis::{Analysis, Finding, reading_at, share};
+use crate::capture::{Capture, EndKind, MemoryReading, SessionId, Traffic};
 use crate::render::quantity;
-use crate::render::words::{client, local_time};
+use crate::render::words::{client, local_time, peers};
 use crate::render::{captions, memory};
 
-const MEMORY_POINTS: u64 = 240;
+const POINTS: u64 = 240;
 /// Memory that moves by less than this part of itself has nothing to say.
 const LEAST_MEMORY_CHANGE: f64 = 0.05;
 
@@ -55,11 +55,42 @@ pub fn sessions(analysis: &Analysis) -> Value {
     })
 }
 
+/// The mean numbers of requests, at even distances in time.
+pub fn clients(capture: &Capture) -> Option<Value> {
+    let line = |kind: EndKind, time: fn(&Traffic) -> u64| -> Vec<f64> {
+        let sockets = capture.sockets(kind);
+        let at = |at_ns: u64| {
+            let readings = sockets.iter().filter_map(|(own, _)| {
+                let reading =
+                    own.readings.get(own.readings.partition_point(|own| own.to_ns < at_ns));
+                reading.filter(|own| own.to_ns <= at_ns.saturating_add(own.span_ns))
+            });
+            readings.map(|own| share(time(own), own.span_ns)).sum::<f64>()
+        };
+        // The last census comes just before the end.
+        let last_ns =
+            sockets.iter().filter_map(|own| Some(own.0.readings.last()?.to_ns)).max().unwrap_or(0);
+        let end_ns = if last_ns >= capture.duration_ns / POINTS * (POINTS - 1) {
+            last_ns
+        } else {
+            capture.duration_ns
+        };
+        (0..=POINTS).map(|point| at(end_ns / POINTS * point)).collect()
+    };
+    let mut lines = vec![
+        ("in flight", line(EndKind::Listener, |own| own.owed_ns)),
+        ("owed by peers", line(EndKind::Peer, |own| own.owed_ns)),
+        ("not yet read", line(EndKind::Listener, |own| own.unread_ns + own.backlog_ns)),
+    ];
+    lines.retain(|(_, counts)| counts.iter().any(|count| *count > 0.0));
+    let summary = capture.clients().as_ref().and_then(peers::in_flight).unwrap_or_default();
+    (!lines.is_empty()).then(|| json!({"summary": summary.trim_end(), "lines": lines}))
+}
+
 /// All processes together, at even distances in time.
 pub fn memory(analysis: &Analysis, findings: &[Finding]) -> Option<Value> {
     let all = &analysis.capture.memory;
-    let times_ns =
-        || (0..=MEMORY_POINTS).map(|point| analysis.capture.duration_ns / MEMORY_POINTS * point);
+    let times_ns = || (0..=POINTS).map(|point| analysis.capture.duration_ns / POINTS * point);
     let last_ns = analysis.last_reading_ns()?;
     let resident: Vec<u64> = times_ns()
         .map(|at_ns| analysis.resident_bytes(|memory| reading_at(memory, at_ns.min(last_ns))))

@@ -26,7 +26,7 @@ const PAGE: Page = Page {
         "range.js",
         "chart.js",
         "load.js",
-        "memory.js",
+        "lines.js",
         "stacks.js",
         "findings.js",
         "explorer.js",
@@ -98,6 +98,7 @@ pub fn write_opening_on(
         "findings": found,
         "statements": capture.statements,
         "sessions": overview::sessions(&analysis),
+        "clients": overview::clients(capture),
         "memory": overview::memory(&analysis, findings),
         "blockers": list(analysis.roots().take(BLOCKERS_LISTED), |root| {
             json!({"lines": text::blocker_tree(&analysis, root), "from_ns": root.from_ns, "to_ns": root.to_ns})

@@ -88,6 +88,9 @@ impl Summary<'_> {
                 State::Unknown => {
                     "No findings, but that is no all-clear: a part of the time is not known."
                 }
+                State::Idle if diagnosis.verdict.clients.is_some_and(|own| own.owed() >= 0.5) => {
+                    "No findings. Nothing works on those requests, which is right only for long polls and the like."
+                }
                 _ => "No findings: nothing that was recorded looks like a stall.",
             };
             self.screen.add(0, [text.into()]);

@@ -33,10 +33,12 @@ pub fn waiting(capture: &Capture, duration_ns: u64, step: &Step) -> String {
             let longest = time(step.longest_ns.unwrap_or(0) as f64);
             let most = step.code.iter().filter(|_| !has_blocker(step));
             let most: String = most.map(|code| format!(" {} waits most.", site(code))).collect();
-            format!(
-                "{blocked} on {}: {count}, the longest {longest}.{most}",
-                names::locks(group, true)
-            )
+            let lengths = if *waits > 0 {
+                format!(": {count}, the longest {longest}")
+            } else {
+                String::new()
+            };
+            format!("{blocked} on {}{lengths}.{most}", names::locks(group, true))
         }
         (_, Topic::Wait(..)) => {
             let lengths = if waits > throughout {
@@ -112,7 +114,7 @@ fn culprit(capture: &Capture, step: &Step, is_first: bool) -> String {
         Some(Culprit::Session { blocker: root, others }) => {
             blocker(capture, root, others, is_open(step))
         }
-        Some(Culprit::End(end)) => peers::because(capture, end),
+        Some(Culprit::End(end)) => peers::because(capture, end, is_first && lock.is_none()),
         Some(Culprit::Readers) => {
             format!(" Readers hold {it} without a break, and so starve the writer.")
         }

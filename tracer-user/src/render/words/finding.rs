@@ -2,7 +2,7 @@
 
 use super::names::{self, function, length, nested, phrase, site, threads_were};
 use super::{chain, clock, memory, peers};
-use crate::analysis::findings::{Calls, File, Kind, Leader, Neighbour, Step, Symptom};
+use crate::analysis::findings::{Calls, Culprit, File, Kind, Leader, Neighbour, Step, Symptom};
 use crate::analysis::{Code, DiskUse, Figure, Finding, Topic, Trust, share};
 use crate::capture::{Capture, Stopper};
 use crate::render::quantity::{self, counted, percent, time};
@@ -11,6 +11,8 @@ use crate::render::quantity::{self, counted, percent, time};
 pub struct Wording {
     /// `lock-contention, 59% of the load: cache_lock`
     pub headline: String,
+    /// What the headline ends in.
+    pub subject: String,
     /// What is wrong, under its label: `Waiting` if threads are held up, and else `Cost`.
     label: &'static str,
     what: String,
@@ -34,6 +36,7 @@ impl Wording {
         );
         Wording {
             headline: format!("{}{}: {subject}", finding.id(), share.unwrap_or_default()),
+            subject,
             label: if waits && !burns { "Waiting" } else { "Cost" },
             what: clock::during(capture, &finding.focus_ns) + &what,
             because: because.trim_start().into(),
@@ -76,32 +79,30 @@ impl Writer<'_> {
         let work = |subject| names::work(capture, subject, self.finding.work);
         let [subject, what, because] = match kind {
             Kind::Peer(end) if chain.is_empty() => [
-                peers::party(&end.endpoint),
+                peers::route(capture, end),
                 format!(
                     "{} in {} waited for a peer on average, while no thread was blocked.",
                     peers::mean(share(self.finding.cost_ns, self.duration_ns), "request"),
                     names::process(capture, *process),
                 ),
-                peers::because(capture, end),
+                peers::because(capture, end, false),
             ],
-            Kind::Unaccepted { listener, flow, tied_threads } => [
-                listener.clone(),
+            Kind::Unserved { listener, flow, tied } => peers::unserved(capture, listener, flow, tied),
+            Kind::Nagle { endpoint, flow } => [
+                "Nagle's algorithm".into(),
                 format!(
-                    "{} to {listener} waited to be accepted on average, with room for {}.",
-                    peers::mean(flow.mean(flow.total.backlog_ns), "connection"),
-                    flow.total.backlog_limit,
+                    "{} to {} had a small write held back on average.",
+                    peers::mean(flow.mean(flow.total.nagle_ns), "connection"),
+                    peers::party(endpoint)
                 ),
-                format!(
-                    "{} had up to {} open, and did not take more, though no thread was held up.",
-                    names::process(capture, *process),
-                    counted(flow.total.connections, "connection"),
-                ) + &match *tied_threads {
-                    tied @ 0.5.. => format!(
-                        " {} blocked on clients that sent nothing, or only a part of a request.",
-                        threads_were(tied)
-                    ),
-                    _ => String::new(),
-                },
+                "It writes a message in pieces. The kernel keeps the second until the first is acknowledged, and the \
+                 other side delays that by up to 40 ms."
+                    .into(),
+            ],
+            Kind::BusyLoop { thread, code, answers } => [
+                format!("a busy loop in {}", function(code)),
+                format!("{} ran all the time, for {}.", names::thread(capture, *thread), counted(*answers, "answer")),
+                format!("It polls in {} again and again without sleeping, and finds next to nothing to do.", site(code)),
             ],
             Kind::Spin { took, lock, code, threads } => [
                 lock.clone().or(code.as_ref().map(function)).unwrap_or("spinning".into()),
@@ -209,7 +210,10 @@ impl Writer<'_> {
                         "It was {} in {}.",
                         if *is_running { "running" } else { "blocked" },
                         names::freeze(longest)
-                    ),
+                    ) + &self.finding.chain.iter().find_map(|step| match &step.culprit {
+                        Some(Culprit::End(end)) => Some(peers::because(capture, end, false)),
+                        _ => None,
+                    }).unwrap_or_default(),
                 ]
             }
             Kind::HotThread { thread, cpu_ns, of_peers, peers, code } => [
@@ -362,7 +366,7 @@ impl Writer<'_> {
             Kind::Arena { heap_walk: Some(call) } => {
                 because += &format!(" The holder was in {call}.")
             }
-            Kind::Peer(end) => subject = Some(peers::party(&end.endpoint)),
+            Kind::Peer(end) => subject = Some(peers::route(capture, end)),
             Kind::Reread { reader, writer } => {
                 because = format!(
                     "The writer in {} waits for a reader to leave, and the reader in {} waits behind that writer. \

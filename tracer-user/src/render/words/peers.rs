@@ -1,9 +1,10 @@
 //! Clients, and the other ends of waits.
 
 use super::finding::Wording;
+use super::names::{self, phrase, site, threads_were};
 use super::verdict;
 use crate::analysis::findings::{End, Onward};
-use crate::analysis::{Flow, Gist, shorten};
+use crate::analysis::{Code, Flow, Gist, shorten};
 use crate::capture::{Awaits, Capture, EndKind, Endpoint};
 use crate::render::quantity::{bytes, counted, time};
 
@@ -74,17 +75,81 @@ pub fn awaited(endpoint: &Endpoint, awaits: Awaits) -> String {
     }
 }
 
+/// `gunicorn (pid 412) at 127.0.0.1:8000`, or with a cause further on, `gunicorn, then postgres, then row locks`.
+pub fn route(capture: &Capture, end: &End) -> String {
+    let (Onward::Followed { service, finding: Some(next), .. }, Some(owner)) =
+        (&end.onward, end.endpoint.owners.first())
+    else {
+        return party(&end.endpoint);
+    };
+    format!(
+        "{}, then {}",
+        shorten(&owner.name),
+        Wording::of(&capture.followed[*service], next).subject
+    )
+}
+
+/// The subject, what is wrong, and why.
+pub fn unserved(
+    capture: &Capture,
+    listener: &Endpoint,
+    flow: &Flow,
+    tied: &Option<(f64, Code)>,
+) -> [String; 3] {
+    let (total, process) = (flow.total, names::process(capture, listener.process));
+    let what = match total.backlog_ns >= total.unread_ns {
+        true => format!(
+            "{} to {} waited to be accepted on average, with room for {}.",
+            mean(flow.mean(total.backlog_ns), "connection"),
+            listener.address,
+            total.backlog_limit,
+        ),
+        false => format!(
+            "{} to {} waited to be read on average.",
+            mean(flow.mean(total.unread_ns), "request"),
+            listener.address
+        ),
+    };
+    let because = match (listener.file_limit, tied) {
+        (Some(limit), _) => format!(
+            "{process} has reached its limit of {limit} open files, so accept fails. Up to {} of them were live clients.",
+            total.connections
+        ),
+        (None, Some((threads, code))) => format!(
+            "In {process}, {} blocked in {} on clients that sent nothing, or only a part of a request.",
+            threads_were(*threads),
+            site(code)
+        ),
+        (None, None) => format!(
+            "{process} had up to {} open, and did not take more, though no thread was seen to be held up.",
+            counted(total.connections, "connection")
+        ),
+    };
+    [listener.address.clone(), what, because]
+}
+
 /// Who is at the other end, and what holds that one back. Each sentence comes after a space.
-pub fn because(capture: &Capture, End { endpoint, awaits, flow, onward }: &End) -> String {
+/// `is_named` if the sentence before has it.
+pub fn because(
+    capture: &Capture,
+    End { endpoint, awaits, flow, onward }: &End,
+    is_named: bool,
+) -> String {
     let (party, total) = (party(endpoint), flow.total);
+    let subject = match (is_named, endpoint.kind) {
+        (_, EndKind::Listener) => "Some clients",
+        (true, _) => "It",
+        (false, _) => &party,
+    };
     let mut text = match awaits {
         Awaits::Answer if flow.owed() >= NOTABLE / 2.0 => {
-            format!(" {party} owed answers to {}{}.", mean(flow.owed(), "request"), ages(flow))
+            format!(" {subject} owed answers to {}{}.", mean(flow.owed(), "request"), ages(flow))
         }
+        Awaits::Answer | Awaits::Exit | Awaits::Input if is_named => String::new(),
         Awaits::Answer => format!(" The answers come from {party}."),
         Awaits::Room if total.unsent_bytes > 0 => {
             format!(
-                " {party} did not read fast enough: up to {} waited to be sent.",
+                " {subject} did not read fast enough: up to {} waited to be sent.",
                 bytes(total.unsent_bytes as f64)
             )
         }
@@ -110,9 +175,21 @@ pub fn because(capture: &Capture, End { endpoint, awaits, flow, onward }: &End) 
     }
     let name = endpoint.owners.first().map(|own| shorten(&own.name)).unwrap_or_default();
     text + &match onward {
-        Onward::NotFollowed | Onward::Recorded { is_cycle: false } => String::new(),
-        Onward::Recorded { is_cycle: true } => {
-            " That is where this chain began: they wait for each other.".into()
+        Onward::NotFollowed => String::new(),
+        Onward::Beside(None) => format!(" {name} slept meanwhile."),
+        Onward::Beside(Some(activity)) => {
+            format!(" {name} spent most of its time {}.", phrase(activity))
+        }
+        Onward::Cycle(awaits) => {
+            let what = match awaits {
+                Some(Awaits::Exit) => "for this process to end",
+                Some(Awaits::Room) => "for this process to read what it writes",
+                Some(_) => "for this process",
+                None => "for this process, through the chain above",
+            };
+            format!(
+                " {name} waits in turn {what}. While each waits for the other, that is a deadlock."
+            )
         }
         Onward::Followed { service, finding: Some(finding), .. } => {
             let wording = Wording::of(&capture.followed[*service], finding);

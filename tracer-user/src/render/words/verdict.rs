@@ -25,6 +25,12 @@ pub fn verdict(analysis: &Analysis, Diagnosis { verdict, findings, .. }: &Diagno
         Gist::NotRecorded => {
             return text + "Neither waits nor CPU time were recorded, so the load is not known.";
         }
+        _ if let Some(first) =
+            findings.first().filter(|own| own.chain.is_empty() && own.share >= Some(0.5))
+            && let Some(end) = first.end() =>
+        {
+            format!("Most waited for an answer from {}.", peers::party(&end.endpoint))
+        }
         own => gist(own),
     };
     text.extend(verdict.episode.iter().map(|worst| format!(" {}", episode(analysis, worst))));

@@ -3,8 +3,8 @@
 import { sizeSection, slowPathSection } from "./allocator.js";
 import { explorer } from "./explorer.js";
 import { findingSection, verdictSection } from "./findings.js";
+import { clientsSection, memorySection } from "./lines.js";
 import { lockSection } from "./locks.js";
-import { memorySection } from "./memory.js";
 import { blockerSection, sessionSection, statementSection, threadSection } from "./requests.js";
 import { showPage, warningList } from "./shell.js";
 
@@ -13,6 +13,7 @@ showPage(
     verdictSection(),
     findingSection(),
     warningList(),
+    clientsSection(),
     statementSection(),
     sessionSection(),
     threadSection(),

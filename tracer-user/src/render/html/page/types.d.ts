@@ -151,6 +151,7 @@ interface ReportData extends PageData {
   sessions: string[];
   /** Each line has a name, and sizes at even distances from the start to the end. */
   memory: { summary: string; lines: [string, number[]][] } | null;
+  clients: { summary: string; lines: [string, number[]][] } | null;
   /** Each tree, as indented lines. */
   blockers: (Span & { lines: string[] })[];
   locks: LockData[];

@@ -1,4 +1,4 @@
-// The memory of all processes over the time of day.
+// Amounts over the time of day: the requests in flight, and the memory of all processes.
 
 import { drawAxis, periodOfDay } from "./clock.js";
 import { colourKey, el, section, themed } from "./dom.js";
@@ -7,15 +7,33 @@ import { PLOT_TOP_PX, timeCanvas } from "./range.js";
 import { report, sliceNs } from "./selection.js";
 
 /** @type {Record<string, string>} */
-const LINE_COLOURS = { resident: "load-memory", heap: "load-allocator", swapped: "load-disk" };
+const LINE_COLOURS = {
+  resident: "load-memory",
+  heap: "load-allocator",
+  swapped: "load-disk",
+  "in flight": "load-lock",
+  "owed by peers": "load-network",
+  "not yet read": "load-run-queue",
+};
 
-export function memorySection() {
-  if (!report.memory) return null;
-  const { summary, lines } = report.memory;
+export const memorySection = () => linesSection("Memory", report.memory, bytes);
+
+export const clientsSection = () =>
+  linesSection("Clients", report.clients, (count) => `${Number(count.toPrecision(3))}`);
+
+/**
+ * @param {string} title
+ * @param {typeof report.memory} data
+ * @param {(amount: number) => string} spell
+ */
+function linesSection(title, data, spell) {
+  if (!data) return null;
+  const { summary, lines } = data;
+  const id = title.toLowerCase();
   const most = Math.max(1, ...lines.flatMap(([, sizes]) => sizes));
   const canvas = timeCanvas({
-    id: "memory-chart",
-    label: "Memory over time",
+    id: `${id}-chart`,
+    label: `${title} over time`,
     height: 130,
     keys: [],
     draw({ pen, width, bottom }) {
@@ -34,7 +52,7 @@ export function memorySection() {
         pen.stroke();
       }
       pen.fillStyle = themed("muted");
-      pen.fillText(bytes(most), 0, 8);
+      pen.fillText(spell(most), 0, 8);
       drawAxis(pen, width, bottom, true);
     },
     describe(slice) {
@@ -42,12 +60,12 @@ export function memorySection() {
       const keys = lines.map(([name, sizes]) =>
         colourKey(
           LINE_COLOURS[name],
-          `${name} ${bytes(sizes[Math.round(part * (sizes.length - 1))])}`,
+          `${name} ${spell(sizes[Math.round(part * (sizes.length - 1))])}`,
         ),
       );
       return [...keys, el("small", {}, periodOfDay([slice, slice]))];
     },
   });
   const legend = el("h3", {}, ...lines.map(([name]) => colourKey(LINE_COLOURS[name], name)));
-  return section("memory", "Memory", summary, el("div", { class: "card" }, legend, canvas));
+  return section(id, title, summary, el("div", { class: "card" }, legend, canvas));
 }
