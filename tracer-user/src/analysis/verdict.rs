@@ -2,9 +2,7 @@
 
 use super::filter::NOT_CHOSEN;
 use super::findings::Kind;
-use super::{
-    Activity, Analysis, Class, DiskUse, Episode, FewWait, Finding, Flow, Part, Topic, View, share,
-};
+use super::{Analysis, Class, DiskUse, Episode, Finding, Flow, Gist, Topic, View, share};
 use crate::capture::{Aspect, BlindSpot};
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -13,7 +11,6 @@ use std::ops::Range;
 const IDLE_THREADS: f64 = 0.05;
 /// With this share of the load unexplained, any other state would be a guess.
 const MUCH_UNEXPLAINED: f64 = 0.25;
-const MOST_PARTS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
@@ -50,27 +47,6 @@ pub struct Verdict {
     pub focus_ns: Option<Range<u64>>,
 }
 
-/// What the load comes down to.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Gist {
-    /// The first finding says it.
-    Stopped,
-    NotRecorded,
-    NoWork,
-    FewWait(FewWait, Activity),
-    /// So many of all the busy threads were blocked on one thing throughout.
-    Throughout {
-        blocked: u64,
-        busy: u64,
-        on: Activity,
-    },
-    /// The mean number of busy threads, and the heaviest parts with their shares.
-    Mixed {
-        threads: f64,
-        parts: Vec<(Activity, f64)>,
-    },
-}
-
 impl Analysis<'_> {
     pub(super) fn verdict(&self, findings: &[Finding], episodes: &[Episode]) -> Verdict {
         let (tables, parts, threads) =
@@ -92,7 +68,7 @@ impl Analysis<'_> {
         let is_stop = |finding: &Finding| matches!(finding.kind, Kind::Stopped { .. });
         let gist = match findings.first().filter(|first| is_stop(first)) {
             Some(_) => Gist::Stopped,
-            None => self.gist(&parts, threads),
+            None => self.gist(),
         };
         let is_held_up = held_up >= 0.5 && !matches!(gist, Gist::FewWait(..));
         let is_partial = tables.off_cpu.is_none() || tables.cpu.is_none();
@@ -164,29 +140,5 @@ impl Analysis<'_> {
                         .max(share(own_tops as u64, tops as u64))
                         >= MUCH_UNEXPLAINED)
         })
-    }
-
-    pub(super) fn gist_of_load(&self) -> Gist {
-        self.gist(&self.load_parts(), self.busy_threads())
-    }
-
-    fn gist(&self, parts: &[Part], threads: f64) -> Gist {
-        let Some(first) = parts.first() else {
-            return View::Load.table(self.capture).map_or(Gist::NotRecorded, |_| Gist::NoWork);
-        };
-        let (on, blocked) = (self.activity(first.topic), self.blocked_throughout(first.topic));
-        if let Some(few) = self.few_wait_on(first.topic) {
-            Gist::FewWait(few, on)
-        } else if blocked > 0 && blocked as f64 >= 0.8 * first.share * threads && first.share >= 0.5
-        {
-            Gist::Throughout { blocked, busy: (threads.round() as u64).max(blocked), on }
-        } else {
-            let shown =
-                parts.iter().take(MOST_PARTS).filter(|part| *part == first || part.share >= 0.05);
-            Gist::Mixed {
-                threads,
-                parts: shown.map(|part| (self.activity(part.topic), part.share)).collect(),
-            }
-        }
     }
 }

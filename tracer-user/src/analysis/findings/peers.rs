@@ -58,16 +58,19 @@ impl Judge<'_> {
         let sleeps =
             analysis.idle_waits().filter(|own| own.cause == Cause::Wait(WaitReason::Sleep));
         let sleeps_in = analysis.place_of(sleeps).filter(|_| capture.threads.len() == 1);
-        Onward::Followed { service, gist: analysis.gist_of_load(), sleeps_in, finding }
+        Onward::Followed { service, gist: analysis.gist(), sleeps_in, finding }
     }
 
     /// For an end that is no followed service's. It may be another of these processes.
     fn beside(&self, endpoint: &Endpoint) -> Onward {
         let (capture, waiter) = (self.capture, self.capture[endpoint.process].pid);
-        let Some(owner) = endpoint.owners.first().filter(|own| capture.has_pid(own.pid)) else {
+        if !endpoint.owners.first().is_some_and(|own| capture.has_pid(own.pid)) {
             return Onward::NotFollowed;
+        }
+        let is_its = |sample: &Sample| {
+            let pid = capture[capture[sample.thread].process].pid;
+            endpoint.owners.iter().any(|own| own.pid == pid)
         };
-        let is_its = |sample: &Sample| capture[capture[sample.thread].process].pid == owner.pid;
         let ends = self
             .samples(View::OffCpu)
             .filter(|own| is_its(own.0))
@@ -80,9 +83,13 @@ impl Judge<'_> {
             Some((awaits, ns)) if share(ns, self.duration_ns) >= MOSTLY => {
                 Onward::Cycle(Some(awaits))
             }
-            _ => Onward::Beside(
-                self.parts_where(is_its).first().map(|part| self.activity(part.topic)),
-            ),
+            _ => {
+                let idle_ns =
+                    self.idle_waits().filter(|own| is_its(own)).map(|own| own.value).sum();
+                let heaviest =
+                    self.parts_where(is_its).into_iter().next().filter(|part| part.ns >= idle_ns);
+                Onward::Beside(heaviest.map(|part| self.activity(part.topic)))
+            }
         }
     }
 

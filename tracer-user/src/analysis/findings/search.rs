@@ -180,6 +180,10 @@ fn ranked(judge: &Judge, mut findings: Vec<Finding>, load_ns: u64) -> Vec<Findin
     let is_of_allocator = |own: &Finding| {
         matches!(own.kind, Arena { .. } | Consolidation { .. } | Trim { .. } | Mapping { .. })
     };
+    // That a child sleeps is told by the finding on those who wait for it.
+    let owners = findings.iter().filter_map(Finding::end).flat_map(|end| &end.endpoint.owners);
+    let awaited: Vec<u32> = owners.map(|owner| owner.pid).collect();
+    findings.retain(|own| own.kind != Wait || !awaited.contains(&judge.capture[own.process].pid));
     if findings.iter().any(is_of_allocator) {
         findings.iter_mut().for_each(|own| own.is_secondary |= matches!(own.kind, Churn { .. }));
     }

@@ -125,7 +125,7 @@ impl Ends {
         let end = match call {
             Call::WaitForChild => child(thread),
             _ if awaited.is_empty() => polled_lock(thread, open),
-            _ => self.end_of(thread, &awaited, open),
+            _ => self.end_of(thread, &awaited, open, &cx.tracker),
         };
         let label = end.map(|(end, awaits)| {
             let id = match end {
@@ -157,6 +157,7 @@ impl Ends {
         thread: &Thread,
         awaited: &[Awaited],
         open: &[Open],
+        tracker: &Tracker,
     ) -> Option<(End, Awaits)> {
         let find = |&(number, writes): &Awaited| {
             Some((open[open.binary_search_by_key(&number, |own| own.number).ok()?], writes))
@@ -185,7 +186,9 @@ impl Ends {
                 Some((End::Other(EndKind::Listener, String::new(), None), Awaits::Request))
             }
             (file @ Open { kind: EndKind::FileLock, .. }, _) => locked(thread, &file),
-            (channel, awaits) => self.owner_of(thread, &channel, awaits, awaited.len() == 1),
+            (channel, awaits) => {
+                self.owner_of(thread, &channel, awaits, awaited.len() == 1, tracker)
+            }
         })
     }
 
@@ -196,18 +199,27 @@ impl Ends {
         open: &Open,
         awaits: Awaits,
         is_alone: bool,
+        tracker: &Tracker,
     ) -> Option<(End, Awaits)> {
         let (pid, inode) = (thread.who.pid, open.inode);
         let far = match open.kind {
             EndKind::Pipe => Opened::Pipe { inode, for_writing: awaits != Awaits::Room },
             _ => Opened::Socket(inode),
         };
+        let is_traced = |pid| tracker.current(pid).is_some();
         let find = || {
             let children = |pid: &u32| procfs::children(*pid, *pid);
             let mut family = procfs::children(pid, thread.who.tid);
             family.reverse();
             // A shell's child does the work, and has the pipe too.
             family.splice(..0, family.iter().flat_map(children).collect_vec());
+            // A command's pipes are its starter's, though other commands may have inherited them.
+            let starter = procfs::stat(pid)
+                .map(|own| own.parent)
+                .filter(|own| is_traced(*own) && stack_start(*own) != stack_start(pid));
+            if let Some((_, starter)) = owners::holders(&[far], starter).pop() {
+                return owner(starter).map_or(Holder::Nobody, Holder::Other);
+            }
             let holder = owners::holders(&[far], family.into_iter().take(MOST_CHILDREN)).pop();
             match holder.and_then(|(_, holder)| owner(holder)) {
                 // One that runs its parent's program is a worker, and no command.

@@ -176,7 +176,7 @@ pub fn because(
     let name = endpoint.owners.first().map(|own| shorten(&own.name)).unwrap_or_default();
     text + &match onward {
         Onward::NotFollowed => String::new(),
-        Onward::Beside(None) => format!(" {name} slept meanwhile."),
+        Onward::Beside(None) => format!(" {name} mostly slept meanwhile."),
         Onward::Beside(Some(activity)) => {
             format!(" {name} spent most of its time {}.", phrase(activity))
         }
