@@ -74,7 +74,17 @@ impl Stacks<'_> {
     /// Where most of some waits are.
     pub fn place_of<'s>(&self, samples: impl Iterator<Item = &'s Sample>) -> Option<Code> {
         let (stack, _) = heaviest(samples.map(|sample| (sample.stack, sample.value)))?;
-        Some(self.code_of(&self.functions(stack))).filter(|code| !code.0.is_empty())
+        Some(self.code_at(stack)).filter(|code| !code.0.is_empty())
+    }
+
+    /// The innermost functions of a stack, with those that were inlined.
+    pub fn code_at(&self, stack: StackId) -> Code {
+        let frames = &self.capture[stack].frames;
+        let above = &frames[..self.site_depth(View::OffCpu, stack).map_or(0, |depth| depth + 1)];
+        let own = above
+            .iter()
+            .filter(|frame| matches!(self.role(**frame), Role::Application | Role::Nameless));
+        self.code_of(&own.copied().collect::<Vec<_>>())
     }
 
     /// How many outer frames are of the same functions in both.

@@ -39,12 +39,16 @@ impl Flow {
     /// The mean, of the requests that were answered.
     pub fn latency_ns(&self) -> Option<u64> {
         let Traffic { answers, answered_ns, .. } = self.total;
-        let is_known = share(answered_ns, self.gap_ns) >= FEWEST_SIGHTINGS;
+        // Nor does it tell how long those waited that were answered at once on being accepted.
+        let is_known = share(answered_ns, self.gap_ns) >= FEWEST_SIGHTINGS
+            && 5 * self.total.backlog_ns <= self.total.owed_ns;
         answered_ns.checked_div(answers).filter(|_| is_known)
     }
 
+    /// The kernel does not date the backlog, whose requests may be far older.
     pub fn oldest_ns(&self) -> Option<u64> {
-        Some(self.total.oldest_ns).filter(|ns| *ns > 0)
+        Some(self.total.oldest_ns)
+            .filter(|ns| *ns > 0 && self.mean(self.total.backlog_ns) < NEXT_TO_NONE)
     }
 }
 

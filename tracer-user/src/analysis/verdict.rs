@@ -86,7 +86,9 @@ impl Analysis<'_> {
             State::Stalled
         } else if !blind_to.is_empty() || gist == Gist::NotRecorded {
             State::Unknown
-        } else if findings.iter().any(|own| own.is_stuck() || own.kind == Kind::UnendedWait)
+        } else if findings
+            .iter()
+            .any(|own| own.is_stuck() || matches!(own.kind, Kind::UnendedWait { .. }))
             || (is_held_up && findings.iter().any(Finding::takes_time))
             || findings.iter().any(holds_requests)
             || frozen_ns > self.capture.duration_ns / 4

@@ -156,6 +156,8 @@ impl Label {
     const END_KIND: &str = "end";
     const END_ADDRESS: &str = "address";
     const AWAITS: &str = "awaits";
+    /// Present if the wait is for one client, and no other.
+    pub const ALONE: &str = "alone";
 
     /// That of a wait on an endpoint.
     pub fn of_wait(kind: EndKind, address: &str, awaits: Awaits) -> Label {

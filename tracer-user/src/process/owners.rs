@@ -5,6 +5,7 @@ use crate::sys;
 use itertools::Itertools;
 use proc_files::net::TcpState;
 use proc_files::process::LimitValue;
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 use std::net::SocketAddr;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
@@ -19,15 +20,20 @@ pub enum Opened {
 }
 
 impl Opened {
-    fn at(entry: &std::fs::DirEntry) -> Option<Opened> {
+    fn at(entry: &std::fs::DirEntry, seeks_pipes: bool) -> Option<Opened> {
         let link = std::fs::read_link(entry.path()).ok()?;
-        let link = link.to_str()?;
-        if let Some(inode) = link.strip_prefix("socket:[") {
+        if let Some(inode) = link.to_str()?.strip_prefix("socket:[") {
             return inode.trim_end_matches(']').parse().ok().map(Opened::Socket);
         }
-        let inode = link.strip_prefix("pipe:[")?.trim_end_matches(']').parse().ok()?;
+        seeks_pipes.then_some(())?;
+        // A pipe may have a name. A server of files that has hung is not asked about the others.
+        let file =
+            statx(CWD, entry.path(), AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE | StatxFlags::INO)
+                .ok()?;
+        let inode = (FileType::from_raw_mode(file.stx_mode.into()) == FileType::Fifo)
+            .then_some(file.stx_ino)?;
         // The link's mode is that of its descriptor.
-        let for_writing = entry.metadata().ok()?.permissions().mode() & 0o200 != 0;
+        let for_writing = entry.metadata().ok()?.permissions().mode() & 0o400 == 0;
         Some(Opened::Pipe { inode, for_writing })
     }
 }
@@ -36,9 +42,10 @@ impl Opened {
 pub fn holders(wanted: &[Opened], pids: impl IntoIterator<Item = u32>) -> Vec<(Opened, u32)> {
     let until_ns = sys::thread_cpu_ns() + LONGEST_SEARCH_NS;
     let pids = pids.into_iter().take_while(|_| sys::thread_cpu_ns() < until_ns);
+    let seeks_pipes = wanted.iter().any(|own| matches!(own, Opened::Pipe { .. }));
     let open = pids.filter(|pid| *pid != std::process::id()).flat_map(|pid| {
         let entries = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-        entries.filter_map(move |entry| Some((Opened::at(&entry)?, pid)))
+        entries.filter_map(move |entry| Some((Opened::at(&entry, seeks_pipes)?, pid)))
     });
     let found = open.filter(|(own, _)| wanted.contains(own)).unique_by(|(own, _)| *own);
     found.take(wanted.len()).collect()

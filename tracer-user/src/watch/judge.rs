@@ -284,7 +284,10 @@ impl Judge {
 }
 
 fn is_of_queue(finding: &Finding) -> bool {
-    matches!(finding.kind, Kind::Starvation { .. } | Kind::Throttling { .. })
+    matches!(
+        finding.kind,
+        Kind::Starvation { .. } | Kind::Throttling { .. } | Kind::CpuBound { .. }
+    )
 }
 
 /// As if no more had been recorded. `None` if a spare session waits its turn while all others are served.
@@ -314,7 +317,7 @@ fn is_mostly_blocked(snapshot: &Snapshot, idling: &[Part]) -> bool {
 fn discount(idling: &[Part], snapshot: &Snapshot, diagnosis: &mut Diagnosis) {
     let is_idle = |step: &Step| idling.iter().any(|part| part.topic == step.activity.topic);
     diagnosis.findings.retain(|finding| {
-        !(matches!(finding.kind, Kind::Wait | Kind::UnendedWait)
+        !(matches!(finding.kind, Kind::Wait { .. } | Kind::UnendedWait { .. } | Kind::Unexplained)
             && finding.chain.last().is_some_and(is_idle))
     });
     if !idling.is_empty() && !is_mostly_blocked(snapshot, idling) {

@@ -347,5 +347,5 @@ fn a_target_that_is_flat_out_still_has_its_stalls_told() {
 fn a_queue_for_the_cpus_counts_if_others_took_them_or_it_is_a_rare_burst() {
     let starved = Target::new(every(50_000, 0..40_000, 2, Doing::Starve));
     assert_each_is_told(starved, "cpu-starvation", 100_000);
-    assert_each_is_told(Target::new([all(20_000..24_000, Doing::Queue)]), "cpu-starvation", 40_000);
+    assert_each_is_told(Target::new([all(20_000..24_000, Doing::Queue)]), "cpu-bound", 40_000);
 }

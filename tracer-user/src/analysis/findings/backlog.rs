@@ -1,25 +1,18 @@
 //! Requests that wait in the kernel: to be accepted, to be read, or for an answer to be sent. Their time is
 //! beside the load.
 
-use super::facts::Kind;
+use super::facts::{Kind, Sleepers};
 use super::judge::Judge;
 use super::thresholds::{OF_REQUESTS, WAITING_REQUESTS};
 use super::{Evidence, Finding};
-use crate::analysis::{Code, View, share};
-use crate::capture::{Awaits, Cause, EndKind, Endpoint, WaitReason};
+use crate::analysis::{View, share};
+use crate::capture::{Cause, EndKind, Endpoint, Label, Sample, WaitReason};
 use crate::programs::{Facts, Problem, fact};
 
 /// Any other stall would be its cause, unless no descriptor is left.
 pub fn unserved(judge: &Judge, is_explained: bool) -> Option<Finding> {
     let listeners = judge.capture.sockets(EndKind::Listener).into_iter();
     let (listener, flow) = listeners.max_by(|a, b| a.1.queued().total_cmp(&b.1.queued()))?;
-    let reads = || {
-        judge.idle_waits().filter(|sample| {
-            sample.cause == Cause::Wait(WaitReason::Network)
-                && judge.end_of(sample).is_some_and(|end| end.1 == Awaits::Request)
-                && !judge.is_in_kernel(sample, &["*accept*"])
-        })
-    };
     // Busy threads are behind for that reason.
     let is_at_work = judge.load_ns > judge.duration_ns / 2
         && flow.mean(flow.total.backlog_ns) < WAITING_REQUESTS;
@@ -28,20 +21,39 @@ pub fn unserved(judge: &Judge, is_explained: bool) -> Option<Finding> {
     {
         return None;
     }
-    let (tied_threads, site) = (
-        share(reads().map(|sample| sample.value).sum(), judge.duration_ns),
-        judge.main_site(reads()),
-    );
-    let tied = (tied_threads >= WAITING_REQUESTS / 2.0)
-        .then(|| (tied_threads, site.as_ref().map(Code::from).unwrap_or_default()));
+    let is_backlog = flow.total.backlog_ns >= flow.total.unread_ns;
+    let sleepers = sleepers(judge, is_backlog);
     let facts = Facts::default()
-        .flag(fact::THREADS_TIED, tied.is_some())
+        .flag(fact::THREADS_TIED, sleepers.as_ref().is_some_and(|own| own.are_tied))
+        .flag(fact::UNWATCHED, sleepers.is_some() && !is_backlog)
         .with(fact::FILE_LIMIT, listener.file_limit);
     let advice = judge.advise(listener.process, Problem::Unserved, facts);
-    let kind = Kind::Unserved { listener: listener.clone(), flow, tied };
-    let finding =
-        Finding::new(kind, listener.process, advice, Evidence::at(View::OffCpu, site.as_ref()));
+    let kind = Kind::Unserved { listener: listener.clone(), flow, sleepers };
+    let finding = Finding::new(kind, listener.process, advice, Evidence::at(View::OffCpu, None));
     Some(Finding { cost_ns: flow.total.backlog_ns + flow.total.unread_ns, ..finding })
+}
+
+/// Those that waited for one client each, or else where most of the others slept.
+fn sleepers(judge: &Judge, is_backlog: bool) -> Option<Sleepers> {
+    let is_tied = |sample: &&Sample| {
+        sample.label.is_some_and(|label| judge.capture[label].0.contains_key(Label::ALONE))
+    };
+    let polls = |sample: &&Sample| {
+        sample.cause == Cause::Wait(WaitReason::Poll) && (!is_backlog || sample.count > 1)
+    };
+    let of = |samples: Vec<&Sample>, are_tied| {
+        let (ns, waits): (u64, u64) =
+            samples.iter().fold((0, 0), |sum, own| (sum.0 + own.value, sum.1 + own.count));
+        let (threads, code) = (share(ns, judge.duration_ns), judge.place_of(samples.into_iter())?);
+        (threads >= WAITING_REQUESTS).then(|| Sleepers {
+            threads,
+            code,
+            are_tied,
+            wait_ns: ns / waits.max(1),
+        })
+    };
+    of(judge.idle_waits().filter(is_tied).collect(), true)
+        .or_else(|| of(judge.idle_waits().filter(polls).collect(), false))
 }
 
 /// On another host, what is held may wait for the network rather than for a delayed acknowledgement, and the

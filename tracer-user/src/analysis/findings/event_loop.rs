@@ -201,6 +201,7 @@ pub fn find(judge: &Judge, stalls: &[Stall]) -> Option<Finding> {
     let facts = judge
         .facts_at(process, Some(&site))
         .with(fact::VERB, &freeze.command)
+        .flag(fact::WAIT, longest.topic != Topic::Cpu)
         .with(fact::UNDER, longest.path.iter().map(|frame| bare(&capture[*frame].name)))
         .flag(fact::GOES_ON, longest.span_ns.end + LAST_SAMPLE_NS >= judge.duration_ns);
     let kind = Kind::Freeze {

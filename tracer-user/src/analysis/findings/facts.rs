@@ -41,9 +41,17 @@ pub enum Kind {
     Lock,
     Deadlock,
     /// A wait inside the work that no other kind knows.
-    Wait,
-    /// Such a wait, that nothing ended.
-    UnendedWait,
+    Wait {
+        /// It is on a condition, and only its timeout ends it.
+        times_out: bool,
+    },
+    /// Such a wait, that nothing ended but timeouts.
+    UnendedWait {
+        /// No other thread had work.
+        are_others_idle: bool,
+        /// It is for the result of a task, and no thread of the same kind is free.
+        starves_pool: bool,
+    },
     /// A wait that may be idle, for all that is known.
     Unexplained,
     /// Requests wait for another process. Threads do too, unless the chain is empty.
@@ -52,8 +60,7 @@ pub enum Kind {
     Unserved {
         listener: Endpoint,
         flow: Flow,
-        /// The mean number of threads that were blocked on one client each, and where.
-        tied: Option<(f64, Code)>,
+        sleepers: Option<Sleepers>,
     },
     /// Small writes wait for an acknowledgement.
     Nagle {
@@ -205,16 +212,15 @@ impl Kind {
             Self::Lock | Self::Spin { .. } | Self::Herd { .. } => "lock-contention",
             Self::Peer(end) if end.endpoint.kind == EndKind::Listener => "slow-client",
             Self::Peer(_) => "peer-wait",
-            Self::Unserved { flow, tied: Some(_), .. }
-                if flow.total.unread_ns > flow.total.backlog_ns =>
-            {
-                "slow-client"
+            Self::Unserved { flow, .. } if flow.total.backlog_ns >= flow.total.unread_ns => {
+                "accept-backlog"
             }
-            Self::Unserved { .. } => "accept-backlog",
+            Self::Unserved { sleepers: Some(Sleepers { are_tied: true, .. }), .. } => "slow-client",
+            Self::Unserved { .. } => "long-wait",
             Self::CpuBound { .. } | Self::BusyLoop { .. } => "cpu-bound",
             Self::Deadlock => "deadlock",
-            Self::Wait | Self::Unexplained | Self::Nagle { .. } => "long-wait",
-            Self::UnendedWait | Self::LostLock | Self::Reread { .. } => "hang",
+            Self::Wait { .. } | Self::Unexplained | Self::Nagle { .. } => "long-wait",
+            Self::UnendedWait { .. } | Self::LostLock | Self::Reread { .. } => "hang",
             Self::Arena { .. } => "arena-contention",
             Self::Disk { .. } => "disk-wait",
             Self::Stopped { .. } => "stopped",
@@ -292,12 +298,24 @@ pub enum Culprit {
     End(Box<End>),
 }
 
+/// The threads that should have served some requests, and waited for others meanwhile.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sleepers {
+    pub threads: f64,
+    pub code: Code,
+    /// Each waited for one client alone.
+    pub are_tied: bool,
+    pub wait_ns: u64,
+}
+
 /// Another process, or clients, at the other end of a wait.
 #[derive(Clone, Debug, PartialEq)]
 pub struct End {
     pub endpoint: Endpoint,
     pub awaits: Awaits,
     pub flow: Flow,
+    /// The answers that it gives for each of ours, if those are many.
+    pub calls_each: Option<u64>,
     pub onward: Onward,
 }
 

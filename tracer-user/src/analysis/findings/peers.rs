@@ -3,7 +3,7 @@
 use super::facts::{End, Kind, Onward};
 use super::incidents::Incident;
 use super::judge::{Judge, timed};
-use super::thresholds::{MOSTLY, NOTABLE, OF_REQUESTS, SLOW_PEER_NS, WAITING_REQUESTS};
+use super::thresholds::{MANY_CALLS, MOSTLY, NOTABLE, OF_REQUESTS, SLOW_PEER_NS, WAITING_REQUESTS};
 use super::{Evidence, Finding, search};
 use crate::analysis::load::Topic;
 use crate::analysis::{Analysis, View, heaviest, share};
@@ -19,7 +19,12 @@ impl Judge<'_> {
         let endpoint = &self.capture.endpoints[place];
         let onward =
             self.onward.borrow_mut().entry(place).or_insert_with(|| self.follow(endpoint)).clone();
-        End { endpoint: endpoint.clone(), awaits, flow: self.capture.flow([endpoint]), onward }
+        let flow = self.capture.flow([endpoint]);
+        let calls_each =
+            self.clients.and_then(|own| flow.total.answers.checked_div(own.total.answers));
+        let calls_each =
+            calls_each.filter(|calls| *calls >= MANY_CALLS && endpoint.kind == EndKind::Peer);
+        End { endpoint: endpoint.clone(), awaits, flow, calls_each, onward }
     }
 
     /// Only what the processes that have our connections spend their time on explains our wait.
@@ -95,7 +100,7 @@ impl Judge<'_> {
 
     /// Adds what the remedies may know of the other end.
     pub fn with_end(&self, facts: Facts, end: &End) -> Facts {
-        let End { endpoint, awaits, flow, onward } = end;
+        let End { endpoint, awaits, flow, calls_each, onward } = end;
         let (owner, total) = (endpoint.owners.first(), flow.total);
         let is_networks =
             flow.latency_ns().is_some_and(|ns| share(total.round_trip_ns, ns) >= NETWORKS_SHARE[0])
@@ -117,6 +122,10 @@ impl Judge<'_> {
             .with(fact::END_ADDRESS, Some(&endpoint.address).filter(|own| !own.is_empty()))
             .with(fact::END_NAME, owner.map(|own| &own.name))
             .with(fact::END_PID, owner.map(|own| own.pid))
+            .flag(
+                fact::CHATTY,
+                calls_each.is_some() && flow.latency_ns().is_none_or(|ns| ns < SLOW_PEER_NS),
+            )
             .with(fact::END_PORT, port)
             .with(fact::END_STATE, state)
             .flag(fact::NETWORK, endpoint.is_remote && is_networks)
@@ -142,7 +151,7 @@ impl End {
     /// Whether the other end is in trouble itself. That it sleeps or runs only says where its time goes.
     pub fn has_cause(&self) -> bool {
         let Onward::Followed { finding: Some(finding), .. } = &self.onward else { return false };
-        !finding.is_secondary && finding.kind != Kind::Wait
+        !finding.is_secondary && !matches!(finding.kind, Kind::Wait { .. })
     }
 }
 

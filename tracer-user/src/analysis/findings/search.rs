@@ -115,7 +115,11 @@ pub fn search(
     beside_load.extend(peers::of_requests(judge).into_iter().filter(is_new));
     let is_explained =
         findings.iter().chain(&beside_load).any(|own| own.takes_time() && !own.is_secondary);
-    beside_load.extend(backlog::unserved(judge, is_explained));
+    if let Some(unserved) = backlog::unserved(judge, is_explained) {
+        // To try a failing accept again and again takes a CPU.
+        findings.retain(|own| !matches!(own.kind, Kind::CpuBound { .. } | Kind::BusyLoop { .. }));
+        beside_load.push(unserved);
+    }
     let load_ns = judge.load().total_ns + beside_load.iter().map(|own| own.cost_ns).sum::<u64>();
     findings.extend(beside_load);
     findings.extend(growth::find(judge));
@@ -183,7 +187,9 @@ fn ranked(judge: &Judge, mut findings: Vec<Finding>, load_ns: u64) -> Vec<Findin
     // That a child sleeps is told by the finding on those who wait for it.
     let owners = findings.iter().filter_map(Finding::end).flat_map(|end| &end.endpoint.owners);
     let awaited: Vec<u32> = owners.map(|owner| owner.pid).collect();
-    findings.retain(|own| own.kind != Wait || !awaited.contains(&judge.capture[own.process].pid));
+    findings.retain(|own| {
+        !matches!(own.kind, Wait { .. }) || !awaited.contains(&judge.capture[own.process].pid)
+    });
     if findings.iter().any(is_of_allocator) {
         findings.iter_mut().for_each(|own| own.is_secondary |= matches!(own.kind, Churn { .. }));
     }

@@ -41,6 +41,8 @@ pub const UNEXPLAINED: Bar = bar(500, 3.0, 0.9, 0.0);
 /// Any service waits for its peers. That is an incident from this much for each request, unless
 /// others queue meanwhile or the peer has a finding of its own.
 pub const SLOW_PEER_NS: u64 = 50 * MS;
+/// Calls to a peer, for each request.
+pub const MANY_CALLS: u64 = 10;
 /// The mean number of requests that wait: for a peer, to be read, or to be accepted.
 pub const WAITING_REQUESTS: f64 = 0.5;
 /// Their share of all the requests in flight: for all peers together, and for one.

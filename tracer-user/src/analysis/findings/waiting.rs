@@ -3,13 +3,20 @@
 use super::edges::Edges;
 use super::facts::{Culprit, Kind};
 use super::judge::{Judge, timed};
-use super::thresholds::{MOSTLY, UNEXPLAINED};
+use super::thresholds::{MOSTLY, NEARLY_ALL, UNEXPLAINED};
 use super::{Evidence, Finding, chain};
 use crate::analysis::load::Topic;
 use crate::analysis::{View, heaviest_first, share};
-use crate::capture::{LockKind, WaitReason};
-use crate::programs::{Problem, fact};
+use crate::capture::{LockKind, Sample, WaitReason};
+use crate::programs::{Problem, fact, is_listed};
 use rustc_hash::FxHashSet;
+
+/// The libraries' functions that wait for the result of a task.
+const FUTURES: &[&str] = &[
+    "std::__atomic_futex_unsigned_base::*",
+    "std::__future_base::*::wait*",
+    "std::__1::__assoc_sub_state::*",
+];
 
 /// Where threads wake each other, as at a pool, those that wait are behind whatever the others are at. Few of
 /// the wakers' own waits may have been sampled.
@@ -58,13 +65,47 @@ pub fn unexplained(judge: &Judge, topic: Topic) -> Option<Finding> {
 pub fn find(judge: &Judge, edges: &Edges, topic: Topic, reason: WaitReason) -> Option<Finding> {
     let (step, process) = (chain::step(judge, edges, topic)?, judge.process_of(topic));
     let site = judge.main_site(judge.samples_of(topic));
-    // A timer ends by itself.
-    let is_unended = step.waits.max(1) <= step.throughout && reason != WaitReason::Sleep;
     let is_outside = !matches!(step.culprit, Some(Culprit::Thread { .. }));
+    // A timer ends by itself. A wait on a condition may time out, and begin anew.
+    let times_out = reason == WaitReason::Condition
+        && edges.of_part(topic).is_empty()
+        && times_out(judge, topic);
+    let is_answering = judge.clients.is_some_and(|own| {
+        own.latency_ns().is_some() && 2 * own.total.answered_ns > own.total.owed_ns
+    });
+    let is_unended = (step.waits.max(1) <= step.throughout
+        || (times_out && step.throughout > 0 && !is_answering))
+        && reason != WaitReason::Sleep;
+    let are_others_idle = share(step.time.value, judge.load_ns) >= NEARLY_ALL;
+    let is_future =
+        |sample: &Sample| judge.names(sample.stack).any(|name| is_listed(FUTURES, name));
+    let thread_function = |sample: &Sample| judge.functions(sample.stack).first().copied();
+    let own = judge.waits_of(topic).next().and_then(thread_function);
+    let starves_pool = step.throughout > 1
+        && judge.waits_of(topic).all(is_future)
+        && judge.idle_waits().all(|idle| thread_function(idle) != own);
     let facts = judge
         .with_samples(judge.facts_at(process, site.as_ref()), &timed(judge.samples_of(topic)))
-        .with(fact::WAIT, is_outside.then(|| reason.name()));
-    let kind = if is_unended { Kind::UnendedWait } else { Kind::Wait };
+        .with(fact::WAIT, is_outside.then(|| reason.name()))
+        .flag(fact::TIMES_OUT, times_out && !is_unended)
+        .flag(fact::STARVED_POOL, is_unended && starves_pool)
+        .flag(fact::FORSAKEN, is_unended && are_others_idle && reason == WaitReason::Condition);
+    let kind = if is_unended {
+        Kind::UnendedWait { are_others_idle, starves_pool }
+    } else {
+        Kind::Wait { times_out }
+    };
     let advice = judge.advise(process, Problem::Wait, facts);
     Some(Finding::new(kind, process, advice, Evidence::at(View::Load, site.as_ref())))
+}
+
+/// Whether wake-ups were seen to end these waits, and all came from interrupts.
+fn times_out(judge: &Judge, topic: Topic) -> bool {
+    let threads: FxHashSet<_> =
+        judge.waits_of(topic).map(|sample| (sample.thread, sample.cause)).collect();
+    let mut wakers = judge
+        .samples(View::Wakers)
+        .filter(|(own, _)| threads.contains(&(own.thread, own.cause)))
+        .peekable();
+    wakers.peek().is_some() && wakers.all(|(own, _)| judge.functions(own.stack).is_empty())
 }

@@ -8,7 +8,8 @@ use super::places::{self, Place, Sort, reason_of, sort_of};
 use crate::analysis::stacks::Stacks;
 use crate::analysis::{Flow, View, heaviest_first, share};
 use crate::capture::{
-    Awaits, Cause, Dependency, EndKind, FrameId, LockId, Sample, StackId, ThreadId, WaitReason,
+    Awaits, Cause, Dependency, EndKind, FrameId, HolderWait, LockId, Sample, StackId, ThreadId,
+    WaitReason,
 };
 use crate::programs::{Meaning, is_listed};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -19,6 +20,8 @@ const TAKES_INPUT: &[&str] = &["*accept", "*accept4", "*sigtimedwait", "*sigsusp
 const LONGEST_RETRY_NS: u64 = 250_000_000;
 /// Fewer requests than this, on average, need no explanation.
 const FEWEST_REQUESTS: f64 = 0.3;
+/// A timer that is faster delays nothing much, and a slower one is more likely a long poll's.
+const PACES_NS: std::ops::Range<f64> = 1e7..6e8;
 /// The census and the threads' times agree to within this factor.
 const SLACK: f64 = 1.5;
 
@@ -144,18 +147,24 @@ struct Evidence<'a> {
 impl Evidence<'_> {
     fn weigh(&mut self, locks: &FxHashMap<LockId, u32>) {
         let facts: Vec<_> = self.places.iter().map(|place| self.by_facts(place, locks)).collect();
+        let is_at_work = |own: &HolderWait| {
+            matches!(
+                own.cause,
+                Cause::Lock(_) | Cause::Wait(WaitReason::Disk | WaitReason::Network)
+            )
+        };
+        let takes_input = |other: usize| {
+            facts[other] == Some(Purpose::Idle)
+                || matches!(self.places[other].reason, WaitReason::Network | WaitReason::Poll)
+        };
         let by_shape = |place: &Place| match () {
             () if self.loops.is_inside_work(place) => Purpose::Busy,
+            () if self.is_taken_in_turns(place, is_at_work) => Purpose::Busy,
             // A child counts for itself, and input that nobody owes is work to come.
             () if place.awaits.is_some() || place.reason == WaitReason::Join => Purpose::Idle,
             () if self.loops.is_in_outer_loop(place) => Purpose::Idle,
-            () if self
-                .loops
-                .has_left_its_siblings(place, |other| facts[other] == Some(Purpose::Idle)) =>
-            {
-                Purpose::Busy
-            }
-            () if self.is_taken_in_turns(place) => Purpose::Busy,
+            () if self.loops.has_left_its_siblings(place, takes_input) => Purpose::Busy,
+            () if self.is_taken_in_turns(place, |_| true) => Purpose::Busy,
             () if self.presides(place) => Purpose::Idle,
             () => Purpose::Unexplained,
         };
@@ -166,7 +175,7 @@ impl Evidence<'_> {
     fn by_facts(&self, place: &Place, locks: &FxHashMap<LockId, u32>) -> Option<Purpose> {
         let mut innermost =
             place.stacks.iter().flat_map(|stack| self.stacks.names(*stack).rev().take(8));
-        let retries = place.wait_ns <= LONGEST_RETRY_NS * place.waits;
+        let retries = place.wait_ns <= LONGEST_RETRY_NS.saturating_mul(place.waits);
         match place.awaits {
             Some(Awaits::Answer | Awaits::Room) => Some(Purpose::Busy),
             Some(Awaits::Lock) if retries => Some(Purpose::Busy),
@@ -214,10 +223,11 @@ impl Evidence<'_> {
     }
 
     /// Those who end the wait come through the function that waits or its caller, as with a pool of connections.
-    fn is_taken_in_turns(&self, place: &Place) -> bool {
+    fn is_taken_in_turns(&self, place: &Place, counts: fn(&HolderWait) -> bool) -> bool {
         let in_turn = self.wakers(place).filter(|dependency| {
             let waker: Vec<_> = self.stacks.application_frames(dependency.waker).collect();
-            self.stacks.common(&place.frames, &waker) + 2 >= place.frames.len().max(4)
+            counts(&dependency.blocked)
+                && self.stacks.common(&place.frames, &waker) + 2 >= place.frames.len().max(4)
         });
         share(in_turn.map(|dependency| dependency.blocked.wait_ns).sum(), place.wait_ns) > 0.5
     }
@@ -284,9 +294,22 @@ impl Evidence<'_> {
                 && count <= unaccounted
                 && unaccounted >= 2.0
                 && is_near(place.waits as f64, clients.total.answers as f64, SLACK.sqrt());
+            // Or the answers come in batches, each when a timer has run out.
+            let period_ns = share(place.wait_ns, place.waits);
+            let sets_pace = place.recurs()
+                && unaccounted >= least
+                && PACES_NS.contains(&period_ns)
+                && matches!(place.reason, WaitReason::Sleep | WaitReason::Condition)
+                && self.wakers(place).next().is_none()
+                && clients
+                    .latency_ns()
+                    .is_some_and(|ns| (0.4..1.2).contains(&(ns as f64 / period_ns)));
             let is_poll =
                 place.reason == WaitReason::Poll && place.awaits.is_none() && place.recurs();
-            if ((left >= least && has_them) || keeps_pace) && !is_poll && !self.is_fed(place) {
+            if ((left >= least && has_them) || keeps_pace || sets_pace)
+                && !is_poll
+                && !self.is_fed(place)
+            {
                 self.purposes[index] = Purpose::Busy;
                 (left, unaccounted) = (left - count, unaccounted - count);
             }

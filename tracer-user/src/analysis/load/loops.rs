@@ -176,7 +176,7 @@ impl<'a> Loops<'a> {
             forks_inside
                 && !self.launchers.contains(&place.frames[common - 1])
                 && (theirs == 0 || (theirs <= SHALLOW && is_idle(index)))
-                && place.frames.len() - common > theirs + SHALLOW
+                && place.frames.len() - common >= (theirs + SHALLOW).max(SHALLOW + 1)
         })
     }
 }

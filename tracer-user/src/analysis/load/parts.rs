@@ -77,10 +77,8 @@ impl<'a> Analysis<'a> {
     /// Where threads were taken to wait for work, the heaviest first, each with its time.
     pub fn idle_places(&self) -> Vec<(Code, u64)> {
         let stacks = heaviest_first(self.idle_waits().map(|sample| (sample.stack, sample.value)));
-        let codes: Vec<_> = stacks
-            .iter()
-            .map(|(stack, ns)| (self.code_of(&self.functions(*stack)).0, *ns))
-            .collect();
+        let codes: Vec<_> =
+            stacks.iter().map(|(stack, ns)| (self.code_at(*stack).0, *ns)).collect();
         let places = heaviest_first(
             codes.iter().filter(|own| !own.0.is_empty()).map(|(names, ns)| (names, *ns)),
         );

@@ -141,7 +141,15 @@ impl Ends {
             let known = &mut endpoints.all[id as usize];
             let holds_up = matches!(awaits, Awaits::Answer | Awaits::Room | Awaits::Lock);
             known.waited_ns[1] += if holds_up { weight_ns } else { 0 };
-            Label::of_wait(known.listed.kind, &known.listed.address, awaits)
+            let mut label = Label::of_wait(known.listed.kind, &known.listed.address, awaits);
+            let clients = awaited.iter().filter_map(|(number, _)| find(open, *number));
+            let clients = clients.filter(|own| own.kind == EndKind::Listener);
+            let is_alone = clients
+                .unique_by(|own| own.number)
+                .exactly_one()
+                .is_ok_and(|own| !own.is_listening);
+            label.0.extend(is_alone.then(|| (Label::ALONE.into(), String::new())));
+            label
         });
         // Its owner is about to be found, and the next sample will tell.
         self.sought.iter().all(|(other, _)| other.tid != who.tid).then_some(())?;
@@ -159,10 +167,10 @@ impl Ends {
         open: &[Open],
         tracker: &Tracker,
     ) -> Option<(End, Awaits)> {
-        let find = |&(number, writes): &Awaited| {
-            Some((open[open.binary_search_by_key(&number, |own| own.number).ok()?], writes))
-        };
-        let found = awaited.iter().filter_map(find).collect_vec();
+        let found = awaited
+            .iter()
+            .filter_map(|&(number, writes)| Some((find(open, number)?, writes)))
+            .collect_vec();
         let clients = found.iter().filter(|(own, _)| own.kind == EndKind::Listener).count();
         let rank = |&(own, writes): &(Open, bool)| match own.kind {
             EndKind::FileLock => (0, Awaits::Lock),
@@ -207,7 +215,7 @@ impl Ends {
             _ => Opened::Socket(inode),
         };
         let is_traced = |pid| tracker.current(pid).is_some();
-        let find = || {
+        let search = || {
             let children = |pid: &u32| procfs::children(*pid, *pid);
             let mut family = procfs::children(pid, thread.who.tid);
             family.reverse();
@@ -228,7 +236,7 @@ impl Ends {
                 None => Holder::NotSought,
             }
         };
-        let holder = self.holders.entries.get_or_insert(far, find).clone();
+        let holder = self.holders.entries.get_or_insert(far, search).clone();
         let is_awaited_input = is_alone && (open.number != 0 || thread.last_switch_ns != 0);
         match holder {
             Holder::Child(child) if awaits != Awaits::Room => {
@@ -260,6 +268,10 @@ impl Ends {
             self.holders.entries.put(opened, owner(pid).map_or(Holder::Nobody, Holder::Other));
         }
     }
+}
+
+fn find(open: &[Open], number: u32) -> Option<Open> {
+    Some(open[open.binary_search_by_key(&number, |own| own.number).ok()?])
 }
 
 fn stack_start(pid: u32) -> Option<u64> {

@@ -150,6 +150,8 @@ impl Sockets {
                         self.endpoints.all[history.endpoint as usize].note_owed(process.pid, own);
                     }
                     endpoint = Some(history.endpoint);
+                } else if let Some(history) = self.histories.get_mut(&(service, own.inodes[0])) {
+                    history.note_hangup(&connection);
                 }
                 open.push(summary(&connection, endpoint));
             });

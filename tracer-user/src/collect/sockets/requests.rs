@@ -87,7 +87,8 @@ impl History {
         if self.is_owed {
             let has_clock = own.kind == kind::TCP && own.segments[asker] > 0;
             self.age_ns = if has_clock { connection.data_age_ns(asker) } else { 0 };
-            self.owed_ns += if is_first && !is_new { self.age_ns } else { span_ns };
+            self.owed_ns +=
+                if is_first && (!is_new || self.age_ns > span_ns) { self.age_ns } else { span_ns };
             traffic.owed_ns += span_ns;
             traffic.oldest_ns = traffic.oldest_ns.max(self.age_ns);
             let is_in_hand = unread == 0 && own.watchers[0] == watcher::NOBODY;
@@ -113,7 +114,13 @@ impl History {
             (own.segments, own.retransmissions, own.queued[1]);
     }
 
-    /// A connection that is closed has had its answer, or will never get it.
+    /// For a connection that the other side has closed. Without an answer, it has given up.
+    pub fn note_hangup(&mut self, connection: &Connection) {
+        let answers = 1 - connection.asker();
+        self.is_owed &= connection.own.segments[answers] != self.segments[answers];
+    }
+
+    /// One that is closed has had its answer, for all that is known.
     pub fn close(&self, traffic: &mut Traffic, fleeting: &mut Fleeting) {
         if self.is_owed && self.age_ns > 0 && self.censuses[0] == self.censuses[1] {
             (fleeting.count, fleeting.ages_ns) =

@@ -97,11 +97,21 @@ pub const END_PORT: &str = "end_port";
 pub const END_STATE: &str = "end_state";
 /// Round trips or lost segments take the time.
 pub const NETWORK: &str = "network";
+/// Each request makes many quick calls to it.
+pub const CHATTY: &str = "chatty";
+/// A wait on a condition always ends by its timeout.
+pub const TIMES_OUT: &str = "times_out";
 /// Other threads or requests queue behind those that wait.
 pub const OTHERS_QUEUE: &str = "others_queue";
 /// Threads are blocked on the next request of one connection each.
 pub const THREADS_TIED: &str = "threads_tied";
 /// The limit of open files, if it was reached.
 pub const FILE_LIMIT: &str = "file_limit";
+/// Threads wait for a condition, and no other thread has work.
+pub const FORSAKEN: &str = "forsaken";
+/// All threads of a pool wait for the results of tasks.
+pub const STARVED_POOL: &str = "starved_pool";
+/// Requests lie unread while a loop waits on other descriptors.
+pub const UNWATCHED: &str = "unwatched";
 /// The lock is inside the C library.
 pub const LIBRARY_LOCK: &str = "library_lock";

@@ -47,6 +47,9 @@ pub const GENERAL: &[Remedy] = &[
     Remedy::cure(&[Lock], "Have {site} let go of {lock} before it blocks")
         .needs(&[Otherwise, Has(OWN_CODE), Has(HOLDER_ALONE_SLEEPS)])
         .risk(Harm::None, "lets what the lock guards change meanwhile"),
+    Remedy::look(&[Lock], "Unless {lock} guards the connection to {end_address}, have {site} let go of it before that \
+        call. If it does, use several connections")
+        .needs(&[Otherwise, Has(OWN_CODE)]),
     Remedy::look(&[Lock], "The queue moves as fast as {site} gets through. --view load shows what it runs or \
         waits for, and --view lock-holder who calls it")
         .needs(&[Otherwise]),
@@ -122,6 +125,7 @@ pub const GENERAL: &[Remedy] = &[
     Remedy::look(&[CpuBound], "Make {site} cheaper, or call it less often: --view cpu shows what it calls, and who \
         calls it")
         .needs(&[Otherwise]),
+    Remedy::look(&[CpuBound], "--view load shows where that time goes").needs(&[Otherwise]),
     Remedy::cure(&[Throttling], "Raise the quota to {limit}% of one CPU, here and in what starts the service")
         .risk(Harm::Resources, "leaves less CPU time for the neighbours")
         .shell(&["echo {limit_value} > {limit_file}"]),
@@ -131,10 +135,22 @@ pub const GENERAL: &[Remedy] = &[
     Remedy::look(&[HotThread], "One request or key may be far dearer than the rest: --view cpu --thread {tid} \
         shows its work")
         .needs(&[Otherwise]),
+    Remedy::cure(&[Stall], "Do not block in the event loop: make the call in {site} asynchronous, or hand it to \
+        another thread")
+        .needs(&[Otherwise, Has(OWN_CODE), Has(WAIT)]),
     Remedy::cure(&[Stall], "Split the work of {site} into short turns, or hand it to another thread")
         .needs(&[Otherwise, Has(OWN_CODE)]),
     Remedy::look(&[Stall, HotThread], "--view load shows the call and its callers").needs(&[Otherwise]),
 
+    Remedy::cure(&[Wait], "Do not wait in a pool for tasks of the same pool: run them in place, or in another. More \
+        threads would only put the hang off")
+        .needs(&[Has(STARVED_POOL)]),
+    Remedy::look(&[Wait], "Look for a path that takes what {site} waits for, such as a pool's connection or a permit, \
+        and never gives it back; or for a signal that was lost. A larger pool or a restart only puts off a leak")
+        .needs(&[Otherwise, Has(FORSAKEN)]),
+    Remedy::look(&[Wait], "Have whoever brings the work signal the condition in {site}, so that it does not wait out \
+        its timeout")
+        .needs(&[Otherwise, Has(TIMES_OUT)]),
     Remedy::look(&[Wait], "The other end is slow or silent, so trace that next: `ss -tpx` and `lsof -p {pid}` \
         show who it is")
         .needs(&[Otherwise, Is(WAIT, &["network", "poll", "pipe"])]),
@@ -145,6 +161,7 @@ pub const GENERAL: &[Remedy] = &[
 
     Remedy::look(&[Unexplained], "See in the code of {site} whether that is where these threads wait for work. If \
         it is not, they are stuck, and --view off-cpu shows what the others do"),
+    Remedy::look(&[Unexplained], "--view off-cpu shows what the others do").needs(&[Otherwise]),
 
     Remedy::cure(&[Stopped], "Find out who stopped it. A shell's job is resumed in that shell")
         .needs(&[Is(STOPPER, &["signal"])]),

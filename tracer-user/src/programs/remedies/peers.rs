@@ -26,12 +26,14 @@ pub const PEERS: &[Remedy] = &[
     Remedy::look(&[Peer], "The writes go as fast as {end_name} (pid {end_pid}) reads. Make it keep up, write less, \
         or write from a bounded queue that the work does not wait for")
         .needs(&[Otherwise, Is(AWAITS, &["room"])]),
-    Remedy::look(&[Peer], "Nothing drains what it writes. If it reads the other end itself, it must do so before it \
-        writes more")
+    Remedy::look(&[Peer], "Find who should read what it writes: `lsof -p {pid} +E` shows the other ends. It may be this \
+        process itself")
         .needs(&[Otherwise, Is(AWAITS, &["room"]), Lacks(END_PORT)]),
     Remedy::look(&[Peer], "Find out why {end_name} takes so long, and do not wait for it where others are served: \
         run it asynchronously, with a timeout")
         .needs(&[Otherwise, Is(END_KIND, &["child"])]),
+    Remedy::cure(&[Peer], "Each answer is quick, and there are too many: ask for them in one batch, or pipeline them")
+        .needs(&[Has(CHATTY)]),
     Remedy::look(&[Peer], "The network takes the time: `ss -tin` shows round trips and retransmissions. Fewer round \
         trips for each request would help too")
         .needs(&[Has(NETWORK)]),
@@ -45,19 +47,21 @@ pub const PEERS: &[Remedy] = &[
     Remedy::look(&[Peer], "Trace {end_name} next")
         .needs(&[Otherwise])
         .shell(&["sudo stalltrace -p {end_pid}"]),
-    Remedy::look(&[Peer], "The other end is slow or silent, and was not found: `ss -tpx` and `lsof -p {pid}` show who \
-        it is")
+    Remedy::look(&[Peer], "The other end is slow or silent, and was not found: `ss -tpx` shows who it is")
         .needs(&[Otherwise]),
     Remedy::look(&[Peer], "Others queue behind the few that ask it. More connections or threads help only if it has \
         room for more at once; a timeout bounds the wait")
         .needs(&[Has(OTHERS_QUEUE), Is(AWAITS, &["answer"])]),
 
-    Remedy::look(&[Unserved], "See what fills its {file_limit} descriptors. Many in CLOSE-WAIT, or of one file, are a \
-        leak, which a higher limit (`prlimit --nofile`) only puts off")
+    Remedy::look(&[Unserved], "See what fills its {file_limit} descriptors. Idle clients need a timeout or a \
+        higher limit (`prlimit --nofile`). Many in CLOSE-WAIT, or of one file, are a leak")
         .shell(&["lsof -nP -p {pid}"]),
-    Remedy::cure(&[Unserved], "Give the reads from clients a timeout, or read them from an event loop without blocking")
+    Remedy::cure(&[Unserved], "Let go of silent and kept-alive connections sooner, or watch them all from an event loop")
         .needs(&[Otherwise, Has(THREADS_TIED)])
         .risk(Harm::Session, "makes silent clients connect again"),
+    Remedy::cure(&[Unserved], "Have the poll watch these connections too. If it waits for edges (EPOLLET), read each \
+        until it is empty. If it leaves them out on purpose, look for what it waits to finish first")
+        .needs(&[Otherwise, Has(UNWATCHED)]),
     Remedy::look(&[Unserved], "Look for a limit of connections or of workers that it has reached, and in --view off-cpu \
         for where it sleeps instead. A longer backlog would only make more clients wait")
         .needs(&[Otherwise]),

@@ -5,7 +5,7 @@ use crate::programs::{LIBRARIES, SERVERS, Tables};
 
 fn all_rows() -> impl Iterator<Item = &'static Remedy> {
     let programs = SERVERS.iter().chain(LIBRARIES);
-    programs.flat_map(|program| program.remedies()).copied().flatten().chain(GENERAL)
+    programs.flat_map(|program| program.remedies()).copied().flatten().chain(PEERS).chain(GENERAL)
 }
 
 fn advise(server: &str, settings: &[(&str, &str)], problem: Problem, facts: Facts) -> String {

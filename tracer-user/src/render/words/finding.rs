@@ -87,7 +87,7 @@ impl Writer<'_> {
                 ),
                 peers::because(capture, end, false),
             ],
-            Kind::Unserved { listener, flow, tied } => peers::unserved(capture, listener, flow, tied),
+            Kind::Unserved { listener, flow, sleepers } => peers::unserved(capture, listener, flow, sleepers),
             Kind::Nagle { endpoint, flow } => [
                 "Nagle's algorithm".into(),
                 format!(
@@ -157,8 +157,8 @@ impl Writer<'_> {
             | Kind::Reread { .. }
             | Kind::Unexplained
             | Kind::LostLock
-            | Kind::Wait
-            | Kind::UnendedWait
+            | Kind::Wait { .. }
+            | Kind::UnendedWait { .. }
             | Kind::Arena { .. }
             | Kind::Disk { .. } => {
                 return self.of_chain();
@@ -379,12 +379,27 @@ impl Writer<'_> {
                 subject = first.activity.place.as_ref().map(function);
                 because += " Nothing that was recorded tells whether they wait for work there, or inside it.";
             }
-            Kind::Wait | Kind::UnendedWait => {
+            Kind::Wait { .. } | Kind::UnendedWait { .. } => {
                 let last =
                     chain.iter().rev().find(|step| matches!(step.activity.topic, Topic::Wait(..)));
                 subject = last.and_then(|step| step.activity.place.as_ref()).map(function);
-                if *kind == Kind::UnendedWait {
-                    because += " Nothing woke them.";
+                if *kind == (Kind::Wait { times_out: true }) {
+                    because += " Each wait ended by its timeout: no thread signals that condition.";
+                }
+                if let Kind::UnendedWait { are_others_idle, starves_pool } = *kind {
+                    because += match first.waits > first.throughout {
+                        true => " Nothing woke them: each wait timed out, and began anew.",
+                        false => " Nothing woke them.",
+                    };
+                    because += match (starves_pool, are_others_idle) {
+                        (true, _) => {
+                            " Each waits for the result of a task, and no thread of their pool is left to run one."
+                        }
+                        (_, true) => {
+                            " No other thread is at work, so none is about to give them what they wait for."
+                        }
+                        _ => "",
+                    };
                 }
             }
             Kind::Disk { used, files, call_ns, caller, queue } => {

@@ -1,10 +1,10 @@
 //! Clients, and the other ends of waits.
 
 use super::finding::Wording;
-use super::names::{self, phrase, site, threads_were};
+use super::names::{self, nested, phrase, threads_were};
 use super::verdict;
-use crate::analysis::findings::{End, Onward};
-use crate::analysis::{Code, Flow, Gist, shorten};
+use crate::analysis::findings::{End, Onward, Sleepers};
+use crate::analysis::{Flow, Gist, shorten};
 use crate::capture::{Awaits, Capture, EndKind, Endpoint};
 use crate::render::quantity::{bytes, counted, time};
 
@@ -33,8 +33,13 @@ pub fn ages(flow: &Flow) -> String {
 
 /// A sentence and a space, if clients waited.
 pub fn in_flight(clients: &Flow) -> Option<String> {
-    let queued = (clients.queued() >= 2.0 * NOTABLE)
-        .then(|| format!(", {:.0} of them not yet read", clients.queued().min(clients.owed())));
+    let queued = match clients.queued() / clients.owed() {
+        0.9.. => Some(", nearly all of them not yet read".into()),
+        0.2.. if clients.queued() >= 1.0 => {
+            Some(format!(", {:.0} of them not yet read", clients.queued()))
+        }
+        _ => None,
+    };
     let text = format!(
         "{} in flight{}{}. ",
         mean(clients.owed(), "request"),
@@ -58,7 +63,7 @@ pub fn party(endpoint: &Endpoint) -> String {
         (EndKind::Peer, None) => address.clone(),
         (EndKind::Child, Some(owner)) => format!("its child {owner}"),
         (_, Some(owner)) => owner,
-        (_, None) => "a process that was not found".into(),
+        (_, None) => "an unknown process".into(),
     }
 }
 
@@ -94,7 +99,7 @@ pub fn unserved(
     capture: &Capture,
     listener: &Endpoint,
     flow: &Flow,
-    tied: &Option<(f64, Code)>,
+    sleepers: &Option<Sleepers>,
 ) -> [String; 3] {
     let (total, process) = (flow.total, names::process(capture, listener.process));
     let what = match total.backlog_ns >= total.unread_ns {
@@ -110,18 +115,26 @@ pub fn unserved(
             listener.address
         ),
     };
-    let because = match (listener.file_limit, tied) {
+    let because = match (listener.file_limit, sleepers) {
         (Some(limit), _) => format!(
-            "{process} has reached its limit of {limit} open files, so accept fails. Up to {} of them were live clients.",
+            "{process} has reached its limit of {limit} open files, so accept fails, and may be retried without end. \
+             Up to {} of them were clients' open connections.",
             total.connections
         ),
-        (None, Some((threads, code))) => format!(
-            "In {process}, {} blocked in {} on clients that sent nothing, or only a part of a request.",
+        (None, Some(Sleepers { threads, code, are_tied: true, .. })) => format!(
+            "In {process}, {} tied up in {}, each by one client that sent nothing more: an idle connection that is \
+             kept alive, or an unfinished request.",
             threads_were(*threads),
-            site(code)
+            nested(code)
+        ),
+        (None, Some(Sleepers { code, wait_ns, .. })) => format!(
+            "{process} slept meanwhile in {}, for about {} at a time. Those requests do not end that poll: it \
+             leaves their sockets out, or waits only for new data.",
+            nested(code),
+            time(*wait_ns as f64)
         ),
         (None, None) => format!(
-            "{process} had up to {} open, and did not take more, though no thread was seen to be held up.",
+            "{process} had up to {} open, and no thread was seen to work or to be held up.",
             counted(total.connections, "connection")
         ),
     };
@@ -132,7 +145,7 @@ pub fn unserved(
 /// `is_named` if the sentence before has it.
 pub fn because(
     capture: &Capture,
-    End { endpoint, awaits, flow, onward }: &End,
+    End { endpoint, awaits, flow, calls_each, onward }: &End,
     is_named: bool,
 ) -> String {
     let (party, total) = (party(endpoint), flow.total);
@@ -157,6 +170,9 @@ pub fn because(
         Awaits::Lock => format!(" {party} holds a lock on {}.", endpoint.address),
         Awaits::Exit | Awaits::Input | Awaits::Request => format!(" They wait for {party}."),
     };
+    text.extend(
+        calls_each.map(|calls| format!(" It is asked about {calls} times for each request.")),
+    );
     if flow.mean(total.backlog_ns) >= NOTABLE && endpoint.kind == EndKind::Peer {
         text += &format!(
             " {} had yet to be accepted.",
@@ -200,7 +216,7 @@ pub fn because(
             gist: Gist::Mixed { threads: ..0.5, .. } | Gist::NoWork,
             ..
         } => {
-            format!(" {name} mostly sleeps, in {}.", super::nested(code))
+            format!(" {name} mostly sleeps, in {}.", nested(code))
         }
         Onward::Followed { gist: Gist::Mixed { threads: ..0.05, .. } | Gist::NoWork, .. } => {
             format!(

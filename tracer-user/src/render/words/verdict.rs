@@ -25,11 +25,17 @@ pub fn verdict(analysis: &Analysis, Diagnosis { verdict, findings, .. }: &Diagno
         Gist::NotRecorded => {
             return text + "Neither waits nor CPU time were recorded, so the load is not known.";
         }
+        // Shares of next to no load would mislead.
         _ if let Some(first) =
-            findings.first().filter(|own| own.chain.is_empty() && own.share >= Some(0.5))
-            && let Some(end) = first.end() =>
+            findings.first().filter(|own| own.is_beside_load() && own.share >= Some(0.5)) =>
         {
-            format!("Most waited for an answer from {}.", peers::party(&end.endpoint))
+            match &first.kind {
+                Kind::Peer(end) => {
+                    format!("Most waited for an answer from {}.", peers::party(&end.endpoint))
+                }
+                Kind::Nagle { .. } => "Small writes wait for Nagle's algorithm.".into(),
+                _ => "Its threads do not get to them.".into(),
+            }
         }
         own => gist(own),
     };

@@ -169,6 +169,7 @@ fn many_small_locks_of_one_site_add_up() {
 fn a_little_waiting_among_starved_threads_is_only_starvation() {
     let mut b = Builder::default();
     b.cpu("main;serve", 3 * SECOND);
+    b.wait("main;serve;libc.so.6!accept", Cause::Wait(WaitReason::Network), 100, MS);
     let lock = b.lock(None, LockKind::InnodbRow, 30 * MS);
     b.wait("main;update", lock, 100, 600 * MS);
     assert_eq!(ids(&b), ["lock-contention"]);
@@ -228,9 +229,20 @@ fn a_deadlock_is_one_finding_with_its_cycle() {
 fn starvation_and_throttling_are_told_apart() {
     for (cause, id) in [(Cause::None, "cpu-starvation"), (Cause::Throttled, "cpu-throttling")] {
         let mut b = busy(2);
+        b.wait("main;serve;libc.so.6!accept", Cause::Wait(WaitReason::Network), 100, MS);
         b.add(|t| &mut t.run_queue, "main;serve", cause, 5000, 60 * SECOND);
         only(&b, id, &["6 threads", "serve"]);
     }
+}
+
+#[test]
+fn one_function_that_fills_the_cpus_leads_and_the_queue_is_its_symptom() {
+    let mut b = Builder::default();
+    b.wait("main;serve;libc.so.6!accept", Cause::Wait(WaitReason::Network), 100, MS);
+    b.cpu("main;serve", 2 * SECOND);
+    b.cpu("main;serve;login;hash", 18 * SECOND);
+    b.add(|t| &mut t.run_queue, "main;serve", Cause::None, 5000, 60 * SECOND);
+    only(&b, "cpu-bound", &["6 threads", "90% of the CPU time goes into hash < login"]);
 }
 
 const DISK: Cause = Cause::Wait(WaitReason::Disk);
@@ -331,7 +343,7 @@ fn a_crowd_of_unexplained_threads_hides_no_finding() {
         b.thread(tid, "spare");
         b.wait("start_thread;run;park;rest;libc.so.6!pthread_cond_wait", CONDITION, 1, 10 * SECOND);
     }
-    only(&b, "disk-wait", &["flushes to disk"]);
+    assert_eq!(ids(&b), ["disk-wait", "long-wait"], "what is unexplained comes last");
     assert_eq!(Analysis::new(&b.capture).diagnose().verdict.state, State::Unknown);
 }
 
