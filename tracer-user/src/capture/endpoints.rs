@@ -78,6 +78,8 @@ pub struct Traffic {
     /// Bytes waited to be read here.
     pub unread_ns: u64,
     pub unread_bytes: u64,
+    /// They had waited for 20 ms or more.
+    pub stale_ns: u64,
     /// A connection waited to be accepted.
     pub backlog_ns: u64,
     pub backlog_limit: u64,
@@ -94,12 +96,13 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub fn sums(&mut self) -> [&mut u64; 10] {
+    pub fn sums(&mut self) -> [&mut u64; 11] {
         [
             &mut self.span_ns,
             &mut self.owed_ns,
             &mut self.in_hand_ns,
             &mut self.unread_ns,
+            &mut self.stale_ns,
             &mut self.backlog_ns,
             &mut self.undrained_ns,
             &mut self.nagle_ns,

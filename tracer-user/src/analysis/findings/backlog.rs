@@ -14,8 +14,8 @@ pub fn unserved(judge: &Judge, is_explained: bool) -> Option<Finding> {
     let listeners = judge.capture.sockets(EndKind::Listener).into_iter();
     let (listener, flow) = listeners.max_by(|a, b| a.1.queued().total_cmp(&b.1.queued()))?;
     // Busy threads are behind for that reason.
-    let is_at_work = judge.load_ns > judge.duration_ns / 2
-        && flow.mean(flow.total.backlog_ns) < WAITING_REQUESTS;
+    let is_at_work =
+        judge.is_busy_enough(&flow) && flow.mean(flow.total.backlog_ns) < WAITING_REQUESTS;
     if flow.queued() < WAITING_REQUESTS
         || ((is_explained || is_at_work) && listener.file_limit.is_none())
     {

@@ -8,7 +8,7 @@ use super::{Evidence, Finding, blockers, chain};
 use crate::analysis::load::Topic;
 use crate::analysis::stacks::Stacks;
 use crate::analysis::{Code, LockRow, View, heaviest_first, share};
-use crate::capture::{Cause, EndKind, LockKind, ProcessId, Sample, Standing, WaitReason};
+use crate::capture::{Cause, LockKind, ProcessId, Sample, Standing, WaitReason};
 use crate::programs::{Facts, Meaning, Problem, fact, is_listed};
 
 /// The libraries' functions in which a reader and a writer wait.
@@ -43,9 +43,7 @@ pub fn find(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Finding> {
         .with(fact::END_NAME, outsider.map(|own| &own.name))
         .with(fact::END_PID, outsider.map(|own| own.pid));
     let peer = edges.awaited(topic).first().and_then(|(doing, _)| judge.main_end(*doing));
-    let peer = peer
-        .map(|(place, _)| &judge.capture.endpoints[place])
-        .filter(|own| own.kind == EndKind::Peer);
+    let peer = peer.map(|(place, _)| &judge.capture.endpoints[place]);
     let facts = facts.with(fact::END_ADDRESS, peer.map(|own| &own.address));
     let mut cost_ns = step.time.value;
     let (kind, problem, facts) = match &step.culprit {
@@ -60,7 +58,8 @@ pub fn find(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Finding> {
         _ if row.lock.kind != LockKind::MallocArena => (
             Kind::Lock,
             Problem::Lock,
-            facts.flag(fact::HOLDER_ALONE_SLEEPS, alone_sleeps(judge, &step, row)),
+            facts
+                .flag(fact::HOLDER_ALONE_SLEEPS, peer.is_none() && alone_sleeps(judge, &step, row)),
         ),
         _ => match heap_walk(judge, edges, topic, process) {
             Some(call) => {

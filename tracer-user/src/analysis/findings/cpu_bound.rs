@@ -1,57 +1,95 @@
 //! `cpu-bound`: work queues, and one function or statement has most of the CPU time.
 
-use super::facts::{Kind, Leader, Symptom};
+use super::facts::{Kind, Leader, Symptom, Work};
 use super::judge::{Judge, timed, work_of};
-use super::thresholds::{
-    BUSY_LOOP_NS, CPU_BOUND, FULL, NOTABLE_MEANWHILE, SLOW_PEER_NS, WAITING_REQUESTS,
-};
+use super::thresholds::{BUSY_LOOP_NS, CPU_BOUND, FULL, NOTABLE_MEANWHILE, WAITING_REQUESTS};
 use super::{Evidence, Finding, event_loop};
 use crate::analysis::load::Topic;
 use crate::analysis::roles::bare;
-use crate::analysis::{Code, Flow, Site, View, heaviest, share};
-use crate::programs::{Problem, is_listed};
+use crate::analysis::{Code, Part, Site, View, heaviest, heaviest_first, share};
+use crate::capture::{Cause, Sample, WaitReason};
+use crate::programs::{Problem, fact, is_listed};
 
-/// `starvation` is the finding on the run queue, if the targets' own work fills that. It becomes the symptom.
-pub fn find(judge: &Judge, starvation: Option<&Finding>) -> Option<Finding> {
-    let (samples, process) = (judge.samples_of(Topic::Cpu), judge.process_of(Topic::Cpu));
-    let (_, busiest_ns) = heaviest(samples.clone().map(|sample| (sample.thread, sample.value)))?;
-    let is_slow = |own: Flow| {
-        own.owed() >= WAITING_REQUESTS && own.latency_ns().is_none_or(|ns| ns >= SLOW_PEER_NS)
+/// For the finding on the run queue, if the targets' own work fills that. It becomes the symptom.
+pub fn find(judge: &Judge, starvation: &Finding) -> Option<Finding> {
+    let samples: Vec<_> = judge.samples_of(Topic::Cpu).collect();
+    let (site, leader, work) = leading(judge, &samples, judge.work_ns)?;
+    let (process, queued_ns) = (judge.process_of(Topic::Cpu), starvation.cost_ns);
+    let cost_ns = (leader.share * judge.work_ns as f64) as u64 + queued_ns;
+    let kind = Kind::CpuBound { leader, queued: judge.figure(View::RunQueue, queued_ns) };
+    let facts =
+        judge.with_samples(judge.facts_at(process, Some(&site)), &timed(samples.into_iter()));
+    let advice = judge.advise(process, Problem::CpuBound, facts);
+    let symptom = |part: Part| Symptom { activity: judge.activity(part.topic), part };
+    let symptoms =
+        judge.parts_of(vec![(Topic::Queue, queued_ns)]).into_iter().map(symptom).collect();
+    let finding = Finding::new(kind, process, advice, Evidence::at(View::Cpu, Some(&site)));
+    Some(Finding { cost_ns, symptoms, work, ..finding })
+}
+
+/// For requests that queue for the busiest thread: all the time, or whenever it is at one thing.
+pub fn of_one_thread(judge: &Judge) -> Option<Finding> {
+    let is_own_work = |topic: &Topic| {
+        matches!(topic, Topic::Cpu | Topic::Allocator | Topic::Faults | Topic::Disk(_))
     };
-    let is_saturated = (judge.are_requests_queued() || judge.clients.is_some_and(is_slow))
-        && share(busiest_ns, judge.duration_ns) >= FULL;
-    // Under --exact most CPU time goes to the probes, and is in no sample.
-    if (starvation.is_none() && !is_saturated) || judge.capture.overhead.budget.is_none() {
-        return None;
-    }
-    let weights = timed(samples.clone());
-    let work = work_of(&weights).filter(|own| own.share >= CPU_BOUND);
-    let (site, own_ns) = match (work, judge.tables(process).is_server()) {
-        (Some(work), _) => {
-            (judge.main_site(samples)?, (work.share * judge.time_of(Topic::Cpu) as f64) as u64)
+    let topics: Vec<_> =
+        judge.parts().into_iter().map(|(topic, _)| topic).filter(is_own_work).collect();
+    let all = || topics.iter().flat_map(|topic| judge.samples_of(*topic));
+    let (thread, busy_ns) = heaviest(all().map(|sample| (sample.thread, sample.value)))?;
+    let (clients, busy, process) =
+        (judge.clients?, share(busy_ns, judge.duration_ns), judge.capture[thread].process);
+    let is_saturated = busy >= FULL && (judge.are_requests_queued() || judge.are_requests_slow());
+    // A known server's freezes go by its commands.
+    let is_in_bursts = clients.mean(clients.total.stale_ns) >= WAITING_REQUESTS / 2.0
+        && judge.is_busy_enough(&clients)
+        && !judge.is_server(thread);
+    let samples: Vec<_> = all().filter(|sample| sample.thread == thread).collect();
+    let (site, leader, work) =
+        leading(judge, &samples, busy_ns).filter(|_| is_saturated || is_in_bursts)?;
+    let start = |sample: &Sample| judge.functions(sample.stack).first().copied();
+    let own_start = start(samples.iter().max_by_key(|own| own.value)?);
+    let idle = judge.idle_waits().filter(|own| {
+        own.thread != thread
+            && own.cause == Cause::Wait(WaitReason::Poll)
+            && start(own) == own_start
+    });
+    let idle = heaviest_first(idle.map(|own| (own.thread, own.value)));
+    let idle_siblings =
+        idle.iter().filter(|own| share(own.1, judge.duration_ns) >= FULL).count() as u64;
+    let facts =
+        judge.with_samples(judge.facts_at(process, Some(&site)), &timed(samples.into_iter()));
+    let facts = facts.flag(fact::IDLE_SIBLINGS, idle_siblings > 0);
+    let advice =
+        judge.advise(process, if is_saturated { Problem::CpuBound } else { Problem::Burst }, facts);
+    let cost_ns = (leader.share * busy_ns as f64) as u64;
+    let kind = Kind::Behind { thread, leader, busy, is_saturated, idle_siblings };
+    Some(Finding {
+        cost_ns,
+        work,
+        ..Finding::new(kind, process, advice, Evidence::at(View::Load, Some(&site)))
+    })
+}
+
+/// The statement or the function that has most of `total_ns`. Under --exact most CPU time goes to the probes,
+/// and is in no sample.
+fn leading<'a>(
+    judge: &Judge<'a>,
+    samples: &[&'a Sample],
+    total_ns: u64,
+) -> Option<(Site<'a>, Leader, Option<Work>)> {
+    judge.capture.overhead.budget?;
+    let all_ns: u64 = samples.iter().map(|sample| sample.value).sum();
+    let work = work_of(&timed(samples.iter().copied())).filter(|own| own.share >= CPU_BOUND);
+    let (site, own_ns) = match work {
+        Some(work) => {
+            (judge.main_site(samples.iter().copied())?, (work.share * all_ns as f64) as u64)
         }
         // All of a server's work is under a few functions of its own.
-        (None, true) => return None,
-        (None, false) => hot_function(judge)?,
+        None if judge.is_server(samples.first()?.thread) => return None,
+        None => hot_function(judge, samples)?,
     };
-    let leader = Leader { code: (&site).into(), share: share(own_ns, judge.work_ns).min(1.0) };
-    if leader.share < CPU_BOUND {
-        return None;
-    }
-    let queued_ns = starvation.map_or(0, |own| own.cost_ns);
-    let kind = Kind::CpuBound {
-        leader,
-        queued: starvation.map(|_| judge.figure(View::RunQueue, queued_ns)),
-    };
-    let facts = judge.with_samples(judge.facts_at(process, Some(&site)), &weights);
-    let advice = judge.advise(process, Problem::CpuBound, facts);
-    let parts = judge.parts_of(starvation.map(|_| (Topic::Queue, queued_ns)).into_iter().collect());
-    let symptoms = parts
-        .into_iter()
-        .map(|part| Symptom { activity: judge.activity(part.topic), part })
-        .collect();
-    let finding = Finding::new(kind, process, advice, Evidence::at(View::Cpu, Some(&site)));
-    Some(Finding { cost_ns: own_ns + queued_ns, symptoms, work, ..finding })
+    let leader = Leader { code: (&site).into(), share: share(own_ns, total_ns).min(1.0) };
+    (leader.share >= CPU_BOUND).then_some((site, leader, work))
 }
 
 /// A thread that keeps a CPU busy by polling, as when a descriptor is always ready and is never dealt with.
@@ -85,9 +123,9 @@ pub fn busy_loop(judge: &Judge) -> Option<Finding> {
 }
 
 /// The innermost function that most of the time lies under, unless that is the loop in which threads idle.
-fn hot_function<'a>(judge: &Judge<'a>) -> Option<(Site<'a>, u64)> {
+fn hot_function<'a>(judge: &Judge<'a>, samples: &[&Sample]) -> Option<(Site<'a>, u64)> {
     let capture = judge.capture;
-    let mut path = judge.common_path(judge.samples_of(Topic::Cpu));
+    let mut path = judge.common_path(samples.iter().copied());
     let innermost =
         path.iter().rposition(|frame| capture[*frame].named).unwrap_or(path.len().checked_sub(1)?);
     path.truncate(innermost + 1);
@@ -95,8 +133,7 @@ fn hot_function<'a>(judge: &Judge<'a>) -> Option<(Site<'a>, u64)> {
     if judge.idle_waits().any(|sample| is_under(sample.stack)) {
         return None;
     }
-    let ns =
-        judge.samples_of(Topic::Cpu).filter(|own| is_under(own.stack)).map(|own| own.value).sum();
+    let ns = samples.iter().filter(|own| is_under(own.stack)).map(|own| own.value).sum();
     let mut outward = path.iter().rev().map(|frame| &capture[*frame]);
     let frame = outward.next()?;
     let callers = outward.filter(|own| own.named).map(|own| own.name.as_str()).take(2).collect();

@@ -11,13 +11,15 @@ use crate::analysis::load::{SlowWork, Topic};
 use crate::analysis::roles::bare;
 use crate::analysis::stacks::Stacks;
 use crate::analysis::{Episode, Site, View, heaviest, heaviest_first};
-use crate::capture::{Cause, FrameId, Run, Sample, StackId, ThreadId, WaitReason};
+use crate::capture::{Awaits, Cause, FrameId, Run, Sample, Span, StackId, ThreadId, WaitReason};
 use crate::programs::{Meaning, Problem, fact, is_listed};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 
 /// A stall that is seen this near to the end of the recording goes on.
 const LAST_SAMPLE_NS: u64 = 200 * MS;
+/// Two waits at one stack that are no further apart are one.
+const RETRY_NS: u64 = MS;
 /// A loop calls its poll through no more frames than this.
 const POLL_DEPTH: usize = 3;
 pub const POLLS: &[&str] = &["epoll_wait", "epoll_pwait*", "poll", "ppoll", "select", "pselect*"];
@@ -62,7 +64,8 @@ pub fn stalls(judge: &Judge) -> Vec<Stall> {
             stalls.push(stall);
         }
     }
-    let waits = capture.long_waits.iter().filter(|wait| wait.duration_ns >= FREEZE_NS);
+    let joined = joined_waits(&capture.long_waits);
+    let waits = joined.iter().filter(|wait| wait.duration_ns >= FREEZE_NS);
     let busy = waits.filter_map(|wait| {
         match judge.topic_of_wait(wait.thread, wait.stack?, wait.cause)? {
             topic @ Topic::Wait(..) => Some((wait, wait.stack?, topic)),
@@ -78,6 +81,23 @@ pub fn stalls(judge: &Judge) -> Vec<Stall> {
     }
     stalls.sort_by_key(|stall| std::cmp::Reverse(stall.length_ns()));
     stalls
+}
+
+/// A call that tries again and again does not return in between. The longest come first.
+fn joined_waits(waits: &[Span]) -> Vec<Span> {
+    let mut all = waits.to_vec();
+    all.sort_by_key(|wait| (wait.thread, wait.start_ns));
+    all.dedup_by(|next, kept| {
+        let goes_on = (next.thread, next.stack) == (kept.thread, kept.stack)
+            && next.start_ns <= kept.start_ns + kept.duration_ns + RETRY_NS;
+        if goes_on {
+            kept.duration_ns =
+                kept.duration_ns.max(next.start_ns + next.duration_ns - kept.start_ns);
+        }
+        goes_on
+    });
+    all.sort_by_key(|wait| std::cmp::Reverse(wait.duration_ns));
+    all
 }
 
 fn threads<'a>(judge: &Judge<'a>) -> FxHashMap<ThreadId, Thread<'a>> {
@@ -212,6 +232,10 @@ pub fn find(judge: &Judge, stalls: &[Stall]) -> Option<Finding> {
         count: stalls.len() as u64,
         total_ns: stalls.iter().map(Stall::length_ns).sum(),
     };
-    let advice = judge.advise(process, Problem::Stall, facts);
+    let end = judge.main_end(longest.topic).map(|end| judge.end(end));
+    let advice = match end.filter(|end| end.has_cause() || end.awaits == Awaits::Lock) {
+        Some(end) => judge.advise_on(process, Problem::Peer, facts, &end),
+        None => judge.advise(process, Problem::Stall, facts),
+    };
     Some(Finding::new(kind, process, advice, Evidence::at(View::Load, Some(&site))))
 }

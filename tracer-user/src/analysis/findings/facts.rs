@@ -85,11 +85,20 @@ pub enum Kind {
         threads: f64,
         wakeups: Figure,
     },
-    /// One function or statement has this share of the CPU time. The work queues for the CPUs, or else
-    /// for a thread that has all of one.
+    /// One function or statement has this share of the CPU time, and the work queues for the CPUs.
     CpuBound {
         leader: Leader,
-        queued: Option<Figure>,
+        queued: Figure,
+    },
+    /// Requests queue for one thread, which spends this share of its time on one function.
+    Behind {
+        thread: ThreadId,
+        leader: Leader,
+        /// The share of the duration for which it had work. If that is not all, the work comes in bursts.
+        busy: f64,
+        is_saturated: bool,
+        /// The threads that idled meanwhile in the same loop.
+        idle_siblings: u64,
     },
     /// A thread polls without ever sleeping, and finds little to do.
     BusyLoop {
@@ -217,7 +226,8 @@ impl Kind {
             }
             Self::Unserved { sleepers: Some(Sleepers { are_tied: true, .. }), .. } => "slow-client",
             Self::Unserved { .. } => "long-wait",
-            Self::CpuBound { .. } | Self::BusyLoop { .. } => "cpu-bound",
+            Self::Behind { is_saturated: false, .. } => "event-loop-stall",
+            Self::CpuBound { .. } | Self::Behind { .. } | Self::BusyLoop { .. } => "cpu-bound",
             Self::Deadlock => "deadlock",
             Self::Wait { .. } | Self::Unexplained | Self::Nagle { .. } => "long-wait",
             Self::UnendedWait { .. } | Self::LostLock | Self::Reread { .. } => "hang",

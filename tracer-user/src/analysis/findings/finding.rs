@@ -71,6 +71,7 @@ impl Finding {
                 Kind::Churn { .. }
                     | Kind::HotThread { .. }
                     | Kind::CpuBound { .. }
+                    | Kind::Behind { is_saturated: true, .. }
                     | Kind::BusyLoop { .. }
             )
     }

@@ -2,6 +2,7 @@
 //! end at the same root are one incident.
 
 use super::edges::Edges;
+use super::facts::Onward;
 use super::judge::Judge;
 use super::thresholds::{self, Bar, MOSTLY, MOSTLY_FOR_FLUSH, NOTABLE_MEANWHILE};
 use crate::analysis::load::{DiskUse, SlowWork, Topic};
@@ -79,7 +80,9 @@ fn outweighs(judge: &Judge, amplifier: Topic, ns: u64, awaited: Topic) -> bool {
                 .locks_of(amplifier)
                 .first()
                 .is_some_and(|row| row.lock.kind == LockKind::Semaphore);
-            is_heavy && !is_pool && end.1 != Awaits::Room && !judge.end(end).has_cause()
+            let end = judge.end(end);
+            let is_beyond = end.has_cause() || matches!(end.onward, Onward::Cycle(_));
+            is_heavy && !is_pool && end.awaits != Awaits::Room && !is_beyond
         }
         // A server's code is not the reader's to change, and its settings are for the root.
         Topic::Disk(_) | Topic::Reclaim => is_heavy && !is_server,

@@ -1,16 +1,25 @@
 //! The load by its parts, and what every finding is weighed against.
 
-use super::facts::{Leader, Onward, Work};
+use super::facts::{Finding, Leader, Onward, Work};
 use super::thresholds::{self, Bar};
 use crate::analysis::load::{Item, Phase, Topic};
 use crate::analysis::waits::RunQueue;
 use crate::analysis::{
-    Analysis, Figure, Flow, LockRow, Site, SlowPathRow, View, heaviest, heaviest_first, share,
+    Analysis, Episode, Figure, Flow, LockRow, Site, SlowPathRow, View, heaviest, heaviest_first,
+    share,
 };
 use crate::capture::{Gauge, LockId, ProcessId, Sample};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::ops::Deref;
+
+/// How a search came to these processes, and how it goes on into those that they wait for.
+#[derive(Clone, Copy)]
+pub struct Route<'a> {
+    /// The processes that wait for these, if these were followed.
+    pub waiting_pids: &'a [u32],
+    pub search: fn(&Analysis, &mut Vec<Episode>, &[u32]) -> Vec<Finding>,
+}
 
 pub struct Judge<'a> {
     pub analysis: &'a Analysis<'a>,
@@ -28,8 +37,7 @@ pub struct Judge<'a> {
     pub clients: Option<Flow>,
     /// For each endpoint that was asked about.
     pub onward: RefCell<FxHashMap<usize, Onward>>,
-    /// The processes that wait for these, if these were followed.
-    pub waiting_pids: &'a [u32],
+    pub route: Route<'a>,
 }
 
 impl<'a> Deref for Judge<'a> {
@@ -41,7 +49,7 @@ impl<'a> Deref for Judge<'a> {
 }
 
 impl<'a> Judge<'a> {
-    pub fn new(analysis: &'a Analysis<'a>, waiting_pids: &'a [u32]) -> Self {
+    pub fn new(analysis: &'a Analysis<'a>, route: Route<'a>) -> Self {
         let capture = analysis.capture;
         let duration_ns = capture.duration_ns.max(1);
         let (mut parts, mut explained_ns) = (FxHashMap::<_, Vec<_>>::default(), 0);
@@ -60,7 +68,7 @@ impl<'a> Judge<'a> {
             analysis,
             clients: capture.clients(),
             onward: RefCell::default(),
-            waiting_pids,
+            route,
             parts,
             duration_ns,
             work_ns,
@@ -132,6 +140,21 @@ impl<'a> Judge<'a> {
             own.queued()
                 >= thresholds::WAITING_REQUESTS.max(thresholds::OF_REQUESTS[0] * own.owed())
         })
+    }
+
+    pub fn are_requests_slow(&self) -> bool {
+        self.clients.is_some_and(|own| {
+            own.owed() >= thresholds::WAITING_REQUESTS
+                && own.latency_ns().is_none_or(|ns| ns >= thresholds::SLOW_PEER_NS)
+        })
+    }
+
+    /// Whether the threads had work for long enough that the unread requests may have come meanwhile.
+    pub fn is_busy_enough(&self, clients: &Flow) -> bool {
+        let unread =
+            clients.mean(clients.total.unread_ns) / clients.total.connections.max(1) as f64;
+        let busy = share(self.load_ns, self.duration_ns);
+        busy >= (unread / 2.0).max(thresholds::NOTABLE_SYMPTOM)
     }
 
     fn neighbours_ns(&self) -> u64 {

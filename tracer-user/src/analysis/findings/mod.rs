@@ -26,6 +26,7 @@ mod incidents;
 mod judge;
 mod memory;
 mod peers;
+mod ranking;
 mod release;
 mod scheduling;
 mod search;

@@ -1,10 +1,13 @@
 //! `peer-wait` and `slow-client`: the work waits for another process, and the chain goes on in that.
 
+use super::edges::Edges;
 use super::facts::{End, Kind, Onward};
 use super::incidents::Incident;
 use super::judge::{Judge, timed};
-use super::thresholds::{MANY_CALLS, MOSTLY, NOTABLE, OF_REQUESTS, SLOW_PEER_NS, WAITING_REQUESTS};
-use super::{Evidence, Finding, search};
+use super::thresholds::{
+    MANY_CALLS, MOSTLY, NEARLY_ALL, NOTABLE, OF_REQUESTS, SLOW_PEER_NS, WAITING_REQUESTS,
+};
+use super::{Evidence, Finding};
 use crate::analysis::load::Topic;
 use crate::analysis::{Analysis, View, heaviest, share};
 use crate::capture::{Awaits, Cause, EndKind, Endpoint, ProcessId, Sample, WaitReason};
@@ -31,7 +34,7 @@ impl Judge<'_> {
     fn follow(&self, endpoint: &Endpoint) -> Onward {
         let has = |pid: u32| endpoint.owners.iter().any(|owner| owner.pid == pid);
         let Some(service) = self.capture.service_at(endpoint) else {
-            return match self.waiting_pids.iter().any(|pid| has(*pid)) {
+            return match self.route.waiting_pids.iter().any(|pid| has(*pid)) {
                 true => Onward::Cycle(None),
                 false => self.beside(endpoint),
             };
@@ -39,8 +42,8 @@ impl Judge<'_> {
         let capture = self.capture.followed[service].while_followed();
         let analysis = Analysis::new(&capture);
         let own = self.capture.processes.iter().map(|process| process.pid);
-        let waiting_pids: Vec<u32> = self.waiting_pids.iter().copied().chain(own).collect();
-        let findings = search(&analysis, &mut analysis.episodes(), &waiting_pids);
+        let waiting_pids: Vec<u32> = self.route.waiting_pids.iter().copied().chain(own).collect();
+        let findings = (self.route.search)(&analysis, &mut analysis.episodes(), &waiting_pids);
         let mut ours =
             analysis.parts_where(|sample| has(capture[capture[sample.thread].process].pid));
         // A process for each connection may have come and gone since.
@@ -126,6 +129,10 @@ impl Judge<'_> {
                 fact::CHATTY,
                 calls_each.is_some() && flow.latency_ns().is_none_or(|ns| ns < SLOW_PEER_NS),
             )
+            .flag(
+                fact::END_IDLE,
+                matches!(onward, Onward::Followed { finding: None, .. }) && !endpoint.is_remote,
+            )
             .with(fact::END_PORT, port)
             .with(fact::END_STATE, state)
             .flag(fact::NETWORK, endpoint.is_remote && is_networks)
@@ -152,6 +159,20 @@ impl End {
     pub fn has_cause(&self) -> bool {
         let Onward::Followed { finding: Some(finding), .. } = &self.onward else { return false };
         !finding.is_secondary && !matches!(finding.kind, Kind::Wait { .. })
+    }
+}
+
+/// A wait for a child is behind the lock, the disk or the stop that holds the child up.
+pub fn infer(judge: &Judge, edges: &mut Edges) {
+    for (topic, ns) in judge.parts() {
+        let end = judge
+            .main_end(topic)
+            .filter(|end| judge.capture.endpoints[end.0].kind == EndKind::Child);
+        if let Some(End { onward: Onward::Beside(Some(doing)), .. }) = end.map(|end| judge.end(end))
+            && matches!(doing.topic, Topic::Lock(_) | Topic::Disk(_) | Topic::Stopped)
+        {
+            edges.infer(topic, doing.topic, ns);
+        }
     }
 }
 
@@ -202,10 +223,16 @@ pub fn of_requests(judge: &Judge) -> Vec<Finding> {
     owed.retain(|(place, ns)| *ns > 0 && *ns >= 2 * blocked_ns(*place) && !judge.at_rest[*place]);
     let owed_ns = owed.iter().map(|own| own.1).sum();
     let in_flight_ns = judge.clients.map_or(owed_ns, |own| own.total.owed_ns);
-    let waited_ns = in_flight_ns.saturating_sub(judge.load_ns).min(owed_ns);
-    if share(waited_ns, in_flight_ns) < OF_REQUESTS[0]
-        || share(waited_ns, judge.duration_ns) < WAITING_REQUESTS
-    {
+    let unexplained_ns = in_flight_ns.saturating_sub(judge.load_ns);
+    let waited_ns = unexplained_ns.min(owed_ns);
+    // A pool's few connections may keep any number of requests waiting.
+    let is_taken = |place: usize| {
+        capture.endpoints[place].total().connections as f64 * NEARLY_ALL
+            <= capture.flow([&capture.endpoints[place]]).owed()
+    };
+    let is_small =
+        share(waited_ns, in_flight_ns) < OF_REQUESTS[0] && !owed.iter().any(|own| is_taken(own.0));
+    if is_small || share(waited_ns, judge.duration_ns) < WAITING_REQUESTS {
         return Vec::new();
     }
     let finding = |(place, ns): (usize, u64)| {
@@ -214,15 +241,30 @@ pub fn of_requests(judge: &Judge) -> Vec<Finding> {
         let answers =
             judge.clients.map_or(u64::MAX, |own| own.total.answers).min(end.flow.total.answers);
         let is_slow = end.has_cause() || ns / answers.max(1) >= SLOW_PEER_NS;
-        (is_slow && share(cost_ns, in_flight_ns) >= OF_REQUESTS[1]).then(|| {
-            let process = end.endpoint.process;
-            let advice = judge.advise_on(process, Problem::Peer, Facts::default(), &end);
-            let evidence = Evidence::at(View::OffCpu, None);
-            Finding {
-                cost_ns,
-                ..Finding::new(Kind::Peer(Box::new(end)), process, advice, evidence)
-            }
-        })
+        (is_slow
+            && (share(cost_ns, in_flight_ns) >= OF_REQUESTS[1]
+                || (is_taken(place) && end.flow.total.answers > 0)))
+            .then(|| {
+                let process = end.endpoint.process;
+                // With all its connections taken, the other requests in flight wait for one.
+                let is_pool = is_taken(place) && unexplained_ns >= owed_ns + owed_ns / 2;
+                let cost_ns = if is_pool {
+                    (share(ns, owed_ns) * unexplained_ns as f64) as u64
+                } else {
+                    cost_ns
+                };
+                let advice = judge.advise_on(
+                    process,
+                    Problem::Peer,
+                    Facts::default().flag(fact::OTHERS_QUEUE, is_pool),
+                    &end,
+                );
+                let evidence = Evidence::at(View::OffCpu, None);
+                Finding {
+                    cost_ns,
+                    ..Finding::new(Kind::Peer(Box::new(end)), process, advice, evidence)
+                }
+            })
     };
     owed.into_iter().filter_map(finding).collect()
 }

@@ -3,8 +3,9 @@
 use super::edges::Edges;
 use super::facts::{Kind, Symptom};
 use super::incidents::{Incident, Member, walk};
-use super::judge::Judge;
-use super::thresholds::NOTABLE_SYMPTOM;
+use super::judge::{Judge, Route};
+use super::ranking::ranked;
+use super::thresholds::{NOTABLE_SYMPTOM, WAIT};
 use super::{
     Finding, backlog, chain, churn, consolidation, contention, cpu_bound, deadlock, disk,
     event_loop, growth, heap, herd, hot_thread, memory, peers, release, scheduling, spinning,
@@ -14,9 +15,6 @@ use crate::analysis::load::{SlowWork, Topic};
 use crate::analysis::{Analysis, Episode, Part, heaviest_first, share};
 use crate::capture::Awaits;
 use rustc_hash::FxHashMap;
-use std::cmp::Reverse;
-
-const MOST_OF_ONE_ID: usize = 3;
 
 /// The findings, the cause first. The freezes of event loops join `episodes`.
 /// `waiting_pids` has the processes that these were followed from.
@@ -25,7 +23,7 @@ pub fn search(
     episodes: &mut Vec<Episode>,
     waiting_pids: &[u32],
 ) -> Vec<Finding> {
-    let mut judge = Judge::new(analysis, waiting_pids);
+    let mut judge = Judge::new(analysis, Route { waiting_pids, search });
     let with_episodes: Vec<Topic> = episodes.iter().map(|episode| episode.topic).collect();
     let stalls = event_loop::stalls(&judge);
     episodes.extend(stalls.iter().map(|stall| stall.episode(&judge)));
@@ -52,6 +50,7 @@ pub fn search(
     let mut edges = Edges::of(judge);
     disk::infer(judge, &mut edges);
     memory::infer(judge, &mut edges);
+    peers::infer(judge, &mut edges);
     waiting::infer(judge, &mut edges);
     scheduling::infer(judge, &mut edges);
     consolidation::infer(judge, &mut edges);
@@ -94,37 +93,53 @@ pub fn search(
             findings.extend(found);
         }
     }
-    let starved = findings
-        .iter()
-        .position(|own| matches!(own.kind, Kind::Starvation { .. }) && own.is_secondary);
-    // CPUs that are full beside a stall may be its symptom.
-    let bound = cpu_bound::find(judge, starved.map(|place| &findings[place]));
-    if let Some(bound) = bound.filter(|_| !findings.iter().any(Finding::is_stall)) {
-        starved.into_iter().for_each(|place| _ = findings.remove(place));
-        findings.push(bound);
-    }
-    findings.extend(
-        cpu_bound::busy_loop(judge).filter(|_| findings.iter().all(|own| own.is_secondary)),
-    );
-    let mut beside_load = Vec::from_iter(backlog::held_by_nagle(judge));
-    let is_new = |own: &Finding| {
-        findings
-            .iter()
-            .all(|other| other.end().map(|end| &end.endpoint) != own.end().map(|end| &end.endpoint))
-    };
-    beside_load.extend(peers::of_requests(judge).into_iter().filter(is_new));
-    let is_explained =
-        findings.iter().chain(&beside_load).any(|own| own.takes_time() && !own.is_secondary);
-    if let Some(unserved) = backlog::unserved(judge, is_explained) {
-        // To try a failing accept again and again takes a CPU.
-        findings.retain(|own| !matches!(own.kind, Kind::CpuBound { .. } | Kind::BusyLoop { .. }));
-        beside_load.push(unserved);
-    }
-    let load_ns = judge.load().total_ns + beside_load.iter().map(|own| own.cost_ns).sum::<u64>();
-    findings.extend(beside_load);
+    add_cpu_bound(judge, &mut findings);
+    add_beside_load(judge, &mut findings);
     findings.extend(growth::find(judge));
     findings.extend(heap::find(judge));
-    ranked(judge, findings, load_ns)
+    ranked(judge, findings)
+}
+
+/// CPUs or a thread that are full beside a stall may be its symptom.
+fn add_cpu_bound(judge: &Judge, findings: &mut Vec<Finding>) {
+    let is_cause = |own: &Finding| {
+        own.is_stall()
+            && (share(own.cost_ns, judge.load_ns) >= WAIT.of_load
+                || matches!(own.kind, Kind::MemoryPressure { .. } | Kind::Freeze { .. }))
+    };
+    if findings.iter().any(is_cause) {
+        return;
+    }
+    let starved = findings.iter_mut().find(|own| matches!(own.kind, Kind::Starvation { .. }));
+    if let Some(starved) = starved
+        && let Some(bound) = cpu_bound::find(judge, starved)
+    {
+        *starved = bound;
+    } else if findings
+        .iter()
+        .all(|own| !matches!(own.kind, Kind::HotThread { .. } | Kind::Churn { .. }))
+    {
+        findings.extend(cpu_bound::busy_loop(judge).or_else(|| cpu_bound::of_one_thread(judge)));
+    }
+}
+
+/// The requests for which no thread waits.
+fn add_beside_load(judge: &Judge, findings: &mut Vec<Finding>) {
+    let endpoint = |own: &Finding| own.end().map(|end| end.endpoint.clone());
+    let mut passed_on = peers::of_requests(judge);
+    passed_on.retain(|own| findings.iter().all(|other| endpoint(other) != endpoint(own)));
+    findings.extend(passed_on.into_iter().chain(backlog::held_by_nagle(judge)));
+    let is_explained = findings.iter().any(|own| {
+        !own.is_secondary
+            && share(own.cost_ns, judge.load_ns.max(judge.duration_ns)) >= WAIT.of_load
+    });
+    if let Some(unserved) = backlog::unserved(judge, is_explained) {
+        // To try a failing accept again and again takes a CPU.
+        findings.retain(|own| {
+            !matches!(own.kind, Kind::CpuBound { .. } | Kind::Behind { .. } | Kind::BusyLoop { .. })
+        });
+        findings.push(unserved);
+    }
 }
 
 fn of_wait(judge: &Judge, edges: &Edges, incident: &Incident, subject: Topic) -> Option<Finding> {
@@ -174,49 +189,4 @@ fn add_symptoms(judge: &Judge, finding: &mut Finding, own: &[Member], subject: O
         parts.into_iter().filter(|(_, ns)| share(*ns, finding.cost_ns) >= NOTABLE_SYMPTOM);
     let symptom = |part: Part| Symptom { activity: judge.activity(part.topic), part };
     finding.symptoms = judge.parts_of(notable.collect()).into_iter().map(symptom).collect();
-}
-
-/// What cannot end comes first, and the rest by cost. Growth takes no time yet, but comes before the
-/// findings that only burn CPU time.
-fn ranked(judge: &Judge, mut findings: Vec<Finding>, load_ns: u64) -> Vec<Finding> {
-    use Kind::*;
-    let duration_ns = judge.duration_ns;
-    let is_of_allocator = |own: &Finding| {
-        matches!(own.kind, Arena { .. } | Consolidation { .. } | Trim { .. } | Mapping { .. })
-    };
-    // That a child sleeps is told by the finding on those who wait for it.
-    let owners = findings.iter().filter_map(Finding::end).flat_map(|end| &end.endpoint.owners);
-    let awaited: Vec<u32> = owners.map(|owner| owner.pid).collect();
-    findings.retain(|own| {
-        !matches!(own.kind, Wait { .. }) || !awaited.contains(&judge.capture[own.process].pid)
-    });
-    if findings.iter().any(is_of_allocator) {
-        findings.iter_mut().for_each(|own| own.is_secondary |= matches!(own.kind, Churn { .. }));
-    }
-    findings.sort_by_key(|own| {
-        (!own.takes_time(), !own.is_stuck(), own.is_secondary, Reverse(own.cost_ns))
-    });
-    let burns = |own: &Finding| {
-        matches!(
-            own.kind,
-            Churn { .. }
-                | PageFaults { .. }
-                | HotThread { .. }
-                | Starvation { .. }
-                | CpuBound { .. }
-                | Unexplained
-        )
-    };
-    let waits = findings.iter().take_while(|own| own.takes_time() && !burns(own)).count();
-    findings[waits..].sort_by_key(|own| !matches!(own.kind, Growth { .. }));
-    let mut kept: Vec<Finding> = Vec::new();
-    for finding in findings {
-        let earlier = kept.iter().filter(|other| other.id() == finding.id()).count();
-        if earlier < MOST_OF_ONE_ID || finding.kind == Deadlock {
-            let share = (load_ns > 0 && finding.takes_time())
-                .then(|| share(finding.cost_ns, load_ns).min(1.0));
-            kept.push(Finding { share, duration_ns, ..finding });
-        }
-    }
-    kept
 }

@@ -3,7 +3,7 @@
 use super::edges::Edges;
 use super::facts::Kind;
 use super::judge::Judge;
-use super::thresholds::{MOSTLY, SLOW_PEER_NS, SPIN, WAITING_REQUESTS};
+use super::thresholds::{MOSTLY, SPIN};
 use super::{Evidence, Finding};
 use crate::analysis::load::Topic;
 use crate::analysis::{Code, View, heaviest, share};
@@ -15,10 +15,9 @@ use itertools::Itertools;
 pub fn find(judge: &Judge) -> Option<Finding> {
     let (samples, ns) = (judge.samples_of(Topic::Spin), judge.time_of(Topic::Spin));
     let threads = samples.clone().map(|sample| sample.thread).unique().count() as u64;
-    let holds_requests = judge.clients.is_some_and(|own| {
-        own.owed() >= WAITING_REQUESTS && own.latency_ns().is_none_or(|ns| ns >= SLOW_PEER_NS)
-    });
-    if (threads < 2 && !holds_requests) || !judge.load_reaches(SPIN, judge.items(Topic::Spin)) {
+    if (threads < 2 && !judge.are_requests_slow())
+        || !judge.load_reaches(SPIN, judge.items(Topic::Spin))
+    {
         return None;
     }
     // Only the C library's spinlock is sure to have its lock as its first argument all the while.

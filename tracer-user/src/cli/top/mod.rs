@@ -27,6 +27,9 @@ pub struct Args {
     /// Read no statements or sessions from a database's memory
     #[arg(long)]
     no_statements: bool,
+    /// Keep to the target, and do not record the processes that it waits for
+    #[arg(long)]
+    no_follow: bool,
     #[command(flatten)]
     target: TargetArgs,
 }
@@ -36,8 +39,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         io::stdout().is_terminal(),
         Usage("top needs a terminal. To write to a file or a pipe, use `stalltrace record`".into())
     );
-    let options =
-        Options { statements: !args.no_statements, ..Options::new(args.target.selector()) };
+    let options = Options {
+        statements: !args.no_statements,
+        follow_peers: !args.no_follow,
+        ..Options::new(args.target.selector())
+    };
     let pids = options.selector.resolve()?;
     let recording = Recording::start(options.clone(), |at| announce(&options, at))?;
     let mut top = Top { recording, selector: options.selector, pids, saved: Vec::new() };

@@ -6,6 +6,7 @@ use stalltrace_common::descriptors::{kind, state, watcher};
 
 /// A send queue that has this much at two censuses in a row is not drained. Less may be on its way.
 const UNDRAINED_BYTES: u32 = 32 << 10;
+const STALE_NS: u64 = 20_000_000;
 
 /// What a connection was at the last census.
 #[derive(Clone, Copy, Default)]
@@ -21,7 +22,7 @@ pub struct History {
     /// How long it has been owed since its last answer.
     owed_ns: u64,
     age_ns: u64,
-    unsent_bytes: u32,
+    queued: [u32; 2],
 }
 
 /// The requests that one census alone saw, on connections that were then closed.
@@ -99,7 +100,10 @@ impl History {
             traffic.connections += 1;
             traffic.unread_ns += span_ns * u64::from(unread > 0);
             traffic.unread_bytes += unread;
-            let is_undrained = own.queued[1].min(self.unsent_bytes) >= UNDRAINED_BYTES;
+            let is_stale =
+                if own.kind == kind::TCP { self.age_ns >= STALE_NS } else { self.queued[0] > 0 };
+            traffic.stale_ns += span_ns * u64::from(unread > 0 && is_stale);
+            let is_undrained = own.queued[1].min(self.queued[1]) >= UNDRAINED_BYTES;
             traffic.undrained_ns += span_ns * u64::from(is_undrained);
             traffic.unsent_bytes += unsent;
             traffic.nagle_ns += span_ns * u64::from(connection.is_held_by_nagle());
@@ -110,8 +114,8 @@ impl History {
         }
         traffic.retransmissions +=
             u64::from(own.retransmissions.saturating_sub(self.retransmissions));
-        (self.segments, self.retransmissions, self.unsent_bytes) =
-            (own.segments, own.retransmissions, own.queued[1]);
+        (self.segments, self.retransmissions, self.queued) =
+            (own.segments, own.retransmissions, own.queued);
     }
 
     /// For a connection that the other side has closed. Without an answer, it has given up.

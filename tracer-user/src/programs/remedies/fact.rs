@@ -95,6 +95,10 @@ pub const END_PID: &str = "end_pid";
 pub const END_PORT: &str = "end_port";
 /// `followed`, `target`, or `cycle` if it waits for this process in turn.
 pub const END_STATE: &str = "end_state";
+/// It was followed, and had no trouble of its own.
+pub const END_IDLE: &str = "end_idle";
+/// Other threads idle in the loop that one keeps busy.
+pub const IDLE_SIBLINGS: &str = "idle_siblings";
 /// Round trips or lost segments take the time.
 pub const NETWORK: &str = "network";
 /// Each request makes many quick calls to it.

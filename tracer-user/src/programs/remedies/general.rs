@@ -47,8 +47,8 @@ pub const GENERAL: &[Remedy] = &[
     Remedy::cure(&[Lock], "Have {site} let go of {lock} before it blocks")
         .needs(&[Otherwise, Has(OWN_CODE), Has(HOLDER_ALONE_SLEEPS)])
         .risk(Harm::None, "lets what the lock guards change meanwhile"),
-    Remedy::look(&[Lock], "Unless {lock} guards the connection to {end_address}, have {site} let go of it before that \
-        call. If it does, use several connections")
+    Remedy::look(&[Lock], "See what {lock} guards. If that is not the channel to {end_address}, let go of it before that \
+        call. If it is, use several channels")
         .needs(&[Otherwise, Has(OWN_CODE)]),
     Remedy::look(&[Lock], "The queue moves as fast as {site} gets through. --view load shows what it runs or \
         waits for, and --view lock-holder who calls it")
@@ -120,11 +120,15 @@ pub const GENERAL: &[Remedy] = &[
     Remedy::look(&[Starvation], "See in --view cpu whether all its own work is needed. One bad statement, or a \
         lock that spins, fills the CPUs just as too many requests do")
         .needs(&[Otherwise]),
+    Remedy::cure(&[CpuBound, Burst], "Spread the connections over its idle threads")
+        .needs(&[Has(IDLE_SIBLINGS)]),
+    Remedy::look(&[Burst], "Move that work off the thread that serves clients, split it into short turns, or have it \
+        asked for less often: --view load shows who calls it"),
     Remedy::look(&[CpuBound], "Make that statement cheaper, or run it less often: its plan shows what it reads")
         .needs(&[Has(VERB)]),
     Remedy::look(&[CpuBound], "Make {site} cheaper, or call it less often: --view cpu shows what it calls, and who \
         calls it")
-        .needs(&[Otherwise]),
+        .needs(&[Lacks(VERB)]),
     Remedy::look(&[CpuBound], "--view load shows where that time goes").needs(&[Otherwise]),
     Remedy::cure(&[Throttling], "Raise the quota to {limit}% of one CPU, here and in what starts the service")
         .risk(Harm::Resources, "leaves less CPU time for the neighbours")

@@ -68,6 +68,8 @@ pub enum Problem {
     Spin,
     Herd,
     CpuBound,
+    /// A thread's bursts of work keep it from its clients.
+    Burst,
     /// A signal, a debugger or a freezer keeps a process from running.
     Stopped,
 }

@@ -7,9 +7,9 @@ use super::{Harm, Remedy};
 
 #[rustfmt::skip]
 pub const PEERS: &[Remedy] = &[
-    Remedy::cure(&[Peer], "Have {end_name} read this while it waits for the writer, and not after")
+    Remedy::cure(&[Peer], "Have {end_name} read all its child's pipes, stderr too, while it waits for it")
         .needs(&[Is(END_STATE, &["cycle"]), Is(END_KIND, &["pipe", "socketpair"]), Is(AWAITS, &["room"])]),
-    Remedy::cure(&[Peer], "Read what {end_name} writes while it runs, and wait for its end only then")
+    Remedy::cure(&[Peer], "Read all that {end_name} writes, on stderr too, while waiting for it")
         .needs(&[Is(END_STATE, &["cycle"]), Is(END_KIND, &["child"])]),
     Remedy::look(&[Peer], "These processes wait for each other. Have one of them answer without calling back, or \
         give those calls threads of their own, and a timeout")
@@ -41,8 +41,10 @@ pub const PEERS: &[Remedy] = &[
         On that host, run")
         .needs(&[Otherwise])
         .shell(&["sudo stalltrace -p \"$(sudo fuser -n tcp {end_port} 2>/dev/null)\""]),
-    Remedy::look(&[Peer], "The time goes in {end_name} (pid {end_pid}), so look there. A wait that it makes on \
-        purpose, as for a long poll, is no fault")
+    Remedy::look(&[Peer], "The time goes in {end_name} (pid {end_pid}), so look at what it waits for. Only a long \
+        poll is meant to take so long")
+        .needs(&[Otherwise, Has(END_IDLE)]),
+    Remedy::look(&[Peer], "The time goes in {end_name} (pid {end_pid}), so look there, and at which requests are slow")
         .needs(&[Otherwise, Has(END_STATE)]),
     Remedy::look(&[Peer], "Trace {end_name} next")
         .needs(&[Otherwise])

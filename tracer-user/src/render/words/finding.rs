@@ -28,7 +28,10 @@ impl Wording {
         let waits = finding.is_stall()
             || matches!(
                 finding.kind,
-                Kind::Starvation { .. } | Kind::CpuBound { .. } | Kind::Unexplained
+                Kind::Starvation { .. }
+                    | Kind::CpuBound { .. }
+                    | Kind::Behind { .. }
+                    | Kind::Unexplained
             );
         let burns = matches!(
             finding.kind,
@@ -80,11 +83,7 @@ impl Writer<'_> {
         let [subject, what, because] = match kind {
             Kind::Peer(end) if chain.is_empty() => [
                 peers::route(capture, end),
-                format!(
-                    "{} in {} waited for a peer on average, while no thread was blocked.",
-                    peers::mean(share(self.finding.cost_ns, self.duration_ns), "request"),
-                    names::process(capture, *process),
-                ),
+                peers::passed_on(capture, self.finding, end),
                 peers::because(capture, end, false),
             ],
             Kind::Unserved { listener, flow, sleepers } => peers::unserved(capture, listener, flow, sleepers),
@@ -131,26 +130,24 @@ impl Writer<'_> {
                 ),
             ],
             Kind::CpuBound { leader, queued } => [
-                self.finding
-                    .work
-                    .map_or(function(&leader.code), |own| names::quoted(capture, own.statement)),
-                match queued {
-                    Some(waited) => {
-                        format!("{} ready to run but had no CPU.", self.threads(*waited))
-                    }
-                    None => "Requests queued for a thread that ran all the time.".into(),
-                },
-                match self.finding.work {
-                    Some(_) => {
-                        work("the CPU time")
-                            + &format!(" More of it is in {} than elsewhere.", site(&leader.code))
-                    }
-                    None => format!(
-                        "{} of the CPU time goes into {}.",
-                        percent(leader.share),
-                        nested(&leader.code)
+                self.leader(leader),
+                format!("{} ready to run but had no CPU.", self.threads(*queued)),
+                self.spent_on(leader, "the CPU time"),
+            ],
+            Kind::Behind { thread, leader, busy, is_saturated, idle_siblings } => [
+                self.leader(leader),
+                match is_saturated {
+                    true => format!("Requests queued for {}, which ran all the time.", names::thread(capture, *thread)),
+                    false => format!(
+                        "Requests lay unread whenever {} was at work, which it was for {} of the time, in bursts.",
+                        names::thread(capture, *thread),
+                        percent(*busy)
                     ),
+                } + &match idle_siblings {
+                    0 => String::new(),
+                    count => format!(" Meanwhile {} idled in the same loop.", counted(*count, "other thread")),
                 },
+                self.spent_on(leader, "its time"),
             ],
             Kind::Lock
             | Kind::Peer(_)
@@ -343,6 +340,23 @@ impl Writer<'_> {
             }
         };
         [subject, what + &self.symptoms(&[]), because]
+    }
+
+    fn leader(&self, leader: &Leader) -> String {
+        self.finding
+            .work
+            .map_or(function(&leader.code), |own| names::quoted(self.capture, own.statement))
+    }
+
+    fn spent_on(&self, Leader { code, share }: &Leader, whole: &str) -> String {
+        match self.finding.work {
+            None => format!("{} of {whole} goes into {}.", percent(*share), nested(code)),
+            work => format!(
+                "{} More of it is in {} than elsewhere.",
+                names::work(self.capture, whole, work),
+                site(code)
+            ),
+        }
     }
 
     /// It tells the first wait, and then follows the chain.

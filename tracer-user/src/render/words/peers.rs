@@ -4,7 +4,7 @@ use super::finding::Wording;
 use super::names::{self, nested, phrase, threads_were};
 use super::verdict;
 use crate::analysis::findings::{End, Onward, Sleepers};
-use crate::analysis::{Flow, Gist, shorten};
+use crate::analysis::{Finding, Flow, Gist, share, shorten};
 use crate::capture::{Awaits, Capture, EndKind, Endpoint};
 use crate::render::quantity::{bytes, counted, time};
 
@@ -94,6 +94,24 @@ pub fn route(capture: &Capture, end: &End) -> String {
     )
 }
 
+/// The requests that wait for a peer while no thread does.
+pub fn passed_on(capture: &Capture, finding: &Finding, End { flow, .. }: &End) -> String {
+    let (count, process) =
+        (share(finding.cost_ns, finding.duration_ns), names::process(capture, finding.process));
+    let text = format!(
+        "{} in {process} waited for a peer on average, while no thread was blocked.",
+        mean(count, "request")
+    );
+    match count - flow.owed() {
+        more @ 1.0.. => format!(
+            "{text} {} of them queued for one of its {} to that peer, which were all taken.",
+            more.round(),
+            counted(flow.total.connections, "connection")
+        ),
+        _ => text,
+    }
+}
+
 /// The subject, what is wrong, and why.
 pub fn unserved(
     capture: &Capture,
@@ -165,6 +183,9 @@ pub fn because(
                 " {subject} did not read fast enough: up to {} waited to be sent.",
                 bytes(total.unsent_bytes as f64)
             )
+        }
+        Awaits::Room if matches!(onward, Onward::Cycle(_)) => {
+            format!(" The reader, {party}, does not read.")
         }
         Awaits::Room => format!(" The reader, {party}, does not keep up."),
         Awaits::Lock => format!(" {party} holds a lock on {}.", endpoint.address),

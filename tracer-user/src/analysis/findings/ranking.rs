@@ -1,0 +1,56 @@
+//! The order of the findings, and their shares.
+
+use super::facts::{Finding, Kind};
+use super::judge::Judge;
+use crate::analysis::share;
+use std::cmp::Reverse;
+
+const MOST_OF_ONE_ID: usize = 3;
+
+/// What cannot end comes first, and the rest by cost. Growth takes no time yet, but comes before the
+/// findings that only burn CPU time.
+pub fn ranked(judge: &Judge, mut findings: Vec<Finding>) -> Vec<Finding> {
+    use Kind::*;
+    let beside_ns: u64 =
+        findings.iter().filter(|own| own.is_beside_load()).map(|own| own.cost_ns).sum();
+    let (load_ns, duration_ns) = (judge.load().total_ns + beside_ns, judge.duration_ns);
+    let is_of_allocator = |own: &Finding| {
+        matches!(own.kind, Arena { .. } | Consolidation { .. } | Trim { .. } | Mapping { .. })
+    };
+    // That a child sleeps is told by the finding on those who wait for it.
+    let owners = findings.iter().filter_map(Finding::end).flat_map(|end| &end.endpoint.owners);
+    let awaited: Vec<u32> = owners.map(|owner| owner.pid).collect();
+    findings.retain(|own| {
+        !matches!(own.kind, Wait { .. }) || !awaited.contains(&judge.capture[own.process].pid)
+    });
+    if findings.iter().any(is_of_allocator) {
+        findings.iter_mut().for_each(|own| own.is_secondary |= matches!(own.kind, Churn { .. }));
+    }
+    findings.sort_by_key(|own| {
+        (!own.takes_time(), !own.is_stuck(), own.is_secondary, Reverse(own.cost_ns))
+    });
+    let burns = |own: &Finding| {
+        matches!(
+            own.kind,
+            Churn { .. }
+                | PageFaults { .. }
+                | HotThread { .. }
+                | Starvation { .. }
+                | CpuBound { .. }
+                | Behind { is_saturated: true, .. }
+                | Unexplained
+        )
+    };
+    let waits = findings.iter().take_while(|own| own.takes_time() && !burns(own)).count();
+    findings[waits..].sort_by_key(|own| !matches!(own.kind, Growth { .. }));
+    let mut kept: Vec<Finding> = Vec::new();
+    for finding in findings {
+        let earlier = kept.iter().filter(|other| other.id() == finding.id()).count();
+        if earlier < MOST_OF_ONE_ID || finding.kind == Deadlock {
+            let share = (load_ns > 0 && finding.takes_time())
+                .then(|| share(finding.cost_ns, load_ns).min(1.0));
+            kept.push(Finding { share, duration_ns, ..finding });
+        }
+    }
+    kept
+}
