@@ -157,6 +157,19 @@ test("memory has a part only where it moved", async () => {
   });
 });
 
+test("the chart of clients has the requests in flight", async () => {
+  await visit(browser, "peer-event-loop.html", async (page) => {
+    await page.hover("#clients-chart", { position: { x: 600, y: 50 } });
+    const shown = /in flight ([\d.]+)/.exec((await page.textContent("#tooltip")) ?? "")?.[1];
+    const mean = jsonOf("peer-event-loop").clients[0].in_flight;
+    assert(Math.abs(Number(shown) / mean - 1) < 0.15, `${shown} against ${mean}`);
+  });
+  await visit(browser, "deadlock.html", async (page) => {
+    await shows(page, ".verdict", "Stalled");
+    assert.equal(await page.locator("#clients").count(), 0);
+  });
+});
+
 test("the root of a diff has the change of the totals", async () => {
   const [base, now] = ["before", "after"]
     .map(jsonOf)

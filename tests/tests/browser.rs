@@ -69,6 +69,7 @@ fn the_reports_of_incidents_and_of_released_captures_agree_with_their_json() {
         "postgres-brief-lock",
         "postgres-gzip",
         "redis-keys",
+        "peer-event-loop",
         "deadlock",
         "demo",
         "leak",

@@ -1,7 +1,9 @@
 //! Requests that are held for a whole recording, and the process that holds them.
 
 use stalltrace_tests::json::Report;
+use stalltrace_tests::top::Terminal;
 use stalltrace_tests::traces::Text;
+use stalltrace_tests::watch::{Watch, report_of};
 use stalltrace_tests::*;
 use std::fs;
 use std::path::Path;
@@ -83,6 +85,22 @@ fn no_follow_names_the_peer_and_keeps_to_the_target() {
     let report = recording.json();
     expect::held_requests(&report, &truth, None);
     assert_eq!(processes(&report), [(truth["pid"], false)]);
+}
+
+#[test]
+fn top_and_watch_follow_too() {
+    let target = start("held", None);
+    let (pid, back_end) = (target.pid().to_string(), target.truth()["stock"]);
+    let terminal = Terminal::top(&["-p", &pid]);
+    terminal.await_line(&["peer-wait", "then"]);
+    terminal.press(&["q"]);
+    terminal.assert_restored(0);
+
+    let mut watch = Watch::start(&kept::dir(), &["-p", &pid]);
+    wait_until("it has followed", || {
+        processes(&report_of(&watch.save())).contains(&(back_end, true))
+    });
+    watch.stop();
 }
 
 /// With `--exact` the target's own breakpoints stay in place, and both processes run the same files.

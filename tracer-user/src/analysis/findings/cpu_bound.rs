@@ -44,8 +44,15 @@ pub fn of_one_thread(judge: &Judge) -> Option<Finding> {
         && judge.is_busy_enough(&clients)
         && !judge.is_server(thread);
     let samples: Vec<_> = all().filter(|sample| sample.thread == thread).collect();
-    let (site, leader, work) =
-        leading(judge, &samples, busy_ns).filter(|_| is_saturated || is_in_bursts)?;
+    // The unread requests prove the bursts, even if their work was inlined into the loop.
+    let by_site = || {
+        let site = judge.main_site(samples.iter().copied()).filter(|_| is_in_bursts)?;
+        let leader = Leader { code: (&site).into(), share: share(site.value, busy_ns).min(1.0) };
+        (leader.share >= CPU_BOUND).then_some((site, leader, None))
+    };
+    let (site, leader, work) = leading(judge, &samples, busy_ns)
+        .filter(|_| is_saturated || is_in_bursts)
+        .or_else(by_site)?;
     let start = |sample: &Sample| judge.functions(sample.stack).first().copied();
     let own_start = start(samples.iter().max_by_key(|own| own.value)?);
     let idle = judge.idle_waits().filter(|own| {

@@ -35,8 +35,8 @@ pub fn ages(flow: &Flow) -> String {
 pub fn in_flight(clients: &Flow) -> Option<String> {
     let queued = match clients.queued() / clients.owed() {
         0.9.. => Some(", nearly all of them not yet read".into()),
-        0.2.. if clients.queued() >= 1.0 => {
-            Some(format!(", {:.0} of them not yet read", clients.queued()))
+        part @ 0.2.. if clients.queued() >= 1.0 => {
+            Some(format!(", {:.0}% of them not yet read", part * 100.0))
         }
         _ => None,
     };
