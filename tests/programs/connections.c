@@ -167,11 +167,33 @@ SITE void unread(void) {
     serve(send_export);
 }
 
+/* Twenty connections come at once to a backlog that takes five, and is then emptied. */
+SITE void burst(void) {
+    front = listen_as("front");
+    CHECK(listen(front.fd, 4) == 0);
+    ready();
+    uint64_t end = deadline();
+    sleep_ns(1500 * MS);
+    int links[20];
+    for (int i = 0; i < 20; i++) {
+        links[i] = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
+        connect(links[i], &front.address.any, front.length);
+    }
+    for (int i = 0; i < 20; i++) {
+        close(links[i]);
+    }
+    for (int i = 0; i < 5; i++) {
+        close(accept(front.fd, NULL, NULL));
+    }
+    sleep_ns(end - now_ns());
+}
+
 int main(int argc, char **argv) {
     directory = argc > 3 ? argv[3] : NULL;
     SCENARIO(held)
     SCENARIO(held_and_queued)
     SCENARIO(at_limit)
     SCENARIO(unread)
+    SCENARIO(burst)
     return 2;
 }

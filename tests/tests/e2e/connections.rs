@@ -80,6 +80,13 @@ fn connections_that_are_not_accepted_are_the_backlog() {
 }
 
 #[test]
+fn a_burst_that_overflows_the_backlog_is_counted() {
+    let report = trace(&mut start("burst", None), &[]).0.json();
+    assert_eq!(report.findings[0].id, "accept-backlog");
+    assert_mentions(&report.findings[0].text, &["dropped 15 attempts", "room for 4"]);
+}
+
+#[test]
 fn no_follow_names_the_peer_and_keeps_to_the_target() {
     let (recording, truth) = trace(&mut start("held", None), &["--no-follow"]);
     let report = recording.json();

@@ -99,6 +99,7 @@ pub struct KernelLayout {
     pub tcp_active_at: u64,
     pub tcp_round_trip: u64,
     pub tcp_retransmissions: u64,
+    pub sock_drops: u64,
     /// 1 if the kernel has this helper.
     pub has_task_pt_regs: u64,
     /// 1 if the tracer is in the first pid namespace, whose ids are in the task itself.

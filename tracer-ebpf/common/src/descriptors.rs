@@ -64,6 +64,7 @@ pub struct Descriptor {
     /// Since the last segment of any kind.
     pub silent_us: u32,
     pub round_trip_us: u32,
+    /// For a listener, the packets that it dropped.
     pub retransmissions: u32,
     pub addresses: [[u8; 16]; 2],
     pub ports: [u16; 2],

@@ -210,6 +210,7 @@ fn read_tcp(own: &mut Descriptor, sock: u64) {
     let backlog_limit = word(offset!(sock_backlog_limit));
     if own.state == state::LISTENING {
         own.queued = [word(offset!(sock_backlog)), backlog_limit];
+        own.retransmissions = word(offset!(sock_drops));
         return;
     }
     // It begins as a copy of its listener.

@@ -45,6 +45,12 @@ impl Flow {
         answered_ns.checked_div(answers).filter(|_| is_known)
     }
 
+    /// Whether clients cannot have been kept waiting for this long: they were there all the time, the census
+    /// came often enough, and their oldest request was far younger.
+    pub fn rules_out(&self, wait_ns: u64) -> bool {
+        self.owed() >= 1.0 && self.oldest_ns().is_some_and(|ns| 2 * (ns + self.gap_ns) < wait_ns)
+    }
+
     /// The kernel does not date the backlog, whose requests may be far older.
     pub fn oldest_ns(&self) -> Option<u64> {
         Some(self.total.oldest_ns)

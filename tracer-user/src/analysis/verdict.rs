@@ -76,7 +76,11 @@ impl Analysis<'_> {
         let holds_requests = |own: &Finding| {
             matches!(
                 own.kind,
-                Kind::Peer(_) | Kind::Unserved { .. } | Kind::Nagle { .. } | Kind::Spin { .. }
+                Kind::Peer(_)
+                    | Kind::Unserved { .. }
+                    | Kind::Overflow { .. }
+                    | Kind::Nagle { .. }
+                    | Kind::Spin { .. }
             ) && own.share.is_some_and(|share| share >= 0.5)
         };
         let is_behind = clients.is_some_and(|own| own.queued() >= 1.0);

@@ -83,6 +83,8 @@ pub struct Traffic {
     /// A connection waited to be accepted.
     pub backlog_ns: u64,
     pub backlog_limit: u64,
+    /// Attempts to connect that the kernel dropped, as it does when the backlog is full.
+    pub dropped: u64,
     /// The other end left bytes in the send queue.
     pub undrained_ns: u64,
     pub unsent_bytes: u64,
@@ -96,7 +98,7 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub fn sums(&mut self) -> [&mut u64; 11] {
+    pub fn sums(&mut self) -> [&mut u64; 12] {
         [
             &mut self.span_ns,
             &mut self.owed_ns,
@@ -109,6 +111,7 @@ impl Traffic {
             &mut self.answers,
             &mut self.answered_ns,
             &mut self.retransmissions,
+            &mut self.dropped,
         ]
     }
 

@@ -52,6 +52,8 @@ pub struct Capture {
     pub focus_ns: Option<std::ops::Range<u64>>,
     /// The CPUs that the targets may run on, or 0 if that is not known.
     pub cpus: u32,
+    /// Those of the host, or 0.
+    pub online_cpus: u32,
     /// The tables of known programs were switched off, to test what the diagnosis finds without.
     #[serde(skip_serializing_if = "is_default")]
     pub without_tables: bool,

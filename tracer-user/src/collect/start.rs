@@ -82,6 +82,7 @@ pub fn describe(cpus: usize, functions: Option<&Functions>, cx: &Context) -> Sta
         unix_ns: sys::unix_ns(),
         tool_version: env!("CARGO_PKG_VERSION").to_owned(),
         cpus: cpus as u32,
+        online_cpus: sys::online_cpu_count() as u32,
         without_tables,
         budget,
         keep_ns: cx.options.keep.map(|keep| keep.as_nanos() as u64),

@@ -129,6 +129,8 @@ pub struct Start {
     pub tool_version: String,
     /// The CPUs that the targets may run on.
     pub cpus: u32,
+    #[serde(default)]
+    pub online_cpus: u32,
     pub without_tables: bool,
     /// `None` under `--exact`.
     pub budget: Option<f64>,

@@ -220,6 +220,7 @@ pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
         tcp_active_at: optional(&["tcp_sock.tcp_mstamp"]),
         tcp_round_trip: optional(&["tcp_sock.rtt_min.s"]),
         tcp_retransmissions: optional(&["tcp_sock.total_retrans"]),
+        sock_drops: optional(&["sock.sk_drops"]),
         has_task_pt_regs: btf.has_type("btf_bpf_task_pt_regs").into(),
         has_host_pids: 0,
     })

@@ -108,6 +108,7 @@ impl Profile {
             slice_ns,
             partial: !self.stopped,
             cpus: self.start.cpus,
+            online_cpus: self.start.online_cpus,
             without_tables: self.start.without_tables,
             overhead: Overhead { budget: self.start.budget, estimated },
             overhead_parts: overhead_parts.into(),

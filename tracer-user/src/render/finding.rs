@@ -81,7 +81,11 @@ fn chain(capture: &Capture, finding: &Finding) -> Vec<Value> {
             Culprit::Disk { file } => Some(link("disk", file.as_deref(), None, code.as_ref(), ns)),
             Culprit::Timer => Some(link("timer", None, None, code.as_ref(), ns)),
             Culprit::Peer => Some(link("peer", None, None, code.as_ref(), ns)),
-            Culprit::End(_) | Culprit::Readers | Culprit::Exited | Culprit::StayedInParent => None,
+            Culprit::End(_)
+            | Culprit::Readers
+            | Culprit::StuckReader
+            | Culprit::Exited
+            | Culprit::StayedInParent => None,
         }));
     }
     if let Some(End { endpoint, onward, .. }) = finding.end() {

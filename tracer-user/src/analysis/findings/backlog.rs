@@ -3,7 +3,7 @@
 
 use super::facts::{Kind, Sleepers};
 use super::judge::Judge;
-use super::thresholds::{OF_REQUESTS, WAITING_REQUESTS};
+use super::thresholds::{MOSTLY, OF_REQUESTS, WAITING_REQUESTS};
 use super::{Evidence, Finding};
 use crate::analysis::{View, share};
 use crate::capture::{Cause, EndKind, Endpoint, Label, Sample, WaitReason};
@@ -31,6 +31,22 @@ pub fn unserved(judge: &Judge, is_explained: bool) -> Option<Finding> {
     let kind = Kind::Unserved { listener: listener.clone(), flow, sleepers };
     let finding = Finding::new(kind, listener.process, advice, Evidence::at(View::OffCpu, None));
     Some(Finding { cost_ns: flow.total.backlog_ns + flow.total.unread_ns, ..finding })
+}
+
+/// A backlog that stays full is the symptom of something else, and a longer one would not help.
+pub fn overflow(judge: &Judge) -> Option<Finding> {
+    /// The kernel sends a lost request to connect again after this time, or later.
+    const RETRY_NS: u64 = 1_000_000_000;
+    let listeners = judge.capture.sockets(EndKind::Listener).into_iter();
+    let (listener, flow) = listeners.max_by_key(|(_, flow)| flow.total.dropped)?;
+    let cost_ns = flow.total.dropped.saturating_mul(RETRY_NS);
+    let has_room = flow.mean(flow.total.backlog_ns) < MOSTLY * flow.total.backlog_limit as f64;
+    (has_room && flow.mean(cost_ns) >= WAITING_REQUESTS).then(|| {
+        let advice = judge.advise(listener.process, Problem::Overflow, Facts::default());
+        let kind = Kind::Overflow { listener: listener.clone(), flow };
+        let evidence = Evidence::at(View::OffCpu, None);
+        Finding { cost_ns, ..Finding::new(kind, listener.process, advice, evidence) }
+    })
 }
 
 /// Those that waited for one client each, or else where most of the others slept.

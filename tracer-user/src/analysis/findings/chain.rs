@@ -3,7 +3,7 @@
 use super::edges::{Edge, Edges, Party};
 use super::facts::{Culprit, Meanwhile, Step};
 use super::judge::{Judge, timed, work_of};
-use super::thresholds::{MOSTLY, NEARLY_ALL, NOTABLE_HOLDER, NOTABLE_MEANWHILE, NOTABLE_WAKER};
+use super::thresholds::{MOSTLY, MS, NEARLY_ALL, NOTABLE_HOLDER, NOTABLE_MEANWHILE, NOTABLE_WAKER};
 use crate::analysis::load::Topic;
 use crate::analysis::roles::Role;
 use crate::analysis::{Code, Site, View, heaviest, share};
@@ -85,6 +85,13 @@ fn blocker(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Culprit> {
     Some(Culprit::Session { blocker, others: roots.map(|other| other.session).collect() })
 }
 
+/// Readers that take turns run or wake all the time. A timer or two may tick beside one that is stuck.
+fn stands_still(judge: &Judge) -> bool {
+    let waits: u64 = judge.samples(View::OffCpu).map(|(sample, _)| sample.count).sum();
+    let wakeups = waits.saturating_sub(judge.capture.threads.len() as u64);
+    judge.work_ns < judge.duration_ns / 100 && wakeups < judge.duration_ns / (100 * MS)
+}
+
 /// A holder that has a mark in place of a stack.
 fn marked(judge: &Judge, edges: &Edges, topic: Topic, ns: u64) -> Option<Culprit> {
     let marked = edges.threads(topic).filter_map(|own| {
@@ -95,6 +102,7 @@ fn marked(judge: &Judge, edges: &Edges, topic: Topic, ns: u64) -> Option<Culprit
         heaviest(marked.filter(|own| own.0 == mark).map(|(_, thread, ns)| (thread, ns)))?;
     match mark {
         _ if share(marked_ns, ns) <= MOSTLY => None,
+        Stack::HELD_BY_READERS if stands_still(judge) => Some(Culprit::StuckReader),
         Stack::HELD_BY_READERS => Some(Culprit::Readers),
         Stack::HOLDER_EXITED => Some(Culprit::Exited),
         Stack::HOLDER_IN_PARENT => Some(Culprit::StayedInParent),

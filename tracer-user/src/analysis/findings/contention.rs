@@ -54,6 +54,7 @@ pub fn find(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Finding> {
         Some(Culprit::Exited) => (Kind::LostLock, Problem::AbandonedLock, at_waiter),
         Some(Culprit::End(end)) => (Kind::Lock, Problem::Peer, judge.with_end(at_waiter, end)),
         _ if let Some(kind) = reread(judge, topic, &step) => (kind, Problem::Reread, at_waiter),
+        Some(Culprit::StuckReader) => (Kind::Lock, Problem::StuckReader, at_waiter),
         Some(Culprit::Readers) => (Kind::Lock, Problem::StarvedWriter, at_waiter),
         _ if row.lock.kind != LockKind::MallocArena => (
             Kind::Lock,

@@ -19,6 +19,7 @@ pub fn find(judge: &Judge, starvation: &Finding) -> Option<Finding> {
     let kind = Kind::CpuBound { leader, queued: judge.figure(View::RunQueue, queued_ns) };
     let facts =
         judge.with_samples(judge.facts_at(process, Some(&site)), &timed(samples.into_iter()));
+    let facts = facts.with(fact::CONFINED_TO, judge.confinement());
     let advice = judge.advise(process, Problem::CpuBound, facts);
     let symptom = |part: Part| Symptom { activity: judge.activity(part.topic), part };
     let symptoms =

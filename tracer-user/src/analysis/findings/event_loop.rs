@@ -79,6 +79,7 @@ pub fn stalls(judge: &Judge) -> Vec<Stall> {
             stalls.push(Stall { topic, thread, span_ns, path: judge.functions(stack) });
         }
     }
+    stalls.retain(|stall| !judge.clients.is_some_and(|own| own.rules_out(stall.length_ns())));
     stalls.sort_by_key(|stall| std::cmp::Reverse(stall.length_ns()));
     stalls
 }

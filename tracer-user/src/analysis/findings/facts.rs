@@ -62,6 +62,11 @@ pub enum Kind {
         flow: Flow,
         sleepers: Option<Sleepers>,
     },
+    /// Bursts of connections overflow a backlog that mostly has room.
+    Overflow {
+        listener: Endpoint,
+        flow: Flow,
+    },
     /// Small writes wait for an acknowledgement.
     Nagle {
         endpoint: Endpoint,
@@ -226,6 +231,7 @@ impl Kind {
             }
             Self::Unserved { sleepers: Some(Sleepers { are_tied: true, .. }), .. } => "slow-client",
             Self::Unserved { .. } => "long-wait",
+            Self::Overflow { .. } => "accept-backlog",
             Self::Behind { is_saturated: false, .. } => "event-loop-stall",
             Self::CpuBound { .. } | Self::Behind { .. } | Self::BusyLoop { .. } => "cpu-bound",
             Self::Deadlock => "deadlock",
@@ -291,6 +297,8 @@ pub enum Culprit {
     },
     /// No one thread holds the lock.
     Readers,
+    /// The same, while nothing in the process moves.
+    StuckReader,
     Exited,
     StayedInParent,
     /// One that took the CPUs, or that is stopped.

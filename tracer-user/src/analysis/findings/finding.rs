@@ -40,7 +40,10 @@ impl Finding {
     /// Its time is that of requests, for which no thread waits.
     pub fn is_beside_load(&self) -> bool {
         self.chain.is_empty()
-            && matches!(self.kind, Kind::Peer(_) | Kind::Unserved { .. } | Kind::Nagle { .. })
+            && matches!(
+                self.kind,
+                Kind::Peer(_) | Kind::Unserved { .. } | Kind::Overflow { .. } | Kind::Nagle { .. }
+            )
     }
 
     /// It does not end by itself.

@@ -161,6 +161,11 @@ impl<'a> Judge<'a> {
         self.neighbours.iter().map(|(_, cpu_ns)| *cpu_ns).fold(0, u64::saturating_add)
     }
 
+    pub fn confinement(&self) -> Option<String> {
+        let (own, online) = (self.capture.cpus, self.capture.online_cpus);
+        (1..online).contains(&own).then(|| format!("{own} of the {online}"))
+    }
+
     /// The share of the targets' CPUs that anyone used.
     pub fn cpus_used(&self) -> Option<f64> {
         let capacity_ns = self.duration_ns.saturating_mul(self.capture.cpus.into());

@@ -50,6 +50,7 @@ pub fn starvation(judge: &Judge, explained_ns: u64, is_episode: bool) -> Option<
         busiest: busiest(judge).filter(|_| !is_crowded),
     };
     let facts = stranger(judge).unwrap_or_default().flag(fact::CROWDED_OUT, is_crowded);
+    let facts = facts.with(fact::CONFINED_TO, judge.confinement());
     let finding = finding(judge, kind, Topic::Queue, wait_ns, Problem::Starvation, facts);
     Some(Finding { is_secondary: !is_crowded, ..finding })
 }

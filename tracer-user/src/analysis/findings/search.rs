@@ -5,7 +5,7 @@ use super::facts::{Kind, Symptom};
 use super::incidents::{Incident, Member, walk};
 use super::judge::{Judge, Route};
 use super::ranking::ranked;
-use super::thresholds::{NOTABLE_SYMPTOM, WAIT};
+use super::thresholds::{NOTABLE, NOTABLE_SYMPTOM, WAIT};
 use super::{
     Finding, backlog, chain, churn, consolidation, contention, cpu_bound, deadlock, disk,
     event_loop, growth, heap, herd, hot_thread, memory, peers, release, scheduling, spinning,
@@ -110,15 +110,16 @@ fn add_cpu_bound(judge: &Judge, findings: &mut Vec<Finding>) {
     if findings.iter().any(is_cause) {
         return;
     }
+    let tells_the_cpu_time = |own: &Finding| {
+        matches!(own.kind, Kind::HotThread { .. } | Kind::Churn { .. })
+            && share(own.cost_ns, judge.work_ns) >= NOTABLE
+    };
     let starved = findings.iter_mut().find(|own| matches!(own.kind, Kind::Starvation { .. }));
     if let Some(starved) = starved
         && let Some(bound) = cpu_bound::find(judge, starved)
     {
         *starved = bound;
-    } else if findings
-        .iter()
-        .all(|own| !matches!(own.kind, Kind::HotThread { .. } | Kind::Churn { .. }))
-    {
+    } else if !findings.iter().any(tells_the_cpu_time) {
         findings.extend(cpu_bound::busy_loop(judge).or_else(|| cpu_bound::of_one_thread(judge)));
     }
 }
@@ -139,6 +140,8 @@ fn add_beside_load(judge: &Judge, findings: &mut Vec<Finding>) {
             !matches!(own.kind, Kind::CpuBound { .. } | Kind::Behind { .. } | Kind::BusyLoop { .. })
         });
         findings.push(unserved);
+    } else if !is_explained {
+        findings.extend(backlog::overflow(judge));
     }
 }
 

@@ -61,15 +61,19 @@ impl History {
     pub fn add(&mut self, connection: &Connection, is_new: bool, traffic: &mut Traffic) {
         let (own, span_ns, asker) = (connection.own, traffic.span_ns, connection.asker());
         let [unread, unsent] = own.queued.map(u64::from);
+        let is_first = self.censuses[0] == self.censuses[1];
+        if is_first && !is_new {
+            (self.segments, self.retransmissions) = (own.segments, own.retransmissions);
+        }
+        let lost = own.retransmissions.saturating_sub(self.retransmissions);
+        self.retransmissions = own.retransmissions;
         if own.state == state::LISTENING {
+            // A listener that is new to us may be old, as in a service that has just been followed.
+            traffic.dropped += if is_first { 0 } else { lost.into() };
             traffic.backlog_ns += unread * span_ns;
             traffic.owed_ns += unread * span_ns;
             traffic.backlog_limit += unsent;
             return;
-        }
-        let is_first = self.censuses[0] == self.censuses[1];
-        if is_first && !is_new {
-            (self.segments, self.retransmissions) = (own.segments, own.retransmissions);
         }
         let [asked, answered] = [asker, 1 - asker]
             .map(|side| u64::from(own.segments[side].wrapping_sub(self.segments[side])));
@@ -112,10 +116,8 @@ impl History {
         if own.round_trip_us != u32::MAX {
             traffic.round_trip_ns = traffic.round_trip_ns.max(u64::from(own.round_trip_us) * 1000);
         }
-        traffic.retransmissions +=
-            u64::from(own.retransmissions.saturating_sub(self.retransmissions));
-        (self.segments, self.retransmissions, self.queued) =
-            (own.segments, own.retransmissions, own.queued);
+        traffic.retransmissions += u64::from(lost);
+        (self.segments, self.queued) = (own.segments, own.queued);
     }
 
     /// For a connection that the other side has closed. Without an answer, it has given up.

@@ -119,3 +119,5 @@ pub const STARVED_POOL: &str = "starved_pool";
 pub const UNWATCHED: &str = "unwatched";
 /// The lock is inside the C library.
 pub const LIBRARY_LOCK: &str = "library_lock";
+/// Such as `1 of the 2`, if threads queue for fewer CPUs than the host has.
+pub const CONFINED_TO: &str = "confined_to";

@@ -22,6 +22,8 @@ pub const GENERAL: &[Remedy] = &[
     Remedy::cure(&[StarvedWriter], "Shorten the reads, or make the lock prefer writers")
         .needs(&[Has(OWN_CODE)])
         .risk(Harm::None, "deadlocks a reader that takes it twice"),
+    Remedy::look(&[StuckReader], "Find the reader among the blocked threads in --view off-cpu. If it waits for a lock \
+        that the writer holds, that is a deadlock: take the two in one order"),
     Remedy::look(&[StarvedWriter], "--view load shows what the readers do").needs(&[Otherwise]),
 
     Remedy::cure(&[Spin], "Have {site} sleep when it cannot go on, as on a mutex or a condition. More CPUs would \
@@ -120,6 +122,8 @@ pub const GENERAL: &[Remedy] = &[
     Remedy::look(&[Starvation], "See in --view cpu whether all its own work is needed. One bad statement, or a \
         lock that spins, fills the CPUs just as too many requests do")
         .needs(&[Otherwise]),
+    Remedy::look(&[Starvation, CpuBound], "It may run on only {confined_to} CPUs of the host. See whether that is \
+        meant: its affinity or its cpuset confines it"),
     Remedy::cure(&[CpuBound, Burst], "Spread the connections over its idle threads")
         .needs(&[Has(IDLE_SIBLINGS)]),
     Remedy::look(&[Burst], "Move that work off the thread that serves clients, split it into short turns, or have it \

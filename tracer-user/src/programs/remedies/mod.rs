@@ -20,6 +20,7 @@ pub enum Problem {
     /// A lock's holder has exited.
     AbandonedLock,
     StarvedWriter,
+    StuckReader,
     Lock,
     /// Threads wait for an allocator's own lock.
     Arena,
@@ -61,6 +62,7 @@ pub enum Problem {
     Peer,
     /// Clients are not accepted, or not read.
     Unserved,
+    Overflow,
     Nagle,
     BusyLoop,
     /// A reader asks for its lock again, behind a writer.

@@ -65,8 +65,10 @@ pub const PEERS: &[Remedy] = &[
         until it is empty. If it leaves them out on purpose, look for what it waits to finish first")
         .needs(&[Otherwise, Has(UNWATCHED)]),
     Remedy::look(&[Unserved], "Look for a limit of connections or of workers that it has reached, and in --view off-cpu \
-        for where it sleeps instead. A longer backlog would only make more clients wait")
+        for where it sleeps instead. A loop that waits for edges (EPOLLET) must accept until none is left. A longer backlog would only make more clients wait")
         .needs(&[Otherwise]),
+    Remedy::cure(&[Overflow], "Give listen a longer backlog, which net.core.somaxconn caps, or have the clients keep \
+        their connections"),
     Remedy::cure(&[Nagle], "Write each message in one call, or set TCP_NODELAY on these sockets"),
     Remedy::look(&[BusyLoop], "Look for a descriptor that is always ready and never dealt with, such as a closed \
         connection or a wait for writing, or for a timeout of 0. --view cpu shows the calls that it repeats"),

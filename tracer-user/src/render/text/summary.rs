@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::finding::Lines;
 use super::layout::{Screen, WIDTH, clip, fit, wrap_within};
 use super::{clients, requests, rows, subject};
+use crate::analysis::findings::Kind;
 use crate::analysis::{Analysis, Diagnosis, Episode, State, Total, Trust, Unit, View, share};
 use crate::capture::Capture;
 use crate::render::quantity::{self, WITHIN_A_FACTOR, counted, percent, time};
@@ -33,7 +34,8 @@ pub fn summary(capture: &Capture, file: Option<&Path>, out: &mut dyn Write) -> i
     summary.findings(&diagnosis, file.as_deref());
     // The verdict has the worst.
     summary.episodes(diagnosis.worst_episodes().get(1..).unwrap_or_default());
-    if diagnosis.findings.is_empty() {
+    // What a hang waits for may be among those that were taken for idle.
+    if diagnosis.findings.first().is_none_or(|own| matches!(own.kind, Kind::UnendedWait { .. })) {
         summary.list("Idle", clients::idle(summary.analysis), 1);
     }
     summary.list("Clients", clients::listeners(capture), 1);

@@ -118,6 +118,11 @@ fn culprit(capture: &Capture, step: &Step, is_first: bool) -> String {
         Some(Culprit::Readers) => {
             format!(" Readers hold {it} without a break, and so starve the writer.")
         }
+        Some(Culprit::StuckReader) => {
+            format!(
+                " A reader holds {it}, and next to nothing runs, so that reader is itself blocked."
+            )
+        }
         Some(Culprit::Exited) => {
             format!(" The thread that holds {it} has exited, so nothing can release it.")
         }

@@ -87,6 +87,7 @@ impl Writer<'_> {
                 peers::because(capture, end, false),
             ],
             Kind::Unserved { listener, flow, sleepers } => peers::unserved(capture, listener, flow, sleepers),
+            Kind::Overflow { listener, flow } => peers::overflow(listener, flow),
             Kind::Nagle { endpoint, flow } => [
                 "Nagle's algorithm".into(),
                 format!(

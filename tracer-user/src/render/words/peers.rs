@@ -159,6 +159,19 @@ pub fn unserved(
     [listener.address.clone(), what, because]
 }
 
+pub fn overflow(listener: &Endpoint, Flow { total, .. }: &Flow) -> [String; 3] {
+    let what = format!(
+        "The kernel dropped {} to connect to {}. Each costs its client a second or more.",
+        counted(total.dropped, "attempt"),
+        listener.address
+    );
+    let because = format!(
+        "Its backlog has room for {}. That is mostly free, so connections seem to come in larger bursts.",
+        total.backlog_limit
+    );
+    [listener.address.clone(), what, because]
+}
+
 /// Who is at the other end, and what holds that one back. Each sentence comes after a space.
 /// `is_named` if the sentence before has it.
 pub fn because(

@@ -33,6 +33,7 @@ pub fn verdict(analysis: &Analysis, Diagnosis { verdict, findings, .. }: &Diagno
                 Kind::Peer(end) => {
                     format!("Most waited for an answer from {}.", peers::party(&end.endpoint))
                 }
+                Kind::Overflow { .. } => "The kernel drops new connections.".into(),
                 Kind::Nagle { .. } => "Small writes wait for Nagle's algorithm.".into(),
                 _ => "Its threads do not get to them.".into(),
             }
