@@ -110,10 +110,11 @@ fn top_and_watch_follow_too() {
     watch.stop();
 }
 
-/// With `--exact` the target's own breakpoints stay in place, and both processes run the same files.
+/// With `--exact` the target's own breakpoints stay in place, and both processes run the same files. Without
+/// `--no-children` they would be host-wide, and so in every process.
 #[test]
 fn a_followed_process_gets_no_uprobe() {
-    for flags in [&[][..], &["--exact"]] {
+    for flags in [&[][..], &["--exact", "--no-children"]] {
         let target = start("held", None);
         let back_end = target.truth()["stock"] as u32;
         let [own_text, text] = [target.pid(), back_end].map(Text::of);

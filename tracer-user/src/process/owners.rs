@@ -83,9 +83,15 @@ pub fn far_sockets(
             .collect()
         };
         // A translation of addresses on the way may have changed ours, or theirs, but seldom both.
-        let ours = all.iter().filter(|(_, remote, ..)| near.contains(remote));
+        // One port of ours may also be that of connections to other addresses, live or closed.
+        let is_anothers = |local: &SocketAddr, remote: &SocketAddr| {
+            *local != far && all.iter().any(|other| (other.0, other.1) == (*remote, *local))
+        };
+        let ours = all.iter().filter(|(local, remote, _, inode)| {
+            near.contains(remote) && *inode != 0 && !is_anothers(local, remote)
+        });
         let theirs = all.iter().filter(|(local, ..)| *local == far);
-        let port = ours.clone().chain(theirs).map(|(local, ..)| local.port()).next();
+        let port = theirs.chain(ours.clone()).map(|(local, ..)| local.port()).next();
         let port = port.or(is_own_address.then_some(far.port()))?;
         let listeners = all.iter().filter(|(local, _, listens, _)| {
             *listens && (local.ip().is_unspecified() || local.ip() == far.ip())
@@ -114,4 +120,30 @@ pub fn service_of(pid: u32) -> Vec<u32> {
     let mut all = procfs::with_descendants(&[first.unwrap_or(pid)]);
     all.retain(|other| start(*other) == own);
     all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rustix::net::{AddressFamily, SocketType, bind, connect, socket, sockopt};
+    use std::net::{TcpListener, TcpStream};
+
+    #[test]
+    fn a_port_that_two_connections_share_leads_to_the_right_end_of_each() {
+        let mut near: SocketAddr = "127.0.0.1:0".parse().unwrap();
+        let links = [(); 2].map(|()| {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let own = socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+            sockopt::set_socket_reuseaddr(&own, true).unwrap();
+            bind(&own, &near).unwrap();
+            connect(&own, &listener.local_addr().unwrap()).unwrap();
+            let own = TcpStream::from(own);
+            near = own.local_addr().unwrap();
+            (own, listener.accept().unwrap().0)
+        });
+        for (own, accepted) in &links {
+            let found = far_sockets(std::process::id(), (&[near], own.peer_addr().unwrap()), false);
+            assert!(found == [Opened::Socket(rustix::fs::fstat(accepted).unwrap().st_ino)]);
+        }
+    }
 }

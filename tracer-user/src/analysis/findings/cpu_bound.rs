@@ -2,12 +2,12 @@
 
 use super::facts::{Kind, Leader, Symptom, Work};
 use super::judge::{Judge, timed, work_of};
-use super::thresholds::{BUSY_LOOP_NS, CPU_BOUND, FULL, NOTABLE_MEANWHILE, WAITING_REQUESTS};
+use super::thresholds::{BUSY_LOOP_NS, CPU_BOUND, FULL, MS, NOTABLE_MEANWHILE, WAITING_REQUESTS};
 use super::{Evidence, Finding, event_loop};
 use crate::analysis::load::Topic;
 use crate::analysis::roles::bare;
 use crate::analysis::{Code, Part, Site, View, heaviest, heaviest_first, share};
-use crate::capture::{Cause, Sample, WaitReason};
+use crate::capture::{Cause, Frame, Sample, WaitReason};
 use crate::programs::{Problem, fact, is_listed};
 
 /// For the finding on the run queue, if the targets' own work fills that. It becomes the symptom.
@@ -138,13 +138,20 @@ fn hot_function<'a>(judge: &Judge<'a>, samples: &[&Sample]) -> Option<(Site<'a>,
         path.iter().rposition(|frame| capture[*frame].named).unwrap_or(path.len().checked_sub(1)?);
     path.truncate(innermost + 1);
     let is_under = |stack| judge.functions(stack).starts_with(&path);
-    if judge.idle_waits().any(|sample| is_under(sample.stack)) {
+    // The kernel may block a thread for a moment anywhere.
+    let mut rests = judge.idle_waits().filter(|own| own.value >= MS);
+    if rests.any(|sample| is_under(sample.stack)) {
         return None;
     }
     let ns = samples.iter().filter(|own| is_under(own.stack)).map(|own| own.value).sum();
     let mut outward = path.iter().rev().map(|frame| &capture[*frame]);
     let frame = outward.next()?;
-    let callers = outward.filter(|own| own.named).map(|own| own.name.as_str()).take(2).collect();
+    let named: Vec<_> = outward.filter(|own| own.named).collect();
+    // Deep in a library, the program's call into it says more than the nearest callers.
+    let is_programs = |own: &Frame| own.module == capture[path[0]].module;
+    let skipped =
+        named.iter().position(|own| is_programs(own)).map_or(0, |at| at.saturating_sub(1));
+    let callers = named[skipped..].iter().map(|own| own.name.as_str()).take(2).collect();
     Some((
         Site { name: &frame.name, frame: Some(frame), value: ns, callers, ..Site::default() },
         ns,

@@ -7,7 +7,7 @@ use super::{Evidence, Finding};
 use crate::analysis::load::Topic;
 use crate::analysis::roles::bare;
 use crate::analysis::{Code, View, heaviest, share};
-use crate::capture::{Dependency, Sample};
+use crate::capture::{Cause, Dependency, Sample, WaitReason};
 use crate::programs::{Problem, is_listed};
 use rustc_hash::FxHashSet;
 
@@ -24,7 +24,13 @@ pub fn set_apart(judge: &mut Judge) -> Option<Finding> {
     let (site, woken_ns) =
         heaviest(broadcasts().filter_map(|own| Some((site_of(own.waiter)?, own.blocked.wait_ns))))?;
     let all = analysis.capture.dependencies.iter().filter(|own| site_of(own.waiter) == Some(site));
-    let waits = || analysis.idle_waits().filter(|sample| site_of(sample.stack) == Some(site));
+    // Those who queue for the mutex may make the wait pass for work.
+    let is_sleep = |own: &&Sample| own.cause == Cause::Wait(WaitReason::Condition);
+    let waits = || {
+        let sleeps = analysis.rows(View::OffCpu).map(|(sample, _)| sample).filter(is_sleep);
+        let all = sleeps.chain(analysis.idle_waits().filter(|own| !is_sleep(own)));
+        all.filter(|sample| site_of(sample.stack) == Some(site))
+    };
     let threads = share(waits().map(|sample| sample.value).sum(), judge.duration_ns);
     if threads < HERD_THREADS || share(woken_ns, all.map(|own| own.blocked.wait_ns).sum()) < MOSTLY
     {
@@ -32,7 +38,9 @@ pub fn set_apart(judge: &mut Judge) -> Option<Finding> {
     }
     let (herd, stacks): (FxHashSet<_>, FxHashSet<_>) =
         waits().map(|own| (own.thread, own.stack)).unzip();
-    let theirs = analysis.load_items().filter(|item| herd.contains(&item.sample.thread));
+    let theirs = analysis
+        .load_items()
+        .filter(|item| herd.contains(&item.sample.thread) && !is_sleep(&item.sample));
     let is_in_vain =
         |sample: &Sample| herd.contains(&sample.thread) && site_of(sample.stack) == Some(site);
     let (in_vain, useful): (Vec<_>, Vec<_>) = theirs.partition(|item| is_in_vain(item.sample));

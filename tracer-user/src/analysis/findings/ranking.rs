@@ -1,6 +1,6 @@
 //! The order of the findings, and their shares.
 
-use super::facts::{Finding, Kind};
+use super::facts::{End, Finding, Kind};
 use super::judge::Judge;
 use crate::analysis::share;
 use std::cmp::Reverse;
@@ -18,11 +18,17 @@ pub fn ranked(judge: &Judge, mut findings: Vec<Finding>) -> Vec<Finding> {
         matches!(own.kind, Arena { .. } | Consolidation { .. } | Trim { .. } | Mapping { .. })
     };
     // That a child sleeps is told by the finding on those who wait for it.
-    let owners = findings.iter().filter_map(Finding::end).flat_map(|end| &end.endpoint.owners);
-    let awaited: Vec<u32> = owners.map(|owner| owner.pid).collect();
-    findings.retain(|own| {
-        !matches!(own.kind, Wait { .. }) || !awaited.contains(&judge.capture[own.process].pid)
-    });
+    let waiter_for = |findings: &[Finding], own: &Finding| {
+        let pid = matches!(own.kind, Wait { .. }).then(|| judge.capture[own.process].pid)?;
+        let has = |end: &End| end.endpoint.owners.iter().any(|owner| owner.pid == pid);
+        findings.iter().position(|other| other.end().is_some_and(has))
+    };
+    for place in (0..findings.len()).rev() {
+        if let Some(waiter) = waiter_for(&findings, &findings[place]) {
+            findings[waiter].cost_ns += findings[place].cost_ns;
+            findings.remove(place);
+        }
+    }
     if findings.iter().any(is_of_allocator) {
         findings.iter_mut().for_each(|own| own.is_secondary |= matches!(own.kind, Churn { .. }));
     }
