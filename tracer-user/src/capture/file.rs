@@ -164,8 +164,23 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Capture, Fault> {
     if capture.slice_ns == 0 {
         capture.slice_ns = capture.duration_ns.max(1);
     }
+    name_servers(&mut capture);
     validate(&capture).map_err(Fault::Damaged)?;
     Ok(capture)
+}
+
+/// The first release, which alone left out `cpus`, did not say which server a process runs.
+fn name_servers(capture: &mut Capture) {
+    for process in capture.processes.iter_mut().filter(|_| capture.cpus == 0) {
+        let server = match process.name.as_str() {
+            "postgres" | "postmaster" => "PostgreSQL",
+            "mariadbd" => "MariaDB",
+            "mysqld" => "MySQL",
+            "redis-server" => "Redis",
+            _ => continue,
+        };
+        process.server.get_or_insert(server.into());
+    }
 }
 
 /// Real captures shrink about 20 times, spend a byte or more on each record, and have records of some

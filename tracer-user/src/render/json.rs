@@ -118,11 +118,10 @@ fn recorded_processes(analysis: &Analysis) -> Vec<Value> {
         })
     });
     let mut entries: Vec<Value> = entries.collect();
-    for id in 0..analysis.capture.processes.len() {
+    for (id, entry) in entries.iter_mut().enumerate() {
         let spots =
             analysis.capture.blind_spots.iter().filter(|spot| spot.covers(ProcessId(id as u32)));
-        entries[id]["blind_spots"] =
-            list(spots, |spot| json!({"aspect": spot.aspect, "why": spot.why}));
+        entry["blind_spots"] = list(spots, |spot| json!({"aspect": spot.aspect, "why": spot.why}));
     }
     for view in View::recorded(analysis.capture) {
         for (process, total) in analysis.by_process(view) {

@@ -136,7 +136,7 @@ impl Summary<'_> {
         for (line, index) in lines.iter().take(3).zip(0..) {
             let title = if index == 0 { title } else { "" };
             self.screen.add(
-                (rank * (1 + 2 * index)).into(),
+                rank * (1 + 2 * index),
                 [clip(&format!("{title:<TITLE_WIDTH$}{line}"), WIDTH)],
             );
         }
