@@ -59,11 +59,11 @@ fn postgres_leaks_no_literal() {
         run(db.client("psql", "-X -o /dev/null -f").arg(path).env("PGCLIENTENCODING", "LATIN1"));
     });
     let tracer = Tracer::attach(db.0.pid(), &[EVERY_WAIT, &["--no-statements"]].concat());
-    session.query("select pg_sleep(0.2) as unread");
+    session.query("select pg_sleep(0.2) as never_read");
     let capture = unpack(tracer.stop().capture());
     assert!(
         capture.contains("pg_sleep")
-            && !capture.contains("unread")
+            && !capture.contains("never_read")
             && !capture.contains("sessions")
     );
 }

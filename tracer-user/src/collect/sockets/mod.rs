@@ -89,6 +89,7 @@ impl Sockets {
         let (follows, cost_ns) = timed(|| {
             if affordable && !self.ends.sought.is_empty() {
                 self.ends.search_host(&cx.tracker);
+                self.endpoints.has_searched = true;
             }
             self.review.is_due(now_ns) && {
                 let span_ns = now_ns - self.review.restart(now_ns);
@@ -96,7 +97,8 @@ impl Sockets {
                 self.following.review(&mut self.endpoints, span_ns, affordable, cx)
             }
         });
-        if affordable && cost_ns * PAUSE_PER_SEARCH > REVIEW_NS {
+        let has_searched = std::mem::take(&mut self.endpoints.has_searched);
+        if has_searched && cost_ns * PAUSE_PER_SEARCH > REVIEW_NS {
             *count += 1;
             *pause = Schedule { last_ns: now_ns, gap_ns: cost_ns * PAUSE_PER_SEARCH };
         }
