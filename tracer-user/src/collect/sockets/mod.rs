@@ -91,7 +91,9 @@ impl Sockets {
                 self.ends.search_host(&cx.tracker);
                 self.endpoints.has_searched = true;
             }
-            self.review.is_due(now_ns) && {
+            // Where censuses are costly, the next may be far off.
+            let is_due = self.review.is_due(now_ns + self.schedule.gap_ns);
+            is_due && now_ns > self.review.last_ns && {
                 let span_ns = now_ns - self.review.restart(now_ns);
                 self.endpoints.check_file_limits(&mut cx.out);
                 self.following.review(&mut self.endpoints, span_ns, affordable, cx)
