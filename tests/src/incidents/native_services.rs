@@ -72,3 +72,25 @@ pub fn connection_limit(run: &Run) -> Staged {
     let truth = record_scenario("connections.c", "at_limit", run);
     at_least(&truth, "backlog", 30).naming(truth["front"].to_string())
 }
+
+pub fn named_pipe(run: &Run) -> Staged {
+    at_least(&record_scenario("handlers.c", "audit", run), "stuck", 4)
+}
+
+pub fn lock_in_handler(run: &Run) -> Staged {
+    at_least(&record_scenario("handlers.c", "rotate", run), "stuck", 4)
+}
+
+pub fn unanswered_connect(run: &Run) -> Staged {
+    let truth = record_scenario("handlers.c", "price", run);
+    at_least(&truth, "stuck", 4).blaming(truth["prices"] as u32)
+}
+
+pub fn shared_load(run: &Run) -> Staged {
+    let truth = record_scenario("handlers.c", "convert", run);
+    at_least(&truth, "stuck", 4).blaming(truth["prices"] as u32)
+}
+
+pub fn remapped_buffers(run: &Run) -> Staged {
+    waited(&record_scenario("handlers.c", "render", run), 1000)
+}

@@ -52,6 +52,21 @@ pub static INCIDENTS: &[Incident] = &[
     incident("peer-chain-tokio", Program(services::tokio_chain), CHAIN)
         .applying(&["pg_terminate_backend"]),
     incident(
+        "peer-named-pipe",
+        Native(native_services::named_pipe),
+        PEER.says(&["audit.pipe", "no reader", "write_audit"]).stalled(),
+    ),
+    incident(
+        "peer-connect",
+        Native(native_services::unanswered_connect),
+        PEER.says(&["attempts to connect"]).stalled(),
+    ),
+    incident(
+        "peer-behind-condition",
+        Native(native_services::shared_load),
+        PEER.says(&["look_up_rate", "load_rates"]).stalled(),
+    ),
+    incident(
         "slow-client",
         Native(native_services::unread_exports),
         Expectation::finding(&["slow-client"], 0.5),
@@ -66,6 +81,16 @@ pub static INCIDENTS: &[Incident] = &[
         "rust-reread",
         Native(native_services::reread),
         HANG.says(&["read_height|sum_blocks", "append_block"]),
+    ),
+    incident(
+        "lock-in-handler",
+        Native(native_services::lock_in_handler),
+        Expectation::finding(&["deadlock"], 0.9).says(&["signal handler"]).stalled(),
+    ),
+    incident(
+        "remapped-buffers",
+        Native(native_services::remapped_buffers),
+        Expectation::finding(&["page-faults"], 0.3).says(&["given back", "render_tile"]),
     ),
     incident(
         "smaps-reader",

@@ -3,7 +3,7 @@
 use super::roles::Role;
 use super::stacks::Stacks;
 use super::{Code, View, heaviest, heaviest_first, share};
-use crate::capture::{Frame, FrameId, Sample, StackId};
+use crate::capture::{FrameId, Sample, StackId};
 
 /// The share of the weight that a common path has.
 const MOST: f64 = 0.7;
@@ -81,17 +81,9 @@ impl Stacks<'_> {
     pub fn code_at(&self, stack: StackId) -> Code {
         let frames = &self.capture[stack].frames;
         let above = &frames[..self.site_depth(View::OffCpu, stack).map_or(0, |depth| depth + 1)];
-        // The standard libraries' templates and generics are inlined under their short names.
-        let is_library = |own: &Frame| {
-            own.inlined
-                && own
-                    .file
-                    .as_ref()
-                    .is_some_and(|file| file.contains("/c++/") || file.starts_with("/rustc/"))
-        };
-        let above = above.iter().filter(|frame| !is_library(&self.capture[**frame]));
-        let own =
-            above.filter(|frame| matches!(self.role(**frame), Role::Application | Role::Nameless));
+        let own = above
+            .iter()
+            .filter(|frame| matches!(self.role(**frame), Role::Application | Role::Nameless));
         self.code_of(&own.copied().collect::<Vec<_>>())
     }
 

@@ -98,7 +98,7 @@ pub fn of(capture: &Capture, frame: &Frame) -> Role {
     let is_inner = !frame.named && frame.known_as.as_deref() == Some(Frame::ALLOCATOR);
     if is_entry || is_inner || module.is_some_and(|m| m.is_allocator) || means(Meaning::Allocator) {
         Role::Allocator
-    } else if name == "restore_rt" || name == "kernel_rt_sigreturn" {
+    } else if [Frame::SIGNAL_RETURN, "kernel_rt_sigreturn"].contains(&name_of(frame)) {
         Role::SignalReturn
     } else if frame.name == "_start" || (module_in(C_LIBRARIES) && is_listed(STARTS, name)) {
         Role::Start
@@ -109,13 +109,19 @@ pub fn of(capture: &Capture, frame: &Frame) -> Role {
         Role::Wrapper
     } else if module_in(C_LIBRARIES) {
         if frame.named { Role::Libc } else { Role::Library }
-    } else if is_listed(LIBRARIES, name) || module_in(CXX_LIBRARIES) {
+    } else if is_listed(LIBRARIES, name) || module_in(CXX_LIBRARIES) || is_inlined_library(frame) {
         Role::Library
     } else if frame.named {
         Role::Application
     } else {
         Role::Nameless
     }
+}
+
+/// The standard libraries' templates and generics are inlined under their short names.
+fn is_inlined_library(frame: &Frame) -> bool {
+    let file = frame.file.as_ref().filter(|_| frame.inlined);
+    file.is_some_and(|file| file.contains("/c++/") || file.starts_with("/rustc/"))
 }
 
 /// Where `stack` enters the allocator, within its innermost signal handler if it has one.

@@ -36,6 +36,11 @@ impl Flow {
         self.mean(self.total.unread_ns + self.total.backlog_ns)
     }
 
+    /// Whether most of the time that was owed went by before the connection was accepted.
+    pub fn is_connecting(&self) -> bool {
+        2 * self.total.backlog_ns > self.total.owed_ns
+    }
+
     /// The mean, of the requests that were answered.
     pub fn latency_ns(&self) -> Option<u64> {
         let Traffic { answers, answered_ns, .. } = self.total;
@@ -123,6 +128,10 @@ impl Capture {
         endpoint: &Endpoint,
         busy_threads: fn(&Capture) -> f64,
     ) -> bool {
+        // To open a named pipe for reading is a way to wait for commands, unless clients go unanswered.
+        if endpoint.kind == EndKind::NamedPipe {
+            return self.clients().is_none_or(|own| own.owed() < 1.0 || own.latency_ns().is_some());
+        }
         let Some(service) = self.service_at(endpoint).map(|place| &self.followed[place]) else {
             return false;
         };

@@ -11,7 +11,7 @@ pub struct Endpoint {
     /// The first that was seen with it.
     pub process: ProcessId,
     pub kind: EndKind,
-    /// A socket's, or a locked file's path. Other kinds go by their owner's name, which may be unknown.
+    /// A socket's, or the path of a locked file or a named pipe. Other kinds go by their owner's name, which may be unknown.
     pub address: String,
     /// The processes at the other end, those that matter most first. Clients are never listed.
     pub owners: Vec<Owner>,
@@ -32,6 +32,8 @@ pub enum EndKind {
     Peer,
     SocketPair,
     Pipe,
+    /// One that a thread opens, and whose other end nobody has open.
+    NamedPipe,
     FileLock,
     Child,
     /// A kind that a later release has added.

@@ -9,6 +9,10 @@ use std::collections::BTreeSet;
 /// A stall is followed through no more services than this.
 pub const MOST_HOPS: usize = 3;
 
+/// The gauges that are of the host, and so of every service.
+const NEIGHBOURS: [&str; 3] =
+    [Gauge::NEIGHBOUR_CPU_NS, Gauge::NEIGHBOUR_PROCESSES, Gauge::NEIGHBOUR_PID];
+
 /// Why a process is in a capture.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -85,7 +89,7 @@ impl Capture {
                 ..Tables::default()
             };
             (self.sizes, self.slow_paths, self.warnings) = Default::default();
-            self.gauges.retain(|gauge| gauge.name.starts_with("neighbour"));
+            self.gauges.retain(|gauge| NEIGHBOURS.contains(&gauge.name.as_str()));
         }
         self.keep_service(service);
         Capture { followed, ..self }
@@ -171,26 +175,5 @@ impl Capture {
         }
         self.keep(List::Threads, |c| &mut c.threads, |id| is_kept(&owners[id]));
         self.keep(List::Processes, |c| &mut c.processes, |id| is_kept(&ProcessId(id as u32)));
-    }
-
-    /// Drops the entries of a list that are neither wanted nor referred to.
-    fn keep<T>(
-        &mut self,
-        list: List,
-        entries: fn(&mut Capture) -> &mut Vec<T>,
-        is_wanted: impl Fn(usize) -> bool,
-    ) {
-        let mut kept: Vec<bool> = (0..entries(self).len()).map(is_wanted).collect();
-        self.visit_ids(|own, id| {
-            if own == list {
-                kept[*id as usize] = true;
-            }
-        });
-        let places =
-            kept.iter().scan(0, |next, own| Some(std::mem::replace(next, *next + u32::from(*own))));
-        let places: Vec<u32> = places.collect();
-        self.visit_ids(|own, id| *id = if own == list { places[*id as usize] } else { *id });
-        let mut kept = kept.into_iter();
-        entries(self).retain(|_| kept.next() == Some(true));
     }
 }

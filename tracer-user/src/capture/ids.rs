@@ -132,4 +132,25 @@ impl Capture {
         let mut old = std::mem::take(entries(self));
         *entries(self) = kept.into_iter().map(|id| std::mem::take(&mut old[id])).collect();
     }
+
+    /// Drops the entries of a list that are neither wanted nor referred to.
+    pub(super) fn keep<T>(
+        &mut self,
+        list: List,
+        entries: fn(&mut Capture) -> &mut Vec<T>,
+        is_wanted: impl Fn(usize) -> bool,
+    ) {
+        let mut kept: Vec<bool> = (0..entries(self).len()).map(is_wanted).collect();
+        self.visit_ids(|own, id| {
+            if own == list {
+                kept[*id as usize] = true;
+            }
+        });
+        let places =
+            kept.iter().scan(0, |next, own| Some(std::mem::replace(next, *next + u32::from(*own))));
+        let places: Vec<u32> = places.collect();
+        self.visit_ids(|own, id| *id = if own == list { places[*id as usize] } else { *id });
+        let mut kept = kept.into_iter();
+        entries(self).retain(|_| kept.next() == Some(true));
+    }
 }

@@ -185,6 +185,8 @@ pub struct Frame {
 impl Frame {
     /// What the inner functions of a stripped allocator are known as.
     pub const ALLOCATOR: &str = "allocator";
+    /// And the code that a signal's handler returns to.
+    pub const SIGNAL_RETURN: &str = "restore_rt";
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -6,15 +6,19 @@ use super::incidents::Incident;
 use super::judge::Judge;
 use super::{Evidence, Finding};
 use crate::analysis::load::Topic;
+use crate::analysis::roles::Role;
 use crate::analysis::{Activity, Code, LockGroup, Site, View};
 use crate::capture::{DeadlockedThread, StackId};
-use crate::programs::Problem;
+use crate::programs::{Problem, fact};
 
 pub fn find(judge: &Judge, edges: &Edges) -> Vec<Finding> {
     let finding = |cycle: Vec<(DeadlockedThread, Edge)>| {
         let (first, _) = cycle[0];
         let (process, waiter) = (judge.capture[first.thread].process, site(judge, first.stack));
-        let facts = judge.facts_at(process, waiter.as_ref());
+        let is_in_handler = cycle.iter().any(|(own, _)| {
+            judge.capture[own.stack].frames.iter().any(|own| judge.role(*own) == Role::SignalReturn)
+        });
+        let facts = judge.facts_at(process, waiter.as_ref()).flag(fact::IN_HANDLER, is_in_handler);
         let evidence = Evidence {
             lock: Some(first.waits_for),
             ..Evidence::at(View::LockWait, waiter.as_ref())

@@ -427,6 +427,8 @@ pub enum Faulting {
     CopyOnWrite,
     MappedFiles,
     FirstTouch,
+    /// First touches of far more memory than the processes ever had.
+    GivenBack,
 }
 
 #[derive(Clone, Debug, PartialEq)]

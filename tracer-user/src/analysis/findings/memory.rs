@@ -84,12 +84,18 @@ pub fn faults(judge: &Judge) -> Finding {
     let blocked_ns: u64 = judge.waits_of(topic).map(|sample| sample.value).sum();
     let by_process =
         heaviest_first(judge.samples_of(topic).map(|s| (judge.capture[s.thread].process, s.value)));
+    let touched_bytes = judge.total(View::PageFaults).saturating_mul(PAGE_BYTES);
+    let peaks =
+        judge.capture.memory.iter().map(|own| own.readings.iter().map(|at| at.resident_bytes));
+    let peak_bytes: u64 = peaks.filter_map(Iterator::max).sum();
     let (why, problem) = if by_process.len() >= MANY_PROCESSES && by_process[0].1 < own_ns / 10 {
         (Faulting::NewProcesses, Problem::NewProcesses)
     } else if is_mostly(judge, topic, COPIES) {
         (Faulting::CopyOnWrite, Problem::CopyOnWrite)
     } else if blocked_ns > own_ns / 2 {
         (Faulting::MappedFiles, Problem::Reads)
+    } else if touched_bytes > 2 * peak_bytes && peak_bytes > 0 {
+        (Faulting::GivenBack, Problem::FirstTouch)
     } else {
         (Faulting::FirstTouch, Problem::FirstTouch)
     };
@@ -100,7 +106,8 @@ pub fn faults(judge: &Judge) -> Finding {
         code: site.as_ref().map(Code::from),
         why,
     };
-    let advice = judge.advise(process, problem, Facts::default());
+    let facts = Facts::default().flag(fact::GIVEN_BACK, why == Faulting::GivenBack);
+    let advice = judge.advise(process, problem, facts);
     Finding::new(kind, process, advice, Evidence::at(View::Load, site.as_ref()))
 }
 

@@ -133,6 +133,7 @@ impl Judge<'_> {
                 fact::END_IDLE,
                 matches!(onward, Onward::Followed { finding: None, .. }) && !endpoint.is_remote,
             )
+            .flag(fact::UNACCEPTED, endpoint.kind == EndKind::Peer && flow.is_connecting())
             .with(fact::END_PORT, port)
             .with(fact::END_STATE, state)
             .flag(fact::NETWORK, endpoint.is_remote && is_networks)

@@ -18,9 +18,39 @@ const FUTURES: &[&str] = &[
     "std::__1::__assoc_sub_state::*",
 ];
 
+pub fn infer(judge: &Judge, edges: &mut Edges) {
+    infer_turns(judge, edges);
+    infer_unsignalled(judge, edges);
+}
+
+/// A condition that nobody signals is behind the other work of its process, if that is stuck too. No wake-up
+/// can show it.
+fn infer_unsignalled(judge: &Judge, edges: &mut Edges) {
+    let is_unended = |topic| {
+        let waits: u64 = judge.waits_of(topic).map(|sample| sample.count).sum();
+        waits.max(1) <= judge.blocked_throughout(topic)
+    };
+    let mut parts = judge.parts();
+    parts.retain(|(topic, _)| topic.holds_up() && is_unended(*topic));
+    for &(topic, ns) in &parts {
+        if !matches!(topic, Topic::Wait(_, WaitReason::Condition))
+            || !edges.of_part(topic).is_empty()
+        {
+            continue;
+        }
+        let is_stuck_outside = |other: &Topic| {
+            !matches!(other, Topic::Wait(_, WaitReason::Condition | WaitReason::Sleep))
+                && judge.process_of(*other) == judge.process_of(topic)
+        };
+        if let Some(stuck) = parts.iter().map(|own| own.0).find(is_stuck_outside) {
+            edges.infer(topic, stuck, ns);
+        }
+    }
+}
+
 /// Where threads wake each other, as at a pool, those that wait are behind whatever the others are at. Few of
 /// the wakers' own waits may have been sampled.
-pub fn infer(judge: &Judge, edges: &mut Edges) {
+fn infer_turns(judge: &Judge, edges: &mut Edges) {
     for (topic, ns) in judge.parts() {
         let is_pool =
             judge.locks_of(topic).first().is_some_and(|row| row.lock.kind == LockKind::Semaphore);

@@ -264,11 +264,11 @@ impl Evidence<'_> {
         let mut left = clients.mean(clients.total.in_hand_ns) + clients.queued() - explained;
         let least = FEWEST_REQUESTS.max(0.2 * explained);
 
-        let busiest = places.iter().map(|own| (self.loops.work_under(own, 0), own.role)).max();
+        let busiest = self.loops.busiest_role();
         let serves = |place: &Place| {
             let mut own_role = places.iter().filter(|other| other.role == place.role);
-            busiest.is_some_and(|(ns, role)| role == place.role && ns > 0)
-                || places.iter().all(|other| other.role == place.role)
+            let is_only_role = || places.iter().all(|other| other.role == place.role);
+            busiest.map_or_else(is_only_role, |role| role == place.role)
                 || own_role
                     .any(|other| matches!(other.awaits, Some(Awaits::Request | Awaits::Answer)))
         };

@@ -82,13 +82,22 @@ impl<'a> Loops<'a> {
     }
 
     /// The role's work under the first `depth` frames of a wait.
-    pub fn work_under(&self, place: &Place, depth: usize) -> u64 {
+    fn work_under(&self, place: &Place, depth: usize) -> u64 {
         let node = place.frames.get(..depth).and_then(|frames| {
             frames.iter().try_fold(place.role.0, |parent, frame| {
                 self.children.get(&(parent, self.stacks.namesake(*frame))).copied()
             })
         });
         node.and_then(|node| self.work_ns.get(&node)).copied().unwrap_or(0)
+    }
+
+    /// The role with the most work, which may have no place to wait at.
+    pub fn busiest_role(&self) -> Option<ThreadId> {
+        let roots = self
+            .work_ns
+            .iter()
+            .filter(|(node, _)| (**node as usize) < self.stacks.capture.threads.len());
+        roots.map(|(node, ns)| (*ns, ThreadId(*node))).max().map(|(_, role)| role)
     }
 
     pub fn is_inside_work(&self, place: &Place) -> bool {

@@ -13,6 +13,7 @@ pub enum Call {
     Select,
     Epoll,
     Lock,
+    Open,
     WaitForChild,
     Sleep,
 }
@@ -45,6 +46,7 @@ impl Call {
             #[cfg(target_arch = "x86_64")]
             libc::SYS_epoll_wait => Call::Epoll,
             libc::SYS_flock | libc::SYS_fcntl => Call::Lock,
+            libc::SYS_openat => Call::Open,
             libc::SYS_wait4 | libc::SYS_waitid => Call::WaitForChild,
             libc::SYS_nanosleep | libc::SYS_clock_nanosleep => Call::Sleep,
             _ => return None,
@@ -88,7 +90,7 @@ impl Call {
                 };
                 list.lines().filter_map(entry).collect()
             }
-            Call::WaitForChild | Call::Sleep => Vec::new(),
+            Call::Open | Call::WaitForChild | Call::Sleep => Vec::new(),
         }
     }
 }

@@ -28,6 +28,16 @@ impl Connection<'_> {
         }
     }
 
+    /// Whether it is a listener, or an open connection from a client or to a peer.
+    pub fn has_address(&self) -> bool {
+        match self.kind() {
+            EndKind::Peer => self.is_open(),
+            EndKind::Listener if self.has_datagrams() => false,
+            EndKind::Listener => self.is_open() || self.own.state == state::LISTENING,
+            _ => false,
+        }
+    }
+
     pub fn has_datagrams(&self) -> bool {
         matches!(self.own.kind, kind::UDP | kind::UNIX_DATAGRAM)
     }

@@ -34,8 +34,6 @@ pub struct Known {
 pub struct Endpoints {
     pub all: Vec<Known>,
     ids: FxHashMap<(u32, EndKind, String), u32>,
-    /// The host has been searched since this was last cleared.
-    pub has_searched: bool,
 }
 
 impl Endpoints {
@@ -111,7 +109,6 @@ impl Endpoints {
 
     /// Searches the host for the processes that serve a peer's connections.
     pub fn find_owners(&mut self, id: u32, out: &mut Output) {
-        self.has_searched = true;
         let Known { listed, owed, .. } = &mut self.all[id as usize];
         let Some(&(pid, first)) = owed.first().filter(|_| listed.address != OTHERS) else { return };
         let address = |own, end| Connection { own, tick_ns: 0 }.address(end);

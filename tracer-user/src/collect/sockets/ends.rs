@@ -8,7 +8,7 @@ use crate::collect::context::Context;
 use crate::collect::waits::sleeping_stacks::{SleepingStacks, is_still_asleep};
 use crate::observation::{EndSample, Observation};
 use crate::process::owners::{self, Opened};
-use crate::process::{Tracker, procfs};
+use crate::process::{Tracker, memory, procfs};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::{NO_STACK, Thread, WaitClass, Who};
@@ -124,6 +124,7 @@ impl Ends {
         let place = (cx.out.process(process), process.standing.service()?);
         let end = match call {
             Call::WaitForChild => child(thread),
+            Call::Open => named_pipe(thread, arguments),
             _ if awaited.is_empty() => polled_lock(thread, open),
             _ => self.end_of(thread, &awaited, open, &cx.tracker),
         };
@@ -285,6 +286,16 @@ fn child(thread: &Thread) -> Option<(End, Awaits)> {
         procfs::children(*pid, *pid).into_iter().exactly_one().ok()
     });
     Some((End::of(EndKind::Child, owner(line.last()?)?), Awaits::Exit))
+}
+
+/// The kernel says why an `openat` sleeps. To look at the file could hang on the same mount.
+fn named_pipe(thread: &Thread, [_, path, flags]: [u64; 3]) -> Option<(End, Awaits)> {
+    let tid = thread.who.tid;
+    let sleeps_in = procfs::read(format!("/proc/{tid}/wchan"))?;
+    ["wait_for_partner", "fifo_open"].iter().find(|own| sleeps_in.starts_with(**own))?;
+    let reads = flags as i32 & libc::O_ACCMODE == libc::O_RDONLY;
+    let end = End::Other(EndKind::NamedPipe, memory::Live::of(tid).name(path)?, None);
+    Some((end, if reads { Awaits::Answer } else { Awaits::Room }))
 }
 
 /// A thread that sleeps may be trying again for a lock. One that its parent took came with the fork.

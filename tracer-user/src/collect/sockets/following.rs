@@ -15,6 +15,35 @@ const MOST_SERVICES: usize = 6;
 /// Of a service with more processes, only those that have our connections are followed.
 const MOST_PROCESSES: usize = 256;
 
+/// An endpoint of this host, or not yet known to be of another, with mean numbers.
+pub struct Awaited {
+    pub id: u32,
+    /// The requests or threads that waited for it.
+    waiting: f64,
+    /// The requests in flight in the service that has it.
+    requests: f64,
+}
+
+/// Those that were much waited for in the last `span_ns`, the heaviest first. The counts begin anew.
+pub fn take_heavy(endpoints: &mut Endpoints, span_ns: u64) -> Vec<Awaited> {
+    let (mut in_flight, mut heavy) = (FxHashMap::<u32, f64>::default(), Vec::new());
+    for (known, id) in endpoints.all.iter_mut().zip(0..) {
+        let waited_ns = std::mem::take(&mut known.waited_ns).into_iter().max().unwrap_or(0);
+        let waiting = waited_ns as f64 / span_ns as f64;
+        if known.listed.kind == EndKind::Listener {
+            *in_flight.entry(known.service).or_default() += waiting;
+        } else if waiting >= LEAST_WAITING[0] && !known.listed.is_remote {
+            heavy.push((waiting, id, known.service));
+        }
+    }
+    heavy.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let requests = |service| in_flight.get(&service).copied().unwrap_or(0.0);
+    heavy
+        .into_iter()
+        .map(|(waiting, id, service)| Awaited { id, waiting, requests: requests(service) })
+        .collect()
+}
+
 #[derive(Default)]
 pub struct Following {
     /// For each service that is followed, its distance from the targets.
@@ -22,36 +51,16 @@ pub struct Following {
 }
 
 impl Following {
-    /// Goes by the waiting of the last `span_ns`. The host is searched once at most, and only if that is
-    /// `affordable`. True if a service is now followed.
-    pub fn review(
+    /// Follows the first of `heavy` that deserves it. True if there is one.
+    pub fn follow_one(
         &mut self,
-        endpoints: &mut Endpoints,
-        span_ns: u64,
-        affordable: bool,
+        heavy: &[Awaited],
+        endpoints: &Endpoints,
         cx: &mut Context,
     ) -> bool {
-        let (mut in_flight, mut heavy) = (FxHashMap::<u32, f64>::default(), Vec::new());
-        for (known, id) in endpoints.all.iter_mut().zip(0..) {
-            let waited_ns = std::mem::take(&mut known.waited_ns).into_iter().max().unwrap_or(0);
-            let waiting = waited_ns as f64 / span_ns as f64;
-            match known.listed.kind {
-                EndKind::Listener => *in_flight.entry(known.service).or_default() += waiting,
-                _ if waiting >= LEAST_WAITING[0] && !known.listed.is_remote => {
-                    heavy.push((waiting, id))
-                }
-                _ => {}
-            }
-        }
-        heavy.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let unknown = heavy.iter().find(|(_, id)| !endpoints.all[*id as usize].owed.is_empty());
-        if let Some((_, id)) = unknown.filter(|_| affordable) {
-            endpoints.find_owners(*id, &mut cx.out);
-        }
         let may_follow = cx.options.follow_peers && !matches!(cx.options.selector, Selector::All);
-        heavy.into_iter().filter(|_| may_follow).any(|(waiting, id)| {
+        heavy.iter().filter(|_| may_follow).any(|&Awaited { id, waiting, requests }| {
             let known = &endpoints.all[id as usize];
-            let requests = in_flight.get(&known.service).copied().unwrap_or(0.0);
             // Threads may be few beside the requests that queue behind them.
             let is_large = waiting >= LEAST_WAITING[1].max((LEAST_OF_REQUESTS * requests).min(0.9));
             let pids: Vec<u32> = known.listed.owners.iter().map(|owner| owner.pid).collect();

@@ -9,10 +9,11 @@ mod following;
 mod requests;
 
 use super::context::Context;
+use super::output::Output;
 use super::schedule::{Schedule, timed};
 use super::waits::sleeping_stacks::SleepingStacks;
 use crate::budget::{DEFAULT_BUDGET, SOCKETS};
-use crate::capture::{EndKind, Traffic};
+use crate::capture::{ProcessId, Traffic};
 use crate::observation::Observation;
 use crate::sys;
 use connection::Connection;
@@ -85,26 +86,32 @@ impl Sockets {
     pub fn review(&mut self, cx: &mut Context) -> bool {
         let now_ns = self.schedule.last_ns;
         let (count, pause) = &mut self.searches;
-        let affordable = *count < FREE_SEARCHES || pause.is_due(now_ns);
-        let (follows, cost_ns) = timed(|| {
-            if affordable && !self.ends.sought.is_empty() {
-                self.ends.search_host(&cx.tracker);
-                self.endpoints.has_searched = true;
-            }
-            // Where censuses are costly, the next may be far off.
-            let is_due = self.review.is_due(now_ns + self.schedule.gap_ns);
-            is_due && now_ns > self.review.last_ns && {
-                let span_ns = now_ns - self.review.restart(now_ns);
-                self.endpoints.check_file_limits(&mut cx.out);
-                self.following.review(&mut self.endpoints, span_ns, affordable, cx)
-            }
-        });
-        let has_searched = std::mem::take(&mut self.endpoints.has_searched);
-        if has_searched && cost_ns * PAUSE_PER_SEARCH > REVIEW_NS {
-            *count += 1;
-            *pause = Schedule { last_ns: now_ns, gap_ns: cost_ns * PAUSE_PER_SEARCH };
+        // Where censuses are costly, the next may be far off.
+        let is_due =
+            self.review.is_due(now_ns + self.schedule.gap_ns) && now_ns > self.review.last_ns;
+        let mut heavy = Vec::new();
+        if is_due {
+            self.endpoints.check_file_limits(&mut cx.out);
+            heavy =
+                following::take_heavy(&mut self.endpoints, now_ns - self.review.restart(now_ns));
         }
-        follows
+        let unknown = heavy.iter().find(|own| !self.endpoints.all[own.id as usize].owed.is_empty());
+        let has_sought = !self.ends.sought.is_empty();
+        if (has_sought || unknown.is_some()) && (*count < FREE_SEARCHES || pause.is_due(now_ns)) {
+            let ((), cost_ns) = timed(|| {
+                if has_sought {
+                    self.ends.search_host(&cx.tracker);
+                }
+                if let Some(unknown) = unknown {
+                    self.endpoints.find_owners(unknown.id, &mut cx.out);
+                }
+            });
+            if cost_ns * PAUSE_PER_SEARCH > REVIEW_NS {
+                *count += 1;
+                *pause = Schedule { last_ns: now_ns, gap_ns: cost_ns * PAUSE_PER_SEARCH };
+            }
+        }
+        self.following.follow_one(&heavy, &self.endpoints, cx)
     }
 
     fn read(&mut self, to_ns: u64, span_ns: u64, cx: &mut Context) {
@@ -112,64 +119,90 @@ impl Sockets {
         self.censuses += 1;
         self.endpoints.all.iter_mut().for_each(|known| known.owed.clear());
         self.descriptors.retain(|pid, _| cx.tracker.current(*pid).is_some());
-        let (blank, tick_ns) = (Traffic { to_ns, span_ns, ..Traffic::default() }, sys::tick_ns());
-        let mut traffic = FxHashMap::<u32, (Traffic, Fleeting)>::default();
+        let blank = Traffic { to_ns, span_ns, ..Traffic::default() };
+        let (mut sums, tick_ns) =
+            (Sums { blank, by_endpoint: FxHashMap::default() }, sys::tick_ns());
         for process in cx.tracker.live() {
             let (Some(tid), Some(service)) = (process.live_thread(), process.standing.service())
             else {
                 continue;
             };
-            let place = (cx.out.process(process), service);
+            let (pid, place) = (process.pid, (cx.out.process(process), service));
             let is_later =
                 *self.first_censuses.entry(service).or_insert(self.censuses) != self.censuses;
-            let open = self.descriptors.entry(process.pid).or_default();
+            let mut open = self.descriptors.remove(&pid).unwrap_or_default();
             open.clear();
-            reader.read(&cx.maps, process.pid, tid, |own| {
+            reader.read(&cx.maps, pid, tid, |own| {
                 let connection = Connection { own, tick_ns };
-                let (kind, mut endpoint) = (connection.kind(), None);
-                let has_address = match connection.has_datagrams() {
-                    true => kind == EndKind::Peer && connection.is_open(),
-                    false => connection.is_open() || own.state == state::LISTENING,
-                };
-                if has_address && matches!(kind, EndKind::Listener | EndKind::Peer) {
-                    let history =
-                        self.histories.entry((service, own.inodes[0])).or_insert_with(|| {
-                            let listener = (own.is_accepted != 0)
-                                .then(|| self.endpoints.listener(service, &connection));
-                            let new =
-                                || self.endpoints.id(place, kind, connection.title(), &mut cx.out);
-                            History::new(listener.flatten().unwrap_or_else(new), self.censuses)
-                        });
-                    // Several processes or descriptors may have one socket.
-                    if history.visit(self.censuses) {
-                        let (sum, _) =
-                            traffic.entry(history.endpoint).or_insert((blank, Fleeting::default()));
-                        history.add(&connection, is_later, sum);
-                    }
-                    if own.state == state::LISTENING && own.queued[0] > 0 {
-                        self.endpoints.all[history.endpoint as usize].unaccepted_by =
-                            Some(process.pid);
-                    }
-                    if history.is_owed || own.queued[1] > 0 {
-                        self.endpoints.all[history.endpoint as usize].note_owed(process.pid, own);
-                    }
-                    endpoint = Some(history.endpoint);
-                } else if let Some(history) = self.histories.get_mut(&(service, own.inodes[0])) {
-                    history.note_hangup(&connection);
-                }
+                let endpoint =
+                    self.count(&connection, Visit { pid, place, is_later }, &mut sums, &mut cx.out);
                 open.push(summary(&connection, endpoint));
             });
+            self.descriptors.insert(pid, open);
         }
         for (_, closed) in self.histories.extract_if(|_, own| !own.was_seen_by(self.censuses)) {
-            let (sum, fleeting) =
-                traffic.entry(closed.endpoint).or_insert((blank, Fleeting::default()));
+            let (sum, fleeting) = sums.of(closed.endpoint);
             closed.close(sum, fleeting);
         }
-        for (id, (mut sum, fleeting)) in traffic {
+        for (id, (mut sum, fleeting)) in sums.by_endpoint {
             fleeting.add_to(&mut sum);
             self.endpoints.all[id as usize].waited_ns[0] += sum.owed_ns;
             cx.out.push(Observation::Traffic(id, sum));
         }
+    }
+
+    /// Adds a socket to its endpoint, and returns that. Other descriptors have none.
+    fn count(
+        &mut self,
+        connection: &Connection,
+        Visit { pid, place, is_later }: Visit,
+        sums: &mut Sums,
+        out: &mut Output,
+    ) -> Option<u32> {
+        let (own, service) = (connection.own, place.1);
+        if !connection.has_address() {
+            self.histories.get_mut(&(service, own.inodes[0]))?.note_hangup(connection);
+            return None;
+        }
+        let history = self.histories.entry((service, own.inodes[0])).or_insert_with(|| {
+            let listener =
+                (own.is_accepted != 0).then(|| self.endpoints.listener(service, connection));
+            let new = || self.endpoints.id(place, connection.kind(), connection.title(), out);
+            History::new(listener.flatten().unwrap_or_else(new), self.censuses)
+        });
+        // Several processes or descriptors may have one socket.
+        if history.visit(self.censuses) {
+            history.add(connection, is_later, &mut sums.of(history.endpoint).0);
+        }
+        let known = &mut self.endpoints.all[history.endpoint as usize];
+        if own.state == state::LISTENING && own.queued[0] > 0 {
+            known.unaccepted_by = Some(pid);
+        }
+        if history.is_owed || own.queued[1] > 0 {
+            known.note_owed(pid, own);
+        }
+        Some(history.endpoint)
+    }
+}
+
+/// The process whose descriptors are being read.
+struct Visit {
+    pid: u32,
+    /// With its service.
+    place: (ProcessId, u32),
+    /// An earlier census has read that service.
+    is_later: bool,
+}
+
+/// The traffic that one census finds.
+struct Sums {
+    blank: Traffic,
+    by_endpoint: FxHashMap<u32, (Traffic, Fleeting)>,
+}
+
+impl Sums {
+    fn of(&mut self, endpoint: u32) -> &mut (Traffic, Fleeting) {
+        self.by_endpoint.entry(endpoint).or_insert((self.blank, Fleeting::default()))
     }
 }
 

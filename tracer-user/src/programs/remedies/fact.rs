@@ -86,7 +86,7 @@ pub const THAW: &str = "thaw";
 
 /// Of the other end of a wait: `answer`, `room`, `input`, `exit` or `lock`.
 pub const AWAITS: &str = "awaits";
-/// `listener`, `peer`, `socketpair`, `pipe`, `filelock` or `child`.
+/// `listener`, `peer`, `socketpair`, `pipe`, `namedpipe`, `filelock` or `child`.
 pub const END_KIND: &str = "end_kind";
 pub const END_ADDRESS: &str = "end_address";
 pub const END_NAME: &str = "end_name";
@@ -121,3 +121,9 @@ pub const UNWATCHED: &str = "unwatched";
 pub const LIBRARY_LOCK: &str = "library_lock";
 /// Such as `1 of the 2`, if threads queue for fewer CPUs than the host has.
 pub const CONFINED_TO: &str = "confined_to";
+/// A deadlocked thread waits inside a signal handler.
+pub const IN_HANDLER: &str = "in_handler";
+/// Far more pages were touched for the first time than the process ever had.
+pub const GIVEN_BACK: &str = "given_back";
+/// The other end has yet to accept the connections.
+pub const UNACCEPTED: &str = "unaccepted";

@@ -7,8 +7,11 @@ use super::{Harm, Remedy};
 
 #[rustfmt::skip]
 pub const GENERAL: &[Remedy] = &[
+    Remedy::cure(&[Deadlock], "A signal handler waits for a lock here, and the code that it interrupted cannot let go \
+        of any. Have the handler only set a flag, and do its work outside")
+        .needs(&[Has(IN_HANDLER)]),
     Remedy::cure(&[Deadlock], "Take these locks in one order everywhere, and none twice")
-        .needs(&[Has(OWN_CODE)]),
+        .needs(&[Otherwise, Has(OWN_CODE)]),
     Remedy::cure(&[AbandonedLock], "Unlock it on every way out of that thread, or make it a robust mutex")
         .needs(&[Has(OWN_CODE)]),
     Remedy::cure(&[Reread], "Take the read lock once, and pass on what it guards")
@@ -110,6 +113,8 @@ pub const GENERAL: &[Remedy] = &[
     Remedy::cure(&[NewProcesses], "Keep processes for longer, as a pool of workers or of connections does"),
     Remedy::look(&[CopyOnWrite], "The copying lasts while a child lives: `ps --ppid {pid}` lists them")
         .needs(&[Otherwise]),
+    Remedy::cure(&[FirstTouch], "Keep that memory and use it again, instead of giving it back to the kernel each time")
+        .needs(&[Otherwise, Has(GIVEN_BACK)]),
     Remedy::look(&[FirstTouch, CopyOnWrite], "--view page-faults shows who touches the pages. If its memory \
         grows, this ends when the growth does")
         .needs(&[Otherwise]),

@@ -23,6 +23,12 @@ pub const PEERS: &[Remedy] = &[
     Remedy::look(&[Peer], "Have {end_name} (pid {end_pid}) finish what it holds the lock for, such as a \
         transaction. Deleting the file would let two in at once")
         .needs(&[Is(END_KIND, &["filelock"])]),
+    Remedy::look(&[Peer], "Start the program that should be at its other end. If none should, leave named pipes out, \
+        or open them with O_NONBLOCK")
+        .needs(&[Is(END_KIND, &["namedpipe"])]),
+    Remedy::look(&[Peer], "Find out why {end_address} accepts no connections. Give connect a timeout, and do not wait \
+        for it where others are served")
+        .needs(&[Has(UNACCEPTED)]),
     Remedy::look(&[Peer], "The writes go as fast as {end_name} (pid {end_pid}) reads. Make it keep up, write less, \
         or write from a bounded queue that the work does not wait for")
         .needs(&[Otherwise, Is(AWAITS, &["room"])]),
@@ -53,7 +59,7 @@ pub const PEERS: &[Remedy] = &[
         .needs(&[Otherwise]),
     Remedy::look(&[Peer], "Others queue behind the few that ask it. More connections or threads help only if it has \
         room for more at once; a timeout bounds the wait")
-        .needs(&[Has(OTHERS_QUEUE), Is(AWAITS, &["answer"])]),
+        .needs(&[Has(OTHERS_QUEUE), Is(AWAITS, &["answer"]), Is(END_KIND, &["peer", "socketpair"]), Lacks(UNACCEPTED)]),
 
     Remedy::look(&[Unserved], "See what fills its {file_limit} descriptors. Idle clients need a timeout or a \
         higher limit (`prlimit --nofile`). Many in CLOSE-WAIT, or of one file, are a leak")

@@ -37,7 +37,8 @@ const FRAMES: &[(Meaning, Patterns)] = &[
         "NotificationThread::*", "MonitorDeflationThread::*", "NMethodSweeper::sweeper_loop", "os::signal_wait",
         "JVM_WaitForReferencePendingList",
     ]),
-    (Meaning::Pause, &["JVM_Sleep*", "JVM_MonitorWait"]),
+    // Python's executors take their tasks from the SimpleQueue of its module `_queue`.
+    (Meaning::Pause, &["JVM_Sleep*", "JVM_MonitorWait", "queue.cpython-*", "queue_SimpleQueue_get*"]),
     // A task that waits for the result of another.
     (Meaning::Work, &["std::__future_base::*_M_do_set;std::__atomic_futex_unsigned_base::_M_futex_wait_until*"]),
     (Meaning::Runtime, &[

@@ -31,6 +31,9 @@ pub fn faulting(why: Faulting, code: &Option<Code>) -> String {
         Faulting::CopyOnWrite => "They copy pages that change after a fork.",
         Faulting::MappedFiles => "They read mapped files from disk.",
         Faulting::FirstTouch => "They touch memory for the first time.",
+        Faulting::GivenBack => {
+            "They touch far more new memory than stays, so it is given back and taken again."
+        }
     };
     code.as_ref().map_or(why.into(), |code| format!("{why} Most are in {}.", site(code)))
 }

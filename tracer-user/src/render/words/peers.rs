@@ -61,6 +61,7 @@ pub fn party(endpoint: &Endpoint) -> String {
         (EndKind::Listener, _) => format!("clients of {address}"),
         (EndKind::Peer, Some(owner)) => format!("{owner} at {address}"),
         (EndKind::Peer, None) => address.clone(),
+        (EndKind::NamedPipe, _) => format!("the named pipe {address}"),
         (EndKind::Child, Some(owner)) => format!("its child {owner}"),
         (_, Some(owner)) => owner,
         (_, None) => "an unknown process".into(),
@@ -71,6 +72,7 @@ pub fn party(endpoint: &Endpoint) -> String {
 pub fn awaited(endpoint: &Endpoint, awaits: Awaits) -> String {
     let party = party(endpoint);
     match (awaits, endpoint.kind) {
+        (_, EndKind::NamedPipe) => format!("opening {party}"),
         (Awaits::Answer, _) => format!("an answer from {party}"),
         (Awaits::Room, EndKind::Pipe) => format!("a full pipe to {party}"),
         (Awaits::Room, _) => format!("a full socket to {party}"),
@@ -185,7 +187,16 @@ pub fn because(
         (true, _) => "It",
         (false, _) => &party,
     };
+    let is_connecting = endpoint.kind == EndKind::Peer && flow.is_connecting();
     let mut text = match awaits {
+        _ if endpoint.kind == EndKind::NamedPipe => {
+            let missing = if *awaits == Awaits::Room { "reader" } else { "writer" };
+            format!(" {subject} has no {missing}, and open waits until it has one.")
+        }
+        Awaits::Answer if is_connecting => format!(
+            " {subject} left {} to connect unanswered: its backlog is full, or the packets are dropped.",
+            mean(flow.mean(total.backlog_ns), "attempt")
+        ),
         Awaits::Answer if flow.owed() >= NOTABLE / 2.0 => {
             format!(" {subject} owed answers to {}{}.", mean(flow.owed(), "request"), ages(flow))
         }
@@ -207,7 +218,7 @@ pub fn because(
     text.extend(
         calls_each.map(|calls| format!(" It is asked about {calls} times for each request.")),
     );
-    if flow.mean(total.backlog_ns) >= NOTABLE && endpoint.kind == EndKind::Peer {
+    if flow.mean(total.backlog_ns) >= NOTABLE && endpoint.kind == EndKind::Peer && !is_connecting {
         text += &format!(
             " {} had yet to be accepted.",
             mean(flow.mean(total.backlog_ns), "connection")
