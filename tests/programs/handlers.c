@@ -1,32 +1,15 @@
 /* A server with a thread for each client, whose requests meet some trouble, for the seconds of the
  * second argument. It has two more threads with nothing to do. The clients are another process. */
-#include "apart.h"
+#include "loopback.h"
 #include <fcntl.h>
-#include <netinet/in.h>
 #include <signal.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 
 enum { CLIENTS = 4 };
 static struct sockaddr_in front;
 static void (*handle)(void);
 static uint64_t in_hand, wait_ns;
-
-SITE int listen_at(struct sockaddr_in *address, int backlog) {
-    socklen_t length = sizeof *address;
-    *address = (struct sockaddr_in){.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    int fd = socket(AF_INET, SOCK_STREAM, 0);
-    CHECK(bind(fd, (void *)address, length) == 0 && listen(fd, backlog) == 0);
-    CHECK(getsockname(fd, (void *)address, &length) == 0);
-    return fd;
-}
-
-SITE int dial(const struct sockaddr_in *address) {
-    int link = socket(AF_INET, SOCK_STREAM, 0);
-    CHECK(connect(link, (const void *)address, sizeof *address) == 0);
-    return link;
-}
 
 SITE void *keep_asking(void *unused) {
     int link = dial(&front);

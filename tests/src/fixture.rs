@@ -48,8 +48,9 @@ impl Fixture {
 
     /// Returns the program, whose name is the stem of its source.
     pub fn build(&self) -> PathBuf {
-        let [fixture, apart] = ["fixture.h", "apart.h"].map(|header| programs().join(header));
-        let sources = [&self.source, &fixture, &apart].map(|f| fs::read(f).unwrap());
+        let headers = ["fixture.h", "apart.h", "loopback.h"].map(|header| programs().join(header));
+        let sources: Vec<_> =
+            headers.iter().chain([&self.source]).map(|f| fs::read(f).unwrap()).collect();
         let program = output_dir((self, C_FLAGS, sources)).join(self.source.file_stem().unwrap());
         if !program.exists() {
             let mut compile = command(&self.compiler, C_FLAGS.split_whitespace());

@@ -73,6 +73,11 @@ pub fn connection_limit(run: &Run) -> Staged {
     at_least(&truth, "backlog", 30).naming(truth["front"].to_string())
 }
 
+pub fn flow_control(run: &Run) -> Staged {
+    let truth = record_scenario("loops.c", "forward", run);
+    at_least(&truth, "unread_bytes", 10_000).blaming(truth["indexer"] as u32)
+}
+
 pub fn named_pipe(run: &Run) -> Staged {
     at_least(&record_scenario("handlers.c", "audit", run), "stuck", 4)
 }

@@ -57,6 +57,11 @@ pub static INCIDENTS: &[Incident] = &[
         PEER.says(&["audit.pipe", "no reader", "write_audit"]).stalled(),
     ),
     incident(
+        "peer-flow-control",
+        Native(native_services::flow_control),
+        PEER.says(&["full pipe"]).stalled(),
+    ),
+    incident(
         "peer-connect",
         Native(native_services::unanswered_connect),
         PEER.says(&["attempts to connect"]).stalled(),

@@ -18,8 +18,27 @@ pub enum Call {
     Sleep,
 }
 
-/// A descriptor, and whether the thread would write to it.
-pub type Awaited = (u32, bool);
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wants {
+    Data,
+    /// The thread would not sleep if there were any.
+    Room,
+    /// An epoll that is triggered by edges asks for both all the time.
+    Either,
+}
+
+pub type Awaited = (u32, Wants);
+
+impl Wants {
+    /// `poll` has the same bits as `epoll`.
+    fn of(events: u32) -> Wants {
+        match [libc::EPOLLOUT, libc::EPOLLET].map(|bit| events & bit as u32 != 0) {
+            [false, _] => Wants::Data,
+            [true, false] => Wants::Room,
+            [true, true] => Wants::Either,
+        }
+    }
+}
 
 impl Call {
     pub fn of(number: u32) -> Option<Call> {
@@ -56,28 +75,26 @@ impl Call {
     pub fn descriptors(self, tid: u32, [first, second, third]: [u64; 3]) -> Vec<Awaited> {
         let count = |argument: u64| (argument as u32 as usize).min(MOST_POLLED);
         match self {
-            Call::Read | Call::Write | Call::Lock => vec![(first as u32, self == Call::Write)],
+            Call::Read | Call::Lock => vec![(first as u32, Wants::Data)],
+            Call::Write => vec![(first as u32, Wants::Room)],
             Call::Poll => {
                 // Each entry is a descriptor, and the events that are wanted in the low half of a word.
                 let mut entries = vec![[0u32; 2]; count(second)];
                 let read =
                     memory::Live::of(tid).read_into(first, bytemuck::cast_slice_mut(&mut entries));
                 entries.retain(|_| read.is_some());
-                entries
-                    .into_iter()
-                    .map(|[own, events]| (own, events & libc::POLLOUT as u32 != 0))
-                    .collect()
+                entries.into_iter().map(|[own, events]| (own, Wants::of(events & 0xffff))).collect()
             }
             Call::Select => {
-                let set = |(at, writes): (u64, bool)| {
+                let set = |(at, wants): (u64, Wants)| {
                     let mut bytes =
                         vec![0; (first as u32 as usize).min(libc::FD_SETSIZE).div_ceil(8)];
                     memory::Live::of(tid).read_into(at, &mut bytes);
                     let all = (0..8 * bytes.len())
                         .filter(move |bit| bytes[bit / 8] >> (bit % 8) & 1 != 0);
-                    all.map(move |bit| (bit as u32, writes))
+                    all.map(move |bit| (bit as u32, wants))
                 };
-                [(second, false), (third, true)].into_iter().flat_map(set).collect()
+                [(second, Wants::Data), (third, Wants::Room)].into_iter().flat_map(set).collect()
             }
             Call::Epoll => {
                 let list = procfs::read(format!("/proc/{tid}/fdinfo/{}", first as u32))
@@ -86,7 +103,7 @@ impl Call {
                     let mut words = line.strip_prefix("tfd:")?.split_whitespace();
                     let (own, events) =
                         (words.next()?.parse().ok()?, u32::from_str_radix(words.nth(1)?, 16).ok()?);
-                    Some((own, events & libc::EPOLLOUT as u32 != 0))
+                    Some((own, Wants::of(events)))
                 };
                 list.lines().filter_map(entry).collect()
             }

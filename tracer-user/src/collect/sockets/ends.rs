@@ -1,6 +1,6 @@
 //! Samples the threads that are blocked on another process, and finds out which.
 
-use super::blocked::{Awaited, Call};
+use super::blocked::{Awaited, Call, Wants};
 use super::endpoints::{Endpoints, owner};
 use crate::capture::{Awaits, EndKind, Label, Owner};
 use crate::collect::cache::Cache;
@@ -12,6 +12,7 @@ use crate::process::{Tracker, memory, procfs};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use stalltrace_common::records::{NO_STACK, Thread, WaitClass, Who};
+use std::cell::LazyCell;
 
 /// A census samples so many threads, and of those whose stacks have yet to be read the second number.
 const MOST_SAMPLED: [usize; 2] = [12, 3];
@@ -31,11 +32,25 @@ pub struct Open {
     pub is_listening: bool,
     /// Or it has only just been answered.
     pub is_owed: bool,
-    pub has_unsent: bool,
+    pub is_connecting: bool,
+    pub is_undrained: bool,
+    /// Bytes have lain unread in it for a while.
+    pub is_stale: bool,
     /// That of a pipe, or of a socket pair's other end.
     pub inode: u64,
     /// Who has a lock on a file, and whether for writing.
     pub holder: (u32, bool),
+}
+
+impl Open {
+    /// For one that a thread sleeps on.
+    fn is_full(&self, wants: Wants) -> bool {
+        match wants {
+            Wants::Data => false,
+            Wants::Room => !self.is_connecting,
+            Wants::Either => self.is_undrained,
+        }
+    }
 }
 
 /// By process, in the order of their numbers.
@@ -160,7 +175,8 @@ impl Ends {
         Some(())
     }
 
-    /// Of all that a thread waits on, the one that tells most. An event loop that would take a request is idle.
+    /// Of all that a thread waits on, the one that tells most. An event loop that would take a request is idle,
+    /// unless it leaves its clients' unread while it waits for room: that is flow control.
     fn end_of(
         &mut self,
         thread: &Thread,
@@ -170,18 +186,16 @@ impl Ends {
     ) -> Option<(End, Awaits)> {
         let found = awaited
             .iter()
-            .filter_map(|&(number, writes)| Some((find(open, number)?, writes)))
+            .filter_map(|&(number, wants)| Some((find(open, number)?, wants)))
             .collect_vec();
         let clients = found.iter().filter(|(own, _)| own.kind == EndKind::Listener).count();
-        let rank = |&(own, writes): &(Open, bool)| match own.kind {
+        let holds_back =
+            LazyCell::new(|| open.iter().any(|own| own.kind == EndKind::Listener && own.is_stale));
+        let rank = |&(own, wants): &(Open, Wants)| match own.kind {
             EndKind::FileLock => (0, Awaits::Lock),
+            _ if own.is_full(wants) && !own.is_listening && *holds_back => (0, Awaits::Room),
             EndKind::Listener if own.is_listening || clients > 1 => (1, Awaits::Request),
-            // An epoll that is triggered by edges asks for room all the time.
-            _ if writes
-                && (own.has_unsent || (own.kind == EndKind::Pipe && awaited.len() == 1)) =>
-            {
-                (2, Awaits::Room)
-            }
+            _ if own.is_full(wants) => (2, Awaits::Room),
             EndKind::Peer if own.is_owed => (3, Awaits::Answer),
             EndKind::Listener => (4, Awaits::Request),
             EndKind::SocketPair if own.is_owed => (5, Awaits::Answer),

@@ -20,7 +20,7 @@ use connection::Connection;
 use endpoints::Endpoints;
 use ends::{Descriptors, Ends, Open};
 use following::Following;
-use requests::{Fleeting, History};
+use requests::{Fleeting, History, UNDRAINED_BYTES};
 use rustc_hash::FxHashMap;
 use stalltrace_common::descriptors::{Descriptor, kind, state};
 
@@ -134,9 +134,9 @@ impl Sockets {
             open.clear();
             reader.read(&cx.maps, pid, tid, |own| {
                 let connection = Connection { own, tick_ns };
-                let endpoint =
+                let history =
                     self.count(&connection, Visit { pid, place, is_later }, &mut sums, &mut cx.out);
-                open.push(summary(&connection, endpoint));
+                open.push(summary(&connection, history));
             });
             self.descriptors.insert(pid, open);
         }
@@ -151,14 +151,14 @@ impl Sockets {
         }
     }
 
-    /// Adds a socket to its endpoint, and returns that. Other descriptors have none.
+    /// Adds a socket to its endpoint, and returns its history. Other descriptors have neither.
     fn count(
         &mut self,
         connection: &Connection,
         Visit { pid, place, is_later }: Visit,
         sums: &mut Sums,
         out: &mut Output,
-    ) -> Option<u32> {
+    ) -> Option<History> {
         let (own, service) = (connection.own, place.1);
         if !connection.has_address() {
             self.histories.get_mut(&(service, own.inodes[0]))?.note_hangup(connection);
@@ -181,7 +181,7 @@ impl Sockets {
         if history.is_owed || own.queued[1] > 0 {
             known.note_owed(pid, own);
         }
-        Some(history.endpoint)
+        Some(*history)
     }
 }
 
@@ -206,17 +206,19 @@ impl Sums {
     }
 }
 
-fn summary(connection: &Connection, endpoint: Option<u32>) -> Open {
+fn summary(connection: &Connection, history: Option<History>) -> Open {
     let own: &Descriptor = connection.own;
     // A thread that is found reading may have asked again since.
     let is_lively = own.kind == kind::TCP && own.segments[1] > 0 && own.data_ticks[1] <= 1;
     Open {
         number: own.number,
         kind: connection.kind(),
-        endpoint,
+        endpoint: history.map(|own| own.endpoint),
         is_listening: own.state == state::LISTENING || connection.has_datagrams(),
         is_owed: is_lively || connection.is_owed(),
-        has_unsent: own.queued[1] > 0,
+        is_connecting: own.state == state::CONNECTING,
+        is_undrained: own.queued[1] >= UNDRAINED_BYTES,
+        is_stale: history.is_some_and(|own| own.is_stale),
         inode: own.inodes[usize::from(own.kind == kind::UNIX)],
         holder: (own.other_pid, own.is_exclusive != 0),
     }

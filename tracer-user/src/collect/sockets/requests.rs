@@ -5,7 +5,7 @@ use crate::capture::Traffic;
 use stalltrace_common::descriptors::{kind, state, watcher};
 
 /// A send queue that has this much at two censuses in a row is not drained. Less may be on its way.
-const UNDRAINED_BYTES: u32 = 32 << 10;
+pub const UNDRAINED_BYTES: u32 = 32 << 10;
 const STALE_NS: u64 = 20_000_000;
 
 /// What a connection was at the last census.
@@ -15,6 +15,8 @@ pub struct History {
     /// The number of that census, and of the first that saw it.
     censuses: [u32; 2],
     pub is_owed: bool,
+    /// Bytes have lain unread for a while.
+    pub is_stale: bool,
     /// More has come without an answer, so it carries no requests.
     is_stream: bool,
     segments: [u32; 2],
@@ -104,9 +106,9 @@ impl History {
             traffic.connections += 1;
             traffic.unread_ns += span_ns * u64::from(unread > 0);
             traffic.unread_bytes += unread;
-            let is_stale =
-                if own.kind == kind::TCP { self.age_ns >= STALE_NS } else { self.queued[0] > 0 };
-            traffic.stale_ns += span_ns * u64::from(unread > 0 && is_stale);
+            self.is_stale = unread > 0
+                && if own.kind == kind::TCP { self.age_ns >= STALE_NS } else { self.queued[0] > 0 };
+            traffic.stale_ns += span_ns * u64::from(self.is_stale);
             let is_undrained = own.queued[1].min(self.queued[1]) >= UNDRAINED_BYTES;
             traffic.undrained_ns += span_ns * u64::from(is_undrained);
             traffic.unsent_bytes += unsent;

@@ -67,8 +67,8 @@ pub const PEERS: &[Remedy] = &[
     Remedy::cure(&[Unserved], "Let go of silent and kept-alive connections sooner, or watch them all from an event loop")
         .needs(&[Otherwise, Has(THREADS_TIED)])
         .risk(Harm::Session, "makes silent clients connect again"),
-    Remedy::cure(&[Unserved], "Have the poll watch these connections too. If it waits for edges (EPOLLET), read each \
-        until it is empty. If it leaves them out on purpose, look for what it waits to finish first")
+    Remedy::look(&[Unserved], "See why the poll passes them over. If that is flow control, find what it waits to \
+        finish, since reading on would only fill memory. If it waits for edges (EPOLLET), read each until it is empty")
         .needs(&[Otherwise, Has(UNWATCHED)]),
     Remedy::look(&[Unserved], "Look for a limit of connections or of workers that it has reached, and in --view off-cpu \
         for where it sleeps instead. A loop that waits for edges (EPOLLET) must accept until none is left. A longer backlog would only make more clients wait")
