@@ -2,6 +2,8 @@
  * second argument. It has two more threads with nothing to do. The clients are another process. */
 #include "loopback.h"
 #include <fcntl.h>
+#include <mqueue.h>
+#include <pty.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -156,11 +158,80 @@ SITE void render_tile(void) {
 
 SITE void render(void) { serve(render_tile); }
 
+/* Each request logs to a terminal, which shows a line every 30 ms. */
+
+static int screen, console;
+
+SITE void *show_lines(void *unused) {
+    for (char line[200]; read(screen, line, sizeof line) > 0;) {
+        sleep_ns(30 * MS);
+    }
+    return unused;
+}
+
+SITE void terminal(void) { detach(show_lines, 0); }
+SITE void print_visit(void) { CHECK(dprintf(console, "%200d", 0) > 0); }
+
+SITE void print(void) {
+    CHECK(openpty(&screen, &console, NULL, NULL, NULL) == 0);
+    apart("serial-line", terminal);
+    close(screen);
+    serve(print_visit);
+}
+
+/* Each request posts to a message queue, from which another process takes 40 messages a second. */
+
+static mqd_t outbox;
+
+SITE void *deliver(void *unused) {
+    for (char byte; mq_receive(outbox, &byte, 1, NULL) == 1;) {
+        sleep_ns(25 * MS);
+    }
+    return unused;
+}
+
+SITE void mailer(void) { detach(deliver, 0); }
+SITE void post_receipt(void) { CHECK(mq_send(outbox, "", 1, 0) == 0); }
+
+SITE void post(void) {
+    char name[32];
+    snprintf(name, sizeof name, "/handlers-%d", getpid());
+    outbox = mq_open(name, O_CREAT | O_RDWR, 0600, &(struct mq_attr){.mq_maxmsg = 8, .mq_msgsize = 1});
+    CHECK(outbox >= 0 && mq_unlink(name) == 0);
+    apart("mailer", mailer);
+    serve(post_receipt);
+}
+
+/* Each request forks a child, which closes a million descriptors one by one. All share one CPU. */
+
+SITE void close_all(void) {
+    for (int fd = 3; fd < 1 << 20; fd++) {
+        close(fd);
+    }
+}
+
+SITE void run_hook(void) {
+    pid_t child = fork();
+    if (child == 0) {
+        close_all();
+        _exit(0);
+    }
+    CHECK(waitpid(child, NULL, 0) == child);
+}
+
+SITE void hook(void) {
+    pin(pthread_self(), 0);
+    serve(run_hook);
+}
+
 int main(int argc, char **argv) {
     SCENARIO(audit)
     SCENARIO(rotate)
     SCENARIO(price)
     SCENARIO(convert)
     SCENARIO(render)
+    SCENARIO(print)
+    SCENARIO(post)
+    SCENARIO(hook)
     return 2;
 }

@@ -99,3 +99,17 @@ pub fn shared_load(run: &Run) -> Staged {
 pub fn remapped_buffers(run: &Run) -> Staged {
     waited(&record_scenario("handlers.c", "render", run), 1000)
 }
+
+pub fn slow_terminal(run: &Run) -> Staged {
+    let truth = record_scenario("handlers.c", "print", run);
+    waited(&truth, 8000).blaming(truth["serial-line"] as u32)
+}
+
+pub fn full_message_queue(run: &Run) -> Staged {
+    let truth = record_scenario("handlers.c", "post", run);
+    waited(&truth, 15_000).blaming(truth["mailer"] as u32)
+}
+
+pub fn busy_children(run: &Run) -> Staged {
+    waited(&record_scenario("handlers.c", "hook", run), 15_000)
+}

@@ -8,6 +8,7 @@ const PEER: Expectation = Expectation::finding(&["peer-wait"], 0.5);
 const LOG_PIPE: Expectation = PEER.says(&["log-shipper"]).never_says(&["Release the lock|let go"]);
 const CHAIN: Expectation =
     PEER.says(&["idle in transaction", "update pgbench_branches set filler"]).stalled();
+const LONG_WAIT: Expectation = Expectation::finding(&["long-wait"], 0.5);
 const HANG: Expectation = Expectation::finding(&["hang"], 0.5).stalled();
 
 pub static INCIDENTS: &[Incident] = &[
@@ -72,6 +73,16 @@ pub static INCIDENTS: &[Incident] = &[
         PEER.says(&["look_up_rate", "load_rates"]).stalled(),
     ),
     incident(
+        "peer-terminal",
+        Native(native_services::slow_terminal),
+        LONG_WAIT.says(&["terminal that is slow"]).never_says(&["let go"]),
+    ),
+    incident(
+        "peer-message-queue",
+        Native(native_services::full_message_queue),
+        LONG_WAIT.says(&["post_receipt", "mailer"]),
+    ),
+    incident(
         "slow-client",
         Native(native_services::unread_exports),
         Expectation::finding(&["slow-client"], 0.5),
@@ -123,5 +134,10 @@ pub static INCIDENTS: &[Incident] = &[
         "cpu-bound",
         Native(native_services::hot_function),
         Expectation::finding(&["cpu-bound"], 0.5).says(&["hash_password"]),
+    ),
+    incident(
+        "cpu-bound-children",
+        Native(native_services::busy_children),
+        Expectation::finding(&["cpu-bound"], 0.5).says(&["close_all"]),
     ),
 ];

@@ -192,7 +192,7 @@ impl<'a> Stacks<'a> {
     }
 
     /// The function of the C library that the site called, such as `fsync`.
-    fn blocking_call(&self, stack: StackId) -> Option<&'a str> {
+    pub(super) fn blocking_call(&self, stack: StackId) -> Option<&'a str> {
         let capture = self.capture;
         let below = &capture[stack].frames[self.site_depth(View::OffCpu, stack)?..];
         let call = below.iter().find(|&&frame| self.role(frame) == Role::Libc)?;

@@ -52,7 +52,7 @@ impl WaitReason {
             Self::Poll => "input",
             Self::Disk => "the disk",
             Self::Network => "the network",
-            Self::Pipe => "a pipe",
+            Self::Pipe => "a pipe or terminal",
             Self::PageFault => "a page fault",
             Self::Stopped => "its process to be resumed",
             Self::Tracer => "stalltrace's own probes",

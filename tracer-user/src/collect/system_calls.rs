@@ -53,3 +53,11 @@ pub fn slow_path(call: u32) -> Option<Probe> {
 pub fn locks_file(call: u32) -> bool {
     matches!(libc::c_long::from(call), libc::SYS_flock | libc::SYS_fcntl)
 }
+
+/// Whether the process that ends its sleep is worth naming. Those that end a read or a poll are mostly clients.
+pub fn awaits_process(call: u32) -> bool {
+    use libc::*;
+    const WRITES: [c_long; 4] = [SYS_write, SYS_writev, SYS_msgsnd, SYS_mq_timedsend];
+    const TAKES: [c_long; 4] = [SYS_semop, SYS_semtimedop, SYS_msgrcv, SYS_mq_timedreceive];
+    locks_file(call) || WRITES.contains(&call.into()) || TAKES.contains(&call.into())
+}

@@ -8,7 +8,7 @@ use super::{Evidence, Finding, blockers, chain};
 use crate::analysis::load::Topic;
 use crate::analysis::stacks::Stacks;
 use crate::analysis::{Code, LockRow, View, heaviest_first, share};
-use crate::capture::{Cause, LockKind, ProcessId, Sample, Standing, WaitReason};
+use crate::capture::{Cause, LockKind, ProcessId, Sample, WaitReason};
 use crate::programs::{Facts, Meaning, Problem, fact, is_listed};
 
 /// The libraries' functions in which a reader and a writer wait.
@@ -32,16 +32,7 @@ pub fn find(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Finding> {
         .with(fact::LOCK_KIND, [row.lock.kind.name()])
         .with(fact::LOCK, [&row.name])
         .flag(fact::LIBRARY_LOCK, row.name.starts_with(Stacks::LIBRARY_LOCK));
-    let outsider = match step.culprit {
-        Some(Culprit::Thread { thread: Some(thread), .. }) => {
-            Some(&judge.capture[judge.capture[thread].process])
-        }
-        _ => None,
-    };
-    let outsider = outsider.filter(|own| own.standing == Standing::Outsider);
-    let facts = facts
-        .with(fact::END_NAME, outsider.map(|own| &own.name))
-        .with(fact::END_PID, outsider.map(|own| own.pid));
+    let facts = judge.with_outsider(facts, &step);
     let peer = edges.awaited(topic).first().and_then(|(doing, _)| judge.main_end(*doing));
     let peer = peer.map(|(place, _)| &judge.capture.endpoints[place]);
     let facts = facts.with(fact::END_ADDRESS, peer.map(|own| &own.address));

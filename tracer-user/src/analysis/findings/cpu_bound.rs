@@ -12,18 +12,19 @@ use crate::programs::{Problem, fact, is_listed};
 
 /// For the finding on the run queue, if the targets' own work fills that. It becomes the symptom.
 pub fn find(judge: &Judge, starvation: &Finding) -> Option<Finding> {
+    let Kind::Starvation { waited: queued, .. } = starvation.kind else { return None };
     let samples: Vec<_> = judge.samples_of(Topic::Cpu).collect();
     let (site, leader, work) = leading(judge, &samples, judge.work_ns)?;
-    let (process, queued_ns) = (judge.process_of(Topic::Cpu), starvation.cost_ns);
-    let cost_ns = (leader.share * judge.work_ns as f64) as u64 + queued_ns;
-    let kind = Kind::CpuBound { leader, queued: judge.figure(View::RunQueue, queued_ns) };
+    let process = judge.process_of(Topic::Cpu);
+    let cost_ns = (leader.share * judge.work_ns as f64) as u64 + starvation.cost_ns;
+    let kind = Kind::CpuBound { leader, queued };
     let facts =
         judge.with_samples(judge.facts_at(process, Some(&site)), &timed(samples.into_iter()));
     let facts = facts.with(fact::CONFINED_TO, judge.confinement());
     let advice = judge.advise(process, Problem::CpuBound, facts);
     let symptom = |part: Part| Symptom { activity: judge.activity(part.topic), part };
-    let symptoms =
-        judge.parts_of(vec![(Topic::Queue, queued_ns)]).into_iter().map(symptom).collect();
+    let queue = judge.parts_of(vec![(Topic::Queue, queued.value)]).into_iter().map(symptom);
+    let symptoms = queue.chain(starvation.symptoms.iter().cloned()).collect();
     let finding = Finding::new(kind, process, advice, Evidence::at(View::Cpu, Some(&site)));
     Some(Finding { cost_ns, symptoms, work, ..finding })
 }

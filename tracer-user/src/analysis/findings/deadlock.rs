@@ -47,7 +47,13 @@ fn step(judge: &Judge, own: &DeadlockedThread, edge: &Edge) -> Step {
     let group = LockGroup { name, kind: lock.kind, known_as: None, locks: vec![own.waits_for] };
     let code = |stack| site(judge, stack).as_ref().map(Code::from);
     Step {
-        activity: Activity { topic: Topic::Lock(0), lock: Some(group), place: None, end: None },
+        activity: Activity {
+            topic: Topic::Lock(0),
+            lock: Some(group),
+            place: None,
+            call: None,
+            end: None,
+        },
         thread: own.thread,
         code: code(own.stack),
         time: judge.figure(View::OffCpu, edge.ns),

@@ -73,8 +73,9 @@ fn outweighs(judge: &Judge, amplifier: Topic, ns: u64, awaited: Topic) -> bool {
     let is_heavy = judge.time_of(awaited) <= 2 * ns;
     match awaited {
         Topic::Lock(_) | Topic::Stopped | Topic::SlowPath(SlowWork::Consolidation) => false,
-        // To let go of the lock would not make room in a pipe, nor mend the process at the other end. And a
-        // semaphore is there to be held meanwhile.
+        // To let go of the lock would not make room in a terminal or a pipe, nor mend the process at the
+        // other end. And a semaphore is there to be held meanwhile.
+        Topic::Wait(..) if judge.is_on_terminal(awaited) => false,
         Topic::Wait(..) if !is_server && let Some(end) = judge.main_end(awaited) => {
             let is_pool = judge
                 .locks_of(amplifier)

@@ -1,7 +1,7 @@
 //! `peer-wait` and `slow-client`: the work waits for another process, and the chain goes on in that.
 
 use super::edges::Edges;
-use super::facts::{End, Kind, Onward};
+use super::facts::{Culprit, End, Kind, Onward, Step};
 use super::incidents::Incident;
 use super::judge::{Judge, timed};
 use super::thresholds::{
@@ -10,7 +10,7 @@ use super::thresholds::{
 use super::{Evidence, Finding};
 use crate::analysis::load::Topic;
 use crate::analysis::{Analysis, View, heaviest, share};
-use crate::capture::{Awaits, Cause, EndKind, Endpoint, ProcessId, Sample, WaitReason};
+use crate::capture::{Awaits, Cause, EndKind, Endpoint, ProcessId, Sample, Standing, WaitReason};
 use crate::programs::{Advice, Facts, Problem, fact};
 
 /// A round trip that is this share of the latency, or resent segments for this share of the answers, put the
@@ -139,6 +139,26 @@ impl Judge<'_> {
             .flag(fact::NETWORK, endpoint.is_remote && is_networks)
     }
 
+    /// Adds the process that is not traced, if one holds a step's lock or ends its waits.
+    pub fn with_outsider(&self, facts: Facts, step: &Step) -> Facts {
+        let outsider = match step.culprit {
+            Some(Culprit::Thread { thread: Some(thread), .. }) => {
+                Some(&self.capture[self.capture[thread].process])
+            }
+            _ => None,
+        };
+        let outsider = outsider.filter(|own| own.standing == Standing::Outsider);
+        facts
+            .with(fact::END_NAME, outsider.map(|own| &own.name))
+            .with(fact::END_PID, outsider.map(|own| own.pid))
+    }
+
+    /// Whether most of a part's time is in writes to a terminal.
+    pub fn is_on_terminal(&self, topic: Topic) -> bool {
+        let writes = self.samples_of(topic).filter(|own| self.is_in_kernel(own, &["*tty_write"]));
+        share(writes.map(|own| own.value).sum(), self.time_of(topic)) >= MOSTLY
+    }
+
     /// The remedy is the root's, if that is more than a symptom.
     pub fn advise_on(
         &self,
@@ -163,14 +183,17 @@ impl End {
     }
 }
 
-/// A wait for a child is behind the lock, the disk or the stop that holds the child up.
+/// A wait for a child is behind the lock, the disk, the stop or the lack of CPUs that holds the child up.
 pub fn infer(judge: &Judge, edges: &mut Edges) {
     for (topic, ns) in judge.parts() {
         let end = judge
             .main_end(topic)
             .filter(|end| judge.capture.endpoints[end.0].kind == EndKind::Child);
         if let Some(End { onward: Onward::Beside(Some(doing)), .. }) = end.map(|end| judge.end(end))
-            && matches!(doing.topic, Topic::Lock(_) | Topic::Disk(_) | Topic::Stopped)
+            && matches!(
+                doing.topic,
+                Topic::Lock(_) | Topic::Disk(_) | Topic::Stopped | Topic::Queue
+            )
         {
             edges.infer(topic, doing.topic, ns);
         }

@@ -117,6 +117,7 @@ pub fn find(judge: &Judge, edges: &Edges, topic: Topic, reason: WaitReason) -> O
     let facts = judge
         .with_samples(judge.facts_at(process, site.as_ref()), &timed(judge.samples_of(topic)))
         .with(fact::WAIT, is_outside.then(|| reason.name()))
+        .flag(fact::TERMINAL, judge.is_on_terminal(topic))
         .flag(fact::TIMES_OUT, times_out && !is_unended)
         .flag(fact::STARVED_POOL, is_unended && starves_pool)
         .flag(fact::FORSAKEN, is_unended && are_others_idle && reason == WaitReason::Condition);
@@ -125,7 +126,7 @@ pub fn find(judge: &Judge, edges: &Edges, topic: Topic, reason: WaitReason) -> O
     } else {
         Kind::Wait { times_out }
     };
-    let advice = judge.advise(process, Problem::Wait, facts);
+    let advice = judge.advise(process, Problem::Wait, judge.with_outsider(facts, &step));
     Some(Finding::new(kind, process, advice, Evidence::at(View::Load, site.as_ref())))
 }
 

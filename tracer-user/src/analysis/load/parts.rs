@@ -1,7 +1,7 @@
 //! The parts of the load, and their names.
 
 use super::{Class, LockGroup, Phase, SlowWork, Topic};
-use crate::analysis::{Analysis, Code, Site, heaviest_first, share, shorten};
+use crate::analysis::{Analysis, Code, Site, heaviest, heaviest_first, share, shorten};
 use crate::capture::{Awaits, Endpoint, Sample};
 
 /// A thread that is blocked for this share of a recording is blocked throughout.
@@ -36,6 +36,8 @@ pub struct Activity {
     pub lock: Option<LockGroup>,
     /// Where a wait is, if it is known by nothing else.
     pub place: Option<Code>,
+    /// The function of the C library in which it is.
+    pub call: Option<String>,
     /// The other end of most of a wait.
     pub end: Option<(Endpoint, Awaits)>,
 }
@@ -119,17 +121,20 @@ impl<'a> Analysis<'a> {
     }
 
     pub fn activity(&self, topic: Topic) -> Activity {
-        let (lock, place) = match topic {
+        let (lock, stack) = match topic {
             Topic::Lock(group) => (Some(self.load().lock_groups[group as usize].clone()), None),
-            Topic::Wait(..) | Topic::Unexplained(_) => {
-                (None, self.place_of(self.items_of(topic).map(|item| item.sample)))
-            }
+            Topic::Wait(..) | Topic::Unexplained(_) => (
+                None,
+                heaviest(self.items_of(topic).map(|own| (own.sample.stack, own.sample.value))),
+            ),
             _ => (None, None),
         };
+        let place = stack.map(|(own, _)| self.code_at(own)).filter(|code| !code.0.is_empty());
+        let call = stack.and_then(|(own, _)| self.blocking_call(own)).map(Into::into);
         let end = self
             .main_end(topic)
             .map(|(place, awaits)| (self.capture.endpoints[place].clone(), awaits));
-        Activity { topic, lock, place, end }
+        Activity { topic, lock, place, call, end }
     }
 
     /// The endpoint that has the most of a topic's time, if such waits are half of it.

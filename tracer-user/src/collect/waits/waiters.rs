@@ -104,7 +104,7 @@ impl Waiters {
         let service = |who| cx.tracker.process(who).map(|process| process.standing.service());
         let is_shared = class.has(WaitClass::SHARED)
             || (class.has(WaitClass::UNINTERRUPTIBLE) && !class.has(WaitClass::WHILE_PATCHING))
-            || system_calls::locks_file(class.call);
+            || system_calls::awaits_process(class.call);
         let waker = match service(wake.waker) == service(who) {
             true => cx.thread(wake.waker, at_ns),
             false => is_shared.then(|| cx.out.outsider(wake.waker_pid as u32)).flatten(),

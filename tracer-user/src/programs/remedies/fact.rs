@@ -127,3 +127,5 @@ pub const IN_HANDLER: &str = "in_handler";
 pub const GIVEN_BACK: &str = "given_back";
 /// The other end has yet to accept the connections.
 pub const UNACCEPTED: &str = "unaccepted";
+/// The waits are writes to a terminal.
+pub const TERMINAL: &str = "terminal";

@@ -164,6 +164,12 @@ pub const GENERAL: &[Remedy] = &[
     Remedy::look(&[Wait], "Have whoever brings the work signal the condition in {site}, so that it does not wait out \
         its timeout")
         .needs(&[Otherwise, Has(TIMES_OUT)]),
+    Remedy::look(&[Wait], "Its output goes to a terminal that is slow or paused, such as a serial console, a stalled \
+        ssh session or one that got Ctrl-S. Get that going, log less, or send the output to a file")
+        .needs(&[Otherwise, Has(TERMINAL)]),
+    Remedy::look(&[Wait], "These waits last until {end_name} gets to them, so trace that next")
+        .needs(&[Otherwise])
+        .shell(&["sudo stalltrace -p {end_pid}"]),
     Remedy::look(&[Wait], "The other end is slow or silent, so trace that next: `ss -tpx` and `lsof -p {pid}` \
         show who it is")
         .needs(&[Otherwise, Is(WAIT, &["network", "poll", "pipe"])]),

@@ -63,7 +63,7 @@ pub fn disk_use(used: DiskUse) -> &'static str {
 }
 
 /// Completes "they spent it" or "they were blocked".
-pub fn phrase(Activity { topic, lock, place: code, end }: &Activity) -> String {
+pub fn phrase(Activity { topic, lock, place: code, call, end }: &Activity) -> String {
     let place = code.as_ref().map_or(String::new(), |code| format!(" in {}", nested(code)));
     match *topic {
         Topic::Cpu | Topic::HotThread => "on the CPU".into(),
@@ -86,6 +86,12 @@ pub fn phrase(Activity { topic, lock, place: code, end }: &Activity) -> String {
             format!("on {}{site}", super::peers::awaited(endpoint, *awaits))
         }
         Topic::Wait(_, WaitReason::Poll) => format!("on an answer{place}"),
+        Topic::Wait(_, reason @ (WaitReason::Network | WaitReason::Pipe | WaitReason::Other)) => {
+            format!(
+                "on {}{place}",
+                awaited(&Awaited { cause: Cause::Wait(reason), name: call.clone() })
+            )
+        }
         Topic::Wait(_, reason) => format!("on {}{place}", reason.awaited()),
         Topic::Unexplained(_) => format!("asleep{place}"),
     }
