@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 
 enum { CLIENTS = 4 };
 static struct sockaddr_in front;
@@ -202,6 +203,34 @@ SITE void post(void) {
     serve(post_receipt);
 }
 
+/* Each request sends a datagram, on a socket that is not connected, to a logger that takes 40 a second. */
+
+static int inbox, outlet;
+static struct sockaddr_un logger_at = {.sun_family = AF_UNIX};
+static socklen_t logger_length = sizeof logger_at;
+
+SITE void *store_lines(void *unused) {
+    for (char byte; recv(inbox, &byte, 1, 0) == 1;) {
+        sleep_ns(25 * MS);
+    }
+    return unused;
+}
+
+SITE void logger(void) { detach(store_lines, 0); }
+SITE void send_line(void) { CHECK(sendto(outlet, "", 1, 0, (void *)&logger_at, logger_length) == 1); }
+
+SITE void notify(void) {
+    inbox = socket(AF_UNIX, SOCK_DGRAM, 0);
+    CHECK(bind(inbox, (void *)&logger_at, sizeof logger_at.sun_family) == 0);
+    CHECK(getsockname(inbox, (void *)&logger_at, &logger_length) == 0);
+    apart("logger", logger);
+    close(inbox);
+    outlet = socket(AF_UNIX, SOCK_DGRAM, 0);
+    /* The queue's length is the host's setting, so the smallest buffer bounds it instead. */
+    CHECK(setsockopt(outlet, SOL_SOCKET, SO_SNDBUF, &(int){0}, sizeof(int)) == 0);
+    serve(send_line);
+}
+
 /* Each request forks a child, which closes a million descriptors one by one. All share one CPU. */
 
 SITE void close_all(void) {
@@ -232,6 +261,7 @@ int main(int argc, char **argv) {
     SCENARIO(render)
     SCENARIO(print)
     SCENARIO(post)
+    SCENARIO(notify)
     SCENARIO(hook)
     return 2;
 }

@@ -110,6 +110,11 @@ pub fn full_message_queue(run: &Run) -> Staged {
     waited(&truth, 15_000).blaming(truth["mailer"] as u32)
 }
 
+pub fn slow_logger(run: &Run) -> Staged {
+    let truth = record_scenario("handlers.c", "notify", run);
+    waited(&truth, 15_000).blaming(truth["logger"] as u32)
+}
+
 pub fn busy_children(run: &Run) -> Staged {
     waited(&record_scenario("handlers.c", "hook", run), 15_000)
 }

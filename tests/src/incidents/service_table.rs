@@ -83,6 +83,11 @@ pub static INCIDENTS: &[Incident] = &[
         LONG_WAIT.says(&["post_receipt", "mailer"]),
     ),
     incident(
+        "peer-datagrams",
+        Native(native_services::slow_logger),
+        LONG_WAIT.says(&["send_line", "logger"]).never_says(&["visitors"]),
+    ),
+    incident(
         "slow-client",
         Native(native_services::unread_exports),
         Expectation::finding(&["slow-client"], 0.5),

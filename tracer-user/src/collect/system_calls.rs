@@ -57,7 +57,8 @@ pub fn locks_file(call: u32) -> bool {
 /// Whether the process that ends its sleep is worth naming. Those that end a read or a poll are mostly clients.
 pub fn awaits_process(call: u32) -> bool {
     use libc::*;
-    const WRITES: [c_long; 4] = [SYS_write, SYS_writev, SYS_msgsnd, SYS_mq_timedsend];
+    const WRITES: [c_long; 6] =
+        [SYS_write, SYS_writev, SYS_sendto, SYS_sendmsg, SYS_msgsnd, SYS_mq_timedsend];
     const TAKES: [c_long; 4] = [SYS_semop, SYS_semtimedop, SYS_msgrcv, SYS_mq_timedreceive];
     locks_file(call) || WRITES.contains(&call.into()) || TAKES.contains(&call.into())
 }

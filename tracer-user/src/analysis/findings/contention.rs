@@ -8,7 +8,7 @@ use super::{Evidence, Finding, blockers, chain};
 use crate::analysis::load::Topic;
 use crate::analysis::stacks::Stacks;
 use crate::analysis::{Code, LockRow, View, heaviest_first, share};
-use crate::capture::{Cause, LockKind, ProcessId, Sample, WaitReason};
+use crate::capture::{Cause, EndKind, LockKind, ProcessId, Sample, WaitReason};
 use crate::programs::{Facts, Meaning, Problem, fact, is_listed};
 
 /// The libraries' functions in which a reader and a writer wait.
@@ -35,7 +35,8 @@ pub fn find(judge: &Judge, edges: &Edges, topic: Topic) -> Option<Finding> {
     let facts = judge.with_outsider(facts, &step);
     let peer = edges.awaited(topic).first().and_then(|(doing, _)| judge.main_end(*doing));
     let peer = peer.map(|(place, _)| &judge.capture.endpoints[place]);
-    let facts = facts.with(fact::END_ADDRESS, peer.map(|own| &own.address));
+    let channel = peer.filter(|own| own.kind == EndKind::Peer);
+    let facts = facts.with(fact::END_ADDRESS, channel.map(|own| &own.address));
     let mut cost_ns = step.time.value;
     let (kind, problem, facts) = match &step.culprit {
         Some(Culprit::Session { blocker, .. }) => {

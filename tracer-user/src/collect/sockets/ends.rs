@@ -36,7 +36,7 @@ pub struct Open {
     pub is_undrained: bool,
     /// Bytes have lain unread in it for a while.
     pub is_stale: bool,
-    /// That of a pipe, or of a socket pair's other end.
+    /// That of a pipe, or of a socket pair's other end. A socket that is not connected has none.
     pub inode: u64,
     /// Who has a lock on a file, and whether for writing.
     pub holder: (u32, bool),
@@ -224,7 +224,7 @@ impl Ends {
         is_alone: bool,
         tracker: &Tracker,
     ) -> Option<(End, Awaits)> {
-        let (pid, inode) = (thread.who.pid, open.inode);
+        let (pid, inode) = (thread.who.pid, Some(open.inode).filter(|own| *own != 0)?);
         let far = match open.kind {
             EndKind::Pipe => Opened::Pipe { inode, for_writing: awaits != Awaits::Room },
             _ => Opened::Socket(inode),

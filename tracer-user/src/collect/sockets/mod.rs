@@ -219,7 +219,7 @@ fn summary(connection: &Connection, history: Option<History>) -> Open {
         is_connecting: own.state == state::CONNECTING,
         is_undrained: own.queued[1] >= UNDRAINED_BYTES,
         is_stale: history.is_some_and(|own| own.is_stale),
-        inode: own.inodes[usize::from(own.kind == kind::UNIX)],
+        inode: own.inodes[usize::from(own.kind != kind::PIPE)],
         holder: (own.other_pid, own.is_exclusive != 0),
     }
 }

@@ -300,7 +300,7 @@ fn a_wait_inside_the_work_is_a_finding_with_no_table_for_it() {
         100,
         8 * SECOND,
     );
-    only(&b, "long-wait", &["the network in ask_billing < handle", "80.0 ms", "other end"]);
+    only(&b, "long-wait", &["the network (recv) in ask_billing < handle", "80.0 ms", "other end"]);
 }
 
 #[test]
