@@ -27,18 +27,28 @@ pub fn infer(judge: &Judge, edges: &mut Edges) {
     }
 }
 
-/// `explained_ns` of the queue came after the waits of other findings, and is theirs.
-pub fn starvation(judge: &Judge, explained_ns: u64, is_episode: bool) -> Option<Finding> {
-    let (wait_ns, is_crowded) =
-        (judge.time_of(Topic::Queue) - explained_ns, judge.is_crowded_out());
+/// Whether the run queue is longer than what threads have on waking beside idle CPUs.
+pub fn is_starved(judge: &Judge) -> bool {
+    is_due(judge, queue_bar(judge), judge.time_of(Topic::Queue), false)
+}
+
+fn queue_bar(judge: &Judge) -> Bar {
     let mut bar = match judge.cpus_used() {
         Some(FULL..) => thresholds::QUEUE_IF_FULL,
         Some(NEARLY_FULL..) | None => thresholds::QUEUE_IF_NEARLY_FULL,
         Some(_) => thresholds::QUEUE,
     };
-    if is_crowded {
+    if judge.is_crowded_out() {
         bar.of_work = thresholds::QUEUE_OF_WORK_IF_CROWDED;
     }
+    bar
+}
+
+/// `explained_ns` of the queue came after the waits of other findings, and is theirs.
+pub fn starvation(judge: &Judge, explained_ns: u64, is_episode: bool) -> Option<Finding> {
+    let (wait_ns, is_crowded) =
+        (judge.time_of(Topic::Queue) - explained_ns, judge.is_crowded_out());
+    let bar = queue_bar(judge);
     // Throttled threads are all let go at once, and then queue behind each other.
     if judge.run_queue.throttled_ns >= wait_ns || !is_due(judge, bar, wait_ns, is_episode) {
         return None;

@@ -4,7 +4,7 @@ use super::edges::Edges;
 use super::facts::Kind;
 use super::judge::Judge;
 use super::thresholds::{MOSTLY, SPIN};
-use super::{Evidence, Finding};
+use super::{Evidence, Finding, scheduling};
 use crate::analysis::load::Topic;
 use crate::analysis::{Code, View, heaviest, share};
 use crate::capture::Label;
@@ -34,14 +34,15 @@ pub fn find(judge: &Judge) -> Option<Finding> {
     Some(Finding::new(kind, process, advice, Evidence::at(View::Cpu, site.as_ref())))
 }
 
-/// Those who spin keep the others from the CPUs. Where others sleep on a lock, it is that which they spin for.
+/// Those who spin keep the others from the CPUs, if those are short. Where others sleep on a lock, it is that
+/// which they spin for.
 pub fn infer(judge: &Judge, edges: &mut Edges) {
     let site = |topic| judge.main_site(judge.samples_of(topic)).map(|site| site.name);
     let mut locks = judge.parts().into_iter().filter(|own| matches!(own.0, Topic::Lock(_)));
     if let Some((lock, _)) = locks.find(|own| site(own.0) == site(Topic::Spin)) {
         edges.infer(Topic::Spin, lock, judge.time_of(Topic::Spin));
     }
-    if !judge.is_crowded_out() {
+    if scheduling::is_starved(judge) && !judge.is_crowded_out() {
         edges.infer(Topic::Queue, Topic::Spin, judge.time_of(Topic::Queue));
     }
 }

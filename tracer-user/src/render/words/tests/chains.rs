@@ -102,3 +102,20 @@ fn an_estimate_that_rests_on_too_little_raises_nothing() {
     };
     assert_eq!([on_samples(150), on_samples(2)], [1, 0]);
 }
+
+#[test]
+fn the_run_queue_is_a_spins_doing_only_if_cpus_are_short() {
+    let percent_on = |cpus| {
+        let mut b = Builder::default();
+        b.capture.cpus = cpus;
+        b.cpu("main;serve", 7 * SECOND);
+        b.add(|t| &mut t.run_queue, "main;serve", Cause::None, 5000, 5 * SECOND);
+        for tid in [101, 102] {
+            b.thread(tid, "worker");
+            b.cpu("main;count;libc.so.6!pthread_spin_lock", 1500 * MS);
+        }
+        let finding = only(&b, "lock-contention", &["2 threads spun"]);
+        (100.0 * finding.share.unwrap()).round() as u64
+    };
+    assert_eq!([1, 4].map(percent_on), [53, 20]);
+}
