@@ -88,7 +88,7 @@ fn more_busy_threads_than_cpus_queue_and_do_not_block() {
     let blocked_ns = recording.folded("off-cpu").under("crunch").total();
     assert_at_most("blocked against queued", blocked_ns as f64 / queued_ns as f64, 0.01);
     let report = recording.json();
-    report.finding("cpu-starvation");
+    assert_mentions(&report.finding("cpu-bound").text, &["crunch", "had no CPU"]);
     report.assert_no_finding("cpu-throttling");
 }
 

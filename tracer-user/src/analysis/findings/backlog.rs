@@ -3,7 +3,7 @@
 
 use super::facts::{Kind, Sleepers};
 use super::judge::Judge;
-use super::thresholds::{MOSTLY, OF_REQUESTS, WAITING_REQUESTS};
+use super::thresholds::{BRIEF_SLEEP_NS, MOSTLY, OF_REQUESTS, SLOW_PEER_NS, WAITING_REQUESTS};
 use super::{Evidence, Finding};
 use crate::analysis::{View, share};
 use crate::capture::{Cause, EndKind, Endpoint, Label, Sample, WaitReason};
@@ -23,6 +23,12 @@ pub fn unserved(judge: &Judge, is_explained: bool) -> Option<Finding> {
     }
     let is_backlog = flow.total.backlog_ns >= flow.total.unread_ns;
     let sleepers = sleepers(judge, is_backlog);
+    // The census takes a CPU from a brisk loop, and so finds requests unread that have only just come.
+    let is_brisk =
+        sleepers.as_ref().is_some_and(|own| !own.are_tied && own.wait_ns < BRIEF_SLEEP_NS);
+    if is_brisk && !is_backlog && flow.oldest_ns().is_none_or(|ns| ns < SLOW_PEER_NS) {
+        return None;
+    }
     let facts = Facts::default()
         .flag(fact::THREADS_TIED, sleepers.as_ref().is_some_and(|own| own.are_tied))
         .flag(fact::UNWATCHED, sleepers.is_some() && !is_backlog)

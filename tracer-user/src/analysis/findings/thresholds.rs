@@ -47,6 +47,8 @@ pub const MANY_CALLS: u64 = 10;
 pub const WAITING_REQUESTS: f64 = 0.5;
 /// Their share of all the requests in flight: for all peers together, and for one.
 pub const OF_REQUESTS: [f64; 2] = [0.25, 0.1];
+/// A loop whose polls are shorter on average is taken to serve what comes, unless a request's age denies it.
+pub const BRIEF_SLEEP_NS: u64 = MS;
 
 // CPUs.
 pub const SPIN: Bar = bar(100, 0.0, 0.1, 0.25);

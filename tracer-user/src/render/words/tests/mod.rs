@@ -450,3 +450,23 @@ fn the_ids_are_those_of_the_manual() {
         rows.filter_map(|row| row.split('`').nth(1)).collect();
     assert_eq!(listed, Kind::IDS.iter().copied().collect());
 }
+
+#[test]
+fn a_brisk_loop_passes_requests_over_only_if_they_are_old() {
+    let ids_with = |polls: u64, oldest_ns: u64| {
+        let mut b = Builder::default();
+        b.cpu("main;serve", SECOND / 10);
+        b.wait("main;libc.so.6!epoll_wait", Cause::Wait(WaitReason::Poll), polls, 9 * SECOND);
+        let (span_ns, unread_ns) = (10 * SECOND, 40 * SECOND);
+        let (to_ns, owed_ns, connections) = (span_ns, unread_ns, 4);
+        let blank = Traffic::default();
+        let traffic =
+            Traffic { to_ns, span_ns, owed_ns, unread_ns, oldest_ns, connections, ..blank };
+        let (kind, readings) = (EndKind::Listener, vec![traffic]);
+        b.capture.endpoints.push(Endpoint { kind, readings, ..Endpoint::default() });
+        ids(&b)
+    };
+    assert_eq!(ids_with(100, 0), ["long-wait"]);
+    assert_eq!(ids_with(300_000, SECOND), ["long-wait"]);
+    assert_eq!(ids_with(300_000, 0), [""; 0]);
+}
