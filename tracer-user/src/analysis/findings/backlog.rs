@@ -22,13 +22,11 @@ pub fn unserved(judge: &Judge, is_explained: bool) -> Option<Finding> {
         return None;
     }
     let is_backlog = flow.total.backlog_ns >= flow.total.unread_ns;
-    let sleepers = sleepers(judge, is_backlog);
     // The census takes a CPU from a brisk loop, and so finds requests unread that have only just come.
-    let is_brisk =
-        sleepers.as_ref().is_some_and(|own| !own.are_tied && own.wait_ns < BRIEF_SLEEP_NS);
-    if is_brisk && !is_backlog && flow.oldest_ns().is_none_or(|ns| ns < SLOW_PEER_NS) {
+    if !is_backlog && is_brisk(judge) && flow.oldest_ns().is_none_or(|ns| ns < SLOW_PEER_NS) {
         return None;
     }
+    let sleepers = sleepers(judge, is_backlog);
     let facts = Facts::default()
         .flag(fact::THREADS_TIED, sleepers.as_ref().is_some_and(|own| own.are_tied))
         .flag(fact::UNWATCHED, sleepers.is_some() && !is_backlog)
@@ -37,6 +35,12 @@ pub fn unserved(judge: &Judge, is_explained: bool) -> Option<Finding> {
     let kind = Kind::Unserved { listener: listener.clone(), flow, sleepers };
     let finding = Finding::new(kind, listener.process, advice, Evidence::at(View::OffCpu, None));
     Some(Finding { cost_ns: flow.total.backlog_ns + flow.total.unread_ns, ..finding })
+}
+
+fn is_brisk(judge: &Judge) -> bool {
+    let polls = judge.idle_waits().filter(|own| own.cause == Cause::Wait(WaitReason::Poll));
+    let (ns, waits) = polls.fold((0, 0), |sum, own| (sum.0 + own.value, sum.1 + own.count));
+    ns.checked_div(waits).is_some_and(|ns| ns < BRIEF_SLEEP_NS)
 }
 
 /// A backlog that stays full is the symptom of something else, and a longer one would not help.
