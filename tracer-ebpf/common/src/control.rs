@@ -104,6 +104,8 @@ pub struct KernelLayout {
     pub has_task_pt_regs: u64,
     /// 1 if the tracer is in the first pid namespace, whose ids are in the task itself.
     pub has_host_pids: u64,
+    /// 1 if the programs log. The verifier is spared that code otherwise.
+    pub is_verbose: u64,
 }
 
 impl KernelLayout {

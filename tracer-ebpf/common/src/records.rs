@@ -90,9 +90,33 @@ pub struct Mapping {
     /// the library is there. Otherwise 0.
     pub fingerprint_at: u64,
     pub fingerprint: u64,
-    pub first_row: u32,
-    /// 0 for code with no table, which is walked by frame pointers.
-    pub rows: u32,
+    pub rows: Rows,
+}
+
+/// A run of unwind rows. It is one word, since it may change while a walk reads it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Rows(pub u64);
+
+impl Rows {
+    /// For code with no table.
+    pub const FRAME_POINTERS: Rows = Rows::new(0, 0);
+    /// For a file that no stack has reached yet. Userspace ends such a walk, and then adds the rows.
+    pub const UNREAD: Rows = Rows::new(u32::MAX, 0);
+
+    pub const fn new(first: u32, count: u32) -> Rows {
+        Rows((first as u64) << 32 | count as u64)
+    }
+
+    #[inline(always)]
+    pub const fn first(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    #[inline(always)]
+    pub const fn count(self) -> u32 {
+        self.0 as u32
+    }
 }
 
 /// What a blocked thread's registers say about its wait.

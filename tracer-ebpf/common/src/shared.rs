@@ -21,12 +21,16 @@ pub const SLEEPER_ON_MUTEX: u64 = 1 << 63;
 /// A thread's record is in slot `tid % THREAD_SLOTS`, or if another has that, in a hash map.
 pub const THREAD_SLOTS: usize = 1 << 12;
 
+/// The name of the address that userspace last asked about, up to its first 0.
+pub type KernelName = [u8; 256];
+
 /// Each part begins on a cache line. Linux 5.10 allows a value 4 MiB.
 #[repr(C)]
 pub struct Shared {
     pub watched: [u8; WATCHED],
     pub sleepers: [u64; SLEEPERS],
     pub threads: [Thread; THREAD_SLOTS],
+    pub kernel_name: KernelName,
     pub control: Control,
 }
 

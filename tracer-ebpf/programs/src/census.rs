@@ -162,7 +162,10 @@ fn update(ids: Ids, task: u64, is_running: bool) -> u32 {
             note_activity(&thread.counters, &counters);
         }
         if was_unhooked {
-            book_unattributed(control, thread, &counters, Task(task));
+            let ids = Ids { tid: thread.who.tid, pid: thread.who.pid };
+            let counts = (counters.sleeps << 32) | u64::from(counters.arrivals as u32);
+            let Counters { until_ns, ran_ns, queued_ns, .. } = counters;
+            book_unattributed(ids.word(), until_ns, ran_ns, queued_ns, counts);
         }
     }
     if has_moved || is_first {
@@ -218,23 +221,32 @@ fn note_activity(old: &Counters, new: &Counters) {
     }
 }
 
-/// Adds up a thread's time off the CPU since its counters were last read.
-#[inline(always)]
-fn book_unattributed(control: &mut Control, thread: &mut Thread, new: &Counters, task: Task) {
-    let old = &thread.counters;
-    let elapsed_ns = new.until_ns.saturating_sub(old.until_ns);
-    let mut sleeps = new.sleeps.saturating_sub(old.sleeps);
-    let arrivals = new.arrivals.saturating_sub(old.arrivals);
-    let mut queued_ns = new.queued_ns.saturating_sub(old.queued_ns).min(elapsed_ns);
+/// Adds up a thread's time off the CPU since its counters were last read. It takes the new ones, with
+/// the low halves of the sleeps and the arrivals in one word.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn book_unattributed(
+    ids: u64,
+    until_ns: u64,
+    ran_ns: u64,
+    queued_ns: u64,
+    counts: u64,
+) -> u32 {
+    let Some(thread) = Ids::from_word(ids).watched_thread() else { return 0 };
+    let (control, old) = (maps::control(), &thread.counters);
+    let elapsed_ns = until_ns.saturating_sub(old.until_ns);
+    let added = |new: u64, old: u64| (new.wrapping_sub(old) as i32).max(0) as u64;
+    let (mut sleeps, arrivals) = (added(counts >> 32, old.sleeps), added(counts, old.arrivals));
+    let mut queued_ns = queued_ns.saturating_sub(old.queued_ns).min(elapsed_ns);
     // The time that interrupts and the hypervisor take is in none of the counters.
     let mut blocked_ns = match sleeps {
         0 => 0,
-        _ => (elapsed_ns - queued_ns).saturating_sub(new.ran_ns.saturating_sub(old.ran_ns)),
+        _ => (elapsed_ns - queued_ns).saturating_sub(ran_ns.saturating_sub(old.ran_ns)),
     };
     let preemptions = arrivals.saturating_sub(sleeps);
     thread.mean_switch_gap_ns = elapsed_ns.checked_div(arrivals).unwrap_or(elapsed_ns);
     if control.report_waits == 0 {
-        return;
+        return 0;
     }
     let wait_ns = length_of_first_wait(thread, blocked_ns, sleeps);
     let turn_ns = queued_ns.checked_div(arrivals).unwrap_or(queued_ns);
@@ -246,10 +258,10 @@ fn book_unattributed(control: &mut Control, thread: &mut Thread, new: &Counters,
         thread.usual_wait_ns = mean_ns.min(u32::MAX.into()) as u32;
     }
     if blocked_ns | queued_ns == 0 {
-        return;
+        return 0;
     }
     let is_throttled = control.watch_throttling != 0 && {
-        let cfs_rq: u64 = kernel(task.0 + offset!(task_cfs_rq));
+        let cfs_rq: u64 = kernel(thread.task + offset!(task_cfs_rq));
         let throttled_for_ns: u64 = kernel(cfs_rq + offset!(cfs_rq_throttled_time));
         let before_ns = core::mem::replace(&mut thread.throttled_seen_ns, throttled_for_ns);
         before_ns != 0 && throttled_for_ns.saturating_sub(before_ns) > queued_ns / 2
@@ -260,6 +272,7 @@ fn book_unattributed(control: &mut Control, thread: &mut Thread, new: &Counters,
         (sleeps, preemptions),
         [blocked_ns, queued_ns - throttled_ns, throttled_ns],
     );
+    0
 }
 
 /// The wait that the last census found open, or 0. Unless a hook saw its end, it has had all the

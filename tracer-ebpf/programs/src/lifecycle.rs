@@ -48,7 +48,9 @@ fn sched_process_fork(context: RawTracePointContext) -> u32 {
                 if let Some(costs) = maps::element(&maps::COSTS, maps::cpu()) {
                     costs.dropped_processes += 1;
                 }
-                aya_log_ebpf::warn!(&context, "no room for process {}", child.pid);
+                if offset!(is_verbose) != 0 {
+                    aya_log_ebpf::warn!(&context, "no room for process {}", child.pid);
+                }
             } else {
                 *watch_flag(child.pid) |= process.watch_flags();
             }

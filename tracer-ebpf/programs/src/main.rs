@@ -13,6 +13,7 @@ mod fastbins;
 mod fetch;
 mod files;
 mod functions;
+mod kernel_names;
 mod lifecycle;
 mod maps;
 mod off_cpu;

@@ -11,7 +11,7 @@ use stalltrace_common::control::{Control, CpuCosts};
 use stalltrace_common::descriptors::{BLOCK, Descriptor};
 use stalltrace_common::records::{Mapping, Process, Sum, SumKey, Thread};
 use stalltrace_common::rule::Row;
-use stalltrace_common::shared::{SLEEPERS, Shared, THREAD_SLOTS, WATCHED};
+use stalltrace_common::shared::{KernelName, SLEEPERS, Shared, THREAD_SLOTS, WATCHED};
 
 pub const RULE_CACHE_ENTRIES: usize = 1 << 15;
 pub const SEEN_ENTRIES: usize = 1 << 18;
@@ -109,6 +109,11 @@ pub fn thread_slot(tid: u32) -> &'static mut Thread {
     in_shared::<_, { offset_of!(Shared, threads) }, THREAD_SLOTS>(opaque(tid.into()) as u32)
 }
 
+#[inline(always)]
+pub fn kernel_name() -> &'static mut KernelName {
+    in_shared::<_, { offset_of!(Shared, kernel_name) }, 1>(0)
+}
+
 /// An element of an array, for as long as the program runs.
 #[inline(always)]
 pub fn element<T>(array: &Array<T>, index: u32) -> Option<&'static mut T> {
@@ -119,7 +124,7 @@ pub fn element<T>(array: &Array<T>, index: u32) -> Option<&'static mut T> {
 /// An entry of a hash map, for as long as the program runs.
 #[inline(always)]
 pub fn entry<K, V>(map: &HashMap<K, V>, key: &K) -> Option<&'static mut V> {
-    // SAFETY: as for `element`; our hash maps are preallocated.
+    // SAFETY: as for `element`. An entry that is deleted meanwhile stays one of this map.
     map.get_ptr_mut(key).map(|pointer| unsafe { &mut *pointer })
 }
 

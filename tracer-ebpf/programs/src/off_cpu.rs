@@ -187,9 +187,8 @@ pub fn add_unattributed(
     (sleeps, preemptions): (u64, u64),
     [blocked, queued, throttled]: [u64; 3],
 ) {
-    let ids = u64::from(who.pid) << 32 | u64::from(who.tid);
     sum_unattributed(
-        ids,
+        Ids { tid: who.tid, pid: who.pid }.word(),
         sleeps << 32 | preemptions & u64::from(u32::MAX),
         blocked,
         queued,

@@ -9,7 +9,7 @@ use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
 use aya_ebpf::programs::ProbeContext;
 use stalltrace_common::control::{Control, PROBES, Probe};
 use stalltrace_common::events::{Call, kind};
-use stalltrace_common::records::{LOST_STACK, Process, SumKey, Thread, WaitClass};
+use stalltrace_common::records::{LOST_STACK, Process, SumKey, Thread, WaitClass, Who};
 use stalltrace_common::requests::NO_REQUEST;
 
 /// A few dozen hits of a tight loop are this far ahead.
@@ -92,7 +92,7 @@ impl Hit<'_> {
 
     #[inline(always)]
     pub fn cpu(&self) -> u16 {
-        if self.window == 0 { 0 } else { maps::cpu() as u16 }
+        cpu_of(self.window)
     }
 
     /// Whether this hit is deep in a run whose mean gap is too short to be told from the trap's cost.
@@ -106,16 +106,10 @@ impl Hit<'_> {
 
     #[inline(always)]
     pub fn add(&mut self, kind: u8, bucket: u8, stack: u64, value: u64, is_tight: bool) {
-        let cpu = self.cpu();
-        let class = WaitClass { object: 0, call: self.probe as u32, flags: 0 };
-        let (who, window) = (self.thread.who, self.window);
-        let mut key =
-            SumKey { who, stack, request: self.request, class, window, cpu, kind, bucket };
-        if let Some(sum) = output::sum(self.control, &mut key) {
-            sum.count += 1;
-            sum.value += value;
-            sum.max += u64::from(is_tight);
-        }
+        let Who { tid, pid, .. } = self.thread.who;
+        let small = [kind, bucket, self.probe as u8, is_tight.into()];
+        let what = u64::from(self.window) << 32 | u64::from(u32::from_le_bytes(small));
+        add_hit(Ids { tid, pid }.word(), what, stack, self.request, value);
     }
 
     #[inline(always)]
@@ -155,6 +149,28 @@ impl Hit<'_> {
         }
         self.report(kind::EXIT, at_ns, &taken, 0, result);
     }
+}
+
+/// As a call it is verified once, and not for each way that leads to it. That takes only five words.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn add_hit(ids: u64, what: u64, stack: u64, request: u64, value: u64) -> u32 {
+    let Some(&mut Thread { who, .. }) = Ids::from_word(ids).watched_thread() else { return 0 };
+    let (window, [kind, bucket, probe, is_tight]) = ((what >> 32) as u32, (what as u32).to_le_bytes());
+    let (class, cpu) = (WaitClass { object: 0, call: probe.into(), flags: 0 }, cpu_of(window));
+    let mut key = SumKey { who, stack, request, class, window, cpu, kind, bucket };
+    if let Some(sum) = output::sum(maps::control(), &mut key) {
+        sum.count += 1;
+        sum.value += value;
+        sum.max += u64::from(is_tight);
+    }
+    0
+}
+
+/// Only the sums of a window are kept apart by CPU.
+#[inline(always)]
+fn cpu_of(window: u32) -> u16 {
+    if window == 0 { 0 } else { maps::cpu() as u16 }
 }
 
 #[inline(always)]

@@ -5,10 +5,10 @@ use crate::maps::{
 };
 use crate::task::user;
 use crate::walk::{Scratch, mix};
-use stalltrace_common::records::{MAPPING_SEARCH_STEPS, Mapping, ROW_SEARCH_STEPS};
+use stalltrace_common::records::{MAPPING_SEARCH_STEPS, Mapping, ROW_SEARCH_STEPS, Rows};
 use stalltrace_common::rule::{Row, Rule};
 
-/// Returned for an address in no known mapping. No rule has this kind.
+/// Returned for an address in no known mapping, or in one whose rows are yet to come. No rule has this kind.
 pub const NO_RULE: u64 = 15;
 
 /// Keeps the cached rules of libraries that may be unloaded from being found unchecked.
@@ -47,7 +47,9 @@ extern "C" fn search_rule(slot: u32, address: u64) -> u64 {
 #[inline(always)]
 fn search(slot: u32, address: u64) -> Option<u64> {
     let scratch = element(&SCRATCH, slot)?;
-    let mapping = element(&MAPPINGS, search_mappings(slot, address))?;
+    let range = [scratch.image.first_mapping, scratch.image.mappings];
+    let index = search_by(scratch, range, MAPPING_SEARCH_STEPS, || halve_mappings(slot, address));
+    let mapping = element(&MAPPINGS, index)?;
     if scratch.image.mappings == 0 || address < mapping.start || address >= mapping.end {
         return None;
     }
@@ -62,11 +64,15 @@ fn search(slot: u32, address: u64) -> Option<u64> {
     if let Some(rule) = cached(cache, key) {
         return Some(rule);
     }
-    let rule = if mapping.rows == 0 {
+    let rows = Rows(load(&mapping.rows.0));
+    let rule = if rows == Rows::UNREAD {
+        return None;
+    } else if rows == Rows::FRAME_POINTERS {
         Rule::FRAME_POINTER
     } else {
-        let elf_address = address.wrapping_sub(mapping.bias);
-        let found = row(search_rows(slot, mapping.first_row, mapping.rows, elf_address))?;
+        let (elf_address, range) = (address.wrapping_sub(mapping.bias), [rows.first(), rows.count()]);
+        let halve = || halve_rows(slot, elf_address);
+        let found = row(search_by(scratch, range, ROW_SEARCH_STEPS, halve))?;
         if u64::from(found.address) <= elf_address { found.rule() } else { Rule::GAP }
     };
     let [check, kept] = &mut cache[index_of(key)];
@@ -93,44 +99,39 @@ fn row(index: u32) -> Option<&'static Row> {
     Some(&element(&ROWS, index / 2)?[opaque(index.into()) as usize % 2])
 }
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn search_mappings(slot: u32, address: u64) -> u32 {
-    let Some(scratch) = element(&SCRATCH, slot) else { return u32::MAX };
-    let range = [scratch.image.first_mapping, scratch.image.mappings];
-    last_at_or_below(&mut scratch.search, range, MAPPING_SEARCH_STEPS, |index| {
-        element(&MAPPINGS, index).is_some_and(|mapping| mapping.start <= address)
-    })
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn search_rows(slot: u32, first: u32, count: u32, address: u64) -> u32 {
-    let Some(scratch) = element(&SCRATCH, slot) else { return u32::MAX };
-    last_at_or_below(&mut scratch.search, [first, count], ROW_SEARCH_STEPS, |index| {
-        row(index).is_some_and(|row| u64::from(row.address) <= address)
-    })
-}
-
-/// A binary search in a range given as first index and length. The range lives in map memory,
-/// where the verifier does not track it; in registers each turn would double its paths.
+/// A binary search in a range given as first index and length, for the last element at or below an
+/// address. The range lives in map memory, where the verifier does not track it.
 #[inline(always)]
-fn last_at_or_below(
-    [first, count]: &mut [u32; 2],
-    range: [u32; 2],
-    steps: u32,
-    at_or_below: impl Fn(u32) -> bool,
-) -> u32 {
-    store(first, range[0]);
-    store(count, range[1]);
+fn search_by(scratch: &mut Scratch, range: [u32; 2], steps: u32, halve: impl Fn() -> u32) -> u32 {
+    store(&mut scratch.search, range);
     for _ in 0..steps {
-        if load(count) <= 1 {
+        if halve() <= 1 {
             break;
         }
-        if at_or_below(load(first).wrapping_add(load(count) / 2)) {
-            store(first, load(first).wrapping_add(load(count) / 2));
-        }
-        store(count, load(count) - load(count) / 2);
     }
-    load(first)
+    load(&scratch.search[0])
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn halve_mappings(slot: u32, address: u64) -> u32 {
+    halve(slot, |index| element(&MAPPINGS, index).is_some_and(|mapping| mapping.start <= address))
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn halve_rows(slot: u32, address: u64) -> u32 {
+    halve(slot, |index| row(index).is_some_and(|row| u64::from(row.address) <= address))
+}
+
+/// One step of the search. Gives the length that is left.
+#[inline(always)]
+fn halve(slot: u32, at_or_below: impl Fn(u32) -> bool) -> u32 {
+    let Some(Scratch { search: [first, count], .. }) = element(&SCRATCH, slot) else { return 0 };
+    let middle = first.wrapping_add(*count / 2);
+    if at_or_below(middle) {
+        *first = middle;
+    }
+    *count -= *count / 2;
+    *count
 }

@@ -46,6 +46,11 @@ impl Ids {
     }
 
     #[inline(always)]
+    pub fn word(self) -> u64 {
+        u64::from(self.pid) << 32 | u64::from(self.tid)
+    }
+
+    #[inline(always)]
     pub fn current() -> Ids {
         if offset!(has_host_pids) != 0 {
             Ids::from_word(helpers::bpf_get_current_pid_tgid())
@@ -154,7 +159,7 @@ extern "C" fn add_thread(tid: u32, pid: u32, born_ns: u64, task: u64) -> u32 {
         (None, Some(costs)) => {
             // A thread without a record comes here at each of its switches, so few are logged.
             costs.dropped_threads += 1;
-            if costs.dropped_threads.is_power_of_two() {
+            if offset!(is_verbose) != 0 && costs.dropped_threads.is_power_of_two() {
                 aya_log_ebpf::warn!(&(), "no room for thread {} of process {}", tid, pid);
             }
         }

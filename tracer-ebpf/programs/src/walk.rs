@@ -3,6 +3,9 @@
 //! Linux 5.10 has no `bpf_loop`, and on arm64 cannot mix tail calls with functions. But it
 //! verifies an exported function once, on its own, however often it is called. Such a function
 //! takes only integers, so the walk's state lives in a [`Scratch`] that it finds by number.
+//!
+//! Any kernel follows each turn of a loop anew, with all its branches, and that is most of what our
+//! start costs. So the body of every loop is such a function.
 
 use crate::arch::ARCH;
 use crate::fetch::{Fetched, Fetching};
@@ -22,7 +25,10 @@ use stalltrace_common::rule::{Rule, RuleKind};
 use stalltrace_common::unwind::{self, End, MAX_USER_FRAMES};
 
 /// The plain frames that one call may walk. The verifier's work grows with it.
-const RUN_FRAMES: u32 = 8;
+const RUN_FRAMES: u32 = 24;
+/// A long loop is cut into calls of this many turns.
+const BATCH: u32 = 8;
+const _: () = assert!(MAX_USER_FRAMES.is_multiple_of(BATCH as usize));
 /// The rule of every x86-64 function that keeps a frame pointer.
 const FRAMED: Rule = Rule::new(RuleKind::Fp, 16, -16, -8);
 /// How much of a stack is sent to userspace when the walk meets unknown code.
@@ -166,12 +172,10 @@ extern "C" fn walk_stack(slot: u32, with_user_frames: u32) -> u64 {
     let Some(scratch) = element(&SCRATCH, slot) else { return LOST_STACK };
     scratch.salt = mix(1, mix(2, scratch.image.id.into()));
     scratch.stack.id = scratch.salt;
-    for index in 0..MAX_KERNEL_FRAMES {
-        if index as u32 >= load(&scratch.stack.kernel_frames) {
+    for first in (0..MAX_KERNEL_FRAMES as u32).step_by(BATCH as usize) {
+        if hash_kernel_frames(slot, first) == 0 {
             break;
         }
-        let hash = mix(load(&scratch.stack.id), scratch.frames[index]);
-        store(&mut scratch.stack.id, hash);
     }
     scratch.stack.frames = load(&scratch.stack.kernel_frames);
     scratch.stack.end = 0;
@@ -180,13 +184,37 @@ extern "C" fn walk_stack(slot: u32, with_user_frames: u32) -> u64 {
     // A worker of io_uring never leaves the kernel, and has no user stack.
     if with_user_frames != 0 && scratch.stack.registers.sp != 0 {
         scratch.stack.end = End::TooDeep as u32;
-        for _ in 0..MAX_USER_FRAMES {
-            if walk_frames(slot) == 0 {
-                break;
-            }
-        }
+        repeat(MAX_USER_FRAMES as u32 / BATCH, || walk_batch(slot));
     }
     publish_stack(slot)
+}
+
+/// Calls an exported function up to so many times. 0 if that gave 0, which ends the calls.
+#[inline(always)]
+fn repeat(times: u32, call: impl Fn() -> u32) -> u32 {
+    (0..times).all(|_| call() != 0).into()
+}
+
+/// 0 once there are no more.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn hash_kernel_frames(slot: u32, first: u32) -> u32 {
+    let Some(scratch) = element(&SCRATCH, slot) else { return 0 };
+    for step in 0..BATCH {
+let index = first.wrapping_add(step);
+        if index >= load(&scratch.stack.kernel_frames) {
+            return 0;
+        }
+        let frame = scratch.frames[opaque(index.into()) as usize % MAX_FRAMES];
+        scratch.stack.id = mix(load(&scratch.stack.id), frame);
+    }
+    1
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn walk_batch(slot: u32) -> u32 {
+    repeat(BATCH, || walk_frames(slot))
 }
 
 /// Notes the present frame and steps to its caller, and then runs on. 0 ends the walk.
@@ -216,34 +244,31 @@ extern "C" fn walk_frames(slot: u32) -> u32 {
             return 0;
         }
     }
-    if scratch.room() >= RUN_FRAMES {
-        run_on(scratch);
-    }
+    repeat(RUN_FRAMES, || run_on(slot));
     1
 }
 
-/// Walks the frames that need no call: a plain rule from the cache, and words that are at hand.
-#[inline(always)]
-fn run_on(scratch: &mut Scratch) {
-    let Some(cache) = element(&maps::RULE_CACHE, 0) else { return };
-    let mut frame = scratch.stack.registers;
-    for _ in 0..RUN_FRAMES {
-        let address = frame.code_address();
-        let Some(rule) = rules::cached(cache, address ^ scratch.salt).map(Rule) else { break };
-        let memory = &mut scratch.fetched;
+/// Walks a frame that needs no call: a plain rule from the cache, and words that are at hand. 0 if
+/// it is not one of those.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn run_on(slot: u32) -> u32 {
+    let (Some(scratch), Some(cache)) = (element(&SCRATCH, slot), element(&maps::RULE_CACHE, 0))
+    else {
+        return 0;
+    };
+    let (frame, memory) = (&scratch.stack.registers, &mut scratch.fetched);
+    let address = frame.code_address();
+    let stepped = match rules::cached(cache, address ^ scratch.salt).map(Rule) {
         // With a constant, the processor goes on to the next frame before the rule has arrived.
-        let stepped = if rule == FRAMED {
-            unwind::step(ARCH, FRAMED, &frame, memory)
-        } else if rule.is_plain() {
-            unwind::step(ARCH, rule, &frame, memory)
-        } else {
-            break;
-        };
-        let Ok(caller) = stepped else { break };
-        frame = caller;
-        scratch.note_frame(address);
-    }
-    scratch.stack.registers = frame;
+        Some(FRAMED) => unwind::step(ARCH, FRAMED, frame, memory),
+        Some(rule) if rule.is_plain() => unwind::step(ARCH, rule, frame, memory),
+        _ => return 0,
+    };
+    let Some(caller) = stepped.ok().filter(|_| scratch.room() != 0) else { return 0 };
+    scratch.stack.registers = caller;
+    scratch.note_frame(address);
+    1
 }
 
 /// Gives the stack its id, and sends it to userspace unless that has it.

@@ -22,7 +22,7 @@ pub use allocator::{Allocator, ByteCounter, Consolidate, EntryPoint, Role};
 
 pub use probe::{CallProbes, ProbeSite, TimedFunction};
 pub use symbolize::{Symbolizer, debug_package, hex, resymbolize};
-pub use symbols::{KernelSymbols, PerfMap};
+pub use symbols::{KernelSymbols, PerfMap, without_suffixes};
 
 use allocator::Linkage;
 use anyhow::{Context, Result};
@@ -144,6 +144,18 @@ impl Binary {
     /// count from [`Binary::base`].
     pub fn unwind_rows(&self) -> &[Row] {
         &self.unwind().rows
+    }
+
+    /// The same, if anything has needed them yet.
+    pub fn unwind_rows_if_read(&self) -> Option<&[Row]> {
+        self.unwind.get().map(|unwind| &unwind.rows[..])
+    }
+
+    /// About as many rows as it has at most, without reading them. Servers have one for 25 to 40 bytes.
+    pub fn likely_unwind_rows(&self) -> usize {
+        const CODE_BYTES_PER_ROW: u64 = 20;
+        let code = self.elf.segments(object::elf::PT_LOAD).filter(|s| s.is_executable());
+        (code.map(|segment| segment.file_bytes).sum::<u64>() / CODE_BYTES_PER_ROW) as usize
     }
 
     /// 0, unless it is linked for an address too high for the 32 bits of a row.

@@ -42,7 +42,8 @@ pub fn of_process(process: &Process, servers: &Servers) -> Vec<BlindSpot> {
         );
         spots.push((Aspect::Allocations, why));
     }
-    for (region, _) in process.binaries().filter(|(_, binary)| binary.unwind_rows().is_empty()) {
+    let lacks_table = |binary: &Binary| binary.unwind_rows_if_read().is_some_and(<[_]>::is_empty);
+    for (region, _) in process.binaries().filter(|(_, binary)| lacks_table(binary)) {
         let name = &region.module.name;
         let why = format!("stacks end in {name}: build it with -fasynchronous-unwind-tables");
         spots.push((Aspect::Stacks, why));

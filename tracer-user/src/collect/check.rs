@@ -19,7 +19,7 @@ pub fn abilities() -> Result<(Vec<Ability>, usize)> {
     kernel::check_proc()?;
     resources::check_descriptors()?;
     let options = Options::new(Selector::Pids(Vec::new()));
-    let capacity = setup::capacity(&options, &Tracker::new(false)?, 0);
+    let capacity = setup::capacity(&options, &Tracker::new(false)?);
     let needed_bytes = resources::memory_bytes(&capacity);
     resources::check_memory(needed_bytes)?;
     // A recording does not load them in the first thread either, where they can behave differently.
@@ -28,7 +28,9 @@ pub fn abilities() -> Result<(Vec<Ability>, usize)> {
 }
 
 pub fn process_spots(tracker: &mut Tracker) -> BTreeSet<BlindSpot> {
-    let servers = Servers::study(tracker.modules.all(), &Options::new(Selector::Pids(Vec::new())));
+    // Without a budget, every file's table is read.
+    let options = Options { budget: None, ..Options::new(Selector::Pids(Vec::new())) };
+    let servers = Servers::study(tracker, &options);
     tracker.bind_allocators();
     let mut spots = BTreeSet::new();
     for process in tracker.live() {

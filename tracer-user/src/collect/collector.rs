@@ -64,10 +64,9 @@ impl Collector {
         sink: &mut dyn Sink,
     ) -> Result<Collector> {
         let (mut cx, ring, scoper, mut functions) = start::load(options, command_pid)?;
-        let mut processes = Processes::new(Tables::new(cx.maps.clone()));
+        let processes = Processes::new(Tables::new(cx.maps.clone(), cx.tracker.modules.all()));
         let mut allocator = AllocatorProbes::new(scoper, &cx);
         for module in cx.tracker.modules.all() {
-            processes.tables.upload(module);
             allocator.add(module, &mut cx.probes);
         }
         functions.iter_mut().try_for_each(|functions| functions.arm(&[], &mut cx))?;

@@ -67,6 +67,11 @@ impl Options {
         }
     }
 
+    /// Whether events may come far faster than a usual budget lets them.
+    pub fn is_dense(&self) -> bool {
+        self.budget.is_none_or(|budget| budget > 0.1) || self.lifetimes || self.calls.is_some()
+    }
+
     /// Samples are the main source when nothing else is recorded, and date the calls that end unseen.
     pub fn cpu_period(&self) -> CpuPeriod {
         let alone = !self.kinds.alloc && !self.kinds.wait;

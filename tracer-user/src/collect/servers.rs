@@ -2,9 +2,9 @@
 
 use super::options::Options;
 use crate::binary::ElfAddress;
-use crate::process::{Module, ModuleIndex, Process};
+use crate::process::{Module, ModuleIndex, Process, Tracker};
 use crate::programs::{self, Server, Sessions};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use stalltrace_common::records::WaitEvents;
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -25,13 +25,23 @@ pub struct Servers {
 
 impl Servers {
     /// Reads all that a recording needs of the modules, several at a time.
-    pub fn study(modules: &[Arc<Module>], options: &Options) -> Servers {
+    ///
+    /// A server maps dozens of libraries that it never runs. So a library's unwind table waits until a
+    /// stack reaches it, unless stacks will come too fast for that: by the options, or as `new`'s do.
+    pub fn study(tracker: &Tracker, options: &Options) -> Servers {
+        let modules = tracker.modules.all();
+        let programs = tracker.live().filter_map(|process| Some(process.program.as_ref()?.index));
+        let programs: FxHashSet<ModuleIndex> = programs.collect();
+        let reads_all = options.is_dense() || tracker.awaited().is_some();
         let (next, without_tables) = (AtomicUsize::new(0), options.without_tables);
         let work = || {
             let claimed = std::iter::from_fn(|| modules.get(next.fetch_add(1, Relaxed)));
             let studied = claimed.filter_map(|module| {
                 let binary = module.binary()?;
-                let _ = (binary.unwind_rows(), binary.allocator(), binary.system_calls());
+                let _ = (binary.allocator(), binary.system_calls());
+                if reads_all || programs.contains(&module.index) || binary.linkage().has_new {
+                    binary.unwind_rows();
+                }
                 (!without_tables).then(|| (module.index, programs::recognise(binary)))
             });
             studied.collect::<Vec<_>>()

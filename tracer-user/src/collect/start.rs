@@ -12,9 +12,8 @@ use super::output::Output;
 use super::servers::Servers;
 use super::stacks::Stacks;
 use super::statements::Statements;
-use crate::binary::KernelSymbols;
 use crate::observation::{Start, TracedCalls};
-use crate::probes::{Events, kernel};
+use crate::probes::{Events, KernelNames, kernel};
 use crate::process::{Selector, Tracker};
 use crate::sys;
 use anyhow::{Result, ensure};
@@ -28,10 +27,6 @@ pub fn load(
     kernel::check(options.allow_risky_kernel)?;
     kernel::check_proc()?;
     resources::be_fair();
-    // The kernel takes a while to list its symbols.
-    let symbols = sys::beside(|| {
-        KernelSymbols::parse(&std::fs::read_to_string("/proc/kallsyms").unwrap_or_default())
-    });
     let mut tracker = Tracker::new(options.follow_children)?;
     // A watch outlives the restarts of its targets.
     if options.keep.is_some() && matches!(options.selector, Selector::Name(_)) {
@@ -42,16 +37,14 @@ pub fn load(
         tracker.await_command(pid, words);
     }
     resources::check_descriptors()?;
-    resources::check_memory(resources::memory_bytes(&setup::capacity(&options, &tracker, 0)))?;
+    resources::check_memory(resources::memory_bytes(&setup::capacity(&options, &tracker)))?;
     let scoper = Scoper::new(&options, &tracker);
-    let servers = Rc::new(Servers::study(tracker.modules.all(), &options));
+    let servers = Rc::new(Servers::study(&tracker, &options));
     let functions = options.calls.as_ref().map(|calls| Functions::find(&calls.patterns, &tracker));
     let functions = functions.transpose()?;
-    let binaries = tracker.modules.all().iter().filter_map(|module| module.binary());
-    let rows = binaries.map(|binary| binary.unwind_rows().len()).sum();
-    let capacity = setup::capacity(&options, &tracker, rows);
+    let capacity = setup::capacity(&options, &tracker);
     resources::check_memory(resources::kernel_bytes(&capacity))?;
-    let (probes, ring) = Probes::load(&options, capacity)?;
+    let (mut probes, ring) = Probes::load(&options, capacity)?;
     let failures = probes.abilities.iter().filter_map(|ability| ability.blind_spot()).collect_vec();
     let whys = failures.iter().map(|(_, why)| why).join("; ");
     ensure!(failures.len() < probes.abilities.len(), "{whys}. See `stalltrace check`");
@@ -61,7 +54,7 @@ pub fn load(
         end_ns: None,
         allocation_ns: sys::allocation_ns(),
         tracker,
-        stacks: Stacks::new(symbols(), servers.clone(), functions.is_some()),
+        stacks: Stacks::new(KernelNames::new(&mut probes.programs), servers.clone(), functions.is_some()),
         statements: Statements::default(),
         files: Files::default(),
         out: Output::new(servers.clone(), functions.is_none()),

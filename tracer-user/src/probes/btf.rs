@@ -1,4 +1,4 @@
-//! The few offsets that we need from the running kernel's BTF, which aya does not expose.
+//! The few offsets and ids that we need from the running kernel's BTF.
 
 use anyhow::{Context, Result};
 use bytes::Buf;
@@ -9,6 +9,12 @@ use std::ffi::CStr;
 const MAGIC: u16 = 0xeb9f;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const TYPEDEF: u32 = 8;
+const FUNCTION: u32 = 12;
+
+/// The types that our programs are checked against, and that of a helper which came with Linux 5.15.
+const WANTED: [&str; 4] =
+    ["btf_trace_sched_switch", "btf_trace_sched_waking", "bpf_iter_task", "btf_bpf_task_pt_regs"];
 
 /// Distributions backport these, so each is known by a member that came with it and not by a version.
 const FEATURES: [(&str, &str); 3] = [
@@ -16,6 +22,18 @@ const FEATURES: [(&str, &str); 3] = [
     ("BPF's global functions", "bpf_prog_aux.func_info_aux"),
     ("BPF's typed tracepoints", "bpf_prog_aux.attach_btf_id"),
 ];
+
+pub struct KernelTypes {
+    ids: FxHashMap<&'static str, u32>,
+    /// A program may add to a hash map that was not allocated in full, wherever it runs. From Linux 6.1.
+    pub can_grow_maps: bool,
+}
+
+impl KernelTypes {
+    pub fn id(&self, name: &str) -> Result<u32> {
+        self.ids.get(name).copied().with_context(|| format!("the kernel's BTF lacks {name}"))
+    }
+}
 
 struct Type<'a> {
     name: u32,
@@ -26,11 +44,33 @@ struct Type<'a> {
     members: &'a [u8],
 }
 
+impl<'a> Type<'a> {
+    /// Takes one from the front. `None` for a kind that is newer than this code, whose size is unknown.
+    fn take(rest: &mut &'a [u8]) -> Option<Type<'a>> {
+        let mut head = rest.split_off(..12)?;
+        let (name, info, target) = (head.get_u32_ne(), head.get_u32_ne(), head.get_u32_ne());
+        let (kind, count) = (info >> 24 & 0x7f, info as usize & 0xff_ffff);
+        let extra_bytes = match kind {
+            1 | 14 | 17 => 4,
+            3 => 12,
+            STRUCT | UNION | 15 | 19 => 12 * count,
+            6 | 13 => 8 * count,
+            2 | 7..=12 | 16 | 18 => 0,
+            _ => return None,
+        };
+        let members = rest.split_off(..extra_bytes)?;
+        Some(Type { name, kind, target, has_bitfields: info >> 31 != 0, members })
+    }
+}
+
 struct Btf<'a> {
-    types: Vec<Type<'a>>,
+    types: &'a [u8],
+    /// Where each type begins, by its id less one.
+    starts: Vec<u32>,
     strings: &'a [u8],
-    /// For each name, the place of the first structure that has it.
-    structures: FxHashMap<&'a [u8], usize>,
+    /// For each name, the id of the first structure that has it.
+    structures: FxHashMap<&'a [u8], u32>,
+    wanted: FxHashMap<&'static str, u32>,
 }
 
 impl<'a> Btf<'a> {
@@ -40,46 +80,35 @@ impl<'a> Btf<'a> {
         let body = bytes.get(header.get_u32_ne() as usize..)?;
         let mut section =
             || body.get(header.get_u32_ne() as usize..)?.get(..header.get_u32_ne() as usize);
-        let (mut rest, strings) = (section()?, section()?);
-        let mut types = Vec::new();
-        while rest.len() >= 12 {
-            let (name, info, target) = (rest.get_u32_ne(), rest.get_u32_ne(), rest.get_u32_ne());
-            let (kind, count) = (info >> 24 & 0x7f, info as usize & 0xff_ffff);
-            let extra_bytes = match kind {
-                1 | 14 | 17 => 4,
-                3 => 12,
-                STRUCT | UNION | 15 | 19 => 12 * count,
-                6 | 13 => 8 * count,
-                2 | 7..=12 | 16 | 18 => 0,
-                // A kind newer than this code has an unknown size. Structures come early.
-                _ => break,
-            };
-            let members;
-            (members, rest) = rest.split_at_checked(extra_bytes)?;
-            types.push(Type { name, kind, target, has_bitfields: info >> 31 != 0, members });
+        let (types, strings) = (section()?, section()?);
+        let (starts, structures, wanted) = Default::default();
+        let (mut btf, mut rest) = (Btf { types, starts, strings, structures, wanted }, types);
+        while let (start, Some(own)) = (types.len() - rest.len(), Type::take(&mut rest)) {
+            btf.starts.push(start as u32);
+            let id = btf.starts.len() as u32;
+            if own.kind == STRUCT {
+                let name = CStr::from_bytes_until_nul(strings.get(own.name as usize..)?).ok()?;
+                btf.structures.entry(name.to_bytes()).or_insert(id);
+            } else if matches!(own.kind, TYPEDEF | FUNCTION)
+                && let Some(name) = WANTED.into_iter().find(|name| btf.is_named(own.name, name))
+            {
+                btf.wanted.insert(name, id);
+            }
         }
-        let named = types.iter().enumerate().rev().filter(|(_, own)| own.kind == STRUCT);
-        let structures = named.filter_map(|(place, own)| {
-            let name = CStr::from_bytes_until_nul(strings.get(own.name as usize..)?).ok()?;
-            Some((name.to_bytes(), place))
-        });
-        Some(Btf { structures: structures.collect(), types, strings })
+        Some(btf)
     }
 
     fn is_named(&self, offset: u32, name: &str) -> bool {
         let text = self.strings.get(offset as usize..).unwrap_or_default();
-        text.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.first() == Some(&0))
+        text.get(name.len()) == Some(&0) && text.starts_with(name.as_bytes())
     }
 
-    fn has_type(&self, name: &str) -> bool {
-        self.types.iter().any(|found| self.is_named(found.name, name))
-    }
-
-    fn composite(&self, id: u32) -> Option<&Type<'a>> {
-        let found = self.types.get((id as usize).checked_sub(1)?)?;
+    fn composite(&self, id: u32) -> Option<Type<'a>> {
+        let start = *self.starts.get((id as usize).checked_sub(1)?)?;
+        let found = Type::take(&mut &self.types[start as usize..])?;
         match found.kind {
             STRUCT | UNION => Some(found),
-            8..=11 => self.composite(found.target),
+            TYPEDEF..=11 => self.composite(found.target),
             _ => None,
         }
     }
@@ -93,7 +122,7 @@ impl<'a> Btf<'a> {
             if own_name != 0 {
                 return self.is_named(own_name, name).then_some((offset, id));
             }
-            self.member(self.composite(id)?, name).map(|(inner, id)| (offset + inner, id))
+            self.member(&self.composite(id)?, name).map(|(inner, id)| (offset + inner, id))
         })
     }
 
@@ -101,17 +130,22 @@ impl<'a> Btf<'a> {
     fn offset(&self, path: &str) -> Option<u64> {
         let mut names = path.split('.');
         let root = names.next()?;
-        let mut parent = self.structures.get(root.as_bytes()).map(|place| &self.types[*place]);
+        let mut parent = self.structures.get(root.as_bytes()).and_then(|id| self.composite(*id));
         names.try_fold(0, |sum, name| {
-            let (offset, id) = self.member(parent?, name)?;
+            let (offset, id) = self.member(parent.as_ref()?, name)?;
             parent = self.composite(id);
             Some(sum + offset)
         })
     }
 }
 
-pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
+pub fn read(bytes: &[u8]) -> Result<(KernelLayout, KernelTypes)> {
     let btf = Btf::parse(bytes).context("the kernel's BTF is damaged")?;
+    let can_grow_maps = btf.offset("bpf_htab.ma").is_some();
+    Ok((layout(&btf)?, KernelTypes { ids: btf.wanted, can_grow_maps }))
+}
+
+fn layout(btf: &Btf) -> Result<KernelLayout> {
     for (feature, sign) in FEATURES {
         anyhow::ensure!(
             btf.offset(sign).is_some(),
@@ -221,8 +255,9 @@ pub fn layout(bytes: &[u8]) -> Result<KernelLayout> {
         tcp_round_trip: optional(&["tcp_sock.rtt_min.s"]),
         tcp_retransmissions: optional(&["tcp_sock.total_retrans"]),
         sock_drops: optional(&["sock.sk_drops"]),
-        has_task_pt_regs: btf.has_type("btf_bpf_task_pt_regs").into(),
+        has_task_pt_regs: btf.wanted.contains_key("btf_bpf_task_pt_regs").into(),
         has_host_pids: 0,
+is_verbose: 0,
     })
 }
 
@@ -233,10 +268,10 @@ mod tests {
     #[test]
     fn a_cut_copy_of_this_kernels_btf_is_an_error() {
         let bytes = std::fs::read("/sys/kernel/btf/vmlinux").unwrap();
-        let whole = layout(&bytes).unwrap();
+        let (whole, _) = read(&bytes).unwrap();
         assert!(whole.task_state < whole.task_pid && whole.task_pid < whole.task_thread_pointer);
         for length in [0, 23, 24, 4096, bytes.len() - 1] {
-            assert!(layout(&bytes[..length]).is_err());
+            assert!(read(&bytes[..length]).is_err());
         }
     }
 }

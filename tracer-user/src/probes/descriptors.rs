@@ -1,7 +1,7 @@
 //! Runs the programs that read a process's descriptors, and a blocked thread's arguments.
 
 use super::{Maps, Programs};
-use crate::sys;
+use crate::sys::{self, link::Attachment};
 use anyhow::{Context, Result};
 use stalltrace_common::descriptors::Descriptor;
 use std::os::fd::{AsFd, OwnedFd};
@@ -17,8 +17,8 @@ fn ids(pid: u32, tid: u32) -> u64 {
 
 impl DescriptorReader {
     pub fn load(programs: &mut Programs) -> Result<DescriptorReader> {
-        let descriptors = programs.fd("read_descriptors")?.try_clone_to_owned()?;
-        let arguments = programs.fd("read_arguments")?.try_clone_to_owned()?;
+        let descriptors = programs.owned("read_descriptors", Attachment::RawTracepoint)?;
+        let arguments = programs.owned("read_arguments", Attachment::RawTracepoint)?;
         sys::bpf::run(arguments.as_fd(), &[0])
             .context("the kernel does not run a program on request")?;
         Ok(DescriptorReader { descriptors, arguments })

@@ -1,8 +1,8 @@
 //! Reading the ring buffer, and the log of the kernel programs.
 
-use anyhow::{Context, Result};
-use aya::Ebpf;
-use aya::maps::{MapData, RingBuf};
+use crate::sys::link;
+use anyhow::Result;
+use aya::maps::{Map, MapData, RingBuf};
 use aya_log::EbpfLogger;
 use bytemuck::Pod;
 use stalltrace_common::events::{
@@ -29,16 +29,21 @@ pub enum Event<'a> {
 
 pub struct Events {
     ring: RingBuf<MapData>,
-    logger: EbpfLogger<Messages>,
+    logger: Option<EbpfLogger<Messages>>,
     messages: Messages,
 }
 
 impl Events {
-    pub(super) fn new(ebpf: &mut Ebpf) -> Result<Events> {
-        let ring = ebpf.take_map("EVENTS").context("the kernel programs lack their ring")?;
-        let messages = Messages::default();
-        let logger = EbpfLogger::init_with_logger(ebpf, messages.clone())?;
-        Ok(Events { ring: ring.try_into()?, logger, messages })
+    pub(super) fn new(ring: BorrowedFd) -> Result<Events> {
+        let ring = Map::RingBuf(MapData::from_fd(ring.try_clone_to_owned()?)?);
+        Ok(Events { ring: ring.try_into()?, logger: None, messages: Messages::default() })
+    }
+
+    /// All programs share one log, which is found through any that writes to it.
+    pub(super) fn read_log_of(&mut self, program: BorrowedFd) -> Result<()> {
+        let id = link::program_id(program)?;
+        self.logger = Some(EbpfLogger::init_from_id_with_logger(id, self.messages.clone())?);
+        Ok(())
     }
 
     /// Becomes readable when the ring is filling up.
@@ -57,7 +62,7 @@ impl Events {
 
     /// What the programs have logged since the last call.
     pub fn take_log(&mut self) -> Vec<String> {
-        self.logger.flush();
+        self.logger.iter_mut().for_each(EbpfLogger::flush);
         self.messages.0.lock().map(|mut all| std::mem::take(&mut *all)).unwrap_or_default()
     }
 }

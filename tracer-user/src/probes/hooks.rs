@@ -1,9 +1,9 @@
 //! The scheduler's hooks, which can come and go, and the census that stands in for them.
 
 use super::meter::hooks_ns;
-use super::programs::{Maps, Programs};
+use super::{Maps, Programs};
 use crate::budget::{Hooked, TrapCosts};
-use crate::sys::{self, link, link::TaskIterator};
+use crate::sys::{self, link, link::Attachment, link::TaskIterator};
 use anyhow::{Context, Result};
 use stalltrace_common::control::Work;
 use std::os::fd::{AsFd, OwnedFd};
@@ -17,13 +17,14 @@ pub struct Hook {
 
 impl Hook {
     pub fn load(programs: &mut Programs, name: &str, tracepoint: &str) -> Result<Hook> {
-        Ok(Hook { program: programs.load_typed(name, Some(tracepoint))?, link: None })
+        let id = programs.types.id(&format!("btf_trace_{tracepoint}"))?;
+        Ok(Hook { program: programs.owned(name, Attachment::TypedTracepoint(id))?, link: None })
     }
 
     /// Attaching soon after a detach may wait for a grace period, some tens of milliseconds.
     pub fn set_attached(&mut self, attached: bool) -> Result<()> {
         if attached != self.link.is_some() {
-            let link = attached.then(|| link::to_tracepoint(self.program.as_fd())).transpose();
+            let link = attached.then(|| link::to_tracepoint(self.program.as_fd(), None)).transpose();
             self.link = link.context("cannot attach to the scheduler's tracepoint")?;
         }
         Ok(())
@@ -60,7 +61,7 @@ impl Hooks {
     }
 
     pub fn load_census(&mut self, programs: &mut Programs) -> Result<()> {
-        let program = programs.load_typed("census", None)?;
+        let program = programs.owned("census", Attachment::Iterator(programs.types.id("bpf_iter_task")?))?;
         let iterator = TaskIterator::new(program.as_fd(), None).context("cannot list the tasks")?;
         self.census = Some(Census { program, iterator: (iterator, None) });
         Ok(())

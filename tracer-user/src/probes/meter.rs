@@ -1,6 +1,6 @@
 //! Turns the kernel programs' counters into time taken from the target.
 
-use super::programs::Maps;
+use super::maps::Maps;
 use super::uprobes::Definition;
 use crate::budget::{Costs, CpuWindow, Observed, ProbeCosts, TrapCosts};
 use stalltrace_common::control::{Cost, CpuCosts, PROBES, Probe, Work};

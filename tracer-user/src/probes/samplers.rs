@@ -3,6 +3,7 @@
 use super::control::SamplingControl;
 use super::programs::Programs;
 use crate::budget::{Counting, Settings};
+use crate::sys::link::Attachment;
 use crate::sys::perf::{Counter, Event};
 use anyhow::{Context, Result};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -49,13 +50,14 @@ impl Samplers {
     pub fn sample_cpu(&mut self, programs: &mut Programs, period_ns: u64) -> Result<()> {
         self.control.set_cpu_period(period_ns);
         self.cpu_period_ns = period_ns;
-        self.cpu = open_on_each_cpu(programs.fd("cpu_sample")?, Counter::CpuClock, period_ns)?;
+        let program = programs.fd("cpu_sample", Attachment::PerfEvent)?;
+self.cpu = open_on_each_cpu(program, Counter::CpuClock, period_ns)?;
         Ok(())
     }
 
     /// Begins by taking every fault.
     pub fn sample_faults(&mut self, programs: &mut Programs) -> Result<()> {
-        let program = programs.fd("page_fault")?.try_clone_to_owned()?;
+        let program = programs.owned("page_fault", Attachment::PerfEvent)?;
         let (events, counting) = (Vec::new(), Counting::Paused);
         let mut faults = Faults { program, events, period: 1, counting, spacing: 0 };
         faults.steer(&mut self.control, Counting::Always, 0)?;

@@ -1,19 +1,25 @@
 //! Gives the kernel walker each module's unwind rows, and each process's layout of code.
 
-use super::programs::Maps;
-use crate::process::{Code, Module, ModuleIndex, Process, Space};
+use super::maps::Maps;
+use crate::process::{Code, Module, ModuleIndex, Process, Region, Space};
+use crate::sys::shared::SharedMemory;
+use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 use stalltrace_common::records::{
-    self, Image, MAPPING_SEARCH_STEPS, Mapping, ROW_SEARCH_STEPS, WaitEvents,
+    self, Image, MAPPING_SEARCH_STEPS, Mapping, ROW_SEARCH_STEPS, Rows, WaitEvents,
 };
 use stalltrace_common::requests::SessionLayout;
-use stalltrace_common::rule::{Row, Rule};
+use stalltrace_common::rule::Row;
 use std::collections::BTreeMap;
+use std::mem::offset_of;
+use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 
-/// The first row says "no table" for every address.
-const NO_TABLE: (u32, u32) = (0, 1);
+/// The first row is left blank, which says "no table" for every address.
+const NO_TABLE: Rows = Rows::new(0, 1);
 
+/// Its mappings lack their rows, which may come later.
 type Layout = Vec<(Mapping, ModuleIndex)>;
 
 struct Published {
@@ -25,8 +31,10 @@ struct Published {
 
 pub struct Tables {
     maps: Arc<Maps>,
-    rows: FxHashMap<ModuleIndex, (u32, u32)>,
+    rows: FxHashMap<ModuleIndex, Rows>,
     rows_used: u32,
+    /// The files from the start whose tables no stack has needed so far.
+    unread: BTreeMap<ModuleIndex, Arc<Module>>,
     /// Processes with the same layout share an image, and with it the kernel's caches.
     by_layout: FxHashMap<Layout, u32>,
     /// The files of the last process, and those of them that can never be unloaded.
@@ -46,12 +54,13 @@ fn space_key(process: &Process) -> usize {
 }
 
 impl Tables {
-    pub fn new(maps: Arc<Maps>) -> Tables {
-        maps.rows.write(0, &[Row::new(0, Rule::GAP)]);
-        Tables {
+    /// Uploads what has been read of these modules. One that comes later is read at once.
+    pub fn new(maps: Arc<Maps>, modules: &[Arc<Module>]) -> Tables {
+        let mut tables = Tables {
             maps,
             rows: FxHashMap::default(),
             rows_used: 1,
+            unread: modules.iter().map(|module| (module.index, module.clone())).collect(),
             by_layout: FxHashMap::default(),
             permanent: Default::default(),
             by_space: FxHashMap::default(),
@@ -59,7 +68,16 @@ impl Tables {
             last_id: 0,
             runs: BTreeMap::new(),
             warnings: Vec::new(),
-        }
+        };
+        tables.upload_reached();
+        tables
+    }
+
+    /// Uploads the tables that walks in userspace have come to need. True if one of them is empty.
+    pub fn upload_reached(&mut self) -> bool {
+        let is_read = |module: &Module| module.binary().is_none_or(|b| b.unwind_rows_if_read().is_some());
+        let reached = self.unread.extract_if(.., |_, module| is_read(module)).collect_vec();
+        reached.iter().map(|(_, module)| self.upload(module)).collect_vec().contains(&NO_TABLE)
     }
 
     /// The code that the walker saw under an image's id.
@@ -67,30 +85,46 @@ impl Tables {
         self.published.get(&image).map(|published| &*published.space)
     }
 
-    /// The first index and the count of a module's rows.
-    pub fn upload(&mut self, module: &Module) -> (u32, u32) {
+    /// Gives the kernel a module's rows, unless it has them or they can wait.
+    fn upload(&mut self, module: &Module) -> Rows {
+        if let Some(rows) = self.rows.get(&module.index) {
+            return *rows;
+        }
         let rows = match &module.code {
+            _ if self.unread.contains_key(&module.index) => return Rows::UNREAD,
             Code::Elf(binary) => binary.unwind_rows(),
-            Code::Jit { .. } => return (0, 0),
+            Code::Jit { .. } => return Rows::FRAME_POINTERS,
             Code::Unreadable => &[],
         };
-        *self.rows.entry(module.index).or_insert_with(|| {
-            let room = (self.maps.capacity.rows - self.rows_used).min(1 << ROW_SEARCH_STEPS);
-            if rows.len() > room as usize {
-                self.warnings.push(format!(
-                    "no room for the unwind table of {}: stacks end there. Trace its process with \
-                     -p once it runs, or trace fewer processes",
-                    module.path
-                ));
+        let added = self.add_rows(rows).unwrap_or_else(|| {
+            self.warnings.push(format!(
+                "no room for the unwind table of {}: stacks end there. Trace its process with \
+                 -p once it runs, or trace fewer processes",
+                module.path
+            ));
+            NO_TABLE
+        });
+        self.rows.insert(module.index, added);
+        for (layout, id) in &self.by_layout {
+            let first = self.published[id].record.image.first_mapping as usize;
+            for place in layout.iter().positions(|(_, own)| *own == module.index) {
+                let at = (first + place) * size_of::<Mapping>() + offset_of!(Mapping, rows);
+                self.maps.mappings.word(at).store(added.0, Release);
             }
-            if rows.is_empty() || rows.len() > room as usize {
-                return NO_TABLE;
-            }
-            let first = self.rows_used;
-            self.maps.rows.write(first as usize * size_of::<Row>(), rows);
-            self.rows_used += rows.len() as u32;
-            (first, rows.len() as u32)
-        })
+        }
+        added
+    }
+
+    fn add_rows(&mut self, rows: &[Row]) -> Option<Rows> {
+        let (first, count) = (self.rows_used, u32::try_from(rows.len()).ok()?);
+        if count == 0 {
+            return Some(NO_TABLE);
+        }
+        (count <= (self.maps.capacity.rows - first).min(1 << ROW_SEARCH_STEPS)).then_some(())?;
+        let offset = first as usize * size_of::<Row>();
+        SharedMemory::write_once(self.maps.rows.as_fd(), offset, rows).ok()?;
+        self.rows_used += count;
+        Some(Rows::new(first, count))
     }
 
     /// Whether [`Tables::record`] has met this very layout, as it has a forked child's.
@@ -115,7 +149,11 @@ impl Tables {
         if let Some(id) = self.by_layout.get(&layout) {
             return Some(*id);
         }
-        let mappings: Vec<Mapping> = layout.iter().map(|(mapping, _)| *mapping).collect();
+        let with_rows = |((mapping, _), region): (&(Mapping, _), &Region)| Mapping {
+            rows: self.upload(&region.module),
+            ..*mapping
+        };
+        let mappings: Vec<_> = layout.iter().zip(process.space.regions()).map(with_rows).collect();
         let first_mapping = self.reserve(mappings.len() as u32)?;
         self.maps.mappings.write(first_mapping as usize * size_of::<Mapping>(), &mappings);
         self.last_id += 1;
@@ -147,7 +185,6 @@ impl Tables {
         let regions = process.space.regions().iter().take(1 << MAPPING_SEARCH_STEPS);
         regions
             .map(|region| {
-                let (first_row, rows) = self.upload(&region.module);
                 let binary =
                     region.module.binary().filter(|_| !permanent.contains(&region.module.index));
                 let (fingerprint_at, fingerprint) = binary
@@ -155,9 +192,8 @@ impl Tables {
                     .map_or((0, 0), |(address, word)| (address.0.wrapping_add(region.bias), word));
                 let base = region.module.binary().map_or(0, |binary| binary.base());
                 let (start, end, bias) = (region.start, region.end, region.bias.wrapping_add(base));
-                let mapping =
-                    Mapping { start, end, bias, fingerprint_at, fingerprint, first_row, rows };
-                (mapping, region.module.index)
+                let rows = Rows::UNREAD;
+                (Mapping { start, end, bias, fingerprint_at, fingerprint, rows }, region.module.index)
             })
             .collect()
     }

@@ -12,7 +12,7 @@ use super::tracefs::Tracefs;
 use crate::binary::{Binary, Consolidate, FileOffset, ProbeSite, Role, TimedFunction};
 use crate::budget::TrapCosts;
 use crate::process::{Module, ModuleIndex, procfs};
-use crate::sys::{self, perf::Event, trap};
+use crate::sys::{self, link::Attachment, perf::Event, trap};
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashSet;
 use stalltrace_common::control::Probe;
@@ -43,7 +43,7 @@ pub struct Wanted {
 
 /// How probes are armed.
 enum Way {
-    Links(Box<Links>),
+    Links(Links),
     // The anchors come first, since a definition can be removed only once its anchor has gone.
     Events { anchors: Vec<Event>, tracefs: Tracefs },
 }
@@ -63,10 +63,10 @@ pub struct Uprobes {
 impl Uprobes {
     /// Takes the first way in which probes on our own code fire, and gives what they cost.
     pub fn new(programs: &mut Programs, may_link: bool) -> Result<(Uprobes, TrapCosts)> {
-        let mut attempt = |way: fn(&Programs) -> Result<Way>| {
+        let mut attempt = |way: fn() -> Result<Way>| {
             let (seen, without_returns, files, warnings, failures) = Default::default();
             let mut uprobes = Uprobes {
-                way: way(programs)?,
+                way: way()?,
                 seen,
                 probed_modules: 0,
                 without_returns,
@@ -75,15 +75,15 @@ impl Uprobes {
                 failures,
             };
             let traps = uprobes.measure_traps(programs)?;
-            if let Way::Links(links) = &mut uprobes.way {
-                links.load_usual_programs();
+            if uprobes.are_links() {
+                Links::load_usual_programs(programs);
             }
             Ok((uprobes, traps))
         };
-        let linked = may_link.then(|| attempt(|all| Ok(Way::Links(Box::new(Links::new(all)?)))));
+        let linked = may_link.then(|| attempt(|| Ok(Way::Links(Links::default()))));
         // Opening tracefs sweeps up after killed tracers, whose probes may have been perf events.
         linked.and_then(Result::ok).inspect(|_| drop(Tracefs::open())).map_or_else(
-            || attempt(|_| Ok(Way::Events { anchors: Vec::new(), tracefs: Tracefs::open()? })),
+            || attempt(|| Ok(Way::Events { anchors: Vec::new(), tracefs: Tracefs::open()? })),
             Ok,
         )
     }
@@ -199,10 +199,10 @@ impl Uprobes {
         task: u32,
     ) -> Result<u32> {
         let (anchors, tracefs) = match &mut self.way {
-            Way::Links(links) => return links.define(file, offsets, (probe, exit)),
+            Way::Links(links) => return links.define(programs, file, offsets, (probe, exit)),
             Way::Events { anchors, tracefs } => (anchors, tracefs),
         };
-        let program = programs.fd(&program_name(probe, exit))?;
+        let program = programs.fd(&program_name(probe, exit), Attachment::Uprobe)?;
         let (id, anchor) = tracefs.define(file, offsets, task)?;
         anchor.set_program(program)?;
         anchors.push(anchor);

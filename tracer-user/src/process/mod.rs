@@ -24,7 +24,7 @@ pub use launch::{Held, Launched};
 pub use modules::{Code, Module, ModuleIndex, Modules};
 pub use pages::Pages;
 pub use selector::Selector;
-pub use space::Space;
+pub use space::{Region, Space};
 pub use state::{Process, Serial};
 pub use stoppers::stoppers;
 pub use tracker::{Changes, Tracker};

@@ -4,6 +4,7 @@ use super::remedies::{GENERAL, PEERS};
 use super::vocabulary::look_up;
 use super::{Advice, Facts, LIBRARIES, Meaning, Problem, Program, SERVERS, Term, fact};
 use crate::capture::{LockKind, Process};
+use std::sync::OnceLock;
 
 /// The tables that apply to one process.
 #[derive(Clone, Copy, Default)]
@@ -20,6 +21,17 @@ pub struct Row {
     /// It holds only under a function that matches this.
     pub under: Option<&'static str>,
 }
+
+#[derive(Clone, Copy)]
+struct Pattern {
+    text: &'static str,
+    /// What stands before its first `*`.
+    prefix: &'static str,
+    row: Row,
+}
+
+/// For each first byte of a name, the patterns that may match it, in the order of their tables.
+type Index = Vec<Vec<Pattern>>;
 
 impl Tables {
     pub fn new(server: Option<&str>, switched_off: bool) -> Tables {
@@ -40,6 +52,28 @@ impl Tables {
 
     pub fn rows(self, function: &str) -> impl Iterator<Item = Row> {
         let function = function.trim_start_matches('_');
+        let candidates = &self.index()[usize::from(function.bytes().next().unwrap_or(0))];
+        let may_match = move |own: &&Pattern| function.starts_with(own.prefix);
+        candidates.iter().filter(may_match).filter(move |own| matches(own.text, function)).map(|own| own.row)
+    }
+
+    /// Every frame of a capture is looked up, and a watch has a new capture every few seconds.
+    fn index(self) -> &'static Index {
+        static INDEXES: [OnceLock<Index>; SERVERS.len() + 2] = [const { OnceLock::new() }; _];
+        let server = self.server.and_then(|own| SERVERS.iter().position(|p| p.name() == own.name()));
+        let place = server.unwrap_or(SERVERS.len() + usize::from(self.switched_off));
+        INDEXES[place].get_or_init(|| {
+            let mut index = vec![Vec::new(); 256];
+            for pattern in self.patterns() {
+                let first = pattern.prefix.bytes().next().map(usize::from);
+                let lists = &mut index[first.map_or(0..256, |first| first..first + 1)];
+                lists.iter_mut().for_each(|list| list.push(pattern));
+            }
+            index
+        })
+    }
+
+    fn patterns(self) -> impl Iterator<Item = Pattern> {
         let is_kept = move |meaning| {
             !self.switched_off
                 || matches!(meaning, Meaning::Allocator | Meaning::AllocatorInItsFile)
@@ -52,11 +86,12 @@ impl Tables {
         let servers =
             servers.filter(move |(meaning, _)| self.is_server() || *meaning == Meaning::Wrapper);
         let terms = self.terms().map(|term| (Meaning::Term(term), term.frames));
-        servers.chain(libraries).copied().chain(terms).flat_map(move |(meaning, patterns)| {
-            patterns.iter().filter_map(move |pattern| {
-                let (under, own) =
+        servers.chain(libraries).copied().chain(terms).flat_map(|(meaning, patterns)| {
+            patterns.iter().map(move |pattern| {
+                let (under, text) =
                     pattern.split_once(';').map_or((None, *pattern), |(a, b)| (Some(a), b));
-                matches(own, function).then_some(Row { meaning, under })
+                let prefix = text.split('*').next().unwrap_or_default();
+                Pattern { text, prefix, row: Row { meaning, under } }
             })
         })
     }

@@ -1,8 +1,9 @@
-//! The map operations that aya lacks, or offers only to one thread. `link.rs` has those on programs.
+//! The operations on maps. `link.rs` has those on programs.
 
 use super::{check, new_fd};
-use aya_obj::generated::{BPF_F_MMAPABLE, bpf_attr, bpf_cmd, bpf_map_type};
+use aya_obj::generated::{BPF_F_RDONLY_PROG, bpf_attr, bpf_cmd, bpf_map_type};
 use bytemuck::Pod;
+use std::ffi::c_char;
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -23,16 +24,48 @@ pub(super) unsafe fn bpf(command: bpf_cmd, request: &mut bpf_attr) -> io::Result
     check(unsafe { libc::syscall(libc::SYS_bpf, command, request, size_of::<bpf_attr>()) })
 }
 
-/// An array of one value, which can be mapped into memory.
-pub fn create_shared_value(bytes: usize) -> io::Result<OwnedFd> {
+pub struct MapDefinition<'a> {
+    pub name: &'a str,
+    pub kind: u32,
+    pub key_bytes: u32,
+    pub value_bytes: u32,
+    pub entries: u32,
+    pub flags: u32,
+}
+
+/// As much of a name as the kernel keeps for a map or a program.
+pub(super) fn object_name(name: &str) -> [c_char; 16] {
+    let mut bytes = name.bytes().take(15);
+    std::array::from_fn(|_| bytes.next().unwrap_or(0) as c_char)
+}
+
+pub fn create_map(map: &MapDefinition) -> io::Result<OwnedFd> {
     let mut request = empty_request();
-    request.__bindgen_anon_1.map_type = bpf_map_type::BPF_MAP_TYPE_ARRAY as u32;
-    request.__bindgen_anon_1.key_size = size_of::<u32>() as u32;
-    request.__bindgen_anon_1.value_size = bytes as u32;
-    request.__bindgen_anon_1.max_entries = 1;
-    request.__bindgen_anon_1.map_flags = BPF_F_MMAPABLE;
+    // SAFETY: every member of the union holds only integers.
+    let new = unsafe { &mut request.__bindgen_anon_1 };
+    (new.map_name, new.map_type, new.map_flags) = (object_name(map.name), map.kind, map.flags);
+    (new.key_size, new.value_size, new.max_entries) = (map.key_bytes, map.value_bytes, map.entries);
     // SAFETY: the request holds no pointers.
     new_fd(unsafe { bpf(bpf_cmd::BPF_MAP_CREATE, &mut request) }?)
+}
+
+/// An array of one value that nobody can change, so that the verifier takes it for constants.
+pub fn create_constants(name: &str, value: &[u8]) -> io::Result<OwnedFd> {
+    let (kind, flags) = (bpf_map_type::BPF_MAP_TYPE_ARRAY as u32, BPF_F_RDONLY_PROG);
+    let value_bytes = value.len() as u32;
+    let map =
+        create_map(&MapDefinition { name, kind, key_bytes: 4, value_bytes, entries: 1, flags })?;
+    let (mut request, key) = (empty_request(), 0u32);
+    request.__bindgen_anon_2.map_fd = map.as_raw_fd() as u32;
+    let mut freeze = request;
+    request.__bindgen_anon_2.key = &raw const key as u64;
+    request.__bindgen_anon_2.__bindgen_anon_1.value = value.as_ptr() as u64;
+    // SAFETY: the key and the value have the sizes that the map was just made with.
+    unsafe {
+        bpf(bpf_cmd::BPF_MAP_UPDATE_ELEM, &mut request)?;
+        bpf(bpf_cmd::BPF_MAP_FREEZE, &mut freeze)?;
+    }
+    Ok(map)
 }
 
 /// Runs a raw tracepoint's program here and now, and gives its result.
@@ -51,15 +84,14 @@ pub struct HashMap<K, V> {
 }
 
 impl<K: Pod, V: Pod> HashMap<K, V> {
-    pub fn new(map: &aya::maps::MapData) -> anyhow::Result<Self> {
-        let info = map.info()?;
+    pub fn new(map: BorrowedFd) -> anyhow::Result<Self> {
+        let info = aya::maps::MapData::from_fd(map.try_clone_to_owned()?)?.info()?;
         let sizes = (info.key_size() as usize, info.value_size() as usize);
         anyhow::ensure!(
             sizes == (size_of::<K>(), size_of::<V>()),
             "the kernel programs are out of date: run `cargo xtask build-ebpf`"
         );
-        let fd = std::os::fd::AsFd::as_fd(map.fd()).try_clone_to_owned()?;
-        Ok(HashMap { fd, types: PhantomData })
+        Ok(HashMap { fd: map.try_clone_to_owned()?, types: PhantomData })
     }
 
     fn element(&self, command: bpf_cmd, key: &K, value: Option<&mut V>) -> io::Result<i64> {

@@ -1,6 +1,6 @@
-//! Loading and attaching programs in the ways that aya lacks. A link lasts until it is dropped.
+//! Loading and attaching programs. A link lasts until it is dropped.
 
-use super::bpf::{bpf, empty_request};
+use super::bpf::{bpf, empty_request, object_name};
 use super::new_fd;
 use aya_obj::Function;
 use aya_obj::generated::{bpf_attach_type, bpf_cmd, bpf_prog_type};
@@ -9,11 +9,12 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
-/// Attaches a typed program to the tracepoint that it was loaded for.
-pub fn to_tracepoint(program: BorrowedFd) -> io::Result<OwnedFd> {
+/// A typed program takes no name, and goes to the tracepoint that it was loaded for.
+pub fn to_tracepoint(program: BorrowedFd, name: Option<&CStr>) -> io::Result<OwnedFd> {
     let mut request = empty_request();
+    request.raw_tracepoint.name = name.map_or(0, |name| name.as_ptr() as u64);
     request.raw_tracepoint.prog_fd = program.as_raw_fd() as u32;
-    // SAFETY: the request holds no pointers.
+    // SAFETY: the name ends in a 0.
     new_fd(unsafe { bpf(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut request) }?)
 }
 
@@ -59,21 +60,61 @@ pub fn load_types(types: &[u8]) -> io::Result<OwnedFd> {
     new_fd(unsafe { bpf(bpf_cmd::BPF_BTF_LOAD, &mut request) }?)
 }
 
-/// Loads a program for [`to_uprobes`]. Its maps and calls must have been resolved.
-pub fn load_for_uprobes(code: &Function, license: &CStr, types: BorrowedFd) -> io::Result<OwnedFd> {
+/// What a program will be attached to, which the verifier must know.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Attachment {
+    RawTracepoint,
+    PerfEvent,
+    /// By a perf event.
+    Uprobe,
+    /// By [`to_uprobes`].
+    UprobeLink,
+    /// These have the id of their type in the kernel's BTF.
+    TypedTracepoint(u32),
+    Iterator(u32),
+}
+
+/// Loads a program whose maps and calls have been resolved. The verifier writes into `log`, if that has room.
+pub fn load(
+    (name, code): (&str, &Function),
+    attachment: Attachment,
+    (license, types): (&CStr, BorrowedFd),
+    log: &mut [u8],
+) -> io::Result<OwnedFd> {
+    use bpf_attach_type::{BPF_TRACE_ITER, BPF_TRACE_RAW_TP, BPF_TRACE_UPROBE_MULTI};
+    use bpf_prog_type::*;
+    const PATHS_AND_STATISTICS: u32 = 1 | 4;
+    let (kind, attach_type, type_id) = match attachment {
+        Attachment::RawTracepoint => (BPF_PROG_TYPE_RAW_TRACEPOINT, 0, 0),
+        Attachment::PerfEvent => (BPF_PROG_TYPE_PERF_EVENT, 0, 0),
+        Attachment::Uprobe => (BPF_PROG_TYPE_KPROBE, 0, 0),
+        Attachment::UprobeLink => (BPF_PROG_TYPE_KPROBE, BPF_TRACE_UPROBE_MULTI as u32, 0),
+        Attachment::TypedTracepoint(id) => (BPF_PROG_TYPE_TRACING, BPF_TRACE_RAW_TP as u32, id),
+        Attachment::Iterator(id) => (BPF_PROG_TYPE_TRACING, BPF_TRACE_ITER as u32, id),
+    };
     let functions = code.func_info.func_info_bytes();
     let mut request = empty_request();
     // SAFETY: every member of the union holds only integers.
     let load = unsafe { &mut request.__bindgen_anon_3 };
-    load.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
-    load.expected_attach_type = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
+    (load.prog_name, load.prog_type) = (object_name(name), kind as u32);
+    (load.expected_attach_type, load.attach_btf_id) = (attach_type, type_id);
     (load.insns, load.insn_cnt) =
         (code.instructions.as_ptr() as u64, code.instructions.len() as u32);
     (load.license, load.prog_btf_fd) = (license.as_ptr() as u64, types.as_raw_fd() as u32);
     (load.func_info, load.func_info_cnt) = (functions.as_ptr() as u64, code.func_info.len() as u32);
     load.func_info_rec_size = code.func_info_rec_size as u32;
-    // SAFETY: each buffer is as long as the request says.
-    new_fd(unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &mut request) }?)
+    if !log.is_empty() {
+        (load.log_buf, load.log_size) = (log.as_mut_ptr() as u64, log.len() as u32);
+        load.log_level = PATHS_AND_STATISTICS;
+    }
+    loop {
+        // SAFETY: each buffer is as long as the request says.
+        match unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &mut request) } {
+            // The verifier gives up when a signal comes.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            result => return new_fd(result?),
+        }
+    }
 }
 
 /// The number by which another process can open a program.

@@ -19,9 +19,21 @@ unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {
     pub fn map(fd: BorrowedFd, bytes: usize) -> io::Result<SharedMemory> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        SharedMemory::map_from(fd, 0, bytes)
+    }
+
+    /// Maps only the pages that this writes to, and only meanwhile.
+    pub fn write_once<T: Pod>(fd: BorrowedFd, offset: usize, values: &[T]) -> io::Result<()> {
+        let within = offset % super::page_bytes();
+        let pages = SharedMemory::map_from(fd, offset - within, within + size_of_val(values))?;
+        pages.write(within, values);
+        Ok(())
+    }
+
+    fn map_from(fd: BorrowedFd, offset: usize, bytes: usize) -> io::Result<SharedMemory> {
+        let (anywhere, access) = (std::ptr::null_mut(), ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: the kernel picks a free range.
-        let start = unsafe { mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, fd, 0) }?;
+        let start = unsafe { mmap(anywhere, bytes, access, MapFlags::SHARED, fd, offset as u64) }?;
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
         Ok(SharedMemory { start, bytes })
     }

@@ -10,6 +10,8 @@ pub struct Linkage {
     pub malloc: Option<ElfAddress>,
     /// It has a `malloc` that it keeps to itself.
     pub has_private_malloc: bool,
+    /// It has C++'s `operator new`.
+    pub has_new: bool,
     pub is_loader: bool,
     slots: OnceLock<Vec<u64>>,
     settings: OnceLock<Vec<String>>,
@@ -24,6 +26,7 @@ impl Linkage {
         Linkage {
             malloc: own.filter(|own| own.is_exported).map(|own| ElfAddress(own.address)),
             has_private_malloc: own.is_some_and(|own| !own.is_exported),
+            has_new: binary.symbols().named("_Znwm").is_some(),
             is_loader,
             ..Linkage::default()
         }

@@ -4,9 +4,9 @@ use super::{Elf, c_string, records, u32_at, u64_at};
 use object::LittleEndian as LE;
 use object::elf::{self, Dyn64, Rela64, Sym64};
 use object::read::elf::GnuHashTable;
-use rustc_hash::FxHashMap;
 use stalltrace_common::unwind::Arch;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 const MAX_DYNAMIC_BYTES: u64 = 1 << 16;
 const MAX_HASH_BYTES: u64 = 16 << 20;
@@ -15,8 +15,14 @@ const SYMBOL_BYTES: u64 = size_of::<Sym64<LE>>() as u64;
 
 /// Pairs of tag and value.
 pub type Dynamic = Vec<(i64, u64)>;
-/// Relocations by the address that they fill.
-pub type Slots = FxHashMap<u64, Rela64<LE>>;
+
+/// Relocations, in the order of the addresses that they fill.
+#[derive(Default)]
+pub struct Slots {
+    /// The run of those that only add the load address. They are most, and no call goes through one.
+    relative: OnceLock<Vec<Rela64<LE>>>,
+    others: OnceLock<Vec<Rela64<LE>>>,
+}
 
 /// What the loader puts into a slot of the global offset table.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -107,34 +113,47 @@ impl Elf {
         Some(start.wrapping_add(symbol.st_value.get(LE)))
     }
 
-    fn relocations(&self) -> Vec<Rela64<LE>> {
-        let table = |address, size| self.read_at(self.tag(address)?, self.tag(size)?);
-        let tables = [
-            table(elf::DT_RELA, elf::DT_RELASZ),
-            // A static program has no dynamic table, but still chooses its `memset` at start.
-            table(elf::DT_JMPREL, elf::DT_PLTRELSZ)
-                .or_else(|| self.named_section_bytes(".rela.plt")),
-        ];
-        tables.iter().flatten().flat_map(|bytes| records::<Rela64<LE>>(bytes)).copied().collect()
+    /// The address and the size of each part of the general table: the relative run, and the rest.
+    fn general_relocations(&self) -> Option<[(u64, u64); 2]> {
+        let (address, bytes) = (self.tag(elf::DT_RELA)?, self.tag(elf::DT_RELASZ)?);
+        let count = self.tag(elf::DT_RELACOUNT).unwrap_or(0);
+        let run_bytes = count.saturating_mul(size_of::<Rela64<LE>>() as u64).min(bytes);
+        Some([(address, run_bytes), (address.checked_add(run_bytes)?, bytes - run_bytes)])
     }
 
-    fn read_slots(&self) -> Slots {
-        self.relocations().into_iter().map(|filled| (filled.r_offset.get(LE), filled)).collect()
+    fn relative_slots(&self) -> &[Rela64<LE>] {
+        self.slots.relative.get_or_init(|| {
+            let run = self.general_relocations().and_then(|[(at, size), _]| self.read_at(at, size));
+            by_address(&[run])
+        })
+    }
+
+    fn other_slots(&self) -> &[Rela64<LE>] {
+        self.slots.others.get_or_init(|| {
+            let rest = self.general_relocations().and_then(|[_, (at, size)]| self.read_at(at, size));
+            let calls = || self.read_at(self.tag(elf::DT_JMPREL)?, self.tag(elf::DT_PLTRELSZ)?);
+            // A static program has no dynamic table, but still chooses its `memset` at start.
+            by_address(&[rest, calls().or_else(|| self.named_section_bytes(".rela.plt"))])
+        })
     }
 
     /// The places that the loader fills with the address of a symbol.
     pub fn slots_of(&self, name: &str) -> Vec<u64> {
         let (symbols, strings) = self.dynamic_symbols().unwrap_or_default();
-        let is_wanted = |relocation: &Rela64<LE>| {
+        let is_wanted = |relocation: &&Rela64<LE>| {
             let symbol = records::<Sym64<LE>>(&symbols).get(relocation.r_sym(LE, false) as usize);
             symbol.and_then(|symbol| c_string(&strings, symbol.st_name.get(LE) as usize))
                 == Some(name.as_bytes())
         };
-        self.relocations().into_iter().filter(is_wanted).map(|slot| slot.r_offset.get(LE)).collect()
+        let slots = self.other_slots().iter().filter(is_wanted);
+slots.map(|slot| slot.r_offset.get(LE)).collect()
     }
 
     pub fn slot_target(&self, slot: u64) -> Option<SlotTarget> {
-        let relocation = self.slots.get_or_init(|| self.read_slots()).get(&slot)?;
+        let find = |all: &[Rela64<LE>]| {
+            all.binary_search_by_key(&slot, |own| own.r_offset.get(LE)).ok().map(|at| all[at])
+        };
+        let relocation = find(self.other_slots()).or_else(|| find(self.relative_slots()))?;
         let addend = relocation.r_addend.get(LE) as u64;
         match relocation.r_type(LE, false) {
             elf::R_X86_64_RELATIVE | elf::R_AARCH64_RELATIVE => Some(SlotTarget::Address(addend)),
@@ -162,8 +181,8 @@ impl Elf {
     /// target, in order. A pointer is either stored in its place, or put there by a relocation.
     pub fn pointers_to(&self, targets: &[u64], ranges: &[Range<u64>]) -> Vec<(u64, u64)> {
         const LIMIT: usize = 1024;
-        let relocations = self.slots.get_or_init(|| self.read_slots()).iter();
-        let relocated = relocations.map(|(slot, r)| (*slot, r.r_addend.get(LE) as u64));
+        let relocations = self.relative_slots().iter().chain(self.other_slots());
+        let relocated = relocations.map(|r| (r.r_offset.get(LE), r.r_addend.get(LE) as u64));
         let is_wanted = |(place, target): &(u64, u64)| {
             targets.contains(target)
                 && place.is_multiple_of(8)
@@ -178,4 +197,11 @@ impl Elf {
         found.dedup();
         found
     }
+}
+
+fn by_address(tables: &[Option<Vec<u8>>]) -> Vec<Rela64<LE>> {
+    let mut all: Vec<_> =
+        tables.iter().flatten().flat_map(|bytes| records::<Rela64<LE>>(bytes)).copied().collect();
+    all.sort_unstable_by_key(|relocation| relocation.r_offset.get(LE));
+    all
 }

@@ -4,7 +4,8 @@ use super::Elf;
 use memchr::memmem::Finder;
 use std::ops::Range;
 
-const PIECE_BYTES: u64 = 1 << 20;
+/// A piece stays in the cache between its read and its search.
+const PIECE_BYTES: u64 = 1 << 17;
 /// Each piece reaches this far into the next, so that nothing is missed on the border.
 const OVERLAP_BYTES: u64 = 128;
 

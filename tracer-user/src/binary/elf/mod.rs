@@ -58,7 +58,7 @@ pub struct Elf {
     segments: Vec<Segment>,
     sections: OnceLock<Vec<Section>>,
     dynamic: OnceLock<dynamic::Dynamic>,
-    slots: OnceLock<dynamic::Slots>,
+    slots: dynamic::Slots,
     build_id: OnceLock<Option<notes::Note>>,
 }
 
@@ -85,7 +85,7 @@ impl Elf {
             segments: Vec::new(),
             sections: OnceLock::new(),
             dynamic: OnceLock::new(),
-            slots: OnceLock::new(),
+            slots: Default::default(),
             build_id: OnceLock::new(),
         };
         elf.segments = elf.read_segments().context("its program headers are damaged")?;

@@ -4,7 +4,7 @@ use super::debug_files::hex;
 use crate::binary::Binary;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, Mutex};
 
 const PACKAGE_NOTE: u32 = 0xcafe_1a7e;
 const DPKG_LISTS: &str = "/var/lib/dpkg/info";
@@ -39,36 +39,50 @@ fn from_note(binary: &Binary) -> Option<String> {
 }
 
 fn from_dpkg(binary: &Binary) -> Option<String> {
-    static OWNERS: OnceLock<Owners> = OnceLock::new();
+    static OWNERS: LazyLock<Mutex<Owners>> = LazyLock::new(|| Owners::new().into());
     // The host's lists say nothing about a container's file of the same name.
     let (ours, theirs) = (std::fs::metadata(binary.path()).ok()?, binary.file().metadata().ok()?);
     (ours.ino() == theirs.ino() && ours.len() == theirs.len()).then_some(())?;
-    OWNERS.get_or_init(read_owners).get(without_usr(binary.path())).cloned()
+    OWNERS.lock().ok()?.of(without_usr(binary.path()))
 }
-
-type Owners = rustc_hash::FxHashMap<String, String>;
 
 /// `/lib` is a link to `/usr/lib`, and the lists have either.
 fn without_usr(path: &str) -> &str {
     path.strip_prefix("/usr").unwrap_or(path)
 }
 
-/// From each path that may be a program or a library to its package.
-fn read_owners() -> Owners {
-    let mut owners = Owners::default();
-    for entry in std::fs::read_dir(DPKG_LISTS).into_iter().flatten().flatten() {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        let Some(package) = name.strip_suffix(".list").and_then(|stem| stem.split(':').next())
-        else {
-            continue;
-        };
-        let list = std::fs::read_to_string(entry.path()).unwrap_or_default();
-        let paths = list.lines().map(without_usr).filter(|path| !path.starts_with("/share/"));
-        for path in paths.filter(|path| {
-            path.contains("bin/") || path.contains(".so") || path.contains("/libexec/")
-        }) {
-            owners.insert(path.into(), package.into());
-        }
+/// dpkg's lists, of which a host has thousands.
+struct Owners {
+    /// The names of the files of those that have not been read.
+    unread: Vec<String>,
+    /// From each path that may be a program or a library to its package.
+    packages: rustc_hash::FxHashMap<String, String>,
+}
+
+impl Owners {
+    fn new() -> Owners {
+        let entries = std::fs::read_dir(DPKG_LISTS).into_iter().flatten().flatten();
+        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        let unread = names.filter(|name| name.ends_with(".list")).collect();
+        Owners { unread, packages: Default::default() }
     }
-    owners
+
+    /// A package is mostly named like its files, so the likest are read first.
+    fn of(&mut self, path: &str) -> Option<String> {
+        let file = path.rsplit('/').next()?.replace(".so.", "");
+        let likeness = |list: &String| list.bytes().zip(file.bytes()).take_while(|(a, b)| a == b).count();
+        self.unread.sort_by_cached_key(likeness);
+        while !self.packages.contains_key(path) {
+            let name = self.unread.pop()?;
+            let package = name.trim_end_matches(".list").split(':').next()?;
+            let list = std::fs::read_to_string(Path::new(DPKG_LISTS).join(&name)).unwrap_or_default();
+            let paths = list.lines().map(without_usr).filter(|path| !path.starts_with("/share/"));
+            for path in paths.filter(|path| {
+                path.contains("bin/") || path.contains(".so") || path.contains("/libexec/")
+            }) {
+                self.packages.insert(path.into(), package.into());
+            }
+        }
+        self.packages.get(path).cloned()
+    }
 }

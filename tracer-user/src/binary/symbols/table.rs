@@ -37,7 +37,7 @@ pub struct SymbolTable {
     functions: Vec<Symbol>,
     data: Vec<Symbol>,
     /// From the hash of a name to an index that counts through `functions` and then `data`.
-    by_name: OnceLock<FxHashMap<u64, usize>>,
+    by_name: OnceLock<FxHashMap<u64, u32>>,
     /// It has more than the exported symbols.
     pub is_full: bool,
 }
@@ -47,16 +47,16 @@ impl SymbolTable {
         let mut table = SymbolTable::default();
         let exported = section_symbols(elf, elf::SHT_DYNSYM).or_else(|| elf.dynamic_symbols());
         if let Some((symbols, strings)) = exported {
-            table.add(elf, &symbols, &strings, true);
+            table.add(elf, &symbols, strings, true);
         }
         let full = section_symbols(elf, elf::SHT_SYMTAB)
             .or_else(|| section_symbols(&elf.mini_debug_info()?, elf::SHT_SYMTAB));
         if let Some((symbols, strings)) = full {
-            table.add(elf, &symbols, &strings, false);
+            table.add(elf, &symbols, strings, false);
             table.is_full = true;
         }
         for symbols in [&mut table.functions, &mut table.data] {
-            symbols.sort_by_key(|symbol| symbol.address);
+            symbols.sort_unstable_by_key(|symbol| symbol.address);
             for aliases in symbols.chunk_by_mut(|a, b| a.address == b.address) {
                 aliases.sort_by_cached_key(|symbol| rank(symbol, raw_name(&table.strings, symbol)));
             }
@@ -64,9 +64,14 @@ impl SymbolTable {
         table
     }
 
-    fn add(&mut self, elf: &Elf, symbols: &[u8], strings: &[u8], is_exported: bool) {
+    fn add(&mut self, elf: &Elf, symbols: &[u8], mut strings: Vec<u8>, is_exported: bool) {
         let base = self.strings.len() as u32;
-        self.strings.extend_from_slice(strings);
+        // The first table, often the only one, is not copied.
+        match base {
+            0 => self.strings = strings,
+            _ => self.strings.append(&mut strings),
+        }
+        let strings = &self.strings[base as usize..];
         for symbol in records::<Sym64<LE>>(symbols).iter().take(MAX_SYMBOLS) {
             let (address, size_bytes) = (symbol.st_value.get(LE), symbol.st_size.get(LE));
             let section = symbol.st_shndx.get(LE);
@@ -145,14 +150,17 @@ impl SymbolTable {
 
     /// An exported symbol wins over a local one of the same name.
     pub fn named(&self, raw: &str) -> Option<&Symbol> {
-        let hash = |name: &str| rustc_hash::FxBuildHasher.hash_one(name);
+        let hash = |name: &[u8]| rustc_hash::FxBuildHasher.hash_one(name);
         let by_name = self.by_name.get_or_init(|| {
             let all = || self.functions.iter().chain(&self.data).enumerate();
             let locals = all().filter(|(_, symbol)| !symbol.is_exported);
             let ordered = locals.chain(all().filter(|(_, symbol)| symbol.is_exported));
-            ordered.map(|(index, symbol)| (hash(self.raw_name(symbol)), index)).collect()
+            let mut by_name = FxHashMap::default();
+            by_name.reserve(self.functions.len() + self.data.len());
+            by_name.extend(ordered.map(|(index, own)| (hash(raw_bytes(&self.strings, own)), index as u32)));
+            by_name
         });
-        let index = *by_name.get(&hash(raw))?;
+        let index = *by_name.get(&hash(raw.as_bytes()))? as usize;
         let symbol =
             self.functions.get(index).or_else(|| self.data.get(index - self.functions.len()));
         symbol.filter(|symbol| self.raw_name(symbol) == raw)
@@ -166,8 +174,11 @@ fn section_symbols(elf: &Elf, kind: u32) -> Option<(Vec<u8>, Vec<u8>)> {
 }
 
 fn raw_name<'a>(strings: &'a [u8], symbol: &Symbol) -> &'a str {
-    let bytes = &strings[symbol.name.start as usize..symbol.name.end as usize];
-    std::str::from_utf8(bytes).unwrap_or("?")
+    std::str::from_utf8(raw_bytes(strings, symbol)).unwrap_or("?")
+}
+
+fn raw_bytes<'a>(strings: &'a [u8], symbol: &Symbol) -> &'a [u8] {
+    &strings[symbol.name.start as usize..symbol.name.end as usize]
 }
 
 /// Among aliases, the lowest is the one that callers write.

@@ -68,24 +68,27 @@ fn read<'a, S: UnwindSection<Bytes<'a>>>(elf: &Elf, section: &S, bases: &BaseAdd
     let rules = Rules::new(elf, section);
     let mut context = UnwindContext::<usize, Storage>::new_in();
     let mut table = Table::default();
-    let mut common = FxHashMap::default();
+    let (mut common, mut functions) = (FxHashMap::default(), Vec::new());
     let mut entries = section.entries(bases);
     while let Ok(Some(entry)) = entries.next()
-        && table.spans.len().max(table.functions.len()) < MAX_SPANS
+        && functions.len() < MAX_SPANS
         && common.len() < MAX_COMMON_ENTRIES
     {
-        let partial = match entry {
-            CieOrFde::Fde(partial) => partial,
-            CieOrFde::Cie(cie) if cie.entry_len() > MAX_COMMON_ENTRY_BYTES => continue,
-            CieOrFde::Cie(cie) => {
-                common.insert(cie.offset(), cie);
-                continue;
+        match entry {
+            CieOrFde::Cie(cie) if cie.entry_len() > MAX_COMMON_ENTRY_BYTES => {}
+            CieOrFde::Cie(cie) => _ = common.insert(cie.offset(), cie),
+            CieOrFde::Fde(partial) => {
+                let fde = partial.parse(|_, _, at| known(&common, at));
+                functions.extend(fde.map(|fde| (fde.initial_address(), fde.offset())));
             }
-        };
-        let offset: usize = UnwindOffset::into(partial.cie_offset());
-        let Some(cie) = common.get(&offset) else { continue };
-        let Ok(fde) = partial.parse(|_, _, _| Ok(cie.clone())) else { continue };
-        let range = fde.initial_address()..fde.end_address();
+        }
+    }
+    // There are ten spans to a function, and in this order they need no sorting.
+    functions.sort_unstable();
+    for (_, offset) in functions {
+        let fde = section.fde_from_offset(bases, offset.into(), |_, _, at| known(&common, at));
+        let Some(fde) = fde.ok().filter(|_| table.spans.len() < MAX_SPANS) else { continue };
+        let (cie, range) = (fde.cie(), fde.initial_address()..fde.end_address());
         // The linker leaves the entries of discarded functions at address 0.
         if range.start == 0 || range.is_empty() || range.end >= MAX_ADDRESS {
             continue;
@@ -103,6 +106,10 @@ fn read<'a, S: UnwindSection<Bytes<'a>>>(elf: &Elf, section: &S, bases: &BaseAdd
         table.functions.push(range);
     }
     table
+}
+
+fn known<T: Clone>(common: &FxHashMap<usize, T>, at: impl UnwindOffset) -> gimli::Result<T> {
+    common.get(&UnwindOffset::into(at)).cloned().ok_or(gimli::Error::NoUnwindInfoForAddress)
 }
 
 /// Covers all of a function with its rows, each a rule and its end. What follows a damaged

@@ -56,16 +56,7 @@ impl Table {
 
     /// The parts of `code` that no span covers.
     fn gaps(&self, code: Vec<Range<u64>>) -> Vec<Range<u64>> {
-        let mut gaps = Vec::new();
-        for Range { mut start, end } in code {
-            let first = self.spans.partition_point(|span| span.end <= start);
-            for span in self.spans[first..].iter().take_while(|span| span.start < end) {
-                gaps.extend((start < span.start).then_some(start..span.start));
-                start = span.end;
-            }
-            gaps.extend((start < end).then_some(start..end));
-        }
-        gaps
+        code.into_iter().flat_map(|range| uncovered(&self.spans, range)).collect()
     }
 }
 
@@ -131,11 +122,6 @@ pub fn is_frameless(arch: Arch, rule: Rule) -> bool {
 
 /// Sorted and without overlap. Only a damaged table has any, and the earlier span wins.
 fn tidy(mut spans: Vec<Span>) -> Vec<Span> {
-    // The spans of a function come in order, and there are about ten. Sorting them as one is faster,
-    // and leaves the second sort work only where functions overlap.
-    let mut runs: Vec<&[Span]> = spans.chunk_by(|a, b| a.end == b.start).collect();
-    runs.sort_by_key(|run| run[0].start);
-    spans = runs.concat();
     spans.sort_by_key(|span| span.start);
     let mut end = 0;
     spans.retain_mut(|span| {
@@ -147,39 +133,48 @@ fn tidy(mut spans: Vec<Span>) -> Vec<Span> {
 }
 
 /// All of `top`, and of `bottom` what that leaves uncovered. Both must be tidy. One of them is usually
-/// a whole `.eh_frame` and the other a few stubs, so what does not meet the other is copied in bulk.
-fn overlay(top: Vec<Span>, mut bottom: Vec<Span>) -> Vec<Span> {
-    if bottom.is_empty() {
-        return top;
-    }
-    let mut merged: Vec<Span> = Vec::with_capacity(top.len() + bottom.len());
-    let (mut top, mut bottom) = (&top[..], &mut bottom[..]);
-    while let (Some(above), Some(below)) = (top.first(), bottom.first_mut()) {
-        if above.end <= below.start {
-            let (before, rest) = top.split_at(top.partition_point(|span| span.end <= below.start));
-            merged.extend_from_slice(before);
-            top = rest;
-        } else if below.end <= above.start {
-            let count = bottom.partition_point(|span| span.end <= above.start);
-            merged.extend_from_slice(&bottom[..count]);
-            bottom = &mut bottom[count..];
-        } else {
-            merged
-                .extend((below.start < above.start).then_some(Span { end: above.start, ..*below }));
-            below.start = above.end;
-            if below.start >= below.end {
-                bottom = &mut bottom[1..];
-            }
+/// a whole `.eh_frame` and the other a few stubs, so the larger keeps its memory.
+fn overlay(mut top: Vec<Span>, mut bottom: Vec<Span>) -> Vec<Span> {
+    let mut pieces = Vec::new();
+    bottom.retain(|span| {
+        let first = top.partition_point(|above| above.end <= span.start);
+        let is_clear = top.get(first).is_none_or(|above| span.end <= above.start);
+        if !is_clear {
+            let gaps = uncovered(&top[first..], span.start..span.end);
+            pieces.extend(gaps.into_iter().map(|gap| Span::new(gap, span.rule)));
         }
+        is_clear
+    });
+    if top.len() < bottom.len() {
+        std::mem::swap(&mut top, &mut bottom);
     }
-    merged.extend_from_slice(top);
-    merged.extend_from_slice(bottom);
-    merged
+    bottom.extend(pieces);
+    bottom.sort_by_key(|span| span.start);
+    // From the back, each span moves straight to its place.
+    let mut unmoved = top.len();
+    top.extend(&bottom);
+    for (before, span) in bottom.iter().enumerate().rev() {
+        let place = top[..unmoved].partition_point(|other| other.start < span.start);
+        top.copy_within(place..unmoved, place + before + 1);
+        (top[place + before], unmoved) = (*span, place);
+    }
+    top
+}
+
+/// The parts of a range that none of these tidy spans covers.
+fn uncovered(spans: &[Span], Range { mut start, end }: Range<u64>) -> Vec<Range<u64>> {
+    let (first, mut gaps) = (spans.partition_point(|span| span.end <= start), Vec::new());
+    for span in spans[first..].iter().take_while(|span| span.start < end) {
+        gaps.extend((start < span.start).then_some(start..span.start));
+        start = span.end;
+    }
+    gaps.extend((start < end).then_some(start..end));
+    gaps
 }
 
 /// Rows hold 32-bit addresses, so code more than 4 GiB above the base has none.
 fn rows(spans: &[Span]) -> Vec<Row> {
-    let mut rows: Vec<Row> = Vec::with_capacity(spans.len());
+    let mut rows: Vec<Row> = Vec::with_capacity(2 * spans.len());
     for span in spans {
         let (Ok(start), Ok(end)) = (u32::try_from(span.start), u32::try_from(span.end)) else {
             break;

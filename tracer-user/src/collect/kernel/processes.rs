@@ -31,12 +31,22 @@ pub struct Processes {
     last_spots: (Arc<Space>, Option<ModuleIndex>, Vec<BlindSpot>),
     /// Those that have ended and are still watched, each with the time at which we knew that.
     ended: VecDeque<(u64, u32)>,
+    /// Their blind spots are to be found anew.
+    reconsidered: BTreeSet<u32>,
 }
 
 impl Processes {
     pub fn new(tables: Tables) -> Processes {
-        let (stale, last_spots, ended) = Default::default();
-        Processes { tables, stale, has_missed_some: false, last_spots, ended }
+        let (stale, last_spots, ended, reconsidered) = Default::default();
+        Processes { tables, stale, has_missed_some: false, last_spots, ended, reconsidered }
+    }
+
+    /// A file that turns out to have no table is a blind spot of those that map it.
+    fn upload_reached(&mut self, cx: &Context) {
+        if self.tables.upload_reached() {
+            self.last_spots = Default::default();
+            self.reconsidered.extend(cx.tracker.live_pids());
+        }
     }
 
     pub fn add_stack(&mut self, stack: &Stack, addresses: &[u64], cx: &mut Context) {
@@ -47,11 +57,15 @@ impl Processes {
         if let Some(walk) = cx.stacks.read(stack, addresses, &self.tables, &cx.tracker) {
             cx.stacks.announce(stack.id, walk, &cx.tracker.modules, &mut cx.out);
         }
+        if stack.end == End::UnknownCode as u32 {
+            self.upload_reached(cx);
+        }
     }
 
     /// Acts on all that the tracker has learnt, up to `known_ns`.
     pub fn update(&mut self, known_ns: u64, allocator: &mut AllocatorProbes, cx: &mut Context) {
         cx.tracker.bind_allocators();
+        self.upload_reached(cx);
         let (changes, is_recording) = (cx.tracker.take_changes(), cx.maps.control.is_recording());
         self.forget(&changes.ended, known_ns, cx);
         let (stale, mut spots) = (std::mem::take(&mut self.stale), Vec::new());
@@ -67,7 +81,6 @@ impl Processes {
                 allocator.withdraw(hazards::under_debugger(process), &cx.probes, &mut cx.out);
             }
             for region in process.space.regions().iter().filter(|_| !is_prepared) {
-                self.tables.upload(&region.module);
                 let is_new = process.is_target() && allocator.add(&region.module, &mut cx.probes);
                 if is_new && is_recording {
                     cx.out.push(Observation::MissedCalls);
@@ -82,7 +95,8 @@ impl Processes {
         let remapped = changes.remapped.iter().flat_map(|pid| cx.tracker.images(*pid));
         let renamed = changes.renamed.iter().filter_map(|pid| cx.tracker.latest(*pid));
         cx.out.refresh(&remapped.clone().chain(renamed).collect::<Vec<_>>());
-        for process in remapped {
+        let reconsidered = std::mem::take(&mut self.reconsidered).into_iter();
+        for process in remapped.chain(reconsidered.filter_map(|pid| cx.tracker.current(pid))) {
             let counts_calls = cx.options.kinds.alloc && process.is_target();
             let own = self.blind_spots(process, cx).iter().filter(|(aspect, _)| {
                 counts_calls

@@ -54,7 +54,7 @@ pub const PAGE_FAULTS: &str = "page-fault events";
 
 impl Probes {
     pub fn load(options: &Options, capacity: Capacity) -> Result<(Probes, Events)> {
-        let (mut programs, events, control) = Programs::load(capacity)?;
+        let (mut programs, events, control) = Programs::load(capacity, options.verbose)?;
         let (kinds, cpu_period_ns) = (options.kinds, options.cpu_period().period_ns());
         let report_calls = options.lifetimes || options.calls.is_some();
         programs.maps.control.configure(options.follow_children, kinds.wait, report_calls);
@@ -108,7 +108,6 @@ impl Probes {
         attempt(kinds.alloc, PAGE_FAULTS, "page faults", &mut |programs| {
             samplers.sample_faults(programs)
         });
-        programs.forget_types();
         let budget =
             Budget::new(options.budget, options.lifetimes, cpu_period_ns, fastrand::u64(..));
         let maps = programs.maps.clone();
@@ -126,19 +125,26 @@ impl Probes {
     }
 }
 
-/// Room for what the targets have now, and for growth. `rows` is what their modules need.
-pub fn capacity(options: &Options, tracker: &Tracker, rows: usize) -> Capacity {
+/// Room for what the targets have now, and for growth.
+pub fn capacity(options: &Options, tracker: &Tracker) -> Capacity {
     let (processes, threads) = (tracker.live().count(), tracker.live_thread_count());
     let mappings: usize = tracker.live().map(|process| process.space.regions().len()).sum();
     let cpus = sys::online_cpu_count();
     let growing = options.selector.is_open() || matches!(options.selector, Selector::Command(_));
-    let generous = options.budget.is_none_or(|budget| budget > 0.1)
-        || options.lifetimes
-        || options.calls.is_some();
+    let generous = options.is_dense();
+    let (mut rows, mut unread_rows) = (0, 0);
+    for binary in tracker.modules.all().iter().filter_map(|module| module.binary()) {
+        match binary.unwind_rows_if_read() {
+            Some(own) => rows += own.len(),
+            None => unread_rows += binary.likely_unwind_rows(),
+        }
+    }
+    // Most of the unread files are never reached, so their room serves new ones too.
+    let spare_rows = unread_rows.max(if growing { 3 << 20 } else { 1 << 19 });
     Capacity {
         processes: (4 * processes).max(8192) as u32,
         threads: (4 * threads).max(8192) as u32,
-        rows: (rows + if growing { 3 << 20 } else { 1 << 19 }).min(1 << 26) as u32,
+        rows: (rows + spare_rows).min(1 << 26) as u32,
         mappings: (2 * mappings + (1 << 15)) as u32,
         sums: (cpus * if generous { 32_768 } else { 4096 } + 16 * threads).clamp(16_384, 1 << 19)
             as u32,

@@ -6,9 +6,8 @@ pub mod symbolize;
 use super::cache::{Cache, hash};
 use super::output::Output;
 use super::servers::Servers;
-use crate::binary::KernelSymbols;
 use crate::observation::{self, Code, LOCK_DEPTH, Location, LocationId, Observation, StackKey};
-use crate::probes::Tables;
+use crate::probes::{KernelNames, Tables};
 use crate::process::memory::{self, Copied, Place};
 use crate::process::{Modules, Tracker};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -43,9 +42,8 @@ impl Walk {
     }
 }
 
-#[derive(Default)]
 pub struct Stacks {
-    symbols: KernelSymbols,
+    symbols: KernelNames,
     servers: Rc<Servers>,
     /// Traced calls need the function of every frame.
     all_functions: bool,
@@ -58,8 +56,9 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    pub fn new(symbols: KernelSymbols, servers: Rc<Servers>, all_functions: bool) -> Stacks {
-        Stacks { symbols, servers, all_functions, ..Stacks::default() }
+    pub fn new(symbols: KernelNames, servers: Rc<Servers>, all_functions: bool) -> Stacks {
+        let (kernel_names, copies, locations, location_ids, described) = Default::default();
+        Stacks { symbols, servers, all_functions, kernel_names, copies, locations, location_ids, described }
     }
 
     pub fn add_bytes(&mut self, bytes: &StackBytes) {
@@ -99,7 +98,7 @@ impl Stacks {
     }
 
     pub fn kernel_name(&mut self, address: u64) -> Option<Arc<str>> {
-        let name = || self.symbols.name_at(address).map(Arc::from);
+        let name = || self.symbols.at(address);
         self.kernel_names.entry(address).or_insert_with(name).clone()
     }
 

@@ -7,7 +7,7 @@ use crate::budget::{
 };
 use crate::probes::hooks::Hook;
 use crate::probes::meter::Meter;
-use crate::probes::programs::Maps;
+use crate::probes::maps::Maps;
 use crate::probes::samplers::Samplers;
 use crate::probes::watchdog::{LONG_TIMEOUT_MS, SHORT_TIMEOUT_MS};
 use crate::sys;

@@ -5,7 +5,7 @@ mod arming;
 mod arming_loop;
 
 use super::hooks::Hook;
-use super::programs::Maps;
+use super::maps::Maps;
 use super::samplers::Samplers;
 use super::uprobes::Definition;
 use super::watchdog::Watchdog;
