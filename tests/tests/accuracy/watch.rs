@@ -131,21 +131,50 @@ fn a_renewal_keeps_the_window_and_leaks_nothing() {
     target.go();
     let mut watch =
         Watch::start(&kept::dir(), &["-p", &target.pid().to_string(), "--renew-after", "1s"]);
-    let descriptors =
-        |watch: &Watch| fs::read_dir(format!("/proc/{}/fd", watch.process.pid())).unwrap().count();
-    sleep_ms(3000);
-    let before = descriptors(&watch);
-    sleep_ms(14_000);
+    // Two recordings run for much of the time.
+    let most_descriptors = |watch: &Watch| {
+        let count = |_| {
+            sleep_ms(100);
+            fs::read_dir(format!("/proc/{}/fd", watch.process.pid())).unwrap().count()
+        };
+        (0..140).map(count).max().unwrap() as f64
+    };
+    let (before, after) = (most_descriptors(&watch), most_descriptors(&watch));
     let report = report_of(&watch.save());
     assert_mentions(&report.warnings.concat(), &["renewed itself"]);
     assert_eq!((report.processes.len(), report.memory.len()), (1, 1));
-    assert_at_least("its seconds", report.duration_ns as f64 / 1e9, 16.0);
-    // It sleeps for four fifths of the time. Each recording lasts 2 s, and the gap after it about one.
-    let asleep_s = report.views["off-cpu"].total as f64 / 1e9;
-    assert_at_least("its sleep, in more than three recordings", asleep_s, 3.0 * 2.0 * 0.8);
-    assert_at_most("its sleep", asleep_s, 0.85 * report.duration_ns as f64 / 1e9);
-    assert_at_most("its descriptors", descriptors(&watch) as f64, before as f64 + 10.0);
+    assert_at_least("its seconds", report.duration_ns as f64 / 1e9, 27.0);
+    let asleep_ns = report.views["off-cpu"].total;
+    assert_within(
+        "its sleep, four fifths of the time",
+        asleep_ns,
+        report.duration_ns * 4 / 5,
+        0.06,
+    );
+    assert_at_most("its descriptors", after, before + 10.0);
     watch.stop();
+}
+
+/// Each recording has a watchdog, which is started before its probes are live and ends after them.
+#[test]
+fn a_stall_across_either_end_of_a_renewal_is_saved() {
+    for watchdogs_after in [2, 1] {
+        let mut target = Target::fixture("outages.c", &["500"]);
+        let pid = target.pid().to_string();
+        let mut watch = Watch::start(&kept::dir(), &["-p", &pid, "--renew-after", "10s"]);
+        let watchdogs = |watch: &Watch| children_of(watch.process.pid()).len();
+        wait_until("a second recording starts", || watchdogs(&watch) == 2);
+        // The first ends at the next check, 5 s on.
+        sleep_ms(if watchdogs_after == 1 { 4850 } else { 0 });
+        assert_eq!(watchdogs(&watch), 2);
+        target.go();
+        sleep_ms(700);
+        assert_eq!(watchdogs(&watch), watchdogs_after);
+        let line = watch.line();
+        assert_within("its length", length_ms(&line), 500, 0.15);
+        assert_eq!(report_of(&line).findings[0].id, "lock-contention");
+        assert_eq!(watch.stop().len(), 1);
+    }
 }
 
 #[test]

@@ -2,6 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
+/// The kernel calls our program for one page fault in at most this many. The period of CPU samples, in
+/// nanoseconds, is far longer.
+pub const LONGEST_FAULT_PERIOD: u64 = 13;
+
 /// Offsets into the running kernel's structures, from its BTF. 0 marks an optional one absent.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]

@@ -119,8 +119,9 @@ pub struct CpuSample {
     pub sleeps: u64,
     /// How often it has read or written. It wraps at 32 bits.
     pub io_calls: u64,
-    /// Its next instruction in userspace, and the register of a function's first argument.
-    pub pc: u64,
+    /// The four bytes before its next instruction in userspace and the four from there, or 0.
+    pub code: u64,
+    /// The register of a function's first argument.
     pub argument: u64,
 }
 

@@ -4,7 +4,7 @@
 use crate::arch;
 use crate::fastbins;
 use crate::probe::{self, Hit, Taken, on_entry, on_exit, run};
-use crate::size_gates;
+use crate::{size_gates, slow_paths};
 use aya_ebpf::macros::uprobe;
 use aya_ebpf::programs::ProbeContext;
 use stalltrace_common::control::Probe;
@@ -43,9 +43,10 @@ fn enter_allocator(context: ProbeContext) -> u32 {
     probe::by_cookie(&context).map_or(
         0,
         #[inline(always)]
-        |probe| match probe.is_size_gate() {
-            true => size_gates::enter(&context, probe),
-            false => enter(&context, probe, asked),
+        |probe| match probe {
+            _ if probe.is_size_gate() => size_gates::enter(&context, probe),
+            _ if probe.is_slow_path() => slow_paths::enter(&context, probe),
+            _ => enter(&context, probe, asked),
         },
     )
 }

@@ -63,38 +63,38 @@ fn sched_process_fork(context: RawTracePointContext) -> u32 {
     0
 }
 
-#[inline(always)]
-fn end_thread(ids: Ids) {
-    if let (Some(control), Some(thread)) = (maps::recording(), ids.thread()) {
+/// For both `sched_process_exit` and `sched_process_exec`, which are then verified once.
+#[raw_tracepoint]
+fn end_thread(context: RawTracePointContext) -> u32 {
+    let ids = Ids::current();
+    if !ids.watched() {
+        return 0;
+    }
+    if !Task::current().is_exiting() {
+        let Some(process) = maps::entry(&PROCESSES, &{ ids.pid }) else { return 0 };
+        let is_followed = process.is_followed;
+        *process = Process { born_ns: maps::now_ns(), is_followed, ..Process::default() };
+        // The caller has taken over the first thread's id, and may have had another. The exit's
+        // tracepoint lacks this argument, so the verifier must not see it read.
+        let old_tid: u32 = kernel(context.as_ptr() as u64 + 8);
+        if offset!(has_host_pids) != 0 && old_tid != ids.tid {
+            Ids { tid: old_tid, ..ids }.forget_thread();
+        }
+    }
+    close_record(ids.word())
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn close_record(ids: u64) -> u32 {
+    let ids = Ids::from_word(ids);
+    if let (Some(control), Some(thread)) = (maps::recording(), ids.watched_thread()) {
         end_open_interval(control, thread);
         census::end_thread(ids);
         sum_up(control, thread.who, &mut thread.unsummed[0]);
         sum_up(control, thread.who, &mut thread.unsummed[1]);
     }
     ids.forget_thread();
-}
-
-#[raw_tracepoint(tracepoint = "sched_process_exec")]
-fn sched_process_exec(context: RawTracePointContext) -> u32 {
-    let ids = Ids::current();
-    if let Some(process) = maps::entry(&PROCESSES, &{ ids.pid }) {
-        let is_followed = process.is_followed;
-        *process = Process { born_ns: maps::now_ns(), is_followed, ..Process::default() };
-        // The caller has taken over the first thread's id, and may have had another.
-        end_thread(ids);
-        if offset!(has_host_pids) != 0 {
-            Ids { tid: argument(&context, 1) as u32, ..ids }.forget_thread();
-        }
-    }
-    0
-}
-
-#[raw_tracepoint(tracepoint = "sched_process_exit")]
-fn sched_process_exit(_: RawTracePointContext) -> u32 {
-    let ids = Ids::current();
-    if ids.watched() {
-        end_thread(ids);
-    }
     0
 }
 

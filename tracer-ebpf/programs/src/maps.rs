@@ -14,7 +14,7 @@ use stalltrace_common::rule::Row;
 use stalltrace_common::shared::{KernelName, SLEEPERS, Shared, THREAD_SLOTS, WATCHED};
 
 pub const RULE_CACHE_ENTRIES: usize = 1 << 15;
-pub const SEEN_ENTRIES: usize = 1 << 18;
+pub const SEEN_ENTRIES: usize = 1 << 17;
 
 #[map]
 pub static RULE_CACHE: Array<rules::Cache> = Array::with_max_entries(1, 0);

@@ -2,7 +2,7 @@
 
 use crate::maps::{self, offset};
 use crate::saved::{Copied, Saved};
-use crate::task::{Ids, Task, kernel};
+use crate::task::{Ids, Task, kernel, user};
 use crate::walk::{self, Walker};
 use crate::{arch, files, output};
 use aya_ebpf::EbpfContext;
@@ -10,7 +10,7 @@ use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated::bpf_get_prandom_u32;
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
-use stalltrace_common::control::{Control, Work};
+use stalltrace_common::control::{Control, LONGEST_FAULT_PERIOD, Work};
 use stalltrace_common::events::{CpuSample, kind};
 use stalltrace_common::records::{Process, SumKey, WaitClass, Who, sum_kind};
 use stalltrace_common::requests::NO_REQUEST;
@@ -27,8 +27,16 @@ fn begin(control: &Control, context: u32) -> Option<(Walker, &'static Process, u
     Some((walker, process, saved.call()))
 }
 
+/// One program serves both events, so that the walker is verified once. Their periods tell them apart.
 #[perf_event]
-fn cpu_sample(context: PerfEventContext) -> u32 {
+fn sample(context: PerfEventContext) -> u32 {
+    // SAFETY: the context is a `bpf_perf_event_data`.
+    let period = unsafe { (&raw const (*context.ctx).sample_period).read_volatile() };
+    if period > LONGEST_FAULT_PERIOD { cpu_sample(&context) } else { page_fault(&context) }
+}
+
+#[inline(always)]
+fn cpu_sample(context: &PerfEventContext) -> u32 {
     let at_ns = maps::now_ns();
     let Some(control) = maps::recording() else { return 0 };
     if let Some((mut walker, process, call)) = begin(control, walk::INTERRUPTS_OFF) {
@@ -44,6 +52,7 @@ fn cpu_sample(context: PerfEventContext) -> u32 {
         let descriptor = kernel(task.registers_at(control) + 8 * arch::CALL_ARGUMENTS[0] as u64);
         let (file, sleeps) =
             (files::of_call(task, call, descriptor), kernel(task.0 + offset!(task_sleeps)));
+        let pc: u64 = kernel(task.registers_at(control) + 8 * arch::PC as u64);
         output::send(&CpuSample {
             kind,
             who,
@@ -56,7 +65,7 @@ fn cpu_sample(context: PerfEventContext) -> u32 {
             file,
             sleeps,
             io_calls: task.io_calls().into(),
-            pc: kernel(task.registers_at(control) + 8 * arch::PC as u64),
+            code: user(pc.wrapping_sub(4)).unwrap_or(0),
             argument: kernel(task.registers_at(control) + 8 * arch::ARGUMENTS[0] as u64),
         });
         note_traced(if process.is_followed == 0 { at_ns } else { 0 });
@@ -127,13 +136,13 @@ fn count_fault(control: &Control, now_ns: u64) -> Option<u64> {
         .then(|| (core::mem::replace(&mut costs.stackless_faults, -half) + half).max(weight) as u64)
 }
 
-#[perf_event]
-fn page_fault(context: PerfEventContext) -> u32 {
+#[inline(always)]
+fn page_fault(context: &PerfEventContext) -> u32 {
     let began_ns = maps::now_ns();
     let Some(control) = maps::recording() else { return 0 };
     let Some(faults) = count_fault(control, began_ns) else { return 0 };
     if let Some((mut walker, process, _)) = begin(control, walk::PAGE_FAULT)
-        && !is_ours(&context, control, walker.scratch.stack.registers.pc, began_ns)
+        && !is_ours(context, control, walker.scratch.stack.registers.pc, began_ns)
     {
         let mut key = SumKey {
             who: walker.scratch.stack.who,

@@ -8,7 +8,7 @@ use stalltrace_common::control::Probe;
 use stalltrace_common::records::sum_kind;
 
 #[inline(always)]
-fn enter(hit: &mut Hit) {
+fn begin(hit: &mut Hit) {
     if hit.probe == Probe::Consolidate {
         hit.control.consolidations += 1;
     }
@@ -23,14 +23,13 @@ fn enter(hit: &mut Hit) {
 }
 
 #[expect(clippy::redundant_closure, reason = "only a closure can be forced inline")]
-#[uprobe]
-fn enter_slow_path(context: ProbeContext) -> u32 {
-    let Some(probe) = by_cookie(&context) else { return 0 };
+#[inline(always)]
+pub fn enter(context: &ProbeContext, probe: Probe) -> u32 {
     on_entry(
-        &context,
+        context,
         probe,
         #[inline(always)]
-        |hit| enter(hit),
+        |hit| begin(hit),
     )
 }
 
@@ -44,7 +43,7 @@ macro_rules! timed {
     ($($probe:ident: $enter:ident, $exit:ident;)*) => {$(
         #[uprobe]
         fn $enter(context: ProbeContext) -> u32 {
-            on_entry(&context, Probe::$probe, #[inline(always)] |hit| enter(hit))
+            enter(&context, Probe::$probe)
         }
 
         #[uprobe]

@@ -85,11 +85,6 @@ impl Ids {
     }
 
     #[inline(always)]
-    pub fn thread(self) -> Option<&'static mut Thread> {
-        if self.watched() { self.watched_thread() } else { None }
-    }
-
-    #[inline(always)]
     pub fn watched_thread(self) -> Option<&'static mut Thread> {
         self.record().filter(|thread| thread.who.pid == self.pid)
     }

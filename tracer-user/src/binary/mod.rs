@@ -18,13 +18,12 @@ pub mod tests;
 mod unwind;
 
 pub use address::{ElfAddress, FileOffset};
-pub use allocator::{Allocator, ByteCounter, Consolidate, EntryPoint, Role};
+pub use allocator::{Allocator, ByteCounter, Consolidate, EntryPoint, Linkage, Role};
 
 pub use probe::{CallProbes, ProbeSite, TimedFunction};
 pub use symbolize::{Symbolizer, debug_package, hex, resymbolize};
 pub use symbols::{KernelSymbols, PerfMap, without_suffixes};
 
-use allocator::Linkage;
 use anyhow::{Context, Result};
 use elf::Elf;
 use glibc::Glibc;
@@ -151,11 +150,16 @@ impl Binary {
         self.unwind.get().map(|unwind| &unwind.rows[..])
     }
 
-    /// About as many rows as it has at most, without reading them. Servers have one for 25 to 40 bytes.
+    /// Rather more rows than it has, without reading them. Servers have one for 6 bytes of their table, or
+    /// for 45 of their code.
     pub fn likely_unwind_rows(&self) -> usize {
+        const TABLE_BYTES_PER_ROW: u64 = 4;
         const CODE_BYTES_PER_ROW: u64 = 20;
         let code = self.elf.segments(object::elf::PT_LOAD).filter(|s| s.is_executable());
-        (code.map(|segment| segment.file_bytes).sum::<u64>() / CODE_BYTES_PER_ROW) as usize
+        let code_bytes: u64 = code.map(|segment| segment.file_bytes).sum();
+        let table = self.elf.section(".eh_frame").filter(|_| !self.elf.is_go());
+        let by_table = table.map(|table| table.addresses().count() as u64 / TABLE_BYTES_PER_ROW);
+        by_table.unwrap_or(code_bytes / CODE_BYTES_PER_ROW) as usize
     }
 
     /// 0, unless it is linked for an address too high for the 32 bits of a row.
@@ -166,6 +170,10 @@ impl Binary {
 
     pub fn rule_at(&self, address: u64) -> Rule {
         rule_at(self.unwind_rows(), address.wrapping_sub(self.unwind().base))
+    }
+
+    pub fn is_signal_return(&self, address: ElfAddress) -> bool {
+        self.unwind().has_signal_returns && self.rule_at(address.0) == Rule::SIGNAL
     }
 
     /// Whether any of these addresses is in an executable segment.

@@ -94,6 +94,8 @@ pub struct Budget {
     pub plan: Plan,
     /// The period of CPU samples before thinning.
     pub cpu_period_ns: u64,
+    /// The share of a CPU that the start and the stop take, spread over the recording.
+    pub reserved: f64,
     /// `None` under `--exact`.
     pacers: Option<Pacers>,
     sleepers: Pacer,
@@ -112,6 +114,7 @@ impl Budget {
         Budget {
             plan: Plan::new(share.unwrap_or(f64::INFINITY), pair_calls, seed),
             cpu_period_ns,
+            reserved: 0.0,
             pacers: share.map(pacers),
             sleepers: Pacer::new(
                 parts::SLEEPERS * share.unwrap_or(1.0),
@@ -161,7 +164,9 @@ impl Budget {
 
         let Some(pacers) = &mut self.pacers else { return };
         self.plan.charge_window(costs.arming_ns);
-        self.plan.account(now_ns, elapsed_ns, &costs.probes_ns, costs.other_ns());
+        // What is reserved is measured in full, and so needs no margin.
+        let other_ns = costs.other_ns() + parts::PLANNED * self.reserved * elapsed_ns;
+        self.plan.account(now_ns, elapsed_ns, &costs.probes_ns, other_ns);
         (settings.thinning, settings.spare_share) = (thinning, self.plan.spare_share());
         settings.cpu_period_ns =
             match self.plan.thinning.is_lifted() || self.plan.is_in_young_burst(now_ns) {

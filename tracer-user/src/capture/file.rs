@@ -28,6 +28,8 @@ const PACKERS: &[(&[u8], &str)] = &[
 const TAR_MAGIC_AT: usize = 257;
 const HEAD_BYTES: u64 = 512;
 const FORMAT: u32 = 1;
+/// The fastest, since the CPU may be one that the target wants.
+const LEVEL: i32 = 1;
 const MAX_BODY_BYTES: u64 = 4 << 30;
 const SPARE_BYTES: u64 = 32 << 20;
 const MAX_MEAN_RECORD_BYTES: u64 = 4096;
@@ -46,7 +48,7 @@ pub(super) enum Fault {
 pub fn write(capture: &Capture, out: &mut dyn Write) -> io::Result<()> {
     out.write_all(MAGIC)?;
     out.write_all(&FORMAT.to_le_bytes())?;
-    let mut encoder = zstd::Encoder::new(out, zstd::DEFAULT_COMPRESSION_LEVEL)?;
+    let mut encoder = zstd::Encoder::new(out, LEVEL)?;
     encoder.include_checksum(true)?;
     let mut body = BufWriter::with_capacity(128 << 10, encoder);
     serde_json::to_writer(&mut body, capture)?;

@@ -116,6 +116,12 @@ pub struct Overhead {
     pub estimated: f64,
 }
 
+impl Overhead {
+    /// The names of two of its parts.
+    pub const START: &str = "start";
+    pub const STOP: &str = "stop";
+}
+
 /// One program image. A pid that calls `exec` appears once for each.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

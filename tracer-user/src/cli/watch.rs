@@ -73,14 +73,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
         budget: Some(args.budget),
         ..args.shared.options(selector)
     };
-    let Args { dir: directory, max_size: most_bytes, listen, renew_after, .. } = args;
+    let Args { dir: directory, max_size: most_bytes, listen, renew_after, keep, .. } = args;
     let console = Console {
         announce,
         // A line that cannot be printed must not end the watch.
         tell: |line| _ = to_stdout(|out| writeln!(out, "{}", printable(line))),
         warn: |line| say(line),
     };
-    let renew_after = renew_after.unwrap_or(watch::LONGEST_RECORDING);
+    let renew_after = renew_after.unwrap_or(watch::renewal_period(keep));
     let status =
         watch::run(&Settings { options, directory, most_bytes, listen, renew_after }, &console)?;
     Ok(status.map_or(ExitCode::SUCCESS, ExitCode::from))

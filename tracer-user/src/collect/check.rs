@@ -30,7 +30,7 @@ pub fn abilities() -> Result<(Vec<Ability>, usize)> {
 pub fn process_spots(tracker: &mut Tracker) -> BTreeSet<BlindSpot> {
     // Without a budget, every file's table is read.
     let options = Options { budget: None, ..Options::new(Selector::Pids(Vec::new())) };
-    let servers = Servers::study(tracker, &options);
+    let servers = Servers::study(tracker, &options)();
     tracker.bind_allocators();
     let mut spots = BTreeSet::new();
     for process in tracker.live() {

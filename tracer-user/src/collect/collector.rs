@@ -42,7 +42,6 @@ pub struct Collector {
     lock_queues: LockQueues,
     survey: Survey,
     sockets: Sockets,
-    spinning: cpu::Spinning,
     allocator: AllocatorProbes,
     functions: Option<Functions>,
     sizes: Sizes,
@@ -84,7 +83,6 @@ impl Collector {
             lock_queues: LockQueues::default(),
             survey: Survey::default(),
             sockets: Sockets::default(),
-            spinning: cpu::Spinning::default(),
             allocator,
             functions,
             sizes: Sizes::new(cx.options.budget.unwrap_or(DEFAULT_BUDGET)),
@@ -196,6 +194,11 @@ impl Collector {
         self.cx.probes.driver.order(Order::FollowBurst(since_ns));
     }
 
+    /// Leaves this share of the budget's time to the start and the stop.
+    pub fn reserve(&self, share: f64) {
+        self.cx.probes.driver.order(Order::Reserve(share));
+    }
+
     pub fn sample_densely(&self) {
         self.cx.probes.driver.order(Order::Lift);
     }
@@ -275,9 +278,7 @@ impl Collector {
                     observed = self.waiters.long_wait(wait, cx);
                 }
                 Event::Wake(wake) => observed = self.waiters.wake(wake, cx),
-                Event::CpuSample(sample) => {
-                    observed = cpu::sample(sample, steady, &mut self.spinning, cx)
-                }
+                Event::CpuSample(sample) => observed = cpu::sample(sample, steady, cx),
                 Event::Entry(call) => observed = hits::call(call, false, traps_ns, cx),
                 Event::Exit(call) => observed = hits::call(call, true, traps_ns, cx),
             }
@@ -324,7 +325,11 @@ impl Collector {
             self.waiters.stacks.read_due(self.overhead.settings.sleeper_age_ns, &mut self.cx);
         }
         if self.cx.probes.descriptors.is_some() && self.sockets.schedule.is_due(now_ns) {
-            self.sockets.take_census(now_ns, &mut self.waiters.stacks, &mut self.cx);
+            self.sockets.take_census(
+                (now_ns, self.cadence.thinning),
+                &mut self.waiters.stacks,
+                &mut self.cx,
+            );
         }
         let (watched, watching_ns) = timed(|| self.watch_stalls(sink));
         watched?;
@@ -472,7 +477,7 @@ impl Collector {
             self.take_census(sink)
         });
         if self.cx.probes.descriptors.is_some() {
-            self.sockets.take_census(sys::now_ns(), &mut self.waiters.stacks, &mut self.cx);
+            self.sockets.take_census((sys::now_ns(), 1), &mut self.waiters.stacks, &mut self.cx);
         }
         self.cx.maps.control.set_recording(false);
         let end_ns = sys::now_ns();

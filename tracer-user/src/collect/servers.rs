@@ -4,6 +4,7 @@ use super::options::Options;
 use crate::binary::ElfAddress;
 use crate::process::{Module, ModuleIndex, Process, Tracker};
 use crate::programs::{self, Server, Sessions};
+use crate::sys;
 use rustc_hash::{FxHashMap, FxHashSet};
 use stalltrace_common::records::WaitEvents;
 use std::cell::RefCell;
@@ -24,36 +25,29 @@ pub struct Servers {
 }
 
 impl Servers {
-    /// Reads all that a recording needs of the modules, several at a time.
+    /// Begins to read all that a recording needs of the modules, and gives the way to the result.
     ///
     /// A server maps dozens of libraries that it never runs. So a library's unwind table waits until a
     /// stack reaches it, unless stacks will come too fast for that: by the options, or as `new`'s do.
-    pub fn study(tracker: &Tracker, options: &Options) -> Servers {
-        let modules = tracker.modules.all();
+    pub fn study(tracker: &Tracker, options: &Options) -> impl FnOnce() -> Servers + use<> {
         let programs = tracker.live().filter_map(|process| Some(process.program.as_ref()?.index));
         let programs: FxHashSet<ModuleIndex> = programs.collect();
         let reads_all = options.is_dense() || tracker.awaited().is_some();
-        let (next, without_tables) = (AtomicUsize::new(0), options.without_tables);
-        let work = || {
-            let claimed = std::iter::from_fn(|| modules.get(next.fetch_add(1, Relaxed)));
-            let studied = claimed.filter_map(|module| {
-                let binary = module.binary()?;
-                let _ = (binary.allocator(), binary.system_calls());
-                if reads_all || programs.contains(&module.index) || binary.linkage().has_new {
-                    binary.unwind_rows();
-                }
-                (!without_tables).then(|| (module.index, programs::recognise(binary)))
-            });
-            studied.collect::<Vec<_>>()
+        let (without_tables, reads_sessions) = (options.without_tables, options.statements);
+        let study = move |module: &Module| {
+            let binary = module.binary()?;
+            let _ = (binary.allocator().map(|own| own.size_gates(binary)), binary.system_calls());
+            if reads_all || programs.contains(&module.index) || binary.linkage().has_new {
+                binary.unwind_rows();
+            }
+            (!without_tables).then(|| (module.index, programs::recognise(binary)))
         };
-        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-        let known = std::thread::scope(|scope| {
-            let others: Vec<_> =
-                (1..cpus.min(MOST_STUDYING_THREADS)).map(|_| scope.spawn(work)).collect();
-            let theirs = others.into_iter().flat_map(|other| other.join().unwrap_or_default());
-            work().into_iter().chain(theirs).map(|(at, server)| (at, server.map(Rc::new))).collect()
-        });
-        Servers { known: RefCell::new(known), without_tables, reads_sessions: options.statements }
+        let modules = tracker.modules.all().to_vec();
+        let studied = sys::beside(move || in_parallel(&modules, study));
+        move || {
+            let known = studied().into_iter().map(|(at, server)| (at, server.map(Rc::new)));
+            Servers { known: RefCell::new(known.collect()), without_tables, reads_sessions }
+        }
     }
 
     pub fn of_module(&self, module: &Module) -> Option<Rc<Server>> {
@@ -89,4 +83,23 @@ impl Servers {
         let (server, bias) = self.of_process(process).filter(|_| self.reads_sessions)?;
         Some((server.sessions.clone()?, bias))
     }
+}
+
+/// It leaves a CPU to the verifier, which works meanwhile.
+fn in_parallel<T: Send>(
+    modules: &[Arc<Module>],
+    study: impl Fn(&Module) -> Option<T> + Sync,
+) -> Vec<T> {
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let claimed = std::iter::from_fn(|| modules.get(next.fetch_add(1, Relaxed)));
+        claimed.filter_map(|module| study(module)).collect::<Vec<_>>()
+    };
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| {
+        let others: Vec<_> =
+            (1..(cpus - 1).min(MOST_STUDYING_THREADS)).map(|_| scope.spawn(work)).collect();
+        let theirs = others.into_iter().flat_map(|other| other.join().unwrap_or_default());
+        work().into_iter().chain(theirs).collect()
+    })
 }

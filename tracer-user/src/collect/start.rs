@@ -37,24 +37,25 @@ pub fn load(
         tracker.await_command(pid, words);
     }
     resources::check_descriptors()?;
-    resources::check_memory(resources::memory_bytes(&setup::capacity(&options, &tracker)))?;
+    let capacity = setup::capacity(&options, &tracker);
+    resources::check_memory(resources::memory_bytes(&capacity))?;
     let scoper = Scoper::new(&options, &tracker);
-    let servers = Rc::new(Servers::study(&tracker, &options));
+    let studied = Servers::study(&tracker, &options);
     let functions = options.calls.as_ref().map(|calls| Functions::find(&calls.patterns, &tracker));
     let functions = functions.transpose()?;
-    let capacity = setup::capacity(&options, &tracker);
-    resources::check_memory(resources::kernel_bytes(&capacity))?;
     let (mut probes, ring) = Probes::load(&options, capacity)?;
     let failures = probes.abilities.iter().filter_map(|ability| ability.blind_spot()).collect_vec();
     let whys = failures.iter().map(|(_, why)| why).join("; ");
     ensure!(failures.len() < probes.abilities.len(), "{whys}. See `stalltrace check`");
+    let kernel_names = KernelNames::new(&mut probes.programs);
+    let servers = Rc::new(studied());
     let mut cx = Context {
         options,
         start_ns: 0,
         end_ns: None,
         allocation_ns: sys::allocation_ns(),
         tracker,
-        stacks: Stacks::new(KernelNames::new(&mut probes.programs), servers.clone(), functions.is_some()),
+        stacks: Stacks::new(kernel_names, servers.clone(), functions.is_some()),
         statements: Statements::default(),
         files: Files::default(),
         out: Output::new(servers.clone(), functions.is_none()),

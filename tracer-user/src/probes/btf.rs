@@ -257,7 +257,7 @@ fn layout(btf: &Btf) -> Result<KernelLayout> {
         sock_drops: optional(&["sock.sk_drops"]),
         has_task_pt_regs: btf.wanted.contains_key("btf_bpf_task_pt_regs").into(),
         has_host_pids: 0,
-is_verbose: 0,
+        is_verbose: 0,
     })
 }
 

@@ -24,7 +24,8 @@ impl Hook {
     /// Attaching soon after a detach may wait for a grace period, some tens of milliseconds.
     pub fn set_attached(&mut self, attached: bool) -> Result<()> {
         if attached != self.link.is_some() {
-            let link = attached.then(|| link::to_tracepoint(self.program.as_fd(), None)).transpose();
+            let link =
+                attached.then(|| link::to_tracepoint(self.program.as_fd(), None)).transpose();
             self.link = link.context("cannot attach to the scheduler's tracepoint")?;
         }
         Ok(())
@@ -61,7 +62,8 @@ impl Hooks {
     }
 
     pub fn load_census(&mut self, programs: &mut Programs) -> Result<()> {
-        let program = programs.owned("census", Attachment::Iterator(programs.types.id("bpf_iter_task")?))?;
+        let program =
+            programs.owned("census", Attachment::Iterator(programs.types.id("bpf_iter_task")?))?;
         let iterator = TaskIterator::new(program.as_fd(), None).context("cannot list the tasks")?;
         self.census = Some(Census { program, iterator: (iterator, None) });
         Ok(())

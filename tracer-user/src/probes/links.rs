@@ -40,7 +40,7 @@ impl Sites {
 }
 
 /// The programs that nearly every recording needs, and that are slow to verify.
-const USUAL: [&str; 3] = ["enter_allocator", "enter_slow_path", "exit_slow_path"];
+const USUAL: [&str; 2] = ["enter_allocator", "exit_slow_path"];
 
 #[derive(Default)]
 pub struct Links {
@@ -64,7 +64,7 @@ impl Links {
     ) -> Result<u32> {
         let (file, mut description) = (file.try_clone()?, sys::memory_file()?);
         let program = programs.fd(&shared_program(probe, exit), Attachment::UprobeLink)?;
-let program = link::program_id(program)?;
+        let program = link::program_id(program)?;
         let head = [program.into(), probe as u64, file.as_raw_fd() as u64];
         let words: Vec<u64> = head.into_iter().chain(offsets.iter().map(|at| at.0)).collect();
         description.write_all(bytemuck::cast_slice(&words))?;
@@ -80,7 +80,7 @@ fn shared_program(probe: Probe, exit: bool) -> String {
         _ if probe.allocates() || probe.releases() || probe.is_size_gate() => {
             "enter_allocator".into()
         }
-        false if probe.is_slow_path() => "enter_slow_path".into(),
+        false if probe.is_slow_path() => "enter_allocator".into(),
         true if probe.is_slow_path() => "exit_slow_path".into(),
         _ => program_name(probe, exit),
     }

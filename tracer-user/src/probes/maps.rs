@@ -143,7 +143,8 @@ impl Maps {
 
     pub fn threads(&self) -> std::io::Result<Vec<Thread>> {
         let tid_at = offset_of!(Shared, threads) + offset_of!(Thread, who.tid);
-        let is_taken = |slot: &usize| self.shared.read::<u32>(tid_at + slot * size_of::<Thread>()) != 0;
+        let is_taken =
+            |slot: &usize| self.shared.read::<u32>(tid_at + slot * size_of::<Thread>()) != 0;
         let taken = (0..THREAD_SLOTS).filter(is_taken).map(|slot| self.thread_in_slot(slot));
         let mut threads: Vec<Thread> = taken.filter(|thread| thread.who.tid != 0).collect();
         self.threads.for_each(|_, thread| threads.push(*thread)).map(|()| threads)

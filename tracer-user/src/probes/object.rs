@@ -93,7 +93,8 @@ impl Object {
 
     /// Has the kernel verify a program. Several threads may do so at once.
     pub fn load(&self, name: &str, attachment: Attachment) -> Result<OwnedFd> {
-        let (program, code) = self.parsed.lock().unwrap_or_else(PoisonError::into_inner).link(name)?;
+        let (program, code) =
+            self.parsed.lock().unwrap_or_else(PoisonError::into_inner).link(name)?;
         let wants_log = std::env::var_os("STALLTRACE_VERIFIER_LOG").is_some();
         let mut log = vec![0; if wants_log { LOG_BYTES } else { 0 }];
         let about = (program.license.as_c_str(), self.types.as_fd());

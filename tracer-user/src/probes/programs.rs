@@ -30,12 +30,16 @@ pub struct Programs {
 }
 
 impl Programs {
-    pub fn load(capacity: Capacity, is_verbose: bool) -> Result<(Programs, Events, SamplingControl)> {
+    pub fn load(
+        capacity: Capacity,
+        is_verbose: bool,
+    ) -> Result<(Programs, Events, SamplingControl)> {
         let (mut layout, types) = btf::read(&kernel::read_btf()?).context("unsupported kernel")?;
         (layout.has_host_pids, layout.is_verbose) =
             (kernel::has_host_pids().into(), is_verbose.into());
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
-        let object = Object::new(&layout, |map| capacity.fit(map, cpus as u32, types.can_grow_maps));
+        let object =
+            Object::new(&layout, |map| capacity.fit(map, cpus as u32, types.can_grow_maps));
         let object = object.with_context(|| {
             format!(
                 "cannot create BPF maps. Check that the host has {} MB of memory free, and that no \
@@ -91,10 +95,12 @@ impl Programs {
             .with_context(|| format!("cannot attach to {tracepoint}"))
     }
 
-    /// Attaches the programs that bear the names of their tracepoints.
-    pub fn attach(&mut self, names: &[&str]) -> Result<()> {
-        for name in names {
-            let link = self.link(name, name)?;
+    /// Attaches the programs that keep the tables of processes and threads true.
+    pub fn follow_lifecycles(&mut self) -> Result<()> {
+        let namesakes = ["sched_process_fork", "sched_process_wait", "task_rename"].map(|n| (n, n));
+        let ends = ["sched_process_exec", "sched_process_exit"].map(|at| ("end_thread", at));
+        for (name, tracepoint) in namesakes.into_iter().chain(ends) {
+            let link = self.link(name, tracepoint)?;
             self.links.push(link);
         }
         Ok(())

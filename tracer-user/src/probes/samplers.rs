@@ -6,12 +6,13 @@ use crate::budget::{Counting, Settings};
 use crate::sys::link::Attachment;
 use crate::sys::perf::{Counter, Event};
 use anyhow::{Context, Result};
+use stalltrace_common::control::LONGEST_FAULT_PERIOD;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 /// The kernel calls the program for one fault in so many, and the program thins them further.
 /// What is left of a period is lost at each pause, so they are short. They vary, so as not to fall
 /// into step with a loop.
-const FAULT_PERIODS: [u64; 4] = [3, 7, 11, 13];
+const FAULT_PERIODS: [u64; 4] = [3, 7, 11, LONGEST_FAULT_PERIOD];
 
 pub struct Samplers {
     pub(super) control: SamplingControl,
@@ -50,14 +51,14 @@ impl Samplers {
     pub fn sample_cpu(&mut self, programs: &mut Programs, period_ns: u64) -> Result<()> {
         self.control.set_cpu_period(period_ns);
         self.cpu_period_ns = period_ns;
-        let program = programs.fd("cpu_sample", Attachment::PerfEvent)?;
-self.cpu = open_on_each_cpu(program, Counter::CpuClock, period_ns)?;
+        let program = programs.fd("sample", Attachment::PerfEvent)?;
+        self.cpu = open_on_each_cpu(program, Counter::CpuClock, period_ns)?;
         Ok(())
     }
 
     /// Begins by taking every fault.
     pub fn sample_faults(&mut self, programs: &mut Programs) -> Result<()> {
-        let program = programs.owned("page_fault", Attachment::PerfEvent)?;
+        let program = programs.owned("sample", Attachment::PerfEvent)?;
         let (events, counting) = (Vec::new(), Counting::Paused);
         let mut faults = Faults { program, events, period: 1, counting, spacing: 0 };
         faults.steer(&mut self.control, Counting::Always, 0)?;

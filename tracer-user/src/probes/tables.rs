@@ -75,7 +75,8 @@ impl Tables {
 
     /// Uploads the tables that walks in userspace have come to need. True if one of them is empty.
     pub fn upload_reached(&mut self) -> bool {
-        let is_read = |module: &Module| module.binary().is_none_or(|b| b.unwind_rows_if_read().is_some());
+        let is_read =
+            |module: &Module| module.binary().is_none_or(|b| b.unwind_rows_if_read().is_some());
         let reached = self.unread.extract_if(.., |_, module| is_read(module)).collect_vec();
         reached.iter().map(|(_, module)| self.upload(module)).collect_vec().contains(&NO_TABLE)
     }
@@ -193,7 +194,10 @@ impl Tables {
                 let base = region.module.binary().map_or(0, |binary| binary.base());
                 let (start, end, bias) = (region.start, region.end, region.bias.wrapping_add(base));
                 let rows = Rows::UNREAD;
-                (Mapping { start, end, bias, fingerprint_at, fingerprint, rows }, region.module.index)
+                (
+                    Mapping { start, end, bias, fingerprint_at, fingerprint, rows },
+                    region.module.index,
+                )
             })
             .collect()
     }

@@ -132,6 +132,20 @@ pub fn arrivals(tid: u32) -> Option<u64> {
     read(format!("/proc/{tid}/schedstat"))?.split_whitespace().nth(2)?.parse().ok()
 }
 
+/// How many of these CPUs are online, and how long they have had nothing to run, in all.
+pub fn idle_ns(cpus: &[u32]) -> (usize, u64) {
+    let stat = read("/proc/stat").unwrap_or_default();
+    let idle_ticks = |line: &str| {
+        let mut numbers = line.strip_prefix("cpu")?.split(' ').map(|word| word.parse::<u64>().ok());
+        numbers.next()?.filter(|cpu| cpus.contains(&(*cpu as u32)))?;
+        // The second of these is idle while a task waits for the disk.
+        numbers.skip(3).take(2).sum::<Option<u64>>()
+    };
+    let each: Vec<u64> = stat.lines().filter_map(idle_ticks).collect();
+    let tick_ns = 1_000_000_000 / rustix::param::clock_ticks_per_second();
+    (each.len(), each.iter().sum::<u64>() * tick_ns)
+}
+
 /// The CPUs that a thread may run on.
 pub fn allowed_cpus(tid: u32) -> Vec<u32> {
     let status = read(format!("/proc/{tid}/status")).unwrap_or_default();

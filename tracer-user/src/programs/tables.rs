@@ -54,13 +54,18 @@ impl Tables {
         let function = function.trim_start_matches('_');
         let candidates = &self.index()[usize::from(function.bytes().next().unwrap_or(0))];
         let may_match = move |own: &&Pattern| function.starts_with(own.prefix);
-        candidates.iter().filter(may_match).filter(move |own| matches(own.text, function)).map(|own| own.row)
+        candidates
+            .iter()
+            .filter(may_match)
+            .filter(move |own| matches(own.text, function))
+            .map(|own| own.row)
     }
 
     /// Every frame of a capture is looked up, and a watch has a new capture every few seconds.
     fn index(self) -> &'static Index {
         static INDEXES: [OnceLock<Index>; SERVERS.len() + 2] = [const { OnceLock::new() }; _];
-        let server = self.server.and_then(|own| SERVERS.iter().position(|p| p.name() == own.name()));
+        let server =
+            self.server.and_then(|own| SERVERS.iter().position(|p| p.name() == own.name()));
         let place = server.unwrap_or(SERVERS.len() + usize::from(self.switched_off));
         INDEXES[place].get_or_init(|| {
             let mut index = vec![Vec::new(); 256];

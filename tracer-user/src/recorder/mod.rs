@@ -1,5 +1,6 @@
 //! Runs a recording: what `collect` observes goes to `profile`, and captures come out.
 
+mod ends;
 mod journal;
 mod pauses;
 mod service;
@@ -180,11 +181,13 @@ impl Recording {
 
     fn ask(&mut self, last: bool, detail: Detail) -> Result<Capture> {
         let known_locations = self.namers[detail as usize].known_locations();
-        let Reply { capture, new_code, journal, .. } =
+        let Reply { capture, new_code, journal, ends, .. } =
             self.send(last, Extent::All { known_locations })?;
+        let assembled_cpu_ns = sys::process_cpu_ns();
         let namer = &mut self.namers[detail as usize];
         let symbols = namer.name(new_code);
         let mut capture = capture.symbolize(symbols);
+        ends.state(&mut capture, assembled_cpu_ns);
         if let Some(Err(error)) = journal.map(|journal| journal.finish(symbols)) {
             capture.warnings.push(format!("the journal is incomplete: {error}"));
         }

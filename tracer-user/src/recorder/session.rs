@@ -1,5 +1,6 @@
 //! One recording: observations go to the profile, and what that learns of costs goes to the budget.
 
+use super::ends::{Ends, Reading};
 use super::journal::Journal;
 use crate::budget::{CpuPeriod, FunctionBudget};
 use crate::capture::CallReport;
@@ -24,6 +25,7 @@ pub enum Extent {
 pub struct Reply {
     pub capture: Unsymbolized,
     pub new_code: NewCode,
+    pub ends: Ends,
     /// Only with the last capture.
     pub journal: Option<Journal>,
     /// Only for the latest part of what a watch keeps.
@@ -33,6 +35,7 @@ pub struct Reply {
 pub struct Session {
     pub collector: Collector,
     pub output: Output,
+    ends: Ends,
     cpu_period: CpuPeriod,
     function_budget: FunctionBudget<Place>,
 }
@@ -90,8 +93,10 @@ impl Session {
         let mut output = Output { profile: Profile::default(), journal, call_reports, unsent: 0 };
         let (cpu_period, function_budget) =
             (options.cpu_period(), FunctionBudget::new(options.budget));
-        let collector = Collector::start(options, command_pid, &mut output)?;
-        Ok(Session { collector, output, cpu_period, function_budget })
+        let began = Reading::now();
+        let collector = Collector::start(options.clone(), command_pid, &mut output)?;
+        let ends = Ends::new(began, Reading::now(), &options);
+        Ok(Session { collector, output, ends, cpu_period, function_budget })
     }
 
     pub fn wake(&mut self) {
@@ -105,6 +110,9 @@ impl Session {
     /// Does what is due, and gives the time of the next tick.
     pub fn tick(&mut self, now_ns: u64) -> Result<u64> {
         self.collector.take_turn(now_ns, &mut self.output)?;
+        if let Some(share) = self.ends.take_reserve(now_ns) {
+            self.collector.reserve(share);
+        }
         let (costs_ns, at_ns) =
             (self.output.profile.take_function_costs(), self.collector.since_start(now_ns));
         let costly = self.function_budget.account(at_ns, costs_ns);
@@ -122,6 +130,7 @@ impl Session {
 
     /// Stops the probes, and observes all that is left.
     pub fn stop(&mut self) {
+        self.ends.note_stop();
         self.collector.stop(&mut self.output);
         self.output.call_reports = None;
     }
@@ -140,6 +149,7 @@ impl Session {
             }
         };
         self.collector.choose_priority(last);
-        Ok(Reply { capture, new_code, settled, journal: self.output.journal.take_if(|_| last) })
+        let journal = self.output.journal.take_if(|_| last);
+        Ok(Reply { capture, new_code, ends: self.ends, settled, journal })
     }
 }

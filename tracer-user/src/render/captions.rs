@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use rustc_hash::FxHashMap;
 
 use crate::analysis::LockRow;
+use crate::capture::Overhead;
 use crate::capture::{Capture, Cause, LockId};
 
 /// The distinct ones of `names`, as far as they fit a line.
@@ -52,4 +53,13 @@ impl<'a> CauseNames<'a> {
             Cause::Throttled => "throttled",
         }
     }
+}
+
+/// What the start and the stop cost, if the recording was too short to pay for them.
+pub fn over_budget(capture: &Capture) -> Option<String> {
+    let parts = [Overhead::START, Overhead::STOP].map(|name| capture.overhead_parts.get(name));
+    let ends: f64 = parts.into_iter().flatten().sum();
+    let excess = capture.overhead.estimated - capture.overhead.budget?;
+    (excess > 0.0 && ends >= excess / 2.0)
+        .then(|| format!("{} to start and stop", super::quantity::percent(ends)))
 }

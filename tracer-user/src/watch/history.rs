@@ -1,7 +1,8 @@
 //! The latest minutes of the targets, over one recording after another.
 //!
 //! A recording forgets its old epochs, but no stack, thread or statement. So now and then a new one
-//! takes its place, and its last minutes are kept as a capture until they too are old.
+//! takes its place, and its last minutes are kept as a capture until they too are old. The two overlap
+//! for some seconds, so that one of them has the whole of any brief stall.
 
 use crate::analysis::crop;
 use crate::capture::{self, Capture};
@@ -11,6 +12,8 @@ use crate::recorder::{Recording, Started};
 use anyhow::Result;
 use std::ops::Range;
 use std::time::Instant;
+
+const RENEWED: &str = "The watch renewed itself meanwhile";
 
 /// A capture, with times that count from the start of the watch.
 pub struct Excerpt {
@@ -42,6 +45,8 @@ pub struct History {
     origin: Instant,
     keep_ns: u64,
     earlier: Option<Excerpt>,
+    /// The recording that is to take over, and when it began.
+    successor: Option<(Recording, u64)>,
 }
 
 impl History {
@@ -51,13 +56,9 @@ impl History {
         origin: Instant,
         announce: impl FnOnce(&Started),
     ) -> Result<History> {
-        let mut start_ns = 0;
-        let recording = Recording::start(options.clone(), |started| {
-            start_ns = origin.elapsed().as_nanos() as u64;
-            announce(started);
-        })?;
+        let (recording, start_ns) = record(options, origin, announce)?;
         let keep_ns = options.keep.unwrap_or_default().as_nanos() as u64;
-        Ok(History { recording, start_ns, origin, keep_ns, earlier: None })
+        Ok(History { recording, start_ns, origin, keep_ns, earlier: None, successor: None })
     }
 
     pub fn now_ns(&self) -> u64 {
@@ -69,12 +70,23 @@ impl History {
         self.now_ns() <= from_ns + self.keep_ns
     }
 
-    /// The old recording ends first, since two would take twice the memory and twice the budget.
-    pub fn renew(mut self, options: &Options) -> Result<History> {
-        let (earlier, origin) = (Some(self.since(0, Detail::Brief)?), self.origin);
-        drop(self);
+    pub fn start_successor(&mut self, options: &Options) -> Result<()> {
+        self.successor = Some(record(options, self.origin, |_| {})?);
+        Ok(())
+    }
+
+    pub fn successor_start_ns(&self) -> Option<u64> {
+        self.successor.as_ref().map(|(_, start_ns)| *start_ns)
+    }
+
+    /// Ends the recording, if another is ready to take its place.
+    pub fn hand_over(&mut self) -> Result<()> {
+        let Some((recording, start_ns)) = self.successor.take() else { return Ok(()) };
+        let mut earlier = self.since(0, Detail::Brief)?;
+        earlier.crop(0..start_ns);
+        (self.recording, self.start_ns, self.earlier) = (recording, start_ns, Some(earlier));
         crate::sys::trim_heap();
-        Ok(History { earlier, ..History::open(options, origin, |_| {})? })
+        Ok(())
     }
 
     /// From a time on, or as far back as is kept.
@@ -94,17 +106,30 @@ impl History {
         own.crop(from_ns.max(whole_ns)..u64::MAX);
 
         self.earlier.take_if(|earlier| earlier.end_ns() <= oldest_ns);
-        if let Some(earlier) = self.earlier.as_ref().filter(|earlier| from_ns < earlier.end_ns()) {
+        if let Some(earlier) = self.earlier.as_ref().filter(|_| from_ns < self.start_ns) {
             let mut before = Excerpt { capture: earlier.capture.clone(), ..*earlier };
             before.crop(from_ns..u64::MAX);
-            let (end_ns, gap_ns) = (own.end_ns(), own.start_ns.saturating_sub(before.end_ns()));
+            let end_ns = own.end_ns();
             own.capture = capture::join(before.capture, own.capture);
             own.start_ns = end_ns.saturating_sub(own.capture.duration_ns);
-            let gap = crate::render::quantity::time(gap_ns as f64);
-            own.capture
-                .warnings
-                .push(format!("The watch renewed itself meanwhile, and saw nothing for {gap}."));
+            let slice = crate::render::quantity::time(own.capture.slice_ns as f64);
+            own.capture.warnings.retain(|warning| !warning.starts_with(RENEWED));
+            own.capture.warnings.push(format!("{RENEWED}, so up to {slice} may be here twice."));
         }
         Ok(own)
     }
+}
+
+/// Also gives the time at which it began.
+fn record(
+    options: &Options,
+    origin: Instant,
+    announce: impl FnOnce(&Started),
+) -> Result<(Recording, u64)> {
+    let mut start_ns = 0;
+    let recording = Recording::start(options.clone(), |started| {
+        start_ns = origin.elapsed().as_nanos() as u64;
+        announce(started);
+    })?;
+    Ok((recording, start_ns))
 }

@@ -39,10 +39,11 @@ const CHECK_GAPS: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(2
 const SHARE_FOR_CHECKS: f64 = 0.25;
 const LONGEST_CHECK_GAP: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(500);
-/// Even a recording whose tables are full lasts this long, since a new one takes a second of a CPU.
-const SHORTEST_RECORDING: Duration = Duration::from_secs(300);
-/// None lasts longer. It does not divide an hour, so the gap between two rarely meets an hourly job.
-pub const LONGEST_RECORDING: Duration = Duration::from_secs(47 * 60);
+/// Even a recording whose tables are full lasts this long, since a start has its cost.
+const SHORTEST_RECORDING: Duration = Duration::from_secs(120);
+/// A recording's tables grow for as long as it lasts, so it lasts only this long for each 5 minutes that
+/// are kept.
+const USUAL_RECORDING: Duration = Duration::from_secs(240);
 /// After a start that failed.
 const RETRY: Duration = Duration::from_secs(5);
 
@@ -99,7 +100,6 @@ impl Inputs {
 enum Outcome {
     Stopped(i32),
     TargetEnded,
-    DueForRenewal,
 }
 
 struct Watch<'a> {
@@ -108,6 +108,11 @@ struct Watch<'a> {
     inputs: Inputs,
     reporter: Reporter<'a>,
     profiles: Profiles,
+}
+
+/// How long each recording of a watch lasts.
+pub fn renewal_period(keep: Duration) -> Duration {
+    USUAL_RECORDING.mul_f64((keep.as_secs_f64() / 300.0).max(1.0))
 }
 
 /// Whether a recording of this age is to give way to a new one.
@@ -160,7 +165,7 @@ impl Watch<'_> {
             matches!(options.selector, Selector::Name(_) | Selector::Cgroup(_) | Selector::All);
         loop {
             self.reporter.metrics.set_up(true);
-            let failure = match self.watch(&mut history).await? {
+            match self.watch(&mut history, &mut options).await? {
                 Outcome::Stopped(signal) => {
                     return self.reporter.finish(&mut history).map(|()| Some(signal));
                 }
@@ -171,32 +176,17 @@ impl Watch<'_> {
                         return Ok(None);
                     }
                     drop(history);
-                    None
                 }
-                Outcome::DueForRenewal => {
-                    if let Selector::Pids(pids) = &mut options.selector {
-                        pids.retain(|pid| !procfs::has_ended(*pid));
-                    }
-                    match history.renew(&options) {
-                        Ok(new) => {
-                            history = new;
-                            continue;
-                        }
-                        Err(error) if may_return => Some(error),
-                        Err(error) => return Err(error),
-                    }
-                }
-            };
-            history = match self.await_return(failure).await {
+            }
+            history = match self.await_return().await {
                 Ok(new) => new,
                 Err(signal) => return Ok(Some(signal)),
             };
         }
     }
 
-    async fn watch(&mut self, history: &mut History) -> Result<Outcome> {
-        let (began, mut due) = (Instant::now(), Instant::now() + CHECK_GAPS[1]);
-        let Settings { options, renew_after, .. } = self.settings;
+    async fn watch(&mut self, history: &mut History, options: &mut Options) -> Result<Outcome> {
+        let mut due = Instant::now() + CHECK_GAPS[1];
         let cpus =
             options.budget.unwrap_or(1.0) * SHARE_FOR_CHECKS * sys::online_cpu_count() as f64;
         // A longer gap would let time leave the history unjudged.
@@ -232,19 +222,37 @@ impl Watch<'_> {
                 usual.div_f64(cpus).clamp(CHECK_GAPS[0], longest_gap)
             };
             due = Instant::now() + gap;
-            if !is_urgent
-                && is_due_for_renewal(began.elapsed(), history.recording.is_crowded(), *renew_after)
-            {
-                return Ok(Outcome::DueForRenewal);
+            if self.renew(history, options)? {
+                due = due.min(Instant::now() + CHECK_GAPS[0]);
             }
         }
     }
 
+    /// Takes the next step towards a new recording. True while two are running.
+    fn renew(&mut self, history: &mut History, options: &mut Options) -> Result<bool> {
+        let age = Duration::from_nanos(history.now_ns() - history.start_ns);
+        let is_crowded = history.recording.is_crowded();
+        match history.successor_start_ns() {
+            Some(start_ns) if self.reporter.needs_nothing_before(start_ns) => {
+                history.hand_over()?
+            }
+            None if is_due_for_renewal(age, is_crowded, self.settings.renew_after) => {
+                if let Selector::Pids(pids) = &mut options.selector {
+                    pids.retain(|pid| !procfs::has_ended(*pid));
+                }
+                // The old one goes on, and the next check tries again.
+                let started = history.start_successor(options);
+                started.unwrap_or_else(|error| self.reporter.console.warn_of(&error));
+            }
+            _ => {}
+        }
+        Ok(history.successor_start_ns().is_some())
+    }
+
     /// Fails with the signal that ends the watch meanwhile. An order that is dropped gets its refusal.
-    async fn await_return(&mut self, failure: Option<anyhow::Error>) -> Result<History, i32> {
+    async fn await_return(&mut self) -> Result<History, i32> {
         let warn = self.reporter.console.warn;
         self.reporter.metrics.set_up(false);
-        failure.iter().for_each(|error| self.reporter.console.warn_of(error));
         warn("Waiting for the target to come back.");
         let mut due = Instant::now() + POLL;
         loop {

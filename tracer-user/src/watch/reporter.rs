@@ -58,6 +58,11 @@ impl<'a> Reporter<'a> {
         self.judge.is_news_under_way()
     }
 
+    /// Whether the next checks can do without what was seen before a time.
+    pub fn needs_nothing_before(&self, at_ns: u64) -> bool {
+        at_ns <= self.judged_ns.saturating_sub(OVERLAP_NS).min(self.judge.needs_from_ns())
+    }
+
     pub fn check(&mut self, history: &mut History) -> Result<()> {
         let capture = self.judge_latest(history, false)?;
         if self.judge.is_under_way() {

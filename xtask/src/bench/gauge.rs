@@ -48,7 +48,9 @@ fn watch(cpu: usize) {
 pub fn slowness(span: &Range<Instant>, only_cpu: Option<usize>) -> f64 {
     let readings = READINGS.lock().expect("no holder panics");
     let counts = |r: &&Reading| span.contains(&r.at) && only_cpu.is_none_or(|cpu| cpu == r.cpu);
-    let times_s: Vec<f64> = readings.iter().filter(counts).map(|r| r.took_s).collect();
+    // They are in order, but for those that two CPUs took at once.
+    let [first, end] = [span.start, span.end].map(|at| readings.partition_point(|r| r.at < at));
+    let times_s: Vec<f64> = readings[first..end].iter().filter(counts).map(|r| r.took_s).collect();
     let longest_s = quantile(times_s.iter().copied(), 0.9).expect("the gauge has been started");
     mean(times_s.into_iter().filter(|time_s| *time_s <= longest_s)).expect("that one is left")
 }

@@ -1,5 +1,6 @@
 //! Loads whose every operation is noted, so that slices of any length can be cut from them afterwards.
 
+use super::usage;
 use stalltrace_tests::{Process, Target, scratch};
 use std::collections::BTreeMap;
 use std::fs;
@@ -23,18 +24,39 @@ type Operation = (Instant, f64);
 pub struct Tally {
     pub per_second: f64,
     pub latencies_ms: Vec<f64>,
+    /// The longest time in which no operation ended.
+    pub longest_gap: Option<Duration>,
+    /// Known between two marks.
+    pub client_cpu_s: Option<f64>,
 }
 
-pub enum Operations {
+pub struct Operations {
+    source: Source,
+    /// At each mark: a test program's progress, or else the client's CPU time in seconds.
+    marks: BTreeMap<Instant, f64>,
+}
+
+enum Source {
     /// A client that writes pgbench's logs into this directory.
-    Logged { client: Process, logs: TempDir },
-    /// Our own client, which ends when the channel closes.
-    Own { running: mpsc::Sender<()>, thread: JoinHandle<Vec<Operation>> },
-    /// A test program, with its progress at each mark.
-    Counted { program: Target, marks: BTreeMap<Instant, u64> },
+    Logged {
+        client: Process,
+        logs: TempDir,
+    },
+    /// Our own client. Each message says whether it is to run, and it ends when the channel closes.
+    Own {
+        running: mpsc::Sender<bool>,
+        thread: JoinHandle<Vec<Operation>>,
+    },
+    Counted {
+        program: Target,
+    },
 }
 
 impl Operations {
+    fn of(source: Source) -> Self {
+        Self { source, marks: BTreeMap::new() }
+    }
+
     /// `sysbench` makes the command for a script.
     pub fn sysbench(sysbench: impl FnOnce(&str) -> Command) -> Self {
         let (logs, script) = (scratch(), "./logged_read_only.lua");
@@ -47,10 +69,8 @@ impl Operations {
     }
 
     fn logged(client: &mut Command, logs: TempDir) -> Self {
-        Self::Logged {
-            client: Process::spawn(client.current_dir(&logs).stdout(Stdio::null())),
-            logs,
-        }
+        let client = Process::spawn(client.current_dir(&logs).stdout(Stdio::null()));
+        Self::of(Source::Logged { client, logs })
     }
 
     /// Does what `redis-benchmark -t set -c 8 -r 100000 -d 64` does, which has no log.
@@ -60,7 +80,12 @@ impl Operations {
         let (running, stopped) = mpsc::channel();
         let thread = std::thread::spawn(move || {
             let (mut operations, value) = (Vec::new(), "x".repeat(64));
-            while stopped.try_recv() == Err(TryRecvError::Empty) {
+            loop {
+                match stopped.try_recv() {
+                    Ok(false) => _ = stopped.iter().find(|is_running| *is_running),
+                    Err(TryRecvError::Disconnected) => break,
+                    _ => {}
+                }
                 for (client, sent) in &mut clients {
                     if let Some(sent) = sent {
                         client.read_exact(&mut [0; b"+OK\r\n".len()]).unwrap();
@@ -75,50 +100,76 @@ impl Operations {
             }
             operations
         });
-        Self::Own { running, thread }
+        Self::of(Source::Own { running, thread })
     }
 
     pub fn counted(mut program: Target) -> Self {
         program.go();
-        Self::Counted { program, marks: BTreeMap::new() }
+        Self::of(Source::Counted { program })
+    }
+
+    pub fn set_running(&self, is_running: bool) {
+        let signal = if is_running { libc::SIGCONT } else { libc::SIGSTOP };
+        match &self.source {
+            Source::Logged { client, .. } => client.signal_group(signal),
+            Source::Own { running, .. } => running.send(is_running).expect("the server answered"),
+            Source::Counted { program, .. } => program.process.signal_group(signal),
+        }
     }
 
     /// The test programs keep to the first CPU.
     pub fn only_cpu(&self) -> Option<usize> {
-        matches!(self, Self::Counted { .. }).then_some(0)
+        matches!(self.source, Source::Counted { .. }).then_some(0)
     }
 
     /// The present, as the start or the end of a slice.
     pub fn mark(&mut self) -> Instant {
+        let reading = match &self.source {
+            Source::Logged { client, .. } => usage::cpu_s(&[client.pid()]),
+            Source::Own { thread, .. } => usage::thread_cpu_s(thread),
+            Source::Counted { program } => program.progress() as f64,
+        };
         let now = Instant::now();
-        if let Self::Counted { program, marks } = self {
-            marks.insert(now, program.progress());
-        }
+        self.marks.insert(now, reading);
         now
+    }
+
+    /// Waits for this long.
+    pub fn mark_span(&mut self, length: Duration) -> Range<Instant> {
+        let start = self.mark();
+        std::thread::sleep(length);
+        start..self.mark()
     }
 
     /// Ends the load, and gives what tallies the span between two marks.
     pub fn finish(self) -> impl Fn(&Range<Instant>) -> Tally {
-        let (mut operations, marks) = match self {
-            Self::Logged { client, logs } => {
+        self.set_running(true);
+        let (is_counted, marks) = (self.only_cpu().is_some(), self.marks);
+        let mut operations = match self.source {
+            Source::Logged { client, logs } => {
                 // The clients buffer their logs.
                 std::thread::sleep(Duration::from_secs(2));
                 drop(client);
-                (read_logs(logs.path()), BTreeMap::new())
+                read_logs(logs.path())
             }
-            Self::Own { running, thread } => {
+            Source::Own { running, thread } => {
                 drop(running);
-                (thread.join().expect("the server answered"), BTreeMap::new())
+                thread.join().expect("the server answered")
             }
-            Self::Counted { marks, .. } => (Vec::new(), marks),
+            Source::Counted { .. } => Vec::new(),
         };
         operations.sort_by_key(|(end, _)| *end);
         move |span| {
             let [first, end] =
                 [span.start, span.end].map(|at| operations.partition_point(|(end, _)| *end < at));
-            let counted = marks.get(&span.end).map_or(0, |progress| progress - marks[&span.start]);
+            let added =
+                marks.get(&span.end).zip(marks.get(&span.start)).map(|(new, old)| new - old);
+            let counted = added.filter(|_| is_counted).unwrap_or(0.0);
+            let gaps = operations[first..end].windows(2).map(|pair| pair[1].0 - pair[0].0);
             Tally {
-                per_second: (counted as f64 + (end - first) as f64)
+                longest_gap: gaps.max(),
+                client_cpu_s: added.filter(|_| !is_counted),
+                per_second: (counted + (end - first) as f64)
                     / (span.end - span.start).as_secs_f64(),
                 latencies_ms: operations[first..end]
                     .iter()

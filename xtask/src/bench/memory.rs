@@ -7,6 +7,8 @@ use stalltrace_tests::{Process, Tracer, scratch};
 use std::thread::sleep;
 use std::time::Duration;
 
+const STEPS: u32 = 15;
+
 pub fn run(minutes: f64, is_watch: bool) -> String {
     let instance = Workload::Mariadb.start(&[]);
     let dir = scratch();
@@ -16,19 +18,16 @@ pub fn run(minutes: f64, is_watch: bool) -> String {
         watch.iter().map(|own| &own.process).chain(tracer.iter().map(|own| &own.process));
     let pid = processes.map(Process::pid).next().expect("one was started");
     let (mut rows, mut first_mb) = (Vec::new(), None);
-    for tenth in 1..=10 {
-        sleep(Duration::from_secs_f64(minutes * 6.0));
-        let pids = usage::with_children(pid);
-        let (resident_mb, maps_mb) = (usage::peak_resident_mb(&pids), usage::maps_mb(&pids));
-        let total_mb = resident_mb + maps_mb;
+    for step in 1..=STEPS {
+        sleep(Duration::from_secs_f64(minutes * 60.0 / f64::from(STEPS)));
+        let total_mb = usage::peak_mb(&usage::with_children(pid));
         rows.push(vec![
-            format!("{:.2}", minutes * f64::from(tenth) / 10.0),
-            format!("{resident_mb:.1} MB"),
-            format!("{maps_mb:.1} MB"),
-            format!("{:.3}", total_mb / *first_mb.get_or_insert(total_mb)),
+            format!("{:.2}", minutes * f64::from(step) / f64::from(STEPS)),
+            format!("{total_mb:.1} MB"),
+            format!("{:+.1} MB", total_mb - *first_mb.get_or_insert(total_mb)),
         ]);
-        eprintln!("{tenth}/10: {total_mb:.1} MB");
+        eprintln!("{step}/{STEPS}: {total_mb:.1} MB");
     }
     drop((tracer.map(Tracer::stop), watch.map(Watch::stop)));
-    table::markdown(&["minutes", "peak resident", "BPF maps", "sum against the first"], rows)
+    table::markdown(&["minutes", "peak memory", "since the first"], rows)
 }

@@ -1,14 +1,12 @@
 //! Benchmarks. They measure the static release binary, need root, and want a quiet machine.
 
-mod budget;
+mod fresh;
 mod gauge;
 mod heap;
 mod intervals;
 mod journal;
-mod load;
 mod memory;
 mod mode;
-mod overhead;
 mod page;
 mod peers;
 mod plot;
@@ -18,6 +16,7 @@ mod stats;
 mod table;
 mod unwind;
 mod usage;
+mod warm;
 mod workload;
 
 use crate::arch::Arch;
@@ -33,13 +32,13 @@ pub struct Options {
     #[command(subcommand)]
     other: Option<Other>,
     #[command(flatten)]
-    budget: budget::Options,
+    fresh: fresh::Options,
 }
 
 #[derive(clap::Subcommand)]
 enum Other {
-    /// Fresh tracers, ours and others, with their memory and their times to start and stop
-    Peers(overhead::Options),
+    /// One tracer that is paused and resumed: precise, but without its start, its stop and its first seconds
+    Warm(warm::Options),
     /// How often the interval of an estimate holds the truth
     Intervals(intervals::Options),
     /// The cost of reading a heap of 800 MB and one of 8 GB
@@ -72,8 +71,8 @@ pub fn run(options: &Options) -> Result<()> {
     }
     lab::enter();
     match &options.other {
-        None => budget::run(&options.budget),
-        Some(Other::Peers(options)) => overhead::run(options),
+        None => fresh::run(&options.fresh),
+        Some(Other::Warm(options)) => warm::run(options),
         Some(Other::Intervals(options)) => publish("intervals.md", &intervals::run(options)),
         Some(Other::Heap) => publish("heap.md", &heap::run()),
         Some(Other::Memory { minutes, watch }) => {

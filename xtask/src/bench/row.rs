@@ -1,64 +1,62 @@
-//! All slices of one workload in one mode, and their ratios to untraced.
+//! All runs of one tracer on one workload, and their ratios to untraced.
 
-use super::load::Speed;
-use super::mode::{Mode, Slice};
-use super::stats::{self, Ratio};
-use super::workload::{Measured, Workload};
+use super::mode::{Cost, Mode};
+use super::stats::Ratio;
+use super::workload::Workload;
 
-type Figure = fn(&Speed) -> Option<f64>;
-const FIGURES: [Figure; 2] = [|speed| Some(speed.per_second), |speed| speed.p99_ms];
+/// A load over some time, as it would have been at the machine's usual speed.
+#[derive(Clone, Copy, Debug)]
+pub struct Measured {
+    pub seconds: f64,
+    pub per_second: f64,
+    /// The CPUs that its client kept busy.
+    pub client_cpus: Option<f64>,
+    pub p99_ms: Option<f64>,
+    pub longest_gap_ms: Option<f64>,
+}
+
+pub struct Run {
+    pub traced: Measured,
+    /// Just before and just after.
+    pub untraced: [Measured; 2],
+    pub cost: Cost,
+}
 
 pub struct Row {
     pub workload: Workload,
     pub mode: Mode,
-    /// Each slice with its untraced partner.
-    pub pairs: Vec<(Slice, Measured)>,
-    /// For each of [`FIGURES`], the power of the machine's slowness that it follows.
-    powers: [f64; 2],
+    /// The length of each recording.
+    pub seconds: f64,
+    pub runs: Vec<Run>,
+}
+
+impl Run {
+    fn ratio(&self, figure: fn(&Measured) -> Option<f64>) -> Option<f64> {
+        let [before, after] = &self.untraced;
+        Some(figure(&self.traced)? / (figure(before)? * figure(after)?).sqrt())
+    }
 }
 
 impl Row {
-    pub fn new(workload: Workload, mode: Mode) -> Row {
-        Row { workload, mode, pairs: Vec::new(), powers: [0.0; 2] }
-    }
-
-    /// Learns from all rows of a workload how it follows the machine's speed.
-    pub fn fit_to_gauge(rows: &mut [Row]) {
-        let powers = FIGURES.map(|figure| {
-            stats::common_slope(&rows.iter().map(|row| row.logs(figure)).collect::<Vec<_>>())
-        });
-        rows.iter_mut().for_each(|row| row.powers = powers);
-    }
-
-    /// For each pair, the logarithms of its ratios of slowness and of the figure.
-    fn logs(&self, figure: Figure) -> Vec<(f64, f64)> {
-        let logs = |(Slice { measured, .. }, base): &(Slice, Measured)| {
-            let ratio = figure(&measured.speed)? / figure(&base.speed)?;
-            Some(((measured.slowness / base.slowness).ln(), ratio.ln()))
-        };
-        self.pairs.iter().filter_map(logs).collect()
-    }
-
-    fn ratio(&self, figure: Figure, power: f64) -> Option<Ratio> {
-        Ratio::of(self.logs(figure).into_iter().map(|(x, y)| (y - power * x).exp()))
+    /// One less the work that was lost between the tracer's start and its exit, over the recording's length.
+    fn kept(&self, speed: fn(&Measured) -> Option<f64>) -> Option<Ratio> {
+        Ratio::of(self.runs.iter().filter_map(|run| {
+            let lost_s = (1.0 - run.ratio(speed)?) * run.traced.seconds;
+            Some(1.0 - lost_s / self.seconds).filter(|kept| *kept > 0.0)
+        }))
     }
 
     pub fn throughput(&self) -> Option<Ratio> {
-        self.ratio(FIGURES[0], self.powers[0])
+        self.kept(|own| Some(own.per_second))
     }
 
-    /// Without regard to the machine's speed.
-    pub fn raw_throughput(&self) -> Option<Ratio> {
-        self.ratio(FIGURES[0], 0.0)
+    /// The same, with the client's CPU time as the measure of its work. A slower machine slows client and
+    /// server alike, so this is far less noisy. It misses what a tracer adds to the client's own calls.
+    pub fn throughput_by_client(&self) -> Option<Ratio> {
+        self.kept(|own| own.client_cpus)
     }
 
     pub fn p99(&self) -> Option<Ratio> {
-        self.ratio(FIGURES[1], self.powers[1])
-    }
-
-    /// The time that the tracer adds to each operation.
-    pub fn added_s(&self) -> Option<f64> {
-        let untraced = stats::mean(self.pairs.iter().map(|(_, base)| base.speed.per_second))?;
-        Some((1.0 / self.throughput()?.mean - 1.0) / untraced)
+        Ratio::of(self.runs.iter().filter_map(|run| run.ratio(|own| own.p99_ms)))
     }
 }

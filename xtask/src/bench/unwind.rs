@@ -9,6 +9,8 @@ use std::collections::HashMap;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::time::Duration;
 
+/// The allocations in one unit of the test program's progress.
+const CALLS_PER_STEP: f64 = 32.0;
 const BPF_ENABLE_STATS: libc::c_int = 32;
 /// The type that uprobes share with kprobes.
 const BPF_PROG_TYPE_KPROBE: u64 = 2;
@@ -79,7 +81,8 @@ fn empty_uprobe_ns() -> Result<f64> {
     let mut bpftrace = command("bpftrace", ["-q", "-e", &script]);
     let _probe = Process::spawn(&mut bpftrace);
     sleep_ms(3000);
-    let call_ns = 1e9 / instance.load.measure(Duration::from_secs(3)).0.per_second;
+    let span = instance.operations.mark_span(Duration::from_secs(3));
+    let call_ns = 1e9 / (CALLS_PER_STEP * instance.operations.finish()(&span).per_second);
     ensure!(call_ns > 100.0, "bpftrace did not attach: a call took {call_ns:.0} ns");
     Ok(call_ns)
 }

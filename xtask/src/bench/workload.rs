@@ -1,13 +1,10 @@
 //! The programs that are traced, each with its load.
 
-use super::gauge;
 use super::journal::Operations;
-use super::load::{Load, Speed};
 use stalltrace_tests::database::{MariaDb, Postgres, Redis};
 use stalltrace_tests::{Fixture, Target, command, sleep_ms};
 use std::any::Any;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 use std::{fs, io};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -35,17 +32,11 @@ pub enum Workload {
 
 /// A workload that is running.
 pub struct Instance {
-    pub load: Load,
+    pub operations: Operations,
     /// The process to trace.
     pub pid: u32,
-    _server: Box<dyn Any>,
-}
-
-/// A load's speed over one stretch of time, and how slow the machine was then.
-#[derive(Clone, Copy, Debug)]
-pub struct Measured {
-    pub speed: Speed,
-    pub slowness: f64,
+    /// What keeps that running.
+    pub server: Box<dyn Any>,
 }
 
 impl Workload {
@@ -74,35 +65,6 @@ impl Workload {
         sleep_ms(if self == Self::Postgres500 { 8000 } else { 2000 });
     }
 
-    /// Its load, the process to trace, and what keeps that running.
-    pub fn start_journaled(self) -> (Operations, u32, Box<dyn Any>) {
-        let started: (Operations, u32, Box<dyn Any>) = match self {
-            Self::Mariadb => {
-                let db = MariaDb::start(&[]);
-                (Operations::sysbench(|script| db.sysbench(script)), db.0.pid(), Box::new(db))
-            }
-            Self::Postgres | Self::Postgres500 | Self::PostgresConnect => {
-                let db = Postgres::start(&[]);
-                (Operations::pgbench(db.pgbench(self.pgbench_options())), db.0.pid(), Box::new(db))
-            }
-            Self::Redis => {
-                let db = Redis::start(&[]);
-                (Operations::redis(&db.0.dir().join("s.sock")), db.0.pid(), Box::new(db))
-            }
-            Self::Alloc | Self::PingPong | Self::Consolidate => {
-                let program = program(&[], self.scenario());
-                let pid = program.pid();
-                (Operations::counted(program), pid, Box::new(()))
-            }
-            Self::Bystander => {
-                let traced = drowsy(&[]);
-                (Operations::counted(program(&[], self.scenario())), traced.pid(), Box::new(traced))
-            }
-        };
-        self.warm_up();
-        started
-    }
-
     pub fn is_postgres(self) -> bool {
         matches!(self, Self::Postgres | Self::Postgres500 | Self::PostgresConnect)
     }
@@ -116,42 +78,31 @@ impl Workload {
 
     /// Starts it under the command `wrapper`, and lets it warm up.
     pub fn start(self, wrapper: &[&str]) -> Instance {
-        let instance = match self {
+        let (operations, pid, server): (_, _, Box<dyn Any>) = match self {
             Self::Mariadb => {
                 let db = MariaDb::start(wrapper);
-                Instance::new(Load::sysbench(db.sysbench("oltp_read_only")), db.0.pid(), db)
+                (Operations::sysbench(|script| db.sysbench(script)), db.0.pid(), Box::new(db))
             }
             Self::Postgres | Self::Postgres500 | Self::PostgresConnect => {
                 let db = Postgres::start(wrapper);
-                Instance::new(Load::pgbench(db.pgbench(self.pgbench_options())), db.0.pid(), db)
+                (Operations::pgbench(db.pgbench(self.pgbench_options())), db.0.pid(), Box::new(db))
             }
             Self::Redis => {
                 let db = Redis::start(wrapper);
-                Instance::new(Load::redis(&db.benchmark(20_000)), db.0.pid(), db)
+                (Operations::redis(&db.0.dir().join("s.sock")), db.0.pid(), Box::new(db))
             }
-            // One unit of its progress is 32 allocations.
-            Self::Alloc => counting(program(wrapper, self.scenario()), 32.0),
-            Self::PingPong | Self::Consolidate => counting(program(wrapper, self.scenario()), 1.0),
+            Self::Alloc | Self::PingPong | Self::Consolidate => {
+                let program = program(wrapper, self.scenario());
+                let pid = program.pid();
+                (Operations::counted(program), pid, Box::new(()))
+            }
             Self::Bystander => {
                 let traced = drowsy(wrapper);
-                let load = Load::counting(program(&[], self.scenario()), 1.0);
-                Instance::new(load, traced.pid(), traced)
+                (Operations::counted(program(&[], self.scenario())), traced.pid(), Box::new(traced))
             }
         };
         self.warm_up();
-        instance
-    }
-}
-
-impl Instance {
-    fn new(load: Load, pid: u32, server: impl Any) -> Self {
-        Self { load, pid, _server: Box::new(server) }
-    }
-
-    pub fn measure(&mut self, length: Duration) -> Measured {
-        let (speed, span) = self.load.measure(length);
-        let only_cpu = matches!(self.load, Load::Counting { .. }).then_some(0);
-        Measured { speed, slowness: gauge::slowness(&span, only_cpu) }
+        Instance { operations, pid, server }
     }
 }
 
@@ -167,9 +118,4 @@ fn program(wrapper: &[&str], (source, scenario): (&str, &str)) -> Target {
     Target::spawn(
         program.args(wrapper).arg(Fixture::new(source).build()).args([scenario, "1000000"]),
     )
-}
-
-fn counting(program: Target, operations: f64) -> Instance {
-    let pid = program.pid();
-    Instance::new(Load::counting(program, operations), pid, ())
 }

@@ -1,28 +1,24 @@
 //! What the dynamic loader reads: needed files, exported symbols and relocations.
 
 use super::{Elf, c_string, records, u32_at, u64_at};
+use itertools::Itertools;
 use object::LittleEndian as LE;
 use object::elf::{self, Dyn64, Rela64, Sym64};
 use object::read::elf::GnuHashTable;
 use stalltrace_common::unwind::Arch;
+use std::cmp::Ordering;
 use std::ops::Range;
-use std::sync::OnceLock;
 
 const MAX_DYNAMIC_BYTES: u64 = 1 << 16;
 const MAX_HASH_BYTES: u64 = 16 << 20;
 const MAX_PATH_BYTES: u64 = 4096;
 const SYMBOL_BYTES: u64 = size_of::<Sym64<LE>>() as u64;
+const RELOCATION_BYTES: u64 = size_of::<Rela64<LE>>() as u64;
 
 /// Pairs of tag and value.
 pub type Dynamic = Vec<(i64, u64)>;
-
 /// Relocations, in the order of the addresses that they fill.
-#[derive(Default)]
-pub struct Slots {
-    /// The run of those that only add the load address. They are most, and no call goes through one.
-    relative: OnceLock<Vec<Rela64<LE>>>,
-    others: OnceLock<Vec<Rela64<LE>>>,
-}
+pub type Slots = Vec<Rela64<LE>>;
 
 /// What the loader puts into a slot of the global offset table.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -117,23 +113,36 @@ impl Elf {
     fn general_relocations(&self) -> Option<[(u64, u64); 2]> {
         let (address, bytes) = (self.tag(elf::DT_RELA)?, self.tag(elf::DT_RELASZ)?);
         let count = self.tag(elf::DT_RELACOUNT).unwrap_or(0);
-        let run_bytes = count.saturating_mul(size_of::<Rela64<LE>>() as u64).min(bytes);
+        let run_bytes = count.saturating_mul(RELOCATION_BYTES).min(bytes);
         Some([(address, run_bytes), (address.checked_add(run_bytes)?, bytes - run_bytes)])
     }
 
-    fn relative_slots(&self) -> &[Rela64<LE>] {
-        self.slots.relative.get_or_init(|| {
-            let run = self.general_relocations().and_then(|[(at, size), _]| self.read_at(at, size));
-            by_address(&[run])
-        })
+    /// Linkers sort that run. It is most of the table, and no call goes through it, so it is not kept.
+    fn relative_slot(&self, slot: u64) -> Option<Rela64<LE>> {
+        let [(address, bytes), _] = self.general_relocations()?;
+        let mut left = 0..bytes / RELOCATION_BYTES;
+        while !left.is_empty() {
+            let middle = left.start.midpoint(left.end);
+            let bytes = self.read_at(address + middle * RELOCATION_BYTES, RELOCATION_BYTES)?;
+            let found = *records::<Rela64<LE>>(&bytes).first()?;
+            match found.r_offset.get(LE).cmp(&slot) {
+                Ordering::Less => left.start = middle + 1,
+                Ordering::Equal => return Some(found),
+                Ordering::Greater => left.end = middle,
+            }
+        }
+        None
     }
 
     fn other_slots(&self) -> &[Rela64<LE>] {
-        self.slots.others.get_or_init(|| {
-            let rest = self.general_relocations().and_then(|[_, (at, size)]| self.read_at(at, size));
+        self.slots.get_or_init(|| {
+            let rest =
+                self.general_relocations().and_then(|[_, (at, size)]| self.read_at(at, size));
             let calls = || self.read_at(self.tag(elf::DT_JMPREL)?, self.tag(elf::DT_PLTRELSZ)?);
             // A static program has no dynamic table, but still chooses its `memset` at start.
-            by_address(&[rest, calls().or_else(|| self.named_section_bytes(".rela.plt"))])
+            let tables = [rest, calls().or_else(|| self.named_section_bytes(".rela.plt"))];
+            let all = tables.iter().flatten().flat_map(|bytes| records::<Rela64<LE>>(bytes));
+            all.copied().sorted_unstable_by_key(|own| own.r_offset.get(LE)).collect()
         })
     }
 
@@ -146,14 +155,13 @@ impl Elf {
                 == Some(name.as_bytes())
         };
         let slots = self.other_slots().iter().filter(is_wanted);
-slots.map(|slot| slot.r_offset.get(LE)).collect()
+        slots.map(|slot| slot.r_offset.get(LE)).collect()
     }
 
     pub fn slot_target(&self, slot: u64) -> Option<SlotTarget> {
-        let find = |all: &[Rela64<LE>]| {
-            all.binary_search_by_key(&slot, |own| own.r_offset.get(LE)).ok().map(|at| all[at])
-        };
-        let relocation = find(self.other_slots()).or_else(|| find(self.relative_slots()))?;
+        let others = self.other_slots();
+        let place = others.binary_search_by_key(&slot, |own| own.r_offset.get(LE));
+        let relocation = place.ok().map(|at| others[at]).or_else(|| self.relative_slot(slot))?;
         let addend = relocation.r_addend.get(LE) as u64;
         match relocation.r_type(LE, false) {
             elf::R_X86_64_RELATIVE | elf::R_AARCH64_RELATIVE => Some(SlotTarget::Address(addend)),
@@ -181,7 +189,10 @@ slots.map(|slot| slot.r_offset.get(LE)).collect()
     /// target, in order. A pointer is either stored in its place, or put there by a relocation.
     pub fn pointers_to(&self, targets: &[u64], ranges: &[Range<u64>]) -> Vec<(u64, u64)> {
         const LIMIT: usize = 1024;
-        let relocations = self.relative_slots().iter().chain(self.other_slots());
+        let run = self.general_relocations().and_then(|[(at, size), _]| self.read_at(at, size));
+        let relocations = records::<Rela64<LE>>(run.as_deref().unwrap_or_default())
+            .iter()
+            .chain(self.other_slots());
         let relocated = relocations.map(|r| (r.r_offset.get(LE), r.r_addend.get(LE) as u64));
         let is_wanted = |(place, target): &(u64, u64)| {
             targets.contains(target)
@@ -197,11 +208,4 @@ slots.map(|slot| slot.r_offset.get(LE)).collect()
         found.dedup();
         found
     }
-}
-
-fn by_address(tables: &[Option<Vec<u8>>]) -> Vec<Rela64<LE>> {
-    let mut all: Vec<_> =
-        tables.iter().flatten().flat_map(|bytes| records::<Rela64<LE>>(bytes)).copied().collect();
-    all.sort_unstable_by_key(|relocation| relocation.r_offset.get(LE));
-    all
 }

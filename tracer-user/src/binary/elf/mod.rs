@@ -58,7 +58,7 @@ pub struct Elf {
     segments: Vec<Segment>,
     sections: OnceLock<Vec<Section>>,
     dynamic: OnceLock<dynamic::Dynamic>,
-    slots: dynamic::Slots,
+    slots: OnceLock<dynamic::Slots>,
     build_id: OnceLock<Option<notes::Note>>,
 }
 
@@ -85,7 +85,7 @@ impl Elf {
             segments: Vec::new(),
             sections: OnceLock::new(),
             dynamic: OnceLock::new(),
-            slots: Default::default(),
+            slots: OnceLock::new(),
             build_id: OnceLock::new(),
         };
         elf.segments = elf.read_segments().context("its program headers are damaged")?;

@@ -70,12 +70,14 @@ impl Owners {
     /// A package is mostly named like its files, so the likest are read first.
     fn of(&mut self, path: &str) -> Option<String> {
         let file = path.rsplit('/').next()?.replace(".so.", "");
-        let likeness = |list: &String| list.bytes().zip(file.bytes()).take_while(|(a, b)| a == b).count();
+        let likeness =
+            |list: &String| list.bytes().zip(file.bytes()).take_while(|(a, b)| a == b).count();
         self.unread.sort_by_cached_key(likeness);
         while !self.packages.contains_key(path) {
             let name = self.unread.pop()?;
             let package = name.trim_end_matches(".list").split(':').next()?;
-            let list = std::fs::read_to_string(Path::new(DPKG_LISTS).join(&name)).unwrap_or_default();
+            let list =
+                std::fs::read_to_string(Path::new(DPKG_LISTS).join(&name)).unwrap_or_default();
             let paths = list.lines().map(without_usr).filter(|path| !path.starts_with("/share/"));
             for path in paths.filter(|path| {
                 path.contains("bin/") || path.contains(".so") || path.contains("/libexec/")

@@ -157,7 +157,9 @@ impl SymbolTable {
             let ordered = locals.chain(all().filter(|(_, symbol)| symbol.is_exported));
             let mut by_name = FxHashMap::default();
             by_name.reserve(self.functions.len() + self.data.len());
-            by_name.extend(ordered.map(|(index, own)| (hash(raw_bytes(&self.strings, own)), index as u32)));
+            by_name.extend(
+                ordered.map(|(index, own)| (hash(raw_bytes(&self.strings, own)), index as u32)),
+            );
             by_name
         });
         let index = *by_name.get(&hash(raw.as_bytes()))? as usize;

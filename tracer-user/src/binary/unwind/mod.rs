@@ -32,6 +32,7 @@ pub struct Unwind {
     pub rows: Vec<Row>,
     /// What the addresses of the rows count from.
     pub base: u64,
+    pub has_signal_returns: bool,
     /// Sorted pieces that lie apart from their functions, each with the address that it goes back to.
     detours: Vec<(Range<u64>, u64)>,
     /// The functions that the rows came from, sorted.
@@ -92,7 +93,14 @@ impl Unwind {
         for span in &mut table.spans {
             (span.start, span.end) = (span.start - base, span.end - base);
         }
-        Unwind { rows: rows(&table.spans), base, detours, functions: table.functions }
+        let has_signal_returns = table.spans.iter().any(|span| span.rule == Rule::SIGNAL);
+        Unwind {
+            rows: rows(&table.spans),
+            base,
+            has_signal_returns,
+            detours,
+            functions: table.functions,
+        }
     }
 
     /// For an address in a detour: one in the function that it is a piece of.

@@ -16,7 +16,7 @@ const LONGEST_GAP: Duration = Duration::from_secs(300);
 /// They are spaced so that they take no more than one part in this many of a CPU.
 const DUTY: u32 = 1000;
 /// But no gap is longer than this many times the recording so far, to bound the share that is lost.
-const MOST_GROWTH: u32 = 6;
+const MOST_GROWTH: u32 = 10;
 
 pub struct Checkpoints {
     /// These count from the start of the recording.

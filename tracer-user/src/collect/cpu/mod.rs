@@ -2,8 +2,6 @@
 
 mod spinning;
 
-pub use spinning::Spinning;
-
 use super::context::Context;
 use super::system_calls;
 use crate::observation::{CpuSample, Observation, ProbeSet};
@@ -12,7 +10,6 @@ use stalltrace_common::events;
 pub fn sample(
     sample: &events::CpuSample,
     steady: ProbeSet,
-    spinning: &mut Spinning,
     cx: &mut Context,
 ) -> Option<Observation> {
     cx.statements.weigh(sample.request, sample.period_ns, &mut cx.out);
@@ -20,7 +17,7 @@ pub fn sample(
         thread: cx.thread(sample.who, sample.at_ns)?,
         stack: sample.stack,
         request: cx.statements.request(sample.request),
-        label: cx.files.label(sample.file).or_else(|| spinning.label(sample, cx)),
+        label: cx.files.label(sample.file).or_else(|| spinning::label(sample, cx)),
         sleeps: sample.sleeps,
         io_calls: sample.io_calls as u32,
         at_ns: sample.at_ns,

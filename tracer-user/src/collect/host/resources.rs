@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 /// The maps, programs and probes, and then each CPU's perf events.
 const FIXED_DESCRIPTORS: usize = 120;
 const DESCRIPTORS_PER_CPU: usize = 4;
-/// The kernel's types and symbols, and a small target's tables.
+/// The kernel's types and symbols, and a server's tables.
 const OWN_BYTES: usize = 45 << 20;
 /// High enough to keep up beside a target that has all the CPUs.
 const PROMPT_NICE: i32 = -15;
@@ -27,12 +27,8 @@ pub fn check_descriptors() -> Result<()> {
     Ok(())
 }
 
-pub fn kernel_bytes(capacity: &Capacity) -> usize {
-    capacity.kernel_bytes(aya::util::nr_cpus().unwrap_or(1))
-}
-
 pub fn memory_bytes(capacity: &Capacity) -> usize {
-    kernel_bytes(capacity) + OWN_BYTES
+    capacity.kernel_bytes(aya::util::nr_cpus().unwrap_or(1)) + OWN_BYTES
 }
 
 /// Past its limit the kernel kills a process of our cgroup, which may well be the target.

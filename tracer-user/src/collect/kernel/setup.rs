@@ -58,8 +58,7 @@ impl Probes {
         let (kinds, cpu_period_ns) = (options.kinds, options.cpu_period().period_ns());
         let report_calls = options.lifetimes || options.calls.is_some();
         programs.maps.control.configure(options.follow_children, kinds.wait, report_calls);
-        programs.attach(&["sched_process_fork", "sched_process_exec", "sched_process_exit"])?;
-        programs.attach(&["sched_process_wait", "task_rename"])?;
+        programs.follow_lifecycles()?;
         let watchdog = Watchdog::start(options.budget.is_some())?;
         let (mut samplers, mut uprobes, mut abilities) = (Samplers::new(control), None, Vec::new());
         let mut traps = TrapCosts { emulated_ns: 1000.0, stepped_ns: 3000.0 };
@@ -132,21 +131,17 @@ pub fn capacity(options: &Options, tracker: &Tracker) -> Capacity {
     let cpus = sys::online_cpu_count();
     let growing = options.selector.is_open() || matches!(options.selector, Selector::Command(_));
     let generous = options.is_dense();
-    let (mut rows, mut unread_rows) = (0, 0);
-    for binary in tracker.modules.all().iter().filter_map(|module| module.binary()) {
-        match binary.unwind_rows_if_read() {
-            Some(own) => rows += own.len(),
-            None => unread_rows += binary.likely_unwind_rows(),
-        }
-    }
-    // Most of the unread files are never reached, so their room serves new ones too.
-    let spare_rows = unread_rows.max(if growing { 3 << 20 } else { 1 << 19 });
+    let binaries = tracker.modules.all().iter().filter_map(|module| module.binary());
+    let rows: usize = binaries.map(|binary| binary.likely_unwind_rows()).sum();
+    // Most of a server's files are never reached, so their room serves later ones too.
+    let spare_rows =
+        if growing { 3 << 20 } else { (1usize << 19).saturating_sub(rows / 2).max(1 << 17) };
     Capacity {
         processes: (4 * processes).max(8192) as u32,
         threads: (4 * threads).max(8192) as u32,
         rows: (rows + spare_rows).min(1 << 26) as u32,
         mappings: (2 * mappings + (1 << 15)) as u32,
-        sums: (cpus * if generous { 32_768 } else { 4096 } + 16 * threads).clamp(16_384, 1 << 19)
+        sums: (cpus * if generous { 32_768 } else { 4096 } + 16 * threads).clamp(8192, 1 << 19)
             as u32,
         ring_bytes: if generous {
             64 << 20

@@ -41,6 +41,7 @@ pub struct Sockets {
     searches: (u32, Schedule),
     /// The time whose allowance has been spent.
     paid_until_ns: u64,
+    cpus: usize,
     censuses: u32,
     /// By service and inode.
     histories: FxHashMap<(u32, u64), History>,
@@ -57,21 +58,26 @@ impl Sockets {
         let schedule = || Schedule { last_ns: start_ns, gap_ns: 0 };
         Sockets {
             schedule: schedule(),
+            cpus: sys::online_cpu_count(),
             review: Schedule { gap_ns: REVIEW_NS, ..schedule() },
             ..Sockets::default()
         }
     }
 
     /// Call it while the threads' records are fresh.
-    pub fn take_census(&mut self, now_ns: u64, stacks: &mut SleepingStacks, cx: &mut Context) {
+    pub fn take_census(
+        &mut self,
+        (now_ns, thinning): (u64, u64),
+        stacks: &mut SleepingStacks,
+        cx: &mut Context,
+    ) {
         let span_ns = now_ns.saturating_sub(self.schedule.restart(now_ns));
         let ((), cost_ns) = timed(|| {
             self.read(now_ns, span_ns, cx);
             self.ends.sample((&self.descriptors, span_ns), &mut self.endpoints, stacks, cx);
         });
-        let share = SOCKETS
-            * cx.options.budget.unwrap_or(DEFAULT_BUDGET)
-            * sys::online_cpu_count().min(4) as f64;
+        let budget = cx.options.budget.unwrap_or(DEFAULT_BUDGET) / thinning as f64;
+        let share = SOCKETS * budget * self.cpus.min(4) as f64;
         let earned_ns = (cost_ns as f64 / share) as u64;
         self.paid_until_ns =
             self.paid_until_ns.max(now_ns.saturating_sub(SAVINGS_NS as u64)) + earned_ns;

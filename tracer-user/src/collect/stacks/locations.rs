@@ -1,13 +1,12 @@
 //! What a file says about a place in its code.
 
-use crate::binary::{Binary, Consolidate, ElfAddress, Role};
+use crate::binary::{Binary, Consolidate, ElfAddress, Linkage, Role};
 use crate::capture::Trigger;
 use crate::collect::servers::Servers;
 use crate::observation::{Code, Function, Mark, Place};
 use crate::probes::{probe_of, timed_functions};
 use crate::process::{Module, ModuleIndex, Modules};
 use crate::programs::{CLibrary, Meaning, Tables};
-use stalltrace_common::rule::Rule;
 
 const INTERRUPT_PREFIXES: [&str; 11] = [
     "asm_sysvec_",
@@ -101,8 +100,14 @@ pub fn function(module: &Module, address: u64, servers: &Servers) -> Function {
 }
 
 fn mark(binary: &Binary, address: ElfAddress) -> Option<Mark> {
-    if binary.rule_at(address.0) == Rule::SIGNAL {
+    if binary.is_signal_return(address) {
         return Some(Mark::SignalReturn);
+    }
+    // Most places are in files with no allocator of any kind, and to look one up is most of its cost.
+    let Linkage { malloc, has_private_malloc, .. } = binary.linkage();
+    let has_malloc = binary.allocator().is_some() || malloc.is_some() || *has_private_malloc;
+    if !has_malloc && binary.system_calls().is_empty() {
+        return None;
     }
     let (allocator, function) = (binary.allocator(), binary.function_at(address));
     let name = function.and_then(|function| function.name).unwrap_or_default();

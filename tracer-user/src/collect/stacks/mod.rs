@@ -58,7 +58,16 @@ pub struct Stacks {
 impl Stacks {
     pub fn new(symbols: KernelNames, servers: Rc<Servers>, all_functions: bool) -> Stacks {
         let (kernel_names, copies, locations, location_ids, described) = Default::default();
-        Stacks { symbols, servers, all_functions, kernel_names, copies, locations, location_ids, described }
+        Stacks {
+            symbols,
+            servers,
+            all_functions,
+            kernel_names,
+            copies,
+            locations,
+            location_ids,
+            described,
+        }
     }
 
     pub fn add_bytes(&mut self, bytes: &StackBytes) {

@@ -6,7 +6,6 @@ use crate::collect::servers::Recognised;
 use crate::observation::{Code, Symbols};
 use crate::process::{Module, ModuleIndex};
 use rustc_hash::FxHashMap;
-use stalltrace_common::rule::Rule;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -117,9 +116,9 @@ impl Namer {
             let function = binary.function_at(*address);
             let name = function.and_then(|own| recognised.get(&(module.index, own.start)));
             let is_inner = || inner_code.iter().any(|range| range.contains(address));
-            let known_as = match binary.rule_at(address.0) {
-                Rule::SIGNAL => Some(Frame::SIGNAL_RETURN),
-                _ => name.copied().or_else(|| is_inner().then_some(Frame::ALLOCATOR)),
+            let known_as = match binary.is_signal_return(*address) {
+                true => Some(Frame::SIGNAL_RETURN),
+                false => name.copied().or_else(|| is_inner().then_some(Frame::ALLOCATOR)),
             };
             frames.iter_mut().take(1).for_each(|first| first.known_as = known_as.map(Into::into));
             if let Some(last) = frames.last_mut().filter(|_| self.detail == Detail::Full) {

@@ -6,8 +6,8 @@ use crate::budget::{
     Budget, Costs, Counting, LONGEST_WINDOW_NS, SHORTEST_WINDOW_NS, THINNEST, TrapCosts, Window,
 };
 use crate::probes::hooks::Hook;
-use crate::probes::meter::Meter;
 use crate::probes::maps::Maps;
+use crate::probes::meter::Meter;
 use crate::probes::samplers::Samplers;
 use crate::probes::watchdog::{LONG_TIMEOUT_MS, SHORT_TIMEOUT_MS};
 use crate::sys;
@@ -154,6 +154,7 @@ impl ArmingLoop {
             Order::Scope(scope) => self.arming.scope = scope,
             Order::CpuPeriodNs(period_ns) => self.budget.cpu_period_ns = period_ns,
             Order::FollowBurst(since_ns) => self.budget.plan.follow_burst(since_ns, sys::now_ns()),
+            Order::Reserve(share) => self.budget.reserved = share,
             Order::Lift => self.budget.plan.thinning.lift(),
             Order::SeekBlocks(seeks) => self.budget.plan.seek_blocks(seeks, sys::now_ns()),
             Order::Confirm(done) => {

@@ -41,6 +41,8 @@ pub enum Order {
     CpuPeriodNs(u64),
     /// Something new has been running since this time, and is to have a window.
     FollowBurst(u64),
+    /// This share of a CPU is not to be planned with.
+    Reserve(f64),
     /// Sample densely for a while, as far as savings allow.
     Lift,
     /// Whether the allocator's returns are to be armed, to learn the addresses of blocks.

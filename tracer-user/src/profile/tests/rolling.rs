@@ -3,7 +3,7 @@
 use super::*;
 use crate::capture::{Request, StatementId};
 use crate::profile::Recent;
-use crate::watch::{LONGEST_RECORDING, is_due_for_renewal};
+use crate::watch::{is_due_for_renewal, renewal_period};
 use std::time::Duration;
 
 const SECOND: u64 = 1000 * MS;
@@ -78,7 +78,7 @@ fn peak_bytes(hours: u64) -> u64 {
             if is_due_for_renewal(
                 Duration::from_secs(second),
                 script.profile.is_crowded(),
-                LONGEST_RECORDING,
+                renewal_period(Duration::from_secs(300)),
             ) {
                 (script, second) = (Script::keeping(Some(KEEP_NS)), 0);
             }

@@ -20,7 +20,10 @@ pub fn facts(capture: &Capture) -> Vec<(&'static str, String)> {
         .map(|time| time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string());
     let cost = quantity::percent(capture.overhead.estimated);
     let overhead = match capture.overhead.budget {
-        Some(budget) => format!("~{cost}, budget {}", quantity::percent(budget)),
+        Some(budget) => {
+            let why = captions::over_budget(capture).map(|why| format!("; {why}"));
+            format!("~{cost}, budget {}{}", quantity::percent(budget), why.unwrap_or_default())
+        }
         None => format!("~{cost}, no budget"),
     };
     let mut facts = vec![

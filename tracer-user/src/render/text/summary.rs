@@ -11,6 +11,7 @@ use super::{clients, requests, rows, subject};
 use crate::analysis::findings::Kind;
 use crate::analysis::{Analysis, Diagnosis, Episode, State, Total, Trust, Unit, View, share};
 use crate::capture::Capture;
+use crate::render::captions;
 use crate::render::quantity::{self, WITHIN_A_FACTOR, counted, percent, time};
 use crate::render::words;
 
@@ -71,11 +72,9 @@ impl Summary<'_> {
         }
         title += &match capture.overhead.budget {
             Some(budget) => {
-                format!(
-                    ", overhead ~{} (budget {})",
-                    percent(capture.overhead.estimated),
-                    percent(budget)
-                )
+                let why = captions::over_budget(capture).map(|why| format!("; {why}"));
+                let (cost, why) = (percent(capture.overhead.estimated), why.unwrap_or_default());
+                format!(", overhead ~{cost} (budget {}{why})", percent(budget))
             }
             None => ", every event recorded (--exact)".into(),
         };

@@ -1,4 +1,4 @@
-//! Whether the budget holds, to within a fraction of a percent.
+//! What a recording costs once it is under way, to within a fraction of a percent.
 //!
 //! The machine's speed drifts by far more than that within seconds. So one tracer for each budget is
 //! paused and resumed under an unbroken load, and a round takes one short slice with each and two with
@@ -8,7 +8,7 @@ use super::journal::{Operations, Tally};
 use super::mode::read;
 use super::stats::{self, Ratio};
 use super::table::markdown;
-use super::workload::Workload;
+use super::workload::{Instance, Workload};
 use super::{gauge, publish, save};
 use anyhow::{Context, Result};
 use stalltrace_tests::watch::captures_in;
@@ -152,13 +152,13 @@ pub fn run(options: &Options) -> Result<()> {
         let new = compare(workload, options)?;
         new.iter().for_each(|row| eprintln!("{}", row.join(" | ")));
         rows.extend(new);
-        save("budget.md", &markdown(&header, rows.clone()))?;
+        save("warm.md", &markdown(&header, rows.clone()))?;
     }
-    publish("budget.md", &markdown(&header, rows))
+    publish("warm.md", &markdown(&header, rows))
 }
 
 fn compare(workload: Workload, options: &Options) -> Result<Vec<Vec<String>>> {
-    let (mut operations, pid, _server) = workload.start_journaled();
+    let Instance { mut operations, pid, server: _server } = workload.start(&[]);
     let start = |budget: &f64| Tracer::start(pid, *budget, options.watch);
     let mut tracers: Vec<Tracer> = options.budgets.iter().map(start).collect::<Result<_>>()?;
     let spans = take_rounds(&mut tracers, &mut operations, options)?;
@@ -216,9 +216,7 @@ fn take_rounds(
         for &mode in &order {
             let mut slice = || {
                 sleep_ms(SETTLE_MS);
-                let start = operations.mark();
-                sleep_ms(options.slice_ms);
-                start..operations.mark()
+                operations.mark_span(Duration::from_millis(options.slice_ms))
             };
             spans[mode] = match tracers.get_mut(mode) {
                 Some(tracer) => tracer.run(slice)?,
