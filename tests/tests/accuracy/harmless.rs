@@ -82,3 +82,20 @@ fn among_10_000_threads_our_pauses_are_short_and_no_finding() {
     ["arena-contention", "lock-contention"].iter().for_each(|id| report.assert_no_finding(id));
     assert_at_most("the longest malloc in ms", longest_ms(&truth), 10.0);
 }
+
+#[test]
+fn a_short_recording_of_a_saturated_host_states_its_start_and_its_stop() {
+    let cpus = std::thread::available_parallelism().unwrap().get();
+    let spin = |_| Process::spawn(&mut command("sh", ["-c", "while :; do :; done"]));
+    let spinners: Vec<Process> = (0..cpus + 1).map(spin).collect();
+    let recording = Tracer::attach(spinners[0].pid(), &["-d", "500ms"]).finish();
+    let report = recording.json();
+    let cpu_s = |part: &str| report.overhead_parts[part] * 0.5 * cpus as f64;
+    assert!((0.03..1.0).contains(&cpu_s("start")), "{:?}", report.overhead_parts);
+    assert!((0.001..0.3).contains(&cpu_s("stop")), "{:?}", report.overhead_parts);
+    let parts: f64 = report.overhead_parts.values().sum();
+    assert!((parts - report.overhead.estimated).abs() < 1e-9);
+    if report.overhead.estimated > 0.04 {
+        assert_mentions(&recording.stdout, &["to start and stop"]);
+    }
+}

@@ -156,7 +156,8 @@ impl Hit<'_> {
 #[inline(never)]
 extern "C" fn add_hit(ids: u64, what: u64, stack: u64, request: u64, value: u64) -> u32 {
     let Some(&mut Thread { who, .. }) = Ids::from_word(ids).watched_thread() else { return 0 };
-    let (window, [kind, bucket, probe, is_tight]) = ((what >> 32) as u32, (what as u32).to_le_bytes());
+    let (window, [kind, bucket, probe, is_tight]) =
+        ((what >> 32) as u32, (what as u32).to_le_bytes());
     let (class, cpu) = (WaitClass { object: 0, call: probe.into(), flags: 0 }, cpu_of(window));
     let mut key = SumKey { who, stack, request, class, window, cpu, kind, bucket };
     if let Some(sum) = output::sum(maps::control(), &mut key) {

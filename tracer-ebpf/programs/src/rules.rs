@@ -70,7 +70,8 @@ fn search(slot: u32, address: u64) -> Option<u64> {
     } else if rows == Rows::FRAME_POINTERS {
         Rule::FRAME_POINTER
     } else {
-        let (elf_address, range) = (address.wrapping_sub(mapping.bias), [rows.first(), rows.count()]);
+        let (elf_address, range) =
+            (address.wrapping_sub(mapping.bias), [rows.first(), rows.count()]);
         let halve = || halve_rows(slot, elf_address);
         let found = row(search_by(scratch, range, ROW_SEARCH_STEPS, halve))?;
         if u64::from(found.address) <= elf_address { found.rule() } else { Rule::GAP }

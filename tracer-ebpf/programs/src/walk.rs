@@ -201,7 +201,7 @@ fn repeat(times: u32, call: impl Fn() -> u32) -> u32 {
 extern "C" fn hash_kernel_frames(slot: u32, first: u32) -> u32 {
     let Some(scratch) = element(&SCRATCH, slot) else { return 0 };
     for step in 0..BATCH {
-let index = first.wrapping_add(step);
+        let index = first.wrapping_add(step);
         if index >= load(&scratch.stack.kernel_frames) {
             return 0;
         }

@@ -191,22 +191,22 @@ pub struct CodeMapping {
 }
 
 pub fn code_mappings(tid: u32) -> Vec<CodeMapping> {
-    read(format!("/proc/{tid}/maps")).unwrap_or_default().lines().filter_map(code_mapping).collect()
+    code_of(tid).0
 }
 
-/// Code that is not of a file and follows the start of one, with that start.
-pub fn code_after_files(tid: u32) -> Vec<(CodeMapping, CodeMapping)> {
+/// The same, and then the code that is not of a file and follows the start of one, with that start.
+pub fn code_of(tid: u32) -> (Vec<CodeMapping>, Vec<(CodeMapping, CodeMapping)>) {
     let maps = read(format!("/proc/{tid}/maps")).unwrap_or_default();
     let pairs = maps.lines().zip(maps.lines().skip(1));
-    pairs
+    let after_files = pairs
         .filter_map(|(before, line)| Some((code_mapping(line)?, mapping(before, 'r')?)))
         .filter(|(code, file)| {
             file.inode != 0
                 && file.offset == 0
                 && file.end == code.start
                 && file.inode != code.inode
-        })
-        .collect()
+        });
+    (maps.lines().filter_map(code_mapping).collect(), after_files.collect())
 }
 
 /// The writable ranges that no file backs.

@@ -244,7 +244,8 @@ impl Tracker {
         process.live_threads = tids.into_iter().collect();
         let Some(tid) = process.live_thread() else { return self.end(pid, sys::now_ns()) };
         let program = procfs::program(tid).unwrap_or_default();
-        let (program, mut mappings) = (program.to_string_lossy(), procfs::code_mappings(tid));
+        let (program, (mut mappings, after_files)) =
+            (program.to_string_lossy(), procfs::code_of(tid));
         if mappings.iter().all(|mapping| mapping.path != program) {
             self.map_moved_program(pid, tid, &program);
         }
@@ -253,7 +254,7 @@ impl Tracker {
         mappings
             .sort_by_key(|m| (m.path != program, m.inode == 0 || m.path.ends_with(" (deleted)")));
         mappings.iter().for_each(|mapping| self.map(pid, tid, mapping, 0));
-        for (code, file) in procfs::code_after_files(tid) {
+        for (code, file) in after_files {
             self.map_moved_library(pid, tid, &code, &file);
         }
     }

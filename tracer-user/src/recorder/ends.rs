@@ -12,6 +12,8 @@ use std::time::Duration;
 const SHORTEST_SPAN_NS: u64 = 200_000_000;
 /// A recording without a set end pays for its start and stop in this time.
 const USUAL_LENGTH: Duration = Duration::from_secs(30);
+/// A shorter one cannot pay for them however little it samples, and needs all the samples that it has.
+const SHORTEST_PLANNED: Duration = Duration::from_secs(8);
 /// The stop's usual share of the start's CPU time.
 const STOP_PER_START: f64 = 0.3;
 
@@ -43,14 +45,19 @@ pub struct Ends {
     live: Reading,
     /// When the recording ended.
     stopped: Option<Reading>,
-    /// The budget and the length of a recording whose plan has yet to allow for them.
-    unplanned: Option<(f64, Duration)>,
+    /// The length of a recording whose plan has yet to allow for them.
+    unplanned: Option<Duration>,
 }
 
 impl Ends {
     pub fn new(began: Reading, live: Reading, options: &Options) -> Ends {
         let length = options.duration.or(options.keep).unwrap_or(USUAL_LENGTH);
-        Ends { began, live, stopped: None, unplanned: options.budget.map(|all| (all, length)) }
+        Ends {
+            began,
+            live,
+            stopped: None,
+            unplanned: Some(length).filter(|all| *all >= SHORTEST_PLANNED),
+        }
     }
 
     pub fn note_stop(&mut self) {
@@ -73,14 +80,12 @@ impl Ends {
     /// Gives the share of a CPU that they will have taken, once and as soon as that can be told.
     pub fn take_reserve(&mut self, now_ns: u64) -> Option<f64> {
         let is_due = now_ns >= self.live.at_ns + SHORTEST_SPAN_NS;
-        let (budget, length) = self.unplanned.take_if(|_| is_due)?;
-        self.reserve(Reading::now(), budget, length)
+        let length = self.unplanned.take_if(|_| is_due)?;
+        Some(self.reserve(Reading::now(), length))
     }
 
-    /// If they alone break the budget, to give up samples for them would not keep it.
-    fn reserve(&self, now: Reading, budget: f64, length: Duration) -> Option<f64> {
-        let share = (1.0 + STOP_PER_START) * self.start_ns(now) / length.as_nanos() as f64;
-        Some(share).filter(|share| *share <= budget)
+    fn reserve(&self, now: Reading, length: Duration) -> f64 {
+        (1.0 + STOP_PER_START) * self.start_ns(now) / length.as_nanos() as f64
     }
 
     /// Adds them to a capture's overhead. It is yet to be written and reported, which takes about as long
@@ -105,28 +110,34 @@ mod tests {
     use super::*;
     use crate::process::Selector;
 
-    /// A start of 200 ms of CPU on two CPUs, in 300 ms, and then 1 s. Gives what is reserved of 2%.
-    fn reserve(idle_ms: [u64; 2], seconds: u64) -> Option<f64> {
-        let reading =
-            |[at_ns, idle_ns, own_ns]: [u64; 3]| Reading { at_ns, cpus: 2, idle_ns, own_ns };
-        let [began, live, now] =
-            [[0; 3], [300, idle_ms[0], 200], [1300, idle_ms[0] + idle_ms[1], 210]]
-                .map(|ms| reading(ms.map(|ms| ms * 1_000_000)));
-        let ends = Ends::new(began, live, &Options::new(Selector::All));
-        let share = ends.reserve(now, 0.02, Duration::from_secs(seconds));
-        share.map(|share| (share * 1e4).round() / 1e4)
+    fn reading(ms: [u64; 3]) -> Reading {
+        let [at_ns, idle_ns, own_ns] = ms.map(|ms| ms * 1_000_000);
+        Reading { at_ns, cpus: 2, idle_ns, own_ns }
+    }
+
+    /// A start of 300 ms on two CPUs, of which we had 200.
+    fn started(idle_ms: u64, seconds: u64) -> Ends {
+        let duration = Some(Duration::from_secs(seconds));
+        let options = Options { duration, ..Options::new(Selector::All) };
+        Ends::new(reading([0; 3]), reading([300, idle_ms, 200]), &options)
     }
 
     #[test]
     fn a_start_costs_others_only_the_cpus_that_they_wanted() {
-        assert_eq!(reserve([0, 0], 10), Some(0.013));
-        assert_eq!(reserve([0, 500], 10), Some(0.0065));
+        let start_ms = |during_ms: u64, after_ms: u64| {
+            started(during_ms, 10).start_ns(reading([1300, during_ms + after_ms, 210])) / 1e6
+        };
+        assert_eq!([start_ms(0, 0), start_ms(0, 500)], [100.0, 50.0]);
         // One busy thread, and a load that begins later.
-        assert_eq!([reserve([100, 1000], 10), reserve([400, 0], 10)], [Some(0.0); 2]);
+        assert_eq!([start_ms(100, 1000), start_ms(400, 0)], [0.0; 2]);
     }
 
     #[test]
-    fn a_recording_that_is_too_short_for_its_budget_keeps_its_samples() {
-        assert_eq!(reserve([0, 0], 3), None);
+    fn a_recording_is_planned_for_once_unless_it_is_too_short() {
+        let turns = |seconds| {
+            let mut ends = started(0, seconds);
+            [400, 600, 800].map(|ms| ends.take_reserve(ms * 1_000_000).is_some())
+        };
+        assert_eq!([turns(10), turns(3)], [[false, true, false], [false; 3]]);
     }
 }

@@ -199,9 +199,9 @@ mod tests {
         for arch in Arch::ALL {
             let object = std::fs::read(crate::ebpf::committed(arch)).unwrap();
             let StackUse(chains) = StackUse::of_object(&object).unwrap();
-            let chain = chains.iter().find(|chain| chain.program() == "page_fault").unwrap();
+            let chain = chains.iter().find(|chain| chain.program() == "sample").unwrap();
             let functions: Vec<_> = chain.0.iter().map(|frame| &frame.function).collect();
-            assert_eq!(functions[..3], ["page_fault", "walk_stack", "walk_frames"]);
+            assert_eq!(functions[..4], ["sample", "walk_stack", "walk_batch", "walk_frames"]);
             assert!(chains.iter().all(|chain| chain.program() != "walk_stack"));
         }
     }
