@@ -121,3 +121,29 @@ fn merging_keeps_every_sample_on_its_own_stack_lock_and_host() {
     assert_eq!((merged.slow_paths.len(), merged.slow_paths[0].max_ns), (2, SECOND));
     assert_eq!(merged.slow_paths[0].freed_by[0].share, 0.97 / 4.0);
 }
+
+#[test]
+fn what_two_recordings_both_met_is_one_thing_once_they_are_joined() {
+    let gauge = |name: &str, readings| Gauge { name: name.into(), subject: "db".into(), readings };
+    let recording = |used: u64| {
+        let mut capture = troubled();
+        capture.locks[0].histogram = vec![1, used];
+        capture.gauges = vec![
+            gauge(Gauge::MEMORY_USED_BYTES, vec![(SECOND, used)]),
+            gauge(Gauge::NEIGHBOUR_CPU_NS, vec![(0, 0), (SECOND, used)]),
+        ];
+        capture
+    };
+    let joined = join(recording(3), recording(4));
+    assert_eq!(validate::validate(&joined), Ok(()));
+    let names: Vec<_> = joined.locks.iter().map(|lock| lock.name.as_deref().unwrap()).collect();
+    assert_eq!(names, ["cache_lock", "main_arena"]);
+    assert_eq!(joined.locks[0].histogram, [2, 7]);
+    let waited_ns = |capture: &Capture| -> u64 {
+        let waits = capture.tables.off_cpu.iter().flat_map(|table| &table.samples);
+        waits.filter(|wait| wait.cause == Cause::Lock(LockId(0))).map(|wait| wait.value).sum()
+    };
+    assert_eq!(waited_ns(&joined), 2 * waited_ns(&troubled()));
+    let growths: Vec<_> = joined.gauges.iter().map(Gauge::growth).collect();
+    assert_eq!(growths, [1, 7]);
+}

@@ -14,14 +14,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 type Loaded = HashMap<(String, Attachment), OwnedFd>;
+/// Some that another thread is loading, and the way to them.
+type Coming = (&'static [&'static str], Box<dyn FnOnce() -> Loaded>);
 
 pub struct Programs {
     /// Those that stand for as long as we do.
     links: Vec<OwnedFd>,
     object: Arc<Object>,
     loaded: Loaded,
-    /// Some that another thread is loading, and the way to them.
-    coming: Option<(&'static [&'static str], Box<dyn FnOnce() -> Loaded>)>,
+    coming: Option<Coming>,
     pub(super) types: KernelTypes,
     pub maps: Arc<Maps>,
     pub can_see_throttling: bool,

@@ -44,7 +44,8 @@ pub struct History {
     pub start_ns: u64,
     origin: Instant,
     keep_ns: u64,
-    earlier: Option<Excerpt>,
+    /// What is left of the recordings before it, oldest first.
+    earlier: Vec<Excerpt>,
     /// The recording that is to take over, and when it began.
     successor: Option<(Recording, u64)>,
 }
@@ -58,7 +59,7 @@ impl History {
     ) -> Result<History> {
         let (recording, start_ns) = record(options, origin, announce)?;
         let keep_ns = options.keep.unwrap_or_default().as_nanos() as u64;
-        Ok(History { recording, start_ns, origin, keep_ns, earlier: None, successor: None })
+        Ok(History { recording, start_ns, origin, keep_ns, earlier: Vec::new(), successor: None })
     }
 
     pub fn now_ns(&self) -> u64 {
@@ -82,15 +83,38 @@ impl History {
     /// Ends the recording, if another is ready to take its place.
     pub fn hand_over(&mut self) -> Result<()> {
         let Some((recording, start_ns)) = self.successor.take() else { return Ok(()) };
-        let mut earlier = self.since(0, Detail::Brief)?;
-        earlier.crop(0..start_ns);
-        (self.recording, self.start_ns, self.earlier) = (recording, start_ns, Some(earlier));
+        let mut last = self.own_since(0, Detail::Brief)?;
+        (self.recording, self.start_ns) = (recording, start_ns);
+        last.crop(0..start_ns);
+        self.earlier.push(last);
         crate::sys::trim_heap();
         Ok(())
     }
 
     /// From a time on, or as far back as is kept.
     pub fn since(&mut self, from_ns: u64, detail: Detail) -> Result<Excerpt> {
+        let mut all = self.own_since(from_ns, detail)?;
+        let (end_ns, oldest_ns) = (all.end_ns(), all.end_ns().saturating_sub(self.keep_ns));
+        let from_ns = from_ns.max(oldest_ns);
+        self.earlier.retain(|earlier| earlier.end_ns() > oldest_ns);
+        let mut next_ns = self.start_ns;
+        for earlier in self.earlier.iter().rev() {
+            if std::mem::replace(&mut next_ns, earlier.start_ns) <= from_ns {
+                break;
+            }
+            let mut before = Excerpt { capture: earlier.capture.clone(), ..*earlier };
+            before.crop(from_ns..u64::MAX);
+            all.capture = capture::join(before.capture, all.capture);
+            all.start_ns = end_ns.saturating_sub(all.capture.duration_ns);
+            let slice = crate::render::quantity::time(all.capture.slice_ns as f64);
+            all.capture.warnings.retain(|warning| !warning.starts_with(RENEWED));
+            all.capture.warnings.push(format!("{RENEWED}, so up to {slice} may be here twice."));
+        }
+        Ok(all)
+    }
+
+    /// The same, of the present recording alone.
+    fn own_since(&mut self, from_ns: u64, detail: Detail) -> Result<Excerpt> {
         let (capture, settled) =
             self.recording.recent(from_ns.saturating_sub(self.start_ns), detail)?;
         let Settled { from_ns: kept_ns, until_ns, allocations_until_ns } = settled;
@@ -104,18 +128,6 @@ impl History {
         // The slice in which the oldest epoch began is not whole.
         let whole_ns = self.start_ns + (kept_ns - self.start_ns).next_multiple_of(slice_ns);
         own.crop(from_ns.max(whole_ns)..u64::MAX);
-
-        self.earlier.take_if(|earlier| earlier.end_ns() <= oldest_ns);
-        if let Some(earlier) = self.earlier.as_ref().filter(|_| from_ns < self.start_ns) {
-            let mut before = Excerpt { capture: earlier.capture.clone(), ..*earlier };
-            before.crop(from_ns..u64::MAX);
-            let end_ns = own.end_ns();
-            own.capture = capture::join(before.capture, own.capture);
-            own.start_ns = end_ns.saturating_sub(own.capture.duration_ns);
-            let slice = crate::render::quantity::time(own.capture.slice_ns as f64);
-            own.capture.warnings.retain(|warning| !warning.starts_with(RENEWED));
-            own.capture.warnings.push(format!("{RENEWED}, so up to {slice} may be here twice."));
-        }
         Ok(own)
     }
 }
