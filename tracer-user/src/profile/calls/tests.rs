@@ -78,3 +78,14 @@ fn a_sample_whose_stack_is_cut_ends_no_call() {
         }
     }
 }
+
+#[test]
+fn a_call_that_began_before_the_kernel_knew_its_code_is_measured() {
+    let mut steps = recorded();
+    for step in &mut steps {
+        if let What::Enter(_, sp) = &mut step.what {
+            *sp = 0;
+        }
+    }
+    assert_eq!(text(&replay(steps)), text(&replay(recorded())));
+}

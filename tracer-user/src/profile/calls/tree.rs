@@ -33,7 +33,7 @@ pub struct CallPath {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum What {
-    /// Each with the caller's stack pointer.
+    /// Each with the caller's stack pointer, or 0 if the kernel did not know the code yet.
     Enter(Frame, u64),
     Return(Frame, u64),
     TailJump(Frame, u64),
@@ -184,7 +184,7 @@ impl Builder {
         own.jumped = by_jump;
         if !by_jump {
             // With another stack pointer it may be another goroutine's call, or one that has moved.
-            let exact = own.sp == Some(sp);
+            let exact = own.sp.is_some_and(|own| own == sp || own.min(sp) == 0);
             self.close(at_ns, !exact);
             // Those that jumped to it end with it.
             self.close_down_to(first, Some(at_ns));
