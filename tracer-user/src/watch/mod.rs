@@ -105,6 +105,8 @@ enum Outcome {
 struct Watch<'a> {
     settings: &'a Settings,
     origin: Instant,
+    /// When a recording last failed to start beside another, as for want of memory.
+    refused: Option<Instant>,
     inputs: Inputs,
     reporter: Reporter<'a>,
     profiles: Profiles,
@@ -142,7 +144,8 @@ pub fn run(settings: &Settings, console: &Console) -> Result<Option<u8>> {
     })?;
     let (reporter, profiles) =
         (Reporter::new(directory, metrics, console), Profiles::new(options.budget.unwrap_or(1.0)));
-    let mut watch = Watch { settings, origin: Instant::now(), inputs, reporter, profiles };
+    let mut watch =
+        Watch { settings, origin: Instant::now(), refused: None, inputs, reporter, profiles };
     let mut history = watch.open()?;
     let (mut command, mut options) = (history.recording.take_command(), options.clone());
     command.iter().for_each(|command| options.selector = Selector::Pids(vec![command.pid()]));
@@ -236,13 +239,17 @@ impl Watch<'_> {
             Some(start_ns) if self.reporter.needs_nothing_before(start_ns) => {
                 history.hand_over()?
             }
+            None if self.refused.is_some_and(|at| at.elapsed() < SHORTEST_RECORDING) => {}
             None if is_due_for_renewal(age, is_crowded, self.settings.renew_after) => {
                 if let Selector::Pids(pids) = &mut options.selector {
                     pids.retain(|pid| !procfs::has_ended(*pid));
                 }
-                // The old one goes on, and the next check tries again.
-                let started = history.start_successor(options);
-                started.unwrap_or_else(|error| self.reporter.console.warn_of(&error));
+                if let Err(error) = history.start_successor(options) {
+                    self.refused = Some(Instant::now());
+                    let error =
+                        error.context("the watch cannot renew itself, and goes on as it is");
+                    self.reporter.console.warn_of(&error);
+                }
             }
             _ => {}
         }

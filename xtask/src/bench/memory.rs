@@ -21,6 +21,7 @@ pub fn run(minutes: f64, is_watch: bool) -> String {
     for step in 1..=STEPS {
         sleep(Duration::from_secs_f64(minutes * 60.0 / f64::from(STEPS)));
         let total_mb = usage::peak_mb(&usage::with_children(pid));
+        usage::forget_peak(pid);
         rows.push(vec![
             format!("{:.2}", minutes * f64::from(step) / f64::from(STEPS)),
             format!("{total_mb:.1} MB"),
@@ -29,5 +30,5 @@ pub fn run(minutes: f64, is_watch: bool) -> String {
         eprintln!("{step}/{STEPS}: {total_mb:.1} MB");
     }
     drop((tracer.map(Tracer::stop), watch.map(Watch::stop)));
-    table::markdown(&["minutes", "peak memory", "since the first"], rows)
+    table::markdown(&["minutes", "peak memory since the row before", "since the first"], rows)
 }

@@ -60,6 +60,10 @@ pub fn peak_mb(pids: &[u32]) -> f64 {
     pids.iter().enumerate().filter_map(own_kib).sum::<u64>() as f64 * 1024.0 / 1e6 + maps_mb(pids)
 }
 
+pub fn forget_peak(pid: u32) {
+    fs::write(format!("/proc/{pid}/clear_refs"), "5").expect("the tracer is running");
+}
+
 /// One process's peak resident size alone, or 0 once it has ended.
 pub fn own_peak_mb(pid: u32) -> f64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
