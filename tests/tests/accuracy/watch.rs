@@ -161,7 +161,8 @@ fn a_stall_across_either_end_of_a_renewal_is_saved() {
     for watchdogs_after in [2, 1] {
         let mut target = Target::fixture("outages.c", &["500"]);
         let pid = target.pid().to_string();
-        let mut watch = Watch::start(&kept::dir(), &["-p", &pid, "--renew-after", "10s"]);
+        let dir = kept::dir().join(&pid);
+        let mut watch = Watch::start(&dir, &["-p", &pid, "--renew-after", "10s"]);
         let watchdogs = |watch: &Watch| children_of(watch.process.pid()).len();
         wait_until("a second recording starts", || watchdogs(&watch) == 2);
         // The first ends at the next check, 5 s on.
