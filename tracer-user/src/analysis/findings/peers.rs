@@ -10,8 +10,11 @@ use super::thresholds::{
 use super::{Evidence, Finding};
 use crate::analysis::load::Topic;
 use crate::analysis::{Analysis, View, heaviest, share};
-use crate::capture::{Awaits, Cause, EndKind, Endpoint, ProcessId, Sample, Standing, WaitReason};
+use crate::capture::{
+    Awaits, Cause, EndKind, Endpoint, ProcessId, Sample, StackId, Standing, WaitReason,
+};
 use crate::programs::{Advice, Facts, Problem, fact};
+use rustc_hash::FxHashMap;
 
 /// A round trip that is this share of the latency, or resent segments for this share of the answers, put the
 /// time on the network.
@@ -204,10 +207,10 @@ pub fn infer(judge: &Judge, edges: &mut Edges) {
 pub fn of_threads(judge: &Judge, incident: &Incident, topic: Topic, end: End) -> Option<Finding> {
     let (process, own_ns) = (judge.process_of(topic), judge.time_of(topic));
     let behind_ns = incident.behind(topic).map(|member| member.ns).sum::<u64>() - own_ns;
-    let waits = judge.waits_of(topic).map(|sample| sample.count).sum::<u64>();
     let answers = judge.clients.map(|own| own.total.answers).filter(|count| *count > 0);
     let are_queued = behind_ns >= own_ns || judge.are_requests_queued();
-    let is_slow = own_ns / answers.unwrap_or(waits).min(waits).max(1) >= SLOW_PEER_NS;
+    let is_slow = answers.is_some_and(|count| own_ns / count >= SLOW_PEER_NS)
+        || share(in_slow_calls_ns(judge, topic), own_ns) >= MOSTLY;
     // Where clients are served, a few threads that wait beside them hold none of them up.
     let is_aside =
         answers.is_some() && judge.clients.is_some_and(|own| own.total.owed_ns < own_ns / 4);
@@ -226,6 +229,16 @@ pub fn of_threads(judge: &Judge, incident: &Incident, topic: Topic, end: End) ->
         advice,
         Evidence::at(View::Load, site.as_ref()),
     ))
+}
+
+/// Each stack is judged alone, since a request may make any number of quick calls beside its slow one.
+fn in_slow_calls_ns(judge: &Judge, topic: Topic) -> u64 {
+    let mut sums = FxHashMap::<StackId, (u64, u64)>::default();
+    for sample in judge.waits_of(topic) {
+        let (ns, count) = sums.entry(sample.stack).or_default();
+        (*ns, *count) = (*ns + sample.value, *count + sample.count);
+    }
+    sums.values().filter(|(ns, count)| ns / count.max(&1) >= SLOW_PEER_NS).map(|own| own.0).sum()
 }
 
 /// For the requests that an event loop has passed on, and for which no thread waits. Each finding's time
