@@ -78,8 +78,8 @@ impl Tally {
         }
     }
 
-    fn add(&mut self, hits: Counted, span_ns: (u64, u64), weight: Weight) {
-        self.table(hits.kind).into_iter().for_each(|table| table.spread(hits.key, span_ns, weight));
+    fn add(&mut self, kind: HitKind, key: Key, span_ns: (u64, u64), weight: Weight) {
+        self.table(kind).into_iter().for_each(|table| table.spread(key, span_ns, weight));
     }
 
     fn tables(&mut self) -> [&mut Weights; 3] {
@@ -126,6 +126,8 @@ pub struct AllocatorSums {
     counted: Tally,
     /// Kept apart, because all of it is calibrated by one factor that improves to the end.
     scaled: Tally,
+    /// What windows stand for. A merge spreads it into `scaled`, since a period of a watch's has dozens of slices.
+    unspread: Vec<(HitKind, Key, (u64, u64), Weight)>,
     pub calibration: Calibration,
     strata: Strata,
     /// Over time: the periods in which `malloc` needed windows as the count, and the windows as the value.
@@ -142,6 +144,9 @@ impl AllocatorSums {
     pub fn merge(&mut self, other: &AllocatorSums) {
         self.counted.merge(&other.counted);
         self.scaled.merge(&other.scaled);
+        for &(kind, key, span_ns, weight) in &other.unspread {
+            self.scaled.add(kind, key, span_ns, weight);
+        }
         self.calibration.merge(&other.calibration);
         self.strata.merge(&other.strata);
         self.coverage.merge(&other.coverage);
@@ -160,7 +165,7 @@ impl AllocatorSums {
         if hits.probe.is_size_gate() {
             self.gated.insert(hits.key.stack);
         }
-        self.counted.add(hits, (at_ns, at_ns), hits.weight());
+        self.counted.add(hits.kind, hits.key, (at_ns, at_ns), hits.weight());
         if let HitKind::Allocation(bucket) = hits.kind {
             *self.counted.sizes.entry((hits.key.stack, bucket)).or_default() += hits.count as f64;
         }
@@ -199,14 +204,18 @@ impl AllocatorSums {
                     weight,
                     hits.value as f64 / chance,
                 ),
-                _ => self.scaled.add(*hits, *span_ns, weight),
+                kind => self.unspread.push((kind, hits.key, *span_ns, weight)),
             }
         }
         for Noise { hits: scaled, deviation } in rates.compare(window) {
             let noise = scaled.estimate().noise(deviation);
-            match self.scaled.table(scaled.hits.kind) {
-                Some(table) => table.spread(scaled.hits.key, scaled.span_ns, noise),
-                None => self.slow_paths.add_noise(scaled.hits.probe, noise),
+            match scaled.hits.kind {
+                kind @ (HitKind::Allocation(_) | HitKind::Free | HitKind::Temporary) => {
+                    self.unspread.push((kind, scaled.hits.key, scaled.span_ns, noise))
+                }
+                HitKind::SlowPath | HitKind::Reuse => {
+                    self.slow_paths.add_noise(scaled.hits.probe, noise)
+                }
             }
         }
     }
@@ -235,7 +244,7 @@ impl AllocatorSums {
         windows.into_iter().filter_map(|(slice, count)| (count == 0.0).then_some(slice)).collect()
     }
 
-    /// All calls, counted and estimated.
+    /// All calls, counted and estimated, of the epochs that were merged into this one.
     pub fn tally(&self, known: &Known) -> Tally {
         let Known { activity, pair_ns, .. } = *known;
         let Correction { factor, margin, is_lower_bound } = self.calibration.correction(activity);
