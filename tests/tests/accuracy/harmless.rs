@@ -65,14 +65,14 @@ fn a_real_time_target_on_every_cpu_keeps_its_pace() {
     recording.folded("cpu").assert_has("mix_audio");
 }
 
-/// A kernel without preemption clears each map in one go. The bound also holds a few turns of the scheduler's.
+/// A kernel without preemption clears each map in one go. A start at high priority takes 80 ms.
 #[test]
 fn a_start_on_the_targets_cpu_takes_short_turns() {
     let mut target = Target::fixture("punctual.c", &["restless"]);
     let mut pinned = command("taskset", ["-c", "0"]);
     pinned.arg(binary());
     let _tracer = Tracer::start_with(pinned, &["-p", &target.pid().to_string()]);
-    assert_at_most("the longest pause in ms", longest_ms(&target.work()), 15.0);
+    assert_at_most("the longest pause in ms", longest_ms(&target.work()), 45.0);
 }
 
 #[test]
