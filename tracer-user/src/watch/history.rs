@@ -14,6 +14,8 @@ use std::ops::Range;
 use std::time::Instant;
 
 const RENEWED: &str = "The watch renewed itself meanwhile";
+/// Short waits are booked a little late, so a recording's first slices are thin. Its predecessor serves for those.
+const RUN_IN_NS: u64 = 500_000_000;
 
 /// A capture, with times that count from the start of the watch.
 pub struct Excerpt {
@@ -40,7 +42,8 @@ impl Excerpt {
 
 pub struct History {
     pub recording: Recording,
-    /// When that began.
+    /// When that began, and when it took over.
+    began_ns: u64,
     pub start_ns: u64,
     origin: Instant,
     keep_ns: u64,
@@ -59,7 +62,8 @@ impl History {
     ) -> Result<History> {
         let (recording, start_ns) = record(options, origin, announce)?;
         let keep_ns = options.keep.unwrap_or_default().as_nanos() as u64;
-        Ok(History { recording, start_ns, origin, keep_ns, earlier: Vec::new(), successor: None })
+        let (began_ns, earlier) = (start_ns, Vec::new());
+        Ok(History { recording, began_ns, start_ns, origin, keep_ns, earlier, successor: None })
     }
 
     pub fn now_ns(&self) -> u64 {
@@ -77,15 +81,16 @@ impl History {
     }
 
     pub fn successor_start_ns(&self) -> Option<u64> {
-        self.successor.as_ref().map(|(_, start_ns)| *start_ns)
+        self.successor.as_ref().map(|(_, began_ns)| began_ns + RUN_IN_NS)
     }
 
     /// Ends the recording, if another is ready to take its place.
     pub fn hand_over(&mut self) -> Result<()> {
-        let Some((recording, start_ns)) = self.successor.take() else { return Ok(()) };
+        let Some((recording, began_ns)) = self.successor.take() else { return Ok(()) };
         let mut last = self.own_since(0, Detail::Brief)?;
-        (self.recording, self.start_ns) = (recording, start_ns);
-        last.crop(0..start_ns);
+        (self.recording, self.began_ns, self.start_ns) =
+            (recording, began_ns, began_ns + RUN_IN_NS);
+        last.crop(0..self.start_ns);
         self.earlier.push(last);
         crate::sys::trim_heap();
         Ok(())
@@ -116,17 +121,17 @@ impl History {
     /// The same, of the present recording alone.
     fn own_since(&mut self, from_ns: u64, detail: Detail) -> Result<Excerpt> {
         let (capture, settled) =
-            self.recording.recent(from_ns.saturating_sub(self.start_ns), detail)?;
+            self.recording.recent(from_ns.saturating_sub(self.began_ns), detail)?;
         let Settled { from_ns: kept_ns, until_ns, allocations_until_ns } = settled;
         let [kept_ns, until_ns, allocations_until_ns] =
-            [kept_ns, until_ns, allocations_until_ns].map(|ns| self.start_ns + ns);
+            [kept_ns, until_ns, allocations_until_ns].map(|ns| self.began_ns + ns);
         let (slice_ns, settled) =
             (capture.slice_ns, Settled { from_ns: kept_ns, until_ns, allocations_until_ns });
-        let mut own = Excerpt { capture, start_ns: self.start_ns, settled };
+        let mut own = Excerpt { capture, start_ns: self.began_ns, settled };
         let oldest_ns = own.end_ns().saturating_sub(self.keep_ns);
-        let from_ns = from_ns.max(oldest_ns);
+        let from_ns = from_ns.max(oldest_ns).max(self.start_ns);
         // The slice in which the oldest epoch began is not whole.
-        let whole_ns = self.start_ns + (kept_ns - self.start_ns).next_multiple_of(slice_ns);
+        let whole_ns = self.began_ns + (kept_ns - self.began_ns).next_multiple_of(slice_ns);
         own.crop(from_ns.max(whole_ns)..u64::MAX);
         Ok(own)
     }
