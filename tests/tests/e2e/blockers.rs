@@ -113,7 +113,8 @@ fn assert_the_holder_of_a_row_is_certain(db: &MariaDb) {
     let report = Tracer::attach(db.0.pid(), &["-d", "3"]).finish().json();
     let [only] = &report.blockers[..] else { panic!("{:#?}", report.blockers) };
     assert_eq!((only.session, &*only.state, only.certain), (id, "idle in transaction", true));
-    let finding = &report.findings[0];
+    // On a crowded machine the queue for the CPUs may outweigh one waiter.
+    let finding = report.finding("lock-contention");
     assert_mentions(
         &finding.text,
         &["The blocker is", "update sbtest1 set k = k + ? where id = ?"],
